@@ -1,0 +1,3 @@
+from ckptd.cli.main import main
+
+main()

@@ -1,0 +1,106 @@
+"""The types of setting that people spell in more than one way."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
+
+from ckptd.model import Metric
+from ckptd.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Floor:
+    """An amount that must stay free: absolute, or a share of the whole."""
+
+    amount: int = 0
+    percent: float = 0.0
+
+    def of(self, total: int) -> int:
+        return self.amount + int(total * self.percent / 100)
+
+
+def _percent(text: str) -> Floor | None:
+    if not text.strip().endswith("%"):
+        return None
+    number = text.strip().removesuffix("%").strip()
+    if not number.replace(".", "", 1).isdigit() or float(number) > 100:
+        raise ValueError(f"{text!r} is not a percentage from 0% to 100%")
+    return Floor(percent=float(number))
+
+
+def _inodes(value: Any) -> Floor:
+    if floor := _percent(str(value)):
+        return floor
+    if not str(value).strip().isdigit():
+        raise ValueError(f"{value!r} is neither a count nor a percentage")
+    return Floor(int(value))
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError(f"{value!r} is not a path; put it in quotes")
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _metrics(value: Any) -> tuple[Metric, ...]:
+    value = _listed(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    # YAML reads an unquoted `eval_loss: min` as a mapping.
+    pairs = [[f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)] for item in items]
+    return tuple(Metric.parse(text) for texts in pairs for text in texts if value is not None)
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a count")
+    return value
+
+
+def _period(value: Any) -> float:
+    if not (seconds := parse_duration(str(value))):
+        raise ValueError("must be longer than 0s")
+    return seconds
+
+
+def _period_or_never(value: Any) -> float | None:
+    return None if str(value).strip().lower() in ("never", "off", "false", "none") else _period(value)
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _spelled(*examples: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Positive = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Size = Annotated[int, PlainValidator(lambda value: parse_size(str(value))), _spelled("100GiB")]
+Rate = Annotated[
+    int, PlainValidator(lambda value: parse_size(str(value).lower().removesuffix("/s"))), _spelled("200MB/s")
+]
+Duration = Annotated[float, PlainValidator(lambda value: parse_duration(str(value))), _spelled("30s")]
+Period = Annotated[float, PlainValidator(_period), _spelled("1m", "6h")]
+PeriodOrNever = Annotated[float | None, PlainValidator(_period_or_never), _spelled("7d", "never")]
+SpaceFloor = Annotated[
+    Floor,
+    PlainValidator(lambda value: _percent(str(value)) or Floor(parse_size(str(value)))),
+    _spelled("100GiB", "10%"),
+]
+InodeFloor = Annotated[Floor, PlainValidator(_inodes), _spelled("10000", "5%")]
+FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+Metrics = Annotated[
+    tuple[Metric, ...],
+    PlainValidator(_metrics),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}, "examples": ["eval_loss:min"]}),
+]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Word = BeforeValidator(_word)

@@ -1,0 +1,1 @@
+"""Weights to safetensors, streamed and bit-exact."""

@@ -1,0 +1,83 @@
+"""What rebuilds a model from its weights: config, tokenizer and vocabulary."""
+
+import json
+import math
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from ckptd.formats import limits
+from ckptd.formats.dtypes import DType
+from ckptd.formats.pickles import Global, Instance
+from ckptd.formats.values import attributes, dig, mapping, number, sequence, spend, text
+from ckptd.layouts.save import Save
+from ckptd.layouts.weights import WeightSet
+
+_COMPANION = re.compile(
+    r"(\w*_)?config\.json|tokenizer[\w.]*|\w*vocab\w*\.(json|txt)|merges\.txt|[\w.]*\.(model|spm|tiktoken)"
+    r"|special_tokens_map\.json|added_tokens\.json|chat_template\.\w+|normalizer\.json|(modeling|configuration|tokenization)_\w+\.py"
+)
+_CONFIG_KEYS = ("model_config", "model_args", "config", "cfg", "hyper_parameters", "hparams", "args")
+_SECRET_NAME = re.compile(
+    r"secret|passw|credential|authoriz|(api|access|private|wandb|license)_?key|(^|[_.-])(auth|key|pwd|dsn)$"
+    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token$|webhook",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(
+    r"://[^/\s]*:[^/\s]*@|[?&](token|key|sig|signature|x-amz-\w+)=|\b(hf_|sk-|ghp_|xox[bp]-|AKIA)[\w-]{16,}|PRIVATE KEY",
+    re.IGNORECASE,
+)
+
+
+def companion_files(save: Save, weights: WeightSet) -> dict[str, Path]:
+    """By name: those beside the weights, and then those that the run keeps once for all its saves."""
+    run = save.candidate.run
+    found = {name: run / name for name in os.listdir(run) if _COMPANION.fullmatch(name) and (run / name).is_file()}
+    for file in save.files:
+        folder, name = posixpath.split(file)
+        if folder in ("", posixpath.dirname(weights.file)) and _COMPANION.fullmatch(name):
+            found[name] = save.path(file) if folder or found.get(name, run).parent == run else found[name]
+    if save.find("adapter_config.json") and "config.json" not in save.files:
+        found.pop("config.json", None)  # beside an adapter, it would make the folder pass for a whole model
+    return found
+
+
+def with_dtype(config: bytes, dtype: DType) -> bytes:
+    """`from_pretrained` would cast the weights back to the dtype that the config names."""
+    try:
+        fields = json.loads(config)
+    except ValueError:
+        return config
+    changes = {key: dtype.name for key in ("dtype", "torch_dtype") if key in mapping(fields)}
+    return json.dumps(fields | changes, indent=2).encode() if changes else config
+
+
+def embedded_config(save: Save, weights: WeightSet) -> bytes | None:
+    trees = [save.tree(file) for file in (weights.file, *save.contents)]
+    for config in (dig(tree, key) for tree in trees for key in _CONFIG_KEYS):
+        if mapping(config):
+            return json.dumps(_plain(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"
+    return None
+
+
+def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
+    spend(budget, 1)
+    value = attributes(value).get("_val", value)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Global):
+        return f"{value.module}.{value.name}"
+    if (found := number(value)) is not None:
+        return found if math.isfinite(found) else str(found)
+    if (words := text(value)) is not None:
+        return "<removed>" if _SECRET_VALUE.search(words) else words
+    if id(value) in ancestors or len(ancestors) > limits.NESTING:
+        return None
+    inside = ancestors | {id(value)}
+    if isinstance(value, list | tuple) or sequence(value):
+        return [_plain(item, inside, budget) for item in sequence(value)]
+    if not isinstance(value, dict | Instance):
+        return None
+    fields = {str(key): _plain(item, inside, budget) for key, item in mapping(value).items() if type(key) in (str, int)}
+    return {key: "<removed>" if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key) else item for key, item in fields.items()}

@@ -1,0 +1,88 @@
+"""A streaming safetensors writer. The library's own needs every tensor in memory at once."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ckptd.errors import CkptdError, UsageError
+from ckptd.formats.arrays import Array, TensorReader
+from ckptd.formats.dtypes import DType
+from ckptd.formats.tensors import Mosaic, Tensor
+from ckptd.verify.sweep import Progress
+
+Entry = tuple[Tensor | Mosaic, DType]  # a tensor, and the dtype to write it in
+
+FLOATS = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_CAST_BYTES = 1 << 20
+_WRITE_BEHIND_BYTES = 32 << 20
+
+
+def entry_bytes(entry: Entry) -> int:
+    return math.prod(entry[0].shape) * entry[1].size
+
+
+def write_safetensors(path: Path, entries: dict[str, Entry], mode: int, progress: Progress) -> None:
+    """Write, sync and reopen a new file. Publishing it is the caller's job."""
+    # Wider dtypes first, after a header padded to 8 bytes, keeps every tensor aligned.
+    names = sorted(entries, key=lambda name: -entries[name][1].size)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor, dtype = entries[name]
+        shape = [*tensor.shape[:-1], 2 * tensor.shape[-1]] if dtype.safetensors == "F4" else tensor.shape
+        end = offset + entry_bytes(entries[name])
+        header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file, TensorReader() as reader:
+        file.write(len(text).to_bytes(8, "little") + text)
+        written = flushed = 0
+        for name in names:
+            tensor, dtype = entries[name]
+            for block in reader.blocks(tensor):
+                if dtype is tensor.dtype:
+                    size = file.write(block.data)
+                else:
+                    parts = (block[start : start + _CAST_BYTES] for start in range(0, len(block), _CAST_BYTES))
+                    size = sum(file.write(_cast(name, part, tensor.dtype, dtype).data) for part in parts)
+                progress(size)
+                written += size
+                if written - flushed >= _WRITE_BEHIND_BYTES:
+                    _write_behind(file.fileno())
+                    flushed = written
+        file.flush()
+        os.fsync(file.fileno())
+    _reopen(path, names)
+
+
+def _write_behind(fd: int) -> None:
+    """Start the write-back now, so that the disk works while we read and the cache stays the trainer's."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _cast(name: str, block: Array, source: DType, target: DType) -> Array:
+    values = block.view(FLOATS[source.name])
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Through float32, as torch rounds.
+        cast = values.astype(np.float32, copy=False).astype(FLOATS[target.name], copy=False)
+        if not np.isfinite(cast).all() and (lost := values[np.isfinite(values) & ~np.isfinite(cast)]).size:
+            raise UsageError(f"{name} holds {float(lost[0]):g}, which overflows {target.name}; choose a wider --dtype")
+    return cast.view(np.uint8)
+
+
+def _reopen(path: Path, names: list[str]) -> None:
+    try:
+        with safe_open(path, "numpy", backend="pread") as file:
+            found = file.keys()
+    except SafetensorError as error:
+        raise CkptdError(f"the safetensors library refuses the export: {error}") from None
+    if sorted(found) != sorted(names):
+        raise CkptdError("the export does not list the tensors that were written to it")

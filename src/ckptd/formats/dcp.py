@@ -1,0 +1,151 @@
+"""torch.distributed.checkpoint: a `.metadata` pickle that points at small torch zips inside shard files."""
+
+import io
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptd.formats import limits
+from ckptd.formats.defects import Defect, Malformed, Missing, OverLimit, Truncated, Unsupported
+from ckptd.formats.tensors import AnyTensor, Contents, Mosaic, Record, Shape, Tensor
+from ckptd.formats.torch_pickle import TorchPickle, checked_shape
+from ckptd.formats.torch_zip import read_torch_zip
+from ckptd.formats.values import attributes, mapping, sequence
+from ckptd.formats.window import Window, opened
+
+_SPLIT_AXES = 8
+
+
+class _Item(NamedTuple):
+    offset: int
+    length: int
+    name: str
+    corner: Shape | None
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.items: dict[str, set[_Item]] = defaultdict(set)
+        self.shapes: dict[str, Shape | None] = {}
+        self.key_paths: dict[str, tuple[str | int, ...]] = {}
+
+
+def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
+    """`present` names the files beside the metadata: no other path in it is ever opened.
+
+    There is one metadata file, or one for each rank where the save used no collectives.
+    """
+    table = _Table()
+    for path in metadata_files:
+        with _blaming(path), opened(path) as fd:
+            size = os.fstat(fd).st_size
+            _enter(TorchPickle(path).read(io.BufferedReader(Window(fd, 0, size)), size), table)
+
+    records: list[Record] = []
+    pieces: dict[str, dict[Shape | None, object]] = defaultdict(dict)
+    for shard, items in sorted(table.items.items()):
+        path = metadata_files[0].parent / shard
+        if "/" in shard:
+            raise Unsupported(f"keeps a shard outside its own folder: {shard!r}")
+        with _blaming(path):
+            if shard not in present:
+                raise Missing("is missing, though .metadata names it")
+            for item, contents in _read_shard(path, sorted(items, key=lambda item: item.offset)):
+                pieces[item.name][item.corner] = contents.tree
+                records += contents.records
+
+    tree: dict[Any, Any] = {}
+    for name, shape in table.shapes.items():
+        value = pieces[name].get(None) if shape is None else _mosaic(name, shape, pieces[name])
+        _plant(tree, table.key_paths.get(name) or (name,), value)
+    return Contents("dcp", tree, records)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Defect as defect:
+        defect.path = defect.path or path
+        raise
+
+
+def _enter(metadata: object, table: _Table) -> None:
+    fields = attributes(metadata)
+    try:
+        for name, entry in fields["state_dict_metadata"].items():
+            size = attributes(entry).get("size")
+            table.shapes[str.__str__(name)] = None if size is None else checked_shape(size)
+        for index, info in fields["storage_data"].items():
+            index, info = attributes(index), attributes(info)
+            if info.get("transform_descriptors"):
+                raise Unsupported("describes compressed or otherwise transformed shards")
+            name = str.__str__(index["fqn"])
+            corner = None if table.shapes[name] is None else checked_shape(index["offset"])
+            offset, length = checked_shape((info["offset"], info["length"]))
+            table.items[str.__str__(info["relative_path"])].add(_Item(offset, length, name, corner))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise Malformed(f"is not the metadata of a distributed checkpoint ({type(error).__name__})") from None
+    for name, keys in mapping(fields.get("planner_data")).items():
+        if len(sequence(keys)) <= limits.NESTING and all(type(key) in (str, int) for key in sequence(keys)):
+            table.key_paths[name] = tuple(sequence(keys))
+
+
+def _read_shard(path: Path, items: list[_Item]) -> Iterator[tuple[_Item, Contents]]:
+    with opened(path) as fd:
+        size, needed = os.fstat(fd).st_size, items[-1].offset + items[-1].length
+        if os.pread(fd, 9, 0)[4:] == b"\0\0\0\0{":
+            raise Unsupported("is a shard in safetensors form, which .metadata gives no positions for")
+        if size < needed:
+            raise Truncated(f"is cut short: it has {size} bytes and .metadata needs {needed}")
+        ends = [0, *(item.offset + item.length for item in items)]
+        if size > needed or any(item.offset != end for item, end in zip(items, ends, strict=False)):
+            raise Missing(f"does not belong to this .metadata, which accounts for {needed} of its {size} bytes")
+        for item in items:
+            contents = read_torch_zip(path, Window(fd, item.offset, item.length))
+            for record in contents.records:
+                record.name = item.name
+            yield item, contents
+
+
+def _mosaic(name: str, shape: Shape, found: dict[Shape | None, object]) -> AnyTensor:
+    pieces = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, Tensor)]
+    if len(pieces) < len(found):
+        raise Unsupported(f"has pieces of {name} that are no plain tensors")
+    if any(len(corner) != len(shape) or len(piece.shape) != len(shape) for corner, piece in pieces):
+        raise Malformed(f"has pieces of {name} with the wrong number of dimensions")
+    if not pieces or not _tiles(shape, [(corner, piece.shape) for corner, piece in pieces]):
+        raise Missing(f"the pieces of {name} do not tile it: a rank is missing, or from another save")
+    if len({piece.dtype for _, piece in pieces}) > 1:
+        raise Malformed(f"has pieces of {name} with different dtypes")
+    if len(pieces) == 1:
+        return pieces[0][1]
+    return Mosaic(pieces[0][1].dtype, shape, shape, tuple(pieces))
+
+
+def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
+    """Boxes tile a shape exactly when their corners, counted with alternating signs, cancel its own."""
+    boxes = [(corner, sizes) for corner, sizes in boxes if 0 not in sizes]
+    if 0 in shape:
+        return not boxes
+    axes = [a for a in range(len(shape)) if any((at[a], sizes[a]) != (0, shape[a]) for at, sizes in boxes)]
+    if len(axes) > _SPLIT_AXES:
+        raise OverLimit(f"has a tensor that is split along more than {_SPLIT_AXES} axes")
+    signs: Counter[Shape] = Counter()
+    for weight, (corner, sizes) in [(-1, ((0,) * len(shape), shape)), *((1, box) for box in boxes)]:
+        for far in itertools.product((0, 1), repeat=len(axes)):
+            point = tuple(corner[axis] + side * sizes[axis] for axis, side in zip(axes, far, strict=True))
+            signs[point] += weight * (-1) ** sum(far)
+    return not any(signs.values())
+
+
+def _plant(tree: dict[Any, Any], keys: tuple[str | int, ...], value: object) -> None:
+    for key in keys[:-1]:
+        tree = tree.setdefault(key, {})
+        if not isinstance(tree, dict):
+            raise Malformed(f"uses {key} both as a value and as a group")
+    tree[keys[-1]] = value

@@ -1,0 +1,16 @@
+"""Bounds on what a file may ask of the parsers. docs/formats.md lists them for users."""
+
+PICKLE_OPCODES = 20_000_000
+PICKLE_OBJECTS = 4_000_000
+PICKLE_LINE = 4096
+# Longer strings and byte strings (NumPy arrays, mostly) are stepped over, not loaded.
+PICKLE_VALUE_BYTES = 1 << 20
+PICKLE_TOTAL_BYTES = 256 << 20
+INFLATED_PICKLE_BYTES = 1 << 30
+ZIP_DIRECTORY_BYTES = 128 << 20
+SAFETENSORS_HEADER_BYTES = 100_000_000
+JSON_BYTES = 256 << 20
+DIMENSIONS = 32
+NESTING = 64
+# Shared objects multiply the paths through a pickle, so a small file can name very many.
+PATHS = 2_000_000

@@ -1,0 +1,150 @@
+"""Which tensors in a file are weights, which are optimizer moments, and which are neither."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ckptd.formats import limits
+from ckptd.formats.defects import OverLimit
+from ckptd.formats.pickles import Global, Instance
+from ckptd.formats.tensors import AnyTensor, Irregular, Mosaic, Tensor
+from ckptd.formats.values import attributes, mapping, sequence, spend
+
+_TENSORS = (Tensor, Mosaic, Irregular)
+_OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"callback|^loops$|(^|_)rng|random_state|schedul|scaler|sampler|dataloader|hyper_param|hparams"
+    r"|^(config|cfg|args|metrics?|history)$",
+    re.IGNORECASE,
+)
+_MODEL = re.compile(r"model|module|state_?dict|weights|params|(^|_)(net|network|ema)(_|$)", re.IGNORECASE)
+_PARAMETER = re.compile(r"(^|[._/])(weight|bias|kernel|embedding|running_mean)($|[._])|\w\.[A-Za-z_]")
+
+
+@dataclass(slots=True)
+class Roles:
+    """Weight sets by their dotted key in the file ("" for the file itself), and moments by name.
+
+    `loose` holds sets that nothing marks as a model's: samples, or the tensors of a test file.
+    """
+
+    weights: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
+    loose: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
+    moments: dict[str, AnyTensor] = field(default_factory=dict)
+    has_optimizer: bool = False
+
+
+def join(prefix: str, name: object) -> str:
+    label = str(name) if isinstance(name, str | int) else "?"
+    return f"{prefix}.{label}" if prefix and label else prefix or label
+
+
+def find_roles(tree: object, named_as: Literal["model", "optimizer"] | None = None) -> Roles:
+    """`named_as` is what the file's name says. It decides only where the file's own keys do not."""
+    finder = _Finder()
+    if isinstance(tree, _TENSORS):
+        finder.roles.loose[""] = {"tensor": tree}
+        return finder.roles
+    keys = [key for key, item in mapping(tree).items() if not isinstance(item, _TENSORS)]
+    if named_as == "optimizer" and not any(type(key) is str and _MODEL.search(key) for key in keys):
+        finder.visit(tree, "", "optimizer", in_model=False)
+    else:
+        finder.visit(tree, "", "", in_model=named_as == "model" and not keys)
+    return finder.roles
+
+
+def _children(value: object) -> list[tuple[object, object]]:
+    return list(mapping(value).items()) or list(enumerate(sequence(value)))
+
+
+def _is_module(value: object) -> bool:
+    if not isinstance(value, Instance):
+        return False
+    is_script = isinstance(value.maker, Global) and value.maker.module.startswith("__torch__")
+    return is_script or "_modules" in attributes(value)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.roles = Roles()
+        self.budget = [limits.PATHS]
+        self.ancestors: set[int] = set()
+
+    def enter(self, value: object) -> bool:
+        """False for a cycle, such as OmegaConf's parent links."""
+        if id(value) in self.ancestors or not isinstance(value, dict | list | tuple | Instance):
+            return False
+        if len(self.ancestors) >= limits.NESTING:
+            raise OverLimit(f"its pickle is nested more than {limits.NESTING} deep")
+        self.ancestors.add(id(value))
+        return True
+
+    def children(self, value: object) -> list[tuple[object, object]]:
+        items = sequence(value)
+        # Lists of numbers can be very long (a sampler's order, a loss history) and hold no tensor.
+        found = [] if items and type(items[0]) is type(items[-1]) in (int, float, str) else _children(value)
+        spend(self.budget, len(found) + 1)
+        return found
+
+    def visit(self, value: object, path: str, key: str, in_model: bool) -> None:
+        named = mapping(value)
+        if _is_module(value):
+            self.roles.weights[path] = self.module_state(value, "")
+            return
+        direct = {name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)}
+        is_state_dict = "_metadata" in attributes(value) or any(map(_PARAMETER.search, direct))
+        if "param_groups" in named or (_OPTIMIZER.search(key) and self.holds_state(value, path)):
+            self.roles.has_optimizer = True
+            self.collect(value, path, self.roles.moments)
+            return
+        if (_BOOKKEEPING.search(key) and not is_state_dict) or not self.enter(value):
+            return
+        below = [(name, item) for name, item in self.children(value) if name not in direct]
+        in_model = in_model or bool(_MODEL.search(key))
+        if direct and (is_state_dict or in_model):
+            self.roles.weights[path] = dict(direct) | self.packed(below)
+        elif direct:
+            self.roles.loose[path] = dict(direct)
+        for name, item in below:
+            self.visit(item, join(path, name), join("", name), in_model)
+        self.ancestors.remove(id(value))
+
+    def holds_state(self, value: object, path: str) -> bool:
+        """A key `optimizer` may also hold the optimizer's name or its settings."""
+        found: dict[str, AnyTensor] = {}
+        self.collect(value, path, found)
+        return bool(found) or any("param_groups" in mapping(item) for _, item in self.children(value))
+
+    def packed(self, below: list[tuple[object, object]]) -> dict[str, AnyTensor]:
+        """Quantized layers keep their weights in a tuple. An export without them would be no model."""
+        names = [name for name, _ in below if type(name) is str and name.endswith("_packed_params")]
+        return {name: Irregular("a set of packed quantized weights") for name in names}
+
+    def collect(self, value: object, path: str, found: dict[str, AnyTensor]) -> None:
+        if isinstance(value, _TENSORS):
+            found[path] = value
+        elif self.enter(value):
+            for name, item in self.children(value):
+                self.collect(item, join(path, name), found)
+            self.ancestors.remove(id(value))
+
+    def module_state(self, module: object, prefix: str) -> dict[str, AnyTensor]:
+        """What `state_dict()` would give for a pickled module, short of custom hooks."""
+        if not self.enter(module):
+            return {}
+        state = attributes(module)
+        if "_modules" in state:
+            unsaved = state.get("_non_persistent_buffers_set")
+            unsaved = unsaved.args[0] if isinstance(unsaved, Instance) and unsaved.args else unsaved
+            skipped = {name for name in sequence(unsaved) if type(name) is str}
+            groups = (mapping(state.get(group)) for group in ("_parameters", "_buffers", "_modules"))
+            state = {name: item for group in groups for name, item in group.items() if name not in skipped}
+        spend(self.budget, len(state) + 1)
+        found: dict[str, AnyTensor] = {}
+        for name, item in state.items():
+            if isinstance(item, _TENSORS):
+                found[join(prefix, name)] = item
+            elif _is_module(item):
+                found |= self.module_state(item, join(prefix, name))
+        self.ancestors.remove(id(module))
+        return found

@@ -1,0 +1,101 @@
+"""Tensors as byte ranges: where their values lie, never the values themselves."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptd.formats.dtypes import DType
+
+Shape = tuple[int, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """A run of bytes in a file. A pickle names a storage before its container says where it lies."""
+
+    name: str
+    size: int
+    path: Path
+    offset: int = 0
+    crc: int | None = None
+    deflated_size: int | None = None
+    big_endian: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """A strided view of a record. `start` counts bytes and `stride` counts items."""
+
+    dtype: DType
+    shape: Shape
+    stride: Shape
+    record: Record
+    start: int = 0
+    negated: bool = False
+    conjugated: bool = False
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first item to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (last + 1) * self.dtype.size
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the span may hold items that are not this tensor's."""
+        covered = 1
+        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size > 1 and step > covered:
+                return True
+            covered += (size - 1) * step
+        return False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Mosaic:
+    """A tensor that ranks saved in pieces. They tile `grid`, which is `shape` or its flattening."""
+
+    dtype: DType
+    shape: Shape
+    grid: Shape
+    pieces: tuple[tuple[Shape, Tensor], ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Irregular:
+    """A tensor that can be checked through its parts, but that no safetensors entry can stand for."""
+
+    what: str
+    parts: tuple[Tensor, ...] = ()
+
+
+AnyTensor = Tensor | Mosaic | Irregular
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """A parsed file. `tree` is what loading it would give, with the types above in place of tensors."""
+
+    format: str
+    tree: object
+    records: list[Record] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def row_major(shape: Shape) -> Shape:
+    stride = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        stride[axis - 1] = stride[axis] * shape[axis]
+    return tuple(stride)
+
+
+def parts_of(tensor: AnyTensor) -> tuple[Tensor, ...]:
+    if isinstance(tensor, Tensor):
+        return (tensor,)
+    return tensor.parts if isinstance(tensor, Irregular) else tuple(piece for _, piece in tensor.pieces)
+
+
+def byte_count(tensor: Tensor | Mosaic) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.size

@@ -1,0 +1,126 @@
+"""The part of a torch file that both containers share: a pickle whose tensors point at storages."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from ckptd.formats import dtypes, limits
+from ckptd.formats.defects import Malformed, OverLimit, Unsupported
+from ckptd.formats.dtypes import DType
+from ckptd.formats.pickles import Global, Instance, read_pickle
+from ckptd.formats.tensors import Irregular, Record, Shape, Tensor
+from ckptd.formats.values import tensors_under
+
+_STRIDED = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
+_WRAPPERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor"}
+_IRREGULAR = {
+    "_rebuild_qtensor": "a quantized tensor",
+    "_rebuild_sparse_tensor": "a sparse tensor",
+    "_rebuild_nested_tensor": "a nested tensor",
+    "_rebuild_njt": "a nested tensor",
+    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
+    "_rebuild_device_tensor_from_numpy": "a tensor held inside the pickle",
+    "_rebuild_xla_tensor": "a tensor held inside the pickle",
+    "_rebuild_wrapper_subclass": "a tensor subclass",
+    "UninitializedParameter": "an uninitialized parameter",
+    "UninitializedBuffer": "an uninitialized buffer",
+}
+
+
+class Storage(NamedTuple):
+    record: Record
+    dtype: DType
+    start: int = 0
+
+
+class TorchPickle:
+    """Reads one pickle and collects, by key, the storages that its container must supply."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.storages: dict[str, Storage] = {}
+        self._budget = [limits.PATHS]
+
+    def read(self, stream: IO[bytes], end: int) -> Any:
+        return read_pickle(stream, end, self._call, self._persistent)
+
+    def _persistent(self, identifier: Any) -> object:
+        if type(identifier) is not tuple or identifier[0] != "storage":
+            # Legacy files name the class of a pickled module this way, together with its source.
+            is_class = type(identifier) is tuple and identifier[0] == "module"
+            return identifier[1] if is_class else Instance(None, (identifier,))
+        _, kind, key, _location, count, *view = identifier
+        if type(key) not in (str, int) or not _is_count(count):
+            raise Malformed("its pickle has a storage without a proper key or size")
+        dtype = dtypes.BY_STORAGE.get(kind.name)
+        if dtype is None:
+            raise Unsupported(f"has a storage of the unknown type {kind.name}")
+        key = str(key)
+        if key not in self.storages:
+            self.storages[key] = Storage(Record(key, count * dtype.size, self.path), dtype)
+        start = view[0][1] if view and view[0] else 0
+        if not _is_count(start):
+            raise Malformed(f"its pickle has a view of storage {key} without a proper offset")
+        return Storage(self.storages[key].record, dtype, start * dtype.size)
+
+    def _call(self, maker: object, args: tuple[Any, ...]) -> object:
+        if type(maker) is not Global:
+            return Instance(maker, args)
+        module, name = maker
+        if name == "OrderedDict" or not (module == "torch" or module.startswith("torch.")):
+            return Instance(maker, args)
+        if name in _STRIDED and type(args[0]) is Storage:
+            return _strided(name, args)
+        if name in _STRIDED:
+            return Irregular("a tensor held inside the pickle")
+        if name in _WRAPPERS:
+            return args[0]
+        if name == "Size":
+            return tuple(args[0]) if len(args[0]) <= limits.DIMENSIONS else Instance(maker, args)
+        if name.startswith("_rebuild_from_type"):
+            return self._subclass(*args)
+        if name in _IRREGULAR:
+            return Irregular(_IRREGULAR[name], tensors_under(args, self._budget))
+        return Instance(maker, args)
+
+    def _subclass(self, inner: Global, cls: object, args: tuple[Any, ...], state: object) -> object:
+        if inner.name.startswith("_rebuild_from_type"):
+            raise Unsupported("nests one tensor subclass directly in another")
+        if inner.name != "_rebuild_wrapper_subclass":
+            return self._call(inner, args)
+        name = cls.name if isinstance(cls, Global) else "tensor subclass"
+        if name == "DTensor" and isinstance(state, dict):
+            return Irregular("one rank's slice of a DTensor", tensors_under(state.get("_local_tensor"), self._budget))
+        what = "one rank's slice of a ShardedTensor" if name == "ShardedTensor" else f"a {name}"
+        return Irregular(what, tensors_under(state, self._budget))
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def checked_shape(values: Any) -> Shape:
+    if len(values) > limits.DIMENSIONS:
+        raise OverLimit(f"has a tensor of more than {limits.DIMENSIONS} dimensions")
+    if not all(map(_is_count, values)):
+        raise Malformed("has a tensor whose shape or stride is not a list of counts")
+    return tuple(values)
+
+
+def _strided(maker: str, args: tuple[Any, ...]) -> Tensor:
+    storage, offset, shape, stride = args[:4]
+    dtype, flags = storage.dtype, args[6:]
+    if maker == "_rebuild_tensor_v3":
+        dtype, flags = dtypes.BY_NAME.get(args[6].name), args[7:]
+        if dtype is None:
+            raise Unsupported(f"has a tensor of the unknown dtype {args[6].name}")
+    if not _is_count(offset):
+        raise Malformed("has a tensor whose offset is not a count")
+    start = storage.start + offset * dtype.size
+    tensor = Tensor(dtype, checked_shape(shape), checked_shape(stride), storage.record, start)
+    span = tensor.span
+    if span and start + span > storage.record.size:
+        raise Malformed(f"has a tensor that reaches past the end of storage {storage.record.name}")
+    if flags and flags[0]:
+        return replace(tensor, negated=bool(flags[0].get("neg")), conjugated=bool(flags[0].get("conj")))
+    return tensor

@@ -1,0 +1,131 @@
+"""Plain values out of a pickle's stand-ins: mappings, numbers and text, however they were wrapped."""
+
+import math
+import struct
+from typing import Any
+
+from ckptd.formats import limits
+from ckptd.formats.defects import OverLimit
+from ckptd.formats.pickles import Global, Instance
+from ckptd.formats.tensors import Irregular, Mosaic, Tensor, parts_of
+from ckptd.formats.window import opened, window_on
+
+_NUMPY_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "i2": "h", "u8": "Q", "u4": "I"}
+_TORCH_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h"}
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    state = value.state if isinstance(value, Instance) else None
+    if type(state) is tuple and len(state) == 2:  # a class with slots
+        state = state[1] or state[0]
+    return state if isinstance(state, dict) else {}
+
+
+def mapping(value: object) -> dict[Any, Any]:
+    """The items of a dict or its subclass, or the attributes of an object. Empty for anything else."""
+    if isinstance(value, dict):
+        return value
+    if not isinstance(value, Instance):
+        return {}
+    if value.class_name == "OrderedDict":
+        # Python 2 passed the items as an argument.
+        listed = value.args[0] if value.args and type(value.args[0]) is list else []
+        return value.pairs or {p[0]: p[1] for p in listed if type(p) is list and len(p) == 2 and type(p[0]) is str}
+    content = attributes(value).get("_content")  # OmegaConf
+    return value.pairs or (content if isinstance(content, dict) else attributes(value))
+
+
+def sequence(value: object) -> list[Any] | tuple[Any, ...]:
+    if type(value) is list or type(value) is tuple:
+        return value
+    if not isinstance(value, Instance):
+        return ()
+    content = attributes(value).get("_content")
+    return content if type(content) is list else value.items
+
+
+def dig(value: object, *keys: object) -> Any:
+    for key in keys:
+        value = mapping(value).get(key)
+    return attributes(value).get("_val", value)
+
+
+def text(value: object) -> str | None:
+    """A string, a path, or the value of an enum."""
+    value = attributes(value).get("_val", value)
+    if isinstance(value, Instance) and value.args and all(type(part) is str for part in value.args):
+        is_path = value.class_name.endswith("Path")
+        return "/".join(value.args).replace("//", "/", 1) if is_path else str(value.args[0])
+    return value if type(value) is str else None
+
+
+def number(value: object) -> int | float | None:
+    """A Python number, a NumPy scalar, or an array or tensor of one item."""
+    value = attributes(value).get("_val", value)
+    if type(value) is float or (type(value) is int and abs(value) < 1 << 63):
+        return value
+    if isinstance(value, Tensor) and math.prod(value.shape) == 1:
+        return _tensor_number(value)
+    if isinstance(value, Instance) and value.class_name == "scalar" and len(value.args) == 2:
+        return _numpy_number(*value.args)
+    if isinstance(value, Instance) and value.class_name == "_frombuffer" and len(value.args) > 1:
+        return _numpy_number(value.args[1], value.args[0])
+    if isinstance(value, Instance) and value.class_name == "_reconstruct" and len(sequence(value.state)) == 5:
+        return _numpy_number(value.state[2], value.state[4])
+    return None
+
+
+def count(value: object) -> int | None:
+    found = number(value)
+    return int(found) if found is not None and 0 <= found < 1 << 63 else None
+
+
+def _numpy_number(dtype: object, data: object) -> int | float | None:
+    if isinstance(data, Instance) and data.maker == Global("_codecs", "encode") and data.args:
+        data = data.args[0]
+    if isinstance(data, str):
+        data = data.encode("latin-1", "replace")
+    code = _NUMPY_CODES.get(text(dtype.args[0]) or "") if isinstance(dtype, Instance) and dtype.args else None
+    if not isinstance(dtype, Instance) or not code or type(data) is not bytes:
+        return None
+    code = (">" if ">" in sequence(dtype.state)[1:2] else "<") + code
+    return struct.unpack(code, data)[0] if len(data) == struct.calcsize(code) else None
+
+
+def _tensor_number(tensor: Tensor) -> int | float | None:
+    code = "f" if tensor.dtype.name == "bfloat16" else _TORCH_CODES.get(tensor.dtype.name)
+    if not code:
+        return None
+    with opened(tensor.record.path) as fd:
+        window = window_on(fd, tensor.record)
+        window.seek(tensor.start)
+        data = window.read(tensor.dtype.size)
+    data = data[::-1] if tensor.record.big_endian else data
+    value: int | float = struct.unpack("<" + code, data.rjust(struct.calcsize(code), b"\0"))[0]
+    return -value if tensor.negated else value
+
+
+def spend(budget: list[int], amount: int) -> None:
+    budget[0] -= amount
+    if budget[0] < 0:
+        raise OverLimit(f"its pickle has more than {limits.PATHS} paths to follow")
+
+
+def tensors_under(root: object, budget: list[int]) -> tuple[Tensor, ...]:
+    """Every strided tensor that can be reached from `root`."""
+    found: list[Tensor] = []
+    seen, waiting = set(), [root]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor | Mosaic | Irregular):
+            spend(budget, len(parts_of(value)))
+            found += parts_of(value)
+            continue
+        below = [*mapping(value).values(), *sequence(value)]
+        below += value.args if isinstance(value, Instance) else ()
+        spend(budget, len(below))
+        waiting += below
+    return tuple(found)

@@ -1,0 +1,1 @@
+"""Folder listings to checkpoints: names first (`scan`), then contents (`describe`)."""

@@ -1,0 +1,68 @@
+"""From a candidate to its description: the generic reading, corrected by the trainer's layout."""
+
+from dataclasses import dataclass, replace
+
+from ckptd.errors import UsageError
+from ckptd.formats.defects import Defect, io_finding
+from ckptd.formats.tensors import Irregular, byte_count
+from ckptd.layouts.generic import describe_generic
+from ckptd.layouts.layout import layouts
+from ckptd.layouts.names import words_of
+from ckptd.layouts.save import Save
+from ckptd.layouts.weights import WeightSet, choose, weight_sets
+from ckptd.model import Candidate, Description
+
+# Dumps that can look just like a state dict.
+_NOT_MODELS = {
+    "activations", "batch", "buffer", "cache", "embeddings", "features", "grad", "gradients", "grads", "latents",
+    "logits", "output", "outputs", "pred", "predictions", "preds", "rollouts", "sample", "samples",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Described:
+    save: Save
+    description: Description
+    weights: list[WeightSet]
+
+
+def describe(candidate: Candidate, loose: bool = False) -> Described:
+    """With `loose`, any tensors count as weights: the user has named this very file."""
+    save = Save(candidate)
+    description = Description("unknown", candidate.entries[0])
+    layout, sets = None, []
+    try:
+        description = describe_generic(save)
+        layout = next((layout for layout in layouts() if layout.claims(save)), None)
+        if layout:
+            description = layout.refine(save, replace(description, layout=layout.name, tested=layout.tested))
+        sets = weight_sets(save) or (weight_sets(save, loose=True) if loose or layout else [])
+    except Defect as defect:
+        save.findings.append(defect.finding(description.path))
+    except OSError as error:
+        save.findings.append(io_finding(description.path, error))
+    if not (layout or loose or description.resumable) and words_of(candidate.name.series) & _NOT_MODELS:
+        sets = []
+    description = replace(
+        description,
+        has_weights=description.has_weights or bool(sets),
+        weight_files=description.weight_files or tuple({save.in_run(f): None for s in sets for f in s.files}),
+        moment_files=tuple(_moment_files(save)),
+    )
+    return Described(save, _with_export(description, save, sets), sets)
+
+
+def _moment_files(save: Save) -> list[str]:
+    return [save.in_run(file) for file, roles in save.roles.items() if roles.moments and not roles.weights]
+
+
+def _with_export(description: Description, save: Save, sets: list[WeightSet]) -> Description:
+    try:
+        model = choose(sets, None, save.candidate.name.series)
+    except UsageError:
+        return description
+    sizes = [byte_count(t) for t in model.tensors.values() if not isinstance(t, Irregular) and t.dtype.safetensors]
+    if len(sizes) < len(model.tensors):
+        return description
+    ready = save.in_run(model.file) if model.is_safetensors else None
+    return replace(description, safetensors=ready, export_bytes=sum(sizes))

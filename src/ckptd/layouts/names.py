@@ -1,0 +1,125 @@
+"""What the name of a file or folder says about the save that it belongs to."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from ckptd.model import Naming, SaveName
+
+DEFAULT_SERIES = "checkpoint"
+
+_SAVE_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|(pt|pth|ckpt)\.tar)$", re.IGNORECASE)
+_TENSOR_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl", ".distcp", ".metadata")
+_TEMPORARY = re.compile(r"(^|/)\.(tmp|nfs)[^/]*$|\.(tmp|temp|part|partial)$", re.IGNORECASE)
+
+_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+_VALUE = r"[-_=. ]?(\d{1,18})(?![\dA-Za-z]|\.\d)"
+_STEP = re.compile(_START + r"(?i:global[-_]?step|step|iter|iteration|update)" + _VALUE)
+_EPOCH = re.compile(_START + r"(?i:epoch|ep)" + _VALUE)
+_CHECKPOINT_NUMBER = re.compile(_START + r"(?i:checkpoint|ckpt|chkpt|snapshot)" + _VALUE)
+_BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(?![\d.A-Za-z])")
+_VERSION = re.compile(r"-v\d+$")
+_PART = re.compile(r"[-_.](?:(?:rank|shard)[-_]?\d+|\d+-of-\d+)(?![A-Za-z\d])", re.IGNORECASE)
+_FLOAT = r"(-?\d+\.\d+(?:e-?\d+)?|nan|inf)(?![A-Za-z\d])"
+_SCORE_WORDS = (
+    "loss|acc|accuracy|score|metric|f1|auc|auroc|psnr|ssim|fid|bleu|rouge|wer|cer|ppl|perplexity"
+    "|reward|error|mae|mse|rmse|iou|miou|map|dice|fitness|top1|top5"
+)
+_LABELLED_SCORE = re.compile(
+    rf"(?<![A-Za-z])((?:(?:val|valid|eval|test|train)[A-Za-z_]*?)?(?:{_SCORE_WORDS})|(?:val|eval)_[A-Za-z_]+)"
+    rf"(?:=|[_-]?(?!-)){_FLOAT}",
+    re.IGNORECASE,
+)
+_UNLABELLED_SCORE = re.compile(r"(?<=\0)[-_]\d+\.\d+$")
+SCORE_NAME = re.compile(rf"(^|[_/ .-])({_SCORE_WORDS}|val|eval)($|[_/ .@\d-])", re.IGNORECASE)
+
+_CHECKPOINT_WORDS = {"checkpoint", "ckpt", "chkpt", "snapshot"}
+MODEL_WORDS = _CHECKPOINT_WORDS | {"model", "weights", "state", "dict", "full", "pytorch", "training"}
+OPTIMIZER_WORDS = {"optimizer", "optim", "opt"}
+# Words that say which part of a save a file is, not which model.
+_ROLE_WORDS = MODEL_WORDS | OPTIMIZER_WORDS | {"ema", "rng", "scaler", "scheduler", "trainer"}
+_FIXED_WORDS = {"best", "final", "last", "latest"}
+_STAGING_WORDS = {"tmp", "temp", "partial"}
+_NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator", "g", "d", "steps"}
+
+
+class Parsed(NamedTuple):
+    name: SaveName
+    key: str  # sibling files of one save share it
+    words: frozenset[str]
+
+
+def is_tensor_file(name: str) -> bool:
+    return name.lower().endswith(_TENSOR_SUFFIXES)
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.search(name) is not None
+
+
+def stem_of(name: str) -> str:
+    return _SAVE_SUFFIX.sub("", name.rpartition("/")[2])
+
+
+def words_of(name: str) -> set[str]:
+    """The lower-case words of a file's name, without its step, epoch or part number."""
+    stem = _EPOCH.sub("", _STEP.sub("", _PART.sub("", stem_of(name))))
+    return set(re.findall(r"[a-z]+", stem.lower()))
+
+
+def is_staging(parsed: Parsed) -> bool:
+    return bool(parsed.words & _STAGING_WORDS)
+
+
+@functools.lru_cache(maxsize=32768)
+def parse_name(entry: str, is_folder: bool) -> Parsed | None:
+    """None for a name that is no save's. A number alone is not enough: `fold_2.pt`, `shard_0001.pt`."""
+    stem = _SAVE_SUFFIX.sub("", entry)
+    if entry.startswith(".") or (stem == entry and not is_folder):
+        return None
+    is_ckpt = entry.lower().endswith(".ckpt")
+    version = "".join(_VERSION.findall(stem))
+    rest = stem.removesuffix(version) if is_ckpt else stem
+    scores = tuple((name, float(value)) for name, value in _LABELLED_SCORE.findall(rest))
+    rest = _LABELLED_SCORE.sub("", rest)
+    step, rest = _take(_STEP, rest)
+    epoch, rest = _take(_EPOCH, rest)
+    number, naming = None, Naming.STEPPED
+    if step is None and epoch is None:
+        number, rest = _take(_CHECKPOINT_NUMBER, rest)
+    if (step, epoch, number) == (None, None, None):
+        number, numberless = _take(_BARE_NUMBER, _UNLABELLED_SCORE.sub("", re.sub(r"(?<=\d)(?=-\d+\.)", "\0", rest)))
+        if number is not None and {word.lower() for word in _split(numberless)} <= _NUMBERED_WORDS | _FIXED_WORDS:
+            naming, rest = Naming.NUMBERED, numberless
+        else:
+            number, naming = None, Naming.FIXED
+    if naming is not Naming.FIXED and not is_folder:
+        rest = _PART.sub("", rest)
+
+    words = _split(_UNLABELLED_SCORE.sub("", rest))
+    lower = frozenset(word.lower() for word in words)
+    if naming is Naming.FIXED and not (is_ckpt or lower & _FIXED_WORDS or (not is_folder and _only_roles(lower))):
+        return None
+    plain = _CHECKPOINT_WORDS if is_folder and naming is not Naming.FIXED else _ROLE_WORDS
+    series = "_".join(word for word in words if word.lower() not in plain | _FIXED_WORDS)
+    labels = sorted(lower & _FIXED_WORDS)
+    # Each .ckpt file is a whole save, so two with one step are twins and not parts.
+    key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))
+    name = SaveName(series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores)
+    return Parsed(name, key, lower)
+
+
+def _only_roles(words: frozenset[str]) -> bool:
+    return bool(words & _CHECKPOINT_WORDS) and words <= _ROLE_WORDS
+
+
+def _take(pattern: re.Pattern[str], text: str) -> tuple[int | None, str]:
+    """The last match is the one that counts: a run's own name comes first."""
+    matches = list(pattern.finditer(text))
+    if not matches:
+        return None, text
+    return int(matches[-1][1]), text[: matches[-1].start()] + "\0" + text[matches[-1].end() :]
+
+
+def _split(text: str) -> list[str]:
+    return [word for word in re.split(r"[-_= \0]|(?<!\d)\.|\.(?!\d)", text) if word]

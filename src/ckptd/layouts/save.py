@@ -1,0 +1,153 @@
+"""A candidate with its files parsed: what a layout looks at, and where it reports what is wrong."""
+
+import fnmatch
+import json
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from ckptd.formats import limits
+from ckptd.formats.dcp import read_dcp
+from ckptd.formats.defects import Defect, OverLimit, Truncated, UnknownFormat, io_finding
+from ckptd.formats.detect import read_contents
+from ckptd.formats.roles import Roles, find_roles
+from ckptd.formats.tensors import AnyTensor, Contents
+from ckptd.layouts.names import MODEL_WORDS, OPTIMIZER_WORDS, is_temporary, is_tensor_file, words_of
+from ckptd.model import Candidate, Finding, Member, State
+
+# These suffixes also serve for raw data, so a file that has one need not be in a format that we know.
+_MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
+_DISTRIBUTED = re.compile(r"\.distcp$|(^|/)(__\d+)?\.metadata$")
+_SLOW_COPY_BYTES_PER_S = 10e6
+_RESTART_S = 2.0
+
+
+class Save:
+    """Files go by their names inside the save; `in_run` turns one into a member's name."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate = candidate
+        self._prefix = f"{candidate.entries[0]}/" if candidate.is_folder else ""
+        self.files: dict[str, Member] = {
+            member.name.removeprefix(self._prefix): member
+            for member in candidate.members
+            if not is_temporary(member.name)
+        }
+        self.findings: list[Finding] = [candidate.listing_error] if candidate.listing_error else []
+        self.contents: dict[str, Contents] = {}
+        self.roles: dict[str, Roles] = {}
+        # Weights that a layout has put together from several files, to be preferred to any found.
+        self.assembled: dict[str, AnyTensor] = {}
+        self._documents: dict[str, Any] = {}
+        self._parse_all()
+
+    def in_run(self, file: str) -> str:
+        return (self._prefix + file).rstrip("/")
+
+    def path(self, file: str) -> Path:
+        return self.candidate.run / self.in_run(file)
+
+    def find(self, *patterns: str) -> list[str]:
+        """The files that match any shell pattern. A `*` also matches slashes."""
+        return [file for file in self.files if any(fnmatch.fnmatchcase(file, each) for each in patterns)]
+
+    def tree(self, file: str) -> object:
+        return self.contents[file].tree if file in self.contents else None
+
+    def document(self, file: str, needed: bool = True) -> dict[str, Any]:
+        """A JSON object, or an empty one. If it is `needed`, not parsing makes the save incomplete."""
+        if file in self.files and file not in self._documents:
+            self._documents[file] = self._attempt(file, lambda: self._read_json(file), report=needed)
+        document = self._documents.get(file)
+        return document if isinstance(document, dict) else {}
+
+    def report(self, code: str, file: str, message: str, state: State | None = State.INCOMPLETE) -> None:
+        finding = Finding(code, self.in_run(file), message, state)
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+    def require(self, *files: str) -> None:
+        for file in files:
+            if file not in self.files:
+                self.report("missing", file, "is missing")
+
+    def looks_mixed(self, marker: str, first_written: str | None = None) -> bool:
+        """Whether a second save over this one stopped before it had rewritten `marker`.
+
+        A plain copy also scrambles times, so the gap must be longer than copying could explain. And the
+        new files must start with `first_written` or, without one, have been rewritten in place.
+        """
+        if marker not in self.files:
+            return False
+        ended = self.files[marker].mtime_ns / 1e9
+        newer = {file: member for file, member in self.files.items() if member.mtime_ns / 1e9 > ended + _RESTART_S}
+        if not any(map(is_tensor_file, newer)):
+            return False
+        later = [member for member in self.files.values() if member.mtime_ns / 1e9 > ended + 0.1]
+        first = min(later, key=lambda member: member.mtime_ns)
+        if first.mtime_ns / 1e9 - ended < _RESTART_S + first.size / _SLOW_COPY_BYTES_PER_S:
+            return False
+        if first_written:
+            return first_written in newer
+        return os.stat(self.path(marker).parent).st_mtime < ended + _RESTART_S
+
+    def _parse_all(self) -> None:
+        distributed: dict[str, list[str]] = defaultdict(list)
+        for file in self.files:
+            if _DISTRIBUTED.search(file):
+                distributed[posixpath.dirname(file)].append(posixpath.basename(file))
+            elif is_tensor_file(file) or (not self.candidate.is_folder and not file.endswith(".json")):
+                self._parse(file, partial(read_contents, self.path(file)))
+        for folder, names in distributed.items():
+            self._parse_distributed(folder, names)
+
+    def _parse_distributed(self, folder: str, names: list[str]) -> None:
+        by_rank = [name for name in names if name.endswith(".metadata")]
+        tables = [posixpath.join(folder, name) for name in ([".metadata"] if ".metadata" in names else by_rank)]
+        if not tables:
+            self.require(posixpath.join(folder, ".metadata"))
+        else:
+            self._parse(tables[0], lambda: read_dcp([self.path(table) for table in tables], set(names)))
+
+    def _parse(self, file: str, read: Callable[[], Contents]) -> None:
+        def parse() -> None:
+            try:
+                contents = read()
+            except UnknownFormat:
+                if self.candidate.is_folder and file.lower().endswith(_MAYBE_TENSORS):
+                    return
+                raise
+            self.roles[file] = find_roles(contents.tree, _named_as(file))
+            self.contents[file] = contents
+
+        self._attempt(file, parse)
+
+    def _attempt(self, file: str, action: Callable[[], Any], report: bool = True) -> Any:
+        try:
+            return action()
+        except Defect as defect:
+            blamed = str(defect.path.relative_to(self.candidate.run)) if defect.path else self.in_run(file)
+            self.findings += [defect.finding(blamed)] if report else []
+        except OSError as error:
+            self.findings.append(io_finding(self.in_run(file), error))
+        return None
+
+    def _read_json(self, file: str) -> Any:
+        if self.files[file].size > limits.JSON_BYTES:
+            raise OverLimit(f"is a JSON file of more than {limits.JSON_BYTES} bytes")
+        try:
+            return json.loads(self.path(file).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise Truncated(f"is not whole JSON ({error})") from None
+
+
+def _named_as(file: str) -> Literal["model", "optimizer"] | None:
+    words = words_of(posixpath.dirname(file) if file.endswith(".metadata") else file)
+    if words & OPTIMIZER_WORDS and words <= OPTIMIZER_WORDS | (MODEL_WORDS - {"model", "weights"}) | {"states"}:
+        return "optimizer"
+    return "model" if words & {"model", "weights", "checkpoint", "ckpt"} and words <= MODEL_WORDS else None

@@ -1,0 +1,175 @@
+"""Finds runs and their candidates by name. It opens no checkpoint, so it is cheap enough to repeat."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ckptd.layouts.layout import layouts
+from ckptd.layouts.members import list_candidate
+from ckptd.layouts.names import (
+    DEFAULT_SERIES,
+    Parsed,
+    is_staging,
+    is_temporary,
+    is_tensor_file,
+    parse_name,
+    stem_of,
+)
+from ckptd.model import Candidate, Naming, SaveName
+
+STATE_FOLDER = ".ckptd"
+_NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
+_POINTERS = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
+_TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """One folder. It is a run if it has candidates or, from earlier ones, a state folder."""
+
+    path: Path
+    device: int = 0
+    candidates: tuple[Candidate, ...] = ()
+    subfolders: tuple[str, ...] = ()
+    # Each symlink in the folder or in its saves, as (link, resolved target).
+    links: tuple[tuple[str, str], ...] = ()
+    # Pointer files, with what they hold. None if one could not be read.
+    pointers: dict[str, str | None] = field(default_factory=dict)
+    state: Path | None = None
+    has_state: bool = False
+    hands_off: str | None = None
+    error: OSError | None = field(default=None, compare=False)
+
+    @property
+    def is_run(self) -> bool:
+        return bool(self.candidates) or self.has_state
+
+
+def walk(root: Path) -> Iterator[Listing]:
+    """Every folder under `root` that is not inside a save. Symlinks are not followed."""
+    waiting = [root]
+    while waiting:
+        listing = list_folder(waiting.pop())
+        yield listing
+        waiting += [listing.path / name for name in reversed(listing.subfolders)]
+
+
+def list_folder(path: Path) -> Listing:
+    try:
+        device = path.stat().st_dev
+        with os.scandir(path) as found:
+            kinds = {entry.name: (entry.is_symlink(), entry.is_dir(follow_symlinks=False)) for entry in found}
+    except OSError as error:
+        return Listing(path, error=error)
+
+    links = [f"{path}/{name}" for name, (is_link, _) in kinds.items() if is_link]
+    folders = {name for name, (_, is_folder) in kinds.items() if is_folder and not name.startswith(".")}
+    files = {name for name, kind in kinds.items() if not any(kind)}
+    groups: dict[str, list[tuple[str, Parsed]]] = defaultdict(list)
+    for name in sorted(folders | files):
+        parsed = _parse(name, name in folders)
+        if parsed and is_staging(parsed):
+            folders.discard(name)
+        elif parsed:
+            groups[parsed.key].append((name, parsed))
+    listed = [_candidate(path, key, group, files, links) for key, group in groups.items()]
+    candidates = _join_fixed_names(_real_saves(listed))
+
+    taken = {entry for candidate in candidates for entry in candidate.entries}
+    pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()
+    state = _state_folder(path, candidates, STATE_FOLDER in kinds)
+    return Listing(
+        path,
+        device,
+        tuple(candidates),
+        tuple(sorted(folders - taken - _NO_RUNS_BELOW)),
+        tuple((link, os.path.realpath(link)) for link in sorted(set(links))),
+        {name: _read_pointer(path / name) for name in sorted(pointers & files)},
+        state,
+        state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
+        next((layout.hands_off[1] for layout in layouts() if layout.hands_off and layout.hands_off[0] in files), None),
+    )
+
+
+def _parse(name: str, is_folder: bool) -> Parsed | None:
+    for layout in layouts():
+        if layout.parse_name and (parsed := layout.parse_name(name, is_folder)):
+            return parsed
+    return parse_name(name, is_folder)
+
+
+def _candidate(run: Path, key: str, group: list[tuple[str, Parsed]], files: set[str], links: list[str]) -> Candidate:
+    names = [name for name, _ in group]
+    sidecars = {f"{stem_of(name)}.json" for name in names if name in files} & files
+    scores = tuple(score for _, parsed in group for score in parsed.name.metrics)
+    return list_candidate(run, key, replace(group[0][1].name, metrics=scores), (*names, *sorted(sidecars)), links)
+
+
+def _real_saves(listed: list[Candidate]) -> list[Candidate]:
+    """A folder's name is not proof. It may hold pictures, or be a run that is named after its length."""
+    signs = tuple(f"/{sign}" for layout in layouts() for sign in layout.signs)
+    listed = [c for c in listed if c.changed and not (c.is_folder and _holds_a_run(c))]
+    filled = {c.key for c in listed if any(is_tensor_file(m.name) or m.name.endswith(signs) for m in c.members)}
+    known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
+
+    def is_unfinished_save(candidate: Candidate) -> bool:
+        if candidate.name.naming is not Naming.STEPPED:
+            return False
+        only_text = all(is_temporary(m.name) or m.name.endswith(_TEXT_SUFFIXES) for m in candidate.members)
+        return candidate.name.series in known_series or (only_text and candidate.name.number is not None)
+
+    return [c for c in listed if c.key in filled or is_unfinished_save(c)]
+
+
+def _holds_a_run(folder: Candidate) -> bool:
+    own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
+    for member in folder.members:
+        *parents, file = member.name.split("/")[1:]
+        if file.startswith("events.out.tfevents") or STATE_FOLDER in parents:
+            return True
+        if not is_tensor_file(file):
+            continue
+        for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
+            inner = parse_name(name, is_folder)
+            # DeepSpeed counts steps in its own way inside another trainer's save.
+            if inner is None or (name.startswith("global_step") and folder.name.number is not None):
+                continue
+            numbers = {inner.name.step, inner.name.epoch, inner.name.number}
+            if inner.words & {"best", "last", "latest"} or (inner.name.naming is Naming.STEPPED and not own & numbers):
+                return True
+            if inner.name.naming is not Naming.NUMBERED and folder.name.naming is Naming.NUMBERED:
+                return True
+    return False
+
+
+def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:
+    """`last.ckpt` names no series, so it belongs to the run's only one."""
+    series = {c.name.series for c in candidates if c.name.naming is not Naming.FIXED}
+    if len(series) != 1:
+        return candidates
+    (only,) = series
+
+    def joined(name: SaveName) -> SaveName:
+        return replace(name, series=only) if name.naming is Naming.FIXED and name.series == DEFAULT_SERIES else name
+
+    return [c if c.name.naming is not Naming.FIXED else replace(c, name=joined(c.name)) for c in candidates]
+
+
+def _state_folder(run: Path, candidates: list[Candidate], exists_inside: bool) -> Path:
+    beside = run.parent / f"{STATE_FOLDER}-{run.name}"
+    if exists_inside:
+        return run / STATE_FOLDER
+    checks = [layout.wants_no_neighbours for layout in layouts() if layout.wants_no_neighbours]
+    if os.path.isdir(beside) or any(check(candidate) for check in checks for candidate in candidates):
+        return beside
+    return run / STATE_FOLDER
+
+
+def _read_pointer(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return os.fsdecode(file.read(4096).removeprefix(b"\xef\xbb\xbf")).strip()
+    except OSError:
+        return None

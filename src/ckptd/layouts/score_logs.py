@@ -1,0 +1,110 @@
+"""Scores that a trainer or an evaluator logs outside its checkpoints, as CSV or JSON Lines."""
+
+import csv
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptd.errors import UsageError
+from ckptd.model import Metrics
+
+MAX_LOG_BYTES = 1 << 30
+_STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")
+_NOT_SCORES = {*_STEP_COLUMNS, "epoch", ""}
+_TITLE_ROWS = 20
+
+
+@dataclass
+class ScoreLog:
+    """Rows are keyed by step or, in a log with no step column, by epoch."""
+
+    by_step: dict[int, Metrics] = field(default_factory=dict)
+    by_epoch: dict[int, Metrics] = field(default_factory=dict)
+
+
+def lightning_logs(run: Path) -> list[Path]:
+    """The CSVLogger files that may describe `run`, the earliest launch first."""
+    own = [folder / "metrics.csv" for folder in (run, run.parent) if (folder / "metrics.csv").is_file()]
+    versions = run.parent.glob("lightning_logs/version_*/metrics.csv")
+    return own[:1] or sorted(versions, key=lambda path: (len(path.parent.name), path.parent.name))
+
+
+def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
+    """Keeps only the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
+    if path.stat().st_size > MAX_LOG_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_LOG_BYTES} bytes; log scores to a file of their own")
+    log = ScoreLog()
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as lines:
+            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+            for line, row in _json_rows(lines) if is_json else _csv_rows(lines):
+                _enter(log, row, steps, epochs, line)
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, csv.Error, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    return log
+
+
+def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[int], line: int) -> None:
+    names = {name.casefold(): name for name in row}
+    column = next((names[name] for name in (*_STEP_COLUMNS, "epoch") if name in names), None)
+    position = None if column is None else _number(row[column], column, line)
+    if column is None or position is None or not math.isfinite(position):
+        return
+    wanted, table = (epochs, log.by_epoch) if column.casefold() == "epoch" else (steps, log.by_step)
+    if position in wanted:
+        scores = {name: _number(value, name, line) for name, value in row.items() if name.casefold() not in _NOT_SCORES}
+        table.setdefault(int(position), {}).update(
+            {name: score if math.isfinite(score) else None for name, score in scores.items() if score is not None}
+        )
+
+
+def _number(value: object, column: str, line: int) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return None
+    except ValueError:
+        if str(value).strip().lstrip("+-").replace(",", "").replace(".", "").isdigit() and "," in str(value):
+            raise ValueError(
+                f"line {line}: {column} is {value!r}, which could be a decimal or thousands; "
+                "write numbers with a decimal point and no separators"
+            ) from None
+        return None
+
+
+def _json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+        except ValueError:
+            if not line.endswith("\n"):
+                return  # still being written
+            raise ValueError(f"line {number} is not JSON; write one object on each line") from None
+        if isinstance(row, dict):
+            nested = row.get("metrics")
+            yield number, row | (nested if isinstance(nested, dict) else {})
+
+
+def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
+    """The header is the first row with a step or epoch column, under whichever delimiter shows one."""
+    lines, skipped = iter(lines), 0
+    for skipped, line in enumerate(lines, 1):
+        for delimiter in ",;\t|":
+            header = [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
+            if len(header) > 1 and {name.casefold() for name in header} & (_NOT_SCORES - {""}):
+                rows = csv.reader(lines, delimiter=delimiter)
+                for row in rows:
+                    if len(row) > len(header) and any(cell.strip() for cell in row[len(header) :]):
+                        raise ValueError(f"line {skipped + rows.line_num} has more cells than the header")
+                    yield skipped + rows.line_num, dict(zip(header, row, strict=False))
+                return
+        if skipped == _TITLE_ROWS:
+            break
+    if skipped:
+        raise ValueError("no header row names a step or epoch column; add one, such as `step,eval_loss`")

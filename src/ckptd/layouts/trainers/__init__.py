@@ -1,0 +1,1 @@
+"""One module for each trainer. Each defines `LAYOUT`; see `ckptd.layouts.layout.Layout`."""

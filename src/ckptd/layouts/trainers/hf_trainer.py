@@ -1,0 +1,94 @@
+"""Hugging Face Trainer: `checkpoint-N/`, filled in place, with `trainer_state.json` written last."""
+
+import posixpath
+from dataclasses import replace
+from typing import Any
+
+from ckptd.formats.values import count, dig, mapping, sequence, text
+from ckptd.layouts.generic import scores_in
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.save import Save
+from ckptd.model import Description, Metric, Metrics
+
+_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
+_FIRST_FILES = ("config.json", "README.md", "adapter_config.json")
+_NOT_SCORES = ("learning_rate", "grad_norm", "num_input_tokens_seen", "total_flos")
+
+
+def _claims(save: Save) -> bool:
+    if _STATE in save.files or _ARGUMENTS in save.files:
+        return True
+    # The first half of a save, or else a loop that only calls save_pretrained.
+    has_optimizer = any(roles.has_optimizer for roles in save.roles.values())
+    is_named_so = save.candidate.is_folder and save.candidate.entries[0].startswith("checkpoint-")
+    return is_named_so and not has_optimizer and any(name in save.files for name in _FIRST_FILES)
+
+
+def _refine(save: Save, description: Description) -> Description:
+    if _STATE not in save.files and _ARGUMENTS not in save.files:
+        return replace(description, usual_files=(_ARGUMENTS, _STATE))
+    if save.candidate.name.number is None and not description.resumable:
+        return description  # a final bundle, which has no state of its own
+    save.require(_STATE)
+    if "checkpoint-is-incomplete.txt" in save.files:
+        save.report("missing", "checkpoint-is-incomplete.txt", "says that the save is not finished")
+    arguments, state = save.tree(_ARGUMENTS), save.document(_STATE)
+    only_model = dig(arguments, "save_only_model")
+    training_files = save.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")
+    if training_files or only_model is False:
+        _require_training_state(save, arguments)
+    step = count(state.get("global_step"))
+    best_step = count(state.get("best_global_step"))
+    best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
+    best += [f"checkpoint-{best_step}"] if best_step else []
+    first = next((name for name in _FIRST_FILES if name in save.files), None)
+    return replace(
+        description,
+        step=step,
+        epoch=count(state.get("epoch")),
+        tokens=count(state.get("num_input_tokens_seen")) or None,
+        metrics=description.metrics | _scores_at(step, state),
+        own_metric=_own_metric(arguments),
+        own_best=tuple(dict.fromkeys(filter(None, best))),
+        own_limit=count(dig(arguments, "save_total_limit")) or None,
+        resumable=bool(training_files) or only_model is False,
+        knows_its_files=True,
+        marker=save.in_run(_STATE),
+        looks_mixed=save.looks_mixed(_STATE, first),
+    )
+
+
+def _require_training_state(save: Save, arguments: object) -> None:
+    """Without any one of these the Trainer resumes all the same, with fresh state and no error."""
+    if not save.find("global_step*/*"):  # DeepSpeed keeps the optimizer, and may keep the scheduler
+        save.require("scheduler.pt")
+        if not save.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):
+            save.require("optimizer.pt")
+    ranks = count(dig(arguments, "distributed_state", "num_processes")) or 1
+    if ranks > 1 and _is_on_one_volume(arguments):
+        save.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
+    elif not save.find("rng_state_*.pth"):
+        save.require("rng_state.pth")
+
+
+def _is_on_one_volume(arguments: object) -> bool:
+    return dig(arguments, "save_on_each_node") is not True
+
+
+def _scores_at(step: int | None, state: dict[str, Any]) -> Metrics:
+    scores: Metrics = {}
+    for entry in map(mapping, sequence(state.get("log_history"))):
+        if entry.get("step") == step:
+            scores |= scores_in({name: value for name, value in entry.items() if name not in _NOT_SCORES})
+    return scores
+
+
+def _own_metric(arguments: object) -> Metric | None:
+    name = text(dig(arguments, "metric_for_best_model"))
+    if not name:
+        return None
+    name = name if name.startswith("eval_") else f"eval_{name}"
+    return Metric(name, "max" if dig(arguments, "greater_is_better") is True else "min")
+
+
+LAYOUT = Layout("hf-trainer", _claims, _refine, precedence=20)

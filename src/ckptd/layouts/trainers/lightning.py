@@ -1,0 +1,68 @@
+"""Lightning: one `.ckpt` file for each save, or a folder of that name under FSDP and DeepSpeed."""
+
+import math
+import posixpath
+import re
+from dataclasses import replace
+
+from ckptd.formats.values import count, dig, mapping, number, sequence, text
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.save import Save
+from ckptd.model import Description, Metric, Metrics
+
+
+def _main_file(save: Save) -> str | None:
+    return next((file for file in save.contents if dig(save.tree(file), "pytorch-lightning_version")), None)
+
+
+def _claims(save: Save) -> bool:
+    return _main_file(save) is not None
+
+
+def refine_lightning(save: Save, description: Description) -> Description:
+    file = _main_file(save) or ""
+    root = mapping(save.tree(file))
+    # A metric named `val/loss` puts the file in a folder of its own.
+    is_whole = "state_dict" in root and file.endswith(".ckpt")
+    path = save.in_run(file) if is_whole else description.path
+    step = count(root.get("global_step"))
+    metrics: Metrics = {}
+    own_metric, best = None, []
+    for key, state in mapping(root.get("callbacks")).items():
+        monitor = text(dig(state, "monitor"))
+        # Without a monitor, the callback's "best" only means the newest.
+        if not monitor or "best_model_path" not in mapping(state):
+            continue
+        best.append(_entry_of(text(dig(state, "best_model_path")) or "", text(dig(state, "dirpath")) or ""))
+        mode = re.search(r"'mode': '(min|max)'", text(key) or "")
+        if mode and not own_metric:
+            own_metric = Metric.parse(f"{monitor}:{mode[1]}")
+        # `current_score` can be an earlier save's, so take only a score listed under this file's name.
+        for name, value in mapping(dig(state, "best_k_models")).items():
+            if f"/{text(name)}".endswith(f"/{path}") and (score := number(value)) is not None:
+                metrics[monitor] = score if math.isfinite(score) else None
+    return replace(
+        description,
+        path=path,
+        step=step,
+        epoch=count(root.get("epoch")),
+        metrics=metrics,
+        own_metric=own_metric,
+        own_best=tuple(filter(None, best)),
+        log_step=_log_step(root, step),
+        resumable=bool(sequence(root.get("optimizer_states"))) or (not is_whole and description.resumable),
+        knows_its_files=is_whole,
+    )
+
+
+def _entry_of(path: str, folder: str) -> str:
+    return path[len(folder) + 1 :].split("/")[0] if folder and path.startswith(f"{folder}/") else posixpath.basename(path)
+
+
+def _log_step(root: dict[object, object], step: int | None) -> int:
+    """Loggers count batches from 0. With several optimizers, `global_step` runs ahead of them."""
+    batches = count(dig(root, "loops", "fit_loop", "epoch_loop.state_dict", "_batches_that_stepped"))
+    return step - 1 if step is not None and (batches is None or abs(step - batches) <= 1) else -1
+
+
+LAYOUT = Layout("lightning", _claims, refine_lightning, precedence=10)

@@ -1,0 +1,139 @@
+"""The sets of weights in a save, and which of them is the model."""
+
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from ckptd.errors import UsageError
+from ckptd.formats.tensors import AnyTensor, Irregular, parts_of
+from ckptd.formats.values import mapping
+from ckptd.layouts.names import MODEL_WORDS, stem_of, words_of
+from ckptd.layouts.save import Save
+
+ASSEMBLED = "consolidated"
+_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
+_RANK = re.compile(r"(?<![a-z])(rank|shard|consolidated\.)[-_]?\d+", re.IGNORECASE)
+_PLAIN_WORDS = MODEL_WORDS | {"adapter", "diffusion", "module", "net", "network", "params", "app", "fsdp"}
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    key: str
+    file: str  # where a loader starts: the file itself, or the index of its shards
+    files: tuple[str, ...]
+    tensors: dict[str, AnyTensor]
+    is_safetensors: bool = False
+
+    @property
+    def words(self) -> set[str]:
+        return set().union(*(words_of(part) for part in self.key.split("/")))
+
+
+def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
+    """With `loose`, also tensors that nothing marks as weights. Reports shards that are missing."""
+    sets: list[WeightSet] = []
+    shards: dict[str, list[str]] = defaultdict(list)
+    for file in save.files:
+        if match := _SHARD.fullmatch(file):
+            shards[f"{match[1]}{match[4]}.index.json"].append(file)
+    for index in save.find("*.safetensors.index.json", "*.bin.index.json"):
+        shards.setdefault(index, [])
+    merged = [_merge_shards(save, index, files) for index, files in shards.items() if not _are_slices(save, files)]
+    sets += [each for each in merged if each.tensors]
+    in_shards = {file for each in merged for file in each.files}
+
+    for file, roles in save.roles.items():
+        contents = save.contents[file]
+        for path, tensors in (roles.weights | (roles.loose if loose else {})).items():
+            if file in in_shards:
+                continue
+            # safetensors' own save_model drops tied names, and notes them in the metadata.
+            tied = {name: tensors[kept] for name, kept in contents.metadata.items() if kept in tensors}
+            is_safetensors = contents.format == "safetensors"
+            sets.append(WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors))
+    return _assembled(save) + _mark_slices(sets)
+
+
+def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
+    """The set called `key` or, without one, the model itself rather than its EMA copy or a helper."""
+    names = ", ".join(dict.fromkeys(each.key for each in sets))
+    if not sets:
+        raise UsageError("it holds no tensors")
+    if key is None and sets[0].key == ASSEMBLED:
+        return sets[0]
+    if key is not None:
+        for each in sets:
+            if key in (each.key, each.file, f"{each.file}:{each.key}", posixpath.dirname(each.key)):
+                return each
+        if parts := [each for each in sets if each.key.startswith(f"{key}.")]:
+            return _joined(key, parts)
+        raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
+
+    whole = [each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())] or sets
+    models = [each for each in whole if "ema" not in each.words] or whole
+    plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
+    if plain:
+        return max(plain, key=lambda each: (each.is_safetensors, len(each.tensors)))
+    if len({each.key for each in models}) > 1:
+        raise UsageError(f"it holds several sets of weights; choose one with --key: {names}")
+    return models[0]
+
+
+def _assembled(save: Save) -> list[WeightSet]:
+    paths = {part.record.path for tensor in save.assembled.values() for part in parts_of(tensor)}
+    files = tuple(file for file in save.files if save.path(file) in paths)
+    return [WeightSet(ASSEMBLED, files[0], files, save.assembled)] if files else []
+
+
+def _key_of(file: str) -> str:
+    folder = posixpath.dirname(file)
+    if file.endswith(".metadata"):
+        return folder or "model"
+    return posixpath.join(folder, stem_of(file.removesuffix(".index.json")))
+
+
+def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
+    tensors = {f"{each.key[len(key) + 1 :]}.{name}": t for each in parts for name, t in each.tensors.items()}
+    return WeightSet(key, parts[0].file, tuple({file: None for each in parts for file in each.files}), tensors)
+
+
+def _are_slices(save: Save, files: list[str]) -> bool:
+    return any("DCP_SHARDING_INFO" in save.contents[file].metadata for file in files if file in save.contents)
+
+
+def _merge_shards(save: Save, index: str, present: list[str]) -> WeightSet:
+    save.require(index)
+    weight_map = save.document(index).get("weight_map")
+    folder = posixpath.dirname(index)
+    homes = {name: posixpath.join(folder, str(file)) for name, file in mapping(weight_map).items()}
+    save.require(*sorted(set(homes.values())))
+    tensors: dict[str, AnyTensor] = {}
+    for name, file in homes.items():
+        tensor = _top_level(save, file).get(name)
+        if tensor is not None:
+            tensors[name] = tensor
+        elif file in save.contents:
+            save.report("missing", file, f"lacks {name}, which {posixpath.basename(index)} places there")
+            break
+    files = tuple(sorted({*homes.values(), *present} & save.files.keys()))
+    return WeightSet(_key_of(index), index, files, tensors, ".safetensors" in index)
+
+
+def _top_level(save: Save, file: str) -> dict[str, AnyTensor]:
+    roles = save.roles.get(file)
+    return (roles.weights.get("") or roles.loose.get("") or {}) if roles else {}
+
+
+def _mark_slices(sets: list[WeightSet]) -> list[WeightSet]:
+    """Plain tensors in one file for each rank may be slices, and only the model's code knows."""
+    ranks: dict[str, set[str]] = defaultdict(set)
+    for each in sets:
+        ranks[_RANK.sub("", each.file)].add(each.file)
+
+    def sliced(each: WeightSet) -> WeightSet:
+        what = "one rank's slice, which cannot be merged without knowing the model"
+        tensors: dict[str, AnyTensor] = {name: Irregular(what, parts_of(t)) for name, t in each.tensors.items()}
+        return replace(each, tensors=tensors, is_safetensors=False)
+
+    return [sliced(each) if len(ranks[_RANK.sub("", each.file)]) > 1 else each for each in sets]

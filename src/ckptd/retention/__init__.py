@@ -1,0 +1,1 @@
+"""Facts to a plan with reasons. Pure: no disk and no clock."""

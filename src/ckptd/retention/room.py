@@ -1,0 +1,134 @@
+"""How much room a disk needs, and which surplus saves pay for it."""
+
+import heapq
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.config.settings import Disk
+from ckptd.model import Checkpoint, Footprint, Naming, Series, State
+
+_MOST_STUCK = 0.75
+_RECENT_SAVES = 4
+_INTERVALS_TO_WAIT = 3
+_LIVE_AT_LEAST_S = 3600.0
+_LIVE_AFTER_FIRST_SAVE_S = 86400.0
+
+
+class Space(NamedTuple):
+    free: int
+    total: int
+    free_inodes: int = 0
+    total_inodes: int = 0  # 0 where the filesystem does not count them
+    used_by_runs: int = 0  # measured only where there is a budget
+
+
+class Amount(NamedTuple):
+    bytes: int = 0
+    inodes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """What a series' recent saves say about its next one."""
+
+    next_save: Amount
+    interval: float | None
+    live_until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Surplus:
+    run: Path
+    series: str
+    checkpoint: Checkpoint
+    waits_for_need: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Deletion:
+    surplus: Surplus
+    frees: int
+
+
+@dataclass(frozen=True, slots=True)
+class RoomPlan:
+    deletions: tuple[Deletion, ...]
+    missing: Amount  # what is still lacking once the deletions are done
+
+
+def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
+    """`trailing` holds the times of recent saves that are gone, without which the interval would seem long."""
+    own = [each for each in series.checkpoints if not each.quarantined and not each.guarded]
+    whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
+    recent = [each for each in whole if each.naming is not Naming.FIXED][:_RECENT_SAVES]
+    # A fixed name is rewritten too, and where that is done by rename it needs its size once more.
+    groups = [recent, [each for each in whole if each.naming is Naming.FIXED]]
+    if not whole:
+        return None
+    size = sum(max((max(c.size, c.footprint.bytes) for c in group), default=0) for group in groups)
+    inodes = sum(max((c.footprint.inodes + len(c.footprint.shared) for c in group), default=0) for group in groups)
+    under_way = sum(each.footprint.bytes for each in own if each.state is State.WRITING)
+    times = sorted({*(each.written for each in recent), *trailing})[-_RECENT_SAVES:]
+    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+    interval = statistics.median_low(gaps) if gaps else None
+    patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
+    return Pace(Amount(max(0, size - under_way), inodes), interval, max(each.written for each in own) + patience)
+
+
+def room_needed(disk: Disk, space: Space, reserve: Amount) -> Amount:
+    """What must be freed for the thresholds to hold once `reserve` is written. Negative is room to spare."""
+    lacking = [reserve.bytes - space.free]
+    if disk.min_free:
+        lacking.append(disk.min_free.of(space.total) + reserve.bytes - space.free)
+    if disk.budget is not None:
+        lacking.append(space.used_by_runs + reserve.bytes - disk.budget)
+    floor = disk.min_free_inodes.of(space.total_inodes) if disk.min_free_inodes else 0
+    return Amount(max(lacking), floor + reserve.inodes - space.free_inodes if space.total_inodes else 0)
+
+
+def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
+    """The order never depends on what is needed, so more free space can only delete less."""
+    links: Counter[int] = Counter(shared.inode for each in surplus for shared in each.checkpoint.footprint.shared)
+
+    def is_worthwhile(footprint: Footprint) -> bool:
+        """Deleting a name whose blocks another name keeps would lose history and gain next to nothing."""
+        stuck = sum(link.bytes for link in footprint.shared if links[link.inode] < link.links)
+        return stuck <= _MOST_STUCK * (footprint.bytes + sum(link.bytes for link in footprint.shared))
+
+    at_once = [each for each in surplus if not each.waits_for_need]
+    worthwhile = [each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.footprint)]
+    gone: Counter[int] = Counter()
+    deletions = []
+    missing_bytes, missing_inodes = needed
+    for each in (*at_once, *_in_fair_order(worthwhile)):
+        if each.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
+            break
+        footprint = each.checkpoint.footprint
+        last_links = []
+        for link in footprint.shared:
+            gone[link.inode] += 1
+            last_links += [link] if gone[link.inode] == link.links else []
+        frees = footprint.bytes + sum(link.bytes for link in last_links)
+        deletions.append(Deletion(each, frees))
+        missing_bytes, missing_inodes = missing_bytes - frees, missing_inodes - footprint.inodes - len(last_links)
+    return RoomPlan(tuple(deletions), Amount(missing_bytes, missing_inodes))
+
+
+def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:
+    """Bad saves first. Then always the oldest save of the run that has the most history to spare."""
+    yield from (each for each in surplus if not each.checkpoint.may_be_usable)
+    by_run: dict[Path, list[Surplus]] = {}
+    for each in sorted(surplus, key=lambda each: (each.checkpoint.sequence, each.checkpoint.position or ())):
+        if each.checkpoint.may_be_usable:
+            by_run.setdefault(each.run, []).append(each)
+    queue = [(-sum(each.checkpoint.size for each in saves), run, 0) for run, saves in by_run.items()]
+    heapq.heapify(queue)
+    while queue:
+        spare, run, index = heapq.heappop(queue)
+        yield by_run[run][index]
+        if index + 1 < len(by_run[run]):
+            heapq.heappush(queue, (spare + by_run[run][index].checkpoint.size, run, index + 1))

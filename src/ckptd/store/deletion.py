@@ -1,0 +1,173 @@
+"""Deletes a save so that, after a crash at any point, it is whole or gone.
+
+Its entries are renamed to `aside-*`, checked once more, and renamed to `trash-*`. The first of those
+second renames commits the deletion: `recover` finishes one that got so far, and undoes any other.
+"""
+
+import codecs
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptd.layouts.members import list_candidate, relist
+from ckptd.model import Candidate
+from ckptd.store import documents
+from ckptd.store.holds import Refused, check_not_held, clear_mark, marked
+from ckptd.store.locks import one_mover
+from ckptd.store.state import MARK, StateFolder, entries_of, save_id
+from ckptd.store.volumes import mounts
+
+PAUSE_FILE = ".ckptd-pause"
+_ASIDE, _TRASH = "aside", "trash"
+
+
+def disguise(name: str) -> str:
+    """Its own inverse. The result matches no trainer's pattern, and needs no record to be undone."""
+    return codecs.encode(name, "rot13")
+
+
+def pause_file(run: Path) -> Path | None:
+    return next((file for folder in (run, *run.parents) if os.path.lexists(file := folder / PAUSE_FILE)), None)
+
+
+def sync_save(save: Candidate) -> None:
+    """Trainers do not sync, so a keeper may exist only in the page cache."""
+    files = [save.run / member.name for member in save.members]
+    for path in (*files, *{file.parent for file in files}, save.run):
+        documents.sync_path(path)
+
+
+@contextmanager
+def folder_fd(path: Path) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def check_movable(save: Candidate) -> None:
+    if any(entry.startswith(".") or "/" in entry for entry in save.entries):
+        raise Refused("it is no entry of the run")
+    if os.path.realpath(save.run) != str(save.run):
+        raise Refused("its run has been replaced by a symlink")
+    inside = [save.run / entry for entry in save.entries]
+    if mounted := [mount.point for mount in mounts() if any(map(mount.point.is_relative_to, inside))]:
+        raise Refused(f"{mounted[0]} is a mount point")
+    if relist(save).members != save.members:
+        raise Refused("it has changed")
+
+
+def delete_save(state: StateFolder, victim: Candidate, anchors: Sequence[Candidate], journal: Callable[[], None]) -> None:
+    """`anchors` are the series' resume point and newest good save, already synced. Raises `Refused`."""
+
+    def check_anchors() -> None:
+        # Apart from the policy, so that a bug in a rule is not enough to lose the last good save.
+        if not anchors or any(anchor.key == victim.key for anchor in anchors):
+            raise Refused("no other good save would be left")
+        if changed := [anchor for anchor in anchors if relist(anchor).members != anchor.members]:
+            raise Refused(f"{changed[0].entries[0]}, which was to take its place, has changed")
+
+    with one_mover(state):
+        if paused := pause_file(state.run):
+            raise Refused(f"deletion is paused by {paused}")
+        check_anchors()
+        check_movable(victim)
+        holding = _holding_folder(state)
+        with marked(state, victim.key), folder_fd(state.run) as run, folder_fd(holding) as hold:
+            aside = {entry: _name(state, _ASIDE, save_id(victim.key), entry) for entry in victim.entries}
+            try:
+                for entry, name in aside.items():
+                    os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
+                moved = list_candidate(holding, victim.key, victim.name, tuple(aside.values()))
+                if sorted(m[1:] for m in moved.members) != sorted(m[1:] for m in victim.members):
+                    raise Refused("it has changed")
+                check_not_held(state, victim.key)
+                check_anchors()
+                first = aside[victim.entries[0]]
+                os.rename(first, first.replace(_ASIDE, _TRASH, 1), src_dir_fd=hold, dst_dir_fd=hold)
+            finally:
+                _resolve(state, holding)
+    try:
+        journal()
+    except OSError:
+        empty_trash(state)
+        with suppress(OSError):
+            journal()
+    else:
+        empty_trash(state)
+
+
+def recover(state: StateFolder) -> None:
+    """Clean up after a mover that died."""
+    if not _leftovers(state, _ASIDE) and not any(name.endswith(MARK) for name in entries_of(state.saves)):
+        return
+    with one_mover(state):
+        for holding in (state.path, state.path.parent):
+            _resolve(state, holding)
+        for name in entries_of(state.saves):
+            if name.endswith(MARK):
+                clear_mark(state.saves / name)
+
+
+def empty_trash(state: StateFolder) -> None:
+    """Raises OSError if something stays, as a file that is open over NFS does. Try again later."""
+    if _leftovers(state, _ASIDE):
+        return  # the trash is the only record that their deletion was committed
+    for path in _leftovers(state, _TRASH):
+        remove_tree(path)
+
+
+def remove_tree(path: Path) -> None:
+    """Follows no symlink."""
+    with suppress(FileNotFoundError), folder_fd(path.parent) as parent:
+        if stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode):
+            shutil.rmtree(path.name, dir_fd=parent)
+        else:
+            os.unlink(path.name, dir_fd=parent)
+
+
+def discard(state: StateFolder, folder: Path) -> None:
+    """Remove a folder of ckptd's own, at one stroke as far as any reader can tell."""
+    trash = state.path / _name(state, _TRASH, "own", f"{folder.parent.name}-{folder.name}")
+    remove_tree(trash)
+    with folder_fd(folder.parent) as parent:
+        os.rename(folder.name, trash, src_dir_fd=parent)
+    remove_tree(trash)
+
+
+def _holding_folder(state: StateFolder) -> Path:
+    """On a full disk there may be no state folder yet. Then the place where it would be must serve."""
+    return state.path if state.path.is_dir() else state.path.parent
+
+
+def _prefix(state: StateFolder, stage: str) -> str:
+    return f".ckptd.{stage}.{save_id(state.path.name)[:6]}."
+
+
+def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
+    return f"{_prefix(state, stage)}{identifier}.{disguise(entry)}"
+
+
+def _leftovers(state: StateFolder, stage: str) -> list[Path]:
+    prefix, folders = _prefix(state, stage), (state.path, state.path.parent)
+    return [folder / name for folder in folders for name in entries_of(folder) if name.startswith(prefix)]
+
+
+def _resolve(state: StateFolder, holding: Path) -> None:
+    committed = {path.name.split(".")[4] for path in _leftovers(state, _TRASH)}
+    for path in _leftovers(state, _ASIDE):
+        identifier, entry = path.name.split(".", 5)[4:]
+        home = state.run / disguise(entry)
+        if path.parent != holding:
+            continue
+        if identifier in committed:
+            os.rename(path, holding / path.name.replace(_ASIDE, _TRASH, 1))
+        elif os.path.lexists(home):
+            # The trainer has saved under this name since. Neither may be lost, and this one is no longer ours.
+            os.rename(path, state.run / f".ckptd-displaced-{os.lstat(path).st_ino}-{entry}")
+        else:
+            os.rename(path, home)

@@ -1,0 +1,141 @@
+"""Holds against deletion. Each side announces first and looks second, so at least one sees the other.
+
+A reader writes its hold and then looks for a mark; a mover makes its mark and then looks for holds.
+Both have just changed the folder that they look in, which makes an NFS client drop what it had cached.
+"""
+
+import errno
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.store import documents
+from ckptd.store.locks import OUT_OF_SPACE
+from ckptd.store.state import HOLDS, MANIFEST, MARK, StateFolder, entries_of
+
+PIN = "pin"
+
+
+class BeingMoved(Exception):
+    """The save is marked for deletion or quarantine."""
+
+
+class Refused(Exception):
+    """A save stays where it is, for the reason given."""
+
+
+@dataclass(frozen=True)
+class HoldRecord:
+    reason: str
+    until: float | None = None  # a pin has no end
+
+
+class Hold:
+    def __init__(self, state: StateFolder, key: str, reason: str, seconds: float | None) -> None:
+        """Takes a lease of `seconds`, or a pin. The caller must then check that the save is still there."""
+        self._state, self._key, self._reason, self.seconds = state, key, reason, seconds
+        name = PIN if seconds is None else secrets.token_hex(8)
+        self._file = state.file_of(key, HOLDS) / name
+        self.renew()
+        if os.path.lexists(state.file_of(key, MARK)):
+            self.release()
+            raise BeingMoved
+
+    def renew(self) -> None:
+        until = None if self.seconds is None else time.time() + self.seconds
+        content = documents.encode(HoldRecord(self._reason, until))
+        for tries_left in reversed(range(100)):
+            try:
+                self._state.make_folder(self._file.parent)
+                documents.replace_file(self._file, content, sync=until is None, staging=self._state.saves)
+                return
+            except FileNotFoundError:  # a mover, or another reader's release, removed the empty folder
+                if not tries_left or not self._state.exists():
+                    raise
+
+    def release(self) -> None:
+        _remove(self._file)
+
+
+def holder(purpose: str) -> str:
+    return f"held by {purpose} on {socket.gethostname()}"
+
+
+def unpin(state: StateFolder, key: str) -> bool:
+    file = state.file_of(key, HOLDS) / PIN
+    was_pinned = file.exists()
+    file.unlink(missing_ok=True)
+    _remove(file)
+    return was_pinned
+
+
+def read_holds(state: StateFolder, key: str) -> dict[Path, HoldRecord]:
+    holds = {}
+    folder = state.file_of(key, HOLDS)
+    for name in entries_of(folder):
+        try:
+            holds[folder / name] = documents.read(folder / name, HoldRecord)
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, documents.NewerSchema):
+            holds[folder / name] = HoldRecord(f"held by {state.relative(folder / name)}, which cannot be read")
+    return holds
+
+
+def drop_expired(state: StateFolder, key: str) -> None:
+    for file, hold in read_holds(state, key).items():
+        if hold.until is not None and hold.until < time.time():
+            _remove(file)
+
+
+def check_not_held(state: StateFolder, key: str) -> None:
+    """rmdir asks the server whether the folder is empty, where a listing could come from a cache."""
+    drop_expired(state, key)
+    try:
+        os.rmdir(state.file_of(key, HOLDS))
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            raise Refused("it is held") from None
+        raise
+
+
+@contextmanager
+def marked(state: StateFolder, key: str) -> Iterator[None]:
+    """Inside, no reader holds the save and none can begin to. Needs `one_mover`, and no free space."""
+    mark = state.file_of(key, MARK)
+    try:
+        os.close(os.open(mark, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+    except OSError as error:
+        if error.errno not in OUT_OF_SPACE and state.exists():
+            raise
+        # With no manifest either, the second look for holds, after the move, is the one that counts.
+        with suppress(FileNotFoundError):
+            os.rename(state.file_of(key, MANIFEST), mark)
+    try:
+        check_not_held(state, key)
+        yield
+    finally:
+        with suppress(OSError):
+            clear_mark(mark)
+
+
+def clear_mark(mark: Path) -> None:
+    manifest = mark.with_suffix(MANIFEST)
+    if os.lstat(mark).st_size and not os.path.lexists(manifest):
+        os.rename(mark, manifest)
+    else:
+        os.unlink(mark)
+
+
+def _remove(hold: Path) -> None:
+    with suppress(OSError):
+        os.unlink(hold)
+    with suppress(OSError):
+        os.rmdir(hold.parent)

@@ -1,0 +1,47 @@
+"""A capped log of what happened to a run's saves, so that `why` can answer after one is gone."""
+
+import os
+from dataclasses import dataclass
+
+from ckptd.store import documents
+from ckptd.store.state import StateFolder
+
+_CAP_BYTES = 2 << 20
+_CURRENT, _PREVIOUS = "journal.jsonl", "journal.1.jsonl"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    time: float
+    event: str
+    names: tuple[str, ...]
+    reason: str = ""
+    step: int | None = None
+    bytes: int = 0
+    identity: str | None = None
+
+
+def append(state: StateFolder, entry: Entry) -> None:
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+    with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        # A full disk may have cut the last line short.
+        start = b"\n" if size and os.pread(file.fileno(), 1, size - 1) != b"\n" else b""
+        file.write(start + documents.encode(entry))
+    if size > _CAP_BYTES:
+        os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
+
+
+def read(state: StateFolder) -> list[Entry]:
+    entries = []
+    for name in (_PREVIOUS, _CURRENT):
+        try:
+            lines = (state.path / name).read_bytes().splitlines()
+        except OSError:
+            continue
+        for line in lines:
+            try:
+                entries.append(documents.decode(line, Entry))
+            except (ValueError, documents.NewerSchema):
+                continue
+    return entries

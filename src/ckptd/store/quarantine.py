@@ -1,0 +1,120 @@
+"""Moves bad saves out of a trainer's sight, and back. Nothing here deletes one without being asked."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.layouts.members import list_candidate
+from ckptd.model import Candidate, Checkpoint, Description, Finding, Manifest, Naming, Note, SaveName, State
+from ckptd.store import documents
+from ckptd.store.deletion import check_movable, discard, disguise, folder_fd, pause_file
+from ckptd.store.holds import Refused, marked
+from ckptd.store.locks import one_mover
+from ckptd.store.state import StateFolder, entries_of, save_id
+
+_RECORD, _ENTRY_PREFIX = "record.json", "_"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The verdict as it stood, and all that is needed to put the save back as it was."""
+
+    manifest: Manifest
+    note: Note | None
+    time: float
+    path: str
+    state: State
+    naming: Naming
+    step: int | None
+    position: tuple[int, ...] | None
+    findings: tuple[Finding, ...]
+    ever_whole: bool
+
+
+@dataclass(frozen=True)
+class Quarantined:
+    folder: Path
+    record: Record
+    names: tuple[str, ...]
+    checkpoint: Checkpoint
+
+
+def quarantine(state: StateFolder, save: Candidate, checkpoint: Checkpoint, manifest: Manifest, note: Note | None) -> Path:
+    now = time.time()
+    record = Record(
+        manifest,
+        note,
+        now,
+        checkpoint.path,
+        checkpoint.state,
+        checkpoint.naming,
+        checkpoint.step,
+        checkpoint.position,
+        checkpoint.findings,
+        checkpoint.ever_whole,
+    )
+    folder = state.quarantine / f"{save_id(save.key)}-{time.time_ns()}"
+    with one_mover(state):
+        check_movable(save)
+        with marked(state, save.key):
+            state.make_folder(state.quarantine)
+            state.make_folder(folder)
+            documents.replace_file(folder / _RECORD, documents.encode(record))
+            with folder_fd(state.run) as run, folder_fd(folder) as target:
+                # The file that a trainer would pick goes first, so a crash leaves nothing that looks usable.
+                for entry in sorted(save.entries, key=lambda entry: entry != checkpoint.path):
+                    os.rename(entry, _ENTRY_PREFIX + disguise(entry), src_dir_fd=run, dst_dir_fd=target)
+        state.forget(save.key)
+    return folder
+
+
+def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
+    for name in entries_of(state.quarantine):
+        folder = state.quarantine / name
+        entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
+        try:
+            record = documents.read(folder / _RECORD, Record)
+        except (OSError, ValueError):
+            continue
+        if entries:
+            listed = list_candidate(folder, name, SaveName(record.manifest.series, record.naming), entries)
+            checkpoint = Checkpoint(
+                key=f"quarantine/{name}",
+                description=Description("quarantined", state.relative(folder)),
+                state=record.state,
+                naming=record.naming,
+                step=record.step,
+                findings=record.findings,
+                size=listed.size,
+                footprint=listed.footprint,
+                written=record.manifest.quiet_since,
+                sequence=record.manifest.place.sequence,
+                position=record.position,
+                rejected=record.note.rejected if record.note else None,
+                quarantined=True,
+                ever_whole=record.ever_whole,
+            )
+            yield Quarantined(folder, record, tuple(disguise(entry[1:]) for entry in entries), checkpoint)
+
+
+def release(state: StateFolder, item: Quarantined) -> None:
+    with one_mover(state):
+        if taken := [name for name in item.names if os.path.lexists(state.run / name)]:
+            raise Refused(f"a later save is called {taken[0]}; move that one away first")
+        # Its old place in the order first, or it would come back as the latest.
+        state.write(item.record.manifest)
+        if item.record.note:
+            state.write(item.record.note)
+        with folder_fd(item.folder) as source, folder_fd(state.run) as run:
+            for name in item.names:
+                os.rename(_ENTRY_PREFIX + disguise(name), name, src_dir_fd=source, dst_dir_fd=run)
+        discard(state, item.folder)
+
+
+def delete_quarantined(state: StateFolder, item: Quarantined) -> None:
+    with one_mover(state):
+        if paused := pause_file(state.run):
+            raise Refused(f"deletion is paused by {paused}")
+        discard(state, item.folder)

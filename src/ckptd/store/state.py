@@ -1,0 +1,119 @@
+"""The state folder of one run. docs/state.md describes its files.
+
+Some trainers search a run recursively for names like `*_step_*`, so saves go by a hash in here.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ckptd.model import Manifest, Note
+from ckptd.store import documents
+
+MANIFEST, NOTE, HOLDS, MARK = ".json", ".note", ".holds", ".moving"
+
+
+def save_id(key: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(key))
+
+
+def entries_of(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@dataclass
+class Records:
+    manifests: dict[str, Manifest] = field(default_factory=dict)
+    notes: dict[str, Note] = field(default_factory=dict)
+    # By save id:
+    held: set[str] = field(default_factory=set)
+    marked: set[str] = field(default_factory=set)
+    damaged_notes: set[str] = field(default_factory=set)
+
+
+class StateFolder:
+    def __init__(self, run: Path, path: Path) -> None:
+        self.run, self.path = run, path
+        self.index = path / "index.json"
+        self.saves = path / "saves"
+        self.exports = path / "exports"
+        self.quarantine = path / "quarantine"
+        self.guard = path / "guard"
+        self._parsed: dict[str, tuple[tuple[int, int, int], Any]] = {}
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.saves)
+
+    def create(self) -> None:
+        """Never its parents: a run that has vanished must stay so."""
+        for folder in (self.path, self.saves):
+            self.make_folder(folder)
+
+    def make_folder(self, folder: Path) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        if not stat.S_ISDIR(os.lstat(folder).st_mode):
+            raise NotADirectoryError(errno.ENOTDIR, "is a link or a file, where ckptd needs a folder", str(folder))
+
+    def relative(self, path: Path) -> str:
+        return os.path.relpath(path, self.run)
+
+    def file_of(self, key: str, suffix: str) -> Path:
+        return self.saves / f"{save_id(key)}{suffix}"
+
+    def load(self) -> Records:
+        """Parses only the files that have changed since the last call."""
+        records, names = Records(), entries_of(self.saves)
+        self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
+        for name in names:
+            identifier, dot, suffix = name.partition(".")
+            if dot + suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
+                records.manifests[manifest.key] = manifest
+            elif dot + suffix == NOTE and (note := self._parse(name, Note)):
+                records.notes[note.key] = note
+            elif dot + suffix in (NOTE, HOLDS, MARK):
+                {NOTE: records.damaged_notes, HOLDS: records.held, MARK: records.marked}[dot + suffix].add(identifier)
+        return records
+
+    def write(self, record: Manifest | Note) -> None:
+        # A lost manifest costs a re-read. A lost note would undo someone's decision.
+        is_note = isinstance(record, Note)
+        path = self.file_of(record.key, NOTE if is_note else MANIFEST)
+        documents.replace_file(path, documents.encode(record), sync=is_note)
+
+    def forget(self, key: str) -> None:
+        for suffix in (NOTE, MANIFEST):
+            with suppress(FileNotFoundError):
+                os.unlink(self.file_of(key, suffix))
+
+    def remove_stale_temporaries(self, older_than: float) -> None:
+        for folder in (self.path, self.saves):
+            for path in self._named(folder, lambda name: name.startswith(documents.TEMPORARY_PREFIX)):
+                with suppress(FileNotFoundError):
+                    if path.lstat().st_mtime < older_than:
+                        path.unlink()
+
+    def _named(self, folder: Path, wanted: Callable[[str], bool]) -> Iterator[Path]:
+        return (folder / name for name in entries_of(folder) if wanted(name))
+
+    def _parse(self, name: str, kind: type[documents.Record]) -> documents.Record | None:
+        path = f"{self.saves}/{name}"
+        try:
+            info = os.stat(path)
+            stamp = info.st_ino, info.st_mtime_ns, info.st_size
+            if name not in self._parsed or self._parsed[name][0] != stamp:
+                self._parsed[name] = stamp, documents.read(Path(path), kind)
+        except (FileNotFoundError, ValueError):
+            return None
+        record: documents.Record = self._parsed[name][1]
+        return record

@@ -1,0 +1,72 @@
+"""What the filesystem under a path is, and how full."""
+
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SETTLE_S = 30.0
+# NFS may show a growing file's old size for a minute.
+NETWORK_SETTLE_S = 90.0
+_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "fuse.", "9p", "virtiofs")
+_OBJECT_STORES = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "mountpoint-s3", "geesefs")
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: Path
+    kind: str = ""
+    options: frozenset[str] = frozenset()
+    source: str = ""
+
+    @property
+    def is_network(self) -> bool:
+        return self.kind.startswith(_NETWORK)
+
+    @property
+    def settle(self) -> float:
+        return NETWORK_SETTLE_S if self.is_network else SETTLE_S
+
+    @property
+    def why_locks_fail(self) -> str | None:
+        """Why a lock here might let two hosts both own a run."""
+        if self.kind.startswith("fuse") and any(name in f"{self.kind} {self.source}" for name in _OBJECT_STORES):
+            return f"{self.point} is an object store, where locks and renames cannot be trusted"
+        if local := sorted(self.options & _LOCAL_LOCKS):
+            return f"{self.point} is mounted with {local[0]}, so its locks do not reach other hosts"
+        if self.kind == "lustre" and "flock" not in self.options:
+            return f"{self.point} is mounted without flock, so its locks do not reach other hosts"
+        return None
+
+
+def mounts() -> list[Mount]:
+    found = psutil.disk_partitions(all=True)
+    return [Mount(Path(m.mountpoint), m.fstype, frozenset(m.opts.split(",")), m.device) for m in found]
+
+
+def mount_of(path: Path) -> Mount:
+    """The last mount wins, since it covers any earlier one at the same point."""
+    above = [mount for mount in reversed(mounts()) if path.is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/")))
+
+
+def bytes_under(roots: list[Path]) -> int:
+    """What a quota counts: every block under `roots`, once, whoever wrote it."""
+    total, seen, waiting = 0, set(), [os.fspath(root) for root in roots]
+    while waiting:
+        path = waiting.pop()
+        try:
+            info = os.lstat(path)
+            is_folder = stat.S_ISDIR(info.st_mode)
+            if is_folder or info.st_nlink > 1:
+                if (info.st_dev, info.st_ino) in seen:
+                    continue
+                seen.add((info.st_dev, info.st_ino))
+            total += info.st_blocks * 512
+            waiting += [f"{path}/{name}" for name in os.listdir(path)] if is_folder else []
+        except OSError:
+            continue
+    return total

@@ -1,0 +1,1 @@
+"""Structure, checksums and the non-finite scan, in one pass over a checkpoint's bytes."""

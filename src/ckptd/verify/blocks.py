@@ -1,0 +1,94 @@
+"""The read job: one block of one file in, its hash, CRCs and non-finite counts out.
+
+It is a plain function of plain values, so a thread, a process or another machine can run it.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import xxhash
+from isal import isal_zlib
+
+from ckptd.formats import dtypes
+from ckptd.formats.window import read_into
+from ckptd.verify.nonfinite import count_nonfinite
+
+# Stored digests depend on this size: a file's digest is the hash of its blocks' hashes.
+BLOCK_BYTES = 16 << 20
+# Small enough to stay in the CPU's cache while it is hashed, summed and scanned.
+_CHUNK_BYTES = 512 << 10
+_LONGEST_ITEM = 8
+
+_buffers = threading.local()
+
+
+class Span(NamedTuple):
+    """Bytes to sum, or to scan as `dtype`. A scan's last item may reach into the next block."""
+
+    start: int
+    end: int
+    owner: int
+    dtype: str = ""
+    big_endian: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    path: str
+    file_size: int
+    start: int
+    spans: tuple[Span, ...]  # by start
+
+    @property
+    def end(self) -> int:
+        return min(self.start + BLOCK_BYTES, self.file_size)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockResult:
+    digest: bytes
+    crcs: dict[int, tuple[int, int]]  # owner -> (CRC, bytes)
+    nonfinite: dict[int, tuple[int, int]]  # owner -> (NaN, Inf)
+
+
+def read_block(block: Block, fill: Callable[[int, memoryview, int], None] = read_into) -> BlockResult:
+    if not hasattr(_buffers, "chunk"):
+        _buffers.chunk = memoryview(bytearray(_CHUNK_BYTES + _LONGEST_ITEM))
+    hasher = xxhash.xxh3_128()
+    crcs: dict[int, tuple[int, int]] = {}
+    nonfinite: dict[int, tuple[int, int]] = {}
+    waiting, active = list(reversed(block.spans)), []
+    fd = os.open(block.path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        for start in range(block.start, block.end, _CHUNK_BYTES):
+            end = min(start + _CHUNK_BYTES, block.end)
+            chunk = _buffers.chunk[: min(end + _LONGEST_ITEM, block.file_size) - start]
+            fill(fd, chunk, start)
+            hasher.update(chunk[: end - start])
+            while waiting and waiting[-1].start < end:
+                active.append(waiting.pop())
+            for span in active:
+                low, high = max(span.start, start) - start, min(span.end, end) - start
+                if span.dtype:
+                    _scan(span, chunk, start, low, high, nonfinite)
+                else:
+                    crc, size = crcs.get(span.owner, (0, 0))
+                    crcs[span.owner] = isal_zlib.crc32(chunk[low:high], crc), size + high - low
+            active = [span for span in active if span.end > end]
+    finally:
+        os.close(fd)
+    return BlockResult(hasher.digest(), crcs, nonfinite)
+
+
+def _scan(span: Span, chunk: memoryview, offset: int, low: int, high: int, counts: dict[int, tuple[int, int]]) -> None:
+    """An item belongs to the chunk that holds its first byte."""
+    dtype = dtypes.BY_NAME[span.dtype]
+    low += (span.start - offset - low) % dtype.word
+    high += (span.start - offset - high) % dtype.word
+    nan, inf = count_nonfinite(chunk[low:high], dtype, span.big_endian)
+    if nan or inf:
+        before = counts.get(span.owner, (0, 0))
+        counts[span.owner] = before[0] + nan, before[1] + inf

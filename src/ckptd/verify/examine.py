@@ -1,0 +1,140 @@
+"""Reads one candidate and reports what is there. Comparing it with other saves is `history`'s job."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.formats.defects import io_finding
+from ckptd.formats.roles import join
+from ckptd.formats.tensors import AnyTensor, Record, parts_of
+from ckptd.formats.window import opened
+from ckptd.layouts.describe import Described, describe
+from ckptd.layouts.members import relist
+from ckptd.model import Candidate, Finding, Nonfinite, Reading, State
+from ckptd.verify.executor import Executor, in_threads
+from ckptd.verify.nonfinite import is_certain, packed_names
+from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
+
+_MOST_LISTED = 500
+
+
+class Request(NamedTuple):
+    candidate: Candidate
+    every_byte: bool = True
+    # Digests from an earlier reading that these members must still have.
+    expected: Mapping[str, str] = {}
+    # Read on even though a file is missing, because someone has accepted the save as it is.
+    despite_missing: bool = False
+    # The user named this very file, so whatever tensors it holds are its weights.
+    loose: bool = False
+
+
+class _Judged(NamedTuple):
+    name: str
+    file: str
+    tensor: AnyTensor
+    is_moment: bool
+
+
+def examine(request: Request, executor: Executor = in_threads, progress: Progress = lambda _: None) -> Reading:
+    reading = _examine_once(request, executor, progress)
+    if any(finding.state is State.CORRUPT for finding in reading.findings):
+        # One bad read may be the network's or the page cache's doing.
+        _drop_from_cache(request.candidate, {finding.file for finding in reading.findings})
+        again = _examine_once(request, executor, lambda _: None)
+        agree = again.findings == reading.findings and again.digests == reading.digests
+        if not agree and any(finding.state is State.CORRUPT for finding in again.findings):
+            return _unreadable(again, "io-error", "gave different bytes on two reads")
+        reading = again
+    if relist(request.candidate).members != request.candidate.members:
+        return _unreadable(reading, "changed", "changed while it was being read")
+    return reading
+
+
+def _unreadable(reading: Reading, code: str, message: str) -> Reading:
+    return Reading(reading.description, (Finding(code, reading.description.path, message, State.UNREADABLE),))
+
+
+def _examine_once(request: Request, executor: Executor, progress: Progress) -> Reading:
+    described = describe(request.candidate, request.loose)
+    save, description = described.save, described.description
+    reading = Reading(description, tuple(save.findings), ("structure",))
+    verdicts = {finding.code for finding in save.findings if finding.state}
+    if not request.every_byte or not description.has_weights or verdicts - ({"missing"} if request.despite_missing else set()):
+        return reading
+
+    run = request.candidate.run
+    sizes = {run / member.name: member.size for member in save.files.values()}
+    records = [record for contents in save.contents.values() for record in contents.records]
+    judged = list(_judged(described))
+    try:
+        swept = sweep(sizes, records, [part for each in judged for part in parts_of(each.tensor)], executor, progress)
+    except SweepFailed as failure:
+        file = str(failure.path.relative_to(run))
+        finding = io_finding(file, failure.cause) if isinstance(failure.cause, OSError) else failure.cause.finding(file)
+        return replace(reading, findings=(*reading.findings, finding))
+
+    digests = {str(path.relative_to(run)): digest for path, digest in swept.digests.items()}
+    findings = [*reading.findings, *_crc_findings(swept.bad_records, run)]
+    for file, digest in request.expected.items():
+        if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
+            findings.append(Finding("digest", file, "its bytes have changed since it was verified", State.CORRUPT))
+    checks = (
+        "structure",
+        *(["crc"] if any(record.crc is not None for record in records) else []),
+        *(["digest"] if request.expected else []),
+        *(["finite"] if judged else []),
+    )
+    return Reading(description, tuple(findings), checks, _nonfinite(judged, swept), digests, time.time())
+
+
+def _judged(described: Described) -> Iterator[_Judged]:
+    save = described.save
+    for weights in described.weights:
+        packed = packed_names(weights.tensors)
+        # Not the file's own name, which holds the step: names must match from one save to the next.
+        prefix = "" if not save.candidate.is_folder and weights.key in weights.file else weights.key
+        for name, tensor in weights.tensors.items():
+            if name not in packed:
+                yield _Judged(join(prefix, name), save.in_run(weights.file), tensor, False)
+    for file, roles in save.roles.items():
+        for name, tensor in roles.moments.items():
+            yield _Judged(name, save.in_run(file), tensor, True)
+
+
+def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:
+    found = []
+    for name, file, tensor, is_moment in judged if swept.nonfinite else ():
+        counts = [swept.nonfinite[part] for part in parts_of(tensor) if part in swept.nonfinite]
+        nan, inf = sum(nan for nan, _ in counts), sum(inf for _, inf in counts)
+        if counts and (certain := is_moment or is_certain(name, tensor, nan)) is not None:
+            found.append(Nonfinite(name, file, nan, inf, certain))
+    found.sort(key=lambda each: not each.certain)
+    if rest := found[_MOST_LISTED:]:
+        nan, inf = sum(each.nan for each in rest), sum(each.inf for each in rest)
+        found[_MOST_LISTED:] = [Nonfinite(f"{len(rest)} more tensors", rest[0].file, nan, inf, rest[0].certain)]
+    return tuple(found)
+
+
+def _crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
+    by_file: dict[Path, list[Record]] = {}
+    for record in bad:
+        by_file.setdefault(record.path, []).append(record)
+    for path, records in by_file.items():
+        file = str(path.relative_to(run))
+        if all(record.crc == 0 for record in records):
+            message = "has storages without a CRC: placeholders from skip_data, or data patched in later"
+            yield Finding("placeholder", file, message, State.UNREADABLE)
+        else:
+            others = f" and {len(records) - 1} more" if len(records) > 1 else ""
+            yield Finding("crc", file, f"the CRC fails for {records[0].name}{others}", State.CORRUPT)
+
+
+def _drop_from_cache(candidate: Candidate, files: set[str]) -> None:
+    for file in files & {member.name for member in candidate.members} if hasattr(os, "posix_fadvise") else ():
+        with suppress(OSError), opened(candidate.run / file) as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

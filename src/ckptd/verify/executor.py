@@ -1,0 +1,34 @@
+"""Where read jobs run."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ckptd.verify.blocks import Block, BlockResult, read_block
+
+# Runs `read_block` on each block and yields the results in order.
+Executor = Callable[[Iterable[Block]], Iterator[BlockResult]]
+
+_MOST_THREADS = 16
+
+
+def thread_count() -> int:
+    """More threads than cores, so that some wait for the disk while the others check."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(2 * cores, _MOST_THREADS)
+
+
+def in_threads(blocks: Iterable[Block], job: Callable[[Block], BlockResult] = read_block) -> Iterator[BlockResult]:
+    threads = thread_count()
+    pool = ThreadPoolExecutor(threads)
+    running: deque[Future[BlockResult]] = deque()
+    try:
+        for block in blocks:
+            running.append(pool.submit(job, block))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

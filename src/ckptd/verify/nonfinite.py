@@ -1,0 +1,42 @@
+"""Counting NaN and Inf in raw bytes, and deciding which tensors that can condemn."""
+
+import math
+import re
+
+import numpy as np
+
+from ckptd.formats.dtypes import DType
+from ckptd.formats.tensors import AnyTensor, Irregular
+
+# Causal masks, quantization observers and running extremes start out infinite.
+_MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|(min|max)_val(ue)?s?)$", re.IGNORECASE)
+_PARAMETER = re.compile(r"weight|bias|kernel", re.IGNORECASE)
+_PLACEHOLDER_ITEMS = 16
+
+
+def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) -> tuple[int, int]:
+    """(NaN, Inf). Clean data, the usual case, costs two integer maximums and no allocation."""
+    order = ">" if big_endian else "<"
+    bits = np.frombuffer(data, f"{order}u{dtype.word}")
+    if dtype.nan_from is None:
+        return int(np.count_nonzero(bits == dtype.nan_byte)), 0
+    lowest, sign = dtype.inf or dtype.nan_from, 1 << (8 * dtype.word - 1)
+    if not len(bits) or (int(bits.max()) < sign | lowest and int(bits.view(f"{order}i{dtype.word}").max()) < lowest):
+        return 0, 0
+    magnitude = bits & bits.dtype.type(sign - 1)
+    nan = int(np.count_nonzero(magnitude >= bits.dtype.type(dtype.nan_from)))
+    return nan, int(np.count_nonzero(magnitude >= bits.dtype.type(lowest))) - nan
+
+
+def packed_names(weights: dict[str, AnyTensor]) -> set[str]:
+    """bitsandbytes keeps 4-bit weights in a float dtype, where any bit pattern is fine."""
+    return {name.partition(".quant_state.bitsandbytes__")[0] for name in weights if ".quant_state.bitsandbytes__" in name}
+
+
+def is_certain(name: str, tensor: AnyTensor, nan: int) -> bool | None:
+    """For a weight with NaN or Inf: True if that condemns it, False if only when new, None if never."""
+    if not nan:
+        return None if _MAY_BE_INFINITE.search(name) else False
+    items = _PLACEHOLDER_ITEMS + 1 if isinstance(tensor, Irregular) else math.prod(tensor.shape)
+    # Small all-NaN buffers stand for "not calibrated yet".
+    return not (nan == items <= _PLACEHOLDER_ITEMS and not _PARAMETER.search(name.rpartition(".")[2]))

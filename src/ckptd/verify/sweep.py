@@ -1,0 +1,120 @@
+"""One pass over every byte of a save: cuts its files into read jobs and adds the results up."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+from isal import isal_zlib
+
+from ckptd.formats.arrays import TensorReader
+from ckptd.formats.defects import Defect
+from ckptd.formats.tensors import Record, Tensor
+from ckptd.formats.window import opened, window_on
+from ckptd.verify.blocks import BLOCK_BYTES, Block, Span
+from ckptd.verify.executor import Executor
+from ckptd.verify.nonfinite import count_nonfinite
+
+Progress = Callable[[int], None]
+
+
+@dataclass
+class Sweep:
+    digests: dict[Path, str] = field(default_factory=dict)
+    bad_records: list[Record] = field(default_factory=list)
+    nonfinite: dict[Tensor, tuple[int, int]] = field(default_factory=dict)
+
+
+class SweepFailed(Exception):
+    def __init__(self, path: Path, cause: OSError | Defect) -> None:
+        self.path, self.cause = path, cause
+
+
+def sweep(
+    sizes: dict[Path, int], records: list[Record], tensors: list[Tensor], executor: Executor, progress: Progress
+) -> Sweep:
+    summed = [record for record in records if record.crc is not None and record.size]
+    # Tied tensors cover the same bytes, which are scanned once.
+    alike: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.dtype.can_be_nonfinite and (span := tensor.span):
+            alike[id(tensor.record), tensor.start, span, tensor.dtype.name].append(tensor)
+    scanned = list(alike.values())
+
+    jobs, sent = itertools.tee(_blocks(sizes, _spans(summed, scanned)))
+    hashers = {str(path): xxhash.xxh3_128() for path in sizes}
+    crcs = [0] * len(summed)
+    counts: dict[int, tuple[int, int]] = {}
+    results = executor(sent)
+    for block in jobs:
+        try:
+            result = next(results)
+        except (OSError, Defect) as error:
+            raise SweepFailed(Path(block.path), error) from None
+        hashers[block.path].update(result.digest)
+        for owner, (crc, size) in result.crcs.items():
+            crcs[owner] = isal_zlib.crc32_combine(crcs[owner], crc, size) if crcs[owner] else crc
+        for owner, (nan, inf) in result.nonfinite.items():
+            before = counts.get(owner, (0, 0))
+            counts[owner] = before[0] + nan, before[1] + inf
+        progress(block.end - block.start)
+
+    outcome = Sweep({path: hashers[str(path)].hexdigest() for path in sizes})
+    for record, crc in zip(summed, crcs, strict=True):
+        if record.crc != (crc if record.deflated_size is None else _inflated_crc(record)):
+            outcome.bad_records.append(record)
+    for owner, group in enumerate(scanned):
+        is_deflated = group[0].record.deflated_size is not None
+        for tensor in group if is_deflated or owner in counts else ():
+            found = _count_exactly(tensor) if is_deflated or tensor.has_gaps else counts[owner]
+            if any(found):
+                outcome.nonfinite[tensor] = found
+    return outcome
+
+
+def _spans(summed: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list[Span]]:
+    spans: dict[Path, list[Span]] = defaultdict(list)
+    for owner, record in enumerate(summed):
+        if record.deflated_size is None:
+            spans[record.path].append(Span(record.offset, record.offset + record.size, owner))
+    for owner, (tensor, *_) in enumerate(scanned):
+        record, start = tensor.record, tensor.record.offset + tensor.start
+        if record.deflated_size is None:
+            spans[record.path].append(Span(start, start + tensor.span, owner, tensor.dtype.name, record.big_endian))
+    return spans
+
+
+def _blocks(sizes: dict[Path, int], spans: dict[Path, list[Span]]) -> Iterator[Block]:
+    for path, size in sizes.items():
+        waiting, active = sorted(spans[path], reverse=True), []
+        for start in range(0, size, BLOCK_BYTES):
+            while waiting and waiting[-1].start < start + BLOCK_BYTES:
+                active.append(waiting.pop())
+            yield Block(str(path), size, start, tuple(active))
+            active = [span for span in active if span.end > start + BLOCK_BYTES]
+
+
+def _inflated_crc(record: Record) -> int:
+    try:
+        with opened(record.path) as fd:
+            window, crc = window_on(fd, record), 0
+            while chunk := window.read(1 << 20):
+                crc = isal_zlib.crc32(chunk, crc)
+            return crc
+    except (OSError, Defect) as error:
+        raise SweepFailed(record.path, error) from None
+
+
+def _count_exactly(tensor: Tensor) -> tuple[int, int]:
+    """A view can skip over items of its storage, and what it skips is no part of the model."""
+    # An expanded axis repeats the same items, and may be far longer than the file.
+    shape = tuple(size if step else 1 for size, step in zip(tensor.shape, tensor.stride, strict=True))
+    stored = Tensor(tensor.dtype, shape, tensor.stride, tensor.record, tensor.start)
+    try:
+        with TensorReader() as reader:
+            found = [count_nonfinite(block.data, tensor.dtype) for block in reader.blocks(stored)]
+    except (OSError, Defect) as error:
+        raise SweepFailed(tensor.record.path, error) from None
+    return sum(nan for nan, _ in found), sum(inf for _, inf in found)
