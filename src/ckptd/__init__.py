@@ -1,3 +1,36 @@
-"""ckptd looks after ML training checkpoints."""
+"""ckptd looks after ML training checkpoints. docs/python.md describes the names exported here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, UsageError
+
+if TYPE_CHECKING:
+    from ckptd.client.api import best_score, list_checkpoints, resume_point, wait_for_checkpoint
+    from ckptd.client.results import Checkpoint, HeldCheckpoint
 
 __version__ = "0.1.0"
+__all__ = [
+    "Checkpoint",
+    "CkptdError",
+    "Damaged",
+    "HeldCheckpoint",
+    "NoCheckpoints",
+    "NoRoom",
+    "TryAgain",
+    "UsageError",
+    "best_score",
+    "list_checkpoints",
+    "resume_point",
+    "wait_for_checkpoint",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """On first use, so that `import ckptd` and a status probe cost next to nothing."""
+        if name not in __all__:
+            raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
+        return getattr(
+            importlib.import_module("ckptd.client.results" if name[0].isupper() else "ckptd.client.api"), name
+        )

@@ -4,6 +4,7 @@ Candidate (listed) -> Reading (read) -> Manifest (remembered) -> Checkpoint (jud
 Reading, Manifest and Note are stored as JSON, so a new field needs a default.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -127,6 +128,28 @@ class SaveName:
 
 
 @dataclass(frozen=True, slots=True)
+class Declared:
+    """A layout that a user describes in the config."""
+
+    name: str
+    pattern: str
+    files: tuple[str, ...] = ()
+    marker: str | None = None
+    weights: str | None = None
+    scores: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The settings that decide how a run is read. Its owner stores them for the one-shot commands."""
+
+    metrics: tuple[Metric, ...] = ()
+    scores: str | None = None
+    settle: float | None = None
+    layouts: tuple[Declared, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Candidate:
     """Entries of a run that, by their names, are one save. `key` stays the same while it is written."""
 
@@ -139,6 +162,7 @@ class Candidate:
     changed: float  # the newest ctime, which no copying tool can set back
     footprint: Footprint = Footprint()
     listing_error: Finding | None = None
+    declared: Declared | None = None
 
     @property
     def size(self) -> int:
@@ -195,6 +219,23 @@ class Reading:
     nonfinite: tuple[Nonfinite, ...] = ()
     digests: dict[str, str] = field(default_factory=dict)
     verified_at: float | None = None
+
+
+def unreadable(description: Description, code: str, message: str) -> Reading:
+    return Reading(description, (Finding(code, description.path, message, State.UNREADABLE),))
+
+
+class Request(NamedTuple):
+    """What to read, and what is known of it."""
+
+    candidate: Candidate
+    every_byte: bool = True
+    # Digests from an earlier reading that these members must still have.
+    expected: Mapping[str, str] = {}
+    # Read on even though a file is missing, because someone has accepted the save as it is.
+    despite_missing: bool = False
+    # The user named this very file, so whatever tensors it holds are its weights.
+    loose: bool = False
 
 
 @dataclass(frozen=True, slots=True)

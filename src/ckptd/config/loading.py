@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ckptd.config.settings import Policy, Section, Settings
+from ckptd.config.settings import Hook, OwnLayout, Policy, Section, Settings
 from ckptd.errors import UsageError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -19,6 +19,8 @@ _PREFIX = "CKPTD_"
 # The flags' short names work as variables too.
 _SHORT_NAMES = {"metric": "keep.metric", "min_free": "disk.min_free", "budget": "disk.budget"}
 _NOT_SETTINGS = {"config", "resume", "event", "checkpoint", "run", "step", "message"}
+
+_LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 
 Raw = dict[str, Any]
 
@@ -37,7 +39,7 @@ def load_settings(
     paths: Sequence[Path] = (),
     environment: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """`flags` is keyed by dotted name. `paths` replace `watch`, but keep the overrides of an entry above them."""
+    """`flags` is keyed by dotted name. `paths` replace `watch`, but inherit from an entry above them."""
     file = file or (Path(environment["CKPTD_CONFIG"]) if environment.get("CKPTD_CONFIG") else None)
     raw = _read_file(file.expanduser()) if file else {}
     sources = {}
@@ -111,19 +113,26 @@ def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:
         value = {rest: value} if rest else value
         if isinstance(value, dict) and name != "metric" and not depth:
             value = _normalised(value, depth + 1)
+        if name in _LISTED and value is not None and not depth:
+            items = value if isinstance(value, list) else [value]
+            value = [_normalised(item, 1) if isinstance(item, dict) else item for item in items]
         result = _merged(result, {name: value})
     return result
 
 
 def _merged(base: Raw, over: Raw) -> Raw:
-    both = {name for name, value in over.items() if isinstance(value, dict) and isinstance(base.get(name), dict)}
+    both = {
+        name for name, value in over.items() if isinstance(value, dict) and isinstance(base.get(name), dict)
+    }
     return base | {name: base[name] | value if name in both else value for name, value in over.items()}
 
 
 def _without_nulls(raw: Raw) -> Raw:
     """An empty value stands for the default, so an entry can turn off what it would inherit."""
     return {
-        name: {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        name: {key: item for key, item in value.items() if item is not None}
+        if isinstance(value, dict)
+        else value
         for name, value in raw.items()
         if value is not None
     }
@@ -131,7 +140,9 @@ def _without_nulls(raw: Raw) -> Raw:
 
 def _entries(watch: object) -> list[Raw]:
     items = watch if isinstance(watch, list) else [watch]
-    return [_normalised(item) if isinstance(item, dict) else {"path": item} for item in items if item is not None]
+    return [
+        _normalised(item) if isinstance(item, dict) else {"path": item} for item in items if item is not None
+    ]
 
 
 def _entry_for(path: Path, entries: list[Raw]) -> Raw:
@@ -182,8 +193,12 @@ def _explain(error: ErrorDetails, sources: dict[str, str], file: Path | None) ->
     if error["type"] == "extra_forbidden":
         typed = ".".join(map(str, location[2:] if location[0] == "watch" else location))
         names = [*setting_names(), *Settings.model_fields, "path"]
-        near = difflib.get_close_matches(typed, names, 1) or [n for n in names if n.endswith(f".{location[-1]}")]
-        if near == [typed]:
+        near = difflib.get_close_matches(typed, names, 1) or [
+            n for n in names if n.endswith(f".{location[-1]}")
+        ]
+        if section := next((kind for key, kind in _LISTED.items() if key in location[:-1]), None):
+            message = f"no such key; the keys here are {', '.join(section.model_fields)}"
+        elif near == [typed]:
             message = "this setting belongs at the top of the file, not in a watch entry"
         else:
             message = f"no such setting; did you mean {near[0]}?" if near else "no such setting"

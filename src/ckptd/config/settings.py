@@ -2,13 +2,16 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from ckptd.config.values import (
+    Address,
+    Command,
     Count,
     Duration,
     FilePath,
     InodeFloor,
+    Listed,
     Metrics,
     Names,
     Period,
@@ -19,6 +22,18 @@ from ckptd.config.values import (
     SpaceFloor,
     Word,
 )
+from ckptd.model import Declared, View
+
+Event = Literal["good", "best", "damage", "blocked"]
+
+
+def _with_a_counter(pattern: str) -> str:
+    counts = [pattern.count(field) for field in ("{step}", "{epoch}")]
+    if max(counts) != 1 or "/" in pattern or pattern.startswith(".") or pattern.count("*") > 3:
+        raise ValueError(
+            f"{pattern!r} must be one name with {{step}} or {{epoch}} in it, such as snap-{{step}}"
+        )
+    return pattern
 
 
 class Section(BaseModel):
@@ -66,6 +81,21 @@ class Archive(Section):
         return self
 
 
+class OwnLayout(Section):
+    name: str
+    pattern: Annotated[str, AfterValidator(_with_a_counter)]
+    files: Names = ()
+    marker: str | None = None
+    weights: str | None = None
+    scores: str | None = None
+
+
+class Hook(Section):
+    when: Annotated[tuple[Annotated[Event, Word], ...], Listed, Field(min_length=1)]
+    run: Command
+    timeout: Period = 600.0
+
+
 class Policy(Section):
     """What each entry of `watch` may override."""
 
@@ -80,6 +110,13 @@ class Policy(Section):
     settle: Duration | None = None
     scrub: PeriodOrNever = 7 * 86400.0
     owner: bool = False
+    layouts: tuple[OwnLayout, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+
+    @property
+    def view(self) -> View:
+        layouts = tuple(Declared(**layout.model_dump()) for layout in self.layouts)
+        return View(self.keep.metric, self.scores, self.settle, layouts)
 
 
 class Watch(Policy):
@@ -93,6 +130,10 @@ class Settings(Policy):
     read_limit: Rate | None = None
     scrub_limit: Rate = 50_000_000
     status_file: FilePath | None = None
+    metrics_file: FilePath | None = None
+    listen: Address | None = None
+    log_format: Annotated[Literal["text", "json"], Word] = "text"
+    ray: str | None = None
 
     @model_validator(mode="after")
     def _paths_do_not_clash(self) -> Self:
@@ -101,5 +142,7 @@ class Settings(Policy):
             raise ValueError(f"{repeated[0]} is watched twice; keep one entry")
         for archive in filter(None, (entry.archive.to for entry in self.watch)):
             if any(archive.is_relative_to(path) for path in paths):
-                raise ValueError(f"archive.to, {archive}, would itself be pruned; move it out of the watched paths")
+                raise ValueError(
+                    f"archive.to, {archive}, would itself be pruned; move it out of the watched paths"
+                )
         return self

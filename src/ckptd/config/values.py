@@ -53,7 +53,9 @@ def _metrics(value: Any) -> tuple[Metric, ...]:
     value = _listed(value)
     items = value if isinstance(value, list | tuple) else [value]
     # YAML reads an unquoted `eval_loss: min` as a mapping.
-    pairs = [[f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)] for item in items]
+    pairs = [
+        [f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)] for item in items
+    ]
     return tuple(Metric.parse(text) for texts in pairs for text in texts if value is not None)
 
 
@@ -75,6 +77,21 @@ def _period_or_never(value: Any) -> float | None:
 
 def _word(value: Any) -> Any:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _address(value: Any) -> tuple[str, int]:
+    host, _, port = str(value).strip().rpartition(":")
+    if not port.isdigit() or not 0 < int(port) < 65536:
+        raise ValueError(f"{value!r} is not a port; write it like 9184, or 0.0.0.0:9184 to serve other hosts")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _command(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(word, str) for word in value):
+        raise ValueError(
+            'must be a list of words, since no shell is used: [rclone, copy, "{checkpoint}", "s3:b"]'
+        )
+    return value
 
 
 def _spelled(*examples: str) -> WithJsonSchema:
@@ -102,5 +119,8 @@ Metrics = Annotated[
     PlainValidator(_metrics),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}, "examples": ["eval_loss:min"]}),
 ]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Address = Annotated[tuple[str, int], PlainValidator(_address), _spelled("9184", "0.0.0.0:9184")]
+Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
+Listed = BeforeValidator(_listed)
+Names = Annotated[tuple[str, ...], Listed]
 Word = BeforeValidator(_word)

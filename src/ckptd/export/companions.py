@@ -25,7 +25,8 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VALUE = re.compile(
-    r"://[^/\s]*:[^/\s]*@|[?&](token|key|sig|signature|x-amz-\w+)=|\b(hf_|sk-|ghp_|xox[bp]-|AKIA)[\w-]{16,}|PRIVATE KEY",
+    r"://[^/\s]*:[^/\s]*@|[?&](token|key|sig|signature|x-amz-\w+)="
+    r"|\b(hf_|sk-|ghp_|xox[bp]-|AKIA)[\w-]{16,}|PRIVATE KEY",
     re.IGNORECASE,
 )
 
@@ -33,7 +34,9 @@ _SECRET_VALUE = re.compile(
 def companion_files(save: Save, weights: WeightSet) -> dict[str, Path]:
     """By name: those beside the weights, and then those that the run keeps once for all its saves."""
     run = save.candidate.run
-    found = {name: run / name for name in os.listdir(run) if _COMPANION.fullmatch(name) and (run / name).is_file()}
+    found = {
+        name: run / name for name in os.listdir(run) if _COMPANION.fullmatch(name) and (run / name).is_file()
+    }
     for file in save.files:
         folder, name = posixpath.split(file)
         if folder in ("", posixpath.dirname(weights.file)) and _COMPANION.fullmatch(name):
@@ -79,5 +82,14 @@ def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
         return [_plain(item, inside, budget) for item in sequence(value)]
     if not isinstance(value, dict | Instance):
         return None
-    fields = {str(key): _plain(item, inside, budget) for key, item in mapping(value).items() if type(key) in (str, int)}
-    return {key: "<removed>" if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key) else item for key, item in fields.items()}
+    fields = {
+        str(key): _plain(item, inside, budget)
+        for key, item in mapping(value).items()
+        if type(key) in (str, int)
+    }
+    return {
+        key: "<removed>"
+        if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key)
+        else item
+        for key, item in fields.items()
+    }

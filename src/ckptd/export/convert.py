@@ -30,7 +30,9 @@ _CASTS = {
     **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
 }
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
+_WRAPPER = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
+)
 # PEFT and diffusers look for their weights under these names alone.
 _LOADERS_STEMS = ("adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 _WEIGHTS_FILE = re.compile(r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -50,7 +52,7 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
     described = describe(candidate, loose=True)
     source = candidate.run / described.description.path
     try:
-        weights = choose(described.weights, request.key, candidate.name.series)
+        weights = choose(described.weights, request.key or described.save.weights_key, candidate.name.series)
         entries = _entries(weights, _cast_target(request.dtype))
         folder.mkdir(parents=True, exist_ok=True)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
@@ -111,14 +113,18 @@ def _write(
 ) -> list[str]:
     """Returns the names written, with the one that a loader opens first at the end."""
     save = described.save
-    mode = 0o600 | (0o666 & min((save.path(file).stat().st_mode for file in weights.files), key=lambda m: m & 0o44))
+    mode = 0o600 | (
+        0o666 & min((save.path(file).stat().st_mode for file in weights.files), key=lambda m: m & 0o44)
+    )
     extras = {name: path.read_bytes() for name, path in companion_files(save, weights).items()}
     if "config.json" in extras and (cast := _cast_target(request.dtype)):
         extras["config.json"] = with_dtype(extras["config.json"], cast)
     if "config.json" not in extras and (config := embedded_config(save, weights)):
         extras["config.json"] = config
 
-    stem = next((stem for stem in _LOADERS_STEMS if posixpath.basename(weights.file).startswith(stem)), "model")
+    stem = next(
+        (stem for stem in _LOADERS_STEMS if posixpath.basename(weights.file).startswith(stem)), "model"
+    )
     groups = _shard(entries, request.shard_bytes)
     shards = {f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
     if len(groups) == 1:
@@ -153,7 +159,11 @@ def _shard(entries: dict[str, Entry], most: int) -> list[dict[str, Entry]]:
 
 def _publish(staging: Path, folder: Path, files: list[str]) -> None:
     stem = _WEIGHTS_FILE.sub("", files[-1])
-    earlier = [name for name in os.listdir(folder) if name.startswith(stem) and _WEIGHTS_FILE.fullmatch(name[len(stem) :])]
+    earlier = [
+        name
+        for name in os.listdir(folder)
+        if name.startswith(stem) and _WEIGHTS_FILE.fullmatch(name[len(stem) :])
+    ]
     # An earlier export's index or single file goes first, so that no loader pairs it with new shards.
     for name in sorted(earlier, key=lambda name: "-of-" in name):
         if name != files[-1] or len(earlier) > 1:

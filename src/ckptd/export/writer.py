@@ -41,7 +41,10 @@ def write_safetensors(path: Path, entries: dict[str, Entry], mode: int, progress
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
 
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file, TensorReader() as reader:
+    with (
+        open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+        TensorReader() as reader,
+    ):
         file.write(len(text).to_bytes(8, "little") + text)
         written = flushed = 0
         for name in names:
@@ -50,7 +53,9 @@ def write_safetensors(path: Path, entries: dict[str, Entry], mode: int, progress
                 if dtype is tensor.dtype:
                     size = file.write(block.data)
                 else:
-                    parts = (block[start : start + _CAST_BYTES] for start in range(0, len(block), _CAST_BYTES))
+                    parts = (
+                        block[start : start + _CAST_BYTES] for start in range(0, len(block), _CAST_BYTES)
+                    )
                     size = sum(file.write(_cast(name, part, tensor.dtype, dtype).data) for part in parts)
                 progress(size)
                 written += size
@@ -72,9 +77,11 @@ def _cast(name: str, block: Array, source: DType, target: DType) -> Array:
     values = block.view(FLOATS[source.name])
     with np.errstate(over="ignore", invalid="ignore"):
         # Through float32, as torch rounds.
-        cast = values.astype(np.float32, copy=False).astype(FLOATS[target.name], copy=False)
+        cast: Array = values.astype(np.float32, copy=False).astype(FLOATS[target.name], copy=False)
         if not np.isfinite(cast).all() and (lost := values[np.isfinite(values) & ~np.isfinite(cast)]).size:
-            raise UsageError(f"{name} holds {float(lost[0]):g}, which overflows {target.name}; choose a wider --dtype")
+            raise UsageError(
+                f"{name} holds {float(lost[0]):g}, which overflows {target.name}; choose a wider --dtype"
+            )
     return cast.view(np.uint8)
 
 

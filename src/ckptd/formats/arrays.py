@@ -50,7 +50,8 @@ class TensorReader(ExitStack):
             yield self._block[:size]
 
     def _copy_overlap(self, piece: Tensor, origin: Shape, block: Array, corner: Shape) -> None:
-        start, where = piece.start, []
+        start = piece.start
+        where: list[Any] = []
         for axis in range(block.ndim):
             low = max(origin[axis], corner[axis])
             high = min(origin[axis] + piece.shape[axis], corner[axis] + block.shape[axis])

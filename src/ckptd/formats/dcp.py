@@ -104,7 +104,9 @@ def _read_shard(path: Path, items: list[_Item]) -> Iterator[tuple[_Item, Content
             raise Truncated(f"is cut short: it has {size} bytes and .metadata needs {needed}")
         ends = [0, *(item.offset + item.length for item in items)]
         if size > needed or any(item.offset != end for item, end in zip(items, ends, strict=False)):
-            raise Missing(f"does not belong to this .metadata, which accounts for {needed} of its {size} bytes")
+            raise Missing(
+                f"does not belong to this .metadata, which accounts for {needed} of its {size} bytes"
+            )
         for item in items:
             contents = read_torch_zip(path, Window(fd, item.offset, item.length))
             for record in contents.records:

@@ -7,7 +7,7 @@ with `find_class` overridden: a few bytes can make it allocate gigabytes, hash f
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pickletools import code2op
+from pickletools import opcodes
 from typing import IO, Any, NamedTuple
 
 from ckptd.formats import limits
@@ -42,6 +42,7 @@ class Skipped:
 
 
 Call = Callable[[object, tuple[Any, ...]], object]
+_OPCODE_NAMES = {opcode.code.encode("latin-1"): opcode.name for opcode in opcodes}
 _SIMPLE_KEYS = (str, bytes, bool, type(None), Instance)
 _FIXED = {
     op: struct.Struct(code)
@@ -63,7 +64,9 @@ def read_pickle(
     try:
         return _Machine(stream, end, call, persistent or (lambda key: Instance(None, (key,)))).run()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise Malformed(f"its pickle is malformed near byte {stream.tell()} ({type(error).__name__})") from None
+        raise Malformed(
+            f"its pickle is malformed near byte {stream.tell()} ({type(error).__name__})"
+        ) from None
 
 
 def _key(value: Any) -> Any:
@@ -125,7 +128,7 @@ class _Machine:
         if not op:
             raise Truncated("is cut short inside its pickle")
         stack, push = self.stack, self.stack.append
-        name = code2op[op.decode("latin-1")].name
+        name = _OPCODE_NAMES[op]
         match name:
             case "BINPUT" | "PUT":
                 self.memo[self.take(1)[0] if name == "BINPUT" else int(self.line()) & 0xFFFFFFFF] = stack[-1]

@@ -91,7 +91,9 @@ class _Finder:
         if _is_module(value):
             self.roles.weights[path] = self.module_state(value, "")
             return
-        direct = {name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)}
+        direct = {
+            name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)
+        }
         is_state_dict = "_metadata" in attributes(value) or any(map(_PARAMETER.search, direct))
         if "param_groups" in named or (_OPTIMIZER.search(key) and self.holds_state(value, path)):
             self.roles.has_optimizer = True

@@ -20,7 +20,9 @@ def read_safetensors(path: Path, window: Window) -> Contents:
     if data_start > window.size:
         raise Truncated(f"is cut short: {window.size} bytes, and its header alone needs {data_start}")
     if header_bytes > limits.SAFETENSORS_HEADER_BYTES:
-        raise OverLimit(f"has a header of {header_bytes} bytes; the limit is {limits.SAFETENSORS_HEADER_BYTES}")
+        raise OverLimit(
+            f"has a header of {header_bytes} bytes; the limit is {limits.SAFETENSORS_HEADER_BYTES}"
+        )
     tensors: dict[str, AnyTensor] = {}
     records = []
     try:

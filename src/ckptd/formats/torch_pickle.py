@@ -90,7 +90,9 @@ class TorchPickle:
             return self._call(inner, args)
         name = cls.name if isinstance(cls, Global) else "tensor subclass"
         if name == "DTensor" and isinstance(state, dict):
-            return Irregular("one rank's slice of a DTensor", tensors_under(state.get("_local_tensor"), self._budget))
+            return Irregular(
+                "one rank's slice of a DTensor", tensors_under(state.get("_local_tensor"), self._budget)
+            )
         what = "one rank's slice of a ShardedTensor" if name == "ShardedTensor" else f"a {name}"
         return Irregular(what, tensors_under(state, self._budget))
 

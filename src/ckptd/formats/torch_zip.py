@@ -32,7 +32,9 @@ def read_torch_zip(path: Path, window: Window) -> Contents:
 
     missing = [key for key in pickle.storages if f"data/{key}" not in records]
     if missing:
-        raise Truncated(f"lacks {len(missing)} of its {len(pickle.storages)} storages: the save was interrupted")
+        raise Truncated(
+            f"lacks {len(missing)} of its {len(pickle.storages)} storages: the save was interrupted"
+        )
     if "version" not in records and ".data/version" not in records:
         raise Truncated("has no version record, so torch would refuse it")
     has_checksums = records["data.pkl"].crc != 0

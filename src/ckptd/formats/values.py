@@ -30,7 +30,9 @@ def mapping(value: object) -> dict[Any, Any]:
     if value.class_name == "OrderedDict":
         # Python 2 passed the items as an argument.
         listed = value.args[0] if value.args and type(value.args[0]) is list else []
-        return value.pairs or {p[0]: p[1] for p in listed if type(p) is list and len(p) == 2 and type(p[0]) is str}
+        return value.pairs or {
+            p[0]: p[1] for p in listed if type(p) is list and len(p) == 2 and type(p[0]) is str
+        }
     content = attributes(value).get("_content")  # OmegaConf
     return value.pairs or (content if isinstance(content, dict) else attributes(value))
 

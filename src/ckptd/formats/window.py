@@ -16,7 +16,7 @@ _CHUNK = 1 << 16
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[int]:
+def opened(path: Path | str) -> Iterator[int]:
     # O_NONBLOCK: opening a FIFO that has taken a file's name must not hang.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

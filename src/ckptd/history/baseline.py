@@ -54,7 +54,9 @@ def absorb(manifest: Manifest, reading: Reading, pruned: Container[str], now: fl
         return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
     place = Place(manifest.place.sequence, now) if identity in pruned else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
-    return replace(manifest, reading=stored, baseline=baseline, place=place, files_agreed=False, went_nonfinite=())
+    return replace(
+        manifest, reading=stored, baseline=baseline, place=place, files_agreed=False, went_nonfinite=()
+    )
 
 
 def _leftover(manifest: Manifest, old: Baseline, reading: Reading, payload: set[str]) -> str | None:

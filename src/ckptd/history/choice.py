@@ -1,6 +1,7 @@
 """Which checkpoint to resume from, which is best, and which series a question is about."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from ckptd.layouts.names import DEFAULT_SERIES
 from ckptd.model import Checkpoint, Metric, Naming, Series, State
@@ -22,7 +23,9 @@ def by_recency(series: Series) -> list[Checkpoint]:
     # A fixed name can be stale, or a copy made long after its step, so it goes in by its step.
     fixed = [checkpoint for checkpoint in present if checkpoint.naming is Naming.FIXED]
     for extra in sorted(fixed, key=_merit_of_fixed):
-        ahead = (at for at, other in enumerate(order) if other.naming is Naming.FIXED or _is_ahead(extra, other))
+        ahead = (
+            at for at, other in enumerate(order) if other.naming is Naming.FIXED or _is_ahead(extra, other)
+        )
         order.insert(next(ahead, len(order)), extra)
     return order + [c for c in present if c.naming is not Naming.FIXED and not is_in_line(c)]
 
@@ -59,7 +62,9 @@ def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metri
 def by_score(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
     """Best first, from saves given newest first. Missing and NaN scores do not rank; the later wins a tie."""
     sign = 1 if metric.mode == "min" else -1
-    scored = [(sign * score, each) for each in checkpoints if (score := metric.score(each.metrics)) is not None]
+    scored = [
+        (sign * score, each) for each in checkpoints if (score := metric.score(each.metrics)) is not None
+    ]
     scored.sort(key=lambda pair: (pair[0], pair[1].naming is Naming.FIXED, not pair[1].resumable))
     return [checkpoint for _, checkpoint in scored]
 
@@ -73,7 +78,7 @@ def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint] | None:
     """The line as its mtimes would order it, if that clearly differs among saves found together."""
     line = [checkpoint for checkpoint in series.checkpoints if is_in_line(checkpoint)]
-    pairs = zip(line, line[1:], strict=False)
+    pairs = pairwise(line)
     if not any(new.sequence == old.sequence and old.written > new.written + _CLEAR_S for new, old in pairs):
         return None
     return sorted(line, key=lambda checkpoint: (checkpoint.sequence, checkpoint.written), reverse=True)

@@ -32,14 +32,17 @@ def sequence_of(manifest: Manifest) -> int:
     return manifest.place.sequence if restored_at(manifest) is None else 0
 
 
-def notice(candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float) -> list[Manifest]:
+def notice(
+    candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float
+) -> list[Manifest]:
     """The manifests that must change. Everything that is new in one call was found together."""
     changes = [
         replace(manifest, missing_since=None if key in candidates else now)
         for key, manifest in manifests.items()
         if (key in candidates) == (manifest.missing_since is not None)
     ]
-    unchanged, changed = [], []
+    unchanged: list[Candidate] = []
+    changed: list[Candidate] = []
     for key, candidate in candidates.items():
         is_same = key in manifests and manifests[key].members == candidate.members
         (unchanged if is_same else changed).append(candidate)
@@ -82,12 +85,17 @@ def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     if old.baseline:
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}
-        return any(is_tensor_file(m.name) and m.name in names and (m.name, m.mtime_ns) not in kept for m in candidate.members)
+        return any(
+            is_tensor_file(m.name) and m.name in names and (m.name, m.mtime_ns) not in kept
+            for m in candidate.members
+        )
     # A slow rank that adds its file late has not begun a new save.
     return min(before, default=0) != min(after, default=0)
 
 
-def _is_from_before(candidate: Candidate, manifest: Manifest, head: Candidate, head_manifest: Manifest) -> bool:
+def _is_from_before(
+    candidate: Candidate, manifest: Manifest, head: Candidate, head_manifest: Manifest
+) -> bool:
     if candidate.name.naming is Naming.FIXED:
         return False
     slack = _CLOCK_SKEW_S if _numbers(candidate) > _numbers(head) else 0.0

@@ -25,7 +25,8 @@ def judge_series(
         return None, []
     positions = _positions(saves)
     saves = sorted(
-        saves, key=lambda e: _order(sequence_of(e.manifest), positions[e.candidate.key], written_at(e.manifest), e)
+        saves,
+        key=lambda e: _order(sequence_of(e.manifest), positions[e.candidate.key], written_at(e.manifest), e),
     )
     judged = list(verdicts(saves, excused, settled_before))
     unconfirmed = _number_is_unconfirmed(saves)
@@ -34,7 +35,9 @@ def judge_series(
         for evidence, verdict in zip(saves, judged, strict=True)
     ]
     if quarantined:
-        checkpoints = sorted(quarantined + checkpoints, key=lambda c: _order(c.sequence, c.position, c.written))
+        checkpoints = sorted(
+            quarantined + checkpoints, key=lambda c: _order(c.sequence, c.position, c.written)
+        )
     changed = [v.manifest for e, v in zip(saves, judged, strict=True) if v.manifest != e.manifest]
     return Series(name, tuple(_mark_superseded(checkpoints[::-1]))), changed
 
@@ -51,7 +54,9 @@ def _are_not_checkpoints(saves: list[Evidence]) -> bool:
     if any(e.manifest.baseline for e in saves) or any(r and r.description.has_weights for r in readings):
         return False
     return any(
-        reading and not reading.findings and any(is_tensor_file(member.name) for member in evidence.candidate.members)
+        reading
+        and not reading.findings
+        and any(is_tensor_file(member.name) for member in evidence.candidate.members)
         for evidence, reading in zip(saves, readings, strict=True)
     )
 
@@ -70,7 +75,10 @@ def _step(evidence: Evidence) -> int | None:
 def _positions(saves: list[Evidence]) -> dict[str, tuple[int, ...] | None]:
     """Names come first where they are all alike, since a torn save still has its name."""
     in_line = [evidence for evidence in saves if evidence.candidate.name.naming is not Naming.FIXED]
-    numbers = {e.candidate.key: (e.candidate.name.epoch, e.candidate.name.step, e.candidate.name.number) for e in in_line}
+    numbers = {
+        e.candidate.key: (e.candidate.name.epoch, e.candidate.name.step, e.candidate.name.number)
+        for e in in_line
+    }
     shapes = {tuple(number is None for number in each) for each in numbers.values()}
     counts_saves = any(_description(evidence).name_counts_saves for evidence in in_line)
     positions: dict[str, tuple[int, ...] | None] = dict.fromkeys(evidence.candidate.key for evidence in saves)
@@ -112,7 +120,9 @@ def _checkpoint(
     names = [member.name for member in candidate.members]
     if names and not description.has_weights and not any(is_tensor_file(n) or is_temporary(n) for n in names):
         protections += ("holds only files that are no part of a model",)
-    marker_is_there = description.marker in names and all(f.file != description.marker for f in verdict.findings)
+    marker_is_there = description.marker in names and all(
+        f.file != description.marker for f in verdict.findings
+    )
     return Checkpoint(
         key=candidate.key,
         description=description,
@@ -120,7 +130,10 @@ def _checkpoint(
         naming=candidate.name.naming,
         step=step,
         epoch=epoch,
-        metrics=named | logged(description, step, epoch, written) | description.metrics | (note.scores if note else {}),
+        metrics=named
+        | logged(description, step, epoch, written)
+        | description.metrics
+        | (note.scores if note else {}),
         findings=verdict.findings,
         checks=manifest.reading.checks if manifest.reading else (),
         size=candidate.size,
@@ -153,12 +166,16 @@ def _mark_superseded(newest_first: list[Checkpoint]) -> list[Checkpoint]:
     for checkpoint in newest_first:
         position = checkpoint.position
         if position is not None and checkpoint.restored_at is None and not checkpoint.quarantined:
-            is_weights_only = checkpoint.probed and checkpoint.description.has_weights and not checkpoint.resumable
+            is_weights_only = (
+                checkpoint.probed and checkpoint.description.has_weights and not checkpoint.resumable
+            )
             later = lowest.get(not is_weights_only)
             if later and later[0] <= position:
                 checkpoint = replace(checkpoint, superseded_by=later[1])
             if checkpoint.state is State.GOOD and not checkpoint.rejected:
                 for kind in {False, checkpoint.resumable}:
-                    lowest[kind] = min(lowest.get(kind, (position, checkpoint.path)), (position, checkpoint.path))
+                    lowest[kind] = min(
+                        lowest.get(kind, (position, checkpoint.path)), (position, checkpoint.path)
+                    )
         marked.append(checkpoint)
     return marked

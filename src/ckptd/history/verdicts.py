@@ -40,7 +40,9 @@ class Verdict:
     manifest: Manifest
 
 
-def verdicts(oldest_first: list[Evidence], excused: Collection[str], settled_before: float) -> Iterator[Verdict]:
+def verdicts(
+    oldest_first: list[Evidence], excused: Collection[str], settled_before: float
+) -> Iterator[Verdict]:
     files = [_file_kinds(each) for each in oldest_first]
     agreed = _agreed(oldest_first, files)
     expected: dict[str, str] | None = None
@@ -55,14 +57,19 @@ def verdicts(oldest_first: list[Evidence], excused: Collection[str], settled_bef
             continue
         findings = list(reading.findings)
         if not findings and not reading.description.has_weights:
-            findings.append(Finding("missing", evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE))
+            findings.append(
+                Finding("missing", evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE)
+            )
         if in_line and not findings and not reading.description.knows_its_files and not manifest.files_agreed:
             lacking = _lacking(files[index], expected, reading)
             if lacking and index in agreed:
                 manifest = replace(manifest, files_agreed=True)
             elif lacking:
-                message = f"lacks {', '.join(lacking)}, which {'the last good save has' if expected else 'its kind has'}"
-                findings.append(Finding("fewer-files", evidence.candidate.entries[0], message, State.INCOMPLETE))
+                model = "the last good save" if expected else "its kind"
+                message = f"lacks {', '.join(lacking)}, which {model} has"
+                findings.append(
+                    Finding("fewer-files", evidence.candidate.entries[0], message, State.INCOMPLETE)
+                )
 
         nonfinite = [each for each in reading.nonfinite if each.tensor not in excused]
         doubtful = {each.tensor for each in nonfinite if not each.certain}
@@ -92,7 +99,10 @@ def _file_kinds(evidence: Evidence) -> dict[str, str]:
     if reading is None or reading.description.knows_its_files:
         return {}
     own = {str(number) for number in (candidate.name.step, candidate.name.epoch, candidate.name.number)}
-    wanted = {reading.description.marker, *(f"{candidate.entries[0]}/{f}" for f in reading.description.usual_files)}
+    wanted = {
+        reading.description.marker,
+        *(f"{candidate.entries[0]}/{f}" for f in reading.description.usual_files),
+    }
     kinds = {}
     for member in candidate.members:
         if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
@@ -117,7 +127,11 @@ def _agreed(saves: list[Evidence], files: list[dict[str, str]]) -> set[int]:
         if not reading or reading.findings or not reading.description.has_weights:
             row = []
             continue
-        row = [*row[-_SAVES_TO_AGREE:], index] if row and files[row[-1]].keys() == files[index].keys() else [index]
+        row = (
+            [*row[-_SAVES_TO_AGREE:], index]
+            if row and files[row[-1]].keys() == files[index].keys()
+            else [index]
+        )
         if len(row) >= _SAVES_TO_AGREE:
             agreed.update(row)
     return agreed
@@ -133,6 +147,10 @@ def _nonfinite_findings(found: list[Nonfinite], went_nonfinite: Collection[str])
     counting = [each for each in found if each.certain or each.tensor in went_nonfinite]
     if shown := counting or found:
         first = shown[0]
-        counts = " and ".join(f"{count} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count)
-        message = f"{first.tensor} has {counts}" + (f" (one of {len(shown)} such tensors)" if shown[1:] else "")
+        counts = " and ".join(
+            f"{count} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count
+        )
+        message = f"{first.tensor} has {counts}" + (
+            f" (one of {len(shown)} such tensors)" if shown[1:] else ""
+        )
         yield Finding("nonfinite", first.file, message, State.NONFINITE if counting else None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ckptd.errors import UsageError
 from ckptd.formats.defects import Defect, io_finding
 from ckptd.formats.tensors import Irregular, byte_count
+from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import words_of
@@ -14,8 +15,8 @@ from ckptd.model import Candidate, Description
 
 # Dumps that can look just like a state dict.
 _NOT_MODELS = {
-    "activations", "batch", "buffer", "cache", "embeddings", "features", "grad", "gradients", "grads", "latents",
-    "logits", "output", "outputs", "pred", "predictions", "preds", "rollouts", "sample", "samples",
+    "activations", "batch", "buffer", "cache", "embeddings", "features", "grad", "gradients", "grads",
+    "latents", "logits", "output", "outputs", "pred", "predictions", "preds", "rollouts", "sample", "samples",
 }  # fmt: skip
 
 
@@ -33,7 +34,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     layout, sets = None, []
     try:
         description = describe_generic(save)
-        layout = next((layout for layout in layouts() if layout.claims(save)), None)
+        layout = next((layout for layout in (DECLARED, *layouts()) if layout.claims(save)), None)
         if layout:
             description = layout.refine(save, replace(description, layout=layout.name, tested=layout.tested))
         sets = weight_sets(save) or (weight_sets(save, loose=True) if loose or layout else [])
@@ -58,10 +59,12 @@ def _moment_files(save: Save) -> list[str]:
 
 def _with_export(description: Description, save: Save, sets: list[WeightSet]) -> Description:
     try:
-        model = choose(sets, None, save.candidate.name.series)
+        model = choose(sets, save.weights_key, save.candidate.name.series)
     except UsageError:
         return description
-    sizes = [byte_count(t) for t in model.tensors.values() if not isinstance(t, Irregular) and t.dtype.safetensors]
+    sizes = [
+        byte_count(t) for t in model.tensors.values() if not isinstance(t, Irregular) and t.dtype.safetensors
+    ]
     if len(sizes) < len(model.tensors):
         return description
     ready = save.in_run(model.file) if model.is_safetensors else None

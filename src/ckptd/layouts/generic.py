@@ -17,12 +17,22 @@ _STEP_KEYS = (
 )  # fmt: skip
 _EPOCH_KEYS = ("epoch", "current_epoch")
 _TOKEN_KEYS = ("tokens_seen", "num_input_tokens_seen", "ntokens_seen", "consumed_tokens")
-_PROGRESS_KEYS = ("train_state", "trainer_state", "training_state", "progress", "meta", "metadata", "extra_state")
+_PROGRESS_KEYS = (
+    "train_state",
+    "trainer_state",
+    "training_state",
+    "progress",
+    "meta",
+    "metadata",
+    "extra_state",
+)
 _SCORE_GROUPS = ("metrics", "scores", "val_metrics", "eval_metrics", "train_metrics")
 _MARKERS = ("metadata.json", "meta.json", "state.json", "state.pt")
 _SCORE_FILES = re.compile(r"[^/]*(metric|score|result)[^/]*\.json")
 # A running best belongs to some earlier step.
-_NOT_A_SCORE = re.compile(r"best|(^|_)(min|max)(_|$)|scale|weight|interval|every|steps?$|runtime|per_second", re.I)
+_NOT_A_SCORE = re.compile(
+    r"best|(^|_)(min|max)(_|$)|scale|weight|interval|every|steps?$|runtime|per_second", re.I
+)
 _MAX_SCORES = 200
 
 
@@ -76,7 +86,9 @@ def _progress_records(save: Save) -> Iterator[dict[Any, Any]]:
         if not re.search(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$", file):
             root = mapping(contents.tree)
             weights = save.roles[file].weights.get("", {})
-            roots.append({key: value for key, value in root.items() if key not in weights or _is_counter(key, value)})
+            roots.append(
+                {key: value for key, value in root.items() if key not in weights or _is_counter(key, value)}
+            )
             roots.append({key: _numeric(value) for key, value in contents.metadata.items()})
     for root in roots:
         yield root

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.formats.defects import io_finding
@@ -37,7 +37,8 @@ def list_candidate(
 
 
 def relist(candidate: Candidate) -> Candidate:
-    return list_candidate(candidate.run, candidate.key, candidate.name, candidate.entries)
+    listed = list_candidate(candidate.run, candidate.key, candidate.name, candidate.entries)
+    return replace(listed, declared=candidate.declared) if candidate.declared else listed
 
 
 def _visit(run: str, name: str, tally: _Tally, links: list[str], depth: int) -> None:

@@ -88,8 +88,13 @@ def parse_name(entry: str, is_folder: bool) -> Parsed | None:
     if step is None and epoch is None:
         number, rest = _take(_CHECKPOINT_NUMBER, rest)
     if (step, epoch, number) == (None, None, None):
-        number, numberless = _take(_BARE_NUMBER, _UNLABELLED_SCORE.sub("", re.sub(r"(?<=\d)(?=-\d+\.)", "\0", rest)))
-        if number is not None and {word.lower() for word in _split(numberless)} <= _NUMBERED_WORDS | _FIXED_WORDS:
+        number, numberless = _take(
+            _BARE_NUMBER, _UNLABELLED_SCORE.sub("", re.sub(r"(?<=\d)(?=-\d+\.)", "\0", rest))
+        )
+        if (
+            number is not None
+            and {word.lower() for word in _split(numberless)} <= _NUMBERED_WORDS | _FIXED_WORDS
+        ):
             naming, rest = Naming.NUMBERED, numberless
         else:
             number, naming = None, Naming.FIXED
@@ -98,7 +103,9 @@ def parse_name(entry: str, is_folder: bool) -> Parsed | None:
 
     words = _split(_UNLABELLED_SCORE.sub("", rest))
     lower = frozenset(word.lower() for word in words)
-    if naming is Naming.FIXED and not (is_ckpt or lower & _FIXED_WORDS or (not is_folder and _only_roles(lower))):
+    if naming is Naming.FIXED and not (
+        is_ckpt or lower & _FIXED_WORDS or (not is_folder and _only_roles(lower))
+    ):
         return None
     plain = _CHECKPOINT_WORDS if is_folder and naming is not Naming.FIXED else _ROLE_WORDS
     series = "_".join(word for word in words if word.lower() not in plain | _FIXED_WORDS)

@@ -43,6 +43,10 @@ class Save:
         self.roles: dict[str, Roles] = {}
         # Weights that a layout has put together from several files, to be preferred to any found.
         self.assembled: dict[str, AnyTensor] = {}
+        self.weights_key: str | None = None
+        # Checksums that the trainer recorded as it wrote, by file.
+        self.digests: dict[str, str] = {}
+        self.sha256: dict[str, str] = {}
         self._documents: dict[str, Any] = {}
         self._parse_all()
 
@@ -85,7 +89,9 @@ class Save:
         if marker not in self.files:
             return False
         ended = self.files[marker].mtime_ns / 1e9
-        newer = {file: member for file, member in self.files.items() if member.mtime_ns / 1e9 > ended + _RESTART_S}
+        newer = {
+            file: member for file, member in self.files.items() if member.mtime_ns / 1e9 > ended + _RESTART_S
+        }
         if not any(map(is_tensor_file, newer)):
             return False
         later = [member for member in self.files.values() if member.mtime_ns / 1e9 > ended + 0.1]
@@ -108,7 +114,9 @@ class Save:
 
     def _parse_distributed(self, folder: str, names: list[str]) -> None:
         by_rank = [name for name in names if name.endswith(".metadata")]
-        tables = [posixpath.join(folder, name) for name in ([".metadata"] if ".metadata" in names else by_rank)]
+        tables = [
+            posixpath.join(folder, name) for name in ([".metadata"] if ".metadata" in names else by_rank)
+        ]
         if not tables:
             self.require(posixpath.join(folder, ".metadata"))
         else:
@@ -148,6 +156,8 @@ class Save:
 
 def _named_as(file: str) -> Literal["model", "optimizer"] | None:
     words = words_of(posixpath.dirname(file) if file.endswith(".metadata") else file)
-    if words & OPTIMIZER_WORDS and words <= OPTIMIZER_WORDS | (MODEL_WORDS - {"model", "weights"}) | {"states"}:
+    if words & OPTIMIZER_WORDS and words <= OPTIMIZER_WORDS | (MODEL_WORDS - {"model", "weights"}) | {
+        "states"
+    }:
         return "optimizer"
     return "model" if words & {"model", "weights", "checkpoint", "ckpt"} and words <= MODEL_WORDS else None

@@ -2,10 +2,11 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
@@ -17,7 +18,7 @@ from ckptd.layouts.names import (
     parse_name,
     stem_of,
 )
-from ckptd.model import Candidate, Naming, SaveName
+from ckptd.model import Candidate, Declared, Naming, SaveName
 
 STATE_FOLDER = ".ckptd"
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
@@ -47,16 +48,7 @@ class Listing:
         return bool(self.candidates) or self.has_state
 
 
-def walk(root: Path) -> Iterator[Listing]:
-    """Every folder under `root` that is not inside a save. Symlinks are not followed."""
-    waiting = [root]
-    while waiting:
-        listing = list_folder(waiting.pop())
-        yield listing
-        waiting += [listing.path / name for name in reversed(listing.subfolders)]
-
-
-def list_folder(path: Path) -> Listing:
+def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
     try:
         device = path.stat().st_dev
         with os.scandir(path) as found:
@@ -68,14 +60,17 @@ def list_folder(path: Path) -> Listing:
     folders = {name for name, (_, is_folder) in kinds.items() if is_folder and not name.startswith(".")}
     files = {name for name, kind in kinds.items() if not any(kind)}
     groups: dict[str, list[tuple[str, Parsed]]] = defaultdict(list)
+    own = []
     for name in sorted(folders | files):
-        parsed = _parse(name, name in folders)
-        if parsed and is_staging(parsed):
+        parsed = parse_entry(name, name in folders)
+        if match := parse_declared(name, declared):
+            own.append(replace(list_candidate(path, name, match[0], (name,), links), declared=match[1]))
+        elif parsed and is_staging(parsed):
             folders.discard(name)
         elif parsed:
             groups[parsed.key].append((name, parsed))
     listed = [_candidate(path, key, group, files, links) for key, group in groups.items()]
-    candidates = _join_fixed_names(_real_saves(listed))
+    candidates = _join_fixed_names([*_real_saves(listed), *(c for c in own if c.changed)])
 
     taken = {entry for candidate in candidates for entry in candidate.entries}
     pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()
@@ -89,29 +84,42 @@ def list_folder(path: Path) -> Listing:
         {name: _read_pointer(path / name) for name in sorted(pointers & files)},
         state,
         state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
-        next((layout.hands_off[1] for layout in layouts() if layout.hands_off and layout.hands_off[0] in files), None),
+        next(
+            (
+                layout.hands_off[1]
+                for layout in layouts()
+                if layout.hands_off and layout.hands_off[0] in files
+            ),
+            None,
+        ),
     )
 
 
-def _parse(name: str, is_folder: bool) -> Parsed | None:
+def parse_entry(name: str, is_folder: bool) -> Parsed | None:
     for layout in layouts():
         if layout.parse_name and (parsed := layout.parse_name(name, is_folder)):
             return parsed
     return parse_name(name, is_folder)
 
 
-def _candidate(run: Path, key: str, group: list[tuple[str, Parsed]], files: set[str], links: list[str]) -> Candidate:
+def _candidate(
+    run: Path, key: str, group: list[tuple[str, Parsed]], files: set[str], links: list[str]
+) -> Candidate:
     names = [name for name, _ in group]
     sidecars = {f"{stem_of(name)}.json" for name in names if name in files} & files
     scores = tuple(score for _, parsed in group for score in parsed.name.metrics)
-    return list_candidate(run, key, replace(group[0][1].name, metrics=scores), (*names, *sorted(sidecars)), links)
+    return list_candidate(
+        run, key, replace(group[0][1].name, metrics=scores), (*names, *sorted(sidecars)), links
+    )
 
 
 def _real_saves(listed: list[Candidate]) -> list[Candidate]:
     """A folder's name is not proof. It may hold pictures, or be a run that is named after its length."""
     signs = tuple(f"/{sign}" for layout in layouts() for sign in layout.signs)
     listed = [c for c in listed if c.changed and not (c.is_folder and _holds_a_run(c))]
-    filled = {c.key for c in listed if any(is_tensor_file(m.name) or m.name.endswith(signs) for m in c.members)}
+    filled = {
+        c.key for c in listed if any(is_tensor_file(m.name) or m.name.endswith(signs) for m in c.members)
+    }
     known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
 
     def is_unfinished_save(candidate: Candidate) -> bool:
@@ -137,7 +145,9 @@ def _holds_a_run(folder: Candidate) -> bool:
             if inner is None or (name.startswith("global_step") and folder.name.number is not None):
                 continue
             numbers = {inner.name.step, inner.name.epoch, inner.name.number}
-            if inner.words & {"best", "last", "latest"} or (inner.name.naming is Naming.STEPPED and not own & numbers):
+            if inner.words & {"best", "last", "latest"} or (
+                inner.name.naming is Naming.STEPPED and not own & numbers
+            ):
                 return True
             if inner.name.naming is not Naming.NUMBERED and folder.name.naming is Naming.NUMBERED:
                 return True
@@ -152,7 +162,11 @@ def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:
     (only,) = series
 
     def joined(name: SaveName) -> SaveName:
-        return replace(name, series=only) if name.naming is Naming.FIXED and name.series == DEFAULT_SERIES else name
+        return (
+            replace(name, series=only)
+            if name.naming is Naming.FIXED and name.series == DEFAULT_SERIES
+            else name
+        )
 
     return [c if c.name.naming is not Naming.FIXED else replace(c, name=joined(c.name)) for c in candidates]
 

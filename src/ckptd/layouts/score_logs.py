@@ -56,9 +56,17 @@ def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[i
         return
     wanted, table = (epochs, log.by_epoch) if column.casefold() == "epoch" else (steps, log.by_step)
     if position in wanted:
-        scores = {name: _number(value, name, line) for name, value in row.items() if name.casefold() not in _NOT_SCORES}
+        scores = {
+            name: _number(value, name, line)
+            for name, value in row.items()
+            if name.casefold() not in _NOT_SCORES
+        }
         table.setdefault(int(position), {}).update(
-            {name: score if math.isfinite(score) else None for name, score in scores.items() if score is not None}
+            {
+                name: score if math.isfinite(score) else None
+                for name, score in scores.items()
+                if score is not None
+            }
         )
 
 

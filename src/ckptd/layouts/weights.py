@@ -39,7 +39,9 @@ def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
             shards[f"{match[1]}{match[4]}.index.json"].append(file)
     for index in save.find("*.safetensors.index.json", "*.bin.index.json"):
         shards.setdefault(index, [])
-    merged = [_merge_shards(save, index, files) for index, files in shards.items() if not _are_slices(save, files)]
+    merged = [
+        _merge_shards(save, index, files) for index, files in shards.items() if not _are_slices(save, files)
+    ]
     sets += [each for each in merged if each.tensors]
     in_shards = {file for each in merged for file in each.files}
 
@@ -70,7 +72,9 @@ def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
             return _joined(key, parts)
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    whole = [each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())] or sets
+    whole = [
+        each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())
+    ] or sets
     models = [each for each in whole if "ema" not in each.words] or whole
     plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
     if plain:
@@ -95,7 +99,9 @@ def _key_of(file: str) -> str:
 
 def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
     tensors = {f"{each.key[len(key) + 1 :]}.{name}": t for each in parts for name, t in each.tensors.items()}
-    return WeightSet(key, parts[0].file, tuple({file: None for each in parts for file in each.files}), tensors)
+    return WeightSet(
+        key, parts[0].file, tuple({file: None for each in parts for file in each.files}), tensors
+    )
 
 
 def _are_slices(save: Save, files: list[str]) -> bool:
@@ -133,7 +139,9 @@ def _mark_slices(sets: list[WeightSet]) -> list[WeightSet]:
 
     def sliced(each: WeightSet) -> WeightSet:
         what = "one rank's slice, which cannot be merged without knowing the model"
-        tensors: dict[str, AnyTensor] = {name: Irregular(what, parts_of(t)) for name, t in each.tensors.items()}
+        tensors: dict[str, AnyTensor] = {
+            name: Irregular(what, parts_of(t)) for name, t in each.tensors.items()
+        }
         return replace(each, tensors=tensors, is_safetensors=False)
 
     return [sliced(each) if len(ranks[_RANK.sub("", each.file)]) > 1 else each for each in sets]

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +62,7 @@ class RoomPlan:
 
 
 def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
-    """`trailing` holds the times of recent saves that are gone, without which the interval would seem long."""
+    """`trailing` has the times of recent saves that are gone, or else the interval would seem long."""
     own = [each for each in series.checkpoints if not each.quarantined and not each.guarded]
     whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
     recent = [each for each in whole if each.naming is not Naming.FIXED][:_RECENT_SAVES]
@@ -70,13 +71,17 @@ def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
     if not whole:
         return None
     size = sum(max((max(c.size, c.footprint.bytes) for c in group), default=0) for group in groups)
-    inodes = sum(max((c.footprint.inodes + len(c.footprint.shared) for c in group), default=0) for group in groups)
+    inodes = sum(
+        max((c.footprint.inodes + len(c.footprint.shared) for c in group), default=0) for group in groups
+    )
     under_way = sum(each.footprint.bytes for each in own if each.state is State.WRITING)
     times = sorted({*(each.written for each in recent), *trailing})[-_RECENT_SAVES:]
-    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
     patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
-    return Pace(Amount(max(0, size - under_way), inodes), interval, max(each.written for each in own) + patience)
+    return Pace(
+        Amount(max(0, size - under_way), inodes), interval, max(each.written for each in own) + patience
+    )
 
 
 def room_needed(disk: Disk, space: Space, reserve: Amount) -> Amount:
@@ -92,7 +97,9 @@ def room_needed(disk: Disk, space: Space, reserve: Amount) -> Amount:
 
 def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
     """The order never depends on what is needed, so more free space can only delete less."""
-    links: Counter[int] = Counter(shared.inode for each in surplus for shared in each.checkpoint.footprint.shared)
+    links: Counter[int] = Counter(
+        shared.inode for each in surplus for shared in each.checkpoint.footprint.shared
+    )
 
     def is_worthwhile(footprint: Footprint) -> bool:
         """Deleting a name whose blocks another name keeps would lose history and gain next to nothing."""
@@ -100,7 +107,9 @@ def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
         return stuck <= _MOST_STUCK * (footprint.bytes + sum(link.bytes for link in footprint.shared))
 
     at_once = [each for each in surplus if not each.waits_for_need]
-    worthwhile = [each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.footprint)]
+    worthwhile = [
+        each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.footprint)
+    ]
     gone: Counter[int] = Counter()
     deletions = []
     missing_bytes, missing_inodes = needed
@@ -114,7 +123,10 @@ def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
             last_links += [link] if gone[link.inode] == link.links else []
         frees = footprint.bytes + sum(link.bytes for link in last_links)
         deletions.append(Deletion(each, frees))
-        missing_bytes, missing_inodes = missing_bytes - frees, missing_inodes - footprint.inodes - len(last_links)
+        missing_bytes, missing_inodes = (
+            missing_bytes - frees,
+            missing_inodes - footprint.inodes - len(last_links),
+        )
     return RoomPlan(tuple(deletions), Amount(missing_bytes, missing_inodes))
 
 

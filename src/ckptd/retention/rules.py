@@ -22,7 +22,11 @@ def _contenders(series: Series) -> list[Checkpoint]:
         only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {"fewer-files"}
         return only_fewer and not checkpoint.rejected and not checkpoint.quarantined
 
-    return [c for c in series.checkpoints if c.naming is not Naming.FIXED and (c.may_be_usable or may_be_agreed_on(c))]
+    return [
+        c
+        for c in series.checkpoints
+        if c.naming is not Naming.FIXED and (c.may_be_usable or may_be_agreed_on(c))
+    ]
 
 
 def fill(ranked: Iterable[Checkpoint], slots: int, label: str, suffix: str = "") -> Reasons:
@@ -76,7 +80,8 @@ def keep_one_per_period(series: Series, keep: Keep) -> Reasons:
     if not keep.every:
         return
     periods: dict[float, list[Checkpoint]] = {}
-    for checkpoint in sorted(reversed(_contenders(series)), key=lambda each: each.written):
+    oldest_first = _contenders(series)[::-1]
+    for checkpoint in sorted(oldest_first, key=lambda each: each.written):
         periods.setdefault(checkpoint.written // keep.every, []).append(checkpoint)
     reason = f"one every {format_duration(keep.every)}"
     for saves in periods.values():

@@ -60,7 +60,11 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     """A rollback may be a mistake: what each abandoned line had kept stays until the new one passes it."""
     reached = {
         needs_optimizer: next(
-            (c.position for c in series.checkpoints if is_in_line(c) and is_firm(c) and c.resumable >= needs_optimizer),
+            (
+                c.position
+                for c in series.checkpoints
+                if is_in_line(c) and is_firm(c) and c.resumable >= needs_optimizer
+            ),
             None,
         )
         for needs_optimizer in (False, True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from ckptd.layouts.members import list_candidate, relist
 from ckptd.model import Candidate
 from ckptd.store import documents
-from ckptd.store.holds import Refused, check_not_held, clear_mark, marked
+from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_mark, marked
 from ckptd.store.locks import one_mover
 from ckptd.store.state import MARK, StateFolder, entries_of, save_id
 from ckptd.store.volumes import mounts
@@ -30,7 +30,9 @@ def disguise(name: str) -> str:
 
 
 def pause_file(run: Path) -> Path | None:
-    return next((file for folder in (run, *run.parents) if os.path.lexists(file := folder / PAUSE_FILE)), None)
+    return next(
+        (file for folder in (run, *run.parents) if os.path.lexists(file := folder / PAUSE_FILE)), None
+    )
 
 
 def sync_save(save: Candidate) -> None:
@@ -58,10 +60,12 @@ def check_movable(save: Candidate) -> None:
     if mounted := [mount.point for mount in mounts() if any(map(mount.point.is_relative_to, inside))]:
         raise Refused(f"{mounted[0]} is a mount point")
     if relist(save).members != save.members:
-        raise Refused("it has changed")
+        raise Overtaken("it has changed")
 
 
-def delete_save(state: StateFolder, victim: Candidate, anchors: Sequence[Candidate], journal: Callable[[], None]) -> None:
+def delete_save(
+    state: StateFolder, victim: Candidate, anchors: Sequence[Candidate], journal: Callable[[], None]
+) -> None:
     """`anchors` are the series' resume point and newest good save, already synced. Raises `Refused`."""
 
     def check_anchors() -> None:
@@ -69,22 +73,23 @@ def delete_save(state: StateFolder, victim: Candidate, anchors: Sequence[Candida
         if not anchors or any(anchor.key == victim.key for anchor in anchors):
             raise Refused("no other good save would be left")
         if changed := [anchor for anchor in anchors if relist(anchor).members != anchor.members]:
-            raise Refused(f"{changed[0].entries[0]}, which was to take its place, has changed")
+            raise Overtaken(f"{changed[0].entries[0]}, which was to take its place, has changed")
 
     with one_mover(state):
         if paused := pause_file(state.run):
-            raise Refused(f"deletion is paused by {paused}")
+            raise Overtaken(f"deletion is paused by {paused}")
         check_anchors()
         check_movable(victim)
-        holding = _holding_folder(state)
+        holding = _holding_folders(state)[0]
         with marked(state, victim.key), folder_fd(state.run) as run, folder_fd(holding) as hold:
             aside = {entry: _name(state, _ASIDE, save_id(victim.key), entry) for entry in victim.entries}
+            before = _own_files(state.run, victim, victim.entries)
             try:
                 for entry, name in aside.items():
                     os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
-                moved = list_candidate(holding, victim.key, victim.name, tuple(aside.values()))
-                if sorted(m[1:] for m in moved.members) != sorted(m[1:] for m in victim.members):
-                    raise Refused("it has changed")
+                moved = _own_files(holding, victim, tuple(aside.values()))
+                if moved != before or not set(moved) <= {member[1:] for member in victim.members}:
+                    raise Overtaken("it has changed")
                 check_not_held(state, victim.key)
                 check_anchors()
                 first = aside[victim.entries[0]]
@@ -94,19 +99,27 @@ def delete_save(state: StateFolder, victim: Candidate, anchors: Sequence[Candida
     try:
         journal()
     except OSError:
-        empty_trash(state)
+        _empty(state, holding)
         with suppress(OSError):
             journal()
     else:
-        empty_trash(state)
+        _empty(state, holding)
+
+
+def _own_files(folder: Path, save: Candidate, entries: tuple[str, ...]) -> list[tuple[int, int, int]]:
+    """Without symlinks, since a relative one leads elsewhere once it has moved."""
+    links: list[str] = []
+    members = list_candidate(folder, save.key, save.name, entries, links).members
+    return sorted(member[1:] for member in members if f"{folder}/{member.name}" not in links)
 
 
 def recover(state: StateFolder) -> None:
     """Clean up after a mover that died."""
-    if not _leftovers(state, _ASIDE) and not any(name.endswith(MARK) for name in entries_of(state.saves)):
+    is_marked = any(name.endswith(MARK) for name in entries_of(state.saves))
+    if not is_marked and not any(_leftovers(state, holding, _ASIDE) for holding in _holding_folders(state)):
         return
     with one_mover(state):
-        for holding in (state.path, state.path.parent):
+        for holding in _holding_folders(state):
             _resolve(state, holding)
         for name in entries_of(state.saves):
             if name.endswith(MARK):
@@ -115,9 +128,14 @@ def recover(state: StateFolder) -> None:
 
 def empty_trash(state: StateFolder) -> None:
     """Raises OSError if something stays, as a file that is open over NFS does. Try again later."""
-    if _leftovers(state, _ASIDE):
+    for holding in _holding_folders(state):
+        _empty(state, holding)
+
+
+def _empty(state: StateFolder, holding: Path) -> None:
+    if _leftovers(state, holding, _ASIDE):
         return  # the trash is the only record that their deletion was committed
-    for path in _leftovers(state, _TRASH):
+    for path in _leftovers(state, holding, _TRASH):
         remove_tree(path)
 
 
@@ -139,9 +157,10 @@ def discard(state: StateFolder, folder: Path) -> None:
     remove_tree(trash)
 
 
-def _holding_folder(state: StateFolder) -> Path:
+def _holding_folders(state: StateFolder) -> list[Path]:
     """On a full disk there may be no state folder yet. Then the place where it would be must serve."""
-    return state.path if state.path.is_dir() else state.path.parent
+    is_folder = os.path.isdir(state.path) and not os.path.islink(state.path)
+    return [state.path, state.path.parent] if is_folder else [state.path.parent]
 
 
 def _prefix(state: StateFolder, stage: str) -> str:
@@ -152,22 +171,20 @@ def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
     return f"{_prefix(state, stage)}{identifier}.{disguise(entry)}"
 
 
-def _leftovers(state: StateFolder, stage: str) -> list[Path]:
-    prefix, folders = _prefix(state, stage), (state.path, state.path.parent)
-    return [folder / name for folder in folders for name in entries_of(folder) if name.startswith(prefix)]
+def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
+    prefix = _prefix(state, stage)
+    return [holding / name for name in entries_of(holding) if name.startswith(prefix)]
 
 
 def _resolve(state: StateFolder, holding: Path) -> None:
-    committed = {path.name.split(".")[4] for path in _leftovers(state, _TRASH)}
-    for path in _leftovers(state, _ASIDE):
+    committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _TRASH)}
+    for path in _leftovers(state, holding, _ASIDE):
         identifier, entry = path.name.split(".", 5)[4:]
         home = state.run / disguise(entry)
-        if path.parent != holding:
-            continue
         if identifier in committed:
             os.rename(path, holding / path.name.replace(_ASIDE, _TRASH, 1))
         elif os.path.lexists(home):
-            # The trainer has saved under this name since. Neither may be lost, and this one is no longer ours.
+            # The trainer has saved under this name since. Neither may be lost.
             os.rename(path, state.run / f".ckptd-displaced-{os.lstat(path).st_ino}-{entry}")
         else:
             os.rename(path, home)

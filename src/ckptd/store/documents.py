@@ -21,7 +21,8 @@ class NewerSchema(Exception):
 
 def encode(record: object, indent: int | None = None) -> bytes:
     # The standard encoder, because it escapes file names that are not UTF-8.
-    return json.dumps({"schema": SCHEMA} | msgspec.to_builtins(record), allow_nan=False, indent=indent).encode() + b"\n"
+    document = {"schema": SCHEMA} | msgspec.to_builtins(record)
+    return json.dumps(document, allow_nan=False, indent=indent).encode() + b"\n"
 
 
 def decode(content: bytes, kind: type[Record]) -> Record:
@@ -39,11 +40,15 @@ def read(path: Path, kind: type[Record]) -> Record:
     return decode(path.read_bytes(), kind)
 
 
-def replace_file(path: Path, content: bytes, sync: bool = True, staging: Path | None = None) -> None:
+def replace_file(
+    path: Path, content: bytes, sync: bool = True, staging: Path | None = None, mode: int | None = None
+) -> None:
     temporary = (staging or path.parent) / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     try:
         with temporary.open("xb") as file:
             file.write(content)
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
@@ -54,6 +59,13 @@ def replace_file(path: Path, content: bytes, sync: bool = True, staging: Path | 
         raise
     if sync:
         sync_path(path.parent)
+
+
+def replace_if_different(path: Path, content: bytes) -> None:
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    replace_file(path, content)
 
 
 def sync_path(path: Path) -> None:

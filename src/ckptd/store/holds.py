@@ -8,6 +8,7 @@ import errno
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,8 @@ from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.store.state import HOLDS, MANIFEST, MARK, StateFolder, entries_of
 
 PIN = "pin"
+# For a holder that stays alive to renew it. Long enough for clocks that differ and for a slow server.
+RENEWED_LEASE_S = 300.0
 
 
 class BeingMoved(Exception):
@@ -27,6 +30,10 @@ class BeingMoved(Exception):
 
 class Refused(Exception):
     """A save stays where it is, for the reason given."""
+
+
+class Overtaken(Refused):
+    """The reason arose after the plan was made."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Hold:
         self._state, self._key, self._reason, self.seconds = state, key, reason, seconds
         name = PIN if seconds is None else secrets.token_hex(8)
         self._file = state.file_of(key, HOLDS) / name
+        self._stopped, self._changing, self._is_released = threading.Event(), threading.Lock(), False
         self.renew()
         if os.path.lexists(state.file_of(key, MARK)):
             self.release()
@@ -58,8 +66,31 @@ class Hold:
                 if not tries_left or not self._state.exists():
                     raise
 
+    def keep_alive(self) -> None:
+        """Renew until released. If this process dies, the lease runs out by itself."""
+
+        def renew_until(stopped: threading.Event, period: float) -> None:
+            while not stopped.wait(period):
+                with self._changing, suppress(OSError):
+                    if not stopped.is_set():
+                        self.renew()
+
+        if self.seconds and not self._is_released:
+            self._stopped.set()
+            self._stopped = threading.Event()
+            threading.Thread(target=renew_until, args=(self._stopped, self.seconds / 4), daemon=True).start()
+
+    def stop_renewing(self) -> None:
+        """One whole lease is left."""
+        with self._changing, suppress(OSError):
+            self._stopped.set()
+            self.renew()
+
     def release(self) -> None:
-        _remove(self._file)
+        with self._changing:
+            self._stopped.set()
+            self._is_released = True
+            _remove(self._file)
 
 
 def holder(purpose: str) -> str:
@@ -83,7 +114,9 @@ def read_holds(state: StateFolder, key: str) -> dict[Path, HoldRecord]:
         except FileNotFoundError:
             continue
         except (OSError, ValueError, documents.NewerSchema):
-            holds[folder / name] = HoldRecord(f"held by {state.relative(folder / name)}, which cannot be read")
+            holds[folder / name] = HoldRecord(
+                f"held by {state.relative(folder / name)}, which cannot be read"
+            )
     return holds
 
 
@@ -102,7 +135,7 @@ def check_not_held(state: StateFolder, key: str) -> None:
         pass
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-            raise Refused("it is held") from None
+            raise Overtaken("it is held") from None
         raise
 
 

@@ -10,7 +10,7 @@ from ckptd.layouts.members import list_candidate
 from ckptd.model import Candidate, Checkpoint, Description, Finding, Manifest, Naming, Note, SaveName, State
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable, discard, disguise, folder_fd, pause_file
-from ckptd.store.holds import Refused, marked
+from ckptd.store.holds import Overtaken, Refused, marked
 from ckptd.store.locks import one_mover
 from ckptd.store.state import StateFolder, entries_of, save_id
 
@@ -31,6 +31,7 @@ class Record:
     position: tuple[int, ...] | None
     findings: tuple[Finding, ...]
     ever_whole: bool
+    pointers: dict[str, str]  # what each held before it was turned to another save
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,15 @@ class Quarantined:
     checkpoint: Checkpoint
 
 
-def quarantine(state: StateFolder, save: Candidate, checkpoint: Checkpoint, manifest: Manifest, note: Note | None) -> Path:
+def quarantine(
+    state: StateFolder,
+    save: Candidate,
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    note: Note | None,
+    pointers: dict[str, tuple[str, str]],
+) -> Path:
+    """`pointers` gives the old and new content of each pointer that must stop naming the save."""
     now = time.time()
     record = Record(
         manifest,
@@ -54,6 +63,7 @@ def quarantine(state: StateFolder, save: Candidate, checkpoint: Checkpoint, mani
         checkpoint.position,
         checkpoint.findings,
         checkpoint.ever_whole,
+        {name: old for name, (old, _) in pointers.items()},
     )
     folder = state.quarantine / f"{save_id(save.key)}-{time.time_ns()}"
     with one_mover(state):
@@ -62,6 +72,9 @@ def quarantine(state: StateFolder, save: Candidate, checkpoint: Checkpoint, mani
             state.make_folder(state.quarantine)
             state.make_folder(folder)
             documents.replace_file(folder / _RECORD, documents.encode(record))
+            # First, since several trainers answer a pointer to nothing by starting from scratch.
+            for name, (_, new) in pointers.items():
+                _point(state, name, new)
             with folder_fd(state.run) as run, folder_fd(folder) as target:
                 # The file that a trainer would pick goes first, so a crash leaves nothing that looks usable.
                 for entry in sorted(save.entries, key=lambda entry: entry != checkpoint.path):
@@ -100,6 +113,8 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
 
 
 def release(state: StateFolder, item: Quarantined) -> None:
+    """Pointers go back too, unless the trainer has saved since."""
+    key = item.record.manifest.key
     with one_mover(state):
         if taken := [name for name in item.names if os.path.lexists(state.run / name)]:
             raise Refused(f"a later save is called {taken[0]}; move that one away first")
@@ -110,11 +125,27 @@ def release(state: StateFolder, item: Quarantined) -> None:
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
             for name in item.names:
                 os.rename(_ENTRY_PREFIX + disguise(name), name, src_dir_fd=source, dst_dir_fd=run)
+        saves = [manifest for manifest in state.load().manifests.values() if manifest.missing_since is None]
+        if all(manifest.quiet_since <= item.record.time or manifest.key == key for manifest in saves):
+            for name, old in item.record.pointers.items():
+                _point(state, name, old)
         discard(state, item.folder)
+
+
+def _point(state: StateFolder, name: str, content: str) -> None:
+    pointer = state.run / name
+    if pointer.parent != state.run:
+        return
+    if pointer.is_symlink():
+        link = state.path / f"{documents.TEMPORARY_PREFIX}{time.time_ns()}"
+        os.symlink(content, link)
+        os.replace(link, pointer)
+    elif pointer.is_file():
+        documents.replace_file(pointer, os.fsencode(content), staging=state.path)
 
 
 def delete_quarantined(state: StateFolder, item: Quarantined) -> None:
     with one_mover(state):
         if paused := pause_file(state.run):
-            raise Refused(f"deletion is paused by {paused}")
+            raise Overtaken(f"deletion is paused by {paused}")
         discard(state, item.folder)

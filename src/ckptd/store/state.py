@@ -45,6 +45,8 @@ class StateFolder:
     def __init__(self, run: Path, path: Path) -> None:
         self.run, self.path = run, path
         self.index = path / "index.json"
+        self.view = path / "view.json"
+        self.announced = path / "announced.json"
         self.saves = path / "saves"
         self.exports = path / "exports"
         self.quarantine = path / "quarantine"
@@ -63,7 +65,9 @@ class StateFolder:
         with suppress(FileExistsError):
             os.mkdir(folder)
         if not stat.S_ISDIR(os.lstat(folder).st_mode):
-            raise NotADirectoryError(errno.ENOTDIR, "is a link or a file, where ckptd needs a folder", str(folder))
+            raise NotADirectoryError(
+                errno.ENOTDIR, "is a link or a file, where ckptd needs a folder", str(folder)
+            )
 
     def relative(self, path: Path) -> str:
         return os.path.relpath(path, self.run)
@@ -82,7 +86,9 @@ class StateFolder:
             elif dot + suffix == NOTE and (note := self._parse(name, Note)):
                 records.notes[note.key] = note
             elif dot + suffix in (NOTE, HOLDS, MARK):
-                {NOTE: records.damaged_notes, HOLDS: records.held, MARK: records.marked}[dot + suffix].add(identifier)
+                {NOTE: records.damaged_notes, HOLDS: records.held, MARK: records.marked}[dot + suffix].add(
+                    identifier
+                )
         return records
 
     def write(self, record: Manifest | Note) -> None:

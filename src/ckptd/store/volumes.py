@@ -33,7 +33,9 @@ class Mount:
     @property
     def why_locks_fail(self) -> str | None:
         """Why a lock here might let two hosts both own a run."""
-        if self.kind.startswith("fuse") and any(name in f"{self.kind} {self.source}" for name in _OBJECT_STORES):
+        if self.kind.startswith("fuse") and any(
+            name in f"{self.kind} {self.source}" for name in _OBJECT_STORES
+        ):
             return f"{self.point} is an object store, where locks and renames cannot be trusted"
         if local := sorted(self.options & _LOCAL_LOCKS):
             return f"{self.point} is mounted with {local[0]}, so its locks do not reach other hosts"

@@ -83,7 +83,9 @@ def read_block(block: Block, fill: Callable[[int, memoryview, int], None] = read
     return BlockResult(hasher.digest(), crcs, nonfinite)
 
 
-def _scan(span: Span, chunk: memoryview, offset: int, low: int, high: int, counts: dict[int, tuple[int, int]]) -> None:
+def _scan(
+    span: Span, chunk: memoryview, offset: int, low: int, high: int, counts: dict[int, tuple[int, int]]
+) -> None:
     """An item belongs to the chunk that holds its first byte."""
     dtype = dtypes.BY_NAME[span.dtype]
     low += (span.start - offset - low) % dtype.word

@@ -1,5 +1,6 @@
 """Reads one candidate and reports what is there. Comparing it with other saves is `history`'s job."""
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -14,23 +15,13 @@ from ckptd.formats.tensors import AnyTensor, Record, parts_of
 from ckptd.formats.window import opened
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
-from ckptd.model import Candidate, Finding, Nonfinite, Reading, State
+from ckptd.layouts.save import Save
+from ckptd.model import Candidate, Finding, Nonfinite, Reading, Request, State, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 
 _MOST_LISTED = 500
-
-
-class Request(NamedTuple):
-    candidate: Candidate
-    every_byte: bool = True
-    # Digests from an earlier reading that these members must still have.
-    expected: Mapping[str, str] = {}
-    # Read on even though a file is missing, because someone has accepted the save as it is.
-    despite_missing: bool = False
-    # The user named this very file, so whatever tensors it holds are its weights.
-    loose: bool = False
 
 
 class _Judged(NamedTuple):
@@ -40,23 +31,21 @@ class _Judged(NamedTuple):
     is_moment: bool
 
 
-def examine(request: Request, executor: Executor = in_threads, progress: Progress = lambda _: None) -> Reading:
+def examine(
+    request: Request, executor: Executor = in_threads, progress: Progress = lambda _: None
+) -> Reading:
     reading = _examine_once(request, executor, progress)
     if any(finding.state is State.CORRUPT for finding in reading.findings):
         # One bad read may be the network's or the page cache's doing.
-        _drop_from_cache(request.candidate, {finding.file for finding in reading.findings})
-        again = _examine_once(request, executor, lambda _: None)
+        drop_from_cache(request.candidate, {finding.file for finding in reading.findings})
+        again = _examine_once(request, executor, lambda _: progress(0))
         agree = again.findings == reading.findings and again.digests == reading.digests
         if not agree and any(finding.state is State.CORRUPT for finding in again.findings):
-            return _unreadable(again, "io-error", "gave different bytes on two reads")
+            return unreadable(again.description, "io-error", "gave different bytes on two reads")
         reading = again
     if relist(request.candidate).members != request.candidate.members:
-        return _unreadable(reading, "changed", "changed while it was being read")
+        return unreadable(reading.description, "changed", "changed while it was being read")
     return reading
-
-
-def _unreadable(reading: Reading, code: str, message: str) -> Reading:
-    return Reading(reading.description, (Finding(code, reading.description.path, message, State.UNREADABLE),))
 
 
 def _examine_once(request: Request, executor: Executor, progress: Progress) -> Reading:
@@ -64,7 +53,11 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
     save, description = described.save, described.description
     reading = Reading(description, tuple(save.findings), ("structure",))
     verdicts = {finding.code for finding in save.findings if finding.state}
-    if not request.every_byte or not description.has_weights or verdicts - ({"missing"} if request.despite_missing else set()):
+    if (
+        not request.every_byte
+        or not (description.has_weights or request.loose)
+        or verdicts - ({"missing"} if request.despite_missing else set())
+    ):
         return reading
 
     run = request.candidate.run
@@ -72,24 +65,56 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
     records = [record for contents in save.contents.values() for record in contents.records]
     judged = list(_judged(described))
     try:
-        swept = sweep(sizes, records, [part for each in judged for part in parts_of(each.tensor)], executor, progress)
+        swept = sweep(
+            sizes, records, [part for each in judged for part in parts_of(each.tensor)], executor, progress
+        )
     except SweepFailed as failure:
         file = str(failure.path.relative_to(run))
-        finding = io_finding(file, failure.cause) if isinstance(failure.cause, OSError) else failure.cause.finding(file)
+        finding = (
+            io_finding(file, failure.cause)
+            if isinstance(failure.cause, OSError)
+            else failure.cause.finding(file)
+        )
         return replace(reading, findings=(*reading.findings, finding))
 
     digests = {str(path.relative_to(run)): digest for path, digest in swept.digests.items()}
     findings = [*reading.findings, *_crc_findings(swept.bad_records, run)]
-    for file, digest in request.expected.items():
-        if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
-            findings.append(Finding("digest", file, "its bytes have changed since it was verified", State.CORRUPT))
+    promised = {save.in_run(file): digest for file, digest in save.digests.items()}
+    for since, expected in (("written", promised), ("verified", request.expected)):
+        for file, digest in expected.items():
+            if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
+                findings.append(
+                    Finding("digest", file, f"its bytes have changed since it was {since}", State.CORRUPT)
+                )
+    findings += _sha256_findings(save, request.expected, progress)
     checks = (
         "structure",
         *(["crc"] if any(record.crc is not None for record in records) else []),
-        *(["digest"] if request.expected else []),
+        *(["digest"] if request.expected or promised or save.sha256 else []),
         *(["finite"] if judged else []),
     )
     return Reading(description, tuple(findings), checks, _nonfinite(judged, swept), digests, time.time())
+
+
+def _sha256_findings(save: Save, known: Mapping[str, str], progress: Progress) -> Iterator[Finding]:
+    """SHA-256 cannot be split into blocks, so it costs a pass of its own. After that, our digest serves."""
+    for file, wanted in save.sha256.items():
+        name = save.in_run(file)
+        if file not in save.files or name in known:
+            continue
+        hasher = hashlib.sha256()
+        try:
+            with save.path(file).open("rb") as stream:
+                while chunk := stream.read(1 << 20):
+                    hasher.update(chunk)
+                    progress(0)
+        except OSError as error:
+            yield io_finding(name, error)
+        else:
+            if hasher.hexdigest() != wanted.lower():
+                yield Finding(
+                    "digest", name, "its SHA-256 is not the one that the trainer recorded", State.CORRUPT
+                )
 
 
 def _judged(described: Described) -> Iterator[_Judged]:
@@ -116,7 +141,9 @@ def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:
     found.sort(key=lambda each: not each.certain)
     if rest := found[_MOST_LISTED:]:
         nan, inf = sum(each.nan for each in rest), sum(each.inf for each in rest)
-        found[_MOST_LISTED:] = [Nonfinite(f"{len(rest)} more tensors", rest[0].file, nan, inf, rest[0].certain)]
+        found[_MOST_LISTED:] = [
+            Nonfinite(f"{len(rest)} more tensors", rest[0].file, nan, inf, rest[0].certain)
+        ]
     return tuple(found)
 
 
@@ -134,7 +161,7 @@ def _crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
             yield Finding("crc", file, f"the CRC fails for {records[0].name}{others}", State.CORRUPT)
 
 
-def _drop_from_cache(candidate: Candidate, files: set[str]) -> None:
+def drop_from_cache(candidate: Candidate, files: set[str]) -> None:
     for file in files & {member.name for member in candidate.members} if hasattr(os, "posix_fadvise") else ():
         with suppress(OSError), opened(candidate.run / file) as fd:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

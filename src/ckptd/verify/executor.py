@@ -19,7 +19,9 @@ def thread_count() -> int:
     return min(2 * cores, _MOST_THREADS)
 
 
-def in_threads(blocks: Iterable[Block], job: Callable[[Block], BlockResult] = read_block) -> Iterator[BlockResult]:
+def in_threads(
+    blocks: Iterable[Block], job: Callable[[Block], BlockResult] = read_block
+) -> Iterator[BlockResult]:
     threads = thread_count()
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[BlockResult]] = deque()

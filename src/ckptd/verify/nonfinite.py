@@ -21,7 +21,9 @@ def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) ->
     if dtype.nan_from is None:
         return int(np.count_nonzero(bits == dtype.nan_byte)), 0
     lowest, sign = dtype.inf or dtype.nan_from, 1 << (8 * dtype.word - 1)
-    if not len(bits) or (int(bits.max()) < sign | lowest and int(bits.view(f"{order}i{dtype.word}").max()) < lowest):
+    if not len(bits) or (
+        int(bits.max()) < sign | lowest and int(bits.view(f"{order}i{dtype.word}").max()) < lowest
+    ):
         return 0, 0
     magnitude = bits & bits.dtype.type(sign - 1)
     nan = int(np.count_nonzero(magnitude >= bits.dtype.type(dtype.nan_from)))
@@ -30,7 +32,11 @@ def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) ->
 
 def packed_names(weights: dict[str, AnyTensor]) -> set[str]:
     """bitsandbytes keeps 4-bit weights in a float dtype, where any bit pattern is fine."""
-    return {name.partition(".quant_state.bitsandbytes__")[0] for name in weights if ".quant_state.bitsandbytes__" in name}
+    return {
+        name.partition(".quant_state.bitsandbytes__")[0]
+        for name in weights
+        if ".quant_state.bitsandbytes__" in name
+    }
 
 
 def is_certain(name: str, tensor: AnyTensor, nan: int) -> bool | None:

@@ -33,7 +33,11 @@ class SweepFailed(Exception):
 
 
 def sweep(
-    sizes: dict[Path, int], records: list[Record], tensors: list[Tensor], executor: Executor, progress: Progress
+    sizes: dict[Path, int],
+    records: list[Record],
+    tensors: list[Tensor],
+    executor: Executor,
+    progress: Progress,
 ) -> Sweep:
     summed = [record for record in records if record.crc is not None and record.size]
     # Tied tensors cover the same bytes, which are scanned once.
@@ -82,7 +86,9 @@ def _spans(summed: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list
     for owner, (tensor, *_) in enumerate(scanned):
         record, start = tensor.record, tensor.record.offset + tensor.start
         if record.deflated_size is None:
-            spans[record.path].append(Span(start, start + tensor.span, owner, tensor.dtype.name, record.big_endian))
+            spans[record.path].append(
+                Span(start, start + tensor.span, owner, tensor.dtype.name, record.big_endian)
+            )
     return spans
 
 

@@ -56,7 +56,11 @@ def refine_lightning(save: Save, description: Description) -> Description:
 
 
 def _entry_of(path: str, folder: str) -> str:
-    return path[len(folder) + 1 :].split("/")[0] if folder and path.startswith(f"{folder}/") else posixpath.basename(path)
+    return (
+        path[len(folder) + 1 :].split("/")[0]
+        if folder and path.startswith(f"{folder}/")
+        else posixpath.basename(path)
+    )
 
 
 def _log_step(root: dict[object, object], step: int | None) -> int:

@@ -1,0 +1,118 @@
+"""`ls`, `verify` and `why`."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from ckptd.cli import options
+from ckptd.cli.output import meter, print_json, say
+from ckptd.errors import NoCheckpoints, UsageError
+from ckptd.units import format_size
+
+
+def ls(
+    path: Annotated[Path, Argument(metavar="PATH", help="A run, or a folder above runs.", readable=False)],
+    as_json: options.Json = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Read only the structure of saves with no verdict.")
+    ] = False,
+    config: options.Config = None,
+    keep_latest: options.KeepLatest = None,
+    keep_best: options.KeepBest = None,
+    metric: options.Metric = None,
+    min_free: options.MinFree = None,
+    budget: options.Budget = None,
+    settle: options.Settle = None,
+    assignments: options.Set = None,
+) -> None:
+    """List checkpoints with their states, scores and plan. Writes nothing."""
+    from ckptd.cli.listing import listing_document, print_listing
+    from ckptd.client.finding import find
+    from ckptd.client.preview import preview
+    from ckptd.client.reader import Reader
+    from ckptd.model import View
+
+    found = find(path, View(), deep=False)
+    found.check_listable(found.path)
+    folder = found.runs[0].path if found.key else found.path
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not there, or is no folder")
+    keep = {
+        "keep_latest": keep_latest,
+        "keep_best": keep_best,
+        "metric": metric,
+        "min_free": min_free,
+        "budget": budget,
+    }
+    settings = options.settings_from([folder], config, assignments, settle=settle, **keep)
+    volume, runs = preview(settings, Reader(settings.ray, meter), quick)
+    if as_json:
+        print_json(listing_document(runs, volume.report))
+    else:
+        print_listing(runs, volume.report.problems)
+
+
+def verify(
+    paths: Annotated[
+        list[Path], Argument(metavar="PATH...", help="Trees, checkpoints or files.", readable=False)
+    ],
+    as_json: options.Json = False,
+    ray: options.Ray = None,
+    config: options.Config = None,
+) -> None:
+    """Read every byte. Exits 4 if anything is damaged."""
+    from ckptd.client.checking import check
+    from ckptd.client.finding import find
+    from ckptd.model import State
+    from ckptd.survey.wording import evidence_of
+
+    if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
+        raise UsageError(f"{absent[0]} does not exist")
+    entries, codes = [], set()
+    for path in paths:
+        view, reader = options.way_of_reading(path, config, ray=ray)
+        for checked in check(find(path, view), reader):
+            save = checked.checkpoint
+            is_passing = save.state is State.WRITING or any(finding.may_pass for finding in save.findings)
+            codes.add(0 if save.state is State.GOOD else 75 if is_passing else 4)
+            facts = {"step": save.step, "state": save.state, "resumable": save.resumable, "bytes": save.size}
+            entries.append({"path": checked.path, **facts, "checks": save.checks, "findings": save.findings})
+            if not as_json:
+                remarks = "; ".join(finding.message for finding in save.findings if not finding.state)
+                detail = evidence_of(save) or "; ".join(filter(None, [", ".join(save.checks), remarks]))
+                say(f"{save.state:<10} {format_size(save.size):>9}  {_short(checked.path)}: {detail}")
+    if as_json:
+        print_json({"schema": 1, "checkpoints": entries})
+    if not entries:
+        raise NoCheckpoints(f"no checkpoints in {', '.join(map(str, paths))}")
+    raise Exit(4 if 4 in codes else max(codes))
+
+
+def why(
+    path: Annotated[Path, Argument(metavar="CHECKPOINT", help="It may be gone already.", readable=False)],
+    as_json: options.Json = False,
+    config: options.Config = None,
+) -> None:
+    """Say why a checkpoint is kept, or why it went."""
+    from ckptd.client.explaining import explain
+
+    story = explain(path, lambda run: options.settings_from([run], config, None))
+    if as_json:
+        print_json({"schema": 1, **story._asdict()})
+        return
+    say(f"{story.path}: {story.state}")
+    for line in filter(None, [story.plan and f"{story.plan}: {story.why}", story.advice]):
+        say(f"  {line}")
+    for entry in story.journal:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
+        say(f"  {when} {entry.event}" + (f": {entry.reason}" if entry.reason else ""))
+
+
+def _short(path: Path) -> Path:
+    try:
+        return path.relative_to(Path.cwd())
+    except (ValueError, OSError):
+        return path

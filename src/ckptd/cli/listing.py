@@ -1,0 +1,118 @@
+"""How `ls` and `run --once --dry-run` show a plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from rich.console import RenderableType
+from rich.text import Text
+
+from ckptd.cli.tables import console, problem_lines, table, text, word
+from ckptd.client.preview import Planned, RunPreview
+from ckptd.daemon.status import Report
+from ckptd.history.choice import ranking_metrics
+from ckptd.model import Naming, Problem, Series, State
+from ckptd.survey.index import build_index
+from ckptd.units import format_size
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CHART_SAVES = 40
+
+
+def listing_document(runs: list[RunPreview], report: Report) -> dict[str, Any]:
+    """Each run as its index would have it, with the plan added."""
+    documents = []
+    for run in runs:
+        index = msgspec.to_builtins(
+            build_index(run.ward.run, {key: list(p.keep) for key, p in run.planned.items()})
+        )
+        by_path = {each.checkpoint.path: each for each in run.planned.values()}
+        for entry in index["checkpoints"]:
+            entry |= {"plan": by_path[entry["path"]].plan, "why": by_path[entry["path"]].why}
+        documents.append({"path": run.ward.run.path, **index})
+    return {"schema": 1, "runs": documents, "volumes": report.volumes, "problems": report.problems}
+
+
+def print_listing(runs: list[RunPreview], problems: Sequence[Problem]) -> None:
+    out = console()
+    for run in runs:
+        for series in run.ward.series:
+            name = f"  ({series.name})" if len(run.ward.series) > 1 else ""
+            out.print(text(f"{run.ward.run.path}{name}", "bold"), *_series(run, series), "", sep="\n")
+    everything = [each for run in runs for each in run.planned.values()]
+    out.print(text(_totals(everything) if everything else "no checkpoints"))
+    # What is wrong with a single save stands in its row.
+    for problem in (each for each in problems if each.code not in set(State)):
+        out.print(problem_lines(problem.code, problem.path, problem.message, problem.fix))
+
+
+def _series(run: RunPreview, series: Series) -> list[RenderableType]:
+    rows = [run.planned[checkpoint.key] for checkpoint in series.checkpoints]
+    ranked_by = ranking_metrics(series, run.ward.run.view.metrics)
+    found = sorted({name for each in series.checkpoints for name in each.metrics}, key=_likeliest_first)
+    names = [
+        next(filter(None, (m.key_in(c.metrics) for c in series.checkpoints)), m.name) for m in ranked_by
+    ] or found[:1]
+    by_epoch = all(each.step is None for each in series.checkpoints if each.naming is not Naming.FIXED)
+    shown = table(
+        ">EPOCH" if by_epoch else ">STEP", "STATE", ">SIZE", *(f">{name}" for name in names), "PLAN", "WHY~"
+    )
+    for row in rows:
+        save = row.checkpoint
+        scores = [_score(save.metrics[name]) if name in save.metrics else None for name in names]
+        is_unnamed = save.naming is Naming.FIXED and not save.guarded and not save.quarantined
+        is_weights_only = (
+            save.may_be_usable and not save.resumable and any(each.resumable for each in series.checkpoints)
+        )
+        notes = [save.path] * is_unnamed + ["weights only"] * is_weights_only
+        shown.add_row(
+            text(save.epoch if by_epoch else save.step),
+            word("rejected" if save.rejected else save.state),
+            text(format_size(save.size)),
+            *map(text, scores),
+            word(row.plan),
+            text("; ".join([*notes, row.why])),
+        )
+    return [shown, *(_chart(names[0], rows) if names else [])]
+
+
+def _likeliest_first(name: str) -> tuple[object, ...]:
+    return not name.startswith(("eval", "val")), "loss" not in name, name
+
+
+def _score(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4g}"
+
+
+def _chart(name: str, rows: list[Planned]) -> list[Text]:
+    saves = [row for row in reversed(rows) if row.checkpoint.naming is not Naming.FIXED]
+    points = [(score, row) for row in saves if (score := row.checkpoint.metrics.get(name)) is not None][
+        -_CHART_SAVES:
+    ]
+    if len(points) < 3:
+        return []
+    low, high = min(score for score, _ in points), max(score for score, _ in points)
+    width, span = 2 if len(points) <= _CHART_SAVES // 2 else 1, high / 2 - low / 2 or 1.0
+    label = text(f"{name}  ", "dim")
+    bars, marks = label.copy(), Text(f"{'kept  ':>{max(6, label.cell_len)}}", "dim")
+    bars.pad_left(marks.cell_len - bars.cell_len)
+    for score, row in points:
+        is_kept = row.plan == "keep"
+        bars.append(
+            _BARS[round((score / 2 - low / 2) / span * (len(_BARS) - 1))] * width,
+            "not dim green" if is_kept else "",
+        )
+        marks.append(("^" if is_kept else " ").ljust(width), "not dim green")
+    bars.append(f"  {_score(low)} to {_score(high)}")
+    marks.rstrip()
+    return [bars, marks]
+
+
+def _totals(everything: list[Planned]) -> str:
+    def amount(rows: list[Planned]) -> str:
+        return f"{len(rows)} ({format_size(sum(row.checkpoint.size for row in rows))})"
+
+    plans = {plan: [row for row in everything if row.plan == plan] for plan in ("keep", "surplus", "delete")}
+    return f"total {amount(everything)}: " + ", ".join(
+        f"{plan} {amount(rows)}" for plan, rows in plans.items() if rows
+    )

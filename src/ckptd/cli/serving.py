@@ -1,0 +1,174 @@
+"""`run`, `status` and `doctor`."""
+
+import json
+import os
+import time
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from ckptd.cli import options
+from ckptd.cli.output import meter, print_json, say
+from ckptd.errors import TryAgain, UsageError
+from ckptd.store.status_file import Seen, default_path, read_status
+
+if TYPE_CHECKING:
+    from ckptd.config.settings import Settings
+
+Paths = Annotated[
+    list[Path] | None, Argument(metavar="[PATH]...", help="Runs, or folders above runs.", readable=False)
+]
+
+
+def run(
+    paths: Paths = None,
+    config: options.Config = None,
+    once: Annotated[bool, Option("--once", help="Settle everything that is there, then exit.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be deleted. Write nothing.")] = False,
+    keep_latest: options.KeepLatest = None,
+    keep_best: options.KeepBest = None,
+    metric: options.Metric = None,
+    min_free: options.MinFree = None,
+    budget: options.Budget = None,
+    settle: options.Settle = None,
+    rescan: options.Rescan = None,
+    drain: options.Drain = None,
+    status_file: options.StatusFile = None,
+    ray: options.Ray = None,
+    assignments: options.Set = None,
+) -> None:
+    """Watch, verify, convert, prune and index. With no keep rule, nothing is deleted."""
+    from ckptd.daemon.events import start_logging
+    from ckptd.daemon.service import Service
+
+    keep = {
+        "keep_latest": keep_latest,
+        "keep_best": keep_best,
+        "metric": metric,
+        "min_free": min_free,
+        "budget": budget,
+    }
+    others = {"settle": settle, "rescan": rescan, "drain": drain, "status_file": status_file, "ray": ray}
+    load = partial(options.settings_from, paths or (), config, assignments, **keep, **others)
+    settings = load()
+    if once and (absent := [entry.path for entry in settings.watch if not os.path.isdir(entry.path)]):
+        raise UsageError(f"{absent[0]} is not there, or is no folder")
+    if once and dry_run:
+        raise Exit(_show_plan(settings))
+    start_logging(settings.log_format)
+    service = Service(load, dry_run)
+    service.handle_signals()
+    raise Exit(service.run(once))
+
+
+def _show_plan(settings: "Settings") -> int:
+    from ckptd.cli.listing import print_listing
+    from ckptd.client.preview import preview
+    from ckptd.client.reader import Reader
+
+    volume, runs = preview(settings, Reader(settings.ray, meter), quick=False)
+    print_listing(runs, volume.report.problems)
+    return 5 if volume.is_blocked else 0
+
+
+def status(
+    status_file: options.StatusFile = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+    ready: Annotated[bool, Option("--ready", help="Exit 0 once this daemon has indexed its runs.")] = False,
+    live: Annotated[bool, Option("--live", help="Exit 0 while the daemon reports.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep a live view on the screen.")] = False,
+) -> None:
+    """Show what the daemon last reported. Exits 75 if it is not running."""
+    if as_json + ready + live + watch > 1:
+        raise UsageError("give only one of --json, --ready, --live and --watch")
+    path = _status_path(status_file, config)
+    if watch:
+        _watch(path)
+    seen = _read(path)
+    if as_json:
+        print(json.dumps(seen.document | {"alive": not seen.why_dead}, indent=1))
+    elif not (ready or live):
+        from ckptd.cli.dashboard import dashboard
+        from ckptd.cli.tables import console
+
+        console().print(dashboard(seen))
+    if seen.why_dead:
+        raise TryAgain(f"{seen.why_dead} ({path})")
+    if ready and not (seen.document.get("ready") and seen.is_locked):
+        raise TryAgain("ckptd has not indexed its runs yet")
+
+
+def _status_path(given: Path | None, config: Path | None) -> Path:
+    named = given or os.environ.get("CKPTD_STATUS_FILE")
+    if not named and (config or os.environ.get("CKPTD_CONFIG")):
+        from ckptd.config.loading import load_settings
+
+        named = load_settings(config).status_file
+    return Path(named).expanduser() if named else default_path()
+
+
+def _read(path: Path) -> Seen:
+    try:
+        return read_status(path)
+    except OSError as error:
+        raise TryAgain(
+            f"cannot read {path}: {error.strerror}; is ckptd running, and with this --status-file?"
+        ) from None
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+
+
+def _watch(path: Path) -> None:
+    from rich.live import Live
+
+    from ckptd.cli.dashboard import dashboard
+    from ckptd.cli.tables import console, text
+
+    try:
+        with Live(console=console(), screen=True, auto_refresh=False) as view:
+            while True:
+                try:
+                    view.update(dashboard(_read(path)), refresh=True)
+                except TryAgain as error:
+                    view.update(text(error), refresh=True)
+                time.sleep(1)
+    except KeyboardInterrupt:
+        raise Exit from None
+
+
+def doctor(
+    paths: Paths = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+    keep_latest: options.KeepLatest = None,
+    keep_best: options.KeepBest = None,
+    metric: options.Metric = None,
+    min_free: options.MinFree = None,
+    budget: options.Budget = None,
+    assignments: options.Set = None,
+) -> None:
+    """Check a set-up before trusting it. Exits 2 if something needs fixing."""
+    from ckptd.client.doctor import diagnose
+    from ckptd.model import Problem
+
+    keep = {
+        "keep_latest": keep_latest,
+        "keep_best": keep_best,
+        "metric": metric,
+        "min_free": min_free,
+        "budget": budget,
+    }
+    results = list(diagnose(options.settings_from(paths or (), config, assignments, **keep)))
+    problems = [each for each in results if isinstance(each, Problem)]
+    if as_json:
+        print_json(
+            {"schema": 1, "passed": [each for each in results if isinstance(each, str)], "problems": problems}
+        )
+    for each in results if not as_json else ():
+        say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
+        if isinstance(each, Problem):
+            say(f"     {each.fix}")
+    raise Exit(2 if problems else 0)

@@ -1,0 +1,112 @@
+"""`ckptd doctor`: what would keep the daemon from its job, found before it starts. Writes nothing."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.client.preview import RunPreview, preview
+from ckptd.client.reader import Reader
+from ckptd.config.settings import Settings, Watch
+from ckptd.daemon.volume import Volume
+from ckptd.model import Problem
+from ckptd.store.deletion import pause_file
+from ckptd.store.status_file import default_path
+from ckptd.store.volumes import mount_of
+
+_WATCH_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
+
+
+def diagnose(settings: Settings) -> Iterator[str | Problem]:
+    """A string is a check that passed, or a fact worth knowing."""
+    yield "config: valid"
+    volume, runs = preview(settings, Reader(), quick=True)
+    for root, entry in volume.roots().items():
+        if root.is_dir():
+            yield from _of_root(root, entry, [run for run in runs if run.ward.policy is entry])
+    yield from _of_watches(volume)
+    for name, file in (
+        ("status_file", settings.status_file or default_path()),
+        ("metrics_file", settings.metrics_file),
+    ):
+        if file and not _can_write_in(file.parent):
+            yield Problem(
+                "not-writable", str(file), "cannot be written by this user", f"set {name} to another place"
+            )
+    yield from volume.report.problems
+
+
+def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str | Problem]:
+    mount = mount_of(root)
+    saves = sum(len(run.planned) for run in runs)
+    yield f"{root}: {len(runs)} runs, {saves} checkpoints, on {mount.kind or 'unknown'}"
+    if mount.is_network:
+        yield f"{root}: other hosts' saves are noticed only at each rescan, and quotas need disk.budget"
+    if reason := mount.why_locks_fail or _why_flock_fails(root):
+        if not entry.owner:
+            yield Problem("locks-unreliable", str(root), reason, "set `owner: true` on exactly one instance")
+    else:
+        yield f"{root}: locks work"
+    if not entry.keep.prunes:
+        yield f"{root}: no keep rule is set, so nothing is ever deleted"
+    if paused := pause_file(root):
+        yield f"{root}: deletion is paused by {paused}"
+    for run in (each.ward.run for each in runs):
+        folders = [run.path, run.state.path if run.listing.has_state else run.state.path.parent]
+        if locked := next((folder for folder in folders if not _can_write_in(folder)), None):
+            yield Problem(
+                "not-writable", str(locked), "cannot be written by this user", "run as the user who trains"
+            )
+    if names := sorted(
+        {name for run in runs for each in run.planned.values() for name in each.checkpoint.metrics}
+    ):
+        yield f"{root}: scores found: {', '.join(names)}"
+    if entry.archive.to and not _can_write_in(entry.archive.to):
+        yield Problem(
+            "not-writable", str(entry.archive.to), "cannot be written by this user", "change archive.to"
+        )
+    for program in {hook.run[0] for hook in entry.hooks if not shutil.which(hook.run[0])}:
+        yield Problem(
+            "hook-missing", program, "is not on PATH, or is not executable", "give the hook its full path"
+        )
+
+
+def _of_watches(volume: Volume) -> Iterator[str | Problem]:
+    inside = {
+        (c.run, os.path.dirname(m.name))
+        for w in volume.wards.values()
+        for c in w.run.listing.candidates
+        for m in c.members
+    }
+    needed = len(volume.tree.listings) + len(inside) + 3 * len(volume.wards)
+    with suppress(OSError, ValueError):
+        limit = int(_WATCH_LIMIT.read_text())
+        if needed > limit:
+            message = f"about {needed} folders need watching and the limit is {limit}"
+            yield Problem(
+                "no-events", str(_WATCH_LIMIT), message, f"sysctl fs.inotify.max_user_watches={2 * needed}"
+            )
+        else:
+            yield f"watches: about {needed} needed of {limit}"
+
+
+def _why_flock_fails(folder: Path) -> str | None:
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return None if isinstance(error, BlockingIOError) else f"{folder} refuses locks: {error.strerror}"
+    finally:
+        os.close(fd)
+    return None
+
+
+def _can_write_in(folder: Path) -> bool:
+    return os.access(
+        next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK | os.X_OK
+    )

@@ -1,0 +1,61 @@
+"""Reads checkpoints in this process, at full speed, for someone who is waiting."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+
+from ckptd.model import Reading, Request, State
+from ckptd.survey.run import Run
+
+log = logging.getLogger("ckptd")
+
+# Takes a label and a number of bytes. Gives a call that counts bytes as they are read.
+Meter = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+def no_meter(label: str, size: int) -> AbstractContextManager[Callable[[int], None]]:
+    return nullcontext(lambda _: None)
+
+
+@dataclass(frozen=True)
+class Reader:
+    ray: str | None = None
+    meter: Meter = no_meter
+
+    def examine(self, request: Request) -> Reading:
+        # Imported here: NumPy is not needed where verdicts are known.
+        from ckptd.verify.cluster import on_ray
+        from ckptd.verify.examine import examine
+        from ckptd.verify.executor import in_threads
+
+        save = request.candidate
+        with self.meter(save.entries[0], save.size if request.every_byte else 0) as progress:
+            return examine(request, on_ray(self.ray) if self.ray else in_threads, progress)
+
+    def read(self, run: Run, key: str, every_byte: bool = True) -> None:
+        request = run.request(key, every_byte)
+        run.absorb(request.candidate, self.examine(request))
+
+    def probe(self, run: Run) -> None:
+        for key in [key for key in run.candidates if run.memory.manifests[key].reading is None]:
+            self.read(run, key, every_byte=False)
+
+    def complete(self, run: Run) -> None:
+        """Give a verdict to every save that lacks one."""
+        self.probe(run)
+        for key, checkpoint in run.checkpoints.items():
+            is_passing = checkpoint.state is State.UNREADABLE and any(
+                each.may_pass for each in checkpoint.findings
+            )
+            if key in run.candidates and (is_passing or checkpoint.state is State.UNVERIFIED):
+                self.read(run, key)
+
+
+def record(run: Run, create: bool = False) -> None:
+    """Manifests only save later work, so a run that cannot be written to is no error."""
+    with suppress(OSError):
+        if create and run.series and not run.memory.intent.error:
+            run.state.create()
+        if run.state.exists():
+            run.remember()

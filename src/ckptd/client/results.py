@@ -1,0 +1,76 @@
+"""What the Python calls return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from ckptd import model
+from ckptd.store.holds import Hold
+from ckptd.survey.wording import evidence_of
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Works as a path. `weights` is a safetensors file or the index of its shards, where there is one."""
+
+    path: Path
+    run: Path
+    series: str
+    step: int | None
+    epoch: int | None
+    state: str
+    resumable: bool
+    rejected: bool
+    metrics: Mapping[str, float | None]
+    bytes: int
+    written: float
+    weights: Path | None
+    problem: str | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class HeldCheckpoint(Checkpoint):
+    """ckptd leaves it alone for the length of a lease or, inside `with`, until the block ends."""
+
+    _hold: Hold | None = field(default=None, repr=False, compare=False)
+
+    def release(self) -> None:
+        if self._hold:
+            self._hold.release()
+
+    def __enter__(self) -> Self:
+        if self._hold:
+            self._hold.keep_alive()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def fields_of(run: Path, series: str, checkpoint: model.Checkpoint, weights: str | None) -> dict[str, Any]:
+    return {
+        "path": _absolute(run, checkpoint.path),
+        "run": run,
+        "series": series,
+        "step": checkpoint.step,
+        "epoch": checkpoint.epoch,
+        "state": str(checkpoint.state),
+        "resumable": checkpoint.resumable,
+        "rejected": bool(checkpoint.rejected),
+        "metrics": dict(checkpoint.metrics),
+        "bytes": checkpoint.size,
+        "written": checkpoint.written,
+        "weights": _absolute(run, weights) if weights else None,
+        "problem": evidence_of(checkpoint) or None,
+    }
+
+
+def _absolute(run: Path, relative: str) -> Path:
+    return run.parent / relative[3:] if relative.startswith("../") else run / relative

@@ -1,0 +1,21 @@
+"""Whether some process on this host has a save's files open for writing. It can only delay, never prove."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.model import Candidate
+
+
+def writer_of(save: Candidate) -> int | None:
+    """A process id. psutil would stat every open file on the host, and so hang on any dead mount."""
+    paths = {f"{save.run}/{member.name}" for member in save.members}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for descriptor in os.listdir(process / "fd"):
+                with suppress(OSError):
+                    link = f"{process}/fd/{descriptor}"
+                    # The link's own permission bits show how the file was opened.
+                    if os.readlink(link) in paths and os.lstat(link).st_mode & 0o200:
+                        return int(process.name)
+    return None

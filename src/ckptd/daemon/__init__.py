@@ -1,0 +1,1 @@
+"""The service: one thread for each volume decides, and worker processes read."""

@@ -1,0 +1,52 @@
+"""The log: one line for each event, for people or as JSON."""
+
+import json
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+
+from ckptd.units import printable
+
+log = logging.getLogger("ckptd")
+
+
+def note(event: str, path: Path | str, message: str, warning: bool = False, **fields: object) -> None:
+    extra = {"fields": {"event": event, "path": str(path), **fields}}
+    log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=extra)
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+        self._to_journal = _stderr_is_the_journal()
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {"event": "warning", "path": ""})
+        message, is_warning = record.getMessage(), record.levelno >= logging.WARNING
+        if self._as_json:
+            head = {"time": round(record.created, 3), "level": "warning" if is_warning else "info"}
+            return json.dumps(head | fields | {"message": message})
+        # journald adds the time itself, and reads the level from a prefix.
+        clock = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created))
+        start = ("<4>" if is_warning else "<6>") if self._to_journal else clock
+        return printable(
+            f"{start}{fields['event']} {fields['path']}{': ' if fields['path'] else ''}{message}"
+        )
+
+
+def start_logging(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(log_format == "json"))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+def _stderr_is_the_journal() -> bool:
+    try:
+        info = os.fstat(sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{info.st_dev}:{info.st_ino}"

@@ -1,0 +1,221 @@
+"""Runs the user's commands on events. What has been announced is remembered, so a restart repeats nothing."""
+
+import os
+import queue
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.config.settings import Hook
+from ckptd.daemon.events import note
+from ckptd.daemon.ward import Ward
+from ckptd.history.choice import best
+from ckptd.model import DAMAGED, Checkpoint, Problem, State
+from ckptd.store import documents
+from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
+from ckptd.store.state import save_id
+from ckptd.survey.wording import evidence_of
+
+_PLACEHOLDER = re.compile(r"\{(event|checkpoint|run|step|message)\}")
+_TAIL_BYTES = 300
+
+
+@dataclass(frozen=True)
+class Announced:
+    tokens: tuple[str, ...] = ()
+
+
+@dataclass
+class _Call:
+    hook: Hook
+    values: dict[str, str]
+    hold: Hold | None = None
+    ward: Ward | None = None
+    token: str = ""
+    error: str | None = None
+
+
+class Hooks:
+    """Each hook runs its calls one at a time, in order, on a thread of its own."""
+
+    def __init__(self, wake: Callable[[], None], started: float) -> None:
+        self._wake, self._started = wake, started
+        self._queues: dict[Hook, queue.SimpleQueue[_Call | None]] = {}
+        self._finished: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        self._open: list[_Call] = []
+        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._done: dict[Path, set[str]] = {}
+        self._tried: dict[Path, set[str]] = {}
+        self._is_closed = False
+        self.problems: dict[Hook, Problem] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
+    def announce(self, ward: Ward) -> bool:
+        """Whether any save is now held for a hook."""
+        if not ward.policy.hooks or ward.role != "owner":
+            return False
+        run, before = ward.run, len(self._open)
+        if run.path not in self._done:
+            self._done[run.path] = set()
+            with suppress(OSError, ValueError, documents.NewerSchema):
+                self._done[run.path] = set(documents.read(run.state.announced, Announced).tokens)
+        tried = self._tried.setdefault(run.path, set())
+        for event, checkpoint, message in self._events(ward):
+            for hook in (hook for hook in ward.policy.hooks if event in hook.when):
+                which = run.identity(checkpoint.key) or checkpoint.written
+                token = f"{save_id(checkpoint.key)}.{save_id(f'{event} {which} {hook.run}')}"
+                if token in tried or token in self._done[run.path]:
+                    continue
+                try:
+                    hold = (
+                        Hold(run.state, checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
+                        if event != "damage"
+                        else None
+                    )
+                except (BeingMoved, OSError):
+                    continue
+                tried.add(token)
+                step = "" if checkpoint.step is None else str(checkpoint.step)
+                values = {"event": event, "checkpoint": str(run.path / checkpoint.path), "run": str(run.path)}
+                self._enqueue(_Call(hook, values | {"step": step, "message": message}, hold, ward, token))
+        return len(self._open) > before
+
+    def announce_blocked(self, hooks: set[Hook], problem: Problem) -> None:
+        values = {
+            "event": "blocked",
+            "checkpoint": "",
+            "run": problem.path,
+            "step": "",
+            "message": problem.message,
+        }
+        for hook in (hook for hook in hooks if "blocked" in hook.when):
+            self._enqueue(_Call(hook, values))
+
+    def collect(self) -> set[Path]:
+        """The runs whose holds have changed."""
+        runs = set()
+        while not self._finished.empty():
+            call = self._finished.get()
+            self._open = [each for each in self._open if each is not call]
+            where = call.values["checkpoint"] or call.values["run"]
+            if call.error:
+                fix = "run the command by hand; it is tried again when ckptd restarts or reloads"
+                self.problems[call.hook] = Problem(
+                    "hook-failed", where, f"{call.hook.run[0]} {call.error}", fix
+                )
+            else:
+                self.problems.pop(call.hook, None)
+                note("hook", where, f"{call.hook.run[0]} has run for `{call.values['event']}`")
+            if call.ward:
+                runs.add(call.ward.run.path)
+                self._remember(call.ward, set() if call.error else {call.token})
+        return runs
+
+    def close(self) -> None:
+        self._is_closed = True
+        for waiting in list(self._queues.values()):
+            waiting.put(None)
+        for process in list(self._processes):
+            _kill(process)
+        for call in self._open:
+            if call.hold:
+                call.hold.release()
+
+    def _events(self, ward: Ward) -> Iterator[tuple[str, Checkpoint, str]]:
+        for series in ward.series:
+            saves = [
+                each for each in reversed(series.checkpoints) if not each.quarantined and not each.guarded
+            ]
+            # A layout that cannot tell its own end may still be adding files.
+            final = {each.key for each in saves if each.settled or each.description.knows_its_files}
+            for each in saves:
+                if (
+                    each.usable
+                    and each.key in final
+                    and (ward.reasons[each.key] or each.written >= self._started)
+                ):
+                    yield "good", each, "a new good checkpoint"
+                elif each.state in DAMAGED and not each.rejected:
+                    yield "damage", each, f"{each.state}: {evidence_of(each)}"
+            top = best(series, ward.run.view.metrics)
+            if top and top.key in final and all(each.state is not State.UNVERIFIED for each in saves):
+                yield "best", top, "a new best checkpoint"
+
+    def _remember(self, ward: Ward, tokens: set[str]) -> None:
+        run = ward.run
+        present = {save_id(key) for key in run.memory.manifests}
+        for known in (self._done, self._tried):
+            known[run.path] = {
+                token for token in known[run.path] | tokens if token.partition(".")[0] in present
+            }
+        with suppress(OSError):
+            documents.replace_file(
+                run.state.announced, documents.encode(Announced(tuple(sorted(self._done[run.path]))))
+            )
+
+    def _enqueue(self, call: _Call) -> None:
+        if call.hold:
+            call.hold.keep_alive()
+        if call.hook not in self._queues:
+            self._queues[call.hook] = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(self._queues[call.hook],), daemon=True).start()
+        self._open.append(call)
+        self._queues[call.hook].put(call)
+
+    def _serve(self, waiting: queue.SimpleQueue[_Call | None]) -> None:
+        while (call := waiting.get()) and not self._is_closed:
+            call.error = self._run(call)
+            if call.hold:
+                call.hold.release()
+            self._finished.put(call)
+            self._wake()
+
+    def _run(self, call: _Call) -> str | None:
+        # In one pass, so that a run called `{step}` stays as it is.
+        words = [_PLACEHOLDER.sub(lambda match: call.values[match[1]], word) for word in call.hook.run]
+        environment = os.environ | {f"CKPTD_{name.upper()}": value for name, value in call.values.items()}
+        try:
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                process_group=0,
+            )
+        except (OSError, ValueError) as error:
+            return f"cannot be started: {error}"
+        self._processes.add(process)
+        tail = bytearray()
+        reader = threading.Thread(target=_keep_tail, args=(process, tail), daemon=True)
+        reader.start()
+        try:
+            code = process.wait(call.hook.timeout)
+        except subprocess.TimeoutExpired:
+            _kill(process)
+            process.wait()
+            return f"was stopped at its time limit of {call.hook.timeout:g} s"
+        finally:
+            self._processes.discard(process)
+        reader.join(1)
+        return f"exited with {code}: {tail.decode(errors='replace').strip()}" if code else None
+
+
+def _keep_tail(process: subprocess.Popen[bytes], tail: bytearray) -> None:
+    assert process.stdout
+    with process.stdout:
+        while chunk := os.read(process.stdout.fileno(), 1 << 16):
+            tail[:] = (tail + chunk)[-_TAIL_BYTES:]
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)

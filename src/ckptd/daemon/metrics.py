@@ -1,0 +1,91 @@
+"""The status as Prometheus metrics. Labels name runs and never steps, so their number stays bounded."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ckptd.daemon.status import Status
+from ckptd.store import documents
+from ckptd.units import printable
+
+Rows = Sequence[tuple[Sequence[str], float | None]]
+
+
+def _family(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"ckptd_{name}", meaning, labels=labels)
+    for values, number in rows:
+        if number is not None:
+            # Doubling the backslashes keeps two names apart that differ only in what is escaped.
+            family.add_metric([printable(value.replace("\\", "\\\\")) for value in values], number)
+    return family
+
+
+def families(status: Status) -> Iterator[Metric]:
+    yield _family("heartbeat_timestamp_seconds", "When the daemon last reported.", [], [([], status.updated)])
+    yield _family(
+        "memory_bytes", "Resident memory of the daemon and its workers.", [], [([], status.daemon.memory)]
+    )
+    problems = Counter(problem.code for problem in status.problems)
+    yield _family(
+        "problems", "Open problems.", ["code"], [([code], count) for code, count in problems.items()]
+    )
+    for name, field, meaning in (
+        ("last_scan_timestamp_seconds", "last_scan", "When the last full scan began."),
+        ("size_bytes", "total", "Size of the filesystem."),
+        ("free_bytes", "free", "Free space."),
+        ("reserved_bytes", "reserved", "Size of the next save of each live series."),
+        ("reclaimable_bytes", "reclaimable", "Size of the surplus saves."),
+        ("missing_bytes", "missing", "What the thresholds still lack after pruning."),
+        ("next_save_fits", "next_save_fits", "1 if the next saves fit."),
+        ("full_in_seconds", "full_in_s", "Time until the volume is full at today's rate."),
+        ("paused", "paused", "1 while deletion is paused."),
+        ("deleted_checkpoints_total", "deleted", "Checkpoints deleted."),
+        ("deleted_bytes_total", "deleted_bytes", "Bytes freed by deletion."),
+    ):
+        yield _family(
+            f"volume_{name}", meaning, ["volume"], [([v.path], getattr(v, field)) for v in status.volumes]
+        )
+    states = [([run.path, state], count) for run in status.runs for state, count in run.states.items()]
+    yield _family("run_checkpoints", "Checkpoints by state.", ["run", "state"], states)
+    yield _family(
+        "run_bytes", "Size of the run's checkpoints.", ["run"], [([r.path], r.bytes) for r in status.runs]
+    )
+    for name, field, meaning in (
+        ("resume_step", "resume_step", "Step of the resume point."),
+        ("best_score", "best_score", "Score of the best checkpoint."),
+        ("last_good_timestamp_seconds", "last_good", "When the newest good checkpoint was written."),
+        ("interval_seconds", "interval_s", "Usual time between saves."),
+        ("live", "live", "1 while the series is expected to save again."),
+    ):
+        rows = [
+            ([run.path, series.name], getattr(series, field)) for run in status.runs for series in run.series
+        ]
+        yield _family(f"series_{name}", meaning, ["run", "series"], rows)
+
+
+class Metrics(Collector):
+    def __init__(self, status: Callable[[], Status | None]) -> None:
+        self._status = status
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        return families(status) if (status := self._status()) else iter(())
+
+    def write(self, path: Path) -> None:
+        documents.replace_file(path, generate_latest(self._registry), sync=False, mode=0o644)
+
+    def serve(self, host: str, port: int) -> Callable[[], None]:
+        """Returns the call that stops the server."""
+        server, _ = start_http_server(port, host, self._registry)
+
+        def stop() -> None:
+            server.shutdown()
+            server.server_close()
+
+        return stop

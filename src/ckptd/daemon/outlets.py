@@ -1,0 +1,88 @@
+"""Where the status goes: its file, the metrics file, the metrics port and the log."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptd.config.settings import Settings
+from ckptd.daemon.events import note
+from ckptd.daemon.metrics import Metrics
+from ckptd.daemon.status import Status
+from ckptd.errors import UsageError
+from ckptd.model import Problem
+from ckptd.store import documents
+from ckptd.store.status_file import StatusWriter, default_path
+
+
+class Outlets:
+    def __init__(self, use_files: bool, use_default: bool) -> None:
+        self._use_files, self._use_default = use_files, use_default
+        self.status: Status | None = None
+        self._metrics = Metrics(lambda: self.status)
+        self._writer: StatusWriter | None = None
+        self._metrics_file: Path | None = None
+        self._listening: tuple[tuple[str, int], Callable[[], None]] | None = None
+        self._logged: set[tuple[str, str]] = set()
+        self._unwritable: set[Path] = set()
+
+    def configure(self, settings: Settings) -> None:
+        """On a UsageError nothing has changed."""
+        if not self._use_files:
+            return
+        old = self._listening
+        if settings.listen != (old[0] if old else None):
+            try:
+                self._listening = (
+                    (settings.listen, self._metrics.serve(*settings.listen)) if settings.listen else None
+                )
+            except OSError as error:
+                raise UsageError(
+                    f"listen: cannot serve metrics on {settings.listen}: {error.strerror}"
+                ) from None
+            if old:
+                old[1]()
+        path = settings.status_file or (default_path() if self._use_default else None)
+        if self._writer and self._writer.path != path:
+            self._writer.close()
+            self._writer = None
+        self._writer = self._writer or (StatusWriter(path) if path else None)
+        self._metrics_file = settings.metrics_file
+
+    def publish(self, status: Status) -> None:
+        self.status = status
+        if writer := self._writer:
+            self._attempt(writer.path, lambda: writer.write(documents.encode(status)))
+        if file := self._metrics_file:
+            self._attempt(file, lambda: self._metrics.write(file))
+        self._log(status.problems)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+        if self._listening:
+            self._listening[1]()
+
+    def _attempt(self, path: Path, write: Callable[[], None]) -> None:
+        try:
+            write()
+            self._unwritable.discard(path)
+        except OSError as error:
+            if path not in self._unwritable:
+                note(
+                    "problem",
+                    path,
+                    f"cannot be written: {error.strerror}. Fix: choose another file",
+                    warning=True,
+                )
+            self._unwritable.add(path)
+
+    def _log(self, problems: tuple[Problem, ...]) -> None:
+        for problem in problems:
+            if (problem.code, problem.path) not in self._logged:
+                note(
+                    "problem",
+                    problem.path,
+                    f"{problem.code}: {problem.message}. Fix: {problem.fix}",
+                    True,
+                    code=problem.code,
+                )
+        self._logged = {(problem.code, problem.path) for problem in problems}

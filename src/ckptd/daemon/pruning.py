@@ -1,0 +1,166 @@
+"""Carries out a pool's plan, and stops when deleting gives no space back."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.daemon.events import note
+from ckptd.daemon.pools import Pool
+from ckptd.daemon.ward import Ward
+from ckptd.history.choice import newest_good, resume_point
+from ckptd.model import Candidate, Checkpoint, Member, Problem
+from ckptd.retention.keep_set import why_surplus
+from ckptd.retention.room import Deletion, RoomPlan
+from ckptd.store import journal
+from ckptd.store.deletion import delete_save, pause_file, sync_save
+from ckptd.store.holds import Overtaken, Refused
+from ckptd.store.quarantine import delete_quarantined
+from ckptd.units import format_size
+
+# Below this, rounding hides whether space came back. Above the second, other writers cannot.
+_MEASURABLE_BYTES, _UNMISTAKABLE_BYTES = 32 << 10, 64 << 20
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 60.0, 86400.0
+# Older data has been written back by the kernel.
+_MAY_BE_UNSYNCED_S = 3600.0
+_RETRY_S = 60.0
+_TRIES = 20
+
+
+@dataclass
+class Stall:
+    promised: int
+    free: int
+    wait: float
+    since: float
+
+    def is_over(self, free: int) -> bool:
+        return free >= self.free + self.promised / 4 or time.monotonic() > self.since + self.wait
+
+
+class Pruner:
+    def __init__(self, progress: Callable[[], None]) -> None:
+        self._progress = progress
+        self.stall: Stall | None = None
+        self.deleted = self.freed = 0
+        self._synced: dict[Path, dict[str, tuple[Member, ...]]] = defaultdict(dict)
+        self._refused: dict[tuple[Path, str], float] = {}
+        self._overtaken: Counter[Path] = Counter()
+
+    def possible(self, pool: Pool, plan: RoomPlan) -> list[Deletion]:
+        now = time.monotonic()
+        self._refused = {save: until for save, until in self._refused.items() if until > now}
+        is_stalled = self.stall and not self.stall.is_over(pool.space.free)
+        paused = {run for run in {each.surplus.run for each in plan.deletions} if pause_file(run)}
+        return [
+            each
+            for each in plan.deletions
+            if not (is_stalled and each.surplus.waits_for_need)
+            and each.surplus.run not in paused
+            and (each.surplus.run, each.surplus.checkpoint.key) not in self._refused
+        ]
+
+    def prune(self, pool: Pool, deletions: list[Deletion], seconds: float) -> None:
+        """Returns after about `seconds`, so that a long list holds nothing else up."""
+        wards = {ward.run.path: ward for ward in pool.wards}
+        leaving: dict[Path, set[str]] = defaultdict(set)
+        for each in deletions:
+            leaving[each.surplus.run].add(each.surplus.checkpoint.key)
+        anchors: dict[Path, dict[str, list[Candidate]]] = {}
+        deadline, promised, gained = time.monotonic() + seconds, 0, 0
+        for each in deletions:
+            ward, checkpoint = wards[each.surplus.run], each.surplus.checkpoint
+            try:
+                if ward.run.path not in anchors:
+                    ward.publish(leaving[ward.run.path])
+                    anchors[ward.run.path] = self._sync_keepers(ward)
+                pool.measure(pool.space.used_by_runs)
+                free = pool.space.free
+                self._delete(ward, checkpoint, anchors[ward.run.path].get(each.surplus.series, []))
+            except (Refused, OSError) as error:
+                self._refuse(ward, checkpoint, error)
+                continue
+            self.deleted, self.freed = self.deleted + 1, self.freed + each.frees
+            pool.measure(pool.space.used_by_runs - each.frees)
+            self._progress()
+            if each.surplus.waits_for_need and pool.disk.min_free:
+                promised, gained = promised + each.frees, gained + pool.space.free - free
+                if self._has_stalled(promised, gained, pool.space.free):
+                    return
+            if time.monotonic() > deadline:
+                return
+
+    def _has_stalled(self, promised: int, gained: int, free: int) -> bool:
+        change = gained if promised >= _UNMISTAKABLE_BYTES else abs(gained)
+        if promised >= _MEASURABLE_BYTES and change < promised / 4:
+            came_back = self.stall is None or free >= self.stall.free + self.stall.promised / 4
+            wait = _FIRST_WAIT_S if came_back or not self.stall else min(4 * self.stall.wait, _LONGEST_WAIT_S)
+            self.stall = Stall(promised, free, wait, time.monotonic())
+            return True
+        self.stall = None if promised >= _MEASURABLE_BYTES else self.stall
+        return False
+
+    def _sync_keepers(self, ward: Ward) -> dict[str, list[Candidate]]:
+        """Returns each series' anchors."""
+        run, recent = ward.run, time.time() - _MAY_BE_UNSYNCED_S
+        anchors = {
+            series.name: [
+                run.candidates[each.key] for each in (resume_point(series), newest_good(series)) if each
+            ]
+            for series in ward.series
+        }
+        keepers = [
+            run.candidates[key] for key, each in ward.checkpoints.items() if each.usable and ward.reasons[key]
+        ]
+        known, synced = self._synced[run.path], {}
+        for save in (
+            *(each for saves in anchors.values() for each in saves),
+            *(k for k in keepers if k.changed > recent),
+        ):
+            if save.key not in synced and known.get(save.key) != save.members:
+                sync_save(save)
+                self._progress()
+            synced[save.key] = save.members
+        self._synced[run.path] = synced
+        return anchors
+
+    def _delete(self, ward: Ward, checkpoint: Checkpoint, anchors: list[Candidate]) -> None:
+        run, reason = ward.run, why_surplus(checkpoint, ward.policy.keep)
+        identity = run.identity(checkpoint.key)
+
+        def record(names: tuple[str, ...]) -> None:
+            entry = journal.Entry(
+                time.time(), "deleted", names, reason, checkpoint.step, checkpoint.size, identity
+            )
+            journal.append(run.state, entry)
+
+        if checkpoint.quarantined:
+            item = next(
+                item for item in run.memory.intent.quarantined if item.checkpoint.key == checkpoint.key
+            )
+            delete_quarantined(run.state, item)
+            with suppress(OSError):
+                record(item.names)
+        else:
+            victim = run.candidates[checkpoint.key]
+            delete_save(run.state, victim, anchors, lambda: record(victim.entries))
+            run.memory.pruned.update(filter(None, [identity]))
+            run.memory.forget(checkpoint.key)
+        ward.obstacles.pop("delete", None)
+        self._overtaken.pop(run.path / checkpoint.path, None)
+        message = f"{reason} ({format_size(checkpoint.size)})"
+        note("deleted", run.path / checkpoint.path, message, step=checkpoint.step, bytes=checkpoint.size)
+
+    def _refuse(self, ward: Ward, checkpoint: Checkpoint, error: Refused | OSError) -> None:
+        path = ward.run.path / checkpoint.path
+        self._overtaken[path] += 1
+        if isinstance(error, FileNotFoundError | Overtaken) and self._overtaken[path] <= _TRIES:
+            # The next listing shows why, and the next plan allows for it.
+            self._refused[ward.run.path, checkpoint.key] = time.monotonic() + 0.2
+            return
+        self._refused[ward.run.path, checkpoint.key] = time.monotonic() + _RETRY_S
+        why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
+        fix = "it is tried again; check its permissions, and that no program has it open"
+        ward.obstacles["delete"] = Problem("delete-failed", str(path), f"cannot be deleted: {why}", fix)

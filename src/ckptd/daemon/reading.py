@@ -1,0 +1,84 @@
+"""Which saves of a run need reading, and what becomes of the result."""
+
+from collections.abc import Iterator
+
+from ckptd.daemon.crew import Job, LaneName, Outcome
+from ckptd.daemon.events import note
+from ckptd.daemon.ward import Ward
+from ckptd.model import Candidate, Checkpoint, Description, Reading, State, unreadable
+from ckptd.units import format_size
+
+# Up to this size, reading every byte costs little more than reading the structure.
+SMALL_BYTES = 64 << 20
+
+
+def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
+    """The newest save of every series comes before the second newest of any."""
+    for series in ward.series if ward.role != "follower" else ():
+        for rank, checkpoint in enumerate(each for each in series.checkpoints if not each.quarantined):
+            save = ward.run.candidates[checkpoint.key]
+            reading = ward.run.memory.manifests[checkpoint.key].reading
+            order = rank, -checkpoint.written
+            is_small = save.size <= SMALL_BYTES
+            if reading is None and not is_small:
+                yield Job(
+                    "probe", save, "quick", "verify", (ward.run.request(save.key, False), None), (0, *order)
+                )
+            elif reading is None or _needs_every_byte(checkpoint, reading):
+                lane: LaneName = "quick" if is_small else "long"
+                yield Job("verify", save, lane, "verify", (ward.run.request(save.key), ray), (0, *order))
+            elif _is_due_for_scrub(ward, checkpoint, reading, started):
+                yield Job(
+                    "scrub",
+                    save,
+                    "scrub",
+                    "scrub",
+                    (ward.run.request(save.key),),
+                    (reading.verified_at or 0,),
+                )
+
+
+def _needs_every_byte(checkpoint: Checkpoint, reading: Reading) -> bool:
+    if checkpoint.state is State.UNREADABLE:
+        return any(finding.may_pass for finding in checkpoint.findings)
+    return checkpoint.state is State.UNVERIFIED and reading.verified_at is None
+
+
+def _is_due_for_scrub(ward: Ward, checkpoint: Checkpoint, reading: Reading, started: float) -> bool:
+    is_keeper = checkpoint.usable and bool(ward.reasons[checkpoint.key]) and ward.role == "owner"
+    return (
+        is_keeper
+        and bool(ward.policy.scrub)
+        and (reading.verified_at or 0) + (ward.policy.scrub or 0) < started
+    )
+
+
+def take_reading(ward: Ward, outcome: Outcome) -> None:
+    save = outcome.job.save
+    reading = outcome.value if outcome.status == "done" else _failed(ward, save, outcome.value)
+    if ward.run.absorb(save, reading) and outcome.job.kind == "verify" and reading.verified_at:
+        ward.just_verified.add(save.key)
+
+
+def log_verified(ward: Ward) -> None:
+    """Bad verdicts reach the log as problems."""
+    for key in sorted(
+        ward.just_verified & ward.checkpoints.keys(), key=lambda key: ward.checkpoints[key].written
+    ):
+        checkpoint = ward.checkpoints[key]
+        if checkpoint.state is State.GOOD:
+            message = f"{format_size(checkpoint.size)}; checked: {', '.join(checkpoint.checks)}"
+            note(
+                "good", ward.run.path / checkpoint.path, message, step=checkpoint.step, bytes=checkpoint.size
+            )
+    ward.just_verified.clear()
+
+
+def _failed(ward: Ward, save: Candidate, reason: str) -> Reading:
+    manifest = ward.run.memory.manifests.get(save.key)
+    known = (
+        manifest.reading.description
+        if manifest and manifest.reading
+        else Description("unknown", save.entries[0])
+    )
+    return unreadable(known, "worker-died", f"cannot be read: {reason}")

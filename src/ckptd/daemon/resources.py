@@ -1,0 +1,53 @@
+"""The host's memory, its GPUs' memory, and the daemon's own use."""
+
+import functools
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from ckptd import __version__
+from ckptd.daemon.status import Gpu, Host, Process
+
+
+def host() -> Host:
+    memory = psutil.virtual_memory()
+    return Host(socket.gethostname(), memory.total, memory.available, _gpus())
+
+
+def own_use(started: float, workers: list[int]) -> Process:
+    """Not all children: under `exec` the trainer is one too."""
+    memory, cpu = 0, 0.0
+    for pid in (os.getpid(), *workers):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            memory += process.memory_info().rss
+            cpu += sum(process.cpu_times()[:2])
+    return Process(os.getpid(), __version__, started, memory, round(cpu, 2))
+
+
+def _gpus() -> tuple[Gpu, ...]:
+    if not (nvml := _nvml()):
+        return ()
+    gpus = []
+    with suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):
+                device = nvml.nvmlDeviceGetHandleByIndex(index)
+                memory = nvml.nvmlDeviceGetMemoryInfo(device)
+                gpus.append(Gpu(nvml.nvmlDeviceGetName(device), memory.total, memory.used))
+    return tuple(gpus)
+
+
+@functools.cache
+def _nvml() -> Any:
+    """NVML comes with the driver. Unlike CUDA it opens no context, so it takes no GPU memory."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml

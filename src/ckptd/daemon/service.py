@@ -1,0 +1,225 @@
+"""The main thread: signals, the heartbeat and reloading. It never touches a watched volume."""
+
+import math
+import os
+import queue
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from ckptd.config.settings import Settings, Watch
+from ckptd.daemon import resources
+from ckptd.daemon.crew import Throttle
+from ckptd.daemon.events import note, start_logging
+from ckptd.daemon.loop import Loop
+from ckptd.daemon.outlets import Outlets
+from ckptd.daemon.status import Status
+from ckptd.daemon.systemd import Notifier
+from ckptd.daemon.volume import Volume
+from ckptd.errors import UsageError
+from ckptd.model import Problem
+from ckptd.store.status_file import kernel_id
+from ckptd.store.volumes import mount_of
+from ckptd.units import format_duration
+
+HEARTBEAT_S = 5.0
+STALE_AFTER_S = 30.0
+# Syncing or deleting one very large save can take minutes.
+STUCK_S = 900.0
+_SHORTEST_BEAT_S = 0.1
+_RESOLVE_S = 2.0
+
+Command = Literal["changed", "reload", "finish", "terminate"]
+
+
+class Service:
+    """`embedded` is for `exec --watch`, where signals, systemd and the default status file are not ours."""
+
+    def __init__(self, load: Callable[[], Settings], dry_run: bool = False, embedded: bool = False) -> None:
+        self._load, self._dry_run = load, dry_run
+        self.settings = load()
+        self.loops: list[Loop] = []
+        # SimpleQueue, because a signal handler may put to it.
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._notifier = Notifier(enabled=not embedded)
+        self._outlets = Outlets(use_files=not dry_run, use_default=not embedded)
+        self._outlets.configure(self.settings)
+        self._started = time.time()
+        self._deadline = math.inf
+        self._finishing = self._was_ready = False
+        self._rejected: Problem | None = None
+
+    def command(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def handle_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.command("terminate"))
+        signal.signal(signal.SIGHUP, lambda *_: self.command("reload"))
+
+    def run(self, once: bool = False) -> int:
+        """Returns the exit code."""
+        _allow_many_files()
+        self._finishing = once
+        self._beat()
+        self._start_loops()
+        self._notifier.send("READY=1")
+        if not once:
+            note("started", "", f"watching {', '.join(str(entry.path) for entry in self.settings.watch)}")
+        try:
+            while not all(loop.has_ended for loop in self.loops) and time.monotonic() < self._deadline:
+                self._obey()
+                self._beat()
+        finally:
+            self._stop_loops()
+            self._outlets.publish(self._status(stopped=True))
+            self._outlets.close()
+        if self._deadline < math.inf:
+            return 0
+        return (
+            1
+            if any(loop.crash for loop in self.loops)
+            else 5 * any(loop.volume.is_blocked for loop in self.loops)
+        )
+
+    def _obey(self) -> None:
+        period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
+        commands = []
+        with suppress(queue.Empty):
+            commands.append(
+                self._commands.get(timeout=max(0.0, min(period, self._deadline - time.monotonic())))
+            )
+            if commands == ["changed"] and not self._finishing:
+                time.sleep(_SHORTEST_BEAT_S)
+            while True:
+                commands.append(self._commands.get_nowait())
+        for command in commands:
+            if command == "reload" and not self._finishing:
+                self._reload()
+            elif command == "terminate" and self._deadline < math.inf:
+                self._deadline = 0.0  # asked twice
+            elif command in ("finish", "terminate"):
+                self._finishing = True
+                if command == "terminate":
+                    self._notifier.send("STOPPING=1")
+                    self._deadline = time.monotonic() + self.settings.drain
+                for loop in self.loops:
+                    loop.finish(in_a_hurry=self._deadline < math.inf)
+
+    def _reload(self) -> None:
+        self._notifier.reloading()
+        try:
+            settings = self._load()
+            self._outlets.configure(settings)
+        except UsageError as error:
+            fix = "correct it and reload again; the old settings stay in force"
+            self._rejected = Problem("reload-rejected", "config", str(error), fix)
+        else:
+            self._rejected, self.settings = None, settings
+            self._stop_loops()
+            start_logging(settings.log_format)
+            self._start_loops()
+            note("reloaded", "", f"watching {', '.join(str(entry.path) for entry in settings.watch)}")
+        self._notifier.send("READY=1")
+
+    def _start_loops(self) -> None:
+        throttle = Throttle(self.settings.read_limit)
+        volumes = [
+            Volume(each, self.settings, self._dry_run, throttle) for each in _by_mount(self.settings.watch)
+        ]
+        self.loops = [Loop(volume, lambda: self.command("changed")) for volume in volumes]
+        for loop in self.loops:
+            if self._finishing:
+                loop.finish(in_a_hurry=False)
+            loop.thread.start()
+
+    def _stop_loops(self) -> None:
+        """A thread that hangs is left behind. Whatever it was doing is safe to abandon."""
+        for loop in self.loops:
+            loop.stop()
+        deadline = time.monotonic() + 1
+        for loop in self.loops:
+            loop.thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _stuck(self) -> list[Problem]:
+        fix = "check the mount; other volumes are not affected"
+        idle = {
+            loop.volume.entries[0].path: time.monotonic() - loop.volume.last_progress for loop in self.loops
+        }
+        return [
+            Problem("volume-stuck", str(path), f"has not answered for {format_duration(seconds)}", fix)
+            for path, seconds in idle.items()
+            if seconds > STUCK_S
+        ]
+
+    def _beat(self) -> None:
+        status = self._status()
+        self._outlets.publish(status)
+        saves = sum(sum(run.states.values()) for run in status.runs)
+        counts = f"{len(status.runs)} runs, {saves} checkpoints, {len(status.problems)} problems"
+        line = f"STATUS={status.state}: {counts}"
+        # A restart cannot cure one hung mount, and would interrupt the work on the others.
+        is_moving = len(self._stuck()) < max(1, len(self.loops))
+        self._notifier.send(line, *(["WATCHDOG=1"] if is_moving and self._notifier.ping_every else []))
+
+    def _status(self, stopped: bool = False) -> Status:
+        reports = [loop.report for loop in self.loops]
+        stuck = self._stuck()
+        problems = (
+            *filter(None, [self._rejected]),
+            *stuck,
+            *(each for report in reports for each in report.problems),
+        )
+        self._was_ready = ready = self._was_ready or (
+            bool(reports) and all(report.ready for report in reports)
+        )
+        return Status(
+            "stopped"
+            if stopped
+            else "starting"
+            if not (ready or stuck)
+            else "degraded"
+            if problems
+            else "ok",
+            round(time.time(), 3),
+            STALE_AFTER_S,
+            ready and not stopped,
+            kernel_id(),
+            resources.host(),
+            resources.own_use(self._started, [pid for loop in self.loops for pid in loop.volume.crew.pids]),
+            tuple(volume for report in reports for volume in report.volumes),
+            tuple(run for report in reports for run in report.runs),
+            problems,
+        )
+
+
+def _by_mount(entries: Sequence[Watch]) -> list[list[Watch]]:
+    """Resolving a path can hang, and then that entry gets a thread to itself."""
+    devices: dict[Path, int] = {}
+
+    def resolve(path: Path) -> None:
+        with suppress(OSError):
+            devices[path] = os.stat(mount_of(Path(os.path.realpath(path))).point).st_dev
+
+    threads = [threading.Thread(target=resolve, args=(entry.path,), daemon=True) for entry in entries]
+    deadline = time.monotonic() + _RESOLVE_S
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    groups: dict[object, list[Watch]] = {}
+    for entry in entries:
+        groups.setdefault(devices.get(entry.path, entry.path), []).append(entry)
+    return list(groups.values())
+
+
+def _allow_many_files() -> None:
+    """Each owned run keeps a lock file open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,0 +1,106 @@
+"""What the status file holds. Times are Unix seconds, and sizes are bytes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ckptd.model import Problem
+
+
+@dataclass(frozen=True)
+class SeriesStatus:
+    name: str
+    resume: str | None
+    resume_step: int | None
+    best: str | None
+    metric: str | None
+    best_score: float | None
+    last_good: float | None
+    interval_s: float | None
+    live: bool
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """`backlog` counts the saves that wait to be verified."""
+
+    path: str
+    role: Literal["owner", "follower", "observer"]
+    resume: str | None
+    best: str | None
+    backlog: int
+    bytes: int
+    states: dict[str, int]
+    series: tuple[SeriesStatus, ...]
+
+
+@dataclass(frozen=True)
+class VolumeStatus:
+    """`reserved` is the next save of each live series. `missing` is what pruning cannot free."""
+
+    path: str
+    filesystem: str
+    total: int
+    free: int
+    reserved: int
+    reclaimable: int
+    missing: int
+    budget: int | None
+    budget_used: int | None
+    next_save_fits: bool
+    full_in_s: float | None
+    paused: bool
+    last_scan: float
+    deleted: int
+    deleted_bytes: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_total: int
+    memory_used: int
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    memory_total: int
+    memory_available: int
+    gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True)
+class Process:
+    """The daemon and its workers together."""
+
+    pid: int
+    version: str
+    started: float
+    memory: int
+    cpu_s: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """One volume thread's part of the status."""
+
+    ready: bool = False
+    volumes: tuple[VolumeStatus, ...] = ()
+    runs: tuple[RunStatus, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True)
+class Status:
+    """`ready`: this process has indexed the resume point of every run that it owns."""
+
+    state: Literal["starting", "ok", "degraded", "stopped"]
+    updated: float
+    stale_after_s: float
+    ready: bool
+    kernel: str
+    host: Host
+    daemon: Process
+    volumes: tuple[VolumeStatus, ...] = ()
+    runs: tuple[RunStatus, ...] = ()
+    problems: tuple[Problem, ...] = ()

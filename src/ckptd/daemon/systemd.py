@@ -1,0 +1,25 @@
+"""systemd's notify protocol: datagrams to the socket that NOTIFY_SOCKET names."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+
+class Notifier:
+    def __init__(self, enabled: bool = True) -> None:
+        """Takes the variables out of the environment, so that no hook can speak for the daemon."""
+        names = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+        address, watchdog, pid = (os.environ.pop(name, "") if enabled else "" for name in names)
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        is_watched = watchdog.isdigit() and int(watchdog) > 0 and pid in ("", str(os.getpid()))
+        self.ping_every = int(watchdog) / 2e6 if is_watched else None
+
+    def send(self, *lines: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.settimeout(1)
+                channel.sendto("\n".join(lines).encode(), self._address)
+
+    def reloading(self) -> None:
+        self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")

@@ -1,0 +1,81 @@
+"""Filesystem events, as hints. Losing one only delays a save until the next scan."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+from watchdog.observers.api import ObservedWatch
+
+from ckptd.layouts.scan import STATE_FOLDER
+from ckptd.model import Problem
+from ckptd.store.state import HOLDS, NOTE
+
+# Not `modified`, which costs an event for each write of a large save.
+_WANTED: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.DirCreatedEvent,
+    events.FileMovedEvent,
+    events.DirMovedEvent,
+    events.FileDeletedEvent,
+    events.DirDeletedEvent,
+    events.FileClosedEvent,
+    events.EventsLostEvent,
+]
+
+
+class Watcher(events.FileSystemEventHandler):
+    """Calls `hint` with the path that has changed, or with None if any may have."""
+
+    def __init__(self, hint: Callable[[Path | None], None]) -> None:
+        self._hint = hint
+        self._observer = Observer()
+        self._observer.start()
+        self._watches: dict[Path, tuple[tuple[int, int] | None, ObservedWatch | None]] = {}
+        self.problems: dict[Path, Problem] = {}
+
+    def follow(self, root: Path) -> bool:
+        """Whether `root` is another folder than before. A watch stays with a folder, not with its name."""
+        try:
+            info = os.stat(root)
+            folder = info.st_dev, info.st_ino
+        except OSError:
+            folder = None
+        known, watch = self._watches.get(root, (None, None))
+        is_dead = watch and not any(
+            each.watch == watch and each.is_alive() for each in self._observer.emitters
+        )
+        if folder == known and not is_dead:
+            return False
+        if watch:
+            with suppress(KeyError, OSError):
+                self._observer.unschedule(watch)
+        watch = None
+        self.problems.pop(root, None)
+        try:
+            watch = (
+                self._observer.schedule(self, str(root), recursive=True, event_filter=_WANTED)
+                if folder
+                else None
+            )
+        except OSError as error:
+            message = f"new saves are noticed only at each rescan: {error.strerror or error}"
+            fix = "raise fs.inotify.max_user_watches and max_user_instances, or lower `rescan`"
+            self.problems[root] = Problem("no-events", str(root), message, fix)
+        self._watches[root] = folder, watch
+        return True
+
+    def on_any_event(self, event: events.FileSystemEvent) -> None:
+        if isinstance(event, events.EventsLostEvent):
+            self._hint(None)
+        for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
+            outside, is_ours, inside = path.partition(f"/{STATE_FOLDER}")
+            # Of the state folder, only what other processes write matters: notes, holds and the index.
+            if not is_ours or NOTE in inside or HOLDS in inside or inside.endswith(("/index.json", "-pause")):
+                beside = inside[1:].partition("/")[0] if inside.startswith("-") else ""
+                self._hint(Path(outside, beside))
+
+    def close(self) -> None:
+        self._observer.stop()

@@ -1,0 +1,75 @@
+"""A worker process: runs the jobs that come over its socket, one at a time, at low priority."""
+
+import logging
+import os
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from ckptd.daemon import jobs
+from ckptd.errors import CkptdError
+
+_REPORT_BYTES = 4 << 20
+_REPORT_S = 0.5
+
+
+class Cancelled(BaseException):
+    pass
+
+
+class _Progress:
+    """Waits for the daemon's answer, which is how the daemon throttles and cancels."""
+
+    def __init__(self, daemon: Connection) -> None:
+        self._daemon, self._bytes, self._reported = daemon, 0, time.monotonic()
+
+    def __call__(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= _REPORT_BYTES or time.monotonic() - self._reported > _REPORT_S:
+            self._daemon.send(("progress", self._bytes))
+            if not self._daemon.recv():
+                raise Cancelled
+            self._bytes, self._reported = 0, time.monotonic()
+
+
+class _Forward(logging.Handler):
+    def __init__(self, daemon: Connection) -> None:
+        super().__init__()
+        self._daemon = daemon
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._daemon.send(("warning", record.getMessage()))
+
+
+def serve(daemon: Connection) -> None:
+    logging.getLogger("ckptd").addHandler(_Forward(daemon))
+    progress = _Progress(daemon)
+    while True:
+        name, arguments = daemon.recv()
+        try:
+            daemon.send(("done", getattr(jobs, name)(progress, *arguments)))
+        except Cancelled:
+            daemon.send(("cancelled", None))
+        except (CkptdError, OSError) as error:
+            daemon.send(("failed", str(error)))
+        except Exception as error:
+            daemon.send(("failed", f"{type(error).__name__}: {error}; please report this as a bug"))
+
+
+def _step_back() -> None:
+    with suppress(OSError):
+        os.nice(10)
+    with suppress(AttributeError, OSError, psutil.Error):
+        # Not the idle class: beside a data loader that never pauses, it would never read at all.
+        psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+
+
+if __name__ == "__main__":
+    _step_back()
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))

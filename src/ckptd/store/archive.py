@@ -1,0 +1,54 @@
+"""Where the weights of pruned saves go. ckptd only ever adds to an archive."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.layouts.names import stem_of
+from ckptd.model import Metrics
+from ckptd.store import documents
+from ckptd.store.deletion import remove_tree
+from ckptd.store.exports import finished_export
+
+_RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Written last: a folder without one holds no archive."""
+
+    source: str
+    identity: str
+    step: int | None
+    metrics: Metrics
+
+
+def place_for(shelf: Path, receipt: Receipt) -> tuple[Path, bool]:
+    """The folder for these weights, and whether they are in it already."""
+    name = stem_of(receipt.source)
+    for folder in (shelf / name, shelf / f"{name}-{receipt.identity[:8]}"):
+        try:
+            if documents.read(folder / _RECEIPT, Receipt).identity == receipt.identity and finished_export(
+                folder
+            ):
+                return folder, True
+        except (FileNotFoundError, ValueError):
+            if not os.path.lexists(folder) or (folder / _UNFINISHED).exists() or not os.listdir(folder):
+                return folder, False
+    raise FileExistsError(f"{folder} holds something else")
+
+
+def begin(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _UNFINISHED).touch()
+    for name in os.listdir(folder):
+        if name.startswith(".ckptd-export-"):
+            remove_tree(folder / name)
+
+
+def commit(folder: Path, receipt: Receipt) -> None:
+    documents.replace_file(folder / _RECEIPT, documents.encode(receipt, indent=1))
+    (folder / _UNFINISHED).unlink()
+    for parent in folder.parents:
+        if os.access(parent, os.W_OK):  # one that we may just have made
+            documents.sync_path(parent)

@@ -1,0 +1,1 @@
+"""Saving and loading for a hand-written training loop."""

@@ -1,0 +1,98 @@
+"""The Ray executor: the same read jobs, spread over the nodes that share the storage.
+
+Whatever goes wrong out there is done again here, so a lost node or cluster is never a verdict.
+"""
+
+import functools
+import itertools
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ckptd.verify.blocks import Block, BlockResult
+from ckptd.verify.executor import Executor, in_threads
+
+# 256 MiB: long enough to hide Ray's cost for each task, short enough to be cheap to repeat.
+_BLOCKS_IN_A_TASK = 16
+_TASKS_FOR_EACH_CPU = 2
+_CONNECT_S = 3.0
+# A cluster that is full of training may never schedule a task.
+_PATIENCE_S = 120.0
+
+log = logging.getLogger("ckptd")
+
+
+def read_batch(blocks: list[Block], stamps: dict[str, tuple[int, int]]) -> list[BlockResult]:
+    """Runs on a node. Its path may lead to another file, or to a stale view of this one."""
+    if any(_stamp(path) != stamp for path, stamp in stamps.items()):
+        raise FileNotFoundError(f"{socket.gethostname()} does not see the same files")
+    return list(in_threads(blocks))
+
+
+def on_ray(address: str, locally: Executor = in_threads) -> Executor:
+    def execute(blocks: Iterable[Block]) -> Iterator[BlockResult]:
+        remaining = iter(blocks)
+        head = list(itertools.islice(remaining, _BLOCKS_IN_A_TASK))
+        everything = itertools.chain(head, remaining)
+        ray = _connect(address) if len(head) == _BLOCKS_IN_A_TASK else None
+        return _spread(ray, everything, locally) if ray else locally(everything)
+
+    return execute
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    info = os.stat(path)
+    return info.st_size, info.st_mtime_ns
+
+
+def _connect(address: str) -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+
+        if not ray.is_initialized():
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            if port.isdigit():  # Ray itself would keep trying for minutes
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
+            elif address != "auto":
+                raise ValueError("write HOST:PORT, ray://HOST:PORT or auto")
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except ImportError:
+        log.warning("reading on this host, because Ray is not installed; install ckptd[ray]")
+    except Exception as error:
+        log.warning(f"reading on this host, because the Ray cluster at {address} cannot be reached: {error}")
+    else:
+        return ray
+    return None
+
+
+def _spread(ray: Any, blocks: Iterator[Block], locally: Executor) -> Iterator[BlockResult]:
+    sent: deque[tuple[list[Block], Any]] = deque()
+    unsent: list[Block] = []
+    try:
+        task = ray.remote(num_cpus=1, max_retries=3, scheduling_strategy="SPREAD")(read_batch)
+        window = max(2, int(_TASKS_FOR_EACH_CPU * ray.cluster_resources().get("CPU", 1)))
+        stamp = functools.cache(_stamp)
+        while (unsent := list(itertools.islice(blocks, _BLOCKS_IN_A_TASK))) or sent:
+            if unsent:
+                sent.append(
+                    (unsent, task.remote(unsent, {block.path: stamp(block.path) for block in unsent}))
+                )
+            is_last, unsent = not unsent, []
+            if is_last or len(sent) >= window:
+                results = ray.get(sent[0][1], timeout=_PATIENCE_S)
+                sent.popleft()
+                yield from results
+    except Exception as error:
+        log.warning(
+            f"reading the rest on this host, because Ray failed: {str(error).strip().splitlines()[-1:]}"
+        )
+    finally:
+        for _, reference in sent:
+            with suppress(Exception):
+                ray.cancel(reference)
+    yield from locally(itertools.chain(*(batch for batch, _ in sent), unsent, blocks))
