@@ -195,6 +195,7 @@ class Description:
     moment_files: tuple[str, ...] = ()
     safetensors: str | None = None  # the weights, if they need no conversion
     export_bytes: int | None = None  # None if the weights cannot be exported
+    is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
     tested: bool = True  # False where ckptd knows the layout only from its documentation
 
 

@@ -30,7 +30,16 @@ def resume_point(
 
     None only if nothing has been saved yet. If there are saves and none is usable, raises `Damaged`.
     """
-    query = Query(_names(series), best, weights, quick, hold, "a Python caller", _view(metric), _reader())
+    query = Query(
+        _names(series),
+        best,
+        weights,
+        quick,
+        hold,
+        "a Python caller",
+        metric_view(metric),
+        reader_from_environment(),
+    )
     try:
         return resume(path, query, wait)
     except NoCheckpoints:
@@ -42,7 +51,7 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
     Without `verify`, saves that have no verdict yet are listed as "unverified" instead of being read.
     """
-    found, reader, listed = find(path, model.View()), _reader(), []
+    found, reader, listed = find(path, model.View()), reader_from_environment(), []
     found.check_listable(found.path)
     for run in found.runs:
         (reader.complete if verify else reader.probe)(run)
@@ -56,7 +65,14 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
 def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequence[str] = ()) -> float | None:
     """The score of the best good checkpoint by `metric`, such as "eval_loss:min". None before the first."""
-    query = Query(_names(series), best=True, quick=True, lease=0, view=_view(metric), reader=_reader())
+    query = Query(
+        _names(series),
+        best=True,
+        quick=True,
+        lease=0,
+        view=metric_view(metric),
+        reader=reader_from_environment(),
+    )
 
     def order(run: Run, each: model.Series) -> list[model.Checkpoint]:
         return query.order(run, each) if any(checkpoint.metrics for checkpoint in each.checkpoints) else []
@@ -79,7 +95,9 @@ def wait_for_checkpoint(
     hold: float = LEASE_S,
 ) -> HeldCheckpoint | None:
     """The earliest good checkpoint that comes `after` a step or another checkpoint. None at the timeout."""
-    query = Query(_names(series), False, weights, True, hold, "a Python caller", reader=_reader())
+    query = Query(
+        _names(series), False, weights, True, hold, "a Python caller", reader=reader_from_environment()
+    )
 
     def order(run: Run, each: model.Series) -> list[model.Checkpoint]:
         line = list(filter(is_in_line, by_recency(each))) or by_recency(each)
@@ -104,12 +122,12 @@ def _names(series: str | Sequence[str]) -> Sequence[str]:
     return (series,) if isinstance(series, str) else tuple(series)
 
 
-def _view(metric: str | None) -> model.View:
+def metric_view(metric: str | None) -> model.View:
     try:
         return model.View(metrics=(model.Metric.parse(metric),) if metric else ())
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def _reader() -> Reader:
+def reader_from_environment() -> Reader:
     return Reader(os.environ.get("CKPTD_RAY") or None)

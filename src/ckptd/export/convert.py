@@ -17,7 +17,7 @@ from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import AnyTensor, Irregular
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
-from ckptd.layouts.weights import WeightSet, choose
+from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose
 from ckptd.model import Candidate
 from ckptd.units import format_size
 from ckptd.verify.nonfinite import packed_names
@@ -53,7 +53,7 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
     source = candidate.run / described.description.path
     try:
         weights = choose(described.weights, request.key or described.save.weights_key, candidate.name.series)
-        entries = _entries(weights, _cast_target(request.dtype))
+        entries = _entries(weights, _cast_target(request.dtype), described.save.widened)
         folder.mkdir(parents=True, exist_ok=True)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
@@ -79,19 +79,20 @@ def _cast_target(spelling: str | None) -> dtypes.DType | None:
     return dtypes.BY_NAME[name]
 
 
-def _entries(weights: WeightSet, cast: dtypes.DType | None) -> dict[str, Entry]:
+def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, Entry]:
     tensors = _unwrapped(weights.tensors)
     packed = packed_names(tensors)
     entries = {}
-    for name, tensor in tensors.items():
+    for stored_as, (name, tensor) in zip(weights.tensors, tensors.items(), strict=True):
         if isinstance(tensor, Irregular):
             raise UsageError(f"{name} is {tensor.what}")
         if not tensor.dtype.safetensors or (tensor.dtype.safetensors == "F4" and not tensor.shape):
             raise UsageError(f"{name} is {tensor.dtype.name}, which safetensors has no dtype for")
         if name == "__metadata__" or re.search("[\ud800-\udfff]", name):
             raise UsageError(f"safetensors does not allow a tensor to be called {name!r}")
-        is_cast = cast and tensor.dtype.name in FLOATS and name not in packed
-        entries[name] = tensor, cast if cast and is_cast else tensor.dtype
+        is_widened = weights.key == ASSEMBLED and stored_as in widened
+        target = cast or (dtypes.BY_NAME["float32"] if is_widened else tensor.dtype)
+        entries[name] = tensor, target if tensor.dtype.name in FLOATS and name not in packed else tensor.dtype
     return entries
 
 

@@ -12,6 +12,8 @@ from ckptd.formats.values import attributes, mapping, sequence, spend
 
 _TENSORS = (Tensor, Mosaic, Irregular)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
+# Megatron keeps weights and moments side by side, under dotted names.
+_FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.")
 _BOOKKEEPING = re.compile(
     r"callback|^loops$|(^|_)rng|random_state|schedul|scaler|sampler|dataloader|hyper_param|hparams"
     r"|^(config|cfg|args|metrics?|history)$",
@@ -102,6 +104,9 @@ class _Finder:
         if (_BOOKKEEPING.search(key) and not is_state_dict) or not self.enter(value):
             return
         below = [(name, item) for name, item in self.children(value) if name not in direct]
+        for moment in list(filter(_FLAT_OPTIMIZER.match, direct)):
+            self.roles.has_optimizer = True
+            self.roles.moments[join(path, moment)] = direct.pop(moment)
         in_model = in_model or bool(_MODEL.search(key))
         if direct and (is_state_dict or in_model):
             self.roles.weights[path] = dict(direct) | self.packed(below)

@@ -43,6 +43,9 @@ def absorb(manifest: Manifest, reading: Reading, pruned: Container[str], now: fl
     differing = sorted(file for file in shared if old and old.digests[file] != reading.digests[file])
     identity = xxhash.xxh3_128_hexdigest("".join(sorted(reading.digests[file] for file in payload)).encode())
     if old and shared and not differing:
+        if description.is_opaque and (lost := old.digests.keys() - reading.digests.keys()):
+            finding = Finding("missing", min(lost), "is gone since the save was verified", State.INCOMPLETE)
+            return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
         baseline = Baseline(manifest.members, reading.digests, identity, old.place)
         return replace(manifest, reading=stored, baseline=baseline, place=old.place)
 

@@ -68,7 +68,7 @@ def _description(evidence: Evidence) -> Description:
 
 def _step(evidence: Evidence) -> int | None:
     name, description = evidence.candidate.name, _description(evidence)
-    number = None if description.name_counts_saves else name.number
+    number = None if description.name_counts_saves or description.epoch == name.number else name.number
     return next((step for step in (name.step, description.step, number) if step is not None), None)
 
 
@@ -131,6 +131,7 @@ def _checkpoint(
         step=step,
         epoch=epoch,
         metrics=named
+        | evidence.scores
         | logged(description, step, epoch, written)
         | description.metrics
         | (note.scores if note else {}),

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ckptd.history.baseline import current_identity
 from ckptd.history.noticing import tensor_times
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Candidate, Finding, Manifest, Naming, Nonfinite, Note, Reading, State
+from ckptd.model import Candidate, Finding, Manifest, Metrics, Naming, Nonfinite, Note, Reading, State
 
 _SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
+# Where metadata lists the shards, their number may change from save to save.
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,9 @@ class Evidence:
     holds: tuple[str, ...] = ()
     protections: tuple[str, ...] = ()
     guarded: bool = False
+    # From the trainer's own list of its saves:
+    findings: tuple[Finding, ...] = ()
+    scores: Metrics = field(default_factory=dict)
 
     @property
     def note(self) -> Note | None:
@@ -55,7 +59,7 @@ def verdicts(
             yield Verdict(State.UNVERIFIED, (), manifest)
             previous_unread = previous_unread or in_line
             continue
-        findings = list(reading.findings)
+        findings = [*reading.findings, *evidence.findings]
         if not findings and not reading.description.has_weights:
             findings.append(
                 Finding("missing", evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE)

@@ -34,8 +34,11 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     layout, sets = None, []
     try:
         description = describe_generic(save)
-        layout = next((layout for layout in (DECLARED, *layouts()) if layout.claims(save)), None)
-        if layout:
+        storages = [each for each in layouts() if each.is_storage and each.claims(save)]
+        trainer = next(
+            (each for each in (DECLARED, *layouts()) if not each.is_storage and each.claims(save)), None
+        )
+        for layout in (*storages, *filter(None, [trainer])):
             description = layout.refine(save, replace(description, layout=layout.name, tested=layout.tested))
         sets = weight_sets(save) or (weight_sets(save, loose=True) if loose or layout else [])
     except Defect as defect:

@@ -5,13 +5,23 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.model import Candidate, Description
+from ckptd.model import Candidate, Description, Metrics
 
 if TYPE_CHECKING:
     from ckptd.layouts.names import Parsed
     from ckptd.layouts.save import Save
+
+
+@dataclass(frozen=True)
+class Register:
+    """A trainer that lists its saves breaks if one is taken away, so such a run is only observed."""
+
+    why_hands_off: str
+    # The finished saves with their scores. None if the list cannot be read just now.
+    finished: dict[str, Metrics] | None = None
 
 
 @dataclass(frozen=True)
@@ -29,16 +39,22 @@ class Layout:
     tested: bool = True
     # Where two layouts claim a save, the higher wins.
     precedence: int = 0
+    # A way of storing tensors that trainers share. It refines a save first, whoever else claims it.
+    is_storage: bool = False
     # For names that the general rules do not read, or misread. Takes the name and whether it is a folder.
     parse_name: "Callable[[str, bool], Parsed | None] | None" = None
     # Files that make a folder a save though it holds no torch or safetensors file.
     signs: tuple[str, ...] = ()
     # Files in the run that hold the name or the step of a save.
     pointers: tuple[str, ...] = ()
+    # Of those, the one without which the trainer starts from scratch.
+    tracker: str | None = None
+    # Whether a save's name is only what the trainer's own rotation left behind.
+    is_remnant: Callable[[Candidate], bool] | None = None
     # Whether the trainer breaks when this save gets a neighbour.
     wants_no_neighbours: Callable[[Candidate], bool] | None = None
-    # A file in the run that means that nothing may be moved or deleted there, and the reason.
-    hands_off: tuple[str, str] | None = None
+    # From a run and the names of its files: the trainer's own list of its saves, if it keeps one.
+    register: Callable[[Path, set[str]], Register | None] | None = None
 
 
 @functools.cache

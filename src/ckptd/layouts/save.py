@@ -43,6 +43,9 @@ class Save:
         self.roles: dict[str, Roles] = {}
         # Weights that a layout has put together from several files, to be preferred to any found.
         self.assembled: dict[str, AnyTensor] = {}
+        self.widened: set[str] = set()  # those of them that the trainer's own converter casts to float32
+        # Why no file's tensors are the model's whole ones, if so.
+        self.cannot_merge: str | None = None
         self.weights_key: str | None = None
         # Checksums that the trainer recorded as it wrote, by file.
         self.digests: dict[str, str] = {}
@@ -51,7 +54,7 @@ class Save:
         self._parse_all()
 
     def in_run(self, file: str) -> str:
-        return (self._prefix + file).rstrip("/")
+        return self.files[file].name if file in self.files else (self._prefix + file).rstrip("/")
 
     def path(self, file: str) -> Path:
         return self.candidate.run / self.in_run(file)
@@ -62,6 +65,11 @@ class Save:
 
     def tree(self, file: str) -> object:
         return self.contents[file].tree if file in self.contents else None
+
+    @property
+    def sole_tree(self) -> object:
+        """The contents of a save that is one file."""
+        return self.tree(self.candidate.entries[0]) if len(self.files) == 1 else None
 
     def document(self, file: str, needed: bool = True) -> dict[str, Any]:
         """A JSON object, or an empty one. If it is `needed`, not parsing makes the save incomplete."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.layouts.declared import parse_declared
-from ckptd.layouts.layout import layouts
+from ckptd.layouts.layout import Register, layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
@@ -40,12 +40,16 @@ class Listing:
     pointers: dict[str, str | None] = field(default_factory=dict)
     state: Path | None = None
     has_state: bool = False
-    hands_off: str | None = None
+    register: Register | None = None
     error: OSError | None = field(default=None, compare=False)
 
     @property
     def is_run(self) -> bool:
         return bool(self.candidates) or self.has_state
+
+    @property
+    def hands_off(self) -> str | None:
+        return self.register.why_hands_off if self.register else None
 
 
 def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
@@ -70,7 +74,9 @@ def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
         elif parsed:
             groups[parsed.key].append((name, parsed))
     listed = [_candidate(path, key, group, files, links) for key, group in groups.items()]
-    candidates = _join_fixed_names([*_real_saves(listed), *(c for c in own if c.changed)])
+    registers = (layout.register(path, files) for layout in layouts() if layout.register and (listed or own))
+    register = next(filter(None, registers), None)
+    candidates = _join_fixed_names([*_real_saves(listed, register), *(c for c in own if c.changed)])
 
     taken = {entry for candidate in candidates for entry in candidate.entries}
     pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()
@@ -84,14 +90,7 @@ def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
         {name: _read_pointer(path / name) for name in sorted(pointers & files)},
         state,
         state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
-        next(
-            (
-                layout.hands_off[1]
-                for layout in layouts()
-                if layout.hands_off and layout.hands_off[0] in files
-            ),
-            None,
-        ),
+        register,
     )
 
 
@@ -113,10 +112,14 @@ def _candidate(
     )
 
 
-def _real_saves(listed: list[Candidate]) -> list[Candidate]:
+def _real_saves(listed: list[Candidate], register: Register | None) -> list[Candidate]:
     """A folder's name is not proof. It may hold pictures, or be a run that is named after its length."""
     signs = tuple(f"/{sign}" for layout in layouts() for sign in layout.signs)
-    listed = [c for c in listed if c.changed and not (c.is_folder and _holds_a_run(c))]
+    remnants = [layout.is_remnant for layout in layouts() if layout.is_remnant]
+    listed = [c for c in listed if c.changed and not any(is_remnant(c) for is_remnant in remnants)]
+    if register:
+        return listed
+    listed = [c for c in listed if not (c.is_folder and _holds_a_run(c))]
     filled = {
         c.key for c in listed if any(is_tensor_file(m.name) or m.name.endswith(signs) for m in c.members)
     }

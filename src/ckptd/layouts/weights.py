@@ -54,7 +54,7 @@ def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
             tied = {name: tensors[kept] for name, kept in contents.metadata.items() if kept in tensors}
             is_safetensors = contents.format == "safetensors"
             sets.append(WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors))
-    return _assembled(save) + _mark_slices(sets)
+    return _assembled(save) + _mark_slices(sets, save.cannot_merge)
 
 
 def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
@@ -62,7 +62,7 @@ def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
     names = ", ".join(dict.fromkeys(each.key for each in sets))
     if not sets:
         raise UsageError("it holds no tensors")
-    if key is None and sets[0].key == ASSEMBLED:
+    if key is None and sets[0].key == ASSEMBLED and not any(each.is_safetensors for each in sets):
         return sets[0]
     if key is not None:
         for each in sets:
@@ -131,17 +131,20 @@ def _top_level(save: Save, file: str) -> dict[str, AnyTensor]:
     return (roles.weights.get("") or roles.loose.get("") or {}) if roles else {}
 
 
-def _mark_slices(sets: list[WeightSet]) -> list[WeightSet]:
+def _mark_slices(sets: list[WeightSet], reason: str | None) -> list[WeightSet]:
     """Plain tensors in one file for each rank may be slices, and only the model's code knows."""
     ranks: dict[str, set[str]] = defaultdict(set)
     for each in sets:
         ranks[_RANK.sub("", each.file)].add(each.file)
 
     def sliced(each: WeightSet) -> WeightSet:
-        what = "one rank's slice, which cannot be merged without knowing the model"
+        what = f"{reason or 'the slice of one rank'}, which cannot be merged without knowing the model"
         tensors: dict[str, AnyTensor] = {
             name: Irregular(what, parts_of(t)) for name, t in each.tensors.items()
         }
         return replace(each, tensors=tensors, is_safetensors=False)
 
-    return [sliced(each) if len(ranks[_RANK.sub("", each.file)]) > 1 else each for each in sets]
+    def is_partial(each: WeightSet) -> bool:
+        return len(ranks[_RANK.sub("", each.file)]) > 1 or bool(reason and not each.is_safetensors)
+
+    return [sliced(each) if is_partial(each) else each for each in sets]

@@ -16,6 +16,7 @@ from ckptd.formats.window import opened
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.save import Save
+from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model import Candidate, Finding, Nonfinite, Reading, Request, State, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
@@ -119,7 +120,8 @@ def _sha256_findings(save: Save, known: Mapping[str, str], progress: Progress) -
 
 def _judged(described: Described) -> Iterator[_Judged]:
     save = described.save
-    for weights in described.weights:
+    # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
+    for weights in (each for each in described.weights if each.key != ASSEMBLED):
         packed = packed_names(weights.tensors)
         # Not the file's own name, which holds the step: names must match from one save to the next.
         prefix = "" if not save.candidate.is_folder and weights.key in weights.file else weights.key

@@ -42,8 +42,11 @@ def _refine(save: Save, description: Description) -> Description:
     best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
     best += [f"checkpoint-{best_step}"] if best_step else []
     first = next((name for name in _FIRST_FILES if name in save.files), None)
+    is_fsdp = bool(save.find("pytorch_model_fsdp*"))
     return replace(
         description,
+        layout="hf-trainer-fsdp" if is_fsdp else description.layout,
+        tested=not is_fsdp,
         step=step,
         epoch=count(state.get("epoch")),
         tokens=count(state.get("num_input_tokens_seen")) or None,

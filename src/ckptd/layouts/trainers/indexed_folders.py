@@ -12,7 +12,9 @@ def _refine(save: Save, description: Description) -> Description:
 
 
 def _claims(save: Save) -> bool:
-    return bool(save.find("controlnet_ema/*")) and not save.find("random_states_*", "controlnet/*")
+    return bool(save.find("controlnet_ema/*")) and not save.find(
+        "random_states_*", "optimizer.bin", "controlnet/*"
+    )
 
 
-LAYOUT = Layout("indexed-folder", _claims, _refine)
+LAYOUT = Layout("indexed-folder", _claims, _refine, precedence=6)

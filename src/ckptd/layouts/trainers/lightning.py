@@ -55,6 +55,11 @@ def refine_lightning(save: Save, description: Description) -> Description:
     )
 
 
+def _refine(save: Save, description: Description) -> Description:
+    refined = refine_lightning(save, description)
+    return refined if refined.knows_its_files else replace(refined, layout="lightning-folder", tested=False)
+
+
 def _entry_of(path: str, folder: str) -> str:
     return (
         path[len(folder) + 1 :].split("/")[0]
@@ -69,4 +74,4 @@ def _log_step(root: dict[object, object], step: int | None) -> int:
     return step - 1 if step is not None and (batches is None or abs(step - batches) <= 1) else -1
 
 
-LAYOUT = Layout("lightning", _claims, refine_lightning, precedence=10)
+LAYOUT = Layout("lightning", _claims, _refine, precedence=10)

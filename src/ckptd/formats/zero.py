@@ -1,0 +1,105 @@
+"""DeepSpeed ZeRO: whole weights as lists of byte ranges in the ranks' flat master copies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckptd.formats.dtypes import BY_NAME
+from ckptd.formats.tensors import AnyTensor, Irregular, Mosaic, Shape, Tensor
+from ckptd.formats.torch_pickle import checked_shape
+from ckptd.formats.values import count, dig, mapping, sequence
+
+
+class _Flat:
+    """Flat tensors, read as one long one."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        if not all(isinstance(part, Tensor) and len(part.shape) == 1 for part in parts):
+            raise ValueError("a partition is no flat tensor")
+        self._parts: Sequence[Tensor] = parts
+        self.length = sum(part.shape[0] for part in parts)
+
+    def cut(self, start: int, length: int) -> list[Tensor]:
+        pieces = []
+        for part in self._parts:
+            low, high = max(start, 0), min(start + length, part.shape[0])
+            if low < high:
+                skipped = low * part.stride[0] * part.dtype.size
+                pieces.append(replace(part, shape=(high - low,), start=part.start + skipped))
+            start -= part.shape[0]
+        return pieces
+
+
+def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str, AnyTensor], set[str]]:
+    """Both lists are by rank. Also returns the names of the buffers, which DeepSpeed widens to float32."""
+    root, states = mapping(models[0]), [mapping(dig(each, "optimizer_state_dict")) for each in optimizers]
+    module = mapping(root.get("module"))
+    names = [name for name in sequence(root.get("buffer_names")) if type(name) is str]
+    buffers = {name: module[name] for name in names if isinstance(module.get(name), Tensor)}
+    try:
+        groups = [_shapes(group) for group in sequence(root["param_shapes"])]
+        frozen = _shapes(root.get("frozen_param_shapes"))
+        fragments = [mapping(dig(each, "frozen_param_fragments")) for each in models]
+        if "fp32_flat_groups" in states[0]:
+            weights = _stage_3(groups, states)
+            for name, shape in frozen.items():
+                weights[name] = _joined(
+                    shape, _Flat([each[name] for each in fragments]).cut(0, math.prod(shape))
+                )
+        else:
+            # Stage 1 lists no frozen parameters, but its `module` holds them whole.
+            stored = {name: each for name, each in (module | fragments[0]).items() if type(name) is str}
+            weights = {name: each for name, each in stored.items() if isinstance(each, Tensor)}
+            weights |= _stages_1_and_2(groups, states)
+        merged: dict[str, AnyTensor] = buffers | weights
+        for alias, source in mapping(root.get("shared_params")).items():
+            if type(alias) is str and source in merged:
+                merged[alias] = merged[source]
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        # The files may be whole all the same, so this refuses the export and is no verdict.
+        parts = tuple(each for each in module.values() if isinstance(each, Tensor))
+        return {"the model": Irregular(f"in ZeRO partitions that do not add up ({error})", parts)}, set()
+    return merged, set(buffers)
+
+
+def _shapes(group: object) -> dict[str, Shape]:
+    return {str.__str__(name): checked_shape(shape) for name, shape in mapping(group).items()}
+
+
+def _stages_1_and_2(groups: list[dict[str, Shape]], states: list[dict[Any, Any]]) -> dict[str, AnyTensor]:
+    weights: dict[str, AnyTensor] = {}
+    paddings, alignment = sequence(states[0].get("param_alignment_paddings")), 2 * len(states)
+    for index, shapes in enumerate(groups):
+        flat, offset = _Flat([state["single_partition_of_fp32_groups"][index] for state in states]), 0
+        gaps = sequence(paddings[index]) if paddings else [0] * len(shapes)
+        for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
+            weights[name] = _joined(shape, flat.cut(offset, math.prod(shape)))
+            offset += math.prod(shape) + (count(gap) or 0)
+        if -(-offset // alignment) != -(-flat.length // alignment):
+            raise ValueError(f"{offset} of {flat.length} items are used")
+    return weights
+
+
+def _stage_3(groups: list[dict[str, Shape]], states: list[dict[Any, Any]]) -> dict[str, AnyTensor]:
+    weights: dict[str, AnyTensor] = {}
+    flats, offset = [_Flat(sequence(state["fp32_flat_groups"])) for state in states], 0
+    for name, shape in (pair for shapes in groups for pair in shapes.items()):
+        share = -(-math.prod(shape) // len(flats))
+        padded = _Flat([piece for flat in flats for piece in flat.cut(offset, share)])
+        weights[name] = _joined(shape, padded.cut(0, math.prod(shape)))
+        offset += share
+    if any(flat.length != offset for flat in flats):
+        raise ValueError(f"{offset} of {flats[0].length} items are used")
+    return weights
+
+
+def _joined(shape: Shape, pieces: list[Tensor]) -> Mosaic:
+    placed, length = [], 0
+    for piece in pieces:
+        placed.append(((length,), piece))
+        length += piece.shape[0]
+    dtypes = {piece.dtype for piece in pieces} or {BY_NAME["float32"]}
+    if length != math.prod(shape) or len(dtypes) > 1:
+        raise ValueError("a parameter reaches past its partitions")
+    return Mosaic(dtypes.pop(), shape, (length,), tuple(placed))

@@ -1,0 +1,42 @@
+"""fairseq: `checkpoint<epoch>.pt`, `checkpoint_<epoch>_<updates>.pt`, and copies under fixed names."""
+
+import re
+from dataclasses import replace
+
+from ckptd.formats.values import count, dig, mapping, sequence
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.names import DEFAULT_SERIES, Parsed
+from ckptd.layouts.save import Save
+from ckptd.model import Description, Metric, Naming, SaveName
+
+
+def _parse_name(entry: str, is_folder: bool) -> Parsed | None:
+    if match := re.fullmatch(r"checkpoint_(\d{1,5})_(\d{1,18})\.pt", entry):
+        return Parsed(
+            SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[2]), int(match[1])), entry, frozenset()
+        )
+    if re.fullmatch(r"checkpoint\.best_\w+_[\d.]+\.pt", entry):
+        return Parsed(SaveName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
+    return None
+
+
+def _claims(save: Save) -> bool:
+    return mapping(save.sole_tree).keys() >= {"model", "optimizer_history", "extra_state"}
+
+
+def _refine(save: Save, description: Description) -> Description:
+    root = save.sole_tree
+    history = sequence(dig(root, "optimizer_history"))
+    is_maximised = dig(root, "cfg", "checkpoint", "maximize_best_checkpoint_metric") is True
+    return replace(
+        description,
+        step=count(dig(history[-1], "num_updates")) if history else None,
+        # Whatever was measured goes by the name `val_loss`.
+        own_metric=Metric("val_loss", "max" if is_maximised else "min")
+        if "val_loss" in description.metrics
+        else None,
+        knows_its_files=True,
+    )
+
+
+LAYOUT = Layout("fairseq", _claims, _refine, tested=False, parse_name=_parse_name)

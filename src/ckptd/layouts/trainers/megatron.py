@@ -1,0 +1,60 @@
+"""Megatron-LM: `iter_N/` with a folder for each model-parallel rank, or DCP files and `metadata.json`."""
+
+from dataclasses import replace
+
+from ckptd.formats.values import count, dig, mapping
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.save import Save
+from ckptd.model import Description
+
+TRACKER = "latest_checkpointed_iteration.txt"
+_RANK_FILE = "model_optim_rng.pt"
+_MOST_RANKS = 1000
+
+
+def _claims(save: Save) -> bool:
+    is_named_so = (
+        save.candidate.entries[0].startswith("iter_") and len(save.candidate.entries[0]) == len("iter_") + 7
+    )
+    is_distributed = "sharded_backend" in save.document("metadata.json", needed=False)
+    return (
+        bool(save.find(f"mp_rank_*/{_RANK_FILE}"))
+        or is_distributed
+        or (is_named_so and bool(save.find("*.distcp")))
+    )
+
+
+def check_distributed(save: Save) -> None:
+    save.require("metadata.json")
+    integrity = save.document("integrity.json")
+    if integrity.get("algorithm", "sha256") == "sha256":
+        save.sha256 = {name: str(digest) for name, digest in mapping(integrity.get("files")).items()}
+        save.require(*save.sha256)
+
+
+def _refine(save: Save, description: Description) -> Description:
+    files = save.find(f"mp_rank_*/{_RANK_FILE}")
+    if not files:
+        check_distributed(save)
+        return replace(description, knows_its_files=True)
+    arguments = next(filter(None, (dig(save.tree(file), "args") for file in files)), None)
+    tensor, pipeline, expert = (
+        min(count(dig(arguments, f"{kind}_model_parallel_size")) or 1, _MOST_RANKS)
+        for kind in ("tensor", "pipeline", "expert")
+    )
+    folders = {"_".join(file.split("/")[0].split("_")[: 4 if pipeline > 1 else 3]) for file in files}
+    wanted = (
+        f"mp_rank_{t:02d}" + (f"_{p:03d}" if pipeline > 1 else "")
+        for t in range(tensor)
+        for p in range(pipeline)
+    )
+    if absent := next((folder for folder in wanted if folder not in folders), None):
+        save.require(f"{absent}/{_RANK_FILE}")
+    if len(files) > 1 or tensor * pipeline * expert > 1:
+        save.cannot_merge = "the part of one model-parallel rank"
+    return description
+
+
+LAYOUT = Layout(
+    "megatron", _claims, _refine, tested=False, precedence=8, pointers=(TRACKER,), tracker=TRACKER
+)

@@ -1,0 +1,25 @@
+"""timm: `last.pth.tar`, hard-linked as `checkpoint-<epoch>.pth.tar` and `model_best.pth.tar`."""
+
+from dataclasses import replace
+
+from ckptd.formats.values import dig, mapping, text
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.save import Save
+from ckptd.model import Description, Metric
+
+
+def _claims(save: Save) -> bool:
+    return mapping(save.sole_tree).keys() >= {"epoch", "arch", "version", "state_dict"}
+
+
+def _refine(save: Save, description: Description) -> Description:
+    """The file calls its score `metric`. The arguments say what was measured, and so which way is better."""
+    name = text(dig(save.sole_tree, "args", "eval_metric"))
+    if not name or "metric" not in description.metrics:
+        return replace(description, knows_its_files=True)
+    metrics = description.metrics | {name: description.metrics["metric"]}
+    own = Metric(name, "min" if name == "loss" else "max")
+    return replace(description, metrics=metrics, own_metric=own, knows_its_files=True)
+
+
+LAYOUT = Layout("timm", _claims, _refine)

@@ -1,0 +1,46 @@
+"""verl: `global_step_N/` with a folder for each role, three files for each rank, and `data.pt` last."""
+
+import re
+from dataclasses import replace
+
+from ckptd.layouts.layout import Layout
+from ckptd.layouts.save import Save
+from ckptd.layouts.trainers.megatron import TRACKER
+from ckptd.model import Candidate, Description
+
+_RANK_FILE = re.compile(r"(.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
+_MARKER = "data.pt"
+
+
+def _claims(save: Save) -> bool:
+    return any(map(_RANK_FILE.fullmatch, save.files))
+
+
+def _refine(save: Save, description: Description) -> Description:
+    kinds = {
+        (match[1], match[2], int(match[3])) for file in save.files if (match := _RANK_FILE.fullmatch(file))
+    }
+    for role, kind, ranks in sorted(kinds):
+        save.require(*(f"{role}{kind}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)))
+    save.require(_MARKER)
+    return replace(description, marker=save.in_run(_MARKER), looks_mixed=save.looks_mixed(_MARKER))
+
+
+def _is_remnant(candidate: Candidate) -> bool:
+    """Its rotation removes only the roles' folders."""
+    entry = candidate.entries[0]
+    return entry.startswith("global_step_") and [member.name for member in candidate.members] == [
+        f"{entry}/{_MARKER}"
+    ]
+
+
+LAYOUT = Layout(
+    "verl",
+    _claims,
+    _refine,
+    tested=False,
+    precedence=9,
+    pointers=(TRACKER,),
+    tracker=TRACKER,
+    is_remnant=_is_remnant,
+)

@@ -1,0 +1,75 @@
+"""A sharded optimizer, through torch.distributed.checkpoint, with its two unrestricted pickles closed."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
+
+from ckptd.errors import Damaged
+
+_METADATA_NAMES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def save_optimizers(
+    folder: Path, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
+    save({"optimizer": get_optimizer_state_dict(model, optimizers)}, checkpoint_id=str(folder))
+
+
+def load_optimizers(
+    folder: Path, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
+    state = {"optimizer": get_optimizer_state_dict(model, optimizers)}
+    # Partial, because a parameter that has never had a gradient has no saved state.
+    load(state, storage_reader=_Reader(folder), planner=_Planner(allow_partial_load=True))
+    set_optimizer_state_dict(model, optimizers, state["optimizer"])
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_NAMES.get(module, ()):
+            raise Damaged(f"the optimizer's .metadata names {module}.{name}, which ckptd will not call")
+        return super().find_class(module, name)
+
+
+class _Reader(FileSystemReader):
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            metadata: Metadata = _MetadataUnpickler(file).load()
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+
+class _Planner(DefaultLoadPlanner):
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        *parents, last = self.mappings[read_item.dest_index.fqn]
+        container: Any = self.original_state_dict
+        for key in parents:
+            container = container[key]
+        container[last] = torch.load(value, weights_only=True)
