@@ -46,6 +46,7 @@ def launch(plan: Launch, service: "Service | None") -> int:
     ]
     log.info(f"resuming from {point}" if point else f"starting from scratch in {found.path}")
 
+    before = _saves_beside(found, point) if point else set()
     relay, ended = Relay(lambda: service.command("terminate") if service else None), threading.Event()
     try:
         relay.start(command, environment)
@@ -56,7 +57,7 @@ def launch(plan: Launch, service: "Service | None") -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
     helpers = [threading.Thread(target=service.run, daemon=True)] if service else []
     helpers += (
-        [threading.Thread(target=_hold_while_loading, args=(found, point, ended), daemon=True)]
+        [threading.Thread(target=_hold_while_loading, args=(found, point, before, ended), daemon=True)]
         if point
         else []
     )
@@ -117,21 +118,19 @@ def _choose_and_repair(found: Found, plan: Launch) -> Choice | None:
     return choice
 
 
-def _hold_while_loading(found: Found, point: HeldCheckpoint, ended: threading.Event) -> None:
+def _saves_beside(found: Found, point: HeldCheckpoint) -> set[object]:
+    # A new launch may save in a new folder beside the old one, as Lightning does.
+    found.tree.scan(None if are_versions([point.run]) else [point.run])
+    runs = [run for run in found.runs if run.path == point.run or are_versions([run.path, point.run])]
+    return {
+        (c.run, c.members) for run in runs for c in run.listing.candidates if c.name.series == point.series
+    }
+
+
+def _hold_while_loading(
+    found: Found, point: HeldCheckpoint, before: set[object], ended: threading.Event
+) -> None:
     """Nothing outside a trainer shows that it has loaded, except that it saves again."""
-
-    def saves() -> set[object]:
-        # A new launch may save in a new folder beside the old one, as Lightning does.
-        runs = [run for run in found.runs if run.path == point.run or are_versions([run.path, point.run])]
-        return {
-            (c.run, c.members)
-            for run in runs
-            for c in run.listing.candidates
-            if c.name.series == point.series
-        }
-
     with point:
-        found.tree.scan()
-        before = saves()
-        while not ended.wait(_LOOK_S) and saves() <= before:
-            found.tree.scan(None if are_versions([point.run]) else [point.run])
+        while not ended.wait(_LOOK_S) and _saves_beside(found, point) <= before:
+            pass

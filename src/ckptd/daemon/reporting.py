@@ -4,6 +4,7 @@ import errno
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.pruning import Pruner
@@ -135,6 +136,21 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
     return Problem(
         "disk-blocked", str(pool.path), message, "keep fewer, unpin, remove other files, or add space"
     )
+
+
+def mount_problems(tree: Tree, devices: dict[Path, int]) -> Iterator[Problem]:
+    """Where a mount has gone, its empty mount point is left. That must not pass for a root with no runs."""
+    for root in tree.roots:
+        listing = tree.listings[root]
+        if listing.error or devices.get(root) == listing.device:
+            continue
+        if any(run.is_relative_to(root) for run in tree.runs):
+            devices[root] = listing.device
+        elif root in devices:
+            message = "is on another filesystem than before, and its runs are not there"
+            yield Problem(
+                "mount-changed", str(root), message, "mount it again; nothing of theirs is forgotten"
+            )
 
 
 def listing_problems(tree: Tree) -> Iterator[Problem]:

@@ -69,6 +69,7 @@ class Volume:
         self._hints_lock = threading.Lock()
         self._derived: dict[Path, _Derived] = {}
         self._pruners: dict[PoolKey, Pruner] = defaultdict(lambda: Pruner(self._progress))
+        self._devices: dict[Path, int] = {}  # of each root, when it last held a run
         self._mounts: dict[int, Mount] = {}
         self._used: dict[PoolKey, int] = {}
         self._blocked: set[PoolKey] = set()
@@ -268,6 +269,7 @@ class Volume:
     def take_stock(self) -> None:
         derived = [self._derive(ward) for ward in self.wards.values()]
         problems: list[Problem] = [*reporting.listing_problems(self.tree), *self.hooks.problems.values()]
+        problems += reporting.mount_problems(self.tree, self._devices)
         volumes, blocked = [], set()
         for key, pool in self.pools.items():
             pruner, plan = self._pruners[key], pool.plan()

@@ -1,6 +1,6 @@
 """Compares a new reading with the save's own past: the same save, a new one, or half of each."""
 
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import replace
 
 import xxhash
@@ -28,8 +28,8 @@ def expected_digests(manifest: Manifest) -> dict[str, str]:
     return {member.name: manifest.baseline.digests[member.name] for member in same}
 
 
-def absorb(manifest: Manifest, reading: Reading, pruned: Container[str], now: float) -> Manifest:
-    """`pruned` holds the identities of saves that ckptd has deleted."""
+def absorb(manifest: Manifest, reading: Reading, is_back: Callable[[str], bool], now: float) -> Manifest:
+    """`is_back` says whether an identity is that of a save which was pruned and has been restored."""
     if reading.verified_at is None:
         has_better = manifest.reading and manifest.reading.verified_at and not reading.findings
         return manifest if has_better else replace(manifest, reading=reading)
@@ -55,11 +55,9 @@ def absorb(manifest: Manifest, reading: Reading, pruned: Container[str], now: fl
         message = f"is from an earlier save than {newer}: a second save under this name stopped halfway"
         finding = Finding("mixed", leftover or description.marker or "", message, State.INCOMPLETE)
         return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
-    place = Place(manifest.place.sequence, now) if identity in pruned else manifest.place
+    place = Place(manifest.place.sequence, now) if is_back(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
-    return replace(
-        manifest, reading=stored, baseline=baseline, place=place, files_agreed=False, went_nonfinite=()
-    )
+    return replace(manifest, reading=stored, baseline=baseline, place=place, went_nonfinite=())
 
 
 def _leftover(manifest: Manifest, old: Baseline, reading: Reading, payload: set[str]) -> str | None:

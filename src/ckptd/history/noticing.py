@@ -63,7 +63,7 @@ def notice(
             quiet_since=min(candidate.changed, now),
             place=Place(sequence),
             baseline=old.baseline if old else None,
-            files_agreed=old.files_agreed if old else False,
+            files_agreed=bool(old and old.files_agreed and _names(old.members) <= _names(candidate.members)),
             went_nonfinite=old.went_nonfinite if old else (),
         )
         head = latest.get(candidate.name.series)
@@ -73,6 +73,10 @@ def notice(
             new = replace(new, place=Place(sequence, restored_at=now))
         changes.append(new)
     return changes
+
+
+def _names(members: Iterable[Member]) -> set[str]:
+    return {member.name for member in members}
 
 
 def _numbers(candidate: Candidate) -> tuple[int, ...]:

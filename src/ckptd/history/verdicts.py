@@ -51,7 +51,7 @@ def verdicts(
     agreed = _agreed(oldest_first, files)
     expected: dict[str, str] | None = None
     doubtful_before: set[str] | None = None
-    previous_unread = False
+    previous_unread = follows_agreement = False
     for index, evidence in enumerate(oldest_first):
         manifest, reading = evidence.manifest, evidence.manifest.reading
         in_line = evidence.candidate.name.naming is not Naming.FIXED
@@ -66,7 +66,8 @@ def verdicts(
             )
         if in_line and not findings and not reading.description.knows_its_files and not manifest.files_agreed:
             lacking = _lacking(files[index], expected, reading)
-            if lacking and index in agreed:
+            # Those that follow an agreed save must stay good once it is pruned.
+            if (lacking and index in agreed) or (not lacking and follows_agreement):
                 manifest = replace(manifest, files_agreed=True)
             elif lacking:
                 model = "the last good save" if expected else "its kind"
@@ -92,6 +93,7 @@ def verdicts(
             state = State.WRITING
         if is_sound and in_line:
             expected = files[index]
+            follows_agreement = manifest.files_agreed or any(f.code == "fewer-files" for f in findings)
             previous_unread = reading.verified_at is None
             doubtful_before = doubtful_before if previous_unread else doubtful
         yield Verdict(state, tuple(findings), manifest)

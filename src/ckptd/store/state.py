@@ -91,6 +91,9 @@ class StateFolder:
                 )
         return records
 
+    def manifest(self, key: str) -> Manifest | None:
+        return self._parse(f"{save_id(key)}{MANIFEST}", Manifest)
+
     def write(self, record: Manifest | Note) -> None:
         # A lost manifest costs a re-read. A lost note would undo someone's decision.
         is_note = isinstance(record, Note)

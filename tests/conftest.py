@@ -1,0 +1,48 @@
+import fcntl
+import importlib
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("CKPTD_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    yield
+    logging.getLogger("ckptd").handlers = []
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "runs" / "run"
+
+
+@pytest.fixture
+def real_run(tmp_path, tmp_path_factory):
+    """A copy of what `runs/SCRIPT.py` writes, given "SCRIPT" or "SCRIPT VARIANT". Each is trained once."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "real-runs"
+    cache.mkdir(exist_ok=True)
+
+    def copy(which):
+        script, *arguments = which.split()
+        source = cache / which.replace(" ", "-")
+        with (cache / f"{source.name}.lock").open("a+") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            if not os.fstat(lock.fileno()).st_size:
+                shutil.rmtree(source, ignore_errors=True)
+                source.mkdir()
+                importlib.import_module(f"runs.{script}").main(source, *arguments)
+                lock.write("done")
+                lock.flush()
+        return Path(shutil.copytree(source, tmp_path / source.name, symlinks=True))
+
+    return copy

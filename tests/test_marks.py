@@ -1,0 +1,161 @@
+"""pin, reject, accept, score and why."""
+
+import os
+import time
+
+import pytest
+from support.driving import cli, codes, index_of, listed, resumed, settle, states, tend, volume_of
+from support.processes import Forked, until
+from support.saves import save_file_at, save_folder_at, steps_in, write_run
+
+import ckptd
+
+
+def test_a_pin_lasts_until_it_is_taken_off(run):
+    write_run(run, "1 2 3")
+    assert cli("pin", run / "step_1.pt", "--reason", "in the paper").code == 0
+    tend(run, latest=1)
+    assert steps_in(run) == [1, 3]
+    assert "keep: pinned: in the paper" in cli("why", run / "step_1.pt").out
+    cli("unpin", run / "step_1.pt")
+    tend(run, latest=1)
+    assert steps_in(run) == [3]
+
+
+def test_why_answers_after_the_deletion_and_knows_what_was_not_its_doing(run):
+    tend(write_run(run, "1 2 3"), latest=2)
+    (run / "step_2.pt").unlink()
+    (run / "notes.txt").touch()
+    assert "deleted: neither latest nor best" in cli("why", run / "step_1.pt").out
+    assert "ckptd did not delete it" in cli("why", run / "step_2.pt").out
+    assert "not a checkpoint" in cli("why", run / "notes.txt").out
+    assert cli("why", run / "step_9.pt").code == 2
+
+
+def test_rejecting_all_after_a_step_rolls_back_and_spares_the_new_saves_of_those_names(run):
+    write_run(run, "1 2 3 4")
+    save_file_at(run, 4, name="last.ckpt")
+    assert cli("reject", run, "--after", "2").out.count("rejected") == 3
+    assert resumed(run) == "step_2.pt"
+    save_file_at(run, 3, seed=99)
+    assert resumed(run) == "step_3.pt"
+
+
+def test_rejecting_a_save_covers_its_copy_under_a_fixed_name_and_accept_takes_it_back(run):
+    write_run(run, "1 2")
+    save_file_at(run, 2, name="last.ckpt")
+    cli("reject", run / "step_2.pt")
+    assert resumed(run) == "step_1.pt"
+    cli("accept", run / "step_2.pt")
+    assert resumed(run) == "step_2.pt"
+
+
+def test_rejecting_a_damaged_save_closes_its_problem(run):
+    write_run(run, "1 2:flip")
+    assert codes(tend(run)) == {"corrupt"}
+    cli("reject", run / "step_2.pt")
+    assert codes(tend(run)) == set()
+
+
+def test_accept_excuses_those_tensors_for_the_whole_series(run):
+    write_run(run, "1:nan")
+    assert "despite: model.layer.weight has 1 NaN" in cli("accept", run / "step_1.pt").out
+    assert states(write_run(run, "2:nan 3:nan:flip")) == {3: "corrupt", 2: "good", 1: "good"}
+
+
+def test_accept_overrules_a_missing_file_and_the_rest_is_then_verified(real_run):
+    run = real_run("hf_trainer plain")
+    (run / "checkpoint-12/rng_state.pth").unlink()
+    assert resumed(run) == "checkpoint-10"
+    assert cli("accept", run / "checkpoint-12").code == 0
+    assert resumed(run) == "checkpoint-12"
+    assert "finite" in listed(run)["checkpoints"][0]["checks"]
+
+
+def test_accept_makes_a_smaller_set_of_files_the_norm(run):
+    write_run(run, "1 2:weights 3:weights", save_folder_at)
+    cli("accept", run / "step_2")
+    assert set(states(run).values()) == {"good"}
+
+
+def test_what_cannot_be_loaded_cannot_be_accepted(run):
+    result = cli("accept", write_run(run, "1:torn") / "step_1.pt")
+    assert result.code == 2 and "cut short" in result.err
+
+
+def test_unscored_saves_wait_for_an_evaluator(run):
+    policy = {"latest": 1, "metric": "val/acc@1:max", "keep__unscored": True}
+    tend(write_run(run, "1 2 3 4"), **policy)
+    for step, score in ((1, "0.5"), (2, "0.9")):
+        assert cli("score", run / f"step_{step}.pt", f"val/acc@1={score}", "other=nan").code == 0
+    tend(run, **policy)
+    assert (steps_in(run), index_of(run)["best"]) == ([2, 3, 4], "step_2.pt")
+
+
+@pytest.mark.parametrize("score", ["acc", "=1", "acc=0,9", "acc="])
+def test_a_malformed_score_is_refused(run, score):
+    assert cli("score", write_run(run, "1") / "step_1.pt", score).code == 2
+
+
+@pytest.mark.parametrize("command", ["pin", "unpin", "reject", "accept"])
+def test_a_path_that_is_no_checkpoint_is_refused(run, command):
+    write_run(run, "1")
+    assert (cli(command, run).code, cli(command, run / "step_2.pt").code) == (2, 2)
+
+
+def test_a_damaged_note_keeps_its_save(run):
+    cli("score", write_run(run, "1 2 3") / "step_1.pt", "acc=1")
+    next((run / ".ckptd/saves").glob("*.note")).write_text("{")
+    assert codes(tend(run, latest=1)) == {"note-damaged"}
+    assert steps_in(run) == [1, 3]
+
+
+@pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.integration)])
+def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
+    """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""
+    from ckptd.client.finding import find
+    from ckptd.model import View
+    from ckptd.store.holds import BeingMoved, Hold
+
+    tend(write_run(run, "0", size=8), export="none")
+    stop = tmp_path / "stop"
+
+    def pruner():
+        volume = volume_of(run, latest=1, export="none")
+        while not stop.exists():
+            settle(volume)
+
+    def caller():
+        while not stop.exists():
+            with ckptd.resume_point(run, quick=True) as point:
+                time.sleep(0.01)
+                assert point.path.exists()
+
+    children = [Forked(pruner), Forked(caller)]
+    won = lost = 0
+    delay = 0.005
+    try:
+        for step in range(rounds):
+            victim = run / f"step_{step}.pt"
+            found = find(victim, View())
+            save_file_at(tmp_path, step + 1, size=8).rename(run / f"step_{step + 1}.pt")
+            time.sleep(delay)
+            try:
+                hold = Hold(found.runs[0].state, found.key, "race", 60)
+            except BeingMoved:
+                hold = None
+            if is_held := bool(hold and victim.exists()):
+                deadline = time.monotonic() + 0.02
+                while time.monotonic() < deadline:
+                    assert victim.exists(), f"lost in round {step}"
+            if hold:
+                hold.release()
+            # Steers towards the moment of deletion, however fast this machine is.
+            won, lost, delay = won + is_held, lost + (not is_held), delay * (1.1 if is_held else 0.9)
+            until(lambda path=victim: not os.path.lexists(path))
+    finally:
+        stop.touch()
+        for child in children:
+            child.wait()
+    print(f"the reader won {won} rounds and the pruner {lost}")
+    assert min(won, lost) > rounds / 10, "there was no race"
