@@ -1,6 +1,8 @@
 """Whatever interrupts the store, each checkpoint is whole or gone, and each published file parses."""
 
+import builtins
 import errno
+import io
 import itertools
 import json
 import os
@@ -42,20 +44,16 @@ def interrupt_at(position, fault):
         if event in _CHANGES or is_creation:
             change("write" if event in ("open", "os.mkdir") else event)
 
-    def profile(frame, event, called):
-        if (
-            event == "c_call"
-            and called.__name__ in ("write", "fsync")
-            and "/ckptd/" in frame.f_code.co_filename
-        ):
-            sys.setprofile(None)
-            try:
-                change("write")
-            finally:
-                sys.setprofile(profile)
+    def open_and_write(file, mode="r", *rest, **options):
+        opened = real_open(file, mode, *rest, **options)
+        if set(mode) & set("wx+"):
+            change("write")
+        return opened
 
+    real_open = io.open
+    builtins.open = io.open = open_and_write
+    os.fsync = lambda fd: change("write")
     sys.addaudithook(audit)
-    sys.setprofile(profile)
     return lambda: left < 0
 
 
@@ -114,7 +112,8 @@ def repair_and_annotate(run):
 
 @pytest.mark.parametrize("fault", ["crash", "ENOSPC"])
 @pytest.mark.parametrize("scenario", [prune_folders, prune_siblings, repair_and_annotate])
-def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, scenario, fault):
+def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch, scenario, fault):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)  # only a loss of power would tell the difference
     run = tmp_path / "work/run"
     act, keepers = scenario(run)
     template, original = shutil.copytree(run, tmp_path / "template"), snapshot(run)

@@ -58,7 +58,7 @@ def test_events_bring_each_save_into_the_index_and_sigterm_ends_it_cleanly(run, 
             until(lambda step=step: index_of(run)["resume"] == f"step_{step}")
         until(lambda: steps_in(run) == [3, 4] and running.status["state"] == "ok")
         workers = psutil.Process(running.process.pid).children()
-        assert workers and all(worker.nice() > psutil.Process().nice() for worker in workers)
+        until(lambda: workers and all(worker.nice() > psutil.Process().nice() for worker in workers))
         save_folder_at(run, 5)
         assert running.stop() == 0
     assert (index_of(run)["resume"], running.status["state"]) == ("step_5", "stopped")

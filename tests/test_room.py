@@ -30,7 +30,7 @@ def test_only_as_much_goes_as_the_threshold_and_the_next_save_need(run):
     def scenario():
         write_run(run, "1 2 3 4 5 6 7 8", size=SIZE)
         (volume,) = tend(run, latest=1, disk__min_free="30%", **PLAIN).volumes
-        assert steps_in(run) == [4, 5, 6, 7, 8]
+        assert steps_in(run) == [3, 4, 5, 6, 7, 8]
         assert 0.3 * 2**20 + SAVE <= free(run) < 0.3 * 2**20 + 2 * SAVE + 4096
         assert (volume.next_save_fits, volume.missing, volume.free) == (True, 0, free(run))
 
@@ -74,7 +74,7 @@ def test_a_floor_that_does_not_fit_exits_5_and_says_what_holds_the_bytes(run):
     cli("pin", write_run(run, "1 2 3 4", size=SIZE) / "step_1.pt")
     result = spawn("run", run, "--once", "--keep-latest", "2", "--budget", "200kB", "--settle", "0")
     assert (result.code, steps_in(run)) == (5, [1, 3, 4])
-    assert "KiB short of the disk threshold" in result.err and "KiB for pinned" in result.err
+    assert "KiB short of the disk threshold" in result.err and "KiB for pinned" in result.err, result.err
     assert not list(run.rglob("*.safetensors")), "an export is made only when it fits"
 
 
@@ -114,7 +114,7 @@ def test_each_root_is_measured_on_its_own_filesystem_and_roots_on_one_share_it(t
 def test_a_hard_linked_save_is_not_spent_where_it_frees_nothing(run, tmp_path):
     write_run(run, "1 2 3 4", size=SIZE)
     os.link(run / "step_1.pt", run / "model_best.pt")
-    tend(run, latest=1, disk__budget="450kB", **PLAIN)
+    tend(run, latest=1, disk__budget="560kB", **PLAIN)
     assert steps_in(run) == [1, 3, 4]
 
 
@@ -159,7 +159,7 @@ def test_started_with_nothing_free_it_makes_room_and_publishes(run, lacking, was
         ]
         result = spawn("run", run, "--once", *flags, "--status-file", status)
         assert result.code == 0, result.err
-        assert free(run) >= 100_000 and 1 < len(steps_in(run)) < 7
+        assert free(run) >= 100_000 and 1 not in steps_in(run)
         assert index_of(run)["resume"] == "step_7" and '"stopped"' in status.read_text()
 
     on_small_disk(run.parent, "size=1200k,nr_inodes=60", scenario)

@@ -112,7 +112,8 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         names = set(self.line()[: self.policy["latest"]]) | {
             name for name, save in self.saves.items() if save.pinned
         }
-        names |= set(sorted(reversed(good), key=lambda name: good[name].loss)[: self.policy["best"]])
+        newest_first = list(good)[::-1]
+        names |= set(sorted(newest_first, key=lambda name: good[name].loss)[: self.policy["best"]])
         names |= set([name for name, save in self.saves.items() if save.kind == "nan"][:1])
         names |= {name for name in list(self.saves)[-1:] if self.saves[name].kind != "weights"}
         return (

@@ -1,4 +1,4 @@
-"""Unmodified trainers whose steps take real time. Each returns the evaluation loss of each step that it saved."""
+"""Unmodified trainers whose steps take real time. Each returns the evaluation loss of its saves, by step."""
 
 import time
 

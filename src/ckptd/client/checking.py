@@ -59,7 +59,7 @@ def check_alone(found: Found, reader: Reader) -> Checked:
     parsed = parse_name(path.name, path.is_dir())
     name = replace(parsed.name, naming=Naming.FIXED) if parsed else SaveName(DEFAULT_SERIES, Naming.FIXED)
     save = list_candidate(path.parent, path.name, name, _with_its_shards(path))
-    expected = {}
+    expected, is_one_file = {}, len(save.entries) == 1 and not save.is_folder
     if found.key:
         run = found.runs[0]
         known = run.request(found.key).expected
@@ -67,7 +67,7 @@ def check_alone(found: Found, reader: Reader) -> Checked:
             os.path.relpath(run.path / member, path.parent): digest for member, digest in known.items()
         }
         save = replace(save, declared=run.candidates[found.key].declared if run.path == path.parent else None)
-    return _judged(Request(save, True, expected, loose=True), reader)
+    return _judged(Request(save, True, expected, despite_missing=is_one_file, loose=True), reader)
 
 
 def _with_its_shards(path: Path) -> tuple[str, ...]:
@@ -83,7 +83,7 @@ def _model_of(name: str) -> str:
 
 def _judged(request: Request, reader: Reader) -> Checked:
     save, reading = request.candidate, reader.examine(request)
-    if len(save.entries) == 1 and reading.verified_at and not save.is_folder:
+    if request.despite_missing and reading.verified_at and not save.entries[0].endswith(".json"):
         # A file that is named alone may be an optimizer's, or one shard of many.
         findings = tuple(each for each in reading.findings if each.code != "missing")
         reading = replace(

@@ -161,8 +161,10 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Any
             continue
         if spelling in known:
             yield known[spelling], _from_text(known[spelling], value, variable), variable
-        # Only near misses are refused: Kubernetes sets CKPTD_PORT and more for a Service called ckptd.
-        elif near := difflib.get_close_matches(spelling, known, 1, cutoff=0.8):
+        # Only near misses are refused, since Kubernetes sets variables for any Service called ckptd-*.
+        elif "port" not in spelling.split("_") and (
+            near := difflib.get_close_matches(spelling, known, 1, 0.8)
+        ):
             raise UsageError(f"{variable} is no setting; did you mean {_PREFIX}{near[0].upper()}?")
 
 

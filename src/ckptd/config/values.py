@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from ckptd.model import Metric
 from ckptd.units import parse_duration, parse_size
@@ -117,6 +117,7 @@ FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "strin
 Metrics = Annotated[
     tuple[Metric, ...],
     PlainValidator(_metrics),
+    PlainSerializer(lambda metrics: list(map(str, metrics))),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}, "examples": ["eval_loss:min"]}),
 ]
 Address = Annotated[tuple[str, int], PlainValidator(_address), _spelled("9184", "0.0.0.0:9184")]

@@ -29,6 +29,13 @@ class Pool:
     def path(self) -> Path:
         return self.roots[0]
 
+    @property
+    def free_and_listed(self) -> int:
+        """Neither a save nor a deletion changes this sum, unless the deletion gives no space back."""
+        return self.space.free + sum(
+            c.footprint.bytes for ward in self.wards for c in ward.checkpoints.values()
+        )
+
     def measure(self, used_by_runs: int | None = None) -> None:
         try:
             usage = os.statvfs(self.path)

@@ -31,13 +31,18 @@ _TRIES = 20
 
 @dataclass
 class Stall:
+    """Ends at once if the next listing shows that a trainer took the space as it came back."""
+
     promised: int
-    free: int
+    free_and_listed: int  # before the deletions
     wait: float
     since: float
 
-    def is_over(self, free: int) -> bool:
-        return free >= self.free + self.promised / 4 or time.monotonic() > self.since + self.wait
+    def has_come_back(self, free_and_listed: int) -> bool:
+        return free_and_listed >= self.free_and_listed - 0.75 * self.promised
+
+    def is_over(self, pool: Pool) -> bool:
+        return self.has_come_back(pool.free_and_listed) or time.monotonic() > self.since + self.wait
 
 
 class Pruner:
@@ -52,7 +57,7 @@ class Pruner:
     def possible(self, pool: Pool, plan: RoomPlan) -> list[Deletion]:
         now = time.monotonic()
         self._refused = {save: until for save, until in self._refused.items() if until > now}
-        is_stalled = self.stall and not self.stall.is_over(pool.space.free)
+        is_stalled = self.stall and not self.stall.is_over(pool)
         paused = {run for run in {each.surplus.run for each in plan.deletions} if pause_file(run)}
         return [
             each
@@ -69,6 +74,7 @@ class Pruner:
         for each in deletions:
             leaving[each.surplus.run].add(each.surplus.checkpoint.key)
         anchors: dict[Path, dict[str, list[Candidate]]] = {}
+        before = pool.free_and_listed
         deadline, promised, gained = time.monotonic() + seconds, 0, 0
         for each in deletions:
             ward, checkpoint = wards[each.surplus.run], each.surplus.checkpoint
@@ -87,20 +93,22 @@ class Pruner:
             self._progress()
             if each.surplus.waits_for_need and pool.disk.min_free:
                 promised, gained = promised + each.frees, gained + pool.space.free - free
-                if self._has_stalled(promised, gained, pool.space.free):
+                if self._has_stalled(promised, gained, before):
                     return
             if time.monotonic() > deadline:
                 return
 
-    def _has_stalled(self, promised: int, gained: int, free: int) -> bool:
-        change = gained if promised >= _UNMISTAKABLE_BYTES else abs(gained)
-        if promised >= _MEASURABLE_BYTES and change < promised / 4:
-            came_back = self.stall is None or free >= self.stall.free + self.stall.promised / 4
-            wait = _FIRST_WAIT_S if came_back or not self.stall else min(4 * self.stall.wait, _LONGEST_WAIT_S)
-            self.stall = Stall(promised, free, wait, time.monotonic())
-            return True
-        self.stall = None if promised >= _MEASURABLE_BYTES else self.stall
-        return False
+    def _has_stalled(self, promised: int, gained: int, before: int) -> bool:
+        if promised < _MEASURABLE_BYTES:
+            return False
+        if (gained if promised >= _UNMISTAKABLE_BYTES else abs(gained)) >= promised / 4:
+            self.stall = None
+            return False
+        earlier = self.stall.wait if self.stall and not self.stall.has_come_back(before) else 0.0
+        self.stall = Stall(
+            promised, before, min(max(4 * earlier, _FIRST_WAIT_S), _LONGEST_WAIT_S), time.monotonic()
+        )
+        return True
 
     def _sync_keepers(self, ward: Ward) -> dict[str, list[Candidate]]:
         """Returns each series' anchors."""

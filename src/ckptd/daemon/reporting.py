@@ -11,7 +11,7 @@ from ckptd.daemon.pruning import Pruner
 from ckptd.daemon.status import RunStatus, SeriesStatus, VolumeStatus
 from ckptd.daemon.ward import Ward
 from ckptd.history.choice import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model import Problem, Series, State
+from ckptd.model import Checkpoint, Problem, Series, State
 from ckptd.retention.outlook import lasting_growth
 from ckptd.retention.room import Amount
 from ckptd.store.deletion import pause_file
@@ -65,18 +65,19 @@ def shortfall(pool: Pool, missing: Amount) -> Amount:
     """Of what is `missing` now, the part that will not come free by itself."""
     if max(missing) <= 0 or not pool.is_known:
         return Amount()
-    if any(
-        not each.probed
-        for ward in pool.wards
-        if ward.role != "follower"
-        for each in ward.checkpoints.values()
-    ):
+    every = [series.checkpoints for ward in pool.wards if ward.role != "follower" for series in ward.series]
+    if any(_is_unknown(saves) for saves in every):
         return Amount()
     coming = [each for ward in pool.wards for each in ward.provisional(and_verified=True)]
     coming += [each.checkpoint for ward in pool.wards if not ward.failed for each in ward.unarchived]
     coming += [each.checkpoint for ward in pool.wards if ward.role == "follower" for each in ward.surplus]
     size, inodes = sum(c.footprint.bytes for c in coming), sum(c.footprint.inodes for c in coming)
     return Amount(max(0, missing.bytes - size), max(0, missing.inodes - inodes))
+
+
+def _is_unknown(saves: tuple[Checkpoint, ...]) -> bool:
+    awaits_its_first = not any(each.usable for each in saves) and any(each.may_be_usable for each in saves)
+    return awaits_its_first or not all(each.probed for each in saves)
 
 
 def volume_status(
@@ -120,7 +121,7 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
         return Problem(
             "disk-blocked", str(pool.path), f"{lack} short of {goal} while paused", f"remove {paused}"
         )
-    if pruner.stall and not pruner.stall.is_over(pool.space.free):
+    if pruner.stall and not pruner.stall.is_over(pool):
         message = f"{lack} short of {goal}; deleting {format_size(pruner.stall.promised)} gave no space back"
         fix = "empty the filesystem's bin or snapshots, or close programs that hold deleted files"
         return Problem("space-not-returned", str(pool.path), message, fix)

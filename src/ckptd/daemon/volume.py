@@ -235,7 +235,7 @@ class Volume:
             pool = self.pools.get(key, Pool(pool.disk))
             deletions = pruner.possible(pool, pool.plan(self._wished_bytes(pool)))
             pruner.prune(pool, [each for each in deletions if each.surplus.run in runs], seconds)
-            self._scan(runs)
+            self._scan({ward.run.path for ward in pool.wards} if pruner.stall else runs)
             self.plan()
             self.hint(min(runs))
         elif pool.is_known and not plan.deletions and reporting.shortfall(pool, plan.missing).bytes:

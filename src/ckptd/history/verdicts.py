@@ -9,7 +9,7 @@ from ckptd.history.noticing import tensor_times
 from ckptd.layouts.names import is_temporary, is_tensor_file
 from ckptd.model import Candidate, Finding, Manifest, Metrics, Naming, Nonfinite, Note, Reading, State
 
-_SAVES_TO_AGREE = 3
+SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
 # Where metadata lists the shards, their number may change from save to save.
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
@@ -134,11 +134,11 @@ def _agreed(saves: list[Evidence], files: list[dict[str, str]]) -> set[int]:
             row = []
             continue
         row = (
-            [*row[-_SAVES_TO_AGREE:], index]
+            [*row[-SAVES_TO_AGREE:], index]
             if row and files[row[-1]].keys() == files[index].keys()
             else [index]
         )
-        if len(row) >= _SAVES_TO_AGREE:
+        if len(row) >= SAVES_TO_AGREE:
             agreed.update(row)
     return agreed
 

@@ -50,14 +50,25 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     description = replace(
         description,
         has_weights=description.has_weights or bool(sets),
-        weight_files=description.weight_files or tuple({save.in_run(f): None for s in sets for f in s.files}),
-        moment_files=tuple(_moment_files(save)),
+        weight_files=description.weight_files
+        or _members_holding(save, [file for each in sets for file in each.files]),
+        moment_files=_members_holding(
+            save, [f for f, r in save.roles.items() if r.moments and not r.weights]
+        ),
     )
     return Described(save, _with_export(description, save, sets), sets)
 
 
-def _moment_files(save: Save) -> list[str]:
-    return [save.in_run(file) for file, roles in save.roles.items() if roles.moments and not roles.weights]
+def _members_holding(save: Save, files: list[str]) -> tuple[str, ...]:
+    """A DCP `.metadata` stands for its shards."""
+    shards = {
+        record.path
+        for file in set(files)
+        if file.endswith(".metadata")
+        for record in save.contents[file].records
+    }
+    own = {save.in_run(file) for file in files if not file.endswith(".metadata")}
+    return tuple(sorted(own | {str(path.relative_to(save.candidate.run)) for path in shards}))
 
 
 def _with_export(description: Description, save: Save, sets: list[WeightSet]) -> Description:

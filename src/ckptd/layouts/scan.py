@@ -137,7 +137,7 @@ def _real_saves(listed: list[Candidate], register: Register | None) -> list[Cand
 def _holds_a_run(folder: Candidate) -> bool:
     own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
     for member in folder.members:
-        *parents, file = member.name.split("/")[1:]
+        *parents, file = member.name.split("/")[1:] or [""]
         if file.startswith("events.out.tfevents") or STATE_FOLDER in parents:
             return True
         if not is_tensor_file(file):

@@ -72,9 +72,9 @@ def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
             return _joined(key, parts)
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    whole = [
-        each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())
-    ] or sets
+    whole = [each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())]
+    if not whole:
+        return sets[0]  # exporting it says why none will do
     models = [each for each in whole if "ema" not in each.words] or whole
     plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
     if plain:

@@ -15,13 +15,14 @@ def is_firm(checkpoint: Checkpoint) -> bool:
     return checkpoint.usable and checkpoint.settled
 
 
+def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
+    """Whether all that is wrong is that it has fewer files, which may be the series' new way."""
+    only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {"fewer-files"}
+    return only_fewer and not checkpoint.rejected and not checkpoint.quarantined
+
+
 def _contenders(series: Series) -> list[Checkpoint]:
     """The saves that are good or may yet turn out so. Fixed names stay anyway, and take no slot."""
-
-    def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
-        only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {"fewer-files"}
-        return only_fewer and not checkpoint.rejected and not checkpoint.quarantined
-
     return [
         c
         for c in series.checkpoints

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ckptd.config.settings import Keep, Policy
 from ckptd.history.choice import is_in_line, newest_good, ranking_metrics, resume_point
+from ckptd.history.verdicts import SAVES_TO_AGREE
 from ckptd.model import DAMAGED, Checkpoint, Naming, Series, State
-from ckptd.retention.rules import Reasons, fill, is_firm
+from ckptd.retention.rules import Reasons, fill, is_firm, may_be_agreed_on
 
 RESTORED_KEPT_S = 86400.0
 
@@ -52,6 +53,8 @@ def evidence(series: Series, policy: Policy, now: float) -> Reasons:
     for checkpoint in stepped[: policy.keep.latest or 1]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
             yield checkpoint, "bad, but among the newest"
+    for checkpoint in filter(may_be_agreed_on, stepped[:SAVES_TO_AGREE]):
+        yield checkpoint, "the next saves may agree on its files"
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], "first non-finite save"
 
