@@ -9,6 +9,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test.installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 $(TESTS)
 
 lint: $(VENV)/lint.installed
@@ -28,6 +29,7 @@ fuzz: $(VENV)/test.installed
 	for parser in pickle zip legacy dcp safetensors; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
 benchmarks: $(VENV)/demo.installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ONLY)
 
 schemas: $(VENV)/demo.installed
@@ -41,7 +43,7 @@ $(VENV)/pyvenv.cfg:
 
 # timm goes in without its torchvision, which would replace the pinned torch. Its saver needs none.
 $(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/pip install -q --no-compile -e . -r requirements/$*.txt
+	$(BIN)/pip install -q -e . -r requirements/$*.txt
 	$(if $(filter test integration,$*),$(BIN)/pip install -q --no-deps timm==1.0.32)
 	touch $@
 

@@ -60,6 +60,10 @@ def test_a_cast_rounds_as_torch_does_and_leaves_integers(tmp_path, out, spelling
         "b.weight": torch.randn(9).double(),
         "n.count": torch.tensor([70000]),
     }
+    weights["ties.weight"] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 1e-40, -torch.inf])
+    weights["c.weight"] = torch.randn(9).to(
+        {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}[dtype]
+    )
     torch.save(weights, tmp_path / "a.pt")
     expected = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights.items()}
     assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out, "--dtype", spelling).path, expected)

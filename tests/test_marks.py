@@ -110,7 +110,7 @@ def test_a_damaged_note_keeps_its_save(run):
     assert steps_in(run) == [1, 3]
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.integration)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.campaign)])
 def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
     """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""
     from ckptd.client.finding import find

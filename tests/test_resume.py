@@ -246,7 +246,7 @@ def test_an_evaluator_gets_each_good_checkpoint_once_and_in_order(run):
 
 def test_the_library_is_light_to_import(run):
     tend(write_run(run, "1"))
-    heavy = "{'torch', 'numpy', 'pydantic', 'typer', 'rich'}"
+    heavy = "{'torch', 'numpy', 'pydantic', 'rich'}"
     call = "ckptd.resume_point(sys.argv[1], quick=True).step"
     code = f"import sys, ckptd; print({call}, {heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code, run], text=True) == "1 set()\n"

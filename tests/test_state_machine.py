@@ -116,11 +116,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         names |= set(sorted(newest_first, key=lambda name: good[name].loss)[: self.policy["best"]])
         names |= set([name for name, save in self.saves.items() if save.kind == "nan"][:1])
         names |= {name for name in list(self.saves)[-1:] if self.saves[name].kind != "weights"}
-        return (
-            names
-            if any(save.kind in ("good", "weights") for save in self.saves.values())
-            else set(self.saves)
-        )
+        return names
 
     def tend_and_check(self):
         needed, line = self.must_stay(), self.line()

@@ -53,7 +53,11 @@ def write_run(run, history, save=save_file_at, **options):
 
 def steps_in(run):
     return sorted(
-        {int(match[1]) for name in os.listdir(run) if (match := re.match(r"[a-z_]+[-_](\d+)", name))}
+        {
+            int(match[1])
+            for name in os.listdir(run)
+            if (match := re.match(r"(?:[a-z_]+[-_]|global_step)(\d+)", name))
+        }
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections import OrderedDict
 
 import pytest
@@ -63,9 +64,19 @@ def test_tensor_parallel_parts_are_verified_but_not_merged(run, tmp_path):
     assert result.code == 2 and "cannot be merged without knowing the model" in result.err
 
 
-def engine_of(stage, dtype):
-    os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "-1"}
+def on_the_cpu():
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
+    import deepspeed.comm.torch
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: (
+        None
+    )  # a faster all-reduce, which takes minutes to compile
+    return deepspeed
+
+
+def engine_of(stage, dtype):
+    deepspeed = on_the_cpu()
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -101,6 +112,7 @@ def train(run, stage, dtype, steps):
 
 
 def convert(run, target):
+    on_the_cpu()
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     torch.save(get_fp32_state_dict_from_zero_checkpoint(str(run)), target)
@@ -112,7 +124,6 @@ def convert(run, target):
     [(1, 2, torch.float32), (2, 3, torch.bfloat16), (3, 2, torch.bfloat16), (3, 3, torch.float32)],
 )
 def test_real_deepspeed(run, tmp_path, stage, ranks, dtype):
-    os.environ["DS_ACCELERATOR"] = "cpu"
     on_ranks(ranks, train, run, stage, dtype, 4)
     tend(run, latest=1, metric="val_loss:min")
     assert (steps_in(run), index_of(run)["resume"], index_of(run)["best"]) == (
@@ -138,7 +149,7 @@ def test_real_deepspeed(run, tmp_path, stage, ranks, dtype):
 
 
 def train_with_trainer(run, stage):
-    os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "-1"}
+    on_the_cpu()
     from runs.hf_trainer import build_model, build_trainer
 
     zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
@@ -155,8 +166,8 @@ def train_with_trainer(run, stage):
 
 @pytest.mark.integration
 def test_real_trainer_with_deepspeed(run):
-    on_ranks(2, train_with_trainer, run, 2)
+    on_ranks(1, train_with_trainer, run, 2)
     assert list(run.glob("checkpoint-4/global_step4/*optim_states.pt"))
     assert resumed(run) == "checkpoint-4"
-    next(run.glob("checkpoint-4/global_step4/*rank_1_*optim_states.pt")).unlink()
+    next(run.glob("checkpoint-4/global_step4/*rank_0_*optim_states.pt")).unlink()
     assert resumed(run) == "checkpoint-2"

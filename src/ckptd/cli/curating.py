@@ -2,19 +2,18 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+import click
 
 from ckptd.cli import options
+from ckptd.cli.options import PATH, value
 from ckptd.cli.output import say
 from ckptd.errors import UsageError
 
 if TYPE_CHECKING:
     from ckptd.client.finding import Found
     from ckptd.client.reader import Reader
-
-Saves = Annotated[list[Path], Argument(metavar="CHECKPOINT...", readable=False)]
 
 
 def _open(path: Path) -> "tuple[Found, Reader]":
@@ -24,7 +23,10 @@ def _open(path: Path) -> "tuple[Found, Reader]":
     return find(path, view), reader
 
 
-def pin(paths: Saves, reason: options.Reason = None) -> None:
+@click.command()
+@click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
+@options.reason
+def pin(paths: tuple[Path, ...], reason: str | None) -> None:
     """Keep a checkpoint until it is unpinned."""
     from ckptd.client import marks
 
@@ -32,7 +34,9 @@ def pin(paths: Saves, reason: options.Reason = None) -> None:
         say(f"pinned {marks.pin(*_open(path), reason)}")
 
 
-def unpin(paths: Saves) -> None:
+@click.command()
+@click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
+def unpin(paths: tuple[Path, ...]) -> None:
     """Leave a pinned checkpoint to the keep rules again."""
     from ckptd.client import marks
 
@@ -40,24 +44,24 @@ def unpin(paths: Saves) -> None:
         say(f"unpinned {path}" if marks.unpin(*_open(path)) else f"{path} was not pinned")
 
 
-def reject(
-    paths: Annotated[
-        list[Path], Argument(metavar="PATH...", help="Checkpoints or, with --after, a run.", readable=False)
-    ],
-    after: Annotated[int | None, Option(metavar="STEP", help="Reject every save beyond this step.")] = None,
-    series: options.Series = None,
-    reason: options.Reason = None,
-) -> None:
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
+@value("--after", "STEP", "Reject every save of the run PATH beyond this step.", type=int)
+@options.series
+@options.reason
+def reject(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...], reason: str | None) -> None:
     """Never resume from a checkpoint. It becomes surplus; `accept` takes this back."""
     from ckptd.client import marks
 
     for path in paths:
-        rejected = marks.reject(*_open(path), after, series or (), reason)
+        rejected = marks.reject(*_open(path), after, series, reason)
         for line in [f"rejected {each}" for each in rejected] or [f"{path} has no save after step {after}"]:
             say(line)
 
 
-def accept(paths: Saves) -> None:
+@click.command()
+@click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
+def accept(paths: tuple[Path, ...]) -> None:
     """Overrule a verdict or a rejection."""
     from ckptd.client import marks
 
@@ -66,18 +70,18 @@ def accept(paths: Saves) -> None:
         say(f"accepted {path} despite: {overruled}" if overruled else f"{path} is good already")
 
 
-def score(
-    path: Annotated[Path, Argument(metavar="CHECKPOINT", readable=False)],
-    scores: Annotated[list[str], Argument(metavar="NAME=VALUE...")],
-) -> None:
+@click.command()
+@click.argument("path", metavar="CHECKPOINT", type=PATH)
+@click.argument("scores", metavar="NAME=VALUE...", nargs=-1, required=True)
+def score(path: Path, scores: tuple[str, ...]) -> None:
     """Record scores that were measured outside the checkpoint."""
     from ckptd.client import marks
 
     parsed: dict[str, float | None] = {}
     for each in scores:
-        name, _, value = each.rpartition("=")
+        name, _, number = each.rpartition("=")
         try:
-            parsed[name.strip()] = float(value) if math.isfinite(float(value)) else None
+            parsed[name.strip()] = float(number) if math.isfinite(float(number)) else None
         except ValueError:
             name = ""
         if not name.strip():

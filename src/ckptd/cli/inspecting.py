@@ -1,33 +1,26 @@
 """`ls`, `verify` and `why`."""
 
 import os
+import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Exit, Option
+import click
 
 from ckptd.cli import options
+from ckptd.cli.options import PATH, flag
 from ckptd.cli.output import meter, print_json, say
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.units import format_size
 
 
-def ls(
-    path: Annotated[Path, Argument(metavar="PATH", help="A run, or a folder above runs.", readable=False)],
-    as_json: options.Json = False,
-    quick: Annotated[
-        bool, Option("--quick", help="Read only the structure of saves with no verdict.")
-    ] = False,
-    config: options.Config = None,
-    keep_latest: options.KeepLatest = None,
-    keep_best: options.KeepBest = None,
-    metric: options.Metric = None,
-    min_free: options.MinFree = None,
-    budget: options.Budget = None,
-    settle: options.Settle = None,
-    assignments: options.Set = None,
-) -> None:
+@click.command()
+@click.argument("path", type=PATH)
+@options.as_json
+@flag("--quick", "Read only the structure of saves that have no verdict.")
+@options.policy
+def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
     """List checkpoints with their states, scores and plan. Writes nothing."""
     from ckptd.cli.listing import listing_document, print_listing
     from ckptd.client.finding import find
@@ -40,14 +33,7 @@ def ls(
     folder = found.runs[0].path if found.key else found.path
     if not folder.is_dir():
         raise UsageError(f"{folder} is not there, or is no folder")
-    keep = {
-        "keep_latest": keep_latest,
-        "keep_best": keep_best,
-        "metric": metric,
-        "min_free": min_free,
-        "budget": budget,
-    }
-    settings = options.settings_from([folder], config, assignments, settle=settle, **keep)
+    settings = options.settings_from([folder], **flags)
     volume, runs = preview(settings, Reader(settings.ray, meter), quick)
     if as_json:
         print_json(listing_document(runs, volume.report))
@@ -55,14 +41,10 @@ def ls(
         print_listing(runs, volume.report.problems)
 
 
-def verify(
-    paths: Annotated[
-        list[Path], Argument(metavar="PATH...", help="Trees, checkpoints or files.", readable=False)
-    ],
-    as_json: options.Json = False,
-    ray: options.Ray = None,
-    config: options.Config = None,
-) -> None:
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
+@options.together(options.as_json, options.ray, options.config)
+def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Read every byte. Exits 4 if anything is damaged."""
     from ckptd.client.checking import check
     from ckptd.client.finding import find
@@ -73,7 +55,7 @@ def verify(
         raise UsageError(f"{absent[0]} does not exist")
     entries, codes = [], set()
     for path in paths:
-        view, reader = options.way_of_reading(path, config, ray=ray)
+        view, reader = options.way_of_reading(path, **flags)
         for checked in check(find(path, view), reader):
             save = checked.checkpoint
             is_passing = save.state is State.WRITING or any(finding.may_pass for finding in save.findings)
@@ -88,18 +70,17 @@ def verify(
         print_json({"schema": 1, "checkpoints": entries})
     if not entries:
         raise NoCheckpoints(f"no checkpoints in {', '.join(map(str, paths))}")
-    raise Exit(4 if 4 in codes else max(codes))
+    sys.exit(4 if 4 in codes else max(codes))
 
 
-def why(
-    path: Annotated[Path, Argument(metavar="CHECKPOINT", help="It may be gone already.", readable=False)],
-    as_json: options.Json = False,
-    config: options.Config = None,
-) -> None:
+@click.command()
+@click.argument("path", metavar="CHECKPOINT", type=PATH)
+@options.together(options.as_json, options.config)
+def why(path: Path, as_json: bool, config: Path | None) -> None:
     """Say why a checkpoint is kept, or why it went."""
     from ckptd.client.explaining import explain
 
-    story = explain(path, lambda run: options.settings_from([run], config, None))
+    story = explain(path, lambda run: options.settings_from([run], config))
     if as_json:
         print_json({"schema": 1, **story._asdict()})
         return

@@ -1,10 +1,11 @@
 """The `ckptd` command. docs/commands.md describes each subcommand."""
 
+import atexit
+import gc
 import logging
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from ckptd import __version__
 from ckptd.cli import curating, inspecting, resuming, serving
@@ -16,35 +17,19 @@ _EXIT_CODES = (
     "5 the disk target cannot be met, 75 try again later."
 )
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    epilog=_EXIT_CODES,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+@click.group(
+    epilog=_EXIT_CODES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-for _command in (
-    *(serving.run, inspecting.ls, inspecting.verify, resuming.resume, resuming.export, resuming.exec_),
-    *(serving.status, curating.pin, curating.unpin, curating.reject, curating.accept, curating.score),
-    *(inspecting.why, resuming.repair, serving.doctor),
-):
-    app.command(_command.__name__.rstrip("_"))(_command)
-
-
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"ckptd {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _ckptd(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(__version__, message="ckptd %(version)s")
+def ckptd() -> None:
     """Verifies, converts, prunes and indexes ML training checkpoints."""
+
+
+for _module in (curating, inspecting, resuming, serving):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            ckptd.add_command(_command)
 
 
 class _Complaints(logging.Handler):
@@ -53,6 +38,9 @@ class _Complaints(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Listings and pickles make many objects and next to no cycles, and the exit need not look for any.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("ckptd")
     log.handlers, log.propagate = [_Complaints()], False
     log.setLevel(logging.INFO)
@@ -60,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="ckptd")
+        ckptd(arguments, prog_name="ckptd")
     except CkptdError as error:
         complain(error)
         sys.exit(error.exit_code)

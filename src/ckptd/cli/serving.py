@@ -2,14 +2,16 @@
 
 import json
 import os
+import sys
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Exit, Option
+import click
 
 from ckptd.cli import options
+from ckptd.cli.options import PATH, flag
 from ckptd.cli.output import meter, print_json, say
 from ckptd.errors import TryAgain, UsageError
 from ckptd.store.status_file import Seen, default_path, read_status
@@ -17,50 +19,27 @@ from ckptd.store.status_file import Seen, default_path, read_status
 if TYPE_CHECKING:
     from ckptd.config.settings import Settings
 
-Paths = Annotated[
-    list[Path] | None, Argument(metavar="[PATH]...", help="Runs, or folders above runs.", readable=False)
-]
 
-
-def run(
-    paths: Paths = None,
-    config: options.Config = None,
-    once: Annotated[bool, Option("--once", help="Settle everything that is there, then exit.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be deleted. Write nothing.")] = False,
-    keep_latest: options.KeepLatest = None,
-    keep_best: options.KeepBest = None,
-    metric: options.Metric = None,
-    min_free: options.MinFree = None,
-    budget: options.Budget = None,
-    settle: options.Settle = None,
-    rescan: options.Rescan = None,
-    drain: options.Drain = None,
-    status_file: options.StatusFile = None,
-    ray: options.Ray = None,
-    assignments: options.Set = None,
-) -> None:
+@click.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
+@flag("--once", "Settle everything that is there, then exit.")
+@flag("--dry-run", "Say what would be deleted. Write nothing.")
+@options.daemon
+def run(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> None:
     """Watch, verify, convert, prune and index. With no keep rule, nothing is deleted."""
     from ckptd.daemon.events import start_logging
     from ckptd.daemon.service import Service
 
-    keep = {
-        "keep_latest": keep_latest,
-        "keep_best": keep_best,
-        "metric": metric,
-        "min_free": min_free,
-        "budget": budget,
-    }
-    others = {"settle": settle, "rescan": rescan, "drain": drain, "status_file": status_file, "ray": ray}
-    load = partial(options.settings_from, paths or (), config, assignments, **keep, **others)
+    load = partial(options.settings_from, paths, **flags)
     settings = load()
     if once and (absent := [entry.path for entry in settings.watch if not os.path.isdir(entry.path)]):
         raise UsageError(f"{absent[0]} is not there, or is no folder")
     if once and dry_run:
-        raise Exit(_show_plan(settings))
+        sys.exit(_show_plan(settings))
     start_logging(settings.log_format)
     service = Service(load, dry_run)
     service.handle_signals()
-    raise Exit(service.run(once))
+    sys.exit(service.run(once))
 
 
 def _show_plan(settings: "Settings") -> int:
@@ -73,13 +52,15 @@ def _show_plan(settings: "Settings") -> int:
     return 5 if volume.is_blocked else 0
 
 
+@click.command()
+@options.status_file
+@options.config
+@options.as_json
+@flag("--ready", "Exit 0 once this daemon has indexed its runs.")
+@flag("--live", "Exit 0 while the daemon reports.")
+@flag("--watch", "Keep a live view on the screen.")
 def status(
-    status_file: options.StatusFile = None,
-    config: options.Config = None,
-    as_json: options.Json = False,
-    ready: Annotated[bool, Option("--ready", help="Exit 0 once this daemon has indexed its runs.")] = False,
-    live: Annotated[bool, Option("--live", help="Exit 0 while the daemon reports.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Keep a live view on the screen.")] = False,
+    status_file: Path | None, config: Path | None, as_json: bool, ready: bool, live: bool, watch: bool
 ) -> None:
     """Show what the daemon last reported. Exits 75 if it is not running."""
     if as_json + ready + live + watch > 1:
@@ -136,32 +117,19 @@ def _watch(path: Path) -> None:
                     view.update(text(error), refresh=True)
                 time.sleep(1)
     except KeyboardInterrupt:
-        raise Exit from None
+        sys.exit(0)
 
 
-def doctor(
-    paths: Paths = None,
-    config: options.Config = None,
-    as_json: options.Json = False,
-    keep_latest: options.KeepLatest = None,
-    keep_best: options.KeepBest = None,
-    metric: options.Metric = None,
-    min_free: options.MinFree = None,
-    budget: options.Budget = None,
-    assignments: options.Set = None,
-) -> None:
+@click.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
+@options.as_json
+@options.policy
+def doctor(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check a set-up before trusting it. Exits 2 if something needs fixing."""
     from ckptd.client.doctor import diagnose
     from ckptd.model import Problem
 
-    keep = {
-        "keep_latest": keep_latest,
-        "keep_best": keep_best,
-        "metric": metric,
-        "min_free": min_free,
-        "budget": budget,
-    }
-    results = list(diagnose(options.settings_from(paths or (), config, assignments, **keep)))
+    results = list(diagnose(options.settings_from(paths, **flags)))
     problems = [each for each in results if isinstance(each, Problem)]
     if as_json:
         print_json(
@@ -171,4 +139,4 @@ def doctor(
         say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
         if isinstance(each, Problem):
             say(f"     {each.fix}")
-    raise Exit(2 if problems else 0)
+    sys.exit(2 if problems else 0)

@@ -21,7 +21,7 @@ class Outlets:
         self._writer: StatusWriter | None = None
         self._metrics_file: Path | None = None
         self._listening: tuple[tuple[str, int], Callable[[], None]] | None = None
-        self._logged: set[tuple[str, str]] = set()
+        self._logged: dict[tuple[str, str], str] = {}
         self._unwritable: set[Path] = set()
 
     def configure(self, settings: Settings) -> None:
@@ -53,7 +53,7 @@ class Outlets:
             self._attempt(writer.path, lambda: writer.write(documents.encode(status)))
         if file := self._metrics_file:
             self._attempt(file, lambda: self._metrics.write(file))
-        self._log(status.problems)
+        self._log(status.problems, is_last=status.state == "stopped")
 
     def close(self) -> None:
         if self._writer:
@@ -75,9 +75,14 @@ class Outlets:
                 )
             self._unwritable.add(path)
 
-    def _log(self, problems: tuple[Problem, ...]) -> None:
+    def _log(self, problems: tuple[Problem, ...], is_last: bool) -> None:
+        """Figures in a message may change at every pass, so it is repeated only on the way out."""
+        before, self._logged = self._logged, {}
         for problem in problems:
-            if (problem.code, problem.path) not in self._logged:
+            logged = self._logged[problem.code, problem.path] = before.get(
+                (problem.code, problem.path), problem.message
+            )
+            if (problem.code, problem.path) not in before or (is_last and logged != problem.message):
                 note(
                     "problem",
                     problem.path,
@@ -85,4 +90,3 @@ class Outlets:
                     True,
                     code=problem.code,
                 )
-        self._logged = {(problem.code, problem.path) for problem in problems}

@@ -10,6 +10,7 @@ from ckptd.units import format_size
 
 # Up to this size, reading every byte costs little more than reading the structure.
 SMALL_BYTES = 64 << 20
+_LIKELY_KEPT = 3
 
 
 def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
@@ -20,13 +21,17 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
             reading = ward.run.memory.manifests[checkpoint.key].reading
             order = rank, -checkpoint.written
             is_small = save.size <= SMALL_BYTES
-            if reading is None and not is_small:
+            # An old save may turn out to be surplus, and then its bytes need never be read.
+            if reading is None and (not is_small or (rank > _LIKELY_KEPT and ward.policy.keep.prunes)):
                 yield Job(
                     "probe", save, "quick", "verify", (ward.run.request(save.key, False), None), (0, *order)
                 )
             elif reading is None or _needs_every_byte(checkpoint, reading):
                 lane: LaneName = "quick" if is_small else "long"
-                yield Job("verify", save, lane, "verify", (ward.run.request(save.key), ray), (0, *order))
+                urgency = 0 if reading is None or rank <= _LIKELY_KEPT else 0.5
+                yield Job(
+                    "verify", save, lane, "verify", (ward.run.request(save.key), ray), (urgency, *order)
+                )
             elif _is_due_for_scrub(ward, checkpoint, reading, started):
                 yield Job(
                     "scrub",

@@ -128,7 +128,7 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
     holders: Counter[str] = Counter()
     for ward in pool.wards:
         for key, checkpoint in ward.checkpoints.items():
-            reason = next(iter(ward.reasons[key]), "surplus that cannot go")
+            reason = next(iter((*checkpoint.holds, *ward.reasons[key])), "surplus that cannot go")
             holders[reason.split()[0] if reason.startswith(("latest", "best")) else reason] += checkpoint.size
     held = (
         ", ".join(f"{format_size(size)} for {reason}" for reason, size in holders.most_common(4)) or "nothing"

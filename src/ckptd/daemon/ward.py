@@ -164,6 +164,8 @@ class Ward:
         wanted = to_archive(series, policy)
         waits = policy.disk.has_threshold and policy.prune != "always"
         for checkpoint in reversed(series.checkpoints) if policy.prune != "never" else ():
+            if waits and not checkpoint.probed:
+                break  # the oldest history must pay first, and a probe is quick
             if not reasons[checkpoint.key]:
                 is_owed = checkpoint.key in wanted and self.run.identity(checkpoint.key) not in self.archived
                 target = self.unarchived if is_owed and not self.preview else self.surplus

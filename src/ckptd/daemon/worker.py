@@ -1,5 +1,6 @@
 """A worker process: runs the jobs that come over its socket, one at a time, at low priority."""
 
+import gc
 import logging
 import os
 import sys
@@ -70,6 +71,7 @@ def _step_back() -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # a pickle makes many objects and next to no cycles
     _step_back()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -5,7 +5,6 @@ import math
 import os
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -17,7 +16,7 @@ from ckptd.verify.sweep import Progress
 
 Entry = tuple[Tensor | Mosaic, DType]  # a tensor, and the dtype to write it in
 
-FLOATS = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+FLOATS = ("float64", "float32", "float16", "bfloat16")
 _CAST_BYTES = 1 << 20
 _WRITE_BEHIND_BYTES = 32 << 20
 
@@ -74,15 +73,32 @@ def _write_behind(fd: int) -> None:
 
 
 def _cast(name: str, block: Array, source: DType, target: DType) -> Array:
-    values = block.view(FLOATS[source.name])
+    values = _values(block, source)
     with np.errstate(over="ignore", invalid="ignore"):
-        # Through float32, as torch rounds.
-        cast: Array = values.astype(np.float32, copy=False).astype(FLOATS[target.name], copy=False)
-        if not np.isfinite(cast).all() and (lost := values[np.isfinite(values) & ~np.isfinite(cast)]).size:
-            raise UsageError(
-                f"{name} holds {float(lost[0]):g}, which overflows {target.name}; choose a wider --dtype"
-            )
+        single = values.astype(np.float32, copy=False)  # torch too rounds twice
+        cast: Array = (
+            _to_bfloat16(single) if target.name == "bfloat16" else single.astype(target.name, copy=False)
+        )
+    is_finite = np.isfinite(_values(cast, target))
+    if not is_finite.all() and (lost := values[np.isfinite(values) & ~is_finite]).size:
+        raise UsageError(
+            f"{name} holds {float(lost[0]):g}, which overflows {target.name}; choose a wider --dtype"
+        )
     return cast.view(np.uint8)
+
+
+def _values(raw: Array, dtype: DType) -> Array:
+    """NumPy has no bfloat16, and the library that adds it takes over a second to import."""
+    if dtype.name != "bfloat16":
+        return raw.view(dtype.name)
+    return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def _to_bfloat16(single: Array) -> Array:
+    """The upper half of each float, rounded to the nearest and on a tie to even."""
+    bits = single.view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)
 
 
 def _reopen(path: Path, names: list[str]) -> None:

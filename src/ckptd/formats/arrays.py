@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptd.formats.tensors import Mosaic, Record, Shape, Tensor, row_major
-from ckptd.formats.window import Window, opened, window_on
+from ckptd.formats.window import Window, opened, page_aligned, window_on
 
 _BLOCK_BYTES = 2 << 20
 # A transposed block costs one read for each of its columns, so it pays to make it large.
@@ -32,7 +32,7 @@ class TensorReader(ExitStack):
         self._fds: dict[Path, int] = {}
         self._last: tuple[Record, Window] | None = None
         self._block = np.empty(0, np.uint8)
-        self._scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+        self._scratch = np.frombuffer(page_aligned(_SCRATCH_BYTES), np.uint8)
 
     def blocks(self, tensor: Tensor | Mosaic) -> Iterator[Array]:
         """Flat arrays of bytes that, joined, are the tensor."""
@@ -43,7 +43,7 @@ class TensorReader(ExitStack):
         for corner, shape in _boxes(grid, (_BLOCK_BYTES if plain else _STRIDED_BLOCK_BYTES) // item):
             size = math.prod(shape) * item
             if size > len(self._block):
-                self._block = np.empty(size, np.uint8)
+                self._block = np.frombuffer(page_aligned(size), np.uint8)
             block = self._block[:size].view(_raw(item)).reshape(shape)
             for origin, piece in pieces:
                 self._copy_overlap(piece, origin, block, corner)

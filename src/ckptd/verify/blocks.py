@@ -3,9 +3,7 @@
 It is a plain function of plain values, so a thread, a process or another machine can run it.
 """
 
-import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,16 +11,20 @@ import xxhash
 from isal import isal_zlib
 
 from ckptd.formats import dtypes
-from ckptd.formats.window import read_into
+from ckptd.formats.window import opened, page_aligned, read_into
 from ckptd.verify.nonfinite import count_nonfinite
 
 # Stored digests depend on this size: a file's digest is the hash of its blocks' hashes.
 BLOCK_BYTES = 16 << 20
-# Small enough to stay in the CPU's cache while it is hashed, summed and scanned.
-_CHUNK_BYTES = 512 << 10
+# Small enough to stay in the CPU's cache while it is checked, and large enough to hide the interpreter.
+_CHUNK_BYTES = 2 << 20
 _LONGEST_ITEM = 8
 
+# With this many small tensors, threads would spend their time handing the interpreter to each other.
+_MANY_SPANS = 1000
+
 _buffers = threading.local()
+_one_at_a_time = threading.Lock()
 
 
 class Span(NamedTuple):
@@ -54,32 +56,36 @@ class BlockResult:
     nonfinite: dict[int, tuple[int, int]]  # owner -> (NaN, Inf)
 
 
-def read_block(block: Block, fill: Callable[[int, memoryview, int], None] = read_into) -> BlockResult:
+def read_block(block: Block) -> BlockResult:
+    with opened(block.path) as fd:
+        if len(block.spans) < _MANY_SPANS:
+            return _read(fd, block)
+        with _one_at_a_time:
+            return _read(fd, block)
+
+
+def _read(fd: int, block: Block) -> BlockResult:
     if not hasattr(_buffers, "chunk"):
-        _buffers.chunk = memoryview(bytearray(_CHUNK_BYTES + _LONGEST_ITEM))
+        _buffers.chunk = page_aligned(_CHUNK_BYTES + _LONGEST_ITEM)
     hasher = xxhash.xxh3_128()
     crcs: dict[int, tuple[int, int]] = {}
     nonfinite: dict[int, tuple[int, int]] = {}
     waiting, active = list(reversed(block.spans)), []
-    fd = os.open(block.path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        for start in range(block.start, block.end, _CHUNK_BYTES):
-            end = min(start + _CHUNK_BYTES, block.end)
-            chunk = _buffers.chunk[: min(end + _LONGEST_ITEM, block.file_size) - start]
-            fill(fd, chunk, start)
-            hasher.update(chunk[: end - start])
-            while waiting and waiting[-1].start < end:
-                active.append(waiting.pop())
-            for span in active:
-                low, high = max(span.start, start) - start, min(span.end, end) - start
-                if span.dtype:
-                    _scan(span, chunk, start, low, high, nonfinite)
-                else:
-                    crc, size = crcs.get(span.owner, (0, 0))
-                    crcs[span.owner] = isal_zlib.crc32(chunk[low:high], crc), size + high - low
-            active = [span for span in active if span.end > end]
-    finally:
-        os.close(fd)
+    for start in range(block.start, block.end, _CHUNK_BYTES):
+        end = min(start + _CHUNK_BYTES, block.end)
+        chunk = _buffers.chunk[: min(end + _LONGEST_ITEM, block.file_size) - start]
+        read_into(fd, chunk, start)
+        hasher.update(chunk[: end - start])
+        while waiting and waiting[-1].start < end:
+            active.append(waiting.pop())
+        for span in active:
+            low, high = max(span.start, start) - start, min(span.end, end) - start
+            if span.dtype:
+                _scan(span, chunk, start, low, high, nonfinite)
+            else:
+                crc, size = crcs.get(span.owner, (0, 0))
+                crcs[span.owner] = isal_zlib.crc32(chunk[low:high], crc), size + high - low
+        active = [span for span in active if span.end > end]
     return BlockResult(hasher.digest(), crcs, nonfinite)
 
 

@@ -16,7 +16,7 @@ _MOST_THREADS = 16
 def thread_count() -> int:
     """More threads than cores, so that some wait for the disk while the others check."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(2 * cores, _MOST_THREADS)
+    return min(cores + (cores + 1) // 2, _MOST_THREADS)
 
 
 def in_threads(

@@ -22,7 +22,8 @@ def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) ->
         return int(np.count_nonzero(bits == dtype.nan_byte)), 0
     lowest, sign = dtype.inf or dtype.nan_from, 1 << (8 * dtype.word - 1)
     if not len(bits) or (
-        int(bits.max()) < sign | lowest and int(bits.view(f"{order}i{dtype.word}").max()) < lowest
+        int(np.maximum.reduce(bits)) < sign | lowest
+        and int(np.maximum.reduce(bits.view(f"{order}i{dtype.word}"))) < lowest
     ):
         return 0, 0
     magnitude = bits & bits.dtype.type(sign - 1)

@@ -1,0 +1,143 @@
+"""The daemon: how soon it answers, how it scales, and what it costs a trainer."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from benchmarks.measure import CKPTD, cost_of, family_cost_of, family_memory, with_torch
+
+_ONE_PASS = """
+import sys, time
+from pathlib import Path
+from ckptd.config.loading import load_settings
+from ckptd.daemon.volume import Volume
+settings = load_settings(None, {"keep.latest": 100000, "settle": 0}, [Path(sys.argv[1])])
+volume, times = Volume(settings.watch, settings), []
+for _ in range(6):
+    began = time.perf_counter()
+    volume.hint(None)
+    volume.reconcile()
+    times.append(time.perf_counter() - began)
+    assert not volume.crew.is_busy, "a restart must read nothing again"
+print(sorted(times[1:])[2])
+"""
+
+
+def read_json(path):
+    with suppress(FileNotFoundError):
+        return json.loads(path.read_bytes())
+    return {}
+
+
+@contextmanager
+def daemon(scratch, *arguments):
+    status = scratch / "status.json"
+    status.unlink(missing_ok=True)
+    command = [*CKPTD, "run", "--status-file", status, *arguments]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not read_json(status).get("ready"):
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.terminate()
+
+
+def latency(scratch):
+    yield "Question", "Median", "Worst"
+    cost_of(with_torch("write_small_saves", scratch / "source", 1, 20))
+    (run := scratch / "run").mkdir()
+    delays = []
+    with daemon(scratch, run):
+        for step in range(1, 21):
+            shutil.copytree(
+                scratch / f"source/run0/step_{step}", run / f"step_{step}", copy_function=shutil.copy
+            )
+            written = time.perf_counter()
+            while read_json(run / ".ckptd/index.json").get("resume") != f"step_{step}":
+                time.sleep(0.005)
+            delays.append(time.perf_counter() - written)
+            time.sleep(0.5)
+        yield (
+            "From a small save's last byte to the index",
+            f"{statistics.median(delays):.2f} s",
+            f"{max(delays):.2f} s",
+        )
+        for label, command in {
+            "`ckptd resume`, 20 small saves": ["resume", run],
+            "`ckptd status --ready`": ["status", "--status-file", scratch / "status.json", "--ready"],
+        }.items():
+            times = [cost_of([*CKPTD, *command]).seconds for _ in range(10)]
+            yield label, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"
+
+
+def _changed_since(root, when):
+    return sum(path.lstat().st_ctime > when for path in root.rglob("*"))
+
+
+def scale(scratch):
+    yield (
+        "Checkpoints",
+        "First pass",
+        "Unchanged pass",
+        "Idle CPU",
+        "Idle memory",
+        "Files written",
+        "Pruning to 3",
+    )
+    for runs, saves in ((50, 20), (500, 20), (1, 1000), (1, 10_000)):
+        root, flags = scratch / f"{runs}x{saves}", ["--settle", "0", "--keep-latest"]
+        cost_of(with_torch("write_small_saves", root, runs, saves))
+        once = [*CKPTD, "run", root, "--once", "--status-file", scratch / "status.json", *flags]
+        first = family_cost_of([*once, 100_000])
+        quiet_since = time.time()
+        unchanged = float(subprocess.check_output([sys.executable, "-c", _ONE_PASS, root]))
+        idle = ["-", "-"]
+        if runs * saves == 10_000:
+            with daemon(scratch, root, *flags, "100000") as process:
+                time.sleep(10)
+                before = sum(psutil.Process(process.pid).cpu_times()[:4])
+                time.sleep(120)
+                share = (sum(psutil.Process(process.pid).cpu_times()[:4]) - before) / 120
+                idle = [f"{share:.1%}", f"{family_memory(process.pid):.0f} MB"]
+        written = _changed_since(root, quiet_since)
+        pruning = family_cost_of([*once, 3])
+        assert len(list(root.glob("*/step_*"))) == 3 * runs
+        label = f"{runs * saves:,} in {runs} run{'s' * (runs > 1)}"
+        yield (
+            label,
+            f"{first.seconds:.1f} s, {first.memory:.0f} MB",
+            f"{unchanged:.2f} s",
+            *idle,
+            written,
+            f"{pruning.seconds:.1f} s",
+        )
+
+
+def training(scratch):
+    yield "Trainer's threads", "Steps a second, alone", "Beside the daemon", "Slower by"
+
+    def speed(threads):
+        shutil.rmtree(scratch / "runs/run", ignore_errors=True)
+        return float(
+            subprocess.check_output(list(map(str, with_torch("train", scratch / "runs/run", 15, threads))))
+        )
+
+    (scratch / "runs").mkdir()
+    for threads in (1, 2):
+        alone, beside = [], []
+        for _ in range(5):
+            alone.append(speed(threads))
+            shutil.rmtree(scratch / "runs/run")
+            with daemon(scratch, scratch / "runs", "--keep-latest", "2", "--settle", "2s"):
+                beside.append(speed(threads))
+        shown = [
+            f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in (alone, beside)
+        ]
+        yield threads, *shown, f"{1 - statistics.median(beside) / statistics.median(alone):.1%}"

@@ -1,0 +1,119 @@
+"""The test data and the peers: python with_torch.py FUNCTION ARGUMENT..."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+
+def _state(size, count, dtype=torch.float32):
+    """Weights and both Adam moments, of `size` bytes in all, in `count` tensors."""
+    items = int(size) // dtype.itemsize // count
+    weights = {f"layers.{n}.weight": torch.rand(items, dtype=dtype) for n in range(count // 3)}
+    moments = {n: {"exp_avg": each / 2, "exp_avg_sq": each / 3} for n, each in enumerate(weights.values())}
+    return {"model": weights, "optimizer": {"state": moments, "param_groups": [{}]}}
+
+
+def write_file(path, size, count, dtype):
+    torch.save(_state(float(size), int(count), getattr(torch, dtype)), path)
+
+
+def write_shards(folder, size, count):
+    os.mkdir(folder)
+    for rank in range(int(count)):
+        torch.save(_state(float(size) / int(count), 30), f"{folder}/rank_{rank}.pt")
+
+
+def write_one_tensor(path, size, is_transposed):
+    side = int((float(size) / 4) ** 0.5)
+    tensor = torch.rand(side, side)
+    torch.save({"a.weight": tensor.t() if is_transposed == "yes" else tensor}, path)
+
+
+def write_small_saves(root, runs, saves):
+    for number in range(int(runs)):
+        for step in range(1, int(saves) + 1):
+            (folder := Path(root, f"run{number}", f"step_{step}")).mkdir(parents=True)
+            state = _state(1200, 3)
+            torch.save(state["model"], folder / "model.pt")
+            torch.save(state["optimizer"], folder / "optimizer.pt")
+            (folder / "metadata.json").write_text(f'{{"step": {step}, "loss": {1 / step}}}')
+
+
+def _write_dcp_rank(rank, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{folder}.rendezvous", rank=rank, world_size=2
+    )
+    mesh = init_device_mesh("cpu", (2,))
+
+    def tensors():
+        return {
+            f"layers.{n}.weight": DTensor.from_local(torch.rand(1250, 1000), mesh, [Shard(0)])
+            for n in range(100)
+        }
+
+    dcp.save(
+        {"model": tensors(), "optimizer": {"exp_avg": tensors(), "exp_avg_sq": tensors()}},
+        checkpoint_id=folder,
+    )
+
+
+def write_dcp(folder):
+    torch.multiprocessing.spawn(_write_dcp_rank, (folder,), 2)
+
+
+def _tensors(value):
+    if isinstance(value, dict):
+        for item in value.values():
+            yield from _tensors(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+def verify(*paths):
+    for path in paths:
+        assert all(tensor.isfinite().all() for tensor in _tensors(torch.load(path, mmap=True)))
+
+
+def export(path, target):
+    from safetensors.torch import save_file
+
+    save_file(torch.load(path, mmap=True)["model"], target)
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def export_dcp(folder, target):
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp_to_torch_save(folder, f"{target}.pt")
+    export(f"{target}.pt", target)
+
+
+def train(run, seconds, threads):
+    """Prints the steps a second of a real loop that saves 100 MB every 100 steps."""
+    torch.set_num_threads(int(threads))
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
+    optimizer, step, began = torch.optim.AdamW(model.parameters(), 1e-5), 0, time.perf_counter()
+    os.makedirs(run)
+    while time.perf_counter() - began < float(seconds) or step % 100:
+        step += 1
+        optimizer.zero_grad()
+        model(torch.randn(64, 1024)).square().mean().backward()
+        optimizer.step()
+        if step % 100 == 1:
+            torch.save(
+                {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{run}/step_{step}.pt"
+            )
+    print(step / (time.perf_counter() - began))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
