@@ -19,7 +19,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/lint-imports
 
 integration: $(VENV)/integration.installed
-	$(BIN)/pytest -m integration -n 2 -rs $(TESTS)
+	$(BIN)/pytest -m "integration and not campaign" -n 2 -rs $(TESTS)
 
 campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed
 	$(BIN)/pytest -m campaign -n 2 -rsP $(TESTS)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 CKPTD = [str(Path(sys.executable).with_name("ckptd"))]
-REPEATS = 5
+REPEATS = 3
 
 
 class Cost(NamedTuple):

@@ -111,7 +111,13 @@ def repair_and_annotate(run):
 
 
 @pytest.mark.parametrize("fault", ["crash", "ENOSPC"])
-@pytest.mark.parametrize("scenario", [prune_folders, prune_siblings, repair_and_annotate])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        prune_siblings,
+        *(pytest.param(each, marks=pytest.mark.integration) for each in (prune_folders, repair_and_annotate)),
+    ],
+)
 def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch, scenario, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # only a loss of power would tell the difference
     run = tmp_path / "work/run"

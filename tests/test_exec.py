@@ -140,7 +140,7 @@ def uninterrupted(tmp_path_factory):
     ("script", "save", "before"),
     [
         (HF, "checkpoint-2", None),
-        (HF, "checkpoint-4", "checkpoint-2"),
+        pytest.param(HF, "checkpoint-4", "checkpoint-2", marks=pytest.mark.integration),
         (LIGHTNING, "epoch=0-step=4.ckpt", None),
         (LIGHTNING, "epoch=1-step=8.ckpt", "epoch=0-step=4.ckpt"),
     ],

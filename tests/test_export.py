@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support.driving import cli, codes, index_of, tend
 from support.processes import on_small_disk
-from support.saves import assert_same_bits, save_file_at, snapshot, state_at, write_run
+from support.saves import assert_same_bits, save_file_at, save_folder_at, snapshot, state_at, write_run
 
 from ckptd.client.finding import find
 from ckptd.export.convert import ExportRequest, export
@@ -140,6 +140,20 @@ def test_damage_is_never_exported(run, out):
     write_run(run, "1 2:flip")
     assert cli("export", run / "step_2.pt", "-o", out).code == 4
     assert_same_bits(cli("export", run, "-o", out).path, state_at(1)["model"])
+
+
+def test_a_checkpoint_that_is_named_is_exported_without_reading_its_moments(run, out, monkeypatch):
+    save = save_folder_at(run, 1, size=100_000)
+    real, sizes = os.preadv, {}
+
+    def counting(fd, *rest):
+        name = os.path.basename(os.readlink(f"/proc/self/fd/{fd}"))
+        sizes[name] = sizes.get(name, 0) + (count := real(fd, *rest))
+        return count
+
+    monkeypatch.setattr(os, "preadv", counting)
+    assert_same_bits(cli("export", save, "-o", out).path, state_at(1, size=100_000)["model"])
+    assert sizes["optim_state_dict.pt"] < 20_000 < 400_000 < sizes["model_state_dict.pt"]
 
 
 def test_an_export_never_goes_into_a_checkpoint(real_run):

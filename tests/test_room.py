@@ -165,6 +165,7 @@ def test_started_with_nothing_free_it_makes_room_and_publishes(run, lacking, was
     on_small_disk(run.parent, "size=1200k,nr_inodes=60", scenario)
 
 
+@pytest.mark.integration
 def test_a_trainer_writes_twenty_times_the_capacity_with_no_failed_save(run, tmp_path):
     capacity = 6 << 20
 

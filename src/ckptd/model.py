@@ -237,6 +237,8 @@ class Request(NamedTuple):
     despite_missing: bool = False
     # The user named this very file, so whatever tensors it holds are its weights.
     loose: bool = False
+    # Leave the optimizer's bytes unread. Such a reading serves an export, and is no verdict to store.
+    only_weights: bool = False
 
 
 @dataclass(frozen=True, slots=True)

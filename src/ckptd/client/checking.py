@@ -53,7 +53,7 @@ def is_one_model(folder: Path) -> bool:
     return any(name in signs or name.endswith((".distcp", "_states.pt", ".index.json")) for name in names)
 
 
-def check_alone(found: Found, reader: Reader) -> Checked:
+def check_alone(found: Found, reader: Reader, only_weights: bool = False) -> Checked:
     """The path by itself. If it is part of a save, the digests known for that save still apply."""
     path = found.path
     parsed = parse_name(path.name, path.is_dir())
@@ -67,7 +67,10 @@ def check_alone(found: Found, reader: Reader) -> Checked:
             os.path.relpath(run.path / member, path.parent): digest for member, digest in known.items()
         }
         save = replace(save, declared=run.candidates[found.key].declared if run.path == path.parent else None)
-    return _judged(Request(save, True, expected, despite_missing=is_one_file, loose=True), reader)
+    return _judged(
+        Request(save, True, expected, despite_missing=is_one_file, loose=True, only_weights=only_weights),
+        reader,
+    )
 
 
 def _with_its_shards(path: Path) -> tuple[str, ...]:

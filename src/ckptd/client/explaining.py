@@ -60,7 +60,7 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Story:
             past,
         )
     if past and past[-1].event == "deleted":
-        return Story(path, "deleted", "deleted", past[-1].reason, None, past)
+        return Story(path, "deleted", None, past[-1].reason, None, past)
     members = (member.name for manifest in runs[0].memory.manifests.values() for member in manifest.members)
     if not past and all(member.partition("/")[0] != name for member in members):
         raise UsageError(f"{path} does not exist, and the journal of its run does not name it")

@@ -21,7 +21,7 @@ def export_to(found: Found, folder: Path, query: Query, key: str | None, dtype: 
         raise UsageError(f"{found.path} does not exist")
     hold: Hold | None = None
     if found.key or not found.path.is_dir() or (not found.runs and is_one_model(found.path)):
-        checked = check_alone(found, query.reader)
+        checked = check_alone(found, query.reader, only_weights=True)
         save, checkpoint = checked.candidate, checked.checkpoint
         _check_it_can_serve(checked.path, checkpoint)
     else:

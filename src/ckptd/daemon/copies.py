@@ -11,7 +11,7 @@ from ckptd.daemon.crew import Job, Outcome
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
 from ckptd.history.choice import best, by_recency, newest_good, resume_point
-from ckptd.model import Checkpoint, Naming, Problem, Reading, Series
+from ckptd.model import Checkpoint, Naming, Problem, Reading, Series, State
 from ckptd.retention.rules import is_firm
 from ckptd.store import journal
 from ckptd.store.archive import Receipt
@@ -63,11 +63,11 @@ def _export(ward: Ward, wishes: Wishes) -> None:
     present = {run.state.exports / name for name in entries_of(run.state.exports)}
     unwanted: dict[Path, str | None] = dict.fromkeys(present)
     for series in ward.series:
-        chosen = {
-            each.key
-            for each in (newest_good(series), best(series, run.view.metrics))
-            if each and mode != "none"
-        }
+        newest, has_backlog = (
+            newest_good(series),
+            any(c.state is State.UNVERIFIED for c in series.checkpoints),
+        )
+        chosen = {each.key for each in (newest, best(series, run.view.metrics)) if each and mode != "none"}
         for checkpoint in series.checkpoints:
             description, key = checkpoint.description, checkpoint.key
             is_wanted = key in chosen or (mode == "all" and checkpoint.usable and bool(ward.reasons[key]))
@@ -79,7 +79,9 @@ def _export(ward: Ward, wishes: Wishes) -> None:
                 wishes.exports[folder] = unwanted[folder] = key
             if is_wanted or checkpoint.holds or (mode == "all" and checkpoint.usable):
                 unwanted.pop(folder, None)
-            if is_wanted and not (folder in present and finished_export(folder)):
+            # While older saves wait to be verified, the best so far is seldom the best.
+            is_premature = has_backlog and mode != "all" and checkpoint is not newest
+            if is_wanted and not is_premature and not (folder in present and finished_export(folder)):
                 save = run.candidates[key]
                 job = Job(
                     "export",

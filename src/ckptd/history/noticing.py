@@ -33,9 +33,9 @@ def sequence_of(manifest: Manifest) -> int:
 
 
 def notice(
-    candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float
+    candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float, used: int = 0
 ) -> list[Manifest]:
-    """The manifests that must change. Everything that is new in one call was found together."""
+    """The manifests that must change. Everything that is new in one call was found together, after `used`."""
     changes = [
         replace(manifest, missing_since=None if key in candidates else now)
         for key, manifest in manifests.items()
@@ -53,7 +53,7 @@ def notice(
     for candidate in sorted(unchanged, key=lambda c: (sequence_of(manifests[c.key]), _numbers(c))):
         if candidate.name.naming is not Naming.FIXED:
             latest[candidate.name.series] = candidate
-    sequence = 1 + max((manifest.place.sequence for manifest in manifests.values()), default=0)
+    sequence = 1 + max([used, *(manifest.place.sequence for manifest in manifests.values())])
     for candidate in changed:
         old = manifests.get(candidate.key)
         new = Manifest(

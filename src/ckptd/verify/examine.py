@@ -64,10 +64,26 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
     run = request.candidate.run
     sizes = {run / member.name: member.size for member in save.files.values()}
     records = [record for contents in save.contents.values() for record in contents.records]
-    judged = list(_judged(described))
+    judged = [each for each in _judged(described) if not (each.is_moment and request.only_weights)]
+    whole = set(sizes)
+    if request.only_weights:
+        parts = (
+            part
+            for each in described.weights
+            for tensor in each.tensors.values()
+            for part in parts_of(tensor)
+        )
+        records = list(dict.fromkeys(part.record for part in parts))
+        # Where there is no CRC, only a whole file's digest can vouch for its weights.
+        whole = {record.path for record in records if record.crc is None}
     try:
         swept = sweep(
-            sizes, records, [part for each in judged for part in parts_of(each.tensor)], executor, progress
+            sizes,
+            records,
+            [part for each in judged for part in parts_of(each.tensor)],
+            executor,
+            progress,
+            whole,
         )
     except SweepFailed as failure:
         file = str(failure.path.relative_to(run))
@@ -87,7 +103,7 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
                 findings.append(
                     Finding("digest", file, f"its bytes have changed since it was {since}", State.CORRUPT)
                 )
-    findings += _sha256_findings(save, request.expected, progress)
+    findings += _sha256_findings(save, request.expected, progress) if not request.only_weights else []
     checks = (
         "structure",
         *(["crc"] if any(record.crc is not None for record in records) else []),

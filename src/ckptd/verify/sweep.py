@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,7 +38,10 @@ def sweep(
     tensors: list[Tensor],
     executor: Executor,
     progress: Progress,
+    whole: Collection[Path] | None = None,
 ) -> Sweep:
+    """Files that are not among `whole` get no digest, and are read only where records and tensors lie."""
+    whole = sizes if whole is None else whole
     summed = [record for record in records if record.crc is not None and record.size]
     # Tied tensors cover the same bytes, which are scanned once.
     alike: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
@@ -47,7 +50,7 @@ def sweep(
             alike[id(tensor.record), tensor.start, span, tensor.dtype.name].append(tensor)
     scanned = list(alike.values())
 
-    jobs, sent = itertools.tee(_blocks(sizes, _spans(summed, scanned)))
+    jobs, sent = itertools.tee(_blocks(sizes, _spans(summed, scanned), whole))
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}
     crcs = [0] * len(summed)
     counts: dict[int, tuple[int, int]] = {}
@@ -65,7 +68,7 @@ def sweep(
             counts[owner] = before[0] + nan, before[1] + inf
         progress(block.end - block.start)
 
-    outcome = Sweep({path: hashers[str(path)].hexdigest() for path in sizes})
+    outcome = Sweep({path: hashers[str(path)].hexdigest() for path in whole})
     for record, crc in zip(summed, crcs, strict=True):
         if record.crc != (crc if record.deflated_size is None else _inflated_crc(record)):
             outcome.bad_records.append(record)
@@ -92,13 +95,16 @@ def _spans(summed: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list
     return spans
 
 
-def _blocks(sizes: dict[Path, int], spans: dict[Path, list[Span]]) -> Iterator[Block]:
+def _blocks(
+    sizes: dict[Path, int], spans: dict[Path, list[Span]], whole: Collection[Path]
+) -> Iterator[Block]:
     for path, size in sizes.items():
         waiting, active = sorted(spans[path], reverse=True), []
         for start in range(0, size, BLOCK_BYTES):
             while waiting and waiting[-1].start < start + BLOCK_BYTES:
                 active.append(waiting.pop())
-            yield Block(str(path), size, start, tuple(active))
+            if active or path in whole:
+                yield Block(str(path), size, start, tuple(active))
             active = [span for span in active if span.end > start + BLOCK_BYTES]
 
 

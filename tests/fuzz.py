@@ -1,0 +1,86 @@
+"""python fuzz.py PARSER [libFuzzer flags]. Every input must end in a reading, and never in an exception."""
+
+import contextlib
+import pickle
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["ckptd"]):
+    from ckptd.errors import CkptdError
+    from ckptd.export.convert import ExportRequest, export
+    from ckptd.layouts.layout import layouts
+    from ckptd.layouts.members import list_candidate
+    from ckptd.model import Naming, Request, SaveName
+    from ckptd.store.documents import encode
+    from ckptd.verify.blocks import read_block
+    from ckptd.verify.examine import examine
+
+    layouts()
+
+parser = sys.argv.pop(1)
+scratch = tempfile.TemporaryDirectory(dir="/dev/shm")
+run, corpus = Path(scratch.name), Path(scratch.name, "corpus")
+save = run / "step_1"
+records = {}
+
+
+def seeds():
+    import argparse
+
+    import numpy as np
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import save
+
+    base = torch.arange(12.0).view(3, 4)
+    weights = {"a.weight": base.t(), "b.weight": base[1].bfloat16(), "c.bias": base.to(torch.float8_e5m2)}
+    state = {"model": weights, "optimizer": {"param_groups": [], "state": {0: {"m": base}}}, "step": 1}
+    extras = {
+        "net": torch.nn.Linear(1, 1),
+        "args": argparse.Namespace(a=[1]),
+        "loss": np.float32(1),
+        "s": base.to_sparse(),
+    }
+    if parser == "safetensors":
+        yield save({name: each.contiguous() for name, each in weights.items()}, {"format": "pt"})
+    elif parser == "dcp":
+        dcp.save(state, checkpoint_id=run / "step_1", no_dist=True)
+        yield (run / "step_1/.metadata").read_bytes()
+    for protocol in (2, 4) if parser in ("pickle", "zip", "legacy") else ():
+        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": parser != "legacy"}
+        torch.save(state | extras, run / "seed", **options)
+        if parser != "pickle":
+            yield (run / "seed").read_bytes()
+            continue
+        with zipfile.ZipFile(run / "seed") as archive:
+            records.update({name: archive.read(name) for name in archive.namelist()})
+        yield from (records["seed/data.pkl"], pickle.dumps({"a": [1, 2.0, {3}]}, protocol - 2))
+
+
+def read(data):
+    if parser == "pickle":  # inside a zip with the right CRCs, or the parser would never see it
+        with zipfile.ZipFile(save / "model.pt", "w") as archive:
+            for name, content in (records | {"seed/data.pkl": data}).items():
+                archive.writestr(name, content)
+    else:
+        (save / {"dcp": ".metadata", "safetensors": "model.safetensors"}.get(parser, "model.pt")).write_bytes(
+            data
+        )
+    candidate = list_candidate(run, "step_1", SaveName("checkpoint", Naming.STEPPED, 1), ("step_1",))
+    reading = examine(Request(candidate, loose=True), lambda blocks: map(read_block, blocks))
+    encode(reading)
+    if reading.verified_at and not reading.findings and (reading.description.export_bytes or 0) < 1 << 20:
+        with contextlib.suppress(CkptdError):
+            export(ExportRequest(candidate, run / "out"))
+
+
+save.mkdir()
+corpus.mkdir()
+for number, seed in enumerate(seeds()):
+    (corpus / str(number)).write_bytes(seed)
+atheris.Setup([*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)], read)
+atheris.Fuzz()

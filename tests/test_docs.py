@@ -1,0 +1,117 @@
+"""The manual against the product."""
+
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import yaml
+from support.processes import ROOT
+
+import ckptd
+import ckptd.torch
+from ckptd.cli.main import ckptd as command_line
+from ckptd.config.loading import load_settings, setting_names
+from ckptd.layouts.layout import layouts
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def rows(name, before="\0"):
+    cells = (
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line in text(name).partition(before)[0].splitlines()
+        if line.startswith("| `")
+    )
+    return {row[0]: row for row in cells}
+
+
+def test_every_setting_is_in_the_reference():
+    assert {name.strip("`") for name in rows("configuration.md")} == set(setting_names())
+
+
+def test_every_command_is_listed_with_exactly_its_flags():
+    page = text("commands.md")
+    policy, daemon = (re.search(rf"- {kind} flags: (.*)", page)[1] for kind in ("Policy", "Daemon"))
+    listed = {
+        key.strip("`").split()[0]: row[2]
+        for key, row in rows("commands.md", "## JSON").items()
+        if len(row) == 3
+    }
+    assert listed.keys() == command_line.commands.keys()
+    for name, command in command_line.commands.items():
+        flags = listed[name].replace("daemon flags", daemon).replace("policy flags", policy)
+        assert set(re.findall(r"--[a-z-]+", flags)) == {
+            opt for each in command.params for opt in each.opts if opt[:2] == "--"
+        }
+
+
+def test_every_layout_is_in_the_table_and_says_how_it_was_tested():
+    table = rows("trainers.md")
+    for layout in layouts():
+        (row,) = (row for key, row in table.items() if f"`{layout.name}`" in key)
+        assert row[-1].startswith("Real" if layout.tested else "Built")
+
+
+def test_the_python_calls_are_given_as_they_are():
+    calls = [
+        getattr(module, name) for module in (ckptd, ckptd.torch) for name in module.__all__ if name.islower()
+    ]
+    for call in calls:
+        bare = [each.replace(annotation=each.empty) for each in inspect.signature(call).parameters.values()]
+        assert f"`{call.__name__}{inspect.Signature(bare)}`" in text("python.md")
+
+
+@pages
+def test_commands_parse_and_configs_load(page, tmp_path):
+    lines = (
+        line for block in blocks(page, "(?:sh|console)") for line in block.replace("\\\n", "").splitlines()
+    )
+    for words in (
+        shlex.split(line.removeprefix("$ "), comments=True)
+        for line in lines
+        if re.match(r"(\$ )?\S*ckptd ", line)
+    ):
+        command_line.commands[words[1]].make_context(words[1], words[2:])
+    for block in blocks(page, "yaml"):
+        (tmp_path / "config.yaml").write_text(block)
+        assert load_settings(tmp_path / "config.yaml").model_fields_set >= yaml.safe_load(block).keys()
+
+
+@pages
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_resuming_pages_code_is_that_of_the_examples():
+    examples = [path.read_text() for path in (ROOT / "examples").glob("*.py")]
+    for block in blocks(ROOT / "docs/resuming.md", "python"):
+        assert any(
+            textwrap.indent(block, " " * depth) in example for example in examples for depth in (0, 4, 8)
+        )
+
+
+def test_the_readme_shows_what_the_demo_prints():
+    printed = subprocess.run(
+        [sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True
+    ).stdout
+    picture = re.sub(r"<[^>]*>|&#160;|\s", "", (ROOT / "docs/ls.svg").read_text())
+    table = [line.split() for line in printed.splitlines() if re.match(r" +\d00  ", line)]
+    assert len(table) == 9 and all("".join(row[:7]) in picture for row in table)
+    assert "runs/demo/step_600.pt\n" in printed
