@@ -63,6 +63,7 @@ def test_other_spellings_of_a_config_give_the_same_settings(tmp_path, content):
         ("hooks: [{on: good, run: [a]}]", "the keys here are when, run, timeout"),
         ("layouts: [{name: a, pattern: snap}]", "with {step} or {epoch}"),
         ("watch: /a\narchive: {to: /a/b}", "would itself be pruned"),
+        ("watch:\n- path:\u00a0/a", "put an ordinary space"),
         ("listen: http", "is not a port"),
         (b"watch: /donn\xe9es", "save it as UTF-8"),
         ("#" * (2 << 20), "larger than"),
@@ -135,7 +136,7 @@ def test_sizes_and_durations():
     assert {text: parse_duration(text) for text in durations} == durations
 
 
-LOG = "step,val_loss,note\n1,0.5,a\n2,0.125,\n3,0.25,b\n"
+LOG = "step,val_loss,note\n1,0.5,run 7\n2,0.125,\n3,0.25,b\n"
 LINES = """{"step": 1, "val_loss": 0.5}
 {"step": 2, "val_loss": 0.125}
 {"step": 3, "metrics": {"val_loss": 0.25}}
@@ -175,6 +176,7 @@ def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content)
     [
         (b"step;val_loss\n1;0,5\n", "line 2: val_loss is '0,5', which could be a decimal or thousands"),
         (b"step,val_loss\n1,0,5\n", "line 2 has more cells than the header"),
+        (b"step,val_loss\n1,~0.1\n2,0.5\n", "line 2: val_loss is '~0.1', which is no number"),
         (b"when,val_loss\n1,0.5\n", "no header row names a step or epoch column"),
         (LOG.encode("utf-16"), "save it as UTF-8"),
         (None, "No such file"),

@@ -106,6 +106,16 @@ def test_watch_runs_the_daemon_and_settles_the_last_save(run):
     assert (steps_in(run), index_of(run)["resume"]) == ([8, 10], "step-00000010")
 
 
+def test_watch_does_not_keep_a_finished_job_for_a_scrub(run):
+    tend(write_run(run, "1", size=2_000_000))
+    assert (
+        spawn(
+            "exec", run, "--watch", "--set", "scrub=1ms", "--set", "scrub_limit=1B/s", "--", "sleep", "1"
+        ).code
+        == 0
+    )
+
+
 def train_by_fork(script, run, kill=None):
     """`exec` repairs and chooses for real. A fork with its arguments then spares the trainer's imports."""
     added, point = launched(run, f"--resume-flag={FLAGS[script]}")

@@ -3,7 +3,7 @@ import threading
 import time
 
 import pytest
-from support.driving import cli, resumed, tend
+from support.driving import cli, resumed, spawn, tend
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, truncate, write_run
 
 
@@ -63,7 +63,15 @@ def test_nothing_moves_from_under_a_writer_on_another_host(run):
 
 def test_a_pinned_save_stays_where_it_is(run):
     cli("pin", write_run(run, "1 2:nan") / "step_2.pt")
-    assert (repair(run).code, steps_in(run)) == (75, [1, 2])
+    assert (repair(run).code, steps_in(run)) == (4, [1, 2])
+    assert (
+        spawn("exec", run, "--settle", "0", "--resume-flag=-r", "--", "echo").out == f"-r {run}/step_1.pt\n"
+    )
+
+
+def test_the_lease_of_an_earlier_resume_does_not_block_a_rollback(run):
+    cli("reject", cli("resume", write_run(run, "1 2")).path)
+    assert (repair(run).code, steps_in(run)) == (0, [1])
 
 
 @pytest.mark.parametrize(

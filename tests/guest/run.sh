@@ -8,22 +8,27 @@ work=$(mktemp -d)
 trap 'rm -rf --one-file-system "$work"' EXIT
 root=$work/root
 
-packages=systemd-sysv,udev,dbus,procps,python3-venv,linux-image-cloud-amd64,podman,crun
-unshare --mount --pid --fork debootstrap --variant=minbase --include=$packages bookworm "$root" ${MIRROR:-} >"$work/log"
-rm -rf "$root"/var/cache/apt/archives/*.deb
+inside() {
+    unshare --mount --pid --fork --mount-proc="$root/proc" \
+        env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive chroot "$root" sh -ec "$1"
+}
+install_packages() {
+    inside "apt-get install -qq -y --no-install-recommends -o Dpkg::Options::=--force-unsafe-io $* && apt-get clean" | tail -n 1
+}
+
+unshare --mount --pid --fork --mount-proc debootstrap --variant=minbase bookworm "$root" ${MIRROR:-} | tail -n 1
+printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d" # no package may start a service
+inside "apt-get update -qq"
+install_packages python3-venv
 
 # Neither the guest nor its image build can reach an index, so pip gets a folder of wheels.
 $python -m pip wheel -q --wheel-dir "$root/wheels" . hatchling
 printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$root/etc/pip.conf"
-tar -C "$root" --exclude=./boot --exclude=./usr/lib/modules --exclude=./usr/share --exclude=./var --exclude='./dev/*' \
-    --exclude=./usr/bin/podman --exclude=./usr/lib/cni -cf "$work/base.tar" .
-tar -C "$root" -rf "$work/base.tar" ./usr/share/python-wheels ./var/tmp
+tar -C "$root" --exclude='./dev/*' --exclude='./var/lib/apt/*' -cf "$work/base.tar" .
 mv "$work/base.tar" "$root/srv/"
 
-env -i chroot "$root" /bin/sh -ec '
-    export PATH=/usr/sbin:/usr/bin
-    python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd
-    useradd --create-home alice'
+install_packages systemd-sysv udev dbus procps linux-image-cloud-amd64 podman crun
+inside "python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd && useradd --create-home alice"
 install -m 644 systemd/ckptd*@.* "$root/etc/systemd/system/"
 mkdir "$root/srv/source"
 git ls-files -co --exclude-standard pyproject.toml README.md LICENSE src deploy | tar -cT - | tar -xC "$root/srv/source"

@@ -52,3 +52,6 @@ def main(arguments: list[str] | None = None) -> None:
     except CkptdError as error:
         complain(error)
         sys.exit(error.exit_code)
+    except OSError as error:
+        complain(error)
+        sys.exit(1)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,6 +37,8 @@ class Launch:
 
 def launch(plan: Launch, service: "Service | None") -> int:
     """Returns the exit code."""
+    # As PID 1 it would otherwise ignore a SIGTERM that comes before the trainer has started.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     found = find(plan.path, plan.query.view)
     choice = _choose_and_repair(found, plan)
     point = held(choice, plan.query) if choice else None

@@ -16,7 +16,7 @@ from ckptd.history.choice import by_recency, never_finished
 from ckptd.model import DAMAGED, Candidate, Checkpoint, Naming, Series, State
 from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
-from ckptd.store.holds import Refused
+from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
 from ckptd.survey.pointers import names
 from ckptd.survey.run import Run
@@ -118,9 +118,8 @@ class Repair:
         except Refused as refusal:
             if not os.path.lexists(run.path / save.entries[0]):
                 return []  # another node was quicker
-            raise TryAgain(
-                f"{run.path / bad.path} cannot be moved, because {refusal}; see `ckptd why`"
-            ) from None
+            kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
+            raise kind(f"{run.path / bad.path} cannot be moved, because {refusal}") from None
         run.memory.forget(bad.key)
         _journal(run, "quarantined", save.entries, evidence_of(bad), bad.step)
         moved = Change("quarantined", run.path / bad.path, evidence_of(bad))

@@ -42,6 +42,8 @@ def _inodes(value: Any) -> Floor:
 def _path(value: Any) -> Path:
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError(f"{value!r} is not a path; put it in quotes")
+    if str(value).startswith("path:"):
+        raise ValueError(f"{value!r} was read as one word; put an ordinary space after `path:`")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 

@@ -33,6 +33,7 @@ class Job:
     arguments: tuple[Any, ...]
     order: tuple[float, ...] = ()
     may_start: bool = True
+    rank: int = 0  # how many saves of its series are newer
 
     @property
     def id(self) -> JobId:

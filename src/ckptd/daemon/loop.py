@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckptd.daemon.status import Report
-from ckptd.daemon.volume import Volume
+from ckptd.daemon.volume import LastPass, Volume
 from ckptd.daemon.watcher import Watcher
 from ckptd.model import Problem, State
 
@@ -33,9 +33,9 @@ class Loop:
         self._watcher: Watcher | None = None
         self.thread = threading.Thread(target=self._serve, daemon=True)
 
-    def finish(self, in_a_hurry: bool) -> None:
-        """End once all that is there now is dealt with or, in a hurry, the newest saves."""
-        self.volume.newest_only = in_a_hurry
+    def finish(self, last_pass: LastPass) -> None:
+        """End once the saves that are there now have been dealt with."""
+        self.volume.last_pass = last_pass
         self.volume.hint(None)
         self._finishing = True
 
@@ -106,7 +106,7 @@ class Loop:
             return False
         if volume.has_hints:
             return False
-        if volume.newest_only or volume.preview or volume.changes_at > volume.not_after:
+        if volume.last_pass == "newest-only" or volume.preview or volume.changes_at > volume.not_after:
             return True
         return not any(
             ward.provisional(and_verified=False)

@@ -24,13 +24,25 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
             # An old save may turn out to be surplus, and then its bytes need never be read.
             if reading is None and (not is_small or (rank > _LIKELY_KEPT and ward.policy.keep.prunes)):
                 yield Job(
-                    "probe", save, "quick", "verify", (ward.run.request(save.key, False), None), (0, *order)
+                    "probe",
+                    save,
+                    "quick",
+                    "verify",
+                    (ward.run.request(save.key, False), None),
+                    (0, *order),
+                    rank=rank,
                 )
             elif reading is None or _needs_every_byte(checkpoint, reading):
                 lane: LaneName = "quick" if is_small else "long"
                 urgency = 0 if reading is None or rank <= _LIKELY_KEPT else 0.5
                 yield Job(
-                    "verify", save, lane, "verify", (ward.run.request(save.key), ray), (urgency, *order)
+                    "verify",
+                    save,
+                    lane,
+                    "verify",
+                    (ward.run.request(save.key), ray),
+                    (urgency, *order),
+                    rank=rank,
                 )
             elif _is_due_for_scrub(ward, checkpoint, reading, started):
                 yield Job(

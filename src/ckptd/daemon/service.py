@@ -108,8 +108,8 @@ class Service:
                 if command == "terminate":
                     self._notifier.send("STOPPING=1")
                     self._deadline = time.monotonic() + self.settings.drain
-                for loop in self.loops:
-                    loop.finish(in_a_hurry=self._deadline < math.inf)
+                for loop in self.loops:  # a job that has ended must not keep its GPUs for a scrub
+                    loop.finish("newest-only" if self._deadline < math.inf else "no-scrubbing")
 
     def _reload(self) -> None:
         self._notifier.reloading()
@@ -135,7 +135,7 @@ class Service:
         self.loops = [Loop(volume, lambda: self.command("changed")) for volume in volumes]
         for loop in self.loops:
             if self._finishing:
-                loop.finish(in_a_hurry=False)
+                loop.finish("everything")
             loop.thread.start()
 
     def _stop_loops(self) -> None:

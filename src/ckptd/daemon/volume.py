@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon import copies, reporting
@@ -26,6 +27,14 @@ from ckptd.store.volumes import Mount, mount_of
 from ckptd.survey.tree import Tree
 
 _PRUNING_SLICE_S = 2.0
+
+LastPass = Literal["everything", "no-scrubbing", "newest-only"]
+
+
+def _belongs(job: Job, last_pass: LastPass | None) -> bool:
+    if last_pass == "newest-only":
+        return job.kind == "guard" or (job.kind in ("probe", "verify") and job.rank < 2)
+    return job.kind != "scrub" or last_pass != "no-scrubbing"
 
 
 @dataclass
@@ -62,8 +71,9 @@ class Volume:
         self.pools: dict[PoolKey, Pool] = {}
         self.report = Report()
         self.is_blocked = False
-        # For a last pass: read only the newest saves, and only those that were there by then.
-        self.newest_only, self.not_after = False, math.inf
+        # For a last pass: the jobs that are still worth doing, and the time after which a save is too new.
+        self.last_pass: LastPass | None = None
+        self.not_after = math.inf
         self._policies: dict[Path, Watch] = {}
         self._hints: set[Path | None] = {None}
         self._hints_lock = threading.Lock()
@@ -258,13 +268,9 @@ class Volume:
                     )
                     jobs.append(job if fits else replace(job, may_start=False))
                     spare -= size if fits else 0
-        if self.newest_only:
-            jobs = [
-                job
-                for job in jobs
-                if job.kind == "guard" or (job.kind in ("probe", "verify") and job.order[1] < 2)
-            ]
-        self.crew.assign(job for job in jobs if job.save.changed <= self.not_after)
+        self.crew.assign(
+            job for job in jobs if job.save.changed <= self.not_after and _belongs(job, self.last_pass)
+        )
 
     def take_stock(self) -> None:
         derived = [self._derive(ward) for ward in self.wards.values()]

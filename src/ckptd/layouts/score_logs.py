@@ -22,6 +22,8 @@ class ScoreLog:
 
     by_step: dict[int, Metrics] = field(default_factory=dict)
     by_epoch: dict[int, Metrics] = field(default_factory=dict)
+    # By column, a cell that has digits and is no number. That is a fault only in a column of numbers.
+    garbled: dict[str, str] = field(default_factory=dict)
 
 
 def lightning_logs(run: Path) -> list[Path]:
@@ -41,6 +43,11 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             for line, row in _json_rows(lines) if is_json else _csv_rows(lines):
                 _enter(log, row, steps, epochs, line)
+        for scores in (*log.by_step.values(), *log.by_epoch.values()):
+            for column in scores.keys() & log.garbled.keys():
+                raise ValueError(
+                    f"{log.garbled[column]}, which is no number; write one like 0.25, or nothing"
+                )
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, csv.Error, RecursionError) as error:
@@ -61,6 +68,13 @@ def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[i
             for name, value in row.items()
             if name.casefold() not in _NOT_SCORES
         }
+        for name in (name for name, score in scores.items() if score is None):
+            if (
+                isinstance(cell := row[name], str)
+                and any(map(str.isdigit, cell))
+                and not cell.startswith("#")
+            ):
+                log.garbled[name] = f"line {line}: {name} is {cell!r}"
         table.setdefault(int(position), {}).update(
             {
                 name: score if math.isfinite(score) else None

@@ -140,7 +140,7 @@ def check_not_held(state: StateFolder, key: str) -> None:
 
 
 @contextmanager
-def marked(state: StateFolder, key: str) -> Iterator[None]:
+def marked(state: StateFolder, key: str, despite_leases: bool = False) -> Iterator[None]:
     """Inside, no reader holds the save and none can begin to. Needs `one_mover`, and no free space."""
     mark = state.file_of(key, MARK)
     try:
@@ -152,7 +152,10 @@ def marked(state: StateFolder, key: str) -> Iterator[None]:
         with suppress(FileNotFoundError):
             os.rename(state.file_of(key, MANIFEST), mark)
     try:
-        check_not_held(state, key)
+        if not despite_leases:
+            check_not_held(state, key)
+        elif os.path.lexists(state.file_of(key, HOLDS) / PIN):
+            raise Refused("it is pinned")
         yield
     finally:
         with suppress(OSError):

@@ -68,7 +68,8 @@ def quarantine(
     folder = state.quarantine / f"{save_id(save.key)}-{time.time_ns()}"
     with one_mover(state):
         check_movable(save)
-        with marked(state, save.key):
+        # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
+        with marked(state, save.key, despite_leases=True):
             state.make_folder(state.quarantine)
             state.make_folder(folder)
             documents.replace_file(folder / _RECORD, documents.encode(record))
