@@ -46,6 +46,7 @@ LOSS = {"metric": "loss:min"}
         ("1 2 3:torn 4:flip", {"latest": 2}, "1 2 3 4"),
         ("1:torn 2:flip 3 4", {"latest": 2}, "3 4"),
         ("1 2:nan 3:nan 4:nan 5:nan", {"latest": 2}, "1 2 4 5"),
+        ("1 2 3:nan 4:nan 5:nan 6:nan 7:nan 8:nan 9:nan", {"latest": 1}, "2 3 9"),
         ("1:nan 2:torn 3:flip", {"latest": 1}, "1 2 3"),
         ("1 2 3:weights 4:weights 5:weights", {"latest": 2}, "1 2 4 5"),
         ("1:0.2 2:0.1:weights 3:0.5 4:0.6", {"latest": 1, **LOSS}, "1 2 4"),
@@ -175,6 +176,12 @@ def test_losing_the_manifests_suspends_deletion_until_the_keepers_are_verified_a
     flip_bit(run / "step_3.pt", keep_mtime=True)
     tend(run, latest=1)
     assert steps_in(run) == [2, 3]
+
+
+def test_the_first_non_finite_save_outlasts_a_copy_of_its_run(run, tmp_path):
+    tend(write_run(run, "1:nan 2 3 4 5 6 7"))
+    tend(copy := shutil.copytree(run, tmp_path / "copy"), latest=1)
+    assert steps_in(copy) == [1, 7]
 
 
 def test_keepers_are_synced_before_anything_is_deleted(run, monkeypatch):

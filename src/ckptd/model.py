@@ -273,6 +273,7 @@ class Manifest:
     # Two verdicts that rest on neighbouring saves, kept so that pruning those changes neither.
     files_agreed: bool = False
     went_nonfinite: tuple[str, ...] = ()
+    was_nonfinite: bool = False  # under an earlier fingerprint
     missing_since: float | None = None
 
 

@@ -59,7 +59,7 @@ systemctl stop ckptd-once@alice.timer ckptd-once@alice.service
 echo "ok: the timer"
 
 podman import -q /srv/base.tar localhost/base
-podman build -q --network=none --isolation=chroot --build-arg BASE=localhost/base -f /srv/source/deploy/Dockerfile -t ckptd /srv/source
+podman build -q --isolation=chroot --build-arg BASE=localhost/base -f /srv/source/deploy/Dockerfile -t ckptd /srv/source
 save 7
 podman run -d --name sidecar --network=none --cgroups=disabled --read-only --cap-drop=all -v /home/alice/runs:/runs \
     -e CKPTD_WATCH=/runs -e CKPTD_KEEP_LATEST=1 -e CKPTD_SETTLE=1s ckptd

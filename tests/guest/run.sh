@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs the units and the image under a real systemd, in a qemu guest with no network device.
-# Needs root, qemu-system-x86, debootstrap and `make test` done. Without KVM it takes about 20 minutes.
+# Needs root, qemu-system-x86, debootstrap and `make test` done. It emulates the processor, and takes about 20 minutes.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=${VENV:-.venv}/bin/python
@@ -41,7 +41,7 @@ install tests/guest/check.sh "$root/srv/"
 mke2fs -q -t ext4 -d "$root" "$work/disk" 5G
 boot="root=/dev/vda rw console=ttyS0 quiet systemd.run=/srv/check.sh"
 boot+=" systemd.run_success_action=poweroff systemd.run_failure_action=poweroff"
-timeout 3600 qemu-system-x86_64 -accel kvm -accel tcg -cpu max -m 3G -smp 1 -nic none -nographic -no-reboot \
+timeout 3600 qemu-system-x86_64 -accel tcg -cpu max -m 3G -smp 1 -nic none -nographic -no-reboot \
     -kernel "$root"/boot/vmlinuz-* -initrd "$root"/boot/initrd.img-* -append "$boot" \
     -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" </dev/null | tee "$work/console"
 grep -q "ALL PASSED" "$work/console"

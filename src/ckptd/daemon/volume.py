@@ -27,6 +27,7 @@ from ckptd.store.volumes import Mount, mount_of
 from ckptd.survey.tree import Tree
 
 _PRUNING_SLICE_S = 2.0
+_DERIVED_LASTS_S = 300.0
 
 LastPass = Literal["everything", "no-scrubbing", "newest-only"]
 
@@ -42,6 +43,7 @@ class _Derived:
     """What follows from one revision of a ward's plan."""
 
     revision: int
+    scan: float
     reads: list[Job]
     wishes: copies.Wishes
     status: RunStatus
@@ -185,7 +187,12 @@ class Volume:
         for ward in self.wards.values() if folders is None else ():
             ward.tidy()
             ward.look_at_the_clock()
-            self._derived.pop(ward.run.path, None)
+            # Scrubs fall due and failed jobs may be retried with no change on disk.
+            derived = self._derived.get(ward.run.path)
+            if derived and self.last_scan - derived.scan > min(
+                _DERIVED_LASTS_S, ward.policy.scrub or math.inf
+            ):
+                del self._derived[ward.run.path]
 
     def _resolve_roots(self) -> None:
         policies = self.roots()
@@ -207,6 +214,7 @@ class Volume:
         if path not in self._derived or self._derived[path].revision != ward.revision:
             self._derived[path] = _Derived(
                 ward.revision,
+                self.last_scan,
                 list(reading_jobs(ward, self.settings.ray, self.last_scan)),
                 copies.wishes_of(ward, self.tree.root_of(path) or path),
                 reporting.run_status(ward),

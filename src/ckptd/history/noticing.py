@@ -65,6 +65,10 @@ def notice(
             baseline=old.baseline if old else None,
             files_agreed=bool(old and old.files_agreed and _names(old.members) <= _names(candidate.members)),
             went_nonfinite=old.went_nonfinite if old else (),
+            was_nonfinite=bool(
+                old
+                and (old.reading.nonfinite if old.reading and old.reading.verified_at else old.was_nonfinite)
+            ),
         )
         head = latest.get(candidate.name.series)
         if old and not _was_saved_again(old, candidate):

@@ -117,6 +117,8 @@ def _checkpoint(
     protections = evidence.protections
     if candidate.name.naming is Naming.NUMBERED and unconfirmed:
         protections += ("nothing in it says that its number is a step",)
+    if manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
+        protections += ("may be the first non-finite save",)
     names = [member.name for member in candidate.members]
     if names and not description.has_weights and not any(is_tensor_file(n) or is_temporary(n) for n in names):
         protections += ("holds only files that are no part of a model",)

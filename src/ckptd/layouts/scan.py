@@ -1,5 +1,6 @@
 """Finds runs and their candidates by name. It opens no checkpoint, so it is cheap enough to repeat."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -94,6 +95,7 @@ def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
     )
 
 
+@functools.lru_cache(maxsize=32768)
 def parse_entry(name: str, is_folder: bool) -> Parsed | None:
     for layout in layouts():
         if layout.parse_name and (parsed := layout.parse_name(name, is_folder)):
@@ -107,9 +109,8 @@ def _candidate(
     names = [name for name, _ in group]
     sidecars = {f"{stem_of(name)}.json" for name in names if name in files} & files
     scores = tuple(score for _, parsed in group for score in parsed.name.metrics)
-    return list_candidate(
-        run, key, replace(group[0][1].name, metrics=scores), (*names, *sorted(sidecars)), links
-    )
+    name = group[0][1].name if len(group) == 1 else replace(group[0][1].name, metrics=scores)
+    return list_candidate(run, key, name, (*names, *sorted(sidecars)), links)
 
 
 def _real_saves(listed: list[Candidate], register: Register | None) -> list[Candidate]:

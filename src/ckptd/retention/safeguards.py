@@ -1,6 +1,7 @@
 """What is never deleted, whatever the user's rules say. docs/retention.md states each as a promise."""
 
 from collections.abc import Callable
+from itertools import takewhile
 
 from ckptd.config.settings import Keep, Policy
 from ckptd.history.choice import is_in_line, newest_good, ranking_metrics, resume_point
@@ -57,6 +58,10 @@ def evidence(series: Series, policy: Policy, now: float) -> Reasons:
         yield checkpoint, "the next saves may agree on its files"
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], "first non-finite save"
+        # Divergence lasts, so it is enough to read back as far as the first save that is finite.
+        earlier = stepped[stepped.index(nonfinite[-1]) + 1 :]
+        for checkpoint in takewhile(lambda each: each.state is State.UNVERIFIED, earlier):
+            yield checkpoint, "may be the first non-finite save"
 
 
 def superseded(series: Series, policy: Policy, now: float) -> Reasons:
