@@ -48,6 +48,12 @@ def test_a_superseded_save_still_competes_for_best_until_it_is_rejected(run):
     assert steps_in(run) == [400]
 
 
+def test_a_rollback_that_is_not_verified_yet_already_keeps_its_own_latest(run):
+    watched(run, "10 20 30 40")
+    watched(run, "25", latest=2)
+    assert steps_in(run) == [20, 25, 30, 40]
+
+
 def test_a_reused_folder_with_the_same_names(run):
     watched(run, "1 2 3")
     save_file_at(run, 1, seed=99)

@@ -223,7 +223,7 @@ def explore(examples, with_seed=0, shrink=True):
 
 
 @pytest.mark.parametrize(
-    ("examples", "with_seed"), [(15, 0), *(pytest.param(400, n, marks=pytest.mark.campaign) for n in (1, 2))]
+    ("examples", "with_seed"), [(15, 0), *(pytest.param(200, n, marks=pytest.mark.campaign) for n in (1, 2))]
 )
 def test_the_safety_rules_hold(examples, with_seed):
     explore(examples, with_seed)

@@ -59,7 +59,22 @@ def keep_latest(series: Series, keep: Keep) -> Reasons:
     yield from kept
     by_mtime = [each for each in by_mtime_if_it_disagrees(series) or () if each.may_be_usable]
     already = {checkpoint.key for checkpoint, _ in kept}
+    if len(rolled_back := _if_all_are_good(line)) < len(line):
+        waiting = (each for each, _ in fill(rolled_back, slots, "latest") if each.key not in already)
+        yield from ((checkpoint, "among the latest if a rollback is verified") for checkpoint in waiting)
     yield from (pair for pair in fill(by_mtime, slots, "latest", " by mtime") if pair[0].key not in already)
+
+
+def _if_all_are_good(line: list[Checkpoint]) -> list[Checkpoint]:
+    """Without the saves that an unverified one would supersede."""
+    left, lowest = [], None
+    for checkpoint in line:
+        position = checkpoint.position
+        if lowest is None or position is None or position < lowest:
+            left.append(checkpoint)
+            if not checkpoint.usable and position is not None:
+                lowest = position
+    return left
 
 
 def keep_best(series: Series, keep: Keep) -> Reasons:
