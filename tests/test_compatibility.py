@@ -70,11 +70,15 @@ def test_the_state_of_version_0_1_0_opens_whole(stored):
         "deleted" in cli("why", run / "step_5.pt").out
         and "in quarantine" in cli("why", run / "step_60.pt").out
     )
-    assert cli("repair", run, "--undo").code == 0 and 60 in steps_in(run)
     assert codes(tend(run, latest=1, metric="loss:min", guard=True)) == {"rollback"}
     assert steps_in(run) == [10, 20, 40, 50, 90], "pinned, best, latest, rejected and superseded"
     (run / "step_40.pt").unlink()
     assert cli("resume", run, "--json").json["step"] == 40, "from its guarded copy"
+
+
+def test_the_quarantine_of_version_0_1_0_can_be_undone(stored):
+    run = stored / "files"
+    assert cli("repair", run, "--undo").code == 0 and 60 in steps_in(run)
 
 
 def test_the_digests_of_version_0_1_0_still_match_and_still_catch_damage(stored):

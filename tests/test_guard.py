@@ -70,6 +70,13 @@ def test_a_rejected_save_does_not_come_back_through_its_copy(run):
     assert cli("resume", run).path.name == "step_1"
 
 
+def test_a_copy_keeps_a_rollback_in_force(run):
+    for history in ("90", "40"):
+        tend(write_run(run, history), guard=True)
+    (run / "step_40.pt").unlink()
+    assert cli("resume", run, "--json").json["step"] == 40
+
+
 def test_old_copies_go_and_keep_no_pruned_save_alive(run):
     for step in (1, 2, 3):
         tend(write_run(run, str(step)), latest=1, guard=True)

@@ -315,6 +315,7 @@ class Checkpoint:
     superseded_by: str | None = None
     quarantined: bool = False
     guarded: bool = False  # ckptd's own copy, standing in for a save that is gone
+    stands_in_line: bool = False  # such a copy of a step-named save
     ever_whole: bool = False
     holds: tuple[str, ...] = ()
     protections: tuple[str, ...] = ()  # reasons from outside the policy never to delete it

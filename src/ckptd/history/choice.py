@@ -39,6 +39,8 @@ def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
 def _is_ahead(fixed: Checkpoint, other: Checkpoint) -> bool:
     if fixed.sequence < other.sequence:
         return False
+    if fixed.stands_in_line and fixed.sequence > other.sequence:
+        return True  # its original superseded a higher step, and so does it
     for own, others in ((fixed.step, other.step), (fixed.epoch, other.epoch)):
         if own is not None and others is not None:
             return own > others

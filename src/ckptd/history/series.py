@@ -149,6 +149,7 @@ def _checkpoint(
         rejected=note.rejected if note else None,
         restored_at=restored_at(manifest),
         guarded=evidence.guarded,
+        stands_in_line=evidence.stands_in_line,
         ever_whole=marker_is_there or (manifest.baseline is not None and _was_good(verdict)),
         holds=evidence.holds,
         protections=protections,

@@ -23,6 +23,7 @@ class Evidence:
     holds: tuple[str, ...] = ()
     protections: tuple[str, ...] = ()
     guarded: bool = False
+    stands_in_line: bool = False
     # From the trainer's own list of its saves:
     findings: tuple[Finding, ...] = ()
     scores: Metrics = field(default_factory=dict)
