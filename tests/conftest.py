@@ -3,12 +3,15 @@ import importlib
 import logging
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}
 pytest.register_assert_rewrite("support")
+# A shell starts background jobs with SIGINT ignored, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

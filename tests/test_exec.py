@@ -71,7 +71,7 @@ def test_a_trainer_that_is_not_there(run):
     ("name", "own_code", "code"), [("TERM", 0, 143), ("TERM", 9, 9), ("USR1", 0, 0), ("INT", 3, 3)]
 )
 def test_signals_are_forwarded(run, name, own_code, code):
-    script = f"trap 'exit {own_code}' {name}; echo ready; while :; do sleep 0.05; done"
+    script = f"trap 'exit {own_code}' {name}; echo ready; for _ in $(seq 1200); do sleep 0.05; done; exit 99"
     command = [*CKPTD, "exec", run, "--", "sh", "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as job:
         job.stdout.readline()
