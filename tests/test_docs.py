@@ -108,9 +108,9 @@ def test_the_resuming_pages_code_is_that_of_the_examples():
 
 
 def test_the_readme_shows_what_the_demo_prints():
-    printed = subprocess.run(
-        [sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True
-    ).stdout
+    demo = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True)
+    assert demo.returncode == 0, demo.stderr
+    printed = demo.stdout
     picture = re.sub(r"<[^>]*>|&#160;|\s", "", (ROOT / "docs/ls.svg").read_text())
     table = [line.split() for line in printed.splitlines() if re.match(r" +\d00  ", line)]
     assert len(table) == 9 and all("".join(row[:7]) in picture for row in table)
