@@ -36,7 +36,7 @@ def train(run):
         from ray.train import RunConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
         try:
             DataParallelTrainer(loop, run_config=RunConfig(name=run.name, storage_path=str(run.parent))).fit()
         finally:
