@@ -333,6 +333,11 @@ class Checkpoint:
         return self.state is State.GOOD and not self.rejected and not self.quarantined
 
     @property
+    def may_pass(self) -> bool:
+        """Whether reading it again could go better."""
+        return any(finding.may_pass for finding in self.findings)
+
+    @property
     def may_be_usable(self) -> bool:
         return self.state in (State.GOOD, State.UNVERIFIED) and not self.rejected and not self.quarantined
 

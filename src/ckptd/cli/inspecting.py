@@ -58,7 +58,7 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
         view, reader = options.way_of_reading(path, **flags)
         for checked in check(find(path, view), reader):
             save = checked.checkpoint
-            is_passing = save.state is State.WRITING or any(finding.may_pass for finding in save.findings)
+            is_passing = save.state is State.WRITING or save.may_pass
             codes.add(0 if save.state is State.GOOD else 75 if is_passing else 4)
             facts = {"step": save.step, "state": save.state, "resumable": save.resumable, "bytes": save.size}
             entries.append({"path": checked.path, **facts, "checks": save.checks, "findings": save.findings})

@@ -138,7 +138,7 @@ class Chooser:
 
 
 def _may_serve(checkpoint: Checkpoint) -> bool:
-    is_passing = checkpoint.state is State.UNREADABLE and any(each.may_pass for each in checkpoint.findings)
+    is_passing = checkpoint.state is State.UNREADABLE and checkpoint.may_pass
     return checkpoint.may_be_usable or (is_passing and not checkpoint.rejected and not checkpoint.quarantined)
 
 

@@ -13,6 +13,7 @@ from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import ExportRequest, export
 from ckptd.model import Candidate, Checkpoint, Naming, State
 from ckptd.store.holds import Hold
+from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.survey.wording import evidence_of
 
 
@@ -34,13 +35,7 @@ def export_to(found: Found, folder: Path, query: Query, key: str | None, dtype: 
         with query.reader.meter(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
             return export(ExportRequest(save, folder, key, dtype), progress)
     except OSError as error:
-        kind = (
-            NoRoom
-            if error.errno in (errno.ENOSPC, errno.EDQUOT)
-            else TryAgain
-            if error.errno == errno.EIO
-            else UsageError
-        )
+        kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
         raise kind(f"cannot export to {folder}: {error.filename or ''} {error.strerror}") from None
     finally:
         if hold:
@@ -54,7 +49,7 @@ def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:
     elif checkpoint.state is State.UNVERIFIED:
         raise UsageError(f"cannot export {path}: it holds no tensors")
     elif checkpoint.state is not State.GOOD:
-        is_passing = checkpoint.state is State.WRITING or any(each.may_pass for each in checkpoint.findings)
+        is_passing = checkpoint.state is State.WRITING or checkpoint.may_pass
         advice = "; to export weights that are whole, name their file" if path.is_dir() else ""
         raise (TryAgain if is_passing else Damaged)(
             f"cannot export {path}: {evidence_of(checkpoint)}{advice}"

@@ -45,9 +45,7 @@ class Reader:
         """Give a verdict to every save that lacks one."""
         self.probe(run)
         for key, checkpoint in run.checkpoints.items():
-            is_passing = checkpoint.state is State.UNREADABLE and any(
-                each.may_pass for each in checkpoint.findings
-            )
+            is_passing = checkpoint.state is State.UNREADABLE and checkpoint.may_pass
             if key in run.candidates and (is_passing or checkpoint.state is State.UNVERIFIED):
                 self.read(run, key)
 

@@ -57,7 +57,7 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
 
 def _needs_every_byte(checkpoint: Checkpoint, reading: Reading) -> bool:
     if checkpoint.state is State.UNREADABLE:
-        return any(finding.may_pass for finding in checkpoint.findings)
+        return checkpoint.may_pass
     return checkpoint.state is State.UNVERIFIED and reading.verified_at is None
 
 

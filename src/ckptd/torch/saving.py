@@ -1,7 +1,6 @@
 """Writes one save: into a hidden folder, synced, and then renamed into view."""
 
 import dataclasses
-import errno
 import itertools
 import json
 import math
@@ -31,6 +30,7 @@ from ckptd.layouts.trainers.ckptd_torch import (
     rank_file,
 )
 from ckptd.store import documents
+from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.torch import ranks, rng, sharded
 from ckptd.units import format_size
 from ckptd.verify.executor import in_threads
@@ -163,7 +163,7 @@ def _full_disk_as_no_room(staging: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        if any(os.strerror(code) in str(error) for code in OUT_OF_SPACE):
             raise NoRoom(f"{staging.parent} ran out of room during the save: {error}") from error
         raise
 
