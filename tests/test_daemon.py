@@ -266,7 +266,7 @@ def test_during_a_long_verify_the_heartbeat_and_pruning_go_on_and_sigterm_waits_
     assert (running.stop(), index_of(run)["resume"]) == (0, "step_3.pt")
 
 
-def test_background_reads_leave_the_page_cache_as_they_found_it(run):
+def test_background_work_leaves_the_page_cache_as_it_found_it(run):
     import ctypes
     import mmap
 
@@ -278,15 +278,19 @@ def test_background_reads_leave_the_page_cache_as_they_found_it(run):
             del start
         return sum(page & 1 for page in pages) / len(pages)
 
-    cold, warm = (save_file_at(run, step, size=12_000_000) for step in (1, 2))
+    warm, cold = (
+        save_file_at(run, n, size=12_000_000, name=name) for n, name in ((1, "step_1.pt"), (2, "last.pt"))
+    )
     with cold.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_share(cold) > 0.1:
         pytest.skip("this filesystem lives in the page cache")
-    tend(run, export="none")
+    tend(run, export="all", guard=True)
     assert [entry["state"] for entry in index_of(run)["checkpoints"]] == ["good", "good"]
-    assert cached_share(cold) < 0.25 and cached_share(warm) > 0.9
+    made = [*run.glob(".ckptd/exports/*/*.safetensors"), *run.glob(".ckptd/guard/*/save.pt")]
+    made = [path for path in made if not path.samefile(warm)]
+    assert len(made) == 3 and max(map(cached_share, [cold, *made])) < 0.1 and cached_share(warm) > 0.9
 
 
 def test_the_throttle_spaces_reads_out_across_all_who_share_it():

@@ -1,5 +1,6 @@
 """A real two-node Ray cluster, in a network namespace that has only loopback."""
 
+import importlib
 import logging
 import os
 import threading
@@ -72,18 +73,20 @@ def test_verdicts_equal_the_local_ones_also_when_a_node_is_killed(run):
                 assert not list(blocks), "the cluster must do the reading"
                 return iter(())
 
-            real, started = cluster.read_batch, run.parent / "started"
+            started = run.parent / "started"
             victim = second.node_id
 
             def read_and_hang_on_the_second_node(*arguments):
                 if os.path.exists(f"{started}.armed") and ray.get_runtime_context().get_node_id() == victim:
                     started.touch()
                     threading.Event().wait()
-                return real(*arguments)
+                return importlib.import_module("ckptd.verify.cluster").read_batch(
+                    *arguments
+                )  # the node's own
 
             cluster.read_batch = read_and_hang_on_the_second_node
             logging.getLogger("ckptd").handlers = [logging.StreamHandler()]
-            on_cluster = cluster.on_ray(nodes.address, never_here)
+            cluster.in_threads, on_cluster = never_here, cluster.executor_for(nodes.address)
             assert [essence(examine(request, on_cluster)) for request in requests] == local
 
             def kill_midway():

@@ -79,7 +79,7 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
             expect("RELOADING=1"), expect("READY=1"), expect("STATUS=ok: 1 runs, 1 checkpoints")
             assert steps_in(run) == [3]
             daemon.process.terminate()
-            expect("STOPPING=1")
+            assert "EXTEND_TIMEOUT_USEC=15000000" in expect("STOPPING=1")
         finally:
             manager.close()
             if not is_abstract:

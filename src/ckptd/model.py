@@ -221,6 +221,12 @@ class Reading:
     digests: dict[str, str] = field(default_factory=dict)
     verified_at: float | None = None
 
+    @property
+    def vouches_for_its_bytes(self) -> bool:
+        """Every byte that is there was read and is sound, though a file may be missing."""
+        is_faulty = any(finding.state and finding.code != "missing" for finding in self.findings)
+        return self.verified_at is not None and not is_faulty
+
 
 def unreadable(description: Description, code: str, message: str) -> Reading:
     return Reading(description, (Finding(code, description.path, message, State.UNREADABLE),))
@@ -327,6 +333,10 @@ class Checkpoint:
     @property
     def resumable(self) -> bool:
         return self.description.resumable
+
+    @property
+    def step_or_epoch(self) -> int | None:
+        return self.epoch if self.step is None else self.step
 
     @property
     def usable(self) -> bool:

@@ -84,7 +84,7 @@ class InlineCrew(Crew):
                 self.started.add(job.id)
                 try:
                     self.outcomes.append(
-                        Outcome(job, "done", getattr(jobs, job.function)(lambda _: None, *job.arguments))
+                        Outcome(job, "done", jobs.perform(job.kind, job.save, job.arguments, lambda _: None))
                     )
                 except (CkptdError, OSError) as error:
                     self.outcomes.append(Outcome(job, "failed", str(error)))

@@ -106,11 +106,7 @@ def wait_for_checkpoint(
             if after.path in paths and line[paths.index(after.path)].written <= after.written:
                 return line[: paths.index(after.path)][::-1]
             return [c for c in reversed(line) if c.written > after.written]
-        return [
-            c
-            for c in reversed(line)
-            if after is None or (c.step if c.step is not None else c.epoch or 0) > after
-        ]
+        return [c for c in reversed(line) if after is None or (c.step_or_epoch or 0) > after]
 
     try:
         return resume(path, query, math.inf if timeout is None else timeout, order)

@@ -23,7 +23,7 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
     """A string is a check that passed, or a fact worth knowing."""
     yield "config: valid"
     volume, runs = preview(settings, Reader(), quick=True)
-    for root, entry in volume.roots().items():
+    for root, entry in volume.roster.roots().items():
         if root.is_dir():
             yield from _of_root(root, entry, [run for run in runs if run.ward.policy is entry])
     yield from _of_watches(volume)
@@ -80,7 +80,7 @@ def _of_watches(volume: Volume) -> Iterator[str | Problem]:
         for c in w.run.listing.candidates
         for m in c.members
     }
-    needed = len(volume.tree.listings) + len(inside) + 3 * len(volume.wards)
+    needed = len(volume.roster.tree.listings) + len(inside) + 3 * len(volume.wards)
     with suppress(OSError, ValueError):
         limit = int(_WATCH_LIMIT.read_text())
         if needed > limit:

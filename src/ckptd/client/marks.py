@@ -1,8 +1,7 @@
 """What people say about saves: pin, reject, accept and score."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,7 +63,7 @@ def reject(
             saves = [
                 each for s in run.series if s.name == name for each in s.checkpoints if not each.quarantined
             ]
-            chosen += [(run, c) for c in saves if (c.step if c.step is not None else c.epoch or 0) > after]
+            chosen += [(run, c) for c in saves if (c.step_or_epoch or 0) > after]
     why = reason or ("by hand" if after is None else f"after step {after}")
     # Once at once, and once more with the identity, which makes the note outlast a copy of the run.
     for is_second_time in (False, True):
@@ -166,5 +165,4 @@ def _writing(run: Run) -> Iterator[None]:
 
 def _journal(run: Run, event: str, key: str, checkpoint: Checkpoint, reason: str) -> None:
     names = run.candidates[key].entries if key in run.candidates else (checkpoint.path,)
-    with suppress(OSError):
-        journal.append(run.state, journal.Entry(time.time(), event, names, reason, checkpoint.step))
+    journal.note(run.state, event, names, reason, checkpoint.step)

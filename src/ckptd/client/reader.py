@@ -25,13 +25,12 @@ class Reader:
 
     def examine(self, request: Request) -> Reading:
         # Imported here: NumPy is not needed where verdicts are known.
-        from ckptd.verify.cluster import on_ray
+        from ckptd.verify.cluster import executor_for
         from ckptd.verify.examine import examine
-        from ckptd.verify.executor import in_threads
 
         save = request.candidate
         with self.meter(save.entries[0], save.size if request.every_byte else 0) as progress:
-            return examine(request, on_ray(self.ray) if self.ray else in_threads, progress)
+            return examine(request, executor_for(self.ray), progress)
 
     def read(self, run: Run, key: str, every_byte: bool = True) -> None:
         request = run.request(key, every_byte)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -121,7 +120,7 @@ class Repair:
             kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
             raise kind(f"{run.path / bad.path} cannot be moved, because {refusal}") from None
         run.memory.forget(bad.key)
-        _journal(run, "quarantined", save.entries, evidence_of(bad), bad.step)
+        journal.note(run.state, "quarantined", save.entries, evidence_of(bad), bad.step)
         moved = Change("quarantined", run.path / bad.path, evidence_of(bad))
         return [
             moved,
@@ -143,7 +142,7 @@ def undo(found: Found) -> list[Change]:
             except OSError as error:
                 raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
             else:
-                _journal(run, "released", item.names, "from quarantine", item.record.step)
+                journal.note(run.state, "released", item.names, "from quarantine", item.record.step)
                 changes.append(Change("released", run.path / item.record.path, "it is back from quarantine"))
     return changes
 
@@ -197,10 +196,5 @@ def _stand_in(run: Run, good: Candidate, wanted: dict[str, str]) -> list[Change]
         return []
     copy_into_run(run.state, good, wanted)
     for source, name in wanted.items():
-        _journal(run, "copied", (name,), f"from {source}", None)
+        journal.note(run.state, "copied", (name,), f"from {source}")
     return [Change("copied", run.path / name, f"from {source}") for source, name in wanted.items()]
-
-
-def _journal(run: Run, event: str, entries: tuple[str, ...], reason: str, step: int | None) -> None:
-    with suppress(OSError):
-        journal.append(run.state, journal.Entry(time.time(), event, entries, reason, step))

@@ -56,14 +56,15 @@ class Query:
 
 def resume(path: StrPath, query: Query, wait: float = 0.0, order: Order | None = None) -> HeldCheckpoint:
     deadline = time.monotonic() + wait
-    for attempt in itertools.count():
+    attempt = 0
+    while True:
         try:
             return held(choose(find(path, query.view), query, order, is_quiet=attempt > 0), query)
         except (NoCheckpoints, Damaged, TryAgain):
             if time.monotonic() >= deadline:
                 raise
         time.sleep(max(0.0, min(_POLL_S * (1 + attempt / 10), 5.0, deadline - time.monotonic())))
-    raise AssertionError
+        attempt += 1
 
 
 def choose(found: Found, query: Query, order: Order | None = None, is_quiet: bool = False) -> Choice:

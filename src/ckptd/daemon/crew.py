@@ -26,14 +26,13 @@ _IDLE_S = 30.0
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    kind: str
+    kind: str  # see `jobs`
     save: Candidate
     lane: LaneName
-    function: str  # in `jobs`
     arguments: tuple[Any, ...]
     order: tuple[float, ...] = ()
     may_start: bool = True
-    rank: int = 0  # how many saves of its series are newer
+    is_urgent: bool = False  # worth doing even after SIGTERM
 
     @property
     def id(self) -> JobId:
@@ -116,7 +115,7 @@ class _Lane:
         try:
             self.worker = self.worker or _Worker()
             channel = self.worker.channel
-            channel.send((job.function, job.arguments))
+            channel.send((job.kind, job.save, job.arguments))
             while channel.poll(HUNG_S):
                 kind, value = channel.recv()
                 if kind == "progress":

@@ -40,7 +40,9 @@ class _Lines(logging.Formatter):
 def start_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(log_format == "json"))
-    log.handlers, log.propagate = [handler], False
+    # watchdog warns when it runs out of watches or loses events, and would do so in a form of its own.
+    for logger in (log, logging.getLogger("watchdog")):
+        logger.handlers, logger.propagate = [handler], False
     log.setLevel(logging.INFO)
 
 

@@ -1,17 +1,14 @@
-"""Runs the user's commands on events. What has been announced is remembered, so a restart repeats nothing."""
+"""Which hooks run on which events. What has been announced is remembered, so a restart repeats nothing."""
 
-import os
 import queue
-import re
-import signal
-import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.config.settings import Hook
+from ckptd.config.settings import Hook, Policy
+from ckptd.daemon.commands import Commands
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
 from ckptd.history.choice import best
@@ -20,9 +17,6 @@ from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
 from ckptd.store.state import save_id
 from ckptd.survey.wording import evidence_of
-
-_PLACEHOLDER = re.compile(r"\{(event|checkpoint|run|step|message)\}")
-_TAIL_BYTES = 300
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class Hooks:
         self._queues: dict[Hook, queue.SimpleQueue[_Call | None]] = {}
         self._finished: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._open: list[_Call] = []
-        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._commands = Commands()
         self._done: dict[Path, set[str]] = {}
         self._tried: dict[Path, set[str]] = {}
         self._is_closed = False
@@ -88,7 +82,7 @@ class Hooks:
                 self._enqueue(_Call(hook, values | {"step": step, "message": message}, hold, ward, token))
         return len(self._open) > before
 
-    def announce_blocked(self, hooks: set[Hook], problem: Problem) -> None:
+    def announce_blocked(self, entries: Iterable[Policy], problem: Problem) -> None:
         values = {
             "event": "blocked",
             "checkpoint": "",
@@ -96,7 +90,7 @@ class Hooks:
             "step": "",
             "message": problem.message,
         }
-        for hook in (hook for hook in hooks if "blocked" in hook.when):
+        for hook in {hook for entry in entries for hook in entry.hooks if "blocked" in hook.when}:
             self._enqueue(_Call(hook, values))
 
     def collect(self) -> set[Path]:
@@ -123,8 +117,7 @@ class Hooks:
         self._is_closed = True
         for waiting in list(self._queues.values()):
             waiting.put(None)
-        for process in list(self._processes):
-            _kill(process)
+        self._commands.kill_all()
         for call in self._open:
             if call.hold:
                 call.hold.release()
@@ -172,50 +165,8 @@ class Hooks:
 
     def _serve(self, waiting: queue.SimpleQueue[_Call | None]) -> None:
         while (call := waiting.get()) and not self._is_closed:
-            call.error = self._run(call)
+            call.error = self._commands.run(call.hook, call.values)
             if call.hold:
                 call.hold.release()
             self._finished.put(call)
             self._wake()
-
-    def _run(self, call: _Call) -> str | None:
-        # In one pass, so that a run called `{step}` stays as it is.
-        words = [_PLACEHOLDER.sub(lambda match: call.values[match[1]], word) for word in call.hook.run]
-        environment = os.environ | {f"CKPTD_{name.upper()}": value for name, value in call.values.items()}
-        try:
-            process = subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=environment,
-                process_group=0,
-            )
-        except (OSError, ValueError) as error:
-            return f"cannot be started: {error}"
-        self._processes.add(process)
-        tail = bytearray()
-        reader = threading.Thread(target=_keep_tail, args=(process, tail), daemon=True)
-        reader.start()
-        try:
-            code = process.wait(call.hook.timeout)
-        except subprocess.TimeoutExpired:
-            _kill(process)
-            process.wait()
-            return f"was stopped at its time limit of {call.hook.timeout:g} s"
-        finally:
-            self._processes.discard(process)
-        reader.join(1)
-        return f"exited with {code}: {tail.decode(errors='replace').strip()}" if code else None
-
-
-def _keep_tail(process: subprocess.Popen[bytes], tail: bytearray) -> None:
-    assert process.stdout
-    with process.stdout:
-        while chunk := os.read(process.stdout.fileno(), 1 << 16):
-            tail[:] = (tail + chunk)[-_TAIL_BYTES:]
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)

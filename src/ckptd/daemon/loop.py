@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
+from ckptd.daemon.agenda import LastPass
 from ckptd.daemon.status import Report
-from ckptd.daemon.volume import LastPass, Volume
+from ckptd.daemon.volume import Volume
 from ckptd.daemon.watcher import Watcher
 from ckptd.model import Problem, State
 
@@ -80,7 +81,7 @@ class Loop:
                 self._watcher = None
             if not is_finishing:
                 self._watcher = self._watcher or Watcher(volume.hint)
-                renewed = [self._watcher.follow(root) for root in volume.roots()]
+                renewed = [self._watcher.follow(root) for root in volume.roster.roots()]
                 if any(renewed) or time.time() >= volume.last_scan + volume.settings.rescan or self.crash:
                     volume.hint(None)
                     volume.wake.clear()
@@ -118,7 +119,7 @@ class Loop:
 
     def _time_to_next_pass(self) -> float:
         volume = self.volume
-        is_missing = any(not os.path.isdir(root) for root in volume.tree.roots)
+        is_missing = any(not os.path.isdir(root) for root in volume.roster.policies)
         due = (
             volume.changes_at
             if self._finishing

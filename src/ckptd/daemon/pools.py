@@ -3,11 +3,11 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.config.settings import Disk
+from ckptd.daemon.roster import Roster
 from ckptd.daemon.ward import Ward
 from ckptd.retention.room import Amount, RoomPlan, Space, plan_room, room_needed
 from ckptd.store.volumes import bytes_under
@@ -63,13 +63,14 @@ class Pool:
         )
 
 
-def group(wards: Iterable[Ward], roots: Iterable[tuple[Path, int, Disk]]) -> dict[PoolKey, Pool]:
+def group(roster: Roster) -> dict[PoolKey, Pool]:
     pools: dict[PoolKey, Pool] = {}
-    for root, device, disk in roots:
-        pools.setdefault((device, disk), Pool(disk)).roots.append(root)
+    for root, entry in roster.policies.items():
+        if not (listing := roster.tree.listings[root]).error:
+            pools.setdefault((listing.device, entry.disk), Pool(entry.disk)).roots.append(root)
     now, watched = time.time(), set(pools)
     reserved: dict[int, list[Amount]] = defaultdict(list)
-    for ward in wards:
+    for ward in roster.wards.values():
         device, disk = ward.run.listing.device, ward.policy.disk
         pool = pools.setdefault((device, disk), Pool(disk))
         pool.wards.append(ward)

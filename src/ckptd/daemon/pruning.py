@@ -10,7 +10,7 @@ from pathlib import Path
 from ckptd.daemon.events import note
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.ward import Ward
-from ckptd.history.choice import newest_good, resume_point
+from ckptd.history.choice import anchors_of
 from ckptd.model import Candidate, Checkpoint, Member, Problem
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.room import Deletion, RoomPlan
@@ -114,10 +114,7 @@ class Pruner:
         """Returns each series' anchors."""
         run, recent = ward.run, time.time() - _MAY_BE_UNSYNCED_S
         anchors = {
-            series.name: [
-                run.candidates[each.key] for each in (resume_point(series), newest_good(series)) if each
-            ]
-            for series in ward.series
+            series.name: [run.candidates[each.key] for each in anchors_of(series)] for series in ward.series
         }
         keepers = [
             run.candidates[key] for key, each in ward.checkpoints.items() if each.usable and ward.reasons[key]

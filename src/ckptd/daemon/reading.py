@@ -11,6 +11,9 @@ from ckptd.units import format_size
 # Up to this size, reading every byte costs little more than reading the structure.
 SMALL_BYTES = 64 << 20
 _LIKELY_KEPT = 3
+# The newest save may have been torn by the very signal that stops the daemon.
+_URGENT = 2
+READING_KINDS = ("probe", "verify", "scrub")
 
 
 def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
@@ -19,40 +22,19 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
         for rank, checkpoint in enumerate(each for each in series.checkpoints if not each.quarantined):
             save = ward.run.candidates[checkpoint.key]
             reading = ward.run.memory.manifests[checkpoint.key].reading
-            order = rank, -checkpoint.written
+            order, is_urgent = (rank, -checkpoint.written), rank < _URGENT
             is_small = save.size <= SMALL_BYTES
             # An old save may turn out to be surplus, and then its bytes need never be read.
             if reading is None and (not is_small or (rank > _LIKELY_KEPT and ward.policy.keep.prunes)):
-                yield Job(
-                    "probe",
-                    save,
-                    "quick",
-                    "verify",
-                    (ward.run.request(save.key, False), None),
-                    (0, *order),
-                    rank=rank,
-                )
+                request = ward.run.request(save.key, every_byte=False)
+                yield Job("probe", save, "quick", (request,), (0, *order), is_urgent=is_urgent)
             elif reading is None or _needs_every_byte(checkpoint, reading):
                 lane: LaneName = "quick" if is_small else "long"
-                urgency = 0 if reading is None or rank <= _LIKELY_KEPT else 0.5
-                yield Job(
-                    "verify",
-                    save,
-                    lane,
-                    "verify",
-                    (ward.run.request(save.key), ray),
-                    (urgency, *order),
-                    rank=rank,
-                )
+                lateness = 0 if reading is None or rank <= _LIKELY_KEPT else 0.5
+                arguments = ward.run.request(save.key), ray
+                yield Job("verify", save, lane, arguments, (lateness, *order), is_urgent=is_urgent)
             elif _is_due_for_scrub(ward, checkpoint, reading, started):
-                yield Job(
-                    "scrub",
-                    save,
-                    "scrub",
-                    "scrub",
-                    (ward.run.request(save.key),),
-                    (reading.verified_at or 0,),
-                )
+                yield Job("scrub", save, "scrub", (ward.run.request(save.key),), (reading.verified_at or 0,))
 
 
 def _needs_every_byte(checkpoint: Checkpoint, reading: Reading) -> bool:

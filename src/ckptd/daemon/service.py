@@ -18,10 +18,10 @@ from ckptd.daemon.crew import Throttle
 from ckptd.daemon.events import note, start_logging
 from ckptd.daemon.loop import Loop
 from ckptd.daemon.outlets import Outlets
-from ckptd.daemon.status import Status
+from ckptd.daemon.status import Health, Status
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.volume import Volume
-from ckptd.errors import UsageError
+from ckptd.errors import CkptdError, NoRoom, UsageError
 from ckptd.model import Problem
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
@@ -81,11 +81,9 @@ class Service:
             self._outlets.close()
         if self._deadline < math.inf:
             return 0
-        return (
-            1
-            if any(loop.crash for loop in self.loops)
-            else 5 * any(loop.volume.is_blocked for loop in self.loops)
-        )
+        if any(loop.crash for loop in self.loops):
+            return CkptdError.exit_code
+        return NoRoom.exit_code if any(loop.volume.is_blocked for loop in self.loops) else 0
 
     def _obey(self) -> None:
         period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
@@ -106,7 +104,7 @@ class Service:
             elif command in ("finish", "terminate"):
                 self._finishing = True
                 if command == "terminate":
-                    self._notifier.send("STOPPING=1")
+                    self._notifier.stopping(self.settings.drain + HEARTBEAT_S)
                     self._deadline = time.monotonic() + self.settings.drain
                 for loop in self.loops:  # a job that has ended must not keep its GPUs for a scrub
                     loop.finish("newest-only" if self._deadline < math.inf else "no-scrubbing")
@@ -178,14 +176,11 @@ class Service:
         self._was_ready = ready = self._was_ready or (
             bool(reports) and all(report.ready for report in reports)
         )
+        state: Health = "degraded" if problems else "ok"
+        if stopped or not (ready or stuck):
+            state = "stopped" if stopped else "starting"
         return Status(
-            "stopped"
-            if stopped
-            else "starting"
-            if not (ready or stuck)
-            else "degraded"
-            if problems
-            else "ok",
+            state,
             round(time.time(), 3),
             STALE_AFTER_S,
             ready and not stopped,

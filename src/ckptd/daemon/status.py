@@ -5,6 +5,8 @@ from typing import Literal
 
 from ckptd.model import Problem
 
+Health = Literal["starting", "ok", "degraded", "stopped"]
+
 
 @dataclass(frozen=True)
 class SeriesStatus:
@@ -94,7 +96,7 @@ class Report:
 class Status:
     """`ready`: this process has indexed the resume point of every run that it owns."""
 
-    state: Literal["starting", "ok", "degraded", "stopped"]
+    state: Health
     updated: float
     stale_after_s: float
     ready: bool

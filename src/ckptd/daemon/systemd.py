@@ -23,3 +23,7 @@ class Notifier:
 
     def reloading(self) -> None:
         self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+    def stopping(self, within: float) -> None:
+        """Otherwise the unit's TimeoutStopSec would cut a longer `drain` short."""
+        self.send("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round(within * 1e6)}")

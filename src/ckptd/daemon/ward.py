@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Literal
 
 from ckptd.config.settings import Watch
-from ckptd.model import DAMAGED, Checkpoint, Problem, Series, State
+from ckptd.model import DAMAGED, Checkpoint, Problem, Series
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
 from ckptd.retention.outlook import once_settled
-from ckptd.retention.room import Pace, Surplus, pace_of
+from ckptd.retention.room import Pace, Surplus, pace_of, recent_times
 from ckptd.store import documents
 from ckptd.store.deletion import empty_trash, recover
 from ckptd.store.holds import drop_expired
@@ -23,7 +23,6 @@ from ckptd.survey.run import Run
 Role = Literal["owner", "follower", "observer"]
 
 _STALE_TEMPORARY_S = 3600.0
-_RECENT_SAVES = 4
 
 
 class Ward:
@@ -170,15 +169,8 @@ class Ward:
                 is_owed = checkpoint.key in wanted and self.run.identity(checkpoint.key) not in self.archived
                 target = self.unarchived if is_owed and not self.preview else self.surplus
                 target.append(Surplus(self.run.path, series.name, checkpoint, waits))
-        # Pruning removes the saves that show how often the trainer saves.
-        recent = self._recent.get(series.name, {})
-        recent |= {
-            each.key: each.written
-            for each in series.checkpoints[:_RECENT_SAVES]
-            if each.state is State.GOOD and each.position
-        }
-        self._recent[series.name] = dict(sorted(recent.items(), key=lambda pair: pair[1])[-_RECENT_SAVES:])
-        if pace := pace_of(series, list(self._recent[series.name].values())):
+        recent = self._recent[series.name] = recent_times(series, self._recent.get(series.name, {}))
+        if pace := pace_of(series, list(recent.values())):
             self.paces[series.name] = pace
 
     def _has_a_checkpoint(self) -> bool:

@@ -49,9 +49,9 @@ def serve(daemon: Connection) -> None:
     logging.getLogger("ckptd").addHandler(_Forward(daemon))
     progress = _Progress(daemon)
     while True:
-        name, arguments = daemon.recv()
+        kind, save, arguments = daemon.recv()
         try:
-            daemon.send(("done", getattr(jobs, name)(progress, *arguments)))
+            daemon.send(("done", jobs.perform(kind, save, arguments, progress)))
         except Cancelled:
             daemon.send(("cancelled", None))
         except (CkptdError, OSError) as error:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.companions import companion_files, embedded_config, with_dtype
+from ckptd.export.publishing import STAGING_PREFIX, publish
 from ckptd.export.writer import FLOATS, Entry, entry_bytes, write_safetensors
 from ckptd.formats import dtypes
 from ckptd.formats.defects import Defect
@@ -24,7 +25,6 @@ from ckptd.verify.nonfinite import packed_names
 from ckptd.verify.sweep import Progress
 
 SHARD_BYTES = 5_000_000_000
-STAGING_PREFIX = ".ckptd-export-"
 _CASTS = {
     **dict.fromkeys(["float32", "fp32", "f32", "float"], "float32"),
     **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
@@ -35,7 +35,6 @@ _WRAPPER = re.compile(
 )
 # PEFT and diffusers look for their weights under these names alone.
 _LOADERS_STEMS = ("adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
-_WEIGHTS_FILE = re.compile(r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 class ExportRequest(NamedTuple):
@@ -62,7 +61,7 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
             files = _write(Path(staging), described, weights, entries, request, progress)
             if relist(candidate).members != candidate.members:
                 raise TryAgain(f"{source} changed while it was being exported; try again")
-            _publish(Path(staging), folder, files)
+            publish(Path(staging), folder, files)
     except UsageError as error:
         raise UsageError(f"cannot export {source}: {error}") from None
     except Defect as defect:
@@ -156,23 +155,3 @@ def _shard(entries: dict[str, Entry], most: int) -> list[dict[str, Entry]]:
         groups[-1][name] = entry
         size += entry_bytes(entry)
     return groups
-
-
-def _publish(staging: Path, folder: Path, files: list[str]) -> None:
-    stem = _WEIGHTS_FILE.sub("", files[-1])
-    earlier = [
-        name
-        for name in os.listdir(folder)
-        if name.startswith(stem) and _WEIGHTS_FILE.fullmatch(name[len(stem) :])
-    ]
-    # An earlier export's index or single file goes first, so that no loader pairs it with new shards.
-    for name in sorted(earlier, key=lambda name: "-of-" in name):
-        if name != files[-1] or len(earlier) > 1:
-            (folder / name).unlink()
-    for name in files:
-        (staging / name).replace(folder / name)
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

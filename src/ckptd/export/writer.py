@@ -12,13 +12,13 @@ from ckptd.errors import CkptdError, UsageError
 from ckptd.formats.arrays import Array, TensorReader
 from ckptd.formats.dtypes import DType
 from ckptd.formats.tensors import Mosaic, Tensor
+from ckptd.verify.page_cache import WriteBehind
 from ckptd.verify.sweep import Progress
 
 Entry = tuple[Tensor | Mosaic, DType]  # a tensor, and the dtype to write it in
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 _CAST_BYTES = 1 << 20
-_WRITE_BEHIND_BYTES = 32 << 20
 
 
 def entry_bytes(entry: Entry) -> int:
@@ -44,32 +44,19 @@ def write_safetensors(path: Path, entries: dict[str, Entry], mode: int, progress
         open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
         TensorReader() as reader,
     ):
-        file.write(len(text).to_bytes(8, "little") + text)
-        written = flushed = 0
+        behind = WriteBehind(file)
+        behind.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             tensor, dtype = entries[name]
             for block in reader.blocks(tensor):
                 if dtype is tensor.dtype:
-                    size = file.write(block.data)
-                else:
-                    parts = (
-                        block[start : start + _CAST_BYTES] for start in range(0, len(block), _CAST_BYTES)
-                    )
-                    size = sum(file.write(_cast(name, part, tensor.dtype, dtype).data) for part in parts)
-                progress(size)
-                written += size
-                if written - flushed >= _WRITE_BEHIND_BYTES:
-                    _write_behind(file.fileno())
-                    flushed = written
-        file.flush()
-        os.fsync(file.fileno())
+                    progress(behind.write(block.data))
+                    continue
+                for start in range(0, len(block), _CAST_BYTES):
+                    cast = _cast(name, block[start : start + _CAST_BYTES], tensor.dtype, dtype)
+                    progress(behind.write(cast.data))
+        behind.sync()
     _reopen(path, names)
-
-
-def _write_behind(fd: int) -> None:
-    """Start the write-back now, so that the disk works while we read and the cache stays the trainer's."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _cast(name: str, block: Array, source: DType, target: DType) -> Array:

@@ -34,7 +34,7 @@ def absorb(manifest: Manifest, reading: Reading, is_back: Callable[[str], bool],
         has_better = manifest.reading and manifest.reading.verified_at and not reading.findings
         return manifest if has_better else replace(manifest, reading=reading)
     stored = replace(reading, digests={})
-    if any(finding.state and finding.code != "missing" for finding in reading.findings):
+    if not reading.vouches_for_its_bytes:
         return replace(manifest, reading=stored)
 
     description, old = reading.description, manifest.baseline

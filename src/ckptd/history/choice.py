@@ -32,7 +32,7 @@ def by_recency(series: Series) -> list[Checkpoint]:
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
     is_latest = "best" not in checkpoint.path.lower()
-    step = checkpoint.step if checkpoint.step is not None else checkpoint.epoch
+    step = checkpoint.step_or_epoch
     return is_latest, checkpoint.sequence, step is None, step or 0, not checkpoint.guarded, checkpoint.written
 
 
@@ -53,6 +53,11 @@ def resume_point(series: Series) -> Checkpoint | None:
 
 def newest_good(series: Series) -> Checkpoint | None:
     return next((each for each in by_recency(series) if each.usable), None)
+
+
+def anchors_of(series: Series) -> list[Checkpoint]:
+    """The saves that must outlast any deletion."""
+    return [each for each in (resume_point(series), newest_good(series)) if each]
 
 
 def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metric, ...]:

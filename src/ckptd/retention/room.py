@@ -61,6 +61,13 @@ class RoomPlan:
     missing: Amount  # what is still lacking once the deletions are done
 
 
+def recent_times(series: Series, known: dict[str, float]) -> dict[str, float]:
+    """By key, when the last few good saves were written. `known` remembers those that have been pruned."""
+    newest = series.checkpoints[:_RECENT_SAVES]
+    times = known | {each.key: each.written for each in newest if each.state is State.GOOD and each.position}
+    return dict(sorted(times.items(), key=lambda pair: pair[1])[-_RECENT_SAVES:])
+
+
 def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
     """`trailing` has the times of recent saves that are gone, or else the interval would seem long."""
     own = [each for each in series.checkpoints if not each.quarantined and not each.guarded]

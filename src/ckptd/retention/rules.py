@@ -86,7 +86,7 @@ def keep_best(series: Series, keep: Keep) -> Reasons:
 
 def keep_every_steps(series: Series, keep: Keep) -> Reasons:
     for checkpoint in _contenders(series) if keep.every_steps else ():
-        count = checkpoint.step if checkpoint.step is not None else checkpoint.epoch
+        count = checkpoint.step_or_epoch
         if keep.every_steps and count is not None and count % keep.every_steps == 0:
             yield checkpoint, f"every {keep.every_steps} steps"
 

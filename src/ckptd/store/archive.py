@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import stem_of
 from ckptd.model import Metrics
 from ckptd.store import documents
 from ckptd.store.deletion import remove_tree
-from ckptd.store.exports import finished_export
 
 _RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
 
@@ -42,7 +42,7 @@ def begin(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _UNFINISHED).touch()
     for name in os.listdir(folder):
-        if name.startswith(".ckptd-export-"):
+        if name.startswith(STAGING_PREFIX):
             remove_tree(folder / name)
 
 

@@ -15,6 +15,7 @@ from ckptd.store import documents
 from ckptd.store.deletion import disguise, remove_tree, sync_save
 from ckptd.store.locks import one_mover
 from ckptd.store.state import StateFolder, entries_of, save_id
+from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
 _FICLONE = 0x40049409
@@ -122,6 +123,8 @@ def _duplicate(source: Path, target: Path, may_link: bool, progress: Callable[[i
         try:
             fcntl.ioctl(copy.fileno(), _FICLONE, original.fileno())
         except OSError:  # this filesystem has no reflinks
+            behind = WriteBehind(copy)
             while chunk := original.read(1 << 20):
-                progress(copy.write(chunk))
+                progress(behind.write(chunk))
+            behind.sync()
     shutil.copystat(source, target)

@@ -1,6 +1,8 @@
 """A capped log of what happened to a run's saves, so that `why` can answer after one is gone."""
 
 import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptd.store import documents
@@ -30,6 +32,14 @@ def append(state: StateFolder, entry: Entry) -> None:
         file.write(start + documents.encode(entry))
     if size > _CAP_BYTES:
         os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
+
+
+def note(
+    state: StateFolder, event: str, names: tuple[str, ...], reason: str, step: int | None = None
+) -> None:
+    """For what has happened already, and stands whether or not it can be written down."""
+    with suppress(OSError):
+        append(state, Entry(time.time(), event, names, reason, step))
 
 
 def read(state: StateFolder) -> list[Entry]:

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckptd.store.state import StateFolder
@@ -63,8 +63,6 @@ def one_mover(state: StateFolder) -> Iterator[None]:
 def one_verifier(state: StateFolder) -> Iterator[None]:
     """Lets many nodes that resume at once share one reading. Without the lock, each reads for itself."""
     with ExitStack() as held:
-        try:
+        with suppress(OSError):
             held.callback(Lock(state.path / "verifier.lock", wait=True).release)
-        except OSError:
-            held.close()
         yield

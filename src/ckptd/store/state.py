@@ -6,7 +6,6 @@ Some trainers search a run recursively for names like `*_step_*`, so saves go by
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,13 +106,11 @@ class StateFolder:
 
     def remove_stale_temporaries(self, older_than: float) -> None:
         for folder in (self.path, self.saves):
-            for path in self._named(folder, lambda name: name.startswith(documents.TEMPORARY_PREFIX)):
-                with suppress(FileNotFoundError):
-                    if path.lstat().st_mtime < older_than:
-                        path.unlink()
-
-    def _named(self, folder: Path, wanted: Callable[[str], bool]) -> Iterator[Path]:
-        return (folder / name for name in entries_of(folder) if wanted(name))
+            for name in entries_of(folder):
+                if name.startswith(documents.TEMPORARY_PREFIX):
+                    with suppress(FileNotFoundError):
+                        if os.lstat(folder / name).st_mtime < older_than:
+                            os.unlink(folder / name)
 
     def _parse(self, name: str, kind: type[documents.Record]) -> documents.Record | None:
         path = f"{self.saves}/{name}"

@@ -33,13 +33,17 @@ def read_batch(blocks: list[Block], stamps: dict[str, tuple[int, int]]) -> list[
     return list(in_threads(blocks))
 
 
-def on_ray(address: str, locally: Executor = in_threads) -> Executor:
+def executor_for(address: str | None) -> Executor:
+    """The cluster at `address` or, without one, this host's threads."""
+    if not address:
+        return in_threads
+
     def execute(blocks: Iterable[Block]) -> Iterator[BlockResult]:
         remaining = iter(blocks)
         head = list(itertools.islice(remaining, _BLOCKS_IN_A_TASK))
         everything = itertools.chain(head, remaining)
         ray = _connect(address) if len(head) == _BLOCKS_IN_A_TASK else None
-        return _spread(ray, everything, locally) if ray else locally(everything)
+        return _spread(ray, everything) if ray else in_threads(everything)
 
     return execute
 
@@ -70,7 +74,7 @@ def _connect(address: str) -> Any:
     return None
 
 
-def _spread(ray: Any, blocks: Iterator[Block], locally: Executor) -> Iterator[BlockResult]:
+def _spread(ray: Any, blocks: Iterator[Block]) -> Iterator[BlockResult]:
     sent: deque[tuple[list[Block], Any]] = deque()
     unsent: list[Block] = []
     try:
@@ -95,4 +99,4 @@ def _spread(ray: Any, blocks: Iterator[Block], locally: Executor) -> Iterator[Bl
         for _, reference in sent:
             with suppress(Exception):
                 ray.cancel(reference)
-    yield from locally(itertools.chain(*(batch for batch, _ in sent), unsent, blocks))
+    yield from in_threads(itertools.chain(*(batch for batch, _ in sent), unsent, blocks))

@@ -1,10 +1,8 @@
 """Reads one candidate and reports what is there. Comparing it with other saves is `history`'s job."""
 
 import hashlib
-import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +10,14 @@ from typing import NamedTuple
 from ckptd.formats.defects import io_finding
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import AnyTensor, Record, parts_of
-from ckptd.formats.window import opened
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.save import Save
 from ckptd.layouts.weights import ASSEMBLED
-from ckptd.model import Candidate, Finding, Nonfinite, Reading, Request, State, unreadable
+from ckptd.model import Finding, Nonfinite, Reading, Request, State, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
+from ckptd.verify.page_cache import drop_from_cache
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 
 _MOST_LISTED = 500
@@ -177,9 +175,3 @@ def _crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
         else:
             others = f" and {len(records) - 1} more" if len(records) > 1 else ""
             yield Finding("crc", file, f"the CRC fails for {records[0].name}{others}", State.CORRUPT)
-
-
-def drop_from_cache(candidate: Candidate, files: set[str]) -> None:
-    for file in files & {member.name for member in candidate.members} if hasattr(os, "posix_fadvise") else ():
-        with suppress(OSError), opened(candidate.run / file) as fd:
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

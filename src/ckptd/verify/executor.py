@@ -19,15 +19,13 @@ def thread_count() -> int:
     return min(cores + (cores + 1) // 2, _MOST_THREADS)
 
 
-def in_threads(
-    blocks: Iterable[Block], job: Callable[[Block], BlockResult] = read_block
-) -> Iterator[BlockResult]:
+def in_threads(blocks: Iterable[Block]) -> Iterator[BlockResult]:
     threads = thread_count()
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[BlockResult]] = deque()
     try:
         for block in blocks:
-            running.append(pool.submit(job, block))
+            running.append(pool.submit(read_block, block))
             if len(running) > 2 * threads:
                 yield running.popleft().result()
         while running:

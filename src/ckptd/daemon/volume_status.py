@@ -1,64 +1,23 @@
-"""From wards and pools to their lines in the status file."""
+"""From a pool to its line in the status file, and to the problem if it lacks room."""
 
-import errno
 import time
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.pruning import Pruner
-from ckptd.daemon.status import RunStatus, SeriesStatus, VolumeStatus
-from ckptd.daemon.ward import Ward
-from ckptd.history.choice import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model import Checkpoint, Problem, Series, State
+from ckptd.daemon.status import VolumeStatus
+from ckptd.model import Checkpoint, Problem
 from ckptd.retention.outlook import lasting_growth
 from ckptd.retention.room import Amount
 from ckptd.store.deletion import pause_file
 from ckptd.store.volumes import Mount
-from ckptd.survey.tree import Tree
 from ckptd.units import format_size
 
 
-def run_status(ward: Ward) -> RunStatus:
-    series = {each.name: _series_status(ward, each) for each in ward.series}
-    main = [series[each.name] for each in main_series(ward.series)]
-    resume, top = (main[0].resume, main[0].best) if len(main) == 1 else (None, None)
-    states = Counter(
-        "quarantined" if each.quarantined else str(each.state) for each in ward.checkpoints.values()
-    )
-    size = sum(each.size for each in ward.checkpoints.values())
-    backlog = states[State.UNVERIFIED]
-    return RunStatus(
-        str(ward.run.path), ward.role, resume, top, backlog, size, dict(states), tuple(series.values())
-    )
-
-
-def _series_status(ward: Ward, series: Series) -> SeriesStatus:
-    resume, top, newest = resume_point(series), best(series, ward.run.view.metrics), newest_good(series)
-    metric = next(iter(ranking_metrics(series, ward.run.view.metrics)), None)
-    pace = ward.paces.get(series.name)
-    return SeriesStatus(
-        series.name,
-        resume.path if resume else None,
-        resume.step if resume else None,
-        top.path if top else None,
-        str(metric) if metric else None,
-        metric.score(top.metrics) if metric and top else None,
-        newest.written if newest else None,
-        pace.interval if pace else None,
-        bool(pace and pace.live_until > time.time()),
-    )
-
-
-def knows_its_resume_points(ward: Ward) -> bool:
-    for series in ward.series if ward.role != "follower" else ():
-        first = next(
-            (c for c in by_recency(series) if c.may_be_usable and (c.resumable or not c.probed)), None
-        )
-        if first and first.state is State.UNVERIFIED:
-            return False
-    return True
+def missing_after_pruning(pool: Pool, pruner: Pruner) -> Amount:
+    plan = pool.plan()
+    frees = sum(each.frees for each in pruner.possible(pool, plan))
+    return shortfall(pool, Amount(pool.needed().bytes - frees, plan.missing.inodes))
 
 
 def shortfall(pool: Pool, missing: Amount) -> Amount:
@@ -137,34 +96,3 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
     return Problem(
         "disk-blocked", str(pool.path), message, "keep fewer, unpin, remove other files, or add space"
     )
-
-
-def mount_problems(tree: Tree, devices: dict[Path, int]) -> Iterator[Problem]:
-    """Where a mount has gone, its empty mount point is left. That must not pass for a root with no runs."""
-    for root in tree.roots:
-        listing = tree.listings[root]
-        if listing.error or devices.get(root) == listing.device:
-            continue
-        if any(run.is_relative_to(root) for run in tree.runs):
-            devices[root] = listing.device
-        elif root in devices:
-            message = "is on another filesystem than before, and its runs are not there"
-            yield Problem(
-                "mount-changed", str(root), message, "mount it again; nothing of theirs is forgotten"
-            )
-
-
-def listing_problems(tree: Tree) -> Iterator[Problem]:
-    for path, listing in tree.listings.items():
-        if not (error := listing.error):
-            continue
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-            fix = (
-                "run ckptd as the user who trains"
-                if isinstance(error, PermissionError)
-                else "check the mount"
-            )
-            yield Problem("folder-unreadable", str(path), f"cannot be listed: {error.strerror}", fix)
-        elif path in tree.roots:
-            fix = "check the path and its mount; it is picked up as soon as it appears"
-            yield Problem("root-missing", str(path), "is not there, or is no folder", fix)

@@ -1,0 +1,98 @@
+"""Working beside a trainer, whose data must not be pushed out of the page cache by ours."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ckptd.formats.window import opened
+from ckptd.model import Candidate
+
+_STRETCH_BYTES = 16 << 20
+# Smaller files cost more to ask about than to leave cached.
+_LEAST_BYTES = 1 << 20
+_DROP_EVERY_BYTES = 256 << 20
+_WRITE_BEHIND_BYTES = 32 << 20
+
+
+@contextmanager
+def sparing_the_cache(save: Candidate, progress: Callable[[int], None]) -> Iterator[Callable[[int], None]]:
+    """What is not cached of `save` now is dropped again as the work advances, and when it ends."""
+    files = {save.run / member.name: member.size for member in save.members if member.size >= _LEAST_BYTES}
+    cold = {path: stretches for path, size in files.items() if (stretches := _uncached(path, size))}
+    # Each round opens every file, which must stay cheap beside the reading.
+    between, unswept = max(_DROP_EVERY_BYTES, len(cold) * _LEAST_BYTES), 0
+
+    def drop() -> None:
+        for path, stretches in cold.items():
+            _drop_stretches(path, stretches)
+
+    def advance(count: int) -> None:
+        nonlocal unswept
+        progress(count)
+        unswept += count
+        if unswept >= between:
+            unswept = 0
+            drop()
+
+    try:
+        yield advance
+    finally:
+        drop()
+
+
+def drop_from_cache(save: Candidate, only: Collection[str] | None = None) -> None:
+    for member in save.members:
+        if only is None or member.name in only:
+            _drop_stretches(save.run / member.name, [(0, member.size)])
+
+
+class WriteBehind:
+    """Starts the write-back early, so that the disk works while we read and little stays cached."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._pending = file, 0
+
+    def write(self, data: bytes | memoryview) -> int:
+        size = self._file.write(data)
+        self._pending += size
+        if self._pending >= _WRITE_BEHIND_BYTES:
+            self._pending = 0
+            _drop(self._file.fileno())
+        return size
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        _drop(self._file.fileno())
+
+
+def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
+    stretches: list[tuple[int, int]] = []
+    with suppress(AttributeError, OSError), opened(path) as fd:  # macOS has neither call
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # so that asking starts no read-ahead
+        for start in range(0, size, _STRETCH_BYTES):
+            end = min(start + _STRETCH_BYTES, size)
+            if not _is_cached(fd, (start + end) // 2):
+                follows_on = stretches and stretches[-1][1] == start
+                stretches.append((stretches.pop()[0] if follows_on else start, end))
+    return stretches
+
+
+def _is_cached(fd: int, offset: int) -> bool:
+    try:
+        return os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    except OSError:  # it would have to wait, or this filesystem cannot say
+        return False
+
+
+def _drop_stretches(path: Path, stretches: list[tuple[int, int]]) -> None:
+    with suppress(OSError), opened(path) as fd:
+        for start, end in stretches:
+            _drop(fd, start, end - start)
+
+
+def _drop(fd: int, start: int = 0, size: int = 0) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, start, size, os.POSIX_FADV_DONTNEED)
