@@ -42,6 +42,9 @@ def test_other_spellings_of_a_config_give_the_same_settings(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, CLEAN)
 
 
+ALIAS_BOMB = "keep: {metric: [&a0 [x], %s]}" % ", ".join(f"&a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12))  # noqa: UP031
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -68,6 +71,13 @@ def test_other_spellings_of_a_config_give_the_same_settings(tmp_path, content):
         (b"watch: /donn\xe9es", "save it as UTF-8"),
         ("#" * (2 << 20), "larger than"),
         ("[" * 100_000, "nested too deeply"),
+        (ALIAS_BOMB, "more than 200000 values"),
+        ("keep: &a {metric: [*a]}", "more than 200000 values"),
+        ('watch: "/a\\0b"', "line 1: holds a NUL"),
+        ("watch: /a\n---\nkeep: {latest: 1}", "expected a single document"),
+        (f"disk: {{budget: {'9' * 400}GB}}", "limit of 100 characters"),
+        ("settle: 999999999d", "limit of 1000 years"),
+        ("disk: {min_free: ²%}", "not a percentage"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -119,6 +129,19 @@ def test_the_example_config_loads_with_every_commented_key_turned_on(tmp_path):
     )
     settings = load(tmp_path, text)
     assert settings.hooks and settings.guard and settings.keep.every == 86400 and len(settings.watch) == 2
+
+
+def test_entries_may_share_settings_through_anchors(tmp_path):
+    settings = load(tmp_path, "watch:\n- &first {path: /a, keep: {latest: 2}}\n- {<<: *first, path: /b}")
+    assert [(str(entry.path), entry.keep.latest) for entry in settings.watch] == [("/a", 2), ("/b", 2)]
+
+
+def test_the_home_of_an_unknown_user_is_just_a_path_that_is_not_there(run):
+    path = "~nobody-at-all/file"
+    write_run(run, "1")
+    assert cli("ls", run, "--config", path).code == 2
+    assert cli("status", "--status-file", path).code == 75
+    assert "scores-unreadable" in cli("ls", run, "--set", f"scores={path}").out
 
 
 def test_sizes_and_durations():

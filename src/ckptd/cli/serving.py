@@ -88,7 +88,7 @@ def _status_path(given: Path | None, config: Path | None) -> Path:
         from ckptd.config.loading import load_settings
 
         named = load_settings(config).status_file
-    return Path(named).expanduser() if named else default_path()
+    return Path(os.path.expanduser(named)) if named else default_path()
 
 
 def _read(path: Path) -> Seen:

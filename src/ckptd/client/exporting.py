@@ -58,6 +58,8 @@ def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:
 
 def _check_target(folder: Path, save: Candidate, query: Query) -> None:
     """A file added to a checkpoint changes what its trainer loads, and what it rotates away."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file; -o takes the folder to write to")
     own = [save.run / entry for entry in save.entries]
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     around = find(existing, query.view, deep=False)

@@ -2,19 +2,17 @@
 
 import difflib
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ckptd.config.settings import Hook, OwnLayout, Policy, Section, Settings
+from ckptd.config.yaml_text import key_spelling, parse_yaml, read_yaml
 from ckptd.errors import UsageError
 
-MAX_CONFIG_BYTES = 1 << 20
 _PREFIX = "CKPTD_"
 # The flags' short names work as variables too.
 _SHORT_NAMES = {"metric": "keep.metric", "min_free": "disk.min_free", "budget": "disk.budget"}
@@ -41,7 +39,7 @@ def load_settings(
 ) -> Settings:
     """`flags` is keyed by dotted name. `paths` replace `watch`, but inherit from an entry above them."""
     file = file or (Path(environment["CKPTD_CONFIG"]) if environment.get("CKPTD_CONFIG") else None)
-    raw = _read_file(file.expanduser()) if file else {}
+    raw = _normalised(read_yaml(Path(os.path.expanduser(file)))) if file else {}
     sources = {}
     given = [(name, value, "the command line") for name, value in flags.items() if value is not None]
     for name, value, source in [*_from_environment(environment), *given]:
@@ -60,56 +58,11 @@ def load_settings(
         raise UsageError("\n".join(_explain(each, sources, file) for each in error.errors())) from None
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """YAML would let a repeated key win silently, and read `010` as 8 and `1:30` as 90."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := _spelling(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> str:
-        return str(node.value)
-
-
-for _kind in ("int", "float", "timestamp"):
-    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _StrictLoader.construct_number)
-
-
-def _read_file(file: Path) -> Raw:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise UsageError(f"{file} is larger than {MAX_CONFIG_BYTES} bytes, so it is no config file")
-        raw = yaml.load(content, _StrictLoader)
-        if raw is not None and not isinstance(raw, dict):
-            raise UsageError(f"{file} must hold `key: value` lines; see config.example.yaml")
-        return _normalised(raw or {})
-    except OSError as error:
-        raise UsageError(f"cannot read the config file {file}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tabs = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise UsageError(f"{file}{line}: {error.problem}{tabs}") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{file} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    except RecursionError:
-        raise UsageError(f"{file} is nested too deeply") from None
-
-
-def _spelling(key: object) -> str:
-    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
-
-
 def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:
     """Keys in one spelling, with `keep.latest` unfolded. Values, such as metric names, stay as typed."""
     result: Raw = {}
     for key, value in raw.items():
-        name, _, rest = _spelling(key).partition(".")
+        name, _, rest = key_spelling(key).partition(".")
         value = {rest: value} if rest else value
         if isinstance(value, dict) and name != "metric" and not depth:
             value = _normalised(value, depth + 1)
@@ -171,8 +124,8 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Any
 def _from_text(name: str, text: str, source: str) -> Any:
     if text.lstrip().startswith("["):
         try:
-            return yaml.load(text, _StrictLoader)
-        except yaml.YAMLError:
+            return parse_yaml(text, source)
+        except UsageError:
             raise UsageError(f'{source} starts like a list but is none; write it like ["a", "b"]') from None
     return text.split(os.pathsep) if name == "watch" else text
 
@@ -184,7 +137,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         name, is_pair, value = assignment.partition("=")
         if not is_pair:
             raise UsageError(f"--set takes NAME=VALUE, such as keep.every_steps=1000, not {assignment!r}")
-        parsed[_spelling(name)] = _from_text(_spelling(name), value, f"--set {name}")
+        parsed[key_spelling(name)] = _from_text(key_spelling(name), value, f"--set {name}")
     return parsed
 
 

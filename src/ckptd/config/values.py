@@ -26,7 +26,7 @@ def _percent(text: str) -> Floor | None:
     if not text.strip().endswith("%"):
         return None
     number = text.strip().removesuffix("%").strip()
-    if not number.replace(".", "", 1).isdigit() or float(number) > 100:
+    if not number.replace(".", "", 1).isdecimal() or float(number) > 100:
         raise ValueError(f"{text!r} is not a percentage from 0% to 100%")
     return Floor(percent=float(number))
 
@@ -34,7 +34,7 @@ def _percent(text: str) -> Floor | None:
 def _inodes(value: Any) -> Floor:
     if floor := _percent(str(value)):
         return floor
-    if not str(value).strip().isdigit():
+    if not str(value).strip().isdecimal():
         raise ValueError(f"{value!r} is neither a count nor a percentage")
     return Floor(int(value))
 
@@ -83,7 +83,7 @@ def _word(value: Any) -> Any:
 
 def _address(value: Any) -> tuple[str, int]:
     host, _, port = str(value).strip().rpartition(":")
-    if not port.isdigit() or not 0 < int(port) < 65536:
+    if not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{value!r} is not a port; write it like 9184, or 0.0.0.0:9184 to serve other hosts")
     return host.strip("[]") or "127.0.0.1", int(port)
 

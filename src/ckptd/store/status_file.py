@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SCHEMA = 1
+_FIELDS = {"schema", "state", "updated", "stale_after_s", "daemon", "host", "volumes", "runs", "problems"}
 
 
 class Seen(NamedTuple):
@@ -51,12 +51,7 @@ def read_status(path: Path) -> Seen:
             # The writer lets go of a version once it has put the next in its place.
             if is_locked or os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 break
-    if not isinstance(document, dict) or not document.keys() >= {
-        "schema",
-        "state",
-        "updated",
-        "stale_after_s",
-    }:
+    if not isinstance(document, dict) or not document.keys() >= _FIELDS:
         raise ValueError("it is no status file of ckptd's")
     return Seen(document, is_locked, time.time() - document["updated"])
 

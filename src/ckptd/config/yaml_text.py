@@ -1,0 +1,79 @@
+"""YAML, read more strictly than the library would, with its faults put in plain words."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ckptd.errors import UsageError
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_VALUES = 200_000
+
+
+def key_spelling(key: object) -> str:
+    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML would let a repeated key win silently, and read `010` as 8 and `1:30` as 90."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases let a few lines stand for billions of values, so they are counted as they would unfold."""
+        unfolded = [node]
+        for each in unfolded:
+            if isinstance(each, yaml.MappingNode):
+                unfolded += [half for pair in each.value for half in pair]
+            elif isinstance(each, yaml.SequenceNode):
+                unfolded += each.value
+            elif "\0" in each.value:
+                raise yaml.MarkedYAMLError(problem="holds a NUL character", problem_mark=each.start_mark)
+            if len(unfolded) > MAX_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"holds more than {MAX_VALUES} values, counting aliases")
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := key_spelling(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> str:
+        return str(node.value)
+
+
+for _kind in ("int", "float", "timestamp"):
+    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _StrictLoader.construct_number)
+
+
+def parse_yaml(content: bytes | str, source: object) -> Any:
+    try:
+        return yaml.load(content, _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = (
+            f"{error.context} {error.problem}" if str(error.problem).startswith("but") else error.problem
+        )
+        tabs = "; indent with spaces, not tabs" if "'\\t'" in str(problem) else ""
+        raise UsageError(f"{source}{line}: {problem}{tabs}") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except RecursionError:
+        raise UsageError(f"{source} is nested too deeply") from None
+
+
+def read_yaml(file: Path) -> dict[Any, Any]:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {file}: {error.strerror}") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise UsageError(f"{file} is larger than {MAX_CONFIG_BYTES} bytes, so it is no config file")
+    raw = parse_yaml(content, file)
+    if raw is not None and not isinstance(raw, dict):
+        raise UsageError(f"{file} must hold `key: value` lines; see config.example.yaml")
+    return raw or {}
