@@ -259,6 +259,30 @@ def test_damaged_safetensors(tmp_path, damage, state):
     assert verdict(tmp_path / "a.safetensors")[0] == state
 
 
+ENTRY = '"a.weight":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}'
+
+
+@pytest.mark.parametrize(
+    ("header", "state"),
+    [
+        (f" \n{{{ENTRY}}}", "good"),
+        (f'{{"__metadata__":null,{ENTRY}}}', "good"),
+        (f'{{"__metadata__":[],{ENTRY}}}', "unreadable"),
+        (f"{{{ENTRY}}}".replace('"dtype"', '"x":NaN,"dtype"'), "unreadable"),
+        ('{"a.weight":["F32",[2],[0,8]]}', "unreadable"),
+        (f"{{{ENTRY}}}".replace("[2]", "[3]"), "corrupt"),
+    ],
+)
+def test_a_safetensors_verdict_needs_the_library_to_agree(tmp_path, header, state):
+    (tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(8))
+    assert verdict(tmp_path / "a.safetensors")[0] == state
+
+
+def test_the_format_note_is_not_taken_for_a_tie(tmp_path):
+    save_file(weights := {"pt": torch.ones(2)}, tmp_path / "a.safetensors", {"format": "pt"})
+    assert_same_bits(exported(tmp_path / "a.safetensors"), weights)
+
+
 def _pickle_of_many_paths():
     node = [{"weight": 1}]
     for _ in range(40):
@@ -271,10 +295,24 @@ def _header(**entry):
     return struct.pack("<Q", len(text)) + text + bytes(4)
 
 
+def _zip_with_a_vast_directory():
+    size = 129 << 20
+    return b"PK\3\4" + bytes(size) + struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, size, 4, 0)
+
+
 OVERSIZED = {
     "nesting": (lambda: b"\x80\x02" + b"]" * 200_000 + b"a" * 199_999 + b".", "nested more than 64"),
     "objects": (lambda: b"\x80\x02" + b"N" * 5_000_000 + b".", "more than 4000000 objects"),
     "paths": (_pickle_of_many_paths, "paths to follow"),
+    "opcodes": (
+        lambda: b"\x80\x02N" + b"\x94" + b"r\0\0\0\0" * 20_000_000 + b".",
+        "more than 20000000 opcodes",
+    ),
+    "zip directory": (_zip_with_a_vast_directory, "has a zip directory of"),
+    "header size": (
+        lambda: struct.pack("<Q", 100_000_008) + b"{}".ljust(100_000_008),
+        "the limit is 100000000",
+    ),
     "string length": (lambda: b"\x80\x04\x8d" + struct.pack("<Q", 1 << 60) + b"abc", "cut short"),
     "memo index": (lambda: b"\x80\x02Nr\xff\xff\xff\x7f", "starts like a pickle"),
     "line": (lambda: b"\x80\x02I" + b"9" * 100_000 + b"\n.", "text line of more than"),

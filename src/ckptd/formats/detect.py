@@ -20,7 +20,7 @@ def read_contents(path: Path) -> Contents:
         head = read_at(fd, 0, min(size, _HEAD_BYTES))
         if head.startswith(torch_zip.MAGIC):
             return torch_zip.read_torch_zip(path, window)
-        if head[8:9] == b"{" and head[4:8] == bytes(4):
+        if head[8:].lstrip().startswith(b"{") and head[4:8] == bytes(4):
             return read_safetensors(path, window)
         if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", torch_legacy.TEXT_MAGIC)):
             return torch_legacy.read_pickled(path, window)

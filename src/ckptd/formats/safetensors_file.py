@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from ckptd.formats import dtypes, limits
 from ckptd.formats.defects import Malformed, OverLimit, Truncated, Unsupported
 from ckptd.formats.tensors import AnyTensor, Contents, Irregular, Record, Tensor, row_major
@@ -15,6 +17,27 @@ _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def read_safetensors(path: Path, window: Window) -> Contents:
+    """Trainers load it with the library, so there is a verdict only where the library agrees."""
+    try:
+        contents = _parse(path, window)
+    except Malformed as defect:
+        if _library_objects(path):
+            raise
+        raise Unsupported(f"opens in the safetensors library, but {defect}") from None
+    if objection := _library_objects(path):
+        raise Unsupported(f"is refused by the safetensors library: {objection}")
+    return contents
+
+
+def _library_objects(path: Path) -> str | None:
+    try:
+        with safe_open(path, "numpy", backend="pread"):
+            return None
+    except SafetensorError as error:
+        return str(error)
+
+
+def _parse(path: Path, window: Window) -> Contents:
     header_bytes = int.from_bytes(read_at(window.fd, 0, 8), "little")
     data_start = 8 + header_bytes
     if data_start > window.size:

@@ -24,7 +24,7 @@ def read_torch_zip(path: Path, window: Window) -> Contents:
         # An exception inside torch.save leaves a well-formed zip.
         if records.keys() <= {"version", ".data/version", ".data/serialization_id", "byteorder"}:
             raise Truncated("has no data.pkl: the save failed before it wrote anything")
-        raise UnknownFormat("is a zip file, but not one that torch wrote")
+        raise UnknownFormat("is a zip file, but not one that torch.save wrote")
     pickle = TorchPickle(path)
     tree = _read_tree(pickle, window.fd, records["data.pkl"])
     order = records.get("byteorder")
