@@ -169,7 +169,7 @@ def test_a_dead_worker_is_no_verdict(run, daemon):
 
 
 def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(run, monkeypatch):
-    monkeypatch.setattr("ckptd.daemon.reading.SMALL_BYTES", 100_000)
+    monkeypatch.setattr(crew, "SMALL_BYTES", 100_000)
     monkeypatch.setattr(crew, "HUNG_S", 6)
     real_run, stopped = crew._Lane._run, []
 

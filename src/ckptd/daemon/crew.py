@@ -22,6 +22,8 @@ JobId = tuple[str, Path, str, int]
 # With no byte read for this long, a worker is taken to hang.
 HUNG_S = 300.0
 _IDLE_S = 30.0
+# Up to this size, reading every byte costs little more than reading the structure.
+SMALL_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,10 @@ class Outcome:
     job: Job
     status: str  # done, failed or cancelled
     value: Any
+
+
+def lane_for(size: int) -> LaneName:
+    return "quick" if size <= SMALL_BYTES else "long"
 
 
 class Throttle:

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from ckptd.daemon.crew import Job, LaneName, Outcome
+from ckptd.daemon.crew import Job, Outcome, lane_for
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
 from ckptd.model import Candidate, Checkpoint, Description, Reading, State, unreadable
 from ckptd.units import format_size
 
-# Up to this size, reading every byte costs little more than reading the structure.
-SMALL_BYTES = 64 << 20
 _LIKELY_KEPT = 3
 # The newest save may have been torn by the very signal that stops the daemon.
 _URGENT = 2
@@ -23,13 +21,12 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
             save = ward.run.candidates[checkpoint.key]
             reading = ward.run.memory.manifests[checkpoint.key].reading
             order, is_urgent = (rank, -checkpoint.written), rank < _URGENT
-            is_small = save.size <= SMALL_BYTES
+            lane = lane_for(save.size)
             # An old save may turn out to be surplus, and then its bytes need never be read.
-            if reading is None and (not is_small or (rank > _LIKELY_KEPT and ward.policy.keep.prunes)):
+            if reading is None and (lane == "long" or (rank > _LIKELY_KEPT and ward.policy.keep.prunes)):
                 request = ward.run.request(save.key, every_byte=False)
                 yield Job("probe", save, "quick", (request,), (0, *order), is_urgent=is_urgent)
             elif reading is None or _needs_every_byte(checkpoint, reading):
-                lane: LaneName = "quick" if is_small else "long"
                 lateness = 0 if reading is None or rank <= _LIKELY_KEPT else 0.5
                 arguments = ward.run.request(save.key), ray
                 yield Job("verify", save, lane, arguments, (lateness, *order), is_urgent=is_urgent)

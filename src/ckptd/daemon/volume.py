@@ -24,6 +24,8 @@ from ckptd.daemon.ward import Ward
 from ckptd.retention.keep_set import why_surplus
 
 _PRUNING_SLICE_S = 2.0
+# Each slice costs about three looks, which in a very large run must not outweigh the deleting.
+_LOOKS_IN_A_SLICE = 12
 
 
 class Volume:
@@ -79,7 +81,7 @@ class Volume:
         if self.preview:
             self._log_plan()
         else:
-            self._apply(max(_PRUNING_SLICE_S, 4 * (time.monotonic() - began)))
+            self._apply(max(_PRUNING_SLICE_S, _LOOKS_IN_A_SLICE * (time.monotonic() - began)))
         self._schedule()
         for ward in self.wards.values():
             ward.publish()

@@ -12,7 +12,7 @@ from ckptd.retention.keep_set import reasons_to_keep, to_archive
 from ckptd.retention.outlook import once_settled
 from ckptd.retention.room import Pace, Surplus, pace_of, recent_times
 from ckptd.store import documents
-from ckptd.store.deletion import empty_trash, recover
+from ckptd.store.deletion import empty_trash, has_leftovers, recover
 from ckptd.store.holds import drop_expired
 from ckptd.store.locks import OUT_OF_SPACE, Lock, lock_as_owner
 from ckptd.store.volumes import Mount
@@ -23,6 +23,8 @@ from ckptd.survey.run import Run
 Role = Literal["owner", "follower", "observer"]
 
 _STALE_TEMPORARY_S = 3600.0
+# Indenting takes five times the time and memory, and nobody reads a longer index by eye.
+_MOST_INDENTED = 200
 
 
 class Ward:
@@ -48,7 +50,8 @@ class Ward:
         self._judged: list[Series] | None = None
         self._lock: Lock | None = None
         self._recent: dict[str, dict[str, float]] = {}
-        self._published: tuple[int, bytes] = (-1, b"")
+        self._published_revision: int | None = None
+        self._index_hash: int | None = None  # of what is on disk
 
     def update(self) -> None:
         if self.run.series is self._judged:
@@ -104,7 +107,8 @@ class Ward:
     def release(self) -> None:
         if self._lock:
             self._lock.release()
-        self._lock, self.role, self._published = None, "observer", (-1, b"")
+        self._lock, self.role = None, "observer"
+        self._published_revision = self._index_hash = None
 
     def tidy(self) -> None:
         """Finish what a crash or a busy file left behind."""
@@ -112,9 +116,10 @@ class Ward:
             return
         state = self.run.state
         try:
-            recover(state)
-            empty_trash(state)
-            state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
+            if has_leftovers(state):
+                recover(state)
+                empty_trash(state)
+                state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
             for key in self.run.candidates if self.run.memory.has_expired_holds else ():
                 drop_expired(state, key)
             self.obstacles.pop("tidy", None)
@@ -124,36 +129,33 @@ class Ward:
                 "tidy", "cleanup-failed", message, "it is tried again; close any program that has it open"
             )
         if not os.path.lexists(state.index):
-            self._published = -1, b""
+            self._published_revision = self._index_hash = None
 
     def publish(self, leaving: Collection[str] = ()) -> None:
-        if (
-            self.role != "owner"
-            or self.run.memory.intent.error
-            or (self._published[0] == self.revision and not leaving)
-        ):
+        is_current = self._published_revision == self.revision and not leaving
+        if is_current or self.role != "owner" or self.run.memory.intent.error:
             return
-        state = self.run.state
-        content = documents.encode(build_index(self.run, self.reasons, leaving), indent=1)
+        state, self._published_revision = self.run.state, None
+        indent = 1 if len(self.checkpoints) <= _MOST_INDENTED else None
+        content = documents.encode(build_index(self.run, self.reasons, leaving), indent)
         try:
-            if not self._published[1]:
+            if self._index_hash is None:
                 documents.replace_if_different(state.view, documents.encode(self.run.view))
-            if content != self._published[1]:
+            if self._index_hash != hash(content):
                 documents.replace_if_different(state.index, content)
-            self._published = -1, content
+            self._index_hash = hash(content)
             self.run.remember()
         except OSError as error:
-            if content != self._published[1]:
+            if self._index_hash != hash(content):
                 # No index is better than one that names a save which is gone.
                 with suppress(OSError):
                     state.index.unlink()
-                self._published = -1, b""
+                self._index_hash = None
+            message = f"{state.path} cannot be written: {error.strerror}"
             fix = "make room, or run ckptd as the user who trains; `ckptd resume` works without the index"
-            self._obstacle(
-                "publish", "cannot-write", f"{state.path} cannot be written: {error.strerror}", fix
-            )
+            self._obstacle("publish", "cannot-write", message, fix)
         else:
-            self._published = -1 if leaving else self.revision, content
+            self._published_revision = None if leaving else self.revision
             self.obstacles.pop("publish", None)
 
     def _plan(self, series: Series) -> None:

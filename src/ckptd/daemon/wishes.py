@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptd.daemon.crew import Job
+from ckptd.daemon.crew import Job, lane_for
 from ckptd.daemon.ward import Ward
 from ckptd.export.publishing import finished_export
 from ckptd.history.choice import anchors_of, best, by_recency, newest_good
@@ -67,7 +67,8 @@ def _export(ward: Ward, wishes: Wishes) -> None:
             is_premature = has_backlog and mode != "all" and checkpoint is not newest
             if is_wanted and not is_premature and not (folder in present and finished_export(folder)):
                 save = run.candidates[key]
-                job = Job("export", save, "long", (save, run.state.path, folder), (2, -checkpoint.written))
+                arguments = save, run.state.path, folder
+                job = Job("export", save, lane_for(save.size), arguments, (2, -checkpoint.written))
                 wishes.jobs.append((job, description.export_bytes or 0))
                 wishes.exports.pop(folder, None)
     wishes.unwanted |= unwanted
@@ -112,10 +113,11 @@ def _guard(ward: Ward, wishes: Wishes) -> None:
             wishes.unwanted[folder] = None
     for folder, checkpoint in wanted.items():
         if folder not in done:
-            save, is_copied = run.candidates[checkpoint.key], checkpoint.naming is Naming.FIXED
+            save = run.candidates[checkpoint.key]
+            size = save.size if checkpoint.naming is Naming.FIXED else 0  # the others are linked
             arguments = save, run.state.path, run.memory.manifests[save.key].baseline
-            job = Job("guard", save, "long" if is_copied else "quick", arguments, (-1,), is_urgent=True)
-            wishes.jobs.append((job, save.size if is_copied else 0))
+            job = Job("guard", save, lane_for(size), arguments, (-1,), is_urgent=True)
+            wishes.jobs.append((job, size))
 
 
 def _archive(ward: Ward, root: Path) -> Iterator[Job]:

@@ -53,7 +53,8 @@ class Listing:
         return self.register.why_hands_off if self.register else None
 
 
-def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
+def list_folder(path: Path, declared: Sequence[Declared] = (), before: Listing | None = None) -> Listing:
+    """Every file is looked at anew. `before` only spares sorting out the same saves again."""
     try:
         device = path.stat().st_dev
         with os.scandir(path) as found:
@@ -77,7 +78,10 @@ def list_folder(path: Path, declared: Sequence[Declared] = ()) -> Listing:
     listed = [_candidate(path, key, group, files, links) for key, group in groups.items()]
     registers = (layout.register(path, files) for layout in layouts() if layout.register and (listed or own))
     register = next(filter(None, registers), None)
-    candidates = _join_fixed_names([*_real_saves(listed, register), *(c for c in own if c.changed)])
+    if before and before.register == register and before.candidates == (*listed, *own):
+        candidates = list(before.candidates)
+    else:
+        candidates = _join_fixed_names([*_real_saves(listed, register), *(c for c in own if c.changed)])
 
     taken = {entry for candidate in candidates for entry in candidate.entries}
     pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()

@@ -51,7 +51,8 @@ def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
             if file in in_shards:
                 continue
             # safetensors' own save_model drops tied names, and notes them in the metadata.
-            tied = {name: tensors[kept] for name, kept in contents.metadata.items() if kept in tensors}
+            notes = contents.metadata.items()
+            tied = {name: tensors[kept] for name, kept in notes if kept in tensors and name != "format"}
             is_safetensors = contents.format == "safetensors"
             sets.append(WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors))
     return _assembled(save) + _mark_slices(sets, save.cannot_merge)

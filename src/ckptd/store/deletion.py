@@ -113,6 +113,13 @@ def _own_files(folder: Path, save: Candidate, entries: tuple[str, ...]) -> list[
     return sorted(member[1:] for member in members if f"{folder}/{member.name}" not in links)
 
 
+def has_leftovers(state: StateFolder) -> bool:
+    """Whether a deletion or a write was cut short, or is under way. It lists each folder once."""
+    starts = _prefix(state, _ASIDE), _prefix(state, _TRASH), documents.TEMPORARY_PREFIX
+    names = (name for folder in (state.path.parent, state.path, state.saves) for name in entries_of(folder))
+    return any(name.startswith(starts) or name.endswith(MARK) for name in names)
+
+
 def recover(state: StateFolder) -> None:
     """Clean up after a mover that died."""
     is_marked = any(name.endswith(MARK) for name in entries_of(state.saves))

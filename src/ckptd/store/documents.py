@@ -1,11 +1,11 @@
 """Versioned JSON files that are replaced whole or not at all."""
 
+import functools
 import json
 import os
-import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -31,9 +31,24 @@ def decode(content: bytes, kind: type[Record]) -> Record:
         document = json.loads(content)
         if document["schema"] > SCHEMA:
             raise NewerSchema
-        return msgspec.convert(document, kind)
+        return msgspec.convert(_with_shared_text(document), kind)
     except (KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from None
+
+
+def _with_shared_text(value: Any) -> Any:
+    """A manifest names each file four times, and a daemon may hold ten thousand manifests."""
+    if type(value) is dict:
+        return {_shared(key): _with_shared_text(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_with_shared_text, value))
+    return _shared(value) if type(value) is str else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(text: str) -> str:
+    """Not sys.intern, whose strings Python 3.12 never frees."""
+    return text
 
 
 def read(path: Path, kind: type[Record]) -> Record:
@@ -43,7 +58,7 @@ def read(path: Path, kind: type[Record]) -> Record:
 def replace_file(
     path: Path, content: bytes, sync: bool = True, staging: Path | None = None, mode: int | None = None
 ) -> None:
-    temporary = (staging or path.parent) / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+    temporary = (staging or path.parent) / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     try:
         with temporary.open("xb") as file:
             file.write(content)

@@ -6,7 +6,6 @@ Both have just changed the folder that they look in, which makes an NFS client d
 
 import errno
 import os
-import secrets
 import socket
 import threading
 import time
@@ -46,7 +45,7 @@ class Hold:
     def __init__(self, state: StateFolder, key: str, reason: str, seconds: float | None) -> None:
         """Takes a lease of `seconds`, or a pin. The caller must then check that the save is still there."""
         self._state, self._key, self._reason, self.seconds = state, key, reason, seconds
-        name = PIN if seconds is None else secrets.token_hex(8)
+        name = PIN if seconds is None else os.urandom(8).hex()
         self._file = state.file_of(key, HOLDS) / name
         self._stopped, self._changing, self._is_released = threading.Event(), threading.Lock(), False
         self.renew()
@@ -78,7 +77,8 @@ class Hold:
         if self.seconds and not self._is_released:
             self._stopped.set()
             self._stopped = threading.Event()
-            threading.Thread(target=renew_until, args=(self._stopped, self.seconds / 4), daemon=True).start()
+            period = min(self.seconds / 4, threading.TIMEOUT_MAX / 2)
+            threading.Thread(target=renew_until, args=(self._stopped, period), daemon=True).start()
 
     def stop_renewing(self) -> None:
         """One whole lease is left."""

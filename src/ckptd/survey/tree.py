@@ -81,7 +81,7 @@ class Tree:
 
     def _list(self, folder: Path) -> tuple[Listing, View]:
         view = self.roots[self.root_of(folder) or folder]
-        listing = list_folder(folder, view.layouts)
+        listing = list_folder(folder, view.layouts, self.listings.get(folder))
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
                 stored = documents.read(StateFolder(folder, listing.state).view, View)

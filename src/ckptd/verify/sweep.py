@@ -13,11 +13,14 @@ from ckptd.formats.arrays import TensorReader
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import Record, Tensor
 from ckptd.formats.window import opened, window_on
-from ckptd.verify.blocks import BLOCK_BYTES, Block, Span
+from ckptd.verify.blocks import BLOCK_BYTES, Block, Span, read_block
 from ckptd.verify.executor import Executor
 from ckptd.verify.nonfinite import count_nonfinite
 
 Progress = Callable[[int], None]
+
+# Less is read sooner than a thread is started.
+_WORTH_SHARING_BYTES = 1 << 20
 
 
 @dataclass
@@ -54,7 +57,7 @@ def sweep(
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}
     crcs = [0] * len(summed)
     counts: dict[int, tuple[int, int]] = {}
-    results = executor(sent)
+    results = executor(sent) if sum(sizes.values()) > _WORTH_SHARING_BYTES else map(read_block, sent)
     for block in jobs:
         try:
             result = next(results)
