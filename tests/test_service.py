@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import struct
+import subprocess
 import sys
 import time
 import urllib.request
@@ -305,3 +306,13 @@ def test_doctor_gives_each_fault_its_fix(run, tmp_path, monkeypatch):
         2,
         {"root-missing", "metric-missing", "hook-missing", "no-events", "rotation-competes"},
     )
+
+
+def test_a_warning_of_watchdog_is_a_line_of_our_log():
+    program = (
+        "import logging, watchdog.observers.inotify as inotify;"
+        "from ckptd.daemon.events import start_logging;"
+        "start_logging('json'); logging.getLogger(inotify.__name__).warning('no watch for %s', 'a\\nb')"
+    )
+    log = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr
+    assert [json.loads(line)["message"] for line in log.splitlines()] == ["no watch for a\nb"]

@@ -348,6 +348,10 @@ class Checkpoint:
         return any(finding.may_pass for finding in self.findings)
 
     @property
+    def is_unreadable_for_now(self) -> bool:
+        return self.state is State.UNREADABLE and self.may_pass
+
+    @property
     def may_be_usable(self) -> bool:
         return self.state in (State.GOOD, State.UNVERIFIED) and not self.rejected and not self.quarantined
 

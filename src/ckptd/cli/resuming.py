@@ -121,24 +121,23 @@ def repair(path: Path, undo: bool, dry_run: bool, allow_fresh_start: bool, **fla
     from ckptd.client.repair import Repair
     from ckptd.client.repair import undo as move_back
 
+    if undo and dry_run:
+        raise UsageError("--undo takes no --dry-run")
     view, reader = options.way_of_reading(path, **flags)
     found = find(path, view)
     found.check_listable(found.path)
-    if not found.path.is_dir() or found.key or (undo and dry_run):
-        raise UsageError(
-            "--undo takes no --dry-run" if undo and dry_run else f"{found.path} is no run's folder"
-        )
-    changes, code = move_back(found) if undo else [], 0
-    for run in found.runs if not undo else ():
-        reader.probe(run)
-        for name in [series.name for series in run.series]:
-            try:
-                changes += Repair(found, reader, allow_fresh_start, dry_run).of_series(run, name)
-            except (Damaged, TryAgain) as error:
-                complain(error)
-                code = max(code, error.exit_code)
-    for change in changes:
-        say(change)
-    if not changes and not code:
+    if not found.path.is_dir() or found.key:
+        raise UsageError(f"{found.path} is no run's folder")
+    codes = []
+    for outcome in (
+        move_back(found) if undo else Repair(found, reader, allow_fresh_start, dry_run).of_every_series()
+    ):
+        if isinstance(outcome, (Damaged, TryAgain)):
+            complain(outcome)
+            codes.append(outcome.exit_code)
+        else:
+            say(outcome)
+            codes.append(0)
+    if not codes:
         say("nothing to move")
-    sys.exit(code)
+    sys.exit(max(codes, default=0))

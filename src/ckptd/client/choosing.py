@@ -138,8 +138,8 @@ class Chooser:
 
 
 def _may_serve(checkpoint: Checkpoint) -> bool:
-    is_passing = checkpoint.state is State.UNREADABLE and checkpoint.may_pass
-    return checkpoint.may_be_usable or (is_passing and not checkpoint.rejected and not checkpoint.quarantined)
+    is_set_aside = checkpoint.rejected or checkpoint.quarantined
+    return checkpoint.may_be_usable or (checkpoint.is_unreadable_for_now and not is_set_aside)
 
 
 def _verified_at(run: Run, key: str) -> float | None:

@@ -44,8 +44,8 @@ class Reader:
         """Give a verdict to every save that lacks one."""
         self.probe(run)
         for key, checkpoint in run.checkpoints.items():
-            is_passing = checkpoint.state is State.UNREADABLE and checkpoint.may_pass
-            if key in run.candidates and (is_passing or checkpoint.state is State.UNVERIFIED):
+            lacks_one = checkpoint.is_unreadable_for_now or checkpoint.state is State.UNVERIFIED
+            if lacks_one and key in run.candidates:
                 self.read(run, key)
 
 

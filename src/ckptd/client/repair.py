@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
-from ckptd.survey.pointers import names
+from ckptd.survey.pointers import repointed
 from ckptd.survey.run import Run
 from ckptd.survey.wording import evidence_of
 
@@ -40,6 +41,16 @@ class Repair:
     dry_run: bool = False
     # False where the trainer is given its path, so that it needs no copy under a name that it looks for.
     stand_ins: bool = True
+
+    def of_every_series(self) -> Iterator[Change | Damaged | TryAgain]:
+        """A series that cannot be repaired does not hold up the others."""
+        for run in self.found.runs:
+            self.reader.probe(run)
+            for name in [series.name for series in run.series]:
+                try:
+                    yield from self.of_series(run, name)
+                except (Damaged, TryAgain) as error:
+                    yield error
 
     def of_series(self, run: Run, name: str) -> list[Change]:
         """Verifies the series' resume point first."""
@@ -110,7 +121,7 @@ class Repair:
         self, run: Run, bad: Checkpoint, save: Candidate, good: Candidate | None, path: str | None
     ) -> list[Change]:
         evidence = run.evidence(bad.key)
-        pointers = _repointed(run, save, good, path) if good and path else {}
+        pointers = repointed(run.listing, save, good, path) if good and path else {}
         verdict = replace(bad, state=State.INCOMPLETE) if bad.state is State.WRITING else bad
         try:
             quarantine(run.state, save, verdict, evidence.manifest, evidence.note, pointers)
@@ -131,20 +142,18 @@ class Repair:
         ]
 
 
-def undo(found: Found) -> list[Change]:
-    changes = []
+def undo(found: Found) -> Iterator[Change]:
     for run in found.runs:
         for item in sorted(run.memory.intent.quarantined, key=lambda item: -item.record.time):
             try:
                 release(run.state, item)
             except Refused as refusal:
-                changes.append(Change("left", item.folder, str(refusal)))
+                yield Change("left", item.folder, str(refusal))
             except OSError as error:
                 raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
             else:
                 journal.note(run.state, "released", item.names, "from quarantine", item.record.step)
-                changes.append(Change("released", run.path / item.record.path, "it is back from quarantine"))
-    return changes
+                yield Change("released", run.path / item.record.path, "it is back from quarantine")
 
 
 def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
@@ -161,33 +170,6 @@ def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
 
     bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
     return [each for each in bad if not each.guarded and would_be_picked(each)]
-
-
-def _repointed(run: Run, bad: Candidate, good: Candidate, path: str) -> dict[str, tuple[str, str]]:
-    """The old and new content of each pointer to `bad`, in the pointer's own style."""
-    pointers = {}
-    for link, target in run.listing.links:
-        name = os.path.basename(link)
-        if (
-            Path(link).parent == run.path
-            and "best" not in name
-            and os.path.relpath(target, run.path) in bad.entries
-        ):
-            pointers[name] = os.readlink(link), path
-    for name, content in run.listing.pointers.items():
-        if content and "best" not in name and names(content, bad):
-            number = next(n for n in (good.name.step, good.name.number, good.name.epoch, 0) if n is not None)
-            last = content.rstrip("/").rpartition("/")[2]
-            new = (
-                str(number)
-                if content.isdigit()
-                else path
-                if last in bad.entries
-                else os.path.splitext(path)[0]
-            )
-            old = os.fsdecode((run.path / name).read_bytes())
-            pointers[name] = old, new.join(old.rsplit(last, 1))
-    return pointers
 
 
 def _stand_in(run: Run, good: Candidate, wanted: dict[str, str]) -> list[Change]:

@@ -35,9 +35,8 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
 
 
 def _needs_every_byte(checkpoint: Checkpoint, reading: Reading) -> bool:
-    if checkpoint.state is State.UNREADABLE:
-        return checkpoint.may_pass
-    return checkpoint.state is State.UNVERIFIED and reading.verified_at is None
+    is_unread = checkpoint.state is State.UNVERIFIED and reading.verified_at is None
+    return is_unread or checkpoint.is_unreadable_for_now
 
 
 def _is_due_for_scrub(ward: Ward, checkpoint: Checkpoint, reading: Reading, started: float) -> bool:
