@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import psutil
 
 from benchmarks.measure import CKPTD, cost_of, family_cost_of, family_memory, with_torch
 
+_TRAINING_PAIRS = 30
 _ONE_PASS = """
 import sys, time
 from pathlib import Path
@@ -102,9 +104,9 @@ def scale(scratch):
         if runs * saves == 10_000:
             with daemon(scratch, root, *flags, "100000") as process:
                 time.sleep(10)
-                before = sum(psutil.Process(process.pid).cpu_times()[:4])
+                before = _family_cpu(process.pid)
                 time.sleep(120)
-                share = (sum(psutil.Process(process.pid).cpu_times()[:4]) - before) / 120
+                share = (_family_cpu(process.pid) - before) / 120
                 idle = [f"{share:.1%}", f"{family_memory(process.pid):.0f} MB"]
         written = _changed_since(root, quiet_since)
         pruning = family_cost_of([*once, 3])
@@ -120,24 +122,43 @@ def scale(scratch):
         )
 
 
+def _family_cpu(pid):
+    family = (psutil.Process(pid), *psutil.Process(pid).children(recursive=True))
+    return sum(sum(process.cpu_times()[:4]) for process in family)
+
+
+def _turn(trainer, folder):
+    print(folder, file=trainer.stdin, flush=True)
+    return float(trainer.stdout.readline())
+
+
 def training(scratch):
-    yield "Trainer's threads", "Steps a second, alone", "Beside the daemon", "Slower by"
-
-    def speed(threads):
-        shutil.rmtree(scratch / "runs/run", ignore_errors=True)
-        return float(
-            subprocess.check_output(list(map(str, with_torch("train", scratch / "runs/run", 15, threads))))
-        )
-
-    (scratch / "runs").mkdir()
+    """One trainer takes turns beside a frozen and a working daemon, so the machine's drift falls on both."""
+    yield (
+        "Trainer's threads",
+        "100 steps and a save, alone",
+        "Slower beside the daemon",
+        "Daemon's CPU a save",
+    )
     for threads in (1, 2):
-        alone, beside = [], []
-        for _ in range(5):
-            alone.append(speed(threads))
-            shutil.rmtree(scratch / "runs/run")
-            with daemon(scratch, scratch / "runs", "--keep-latest", "2", "--settle", "2s"):
-                beside.append(speed(threads))
-        shown = [
-            f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in (alone, beside)
-        ]
-        yield threads, *shown, f"{1 - statistics.median(beside) / statistics.median(alone):.1%}"
+        watched, unwatched = scratch / f"watched{threads}", scratch / f"unwatched{threads}"
+        watched.mkdir(), unwatched.mkdir()
+        command = with_torch("train", str(threads))
+        with (
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer,
+            daemon(scratch, watched, "--keep-latest", "2", "--settle", "2s") as process,
+        ):
+            _turn(trainer, unwatched)
+            alone, beside, cpu_before = [], [], _family_cpu(process.pid)
+            for _ in range(_TRAINING_PAIRS):
+                process.send_signal(signal.SIGSTOP)
+                alone.append(_turn(trainer, unwatched))
+                process.send_signal(signal.SIGCONT)
+                beside.append(_turn(trainer, watched))
+            cpu = (_family_cpu(process.pid) - cpu_before) / _TRAINING_PAIRS
+            assert len(list(watched.glob("step_*"))) <= 4, "the daemon must have kept up"
+            assert list(watched.rglob("*.safetensors"))
+        losses = [(slow - quick) / statistics.mean(alone) for quick, slow in zip(alone, beside, strict=True)]
+        margin = 2 * statistics.stdev(losses) / len(losses) ** 0.5
+        slower = f"{statistics.mean(losses):.1%} ± {margin:.1%}"
+        yield threads, f"{statistics.mean(alone):.1f} s", slower, f"{cpu:.2f} s"

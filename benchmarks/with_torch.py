@@ -97,22 +97,20 @@ def export_dcp(folder, target):
     export(f"{target}.pt", target)
 
 
-def train(run, seconds, threads):
-    """Prints the steps a second of a real loop that saves 100 MB every 100 steps."""
+def train(threads):
+    """For each folder named on its input: saves 100 MB there, trains 100 steps and prints the seconds."""
     torch.set_num_threads(int(threads))
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
-    optimizer, step, began = torch.optim.AdamW(model.parameters(), 1e-5), 0, time.perf_counter()
-    os.makedirs(run)
-    while time.perf_counter() - began < float(seconds) or step % 100:
-        step += 1
-        optimizer.zero_grad()
-        model(torch.randn(64, 1024)).square().mean().backward()
-        optimizer.step()
-        if step % 100 == 1:
-            torch.save(
-                {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{run}/step_{step}.pt"
-            )
-    print(step / (time.perf_counter() - began))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    for turn, folder in enumerate(sys.stdin):
+        began = time.perf_counter()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state, Path(folder.strip(), f"step_{turn * 100}.pt"))
+        for _ in range(100):
+            optimizer.zero_grad()
+            model(torch.randn(64, 1024)).square().mean().backward()
+            optimizer.step()
+        print(time.perf_counter() - began, flush=True)
 
 
 if __name__ == "__main__":
