@@ -71,11 +71,15 @@ def warm(path):
     subprocess.run(["cat", *files_under(path)], stdout=subprocess.DEVNULL, check=True)
 
 
+def family(pid):
+    return psutil.Process(pid), *psutil.Process(pid).children(recursive=True)
+
+
 def family_memory(pid):
     """MB resident in a process and all its children. Shared libraries count once for each."""
     total = 0
     with suppress(psutil.Error):
-        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+        for process in family(pid):
             with suppress(psutil.Error):
                 total += process.memory_info().rss
     return total / 1e6

@@ -1,5 +1,6 @@
 """The daemon: how soon it answers, how it scales, and what it costs a trainer."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -11,9 +12,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from benchmarks.measure import CKPTD, cost_of, family_cost_of, family_memory, with_torch
+from benchmarks.measure import CKPTD, cost_of, family, family_cost_of, family_memory, with_torch
 
-_TRAINING_PAIRS = 30
+_TRAINING_ROUNDS = 10
 _ONE_PASS = """
 import sys, time
 from pathlib import Path
@@ -123,42 +124,46 @@ def scale(scratch):
 
 
 def _family_cpu(pid):
-    family = (psutil.Process(pid), *psutil.Process(pid).children(recursive=True))
-    return sum(sum(process.cpu_times()[:4]) for process in family)
+    return sum(sum(process.cpu_times()[:4]) for process in family(pid))
 
 
-def _turn(trainer, folder):
-    print(folder, file=trainer.stdin, flush=True)
-    return float(trainer.stdout.readline())
+def _signal_family(pid, number):
+    psutil.Process(pid).send_signal(number)  # first, so that it starts no child meanwhile
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _two_saves(trainer, pid):
+    """Seconds beside a frozen and a working daemon. Each gets 100 steps and one save."""
+    seconds = {signal.SIGSTOP: 0.0, signal.SIGCONT: 0.0}
+    for action, number in zip(["save", *["step"] * 100] * 2, itertools.cycle(seconds)):
+        _signal_family(pid, number)
+        print(action, file=trainer.stdin, flush=True)
+        seconds[number] += float(trainer.stdout.readline())
+    return seconds.values()
 
 
 def training(scratch):
-    """One trainer takes turns beside a frozen and a working daemon, so the machine's drift falls on both."""
-    yield (
-        "Trainer's threads",
-        "100 steps and a save, alone",
-        "Slower beside the daemon",
-        "Daemon's CPU a save",
-    )
+    """The daemon is frozen for every other step, since a machine's speed drifts by more than it costs.
+
+    All its work then falls on the other steps, and what these take longer is its whole cost.
+    """
+    yield "Trainer's threads", "100 steps and a save", "Slower beside the daemon", "Daemon's CPU a save"
     for threads in (1, 2):
-        watched, unwatched = scratch / f"watched{threads}", scratch / f"unwatched{threads}"
-        watched.mkdir(), unwatched.mkdir()
-        command = with_torch("train", str(threads))
+        (run := scratch / f"run{threads}").mkdir()
+        command = with_torch("train", run, str(threads))
         with (
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer,
-            daemon(scratch, watched, "--keep-latest", "2", "--settle", "2s") as process,
+            daemon(scratch, run, "--keep-latest", "2", "--settle", "2s") as process,
         ):
-            _turn(trainer, unwatched)
-            alone, beside, cpu_before = [], [], _family_cpu(process.pid)
-            for _ in range(_TRAINING_PAIRS):
-                process.send_signal(signal.SIGSTOP)
-                alone.append(_turn(trainer, unwatched))
-                process.send_signal(signal.SIGCONT)
-                beside.append(_turn(trainer, watched))
-            cpu = (_family_cpu(process.pid) - cpu_before) / _TRAINING_PAIRS
-            assert len(list(watched.glob("step_*"))) <= 4, "the daemon must have kept up"
-            assert list(watched.rglob("*.safetensors"))
-        losses = [(slow - quick) / statistics.mean(alone) for quick, slow in zip(alone, beside, strict=True)]
+            _two_saves(trainer, process.pid)
+            cpu_before = _family_cpu(process.pid)
+            rounds = [_two_saves(trainer, process.pid) for _ in range(_TRAINING_ROUNDS)]
+            cpu = (_family_cpu(process.pid) - cpu_before) / (2 * _TRAINING_ROUNDS)
+            assert len(list(run.glob("step_*"))) <= 3, "the daemon must have kept up"
+            assert list(run.rglob("*.safetensors"))
+        losses = [(beside - alone) / (2 * alone) for alone, beside in rounds]
         margin = 2 * statistics.stdev(losses) / len(losses) ** 0.5
         slower = f"{statistics.mean(losses):.1%} ± {margin:.1%}"
-        yield threads, f"{statistics.mean(alone):.1f} s", slower, f"{cpu:.2f} s"
+        yield threads, f"{statistics.mean(alone for alone, _ in rounds):.1f} s", slower, f"{cpu:.2f} s"

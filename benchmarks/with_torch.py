@@ -97,16 +97,17 @@ def export_dcp(folder, target):
     export(f"{target}.pt", target)
 
 
-def train(threads):
-    """For each folder named on its input: saves 100 MB there, trains 100 steps and prints the seconds."""
+def train(run, threads):
+    """For each line of its input, takes a step or saves 100 MB, and prints the seconds."""
     torch.set_num_threads(int(threads))
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    for turn, folder in enumerate(sys.stdin):
+    for step, action in enumerate(sys.stdin):
         began = time.perf_counter()
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        torch.save(state, Path(folder.strip(), f"step_{turn * 100}.pt"))
-        for _ in range(100):
+        if action == "save\n":
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, Path(run, f"step_{step}.pt"))
+        else:
             optimizer.zero_grad()
             model(torch.randn(64, 1024)).square().mean().backward()
             optimizer.step()
