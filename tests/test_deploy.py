@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -191,10 +192,17 @@ def test_metrics_and_rules_pass_promtool(run, tmp_path):
 
 
 @pytest.mark.integration
-def test_the_wheel_does_the_main_job_without_torch(run, tmp_path):
+@pytest.mark.parametrize("dependencies", ["newest", "oldest"])
+def test_the_wheel_does_the_main_job_without_torch(run, tmp_path, dependencies):
+    pins = []
+    if dependencies == "oldest":
+        if sys.version_info >= (3, 12):
+            pytest.skip("the oldest dependencies have wheels only for the oldest Python")
+        declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        pins = [each.replace(">=", "==") for each in declared]
     passes(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
     passes(sys.executable, "-m", "venv", tmp_path / "venv")
-    passes(tmp_path / "venv/bin/pip", "install", "-q", *tmp_path.glob("*.whl"))
+    passes(tmp_path / "venv/bin/pip", "install", "-q", *tmp_path.glob("*.whl"), *pins)
     assert (
         subprocess.run([tmp_path / "venv/bin/python", "-c", "import torch"], capture_output=True).returncode
         == 1

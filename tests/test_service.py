@@ -66,7 +66,7 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
                     return message.decode()
 
         try:
-            for line in ("READY=1", "WATCHDOG=1", "STATUS=ok: 1 runs, 3 checkpoints", "WATCHDOG=1"):
+            for line in ("READY=1", "WATCHDOG=1", "STATUS=ok: 1 run, 3 checkpoints", "WATCHDOG=1"):
                 expect(line)
             configured(tmp_path, watch=[{"path": str(run)}], keep={"latets": 1})
             daemon.process.send_signal(signal.SIGHUP)
@@ -77,7 +77,7 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
 
             configured(tmp_path, watch=[{"path": str(run)}], keep={"latest": 1})
             daemon.process.send_signal(signal.SIGHUP)
-            expect("RELOADING=1"), expect("READY=1"), expect("STATUS=ok: 1 runs, 1 checkpoints")
+            expect("RELOADING=1"), expect("READY=1"), expect("STATUS=ok: 1 run, 1 checkpoint,")
             assert steps_in(run) == [3]
             daemon.process.terminate()
             assert "EXTEND_TIMEOUT_USEC=15000000" in expect("STOPPING=1")

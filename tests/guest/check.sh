@@ -24,7 +24,7 @@ soon holds step_2.pt step_3.pt step_4.pt
 save 5
 soon holds step_3.pt step_4.pt step_5.pt
 soon grep -q '"weights": ".ckptd/exports' $run/.ckptd/index.json
-soon has StatusText "ok: 1 runs, 3 checkpoints*"
+soon has StatusText "ok: 1 run, 3 checkpoints*"
 /opt/ckptd/bin/ckptd status --status-file $status --ready
 echo "ok: prune, export and status"
 

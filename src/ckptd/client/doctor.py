@@ -15,6 +15,7 @@ from ckptd.model import Problem
 from ckptd.store.deletion import pause_file
 from ckptd.store.status_file import default_path
 from ckptd.store.volumes import mount_of
+from ckptd.units import format_count
 
 _WATCH_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
 
@@ -41,7 +42,8 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
 def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str | Problem]:
     mount = mount_of(root)
     saves = sum(len(run.planned) for run in runs)
-    yield f"{root}: {len(runs)} runs, {saves} checkpoints, on {mount.kind or 'unknown'}"
+    counts = f"{format_count(len(runs), 'run')}, {format_count(saves, 'checkpoint')}"
+    yield f"{root}: {counts}, on {mount.kind or 'unknown'}"
     if mount.is_network:
         yield f"{root}: other hosts' saves are noticed only at each rescan, and quotas need disk.budget"
     if reason := mount.why_locks_fail or _why_flock_fails(root):

@@ -25,7 +25,7 @@ from ckptd.errors import CkptdError, NoRoom, UsageError
 from ckptd.model import Problem
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
-from ckptd.units import format_duration
+from ckptd.units import format_count, format_duration
 
 HEARTBEAT_S = 5.0
 STALE_AFTER_S = 30.0
@@ -159,8 +159,8 @@ class Service:
         status = self._status()
         self._outlets.publish(status)
         saves = sum(sum(run.states.values()) for run in status.runs)
-        counts = f"{len(status.runs)} runs, {saves} checkpoints, {len(status.problems)} problems"
-        line = f"STATUS={status.state}: {counts}"
+        counts = {"run": len(status.runs), "checkpoint": saves, "problem": len(status.problems)}
+        line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"
         # A restart cannot cure one hung mount, and would interrupt the work on the others.
         is_moving = len(self._stuck()) < max(1, len(self.loops))
         self._notifier.send(line, *(["WATCHDOG=1"] if is_moving and self._notifier.ping_every else []))
