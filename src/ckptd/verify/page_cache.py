@@ -1,5 +1,7 @@
 """Working beside a trainer, whose data must not be pushed out of the page cache by ours."""
 
+import ctypes
+import mmap
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +16,7 @@ _STRETCH_BYTES = 16 << 20
 _LEAST_BYTES = 1 << 20
 _DROP_EVERY_BYTES = 256 << 20
 _WRITE_BEHIND_BYTES = 32 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
@@ -70,8 +73,7 @@ class WriteBehind:
 
 def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
     stretches: list[tuple[int, int]] = []
-    with suppress(AttributeError, OSError), opened(path) as fd:  # macOS has neither call
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # so that asking starts no read-ahead
+    with suppress(OSError), opened(path) as fd:
         for start in range(0, size, _STRETCH_BYTES):
             end = min(start + _STRETCH_BYTES, size)
             if not _is_cached(fd, (start + end) // 2):
@@ -81,10 +83,15 @@ def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
 
 
 def _is_cached(fd: int, offset: int) -> bool:
-    try:
-        return os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    except OSError:  # it would have to wait, or this filesystem cannot say
-        return False
+    """By mincore, since conda's Pythons lack RWF_NOWAIT. The mapped page is never touched."""
+    flags = ctypes.c_ubyte()
+    with (
+        suppress(OSError, ValueError),  # this filesystem cannot map, or the file has shrunk
+        mmap.mmap(fd, 1, access=mmap.ACCESS_COPY, offset=offset - offset % mmap.PAGESIZE) as page,
+    ):
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        _LIBC.mincore(address, ctypes.c_size_t(1), ctypes.byref(flags))
+    return bool(flags.value & 1)
 
 
 def _drop_stretches(path: Path, stretches: list[tuple[int, int]]) -> None:
