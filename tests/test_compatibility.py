@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 import shutil
-import tarfile
+import subprocess
 
 import pytest
 import torch
@@ -57,8 +57,9 @@ def test_the_public_surface_is_the_one_on_record(run):
 @pytest.fixture
 def stored(tmp_path):
     """Two runs with their state, as version 0.1.0 left them."""
-    with tarfile.open(FIXTURES / "state-0.1.0.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    subprocess.run(
+        ["tar", "--no-same-owner", "-xzf", FIXTURES / "state-0.1.0.tar.gz"], cwd=tmp_path, check=True
+    )
     return tmp_path
 
 

@@ -206,10 +206,10 @@ def test_a_mount_that_vanishes_is_unknown_and_its_runs_come_back_as_they_were(ru
         volume = volume_of(run.parent, latest=1)
         settle(volume)
         (tmp_path / "away").mkdir()
-        subprocess.run(["mount", "--move", run.parent, tmp_path / "away"], check=True)
+        subprocess.run(["mount", "--no-mtab", "--move", run.parent, tmp_path / "away"], check=True)
         report = settle(volume)
         assert (report.runs, os.listdir(run.parent), codes(report)) == ((), [], {"mount-changed"})
-        subprocess.run(["mount", "--move", tmp_path / "away", run.parent], check=True)
+        subprocess.run(["mount", "--no-mtab", "--move", tmp_path / "away", run.parent], check=True)
         assert codes(settle(volume)) == set() and steps_in(run) == [1, 2]
 
     on_small_disk(run.parent, "size=1m", scenario)

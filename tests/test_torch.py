@@ -1,6 +1,7 @@
 """ckptd.torch, in loops that use every source of randomness."""
 
 import argparse
+import io
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ from support.driving import cli, index_of, tend
 from support.processes import forked, on_ranks, on_small_disk
 from support.saves import assert_same_bits, flip_bit, steps_in
 from torch import nn
+from torch.distributed.checkpoint import metadata
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -122,6 +124,17 @@ def test_metadata_that_names_a_callable_is_refused(tmp_path):
     with pytest.raises(ckptd.Damaged, match=r"os\.mkdir"):
         sharded._Reader(tmp_path).read_metadata()
     assert not (tmp_path / "called").exists()
+
+
+def test_metadata_may_get_a_member_of_an_enum_and_no_other_attribute():
+    def got(owner, name):
+        opcodes = f"cbuiltins\ngetattr\n(c{metadata.__name__}\n{owner}\nV{name}\ntR."
+        return sharded._MetadataUnpickler(io.BytesIO(opcodes.encode())).load()
+
+    assert got("_MEM_FORMAT_ENCODING", "TORCH_CHANNELS_LAST") is metadata._MEM_FORMAT_ENCODING(1)
+    for owner, name in (("_MEM_FORMAT_ENCODING", "__init__"), ("Metadata", "__init__")):
+        with pytest.raises(ckptd.Damaged, match="__init__"):
+            got(owner, name)
 
 
 def test_every_rank_raises_when_rank_0_finds_only_damage(run):

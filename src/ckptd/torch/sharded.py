@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Sequence
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,18 @@ def load_optimizers(
     set_optimizer_state_dict(model, optimizers, state["optimizer"])
 
 
+def _enum_member(owner: object, name: str) -> Enum:
+    """Early releases of Python 3.11, such as Debian 12's, pickle an enum's member as a `getattr`."""
+    if not isinstance(owner, EnumType) or name not in owner.__members__:
+        raise Damaged(f"the optimizer's .metadata asks for the attribute {name!r}, which ckptd will not get")
+    member: Enum = owner[name]
+    return member
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _METADATA_NAMES.get(module, ()):
             raise Damaged(f"the optimizer's .metadata names {module}.{name}, which ckptd will not call")
         return super().find_class(module, name)
