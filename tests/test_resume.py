@@ -250,3 +250,10 @@ def test_the_library_is_light_to_import(run):
     call = "ckptd.resume_point(sys.argv[1], quick=True).step"
     code = f"import sys, ckptd; print({call}, {heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code, run], text=True) == "1 set()\n"
+
+
+def test_runs_that_share_a_series_name_are_listed_without_advice_that_cannot_choose(tmp_path):
+    runs = [write_run(tmp_path / name, "1") for name in ("a", "b")]
+    result = cli("resume", tmp_path)
+    assert (result.code, result.err.split()[-2:]) == (2, list(map(str, runs)))
+    assert "--series" not in result.err

@@ -94,6 +94,14 @@ def test_a_save_that_has_not_settled_justifies_no_deletion(run):
     assert steps_in(run) == [1, 2, 3]
 
 
+def test_the_plan_and_the_doctor_say_when_the_best_has_no_score_to_go_by(run):
+    write_run(run, "1 2")
+    flags = ["--keep-latest", "1", "--metric", "loss:min"]
+    assert listed(run, *flags)["checkpoints"][1]["why"] == "neither latest nor best; it has no score"
+    assert listed(run, *flags[:2])["checkpoints"][1]["why"] == "neither latest nor best"
+    assert "no scores found, so no save is kept as the best" in cli("doctor", run, *flags).out
+
+
 def test_ls_and_a_dry_run_write_nothing_and_show_the_plan_that_is_carried_out(run):
     write_run(run, "1:0.5 2:0.1 3:0.4 4:0.6 5:torn")
     flags = ["--keep-latest", "1", "--metric", "loss:min"]

@@ -74,7 +74,7 @@ def test_a_floor_that_does_not_fit_exits_5_and_says_what_holds_the_bytes(run):
     cli("pin", write_run(run, "1 2 3 4", size=SIZE) / "step_1.pt")
     result = spawn("run", run, "--once", "--keep-latest", "2", "--budget", "200kB", "--settle", "0")
     assert (result.code, steps_in(run)) == (5, [1, 3, 4])
-    assert "KiB short of the disk threshold" in result.err and "KiB for pinned" in result.err, result.err
+    assert "KiB short of the disk threshold" in result.err and "KiB (pinned" in result.err, result.err
     assert not list(run.rglob("*.safetensors")), "an export is made only when it fits"
 
 

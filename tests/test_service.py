@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -310,9 +311,25 @@ def test_doctor_gives_each_fault_its_fix(run, tmp_path, monkeypatch):
 
 def test_a_warning_of_watchdog_is_a_line_of_our_log():
     program = (
-        "import logging, watchdog.observers.inotify as inotify;"
+        "import logging, warnings, watchdog.observers.inotify as inotify;"
         "from ckptd.daemon.events import start_logging;"
-        "start_logging('json'); logging.getLogger(inotify.__name__).warning('no watch for %s', 'a\\nb')"
+        "start_logging('json'); logging.getLogger(inotify.__name__).warning('no watch for %s', 'a\\nb');"
+        "warnings.warn('odd')"
     )
     log = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr
-    assert [json.loads(line)["message"] for line in log.splitlines()] == ["no watch for a\nb"]
+    logged, warned = (json.loads(line)["message"] for line in log.splitlines())
+    assert logged == "no watch for a\nb" and "UserWarning: odd" in warned
+
+
+def test_a_run_that_moves_into_a_new_folder_is_still_watched_and_nothing_is_warned_of(run, tmp_path):
+    write_run(run, "1")
+    moved = run.parent / "new/run"
+    with Daemon(tmp_path, run.parent, "--rescan", "1h") as daemon:
+        daemon.process.send_signal(signal.SIGSTOP)
+        moved.parent.mkdir()
+        run.rename(moved)
+        daemon.process.send_signal(signal.SIGCONT)
+        for step in (2, 3):
+            save_file_at(moved, step)
+            until(lambda name=f"step_{step}.pt": index_of(moved)["resume"] == name)
+    assert "arning" not in daemon.log

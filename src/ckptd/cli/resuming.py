@@ -63,7 +63,10 @@ def export(
     series: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Write a checkpoint's weights as safetensors, with its config and tokenizer."""
+    """Write a checkpoint's weights as safetensors.
+
+    Its config and tokenizer come along.
+    """
     from ckptd.client.exporting import export_to
     from ckptd.client.finding import find, resolved
     from ckptd.client.resume import Query
@@ -88,7 +91,7 @@ def exec_(
     series: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Start a trainer from its resume point, or from scratch if it has none yet."""
+    """Start a trainer from its resume point, if it has one."""
     from ckptd.cli.output import meter
     from ckptd.client.launch import Launch, launch
     from ckptd.client.reader import Reader
@@ -116,7 +119,7 @@ def exec_(
 @flag("--dry-run", "Only say what would be moved.")
 @options.together(options.allow_fresh_start, options.settle, options.config)
 def repair(path: Path, undo: bool, dry_run: bool, allow_fresh_start: bool, **flags: Any) -> None:
-    """Quarantine the bad saves that a trainer's own auto-resume would pick."""
+    """Quarantine the bad saves that a trainer would resume from."""
     from ckptd.client.finding import find
     from ckptd.client.repair import Repair
     from ckptd.client.repair import undo as move_back

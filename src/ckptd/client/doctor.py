@@ -65,6 +65,8 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         {name for run in runs for each in run.planned.values() for name in each.checkpoint.metrics}
     ):
         yield f"{root}: scores found: {', '.join(names)}"
+    elif saves and entry.keep.best_count:
+        yield f"{root}: no scores found, so no save is kept as the best; `scores` can name a log of them"
     if entry.archive.to and not _can_write_in(entry.archive.to):
         yield Problem(
             "not-writable", str(entry.archive.to), "cannot be written by this user", "change archive.to"

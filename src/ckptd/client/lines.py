@@ -45,7 +45,11 @@ def _only(found: Found, runs: list[Run], reader: Reader) -> list[Line]:
     main = main_series([series for _, series in every])
     lines = [(run, series.name) for run, series in every if any(series is each for each in main)]
     if len(lines) > 1:
-        listed = "".join(f"\n  {run.path}  (--series {name})" for run, name in lines[:_MOST_LISTED])
+        shown = lines[:_MOST_LISTED]
+        if len({name for _, name in lines}) == 1:
+            listed = "".join(f"\n  {run.path}" for run, _ in shown)
+            raise UsageError(f"{found.path} holds {len(lines)} runs; name one:{listed}")
+        listed = "".join(f"\n  {run.path}  (--series {name})" for run, name in shown)
         raise UsageError(
             f"{found.path} holds {len(lines)} series; name one run, or choose with --series:{listed}"
         )

@@ -90,7 +90,7 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
             reason = next(iter((*checkpoint.holds, *ward.reasons[key])), "surplus that cannot go")
             holders[reason.split()[0] if reason.startswith(("latest", "best")) else reason] += checkpoint.size
     held = (
-        ", ".join(f"{format_size(size)} for {reason}" for reason, size in holders.most_common(4)) or "nothing"
+        ", ".join(f"{format_size(size)} ({reason})" for reason, size in holders.most_common(4)) or "nothing"
     )
     message = f"{lack} short of {goal} ({format_size(pool.reserve.bytes)}); checkpoints hold {held}"
     return Problem(

@@ -29,7 +29,9 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
         return f"{checkpoint.state}, and not among the newest"
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
-    return "no rule keeps it" if keep.every_steps or keep.every or keep.within else "neither latest nor best"
+    why = "no rule keeps it" if keep.every_steps or keep.every or keep.within else "neither latest nor best"
+    # A score that the trainer logs elsewhere cannot keep a save, and the plan is where people would notice.
+    return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
 
 
 def to_archive(series: Series, policy: Policy) -> set[str]:
