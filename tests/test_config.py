@@ -200,6 +200,13 @@ def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content)
         (b"step;val_loss\n1;0,5\n", "line 2: val_loss is '0,5', which could be a decimal or thousands"),
         (b"step,val_loss\n1,0,5\n", "line 2 has more cells than the header"),
         (b"step,val_loss\n1,~0.1\n2,0.5\n", "line 2: val_loss is '~0.1', which is no number"),
+        (b"step,val_loss\n1,0.5\n1.000,0.1\n", "line 3: step is '1.000'; write steps with no point"),
+        (b"step,val_loss\n1 000,0.1\n", "line 2: step is '1 000'"),
+        ("step,val_loss\n1\u202f000,0.1\n".encode(), "write steps with no point"),
+        (b"step,val_loss\n1'000'000,0.1\n", "write steps with no point"),
+        (b"step,val_loss\n99,0.5\n", "no row of a.csv has a save's step and a number"),
+        (b"step,val_loss\n1,85%\n", "no row of a.csv has a save's step and a number"),
+        (b"step,val_loss\n", "no row of a.csv has a save's step and a number"),
         (b"when,val_loss\n1,0.5\n", "no header row names a step or epoch column"),
         (LOG.encode("utf-16"), "save it as UTF-8"),
         (None, "No such file"),
@@ -216,6 +223,6 @@ def test_a_score_log_that_cannot_be_trusted_names_its_cause_and_stops_pruning(ru
 def test_a_log_by_epoch(run):
     for epoch in (0, 1, 2):
         save_file_at(run, epoch, name="epoch_{}.pt")
-    (run / "results.csv").write_text("epoch,acc\n0,0.1\n1,0.9\n2,0.5\n")
+    (run / "results.csv").write_text("epoch,acc\n0,0.1\n1.000,0.9\n2,0.5\n")
     tend(run, scores="results.csv", metric="acc:max")
     assert index_of(run)["best"] == "epoch_1.pt"

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ MAX_LOG_BYTES = 1 << 30
 _STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")
 _NOT_SCORES = {*_STEP_COLUMNS, "epoch", ""}
 _TITLE_ROWS = 20
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.'\u2019\s]\d{3})+")
 
 
 @dataclass
@@ -58,7 +60,7 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
 def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[int], line: int) -> None:
     names = {name.casefold(): name for name in row}
     column = next((names[name] for name in (*_STEP_COLUMNS, "epoch") if name in names), None)
-    position = None if column is None else _number(row[column], column, line)
+    position = None if column is None else _position(row[column], column, line)
     if column is None or position is None or not math.isfinite(position):
         return
     wanted, table = (epochs, log.by_epoch) if column.casefold() == "epoch" else (steps, log.by_step)
@@ -82,6 +84,13 @@ def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[i
                 if score is not None
             }
         )
+
+
+def _position(value: object, column: str, line: int) -> float | None:
+    """A misread step would quietly take the score from its save. An epoch of `1.000` is a fraction."""
+    if column.casefold() != "epoch" and isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
+        raise ValueError(f"line {line}: {column} is {value!r}; write steps with no point and no separators")
+    return _number(value, column, line)
 
 
 def _number(value: object, column: str, line: int) -> float | None:

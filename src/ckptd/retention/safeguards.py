@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import takewhile
 
-from ckptd.config.settings import Keep, Policy
+from ckptd.config.settings import Policy
 from ckptd.history.choice import is_in_line, newest_good, ranking_metrics, resume_point
 from ckptd.history.verdicts import SAVES_TO_AGREE
 from ckptd.model import DAMAGED, Checkpoint, Naming, Series, State
@@ -89,12 +89,16 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
                 yield checkpoint, "superseded; stays until training passes its step"
 
 
-def missing_metric(series: Series, keep: Keep) -> str | None:
-    """Why the best cannot be told, in a series that does have scores."""
+def missing_metric(series: Series, policy: Policy) -> str | None:
+    """Why the best cannot be told, in a series that has scores or a log that should give them."""
+    keep = policy.keep
     found = sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics})
     metrics = ranking_metrics(series, keep.metric)
-    if not found or not (keep.best_count or keep.metric):
+    if not (keep.best_count or keep.metric):
         return None
+    if not found:
+        is_expected = policy.scores and keep.best_count
+        return f"no row of {policy.scores} has a save's step and a number" if is_expected else None
     if not metrics:
         return f"keep.best has no metric to rank by; found: {', '.join(found)}"
     absent = [m.name for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
@@ -106,7 +110,7 @@ def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
         yield from ((checkpoint, "the series has no good save") for checkpoint in series.checkpoints)
     elif not any(map(is_firm, series.checkpoints)):
         yield from ((each, "no good save has settled yet") for each in series.checkpoints if each.settled)
-    elif missing_metric(series, policy.keep):
+    elif missing_metric(series, policy):
         yield from ((checkpoint, "the best cannot be told") for checkpoint in series.checkpoints)
 
 
