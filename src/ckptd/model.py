@@ -339,8 +339,12 @@ class Checkpoint:
         return self.epoch if self.step is None else self.step
 
     @property
+    def is_set_aside(self) -> bool:
+        return bool(self.rejected or self.quarantined)
+
+    @property
     def usable(self) -> bool:
-        return self.state is State.GOOD and not self.rejected and not self.quarantined
+        return self.state is State.GOOD and not self.is_set_aside
 
     @property
     def may_pass(self) -> bool:
@@ -353,7 +357,7 @@ class Checkpoint:
 
     @property
     def may_be_usable(self) -> bool:
-        return self.state in (State.GOOD, State.UNVERIFIED) and not self.rejected and not self.quarantined
+        return self.state in (State.GOOD, State.UNVERIFIED) and not self.is_set_aside
 
 
 @dataclass(frozen=True, slots=True)

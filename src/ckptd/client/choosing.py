@@ -138,8 +138,7 @@ class Chooser:
 
 
 def _may_serve(checkpoint: Checkpoint) -> bool:
-    is_set_aside = checkpoint.rejected or checkpoint.quarantined
-    return checkpoint.may_be_usable or (checkpoint.is_unreadable_for_now and not is_set_aside)
+    return checkpoint.may_be_usable or (checkpoint.is_unreadable_for_now and not checkpoint.is_set_aside)
 
 
 def _verified_at(run: Run, key: str) -> float | None:

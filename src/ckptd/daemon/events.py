@@ -41,10 +41,10 @@ class _Lines(logging.Formatter):
 def start_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(log_format == "json"))
-    # watchdog warns when it runs out of watches or loses events, and would do so in a form of its own.
     logging.captureWarnings(True)
     # A folder that moves into a new one is met twice, and is watched once all the same.
     warnings.filterwarnings("ignore", "Callback with id .* already exists", RuntimeWarning)
+    # watchdog warns when it runs out of watches or loses events, and would do so in a form of its own.
     for logger in (log, logging.getLogger("watchdog"), logging.getLogger("py.warnings")):
         logger.handlers, logger.propagate = [handler], False
     log.setLevel(logging.INFO)

@@ -18,7 +18,7 @@ def is_firm(checkpoint: Checkpoint) -> bool:
 def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
     """Whether all that is wrong is that it has fewer files, which may be the series' new way."""
     only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {"fewer-files"}
-    return only_fewer and not checkpoint.rejected and not checkpoint.quarantined
+    return only_fewer and not checkpoint.is_set_aside
 
 
 def _contenders(series: Series) -> list[Checkpoint]:

@@ -92,13 +92,13 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
 def missing_metric(series: Series, policy: Policy) -> str | None:
     """Why the best cannot be told, in a series that has scores or a log that should give them."""
     keep = policy.keep
-    found = sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics})
-    metrics = ranking_metrics(series, keep.metric)
     if not (keep.best_count or keep.metric):
         return None
+    found = sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics})
     if not found:
         is_expected = policy.scores and keep.best_count
         return f"no row of {policy.scores} has a save's step and a number" if is_expected else None
+    metrics = ranking_metrics(series, keep.metric)
     if not metrics:
         return f"keep.best has no metric to rank by; found: {', '.join(found)}"
     absent = [m.name for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
