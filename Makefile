@@ -9,7 +9,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q ckptd
 	$(BIN)/pytest -n auto --maxprocesses 4 $(TESTS)
 
 lint: $(VENV)/lint.installed
@@ -29,7 +29,7 @@ fuzz: $(VENV)/test.installed
 	for parser in pickle zip legacy dcp safetensors; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
 benchmarks: $(VENV)/demo.installed
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q ckptd
 	$(BIN)/python -m benchmarks $(ONLY)
 
 schemas: $(VENV)/demo.installed

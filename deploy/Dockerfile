@@ -3,7 +3,7 @@ ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS build
 COPY pyproject.toml README.md LICENSE /source/
-COPY src /source/src
+COPY ckptd /source/ckptd
 RUN python3 -m venv /opt/ckptd \
     && /opt/ckptd/bin/pip install --no-cache-dir /source \
     && /opt/ckptd/bin/pip uninstall --yes pip

@@ -31,7 +31,7 @@ install_packages systemd-sysv udev dbus procps linux-image-cloud-amd64 podman cr
 inside "python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd && useradd --create-home alice"
 install -m 644 systemd/ckptd*@.* "$root/etc/systemd/system/"
 mkdir "$root/srv/source"
-git ls-files -co --exclude-standard pyproject.toml README.md LICENSE src deploy | tar -cT - | tar -xC "$root/srv/source"
+git ls-files -co --exclude-standard pyproject.toml README.md LICENSE ckptd deploy | tar -cT - | tar -xC "$root/srv/source"
 PYTHONPATH=tests $python -c "
 from pathlib import Path
 from support.saves import write_run
