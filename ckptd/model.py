@@ -44,7 +44,7 @@ class Finding:
         return f"{self.code}:{self.file}"
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether reading the same bytes again could go better."""
         return self.code in ("io-error", "permission", "changed", "worker-died")
 
@@ -128,7 +128,7 @@ class SaveName:
 
 
 @dataclass(frozen=True, slots=True)
-class Declared:
+class DeclaredLayout:
     """A layout that a user describes in the config."""
 
     name: str
@@ -140,13 +140,13 @@ class Declared:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ReadOptions:
     """The settings that decide how a run is read. Its owner stores them for the one-shot commands."""
 
     metrics: tuple[Metric, ...] = ()
     scores: str | None = None
     settle: float | None = None
-    layouts: tuple[Declared, ...] = ()
+    layouts: tuple[DeclaredLayout, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +162,7 @@ class Candidate:
     changed: float  # the newest ctime, which no copying tool can set back
     footprint: Footprint = Footprint()
     listing_error: Finding | None = None
-    declared: Declared | None = None
+    declared: DeclaredLayout | None = None
 
     @property
     def size(self) -> int:
@@ -170,7 +170,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class Description:
+class CheckpointInfo:
     """What a layout makes of a candidate's contents. Paths are relative to the run."""
 
     layout: str
@@ -211,10 +211,10 @@ class Nonfinite:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class VerifyResult:
     """The outcome of reading a candidate: its structure alone, or every byte if `verified_at` is set."""
 
-    description: Description
+    description: CheckpointInfo
     findings: tuple[Finding, ...] = ()
     checks: tuple[str, ...] = ()
     nonfinite: tuple[Nonfinite, ...] = ()
@@ -222,17 +222,17 @@ class Reading:
     verified_at: float | None = None
 
     @property
-    def vouches_for_its_bytes(self) -> bool:
+    def has_sound_bytes(self) -> bool:
         """Every byte that is there was read and is sound, though a file may be missing."""
         is_faulty = any(finding.state and finding.code != "missing" for finding in self.findings)
         return self.verified_at is not None and not is_faulty
 
 
-def unreadable(description: Description, code: str, message: str) -> Reading:
-    return Reading(description, (Finding(code, description.path, message, State.UNREADABLE),))
+def unreadable(description: CheckpointInfo, code: str, message: str) -> VerifyResult:
+    return VerifyResult(description, (Finding(code, description.path, message, State.UNREADABLE),))
 
 
-class Request(NamedTuple):
+class VerifyRequest(NamedTuple):
     """What to read, and what is known of it."""
 
     candidate: Candidate
@@ -248,7 +248,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class WriteOrder:
     """When a save was written, as ckptd saw it. Saves that were found together share a sequence."""
 
     sequence: int
@@ -262,7 +262,7 @@ class Baseline:
     members: tuple[Member, ...]
     digests: dict[str, str]
     identity: str  # one digest over weights and optimizer, whatever the files are called
-    place: Place
+    place: WriteOrder
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,8 +273,8 @@ class Manifest:
     series: str
     members: tuple[Member, ...]
     quiet_since: float
-    place: Place
-    reading: Reading | None = None
+    place: WriteOrder
+    reading: VerifyResult | None = None
     baseline: Baseline | None = None
     # Two verdicts that rest on neighbouring saves, kept so that pruning those changes neither.
     files_agreed: bool = False
@@ -284,7 +284,7 @@ class Manifest:
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class Annotation:
     """What a person said about one save. It lapses when another save takes that name."""
 
     key: str
@@ -301,7 +301,7 @@ class Checkpoint:
     """A judged checkpoint: all that retention and resume decide on."""
 
     key: str
-    description: Description
+    description: CheckpointInfo
     state: State
     naming: Naming = Naming.STEPPED
     step: int | None = None
@@ -347,13 +347,13 @@ class Checkpoint:
         return self.state is State.GOOD and not self.is_set_aside
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether reading it again could go better."""
-        return any(finding.may_pass for finding in self.findings)
+        return any(finding.is_transient for finding in self.findings)
 
     @property
-    def is_unreadable_for_now(self) -> bool:
-        return self.state is State.UNREADABLE and self.may_pass
+    def is_temporarily_unreadable(self) -> bool:
+        return self.state is State.UNREADABLE and self.is_transient
 
     @property
     def may_be_usable(self) -> bool:

@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.export.convert import ExportRequest, export
     from ckptd.layouts.layout import layouts
     from ckptd.layouts.members import list_candidate
-    from ckptd.model import Naming, Request, SaveName
+    from ckptd.model import Naming, SaveName, VerifyRequest
     from ckptd.store.documents import encode
     from ckptd.verify.blocks import read_block
     from ckptd.verify.examine import examine
@@ -71,7 +71,7 @@ def read(data):
             data
         )
     candidate = list_candidate(run, "step_1", SaveName("checkpoint", Naming.STEPPED, 1), ("step_1",))
-    reading = examine(Request(candidate, loose=True), lambda blocks: map(read_block, blocks))
+    reading = examine(VerifyRequest(candidate, loose=True), lambda blocks: map(read_block, blocks))
     encode(reading)
     if reading.verified_at and not reading.findings and (reading.description.export_bytes or 0) < 1 << 20:
         with contextlib.suppress(CkptdError):

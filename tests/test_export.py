@@ -13,7 +13,7 @@ from support.saves import assert_same_bits, save_file_at, save_folder_at, snapsh
 
 from ckptd.client.finding import find
 from ckptd.export.convert import ExportRequest, export
-from ckptd.model import View
+from ckptd.model import ReadOptions
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_a_large_model_comes_out_sharded_with_its_index(real_run, out):
 
     checkpoint = real_run("hf_trainer plain") / "checkpoint-12"
     cli("export", checkpoint, "-o", out)
-    found = find(checkpoint, View())
+    found = find(checkpoint, ReadOptions())
     index = export(ExportRequest(found.runs[0].candidates[found.key], out, shard_bytes=10_000))
     assert len(set(json.loads(index.read_text())["weight_map"].values())) > 2
     assert not (out / "model.safetensors").exists(), "the earlier export would be loaded instead"

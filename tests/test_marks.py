@@ -114,7 +114,7 @@ def test_a_damaged_note_keeps_its_save(run):
 def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
     """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""
     from ckptd.client.finding import find
-    from ckptd.model import View
+    from ckptd.model import ReadOptions
     from ckptd.store.holds import BeingMoved, Hold
 
     tend(write_run(run, "0", size=8), export="none")
@@ -137,7 +137,7 @@ def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run,
     try:
         for step in range(rounds):
             victim = run / f"step_{step}.pt"
-            found = find(victim, View())
+            found = find(victim, ReadOptions())
             save_file_at(tmp_path, step + 1, size=8).rename(run / f"step_{step + 1}.pt")
             time.sleep(delay)
             try:

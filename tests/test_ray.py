@@ -12,7 +12,7 @@ from support.processes import with_only_loopback
 from support.saves import flip_bit, state_at
 
 from ckptd.client.finding import find
-from ckptd.model import View
+from ckptd.model import ReadOptions
 from ckptd.verify import cluster
 from ckptd.verify.examine import examine
 
@@ -47,7 +47,7 @@ def test_verdicts_equal_the_local_ones_also_when_a_node_is_killed(run):
         import ray
         from ray.cluster_utils import Cluster
 
-        found = find(write_shards(run), View())
+        found = find(write_shards(run), ReadOptions())
         requests = [found.runs[0].request(key) for key in sorted(found.runs[0].candidates)]
         local = [essence(examine(request)) for request in requests]
         assert [(bool(findings), bool(nonfinite)) for findings, _, nonfinite, _ in local] == [

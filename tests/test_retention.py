@@ -218,7 +218,7 @@ def test_state_from_a_later_version_is_neither_trusted_nor_replaced(run):
 
 def test_the_archive_gets_verified_weights_before_a_save_goes(run, tmp_path):
     write_run(run, "5:0.5 10:0.6 15:0.1 20:0.7 25:0.8")
-    shelf = tmp_path / "archive/runs/run"
+    archive_dir = tmp_path / "archive/runs/run"
     tend(
         run.parent,
         latest=1,
@@ -228,8 +228,8 @@ def test_the_archive_gets_verified_weights_before_a_save_goes(run, tmp_path):
         archive__best=1,
         **LOSS,
     )
-    assert (steps_in(run), steps_in(shelf)) == ([25], [10, 15, 20])
-    assert_same_bits(shelf / "step_15/model.safetensors", state_at(15)["model"])
+    assert (steps_in(run), steps_in(archive_dir)) == ([25], [10, 15, 20])
+    assert_same_bits(archive_dir / "step_15/model.safetensors", state_at(15)["model"])
     assert [entry["event"] for entry in cli("why", run / "step_10.pt", "--json").json["journal"]] == [
         "archived",
         "deleted",

@@ -12,14 +12,14 @@ from ckptd.cli.output import say
 from ckptd.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckptd.client.finding import Found
+    from ckptd.client.finding import Target
     from ckptd.client.reader import Reader
 
 
-def _open(path: Path) -> "tuple[Found, Reader]":
+def _open(path: Path) -> "tuple[Target, Reader]":
     from ckptd.client.finding import find
 
-    view, reader = options.way_of_reading(path)
+    view, reader = options.read_options(path)
     return find(path, view), reader
 
 

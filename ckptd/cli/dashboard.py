@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from ckptd.cli.tables import problem_lines, table, text, word
-from ckptd.store.status_file import Seen
+from ckptd.store.status_file import StatusSnapshot
 from ckptd.units import format_duration, format_size
 
 
-def dashboard(seen: Seen) -> Group:
+def dashboard(seen: StatusSnapshot) -> Group:
     status = seen.document
     daemon, host = status["daemon"], status["host"]
     state = "dead" if seen.why_dead and status["state"] != "stopped" else status["state"]

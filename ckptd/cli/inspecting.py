@@ -10,7 +10,7 @@ import click
 
 from ckptd.cli import options
 from ckptd.cli.options import PATH, flag
-from ckptd.cli.output import meter, print_json, say
+from ckptd.cli.output import print_json, progress_bar, say
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.units import format_size
 
@@ -26,15 +26,15 @@ def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
     from ckptd.client.finding import find
     from ckptd.client.preview import preview
     from ckptd.client.reader import Reader
-    from ckptd.model import View
+    from ckptd.model import ReadOptions
 
-    found = find(path, View(), deep=False)
+    found = find(path, ReadOptions(), deep=False)
     found.check_listable(found.path)
     folder = found.runs[0].path if found.key else found.path
     if not folder.is_dir():
         raise UsageError(f"{folder} is not there, or is no folder")
     settings = options.settings_from([folder], **flags)
-    volume, runs = preview(settings, Reader(settings.ray, meter), quick)
+    volume, runs = preview(settings, Reader(settings.ray, progress_bar), quick)
     if as_json:
         print_json(listing_document(runs, volume.report))
     else:
@@ -55,10 +55,10 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
         raise UsageError(f"{absent[0]} does not exist")
     entries, codes = [], set()
     for path in paths:
-        view, reader = options.way_of_reading(path, **flags)
+        view, reader = options.read_options(path, **flags)
         for checked in check(find(path, view), reader):
             save = checked.checkpoint
-            is_passing = save.state is State.WRITING or save.may_pass
+            is_passing = save.state is State.WRITING or save.is_transient
             codes.add(0 if save.state is State.GOOD else 75 if is_passing else 4)
             facts = {"step": save.step, "state": save.state, "resumable": save.resumable, "bytes": save.size}
             entries.append({"path": checked.path, **facts, "checks": save.checks, "findings": save.findings})

@@ -10,7 +10,7 @@ from rich.text import Text
 from ckptd.cli.tables import console, problem_lines, table, text, word
 from ckptd.client.preview import Planned, RunPreview
 from ckptd.daemon.status import Report
-from ckptd.history.choice import ranking_metrics
+from ckptd.history.selection import ranking_metrics
 from ckptd.model import Naming, Problem, Series, State
 from ckptd.survey.index import build_index
 from ckptd.units import format_size

@@ -13,7 +13,7 @@ from ckptd.units import parse_duration
 if TYPE_CHECKING:
     from ckptd.client.reader import Reader
     from ckptd.config.settings import Settings
-    from ckptd.model import View
+    from ckptd.model import ReadOptions
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -94,18 +94,18 @@ def settings_from(
     return settings
 
 
-def way_of_reading(path: Path, **flags: Any) -> "tuple[View, Reader]":
+def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
     """Loading settings takes a tenth of a second, so it is skipped where none is given."""
-    from ckptd.cli.output import meter
+    from ckptd.cli.output import progress_bar
     from ckptd.client.reader import Reader
-    from ckptd.model import View
+    from ckptd.model import ReadOptions
 
     # NumPy would start a thread on each core, for algebra that ckptd never does.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not (any(flags.values()) or any(name.startswith("CKPTD_") for name in os.environ)):
-        return View(), Reader(None, meter)
+        return ReadOptions(), Reader(None, progress_bar)
     settings = settings_from([path], **flags)
-    return settings.watch[0].view, Reader(settings.ray, meter)
+    return settings.watch[0].view, Reader(settings.ray, progress_bar)
 
 
 def seconds(name: str, text: str) -> float:

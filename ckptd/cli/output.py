@@ -35,7 +35,7 @@ def print_json(document: object) -> None:
 
 
 @contextmanager
-def meter(label: str, size: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, size: int) -> Iterator[Callable[[int], None]]:
     """A bar appears only on a terminal, and only once a read proves to be long."""
     began, done = time.monotonic(), 0
     update: Callable[[int], None] | None = None

@@ -38,7 +38,7 @@ def resume(
     from ckptd.client.results import Checkpoint
     from ckptd.client.resume import Query, resume
 
-    view, reader = options.way_of_reading(path, **flags)
+    view, reader = options.read_options(path, **flags)
     query = Query(series, best, weights, quick, options.seconds("--hold", hold), "resume", view, reader)
     point = resume(path, query, options.seconds("--wait", wait))
     if as_json:
@@ -71,7 +71,7 @@ def export(
     from ckptd.client.finding import find, resolved
     from ckptd.client.resume import Query
 
-    view, reader = options.way_of_reading(path, **flags)
+    view, reader = options.read_options(path, **flags)
     query = Query(series, best, view=view, reader=reader)
     print_path(export_to(find(path, view), resolved(output), query, key, dtype))
 
@@ -92,7 +92,7 @@ def exec_(
     **flags: Any,
 ) -> None:
     """Start a trainer from its resume point, if it has one."""
-    from ckptd.cli.output import meter
+    from ckptd.cli.output import progress_bar
     from ckptd.client.launch import Launch, launch
     from ckptd.client.reader import Reader
     from ckptd.client.resume import Query
@@ -108,7 +108,7 @@ def exec_(
 
         start_logging(settings.log_format)
         service = Service(load, embedded=True)
-    reader = Reader(settings.ray, meter)
+    reader = Reader(settings.ray, progress_bar)
     query = Query(series, lease=RENEWED_LEASE_S, purpose="exec", view=settings.watch[0].view, reader=reader)
     sys.exit(launch(Launch(path, command, query, resume_flag, allow_fresh_start), service))
 
@@ -126,7 +126,7 @@ def repair(path: Path, undo: bool, dry_run: bool, allow_fresh_start: bool, **fla
 
     if undo and dry_run:
         raise UsageError("--undo takes no --dry-run")
-    view, reader = options.way_of_reading(path, **flags)
+    view, reader = options.read_options(path, **flags)
     found = find(path, view)
     found.check_listable(found.path)
     if not found.path.is_dir() or found.key:

@@ -12,9 +12,9 @@ import click
 
 from ckptd.cli import options
 from ckptd.cli.options import PATH, flag
-from ckptd.cli.output import meter, print_json, say
+from ckptd.cli.output import print_json, progress_bar, say
 from ckptd.errors import TryAgain, UsageError
-from ckptd.store.status_file import Seen, default_path, read_status
+from ckptd.store.status_file import StatusSnapshot, default_path, read_status
 
 if TYPE_CHECKING:
     from ckptd.config.settings import Settings
@@ -47,7 +47,7 @@ def _show_plan(settings: "Settings") -> int:
     from ckptd.client.preview import preview
     from ckptd.client.reader import Reader
 
-    volume, runs = preview(settings, Reader(settings.ray, meter), quick=False)
+    volume, runs = preview(settings, Reader(settings.ray, progress_bar), quick=False)
     print_listing(runs, volume.report.problems)
     return 5 if volume.is_blocked else 0
 
@@ -91,7 +91,7 @@ def _status_path(given: Path | None, config: Path | None) -> Path:
     return Path(os.path.expanduser(named)) if named else default_path()
 
 
-def _read(path: Path) -> Seen:
+def _read(path: Path) -> StatusSnapshot:
     try:
         return read_status(path)
     except OSError as error:

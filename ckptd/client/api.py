@@ -10,7 +10,7 @@ from ckptd.client.reader import Reader
 from ckptd.client.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.client.resume import LEASE_S, Query, choose, resume
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
-from ckptd.history.choice import by_recency, is_in_line, ranking_metrics
+from ckptd.history.selection import by_recency, is_on_current_branch, ranking_metrics
 from ckptd.survey.index import weights_finder
 from ckptd.survey.run import Run
 
@@ -51,7 +51,7 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
     Without `verify`, saves that have no verdict yet are listed as "unverified" instead of being read.
     """
-    found, reader, listed = find(path, model.View()), reader_from_environment(), []
+    found, reader, listed = find(path, model.ReadOptions()), reader_from_environment(), []
     found.check_listable(found.path)
     for run in found.runs:
         (reader.complete if verify else reader.probe)(run)
@@ -100,7 +100,7 @@ def wait_for_checkpoint(
     )
 
     def order(run: Run, each: model.Series) -> list[model.Checkpoint]:
-        line = list(filter(is_in_line, by_recency(each))) or by_recency(each)
+        line = list(filter(is_on_current_branch, by_recency(each))) or by_recency(each)
         if isinstance(after, Checkpoint):
             paths = [run.path / checkpoint.path for checkpoint in line if checkpoint.position]
             if after.path in paths and line[paths.index(after.path)].written <= after.written:
@@ -118,9 +118,9 @@ def _names(series: str | Sequence[str]) -> Sequence[str]:
     return (series,) if isinstance(series, str) else tuple(series)
 
 
-def metric_view(metric: str | None) -> model.View:
+def metric_view(metric: str | None) -> model.ReadOptions:
     try:
-        return model.View(metrics=(model.Metric.parse(metric),) if metric else ())
+        return model.ReadOptions(metrics=(model.Metric.parse(metric),) if metric else ())
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptd.client.finding import Found
+from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, record
 from ckptd.client.writers import writer_of
 from ckptd.history.series import judge_series
 from ckptd.history.verdicts import Evidence
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import DEFAULT_SERIES, is_temporary, is_tensor_file, parse_name
-from ckptd.model import Candidate, Checkpoint, Manifest, Naming, Place, Request, SaveName, State
+from ckptd.model import Candidate, Checkpoint, Manifest, Naming, SaveName, State, VerifyRequest, WriteOrder
 from ckptd.store.state import entries_of
 from ckptd.survey.run import Run
 
@@ -33,7 +33,7 @@ class Checked:
         return self.candidate.run / self.checkpoint.path
 
 
-def check(found: Found, reader: Reader) -> Iterator[Checked]:
+def check(found: Target, reader: Reader) -> Iterator[Checked]:
     if found.key and (found.path.is_dir() or found.path.parent == found.runs[0].path):
         yield from _check_run(found.runs[0], reader, found.key)
     elif not found.path.is_dir() or (not found.runs and is_one_model(found.path)):
@@ -53,7 +53,7 @@ def is_one_model(folder: Path) -> bool:
     return any(name in signs or name.endswith((".distcp", "_states.pt", ".index.json")) for name in names)
 
 
-def check_alone(found: Found, reader: Reader, only_weights: bool = False) -> Checked:
+def check_alone(found: Target, reader: Reader, only_weights: bool = False) -> Checked:
     """The path by itself. If it is part of a save, the digests known for that save still apply."""
     path = found.path
     parsed = parse_name(path.name, path.is_dir())
@@ -68,7 +68,9 @@ def check_alone(found: Found, reader: Reader, only_weights: bool = False) -> Che
         }
         save = replace(save, declared=run.candidates[found.key].declared if run.path == path.parent else None)
     return _judged(
-        Request(save, True, expected, despite_missing=is_one_file, loose=True, only_weights=only_weights),
+        VerifyRequest(
+            save, True, expected, despite_missing=is_one_file, loose=True, only_weights=only_weights
+        ),
         reader,
     )
 
@@ -84,7 +86,7 @@ def _model_of(name: str) -> str:
     return match[1] + match[2] if match else name
 
 
-def _judged(request: Request, reader: Reader) -> Checked:
+def _judged(request: VerifyRequest, reader: Reader) -> Checked:
     save, reading = request.candidate, reader.examine(request)
     if request.despite_missing and reading.verified_at and not save.entries[0].endswith(".json"):
         # A file that is named alone may be an optimizer's, or one shard of many.
@@ -93,7 +95,7 @@ def _judged(request: Request, reader: Reader) -> Checked:
             reading, findings=findings, description=replace(reading.description, has_weights=True)
         )
     manifest = Manifest(
-        save.key, save.name.series, save.members, min(save.changed, time.time()), Place(0), reading
+        save.key, save.name.series, save.members, min(save.changed, time.time()), WriteOrder(0), reading
     )
     series, _ = judge_series(save.name.series, [Evidence(save, manifest)], [], (), lambda *_: {}, time.time())
     checkpoint = (
@@ -116,7 +118,7 @@ def _check_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checked]:
         if key in run.candidates and only in (None, key):
             yield _as_it_is_now(run.candidates[key], checkpoint)
     if only and only not in checkpoints:
-        yield _judged(Request(run.candidates[only], loose=True), reader)
+        yield _judged(VerifyRequest(run.candidates[only], loose=True), reader)
 
 
 def _check_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterator[Checked]:
@@ -136,7 +138,7 @@ def _check_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterato
             groups[_model_of(name)].append(name)
     for key, group in groups.items():
         save = list_candidate(folder, key, SaveName(DEFAULT_SERIES, Naming.FIXED), tuple(group))
-        checked = _judged(Request(save), reader)
+        checked = _judged(VerifyRequest(save), reader)
         is_raw = key.endswith(_RAW_DATA) and any(
             each.code == "unknown-format" for each in checked.checkpoint.findings
         )

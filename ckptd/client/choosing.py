@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ckptd.client.finding import Found
+from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, log, record
 from ckptd.errors import TryAgain
 from ckptd.model import Checkpoint, Series, State
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
-from ckptd.store.locks import one_verifier
+from ckptd.store.locks import verify_lock
 from ckptd.survey.run import Run
 from ckptd.survey.wording import evidence_of
 
@@ -32,7 +32,7 @@ class Choice:
 class Chooser:
     """With `quick`, a verdict that holds for a save's fingerprint is trusted. `lease` 0 takes no hold."""
 
-    def __init__(self, found: Found, reader: Reader, quick: bool, lease: float, purpose: str) -> None:
+    def __init__(self, found: Target, reader: Reader, quick: bool, lease: float, purpose: str) -> None:
         self._found, self._reader, self._quick, self._lease, self._purpose = (
             found,
             reader,
@@ -53,7 +53,7 @@ class Chooser:
         with suppress(OSError):
             recover(run.state)
         try:
-            with one_verifier(run.state):
+            with verify_lock(run.state):
                 choice = self._walk(run, name, order)
         except BaseException:
             self._release()
@@ -138,7 +138,7 @@ class Chooser:
 
 
 def _may_serve(checkpoint: Checkpoint) -> bool:
-    return checkpoint.may_be_usable or (checkpoint.is_unreadable_for_now and not checkpoint.is_set_aside)
+    return checkpoint.may_be_usable or (checkpoint.is_temporarily_unreadable and not checkpoint.is_set_aside)
 
 
 def _verified_at(run: Run, key: str) -> float | None:

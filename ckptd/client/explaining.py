@@ -9,23 +9,23 @@ from ckptd.client.preview import preview
 from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.errors import UsageError
-from ckptd.model import DAMAGED, State, View
+from ckptd.model import DAMAGED, ReadOptions, State
 from ckptd.store import journal
 from ckptd.survey.wording import next_step
 
 
-class Story(NamedTuple):
+class Explanation(NamedTuple):
     path: Path
     state: str
     plan: str | None
     why: str | None
     advice: str | None
-    journal: list[journal.Entry]
+    journal: list[journal.JournalEntry]
 
 
-def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Story:
+def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Explanation:
     path = resolved(typed)
-    found = find(path, View(), deep=False)
+    found = find(path, ReadOptions(), deep=False)
     if found.key:
         run = found.runs[0]
         names = set(run.candidates[found.key].entries)
@@ -38,20 +38,20 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Story:
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
             advice = next_step(checkpoint, path) if is_bad else None
-            return Story(path, checkpoint.state, planned.plan, planned.why, advice, past)
+            return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
     if path.exists():
-        return Story(
+        return Explanation(
             path, "not a checkpoint", "keep", "ckptd deletes only what it recognises as a save", None, []
         )
 
     folder = next((folder for folder in path.parents[:3] if has_state(folder)), None)
-    runs = find(folder, View(), deep=False).runs if folder else []
+    runs = find(folder, ReadOptions(), deep=False).runs if folder else []
     if not runs:
         raise UsageError(f"{path} does not exist, and ckptd has no record of its run")
     name = path.relative_to(runs[0].path).parts[0]
     past = [entry for entry in journal.read(runs[0].state) if name in entry.names]
     if item := next((item for item in runs[0].memory.intent.quarantined if name in item.names), None):
-        return Story(
+        return Explanation(
             path,
             "in quarantine",
             None,
@@ -60,10 +60,10 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Story:
             past,
         )
     if past and past[-1].event == "deleted":
-        return Story(path, "deleted", None, past[-1].reason, None, past)
+        return Explanation(path, "deleted", None, past[-1].reason, None, past)
     members = (member.name for manifest in runs[0].memory.manifests.values() for member in manifest.members)
     if not past and all(member.partition("/")[0] != name for member in members):
         raise UsageError(f"{path} does not exist, and the journal of its run does not name it")
-    return Story(
+    return Explanation(
         path, "gone", None, None, "ckptd did not delete it; the trainer's own rotation may have", past
     )

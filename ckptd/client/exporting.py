@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.client.checking import check_alone, is_one_model
-from ckptd.client.finding import Found, find
+from ckptd.client.finding import Target, find
 from ckptd.client.reader import log
 from ckptd.client.resume import Query, choose
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
@@ -17,7 +17,7 @@ from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.survey.wording import evidence_of
 
 
-def export_to(found: Found, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
+def export_to(found: Target, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
     if not os.path.exists(found.path):
         raise UsageError(f"{found.path} does not exist")
     hold: Hold | None = None
@@ -32,7 +32,7 @@ def export_to(found: Found, folder: Path, query: Query, key: str | None, dtype: 
         if hold:
             hold.keep_alive()
         _check_target(folder, save, query)
-        with query.reader.meter(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
+        with query.reader.progress_bar(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
             return export(ExportRequest(save, folder, key, dtype), progress)
     except OSError as error:
         kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
@@ -49,7 +49,7 @@ def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:
     elif checkpoint.state is State.UNVERIFIED:
         raise UsageError(f"cannot export {path}: it holds no tensors")
     elif checkpoint.state is not State.GOOD:
-        is_passing = checkpoint.state is State.WRITING or checkpoint.may_pass
+        is_passing = checkpoint.state is State.WRITING or checkpoint.is_transient
         advice = "; to export weights that are whole, name their file" if path.is_dir() else ""
         raise (TryAgain if is_passing else Damaged)(
             f"cannot export {path}: {evidence_of(checkpoint)}{advice}"

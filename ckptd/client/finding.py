@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.errors import TryAgain, UsageError
 from ckptd.layouts.scan import STATE_FOLDER, parse_entry
-from ckptd.model import View
+from ckptd.model import ReadOptions
 from ckptd.survey.run import Run
 from ckptd.survey.tree import Tree
 
@@ -17,7 +17,7 @@ _LEVELS_UP = 5
 
 
 @dataclass
-class Found:
+class Target:
     path: Path
     tree: Tree
     key: str | None = None  # set if the path is one save, or lies inside one
@@ -60,7 +60,7 @@ def has_state(folder: Path) -> bool:
     )
 
 
-def find(typed: StrPath, view: View, deep: bool = True) -> Found:
+def find(typed: StrPath, view: ReadOptions, deep: bool = True) -> Target:
     path = resolved(typed)
     inner = path
     for folder in path.parents[:_LEVELS_UP] if not has_state(path) and os.path.lexists(path) else ():
@@ -70,8 +70,8 @@ def find(typed: StrPath, view: View, deep: bool = True) -> Found:
             inside = f"{path.relative_to(folder)}/"
             for key, candidate in tree.runs[folder].candidates.items() if folder in tree.runs else ():
                 if any(inside.startswith(f"{entry}/") for entry in candidate.entries):
-                    return Found(path, tree, key)
+                    return Target(path, tree, key)
         inner = folder
     tree = Tree({path: view}, inherit=True, deep=deep)
     tree.scan()
-    return Found(path, tree)
+    return Target(path, tree)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptd.client.choosing import Choice
-from ckptd.client.finding import Found, find
+from ckptd.client.finding import Target, find
 from ckptd.client.lines import are_versions, lines_of
 from ckptd.client.reader import log
-from ckptd.client.relay import Relay
+from ckptd.client.relay import ChildProcess
 from ckptd.client.repair import Repair
 from ckptd.client.results import HeldCheckpoint
 from ckptd.client.resume import Query, choose, held
@@ -51,7 +51,7 @@ def launch(plan: Launch, service: "Service | None") -> int:
     log.info(f"resuming from {point}" if point else f"starting from scratch in {found.path}")
 
     before = _saves_beside(found, point) if point else set()
-    relay, ended = Relay(lambda: service.command("terminate") if service else None), threading.Event()
+    relay, ended = ChildProcess(lambda: service.command("terminate") if service else None), threading.Event()
     try:
         relay.start(command, environment)
     except OSError as error:
@@ -87,7 +87,7 @@ def resume_arguments(flag: str, path: str) -> list[str]:
     return [flag + path]
 
 
-def _choose_and_repair(found: Found, plan: Launch) -> Choice | None:
+def _choose_and_repair(found: Target, plan: Launch) -> Choice | None:
     choice = None
     try:
         choice = choose(found, plan.query)
@@ -122,7 +122,7 @@ def _choose_and_repair(found: Found, plan: Launch) -> Choice | None:
     return choice
 
 
-def _saves_beside(found: Found, point: HeldCheckpoint) -> set[object]:
+def _saves_beside(found: Target, point: HeldCheckpoint) -> set[object]:
     # A new launch may save in a new folder beside the old one, as Lightning does.
     found.tree.scan(None if are_versions([point.run]) else [point.run])
     runs = [run for run in found.runs if run.path == point.run or are_versions([run.path, point.run])]
@@ -132,7 +132,7 @@ def _saves_beside(found: Found, point: HeldCheckpoint) -> set[object]:
 
 
 def _hold_while_loading(
-    found: Found, point: HeldCheckpoint, before: set[object], ended: threading.Event
+    found: Target, point: HeldCheckpoint, before: set[object], ended: threading.Event
 ) -> None:
     """Nothing outside a trainer shows that it has loaded, except that it saves again."""
     with point:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd.client.finding import Found
+from ckptd.client.finding import Target
 from ckptd.client.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.choice import main_series
-from ckptd.history.noticing import written_at
+from ckptd.history.changes import written_at
+from ckptd.history.selection import main_series
 from ckptd.layouts.names import parse_name
 from ckptd.survey.run import Run
 
@@ -18,7 +18,7 @@ _VERSION = re.compile(r"(.*/version_)(\d+)(/.*)?", re.DOTALL)
 _MOST_LISTED = 20
 
 
-def lines_of(found: Found, names: Sequence[str], reader: Reader) -> list[Line]:
+def lines_of(found: Target, names: Sequence[str], reader: Reader) -> list[Line]:
     if found.key:
         run, key = found.the_save()
         return [(run, run.candidates[key].name.series)]
@@ -37,7 +37,7 @@ def lines_of(found: Found, names: Sequence[str], reader: Reader) -> list[Line]:
     return _only(found, runs, reader)
 
 
-def _only(found: Found, runs: list[Run], reader: Reader) -> list[Line]:
+def _only(found: Target, runs: list[Run], reader: Reader) -> list[Line]:
     if len(runs) <= _MOST_LISTED:
         for run in runs:
             reader.probe(run)
@@ -66,7 +66,7 @@ def _version_of(run: Run) -> int:
     return int(_VERSION.sub(r"\2", str(run.path)))
 
 
-def _by_name(found: Found, names: Sequence[str]) -> list[Line]:
+def _by_name(found: Target, names: Sequence[str]) -> list[Line]:
     wanted = {_plain(name) for name in names}
     wanted |= {
         _plain(parsed.name.series) for name in names if (parsed := parse_name(f"{name}_step_1.pt", False))

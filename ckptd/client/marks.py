@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.client.finding import Found
+from ckptd.client.finding import Target
 from ckptd.client.lines import lines_of
 from ckptd.client.reader import Reader, record
 from ckptd.errors import TryAgain, UsageError
-from ckptd.history.noticing import tensor_times
-from ckptd.model import Checkpoint, Metrics, Naming, Note, State
+from ckptd.history.changes import tensor_times
+from ckptd.model import Annotation, Checkpoint, Metrics, Naming, State
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
-from ckptd.store.locks import one_mover
+from ckptd.store.locks import move_lock
 from ckptd.survey.run import Run, series_note_key
 from ckptd.survey.wording import evidence_of
 
@@ -21,7 +21,7 @@ from ckptd.survey.wording import evidence_of
 _ACCEPTABLE = {"missing", "fewer-files", "mixed", "nonfinite", "crc", "digest", "placeholder"}
 
 
-def pin(found: Found, reader: Reader, reason: str | None) -> Path:
+def pin(found: Target, reader: Reader, reason: str | None) -> Path:
     run, key, checkpoint = _the_checkpoint(found, reader)
     with _writing(run):
         recover(run.state)
@@ -37,7 +37,7 @@ def pin(found: Found, reader: Reader, reason: str | None) -> Path:
     return run.path / checkpoint.path
 
 
-def unpin(found: Found, reader: Reader) -> bool:
+def unpin(found: Target, reader: Reader) -> bool:
     run, key, checkpoint = _the_checkpoint(found, reader)
     with _writing(run):
         was_pinned = holds.unpin(run.state, key)
@@ -47,7 +47,7 @@ def unpin(found: Found, reader: Reader) -> bool:
 
 
 def reject(
-    found: Found, reader: Reader, after: int | None, series: Sequence[str], reason: str | None
+    found: Target, reader: Reader, after: int | None, series: Sequence[str], reason: str | None
 ) -> list[Path]:
     """One save or, with `after`, every save of the series beyond that step."""
     if after is None:
@@ -76,7 +76,7 @@ def reject(
     return [run.path / checkpoint.path for run, checkpoint in chosen]
 
 
-def accept(found: Found, reader: Reader) -> str | None:
+def accept(found: Target, reader: Reader) -> str | None:
     """Returns what was overruled, or None if the save was good already."""
     run, key, _ = _the_checkpoint(found, reader)
     reader.read(run, key)
@@ -92,7 +92,7 @@ def accept(found: Found, reader: Reader) -> str | None:
     labels = tuple(finding.label for finding in verdicts if finding.code != "nonfinite")
     reading, series = run.memory.manifests[key].reading, run.candidates[key].name.series
     if reading and any(finding.code == "nonfinite" for finding in verdicts):
-        known = run.memory.intent.notes.get(series_note_key(series), Note(series_note_key(series)))
+        known = run.memory.intent.notes.get(series_note_key(series), Annotation(series_note_key(series)))
         with _writing(run):
             run.state.write(
                 replace(known, excused=tuple({*known.excused, *(each.tensor for each in reading.nonfinite)}))
@@ -105,7 +105,7 @@ def accept(found: Found, reader: Reader) -> str | None:
     return overruled
 
 
-def score(found: Found, reader: Reader, scores: Metrics) -> None:
+def score(found: Target, reader: Reader, scores: Metrics) -> None:
     run, key, checkpoint = _the_checkpoint(found, reader)
     if checkpoint.state is State.UNVERIFIED:
         reader.read(run, key)
@@ -113,7 +113,7 @@ def score(found: Found, reader: Reader, scores: Metrics) -> None:
     _journal(run, "scored", key, checkpoint, ", ".join(f"{name}={value}" for name, value in scores.items()))
 
 
-def _the_checkpoint(found: Found, reader: Reader) -> tuple[Run, str, Checkpoint]:
+def _the_checkpoint(found: Target, reader: Reader) -> tuple[Run, str, Checkpoint]:
     run, key = found.the_save()
     reader.probe(run)
     if key not in run.checkpoints:
@@ -131,9 +131,9 @@ def _is_copy_of(other: Checkpoint, named: Checkpoint) -> bool:
     )
 
 
-def _annotate(found: Found, run: Run, key: str, change: Callable[[Note], Note]) -> None:
+def _annotate(found: Target, run: Run, key: str, change: Callable[[Annotation], Annotation]) -> None:
     members = run.candidates[key].members if key in run.candidates else None
-    with _writing(run), one_mover(run.state):
+    with _writing(run), move_lock(run.state):
         if not found.fresh(run) or key not in run.candidates or run.candidates[key].members != members:
             raise TryAgain(
                 f"a save in {run.path} changed or vanished meanwhile; look at `ckptd ls` and try again"
@@ -141,7 +141,10 @@ def _annotate(found: Found, run: Run, key: str, change: Callable[[Note], Note]) 
         evidence = run.evidence(key)
         written_ns = max(tensor_times(evidence.manifest.members), default=0)
         note = replace(
-            change(evidence.note or Note(key)), key=key, identity=run.identity(key), written_ns=written_ns
+            change(evidence.note or Annotation(key)),
+            key=key,
+            identity=run.identity(key),
+            written_ns=written_ns,
         )
         run.state.write(note)
         # A guarded copy outlives its original, and so must what was said about it.

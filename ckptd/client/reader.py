@@ -5,36 +5,36 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
-from ckptd.model import Reading, Request, State
+from ckptd.model import State, VerifyRequest, VerifyResult
 from ckptd.survey.run import Run
 
 log = logging.getLogger("ckptd")
 
 # Takes a label and a number of bytes. Gives a call that counts bytes as they are read.
-Meter = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+ProgressBar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
-def no_meter(label: str, size: int) -> AbstractContextManager[Callable[[int], None]]:
+def no_progress_bar(label: str, size: int) -> AbstractContextManager[Callable[[int], None]]:
     return nullcontext(lambda _: None)
 
 
 @dataclass(frozen=True)
 class Reader:
     ray: str | None = None
-    meter: Meter = no_meter
+    progress_bar: ProgressBar = no_progress_bar
 
-    def examine(self, request: Request) -> Reading:
+    def examine(self, request: VerifyRequest) -> VerifyResult:
         # Imported here: NumPy is not needed where verdicts are known.
         from ckptd.verify.cluster import executor_for
         from ckptd.verify.examine import examine
 
         save = request.candidate
-        with self.meter(save.entries[0], save.size if request.every_byte else 0) as progress:
+        with self.progress_bar(save.entries[0], save.size if request.every_byte else 0) as progress:
             return examine(request, executor_for(self.ray), progress)
 
     def read(self, run: Run, key: str, every_byte: bool = True) -> None:
         request = run.request(key, every_byte)
-        run.absorb(request.candidate, self.examine(request))
+        run.apply_result(request.candidate, self.examine(request))
 
     def probe(self, run: Run) -> None:
         for key in [key for key in run.candidates if run.memory.manifests[key].reading is None]:
@@ -44,7 +44,7 @@ class Reader:
         """Give a verdict to every save that lacks one."""
         self.probe(run)
         for key, checkpoint in run.checkpoints.items():
-            lacks_one = checkpoint.is_unreadable_for_now or checkpoint.state is State.UNVERIFIED
+            lacks_one = checkpoint.is_temporarily_unreadable or checkpoint.state is State.UNVERIFIED
             if lacks_one and key in run.candidates:
                 self.read(run, key)
 

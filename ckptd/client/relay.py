@@ -9,7 +9,7 @@ from contextlib import suppress
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Relay:
+class ChildProcess:
     """Once the trainer has ended, a request to stop calls `hurry` instead."""
 
     def __init__(self, hurry: Callable[[], object]) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.client.choosing import Chooser
-from ckptd.client.finding import Found
+from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, log
 from ckptd.client.resume import Query
 from ckptd.client.writers import writer_of
 from ckptd.errors import Damaged, TryAgain
-from ckptd.history.choice import by_recency, never_finished
+from ckptd.history.selection import by_recency, never_finished
 from ckptd.model import DAMAGED, Candidate, Checkpoint, Naming, Series, State
 from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
@@ -35,7 +35,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Repair:
-    found: Found
+    found: Target
     reader: Reader
     allow_fresh_start: bool = False
     dry_run: bool = False
@@ -70,7 +70,7 @@ class Repair:
                 f"{run.path} has no good save, so moving the bad ones would start a trainer from scratch; "
                 "pass --allow-fresh-start if that is what you want"
             )
-        if reason := run.listing.hands_off or run.memory.intent.error:
+        if reason := run.listing.read_only_reason or run.memory.intent.error:
             raise Damaged(f"{run.path} cannot be repaired: {reason}")
         if self.dry_run:
             return [Change("would quarantine", run.path / each.path, evidence_of(each)) for each in bad]
@@ -142,7 +142,7 @@ class Repair:
         ]
 
 
-def undo(found: Found) -> Iterator[Change]:
+def undo(found: Target) -> Iterator[Change]:
     for run in found.runs:
         for item in sorted(run.memory.intent.quarantined, key=lambda item: -item.record.time):
             try:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ckptd.client.choosing import Choice, Chooser, Order
-from ckptd.client.finding import Found, StrPath, find
+from ckptd.client.finding import StrPath, Target, find
 from ckptd.client.lines import Line, lines_of
 from ckptd.client.reader import Reader, log, record
 from ckptd.client.results import HeldCheckpoint, fields_of
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
-from ckptd.history.choice import by_recency, by_score, never_finished, ranking_metrics
-from ckptd.model import Checkpoint, Series, State, View
+from ckptd.history.selection import by_recency, by_score, never_finished, ranking_metrics
+from ckptd.model import Checkpoint, ReadOptions, Series, State
 from ckptd.store.exports import fill_export
 from ckptd.survey.index import weights_finder
 from ckptd.survey.run import Run
@@ -32,7 +32,7 @@ class Query:
     quick: bool = False
     lease: float = LEASE_S
     purpose: str = "resume"
-    view: View = field(default_factory=View)
+    view: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)
 
     def order(self, run: Run, series: Series) -> list[Checkpoint]:
@@ -67,7 +67,7 @@ def resume(path: StrPath, query: Query, wait: float = 0.0, order: Order | None =
         attempt += 1
 
 
-def choose(found: Found, query: Query, order: Order | None = None, is_quiet: bool = False) -> Choice:
+def choose(found: Target, query: Query, order: Order | None = None, is_quiet: bool = False) -> Choice:
     if os.path.isfile(found.path) and not found.key:
         raise UsageError(f"{found.path} is a file, and no save of a run; give the run's folder")
     chooser = Chooser(found, query.reader, query.quick, query.lease, query.purpose)
@@ -101,7 +101,7 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     try:
         if choice.hold:
             choice.hold.keep_alive()
-        with query.reader.meter(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
+        with query.reader.progress_bar(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
             fill_export(run.state, folder, lambda: export(ExportRequest(save, folder), progress))
     except (OSError, CkptdError) as error:
         result.release()
@@ -115,12 +115,12 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     return held(choice, query)
 
 
-def _current(found: Found, lines: list[Line]) -> list[tuple[Run, Series]]:
+def _current(found: Target, lines: list[Line]) -> list[tuple[Run, Series]]:
     runs = [(found.tree.runs[run.path], name) for run, name in lines if run.path in found.tree.runs]
     return [(run, series) for run, name in runs for series in run.series if series.name == name]
 
 
-def _bad_saves(found: Found, lines: list[Line], order: Order, chosen: Checkpoint | None) -> list[str]:
+def _bad_saves(found: Target, lines: list[Line], order: Order, chosen: Checkpoint | None) -> list[str]:
     saves = ((run, each) for run, series in _current(found, lines) for each in order(run, series))
     ahead = itertools.takewhile(lambda pair: pair[1] is not chosen, saves)
     listed = [
@@ -131,7 +131,7 @@ def _bad_saves(found: Found, lines: list[Line], order: Order, chosen: Checkpoint
     return listed[:_MOST_LISTED]
 
 
-def _why_none(found: Found, lines: list[Line], query: Query) -> CkptdError:
+def _why_none(found: Target, lines: list[Line], query: Query) -> CkptdError:
     current = _current(found, lines)
     if (
         all(never_finished(series) and not run.had_a_whole_save(series.name) for run, series in current)

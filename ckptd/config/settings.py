@@ -12,7 +12,7 @@ from ckptd.config.values import (
     FilePath,
     InodeFloor,
     Listed,
-    Metrics,
+    MetricList,
     Names,
     Period,
     PeriodOrNever,
@@ -22,7 +22,7 @@ from ckptd.config.values import (
     SpaceFloor,
     Word,
 )
-from ckptd.model import Declared, View
+from ckptd.model import DeclaredLayout, ReadOptions
 
 Event = Literal["good", "best", "damage", "blocked"]
 
@@ -43,7 +43,7 @@ class Section(BaseModel):
 class Keep(Section):
     latest: Positive | None = None
     best: Count | None = None
-    metric: Metrics = ()
+    metric: MetricList = ()
     every_steps: Positive | None = None
     every: Period | None = None
     within: Period | None = None
@@ -114,9 +114,9 @@ class Policy(Section):
     hooks: tuple[Hook, ...] = ()
 
     @property
-    def view(self) -> View:
-        layouts = tuple(Declared(**layout.model_dump()) for layout in self.layouts)
-        return View(self.keep.metric, self.scores, self.settle, layouts)
+    def view(self) -> ReadOptions:
+        layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
+        return ReadOptions(self.keep.metric, self.scores, self.settle, layouts)
 
 
 class Watch(Policy):

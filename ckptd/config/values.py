@@ -116,7 +116,7 @@ SpaceFloor = Annotated[
 ]
 InodeFloor = Annotated[Floor, PlainValidator(_inodes), _spelled("10000", "5%")]
 FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
-Metrics = Annotated[
+MetricList = Annotated[
     tuple[Metric, ...],
     PlainValidator(_metrics),
     PlainSerializer(lambda metrics: list(map(str, metrics))),

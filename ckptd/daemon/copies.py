@@ -8,11 +8,11 @@ from pathlib import Path
 from ckptd.daemon.crew import Outcome
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.model import Problem, Reading
+from ckptd.model import Problem, VerifyResult
 from ckptd.store import journal
 from ckptd.store.deletion import discard, pause_file
-from ckptd.store.holds import Refused, marked
-from ckptd.store.locks import one_mover
+from ckptd.store.holds import Refused, deletion_marker
+from ckptd.store.locks import move_lock
 
 _DONE = {"export": "exported", "guard": "guarded", "archive": "archived"}
 _FIXES = {
@@ -31,8 +31,8 @@ def take_copy(ward: Ward, outcome: Outcome) -> None:
         ward.failed[job.id] = time.time()
         fix = _FIXES[job.kind].format(path=shlex.quote(str(path)))
         ward.obstacles[job.id] = Problem(f"{job.kind}-failed", str(path), outcome.value, fix)
-    elif isinstance(outcome.value, Reading):
-        run.absorb(job.save, outcome.value)
+    elif isinstance(outcome.value, VerifyResult):
+        run.apply_result(job.save, outcome.value)
     else:
         note(_DONE[job.kind], path, f"to {outcome.value}")
         if job.kind == "archive":
@@ -44,7 +44,7 @@ def discard_folders(ward: Ward, folders: dict[Path, str | None]) -> bool:
     """Whether any went."""
     run, any_went = ward.run, False
     for folder, key in folders.items() if folders and not pause_file(run.path) else ():
-        with suppress(OSError, Refused), one_mover(run.state), marked(run.state, key or folder.name):
+        with suppress(OSError, Refused), move_lock(run.state), deletion_marker(run.state, key or folder.name):
             discard(run.state, folder)
             any_went = True
             if folder.parent == run.state.guard and key:

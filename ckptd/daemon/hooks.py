@@ -11,11 +11,11 @@ from ckptd.config.settings import Hook, Policy
 from ckptd.daemon.commands import Commands
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.history.choice import best
+from ckptd.history.selection import best
 from ckptd.model import DAMAGED, Checkpoint, Problem, State
 from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
-from ckptd.store.state import save_id
+from ckptd.store.state import hashed_id
 from ckptd.survey.wording import evidence_of
 
 
@@ -65,7 +65,7 @@ class Hooks:
         for event, checkpoint, message in self._events(ward):
             for hook in (hook for hook in ward.policy.hooks if event in hook.when):
                 which = run.identity(checkpoint.key) or checkpoint.written
-                token = f"{save_id(checkpoint.key)}.{save_id(f'{event} {which} {hook.run}')}"
+                token = f"{hashed_id(checkpoint.key)}.{hashed_id(f'{event} {which} {hook.run}')}"
                 if token in tried or token in self._done[run.path]:
                     continue
                 try:
@@ -144,7 +144,7 @@ class Hooks:
 
     def _remember(self, ward: Ward, tokens: set[str]) -> None:
         run = ward.run
-        present = {save_id(key) for key in run.memory.manifests}
+        present = {hashed_id(key) for key in run.memory.manifests}
         for known in (self._done, self._tried):
             known[run.path] = {
                 token for token in known[run.path] | tokens if token.partition(".")[0] in present

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptd.errors import Damaged
 from ckptd.export.convert import ExportRequest, export
-from ckptd.model import Baseline, Candidate, Reading, Request
+from ckptd.model import Baseline, Candidate, VerifyRequest, VerifyResult
 from ckptd.store import archive, guard
 from ckptd.store.deletion import remove_tree
 from ckptd.store.exports import fill_export
@@ -24,11 +24,11 @@ def perform(kind: str, save: Candidate, arguments: tuple[Any, ...], progress: Pr
         return _LONG_JOBS[kind](sparing, *arguments)
 
 
-def _verify(progress: Progress, request: Request, ray: str | None) -> Reading:
+def _verify(progress: Progress, request: VerifyRequest, ray: str | None) -> VerifyResult:
     return examine(request, executor_for(ray), progress)
 
 
-def _scrub(progress: Progress, request: Request) -> Reading:
+def _scrub(progress: Progress, request: VerifyRequest) -> VerifyResult:
     """Rot is on the disk, so the page cache must not answer."""
     drop_from_cache(request.candidate)
     return examine(request, progress=progress)
@@ -40,13 +40,15 @@ def _export(progress: Progress, save: Candidate, state: Path, folder: Path) -> P
     )
 
 
-def _archive(progress: Progress, request: Request, shelf: Path, receipt: archive.Receipt) -> Path | Reading:
+def _archive(
+    progress: Progress, request: VerifyRequest, archive_dir: Path, receipt: archive.Receipt
+) -> Path | VerifyResult:
     """Returns the reading instead if the save turns out to have rotted."""
-    folder, is_done = archive.place_for(shelf, receipt)
+    folder, is_done = archive.place_for(archive_dir, receipt)
     if is_done:
         return folder
     reading = examine(request, progress=progress)
-    if not reading.vouches_for_its_bytes:
+    if not reading.has_sound_bytes:
         return reading
     archive.begin(folder)
     export(ExportRequest(request.candidate, folder), progress)
@@ -61,7 +63,7 @@ def _guard(progress: Progress, save: Candidate, state: Path, baseline: Baseline)
         # A hard link is the very file that was verified, if nothing has touched it.
         if _stamps(copy.candidate) != _stamps(save):
             expected = copy.record.baseline.digests
-            request = Request(copy.candidate, expected=expected, despite_missing=True)
+            request = VerifyRequest(copy.candidate, expected=expected, despite_missing=True)
             with sparing_the_cache(copy.candidate, progress) as sparing:
                 if examine(request, progress=sparing).digests != expected:
                     raise Damaged("it changed while it was being copied")

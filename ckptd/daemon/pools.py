@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.config.settings import Disk
 from ckptd.daemon.roster import Roster
 from ckptd.daemon.ward import Ward
-from ckptd.retention.room import Amount, RoomPlan, Space, plan_room, room_needed
+from ckptd.retention.space import Amount, DiskUsage, SpacePlan, plan_space, space_needed
 from ckptd.store.volumes import bytes_under
 
 PoolKey = tuple[int, Disk]
@@ -22,7 +22,7 @@ class Pool:
     wards: list[Ward] = field(default_factory=list)
     # The next save of every live series on the filesystem, whichever pool it is in.
     reserve: Amount = field(default_factory=Amount)
-    space: Space = field(default_factory=lambda: Space(0, 0))
+    space: DiskUsage = field(default_factory=lambda: DiskUsage(0, 0))
     is_known: bool = False
 
     @property
@@ -47,18 +47,18 @@ class Pool:
             used_by_runs = bytes_under([*self.roots, *beside]) if self.disk.budget is not None else 0
         free, total = usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
         # Some FUSE filesystems report no size at all. That is not "full".
-        self.space = Space(free if total else 1 << 62, total, usage.f_favail, usage.f_files, used_by_runs)
+        self.space = DiskUsage(free if total else 1 << 62, total, usage.f_favail, usage.f_files, used_by_runs)
         self.is_known = True
 
     def needed(self, extra: int = 0) -> Amount:
-        return room_needed(self.disk, self.space, Amount(self.reserve.bytes + extra, self.reserve.inodes))
+        return space_needed(self.disk, self.space, Amount(self.reserve.bytes + extra, self.reserve.inodes))
 
-    def plan(self, extra: int = 0) -> RoomPlan:
+    def plan(self, extra: int = 0) -> SpacePlan:
         """`extra` bytes are wanted for exports and guarded copies, which matter more than surplus saves."""
         needed = self.needed(extra) if self.is_known else Amount()
         is_pressed = max(needed) > 0
         wards = [ward for ward in self.wards if ward.role == "owner" or ward.preview]
-        return plan_room(
+        return plan_space(
             [each for ward in wards for each in ward.surplus if is_pressed or not each.waits_for_need], needed
         )
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from ckptd.daemon.events import note
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.ward import Ward
-from ckptd.history.choice import anchors_of
+from ckptd.history.selection import anchors_of
 from ckptd.model import Candidate, Checkpoint, Member, Problem
 from ckptd.retention.keep_set import why_surplus
-from ckptd.retention.room import Deletion, RoomPlan
+from ckptd.retention.space import Deletion, SpacePlan
 from ckptd.store import journal
-from ckptd.store.deletion import delete_save, pause_file, sync_save
+from ckptd.store.deletion import delete_save, pause_file, sync_checkpoint
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import delete_quarantined
 from ckptd.units import format_size
@@ -54,7 +54,7 @@ class Pruner:
         self._refused: dict[tuple[Path, str], float] = {}
         self._overtaken: Counter[Path] = Counter()
 
-    def possible(self, pool: Pool, plan: RoomPlan) -> list[Deletion]:
+    def possible(self, pool: Pool, plan: SpacePlan) -> list[Deletion]:
         now = time.monotonic()
         self._refused = {save: until for save, until in self._refused.items() if until > now}
         is_stalled = self.stall and not self.stall.is_over(pool)
@@ -125,7 +125,7 @@ class Pruner:
             *(k for k in keepers if k.changed > recent),
         ):
             if save.key not in synced and known.get(save.key) != save.members:
-                sync_save(save)
+                sync_checkpoint(save)
                 self._progress()
             synced[save.key] = save.members
         self._synced[run.path] = synced
@@ -136,7 +136,7 @@ class Pruner:
         identity = run.identity(checkpoint.key)
 
         def record(names: tuple[str, ...]) -> None:
-            entry = journal.Entry(
+            entry = journal.JournalEntry(
                 time.time(), "deleted", names, reason, checkpoint.step, checkpoint.size, identity
             )
             journal.append(run.state, entry)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptd.daemon.crew import Job, Outcome, lane_for
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.model import Candidate, Checkpoint, Description, Reading, State, unreadable
+from ckptd.model import Candidate, Checkpoint, CheckpointInfo, State, VerifyResult, unreadable
 from ckptd.units import format_size
 
 _LIKELY_KEPT = 3
@@ -34,12 +34,12 @@ def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
                 yield Job("scrub", save, "scrub", (ward.run.request(save.key),), (reading.verified_at or 0,))
 
 
-def _needs_every_byte(checkpoint: Checkpoint, reading: Reading) -> bool:
+def _needs_every_byte(checkpoint: Checkpoint, reading: VerifyResult) -> bool:
     is_unread = checkpoint.state is State.UNVERIFIED and reading.verified_at is None
-    return is_unread or checkpoint.is_unreadable_for_now
+    return is_unread or checkpoint.is_temporarily_unreadable
 
 
-def _is_due_for_scrub(ward: Ward, checkpoint: Checkpoint, reading: Reading, started: float) -> bool:
+def _is_due_for_scrub(ward: Ward, checkpoint: Checkpoint, reading: VerifyResult, started: float) -> bool:
     is_keeper = checkpoint.usable and bool(ward.reasons[checkpoint.key]) and ward.role == "owner"
     return (
         is_keeper
@@ -51,7 +51,7 @@ def _is_due_for_scrub(ward: Ward, checkpoint: Checkpoint, reading: Reading, star
 def take_reading(ward: Ward, outcome: Outcome) -> None:
     save = outcome.job.save
     reading = outcome.value if outcome.status == "done" else _failed(ward, save, outcome.value)
-    if ward.run.absorb(save, reading) and outcome.job.kind == "verify" and reading.verified_at:
+    if ward.run.apply_result(save, reading) and outcome.job.kind == "verify" and reading.verified_at:
         ward.just_verified.add(save.key)
 
 
@@ -69,11 +69,11 @@ def log_verified(ward: Ward) -> None:
     ward.just_verified.clear()
 
 
-def _failed(ward: Ward, save: Candidate, reason: str) -> Reading:
+def _failed(ward: Ward, save: Candidate, reason: str) -> VerifyResult:
     manifest = ward.run.memory.manifests.get(save.key)
     known = (
         manifest.reading.description
         if manifest and manifest.reading
-        else Description("unknown", save.entries[0])
+        else CheckpointInfo("unknown", save.entries[0])
     )
     return unreadable(known, "worker-died", f"cannot be read: {reason}")

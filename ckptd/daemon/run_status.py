@@ -5,7 +5,7 @@ from collections import Counter
 
 from ckptd.daemon.status import RunStatus, SeriesStatus
 from ckptd.daemon.ward import Ward
-from ckptd.history.choice import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
+from ckptd.history.selection import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
 from ckptd.model import Series, State
 
 

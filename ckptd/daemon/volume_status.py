@@ -7,8 +7,8 @@ from ckptd.daemon.pools import Pool
 from ckptd.daemon.pruning import Pruner
 from ckptd.daemon.status import VolumeStatus
 from ckptd.model import Checkpoint, Problem
-from ckptd.retention.outlook import lasting_growth
-from ckptd.retention.room import Amount
+from ckptd.retention.forecast import lasting_growth
+from ckptd.retention.space import Amount
 from ckptd.store.deletion import pause_file
 from ckptd.store.volumes import Mount
 from ckptd.units import format_size

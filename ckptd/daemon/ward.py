@@ -8,9 +8,9 @@ from typing import Literal
 
 from ckptd.config.settings import Watch
 from ckptd.model import DAMAGED, Checkpoint, Problem, Series
+from ckptd.retention.forecast import once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
-from ckptd.retention.outlook import once_settled
-from ckptd.retention.room import Pace, Surplus, pace_of, recent_times
+from ckptd.retention.space import SaveRate, Surplus, recent_times, save_rate
 from ckptd.store import documents
 from ckptd.store.deletion import empty_trash, has_leftovers, recover
 from ckptd.store.holds import drop_expired
@@ -38,7 +38,7 @@ class Ward:
         self.reasons: dict[str, list[str]] = {}
         self.surplus: list[Surplus] = []
         self.unarchived: list[Surplus] = []
-        self.paces: dict[str, Pace] = {}
+        self.paces: dict[str, SaveRate] = {}
         self.archived: set[str] = set()  # identities
         self.failed: dict[object, float] = {}  # when each job last did
         self.just_verified: set[str] = set()
@@ -172,7 +172,7 @@ class Ward:
                 target = self.unarchived if is_owed and not self.preview else self.surplus
                 target.append(Surplus(self.run.path, series.name, checkpoint, waits))
         recent = self._recent[series.name] = recent_times(series, self._recent.get(series.name, {}))
-        if pace := pace_of(series, list(recent.values())):
+        if pace := save_rate(series, list(recent.values())):
             self.paces[series.name] = pace
 
     def _has_a_checkpoint(self) -> bool:

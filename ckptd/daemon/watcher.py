@@ -11,7 +11,7 @@ from watchdog.observers.api import ObservedWatch
 
 from ckptd.layouts.scan import STATE_FOLDER
 from ckptd.model import Problem
-from ckptd.store.state import HOLDS, NOTE
+from ckptd.store.state import ANNOTATION, HOLDS
 
 # Not `modified`, which costs an event for each write of a large save.
 _WANTED: list[type[events.FileSystemEvent]] = [
@@ -73,7 +73,12 @@ class Watcher(events.FileSystemEventHandler):
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
             outside, is_ours, inside = path.partition(f"/{STATE_FOLDER}")
             # Of the state folder, only what other processes write matters: notes, holds and the index.
-            if not is_ours or NOTE in inside or HOLDS in inside or inside.endswith(("/index.json", "-pause")):
+            if (
+                not is_ours
+                or ANNOTATION in inside
+                or HOLDS in inside
+                or inside.endswith(("/index.json", "-pause"))
+            ):
                 beside = inside[1:].partition("/")[0] if inside.startswith("-") else ""
                 self._hint(Path(outside, beside))
 

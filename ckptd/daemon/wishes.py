@@ -8,9 +8,9 @@ from pathlib import Path
 from ckptd.daemon.crew import Job, lane_for
 from ckptd.daemon.ward import Ward
 from ckptd.export.publishing import finished_export
-from ckptd.history.choice import anchors_of, best, by_recency, newest_good
+from ckptd.history.selection import anchors_of, best, by_recency, newest_good
 from ckptd.model import Checkpoint, Naming, Series, State
-from ckptd.retention.rules import is_firm
+from ckptd.retention.rules import is_verified_and_settled
 from ckptd.store.archive import Receipt
 from ckptd.store.guard import guard_folder
 from ckptd.store.state import entries_of
@@ -77,7 +77,7 @@ def _export(ward: Ward, wishes: Wishes) -> None:
 def _worth_guarding(series: Series) -> list[Checkpoint]:
     own = [each for each in by_recency(series) if each.usable and not each.guarded]
     line = [each for each in own if each.resumable] or own
-    firm = next(filter(is_firm, line), None)
+    firm = next(filter(is_verified_and_settled, line), None)
     return [each for each in own if each is line[0] or each is firm or each.naming is Naming.FIXED]
 
 

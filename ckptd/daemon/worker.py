@@ -60,7 +60,7 @@ def serve(daemon: Connection) -> None:
             daemon.send(("failed", f"{type(error).__name__}: {error}; please report this as a bug"))
 
 
-def _step_back() -> None:
+def _lower_priority() -> None:
     with suppress(OSError):
         os.nice(10)
     with suppress(AttributeError, OSError, psutil.Error):
@@ -72,6 +72,6 @@ def _step_back() -> None:
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # a pickle makes many objects and next to no cycles
-    _step_back()
+    _lower_priority()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

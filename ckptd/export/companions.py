@@ -11,7 +11,7 @@ from ckptd.formats import limits
 from ckptd.formats.dtypes import DType
 from ckptd.formats.pickles import Global, Instance
 from ckptd.formats.values import attributes, dig, mapping, number, sequence, spend, text
-from ckptd.layouts.save import Save
+from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet
 
 _COMPANION = re.compile(
@@ -31,17 +31,17 @@ _SECRET_VALUE = re.compile(
 )
 
 
-def companion_files(save: Save, weights: WeightSet) -> dict[str, Path]:
+def companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, Path]:
     """By name: those beside the weights, and then those that the run keeps once for all its saves."""
-    run = save.candidate.run
+    run = parsed.candidate.run
     found = {
         name: run / name for name in os.listdir(run) if _COMPANION.fullmatch(name) and (run / name).is_file()
     }
-    for file in save.files:
+    for file in parsed.files:
         folder, name = posixpath.split(file)
         if folder in ("", posixpath.dirname(weights.file)) and _COMPANION.fullmatch(name):
-            found[name] = save.path(file) if folder or found.get(name, run).parent == run else found[name]
-    if save.find("adapter_config.json") and "config.json" not in save.files:
+            found[name] = parsed.path(file) if folder or found.get(name, run).parent == run else found[name]
+    if parsed.find("adapter_config.json") and "config.json" not in parsed.files:
         found.pop("config.json", None)  # beside an adapter, it would make the folder pass for a whole model
     return found
 
@@ -56,8 +56,8 @@ def with_dtype(config: bytes, dtype: DType) -> bytes:
     return json.dumps(fields | changes, indent=2).encode() if changes else config
 
 
-def embedded_config(save: Save, weights: WeightSet) -> bytes | None:
-    trees = [save.tree(file) for file in (weights.file, *save.contents)]
+def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | None:
+    trees = [parsed.tree(file) for file in (weights.file, *parsed.contents)]
     for config in (dig(tree, key) for tree in trees for key in _CONFIG_KEYS):
         if mapping(config):
             return json.dumps(_plain(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"

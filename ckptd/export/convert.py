@@ -12,13 +12,13 @@ from typing import NamedTuple
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.companions import companion_files, embedded_config, with_dtype
 from ckptd.export.publishing import STAGING_PREFIX, publish
-from ckptd.export.writer import FLOATS, Entry, entry_bytes, write_safetensors
+from ckptd.export.writer import FLOATS, TensorEntry, entry_bytes, write_safetensors
 from ckptd.formats import dtypes
 from ckptd.formats.defects import Defect
-from ckptd.formats.tensors import AnyTensor, Irregular
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
-from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose
+from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose_weights
 from ckptd.model import Candidate
 from ckptd.units import format_size
 from ckptd.verify.nonfinite import packed_names
@@ -51,8 +51,10 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
     described = describe(candidate, loose=True)
     source = candidate.run / described.description.path
     try:
-        weights = choose(described.weights, request.key or described.save.weights_key, candidate.name.series)
-        entries = _entries(weights, _cast_target(request.dtype), described.save.widened)
+        weights = choose_weights(
+            described.weights, request.key or described.parsed.weights_key, candidate.name.series
+        )
+        entries = _entries(weights, _cast_target(request.dtype), described.parsed.widened)
         folder.mkdir(parents=True, exist_ok=True)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
@@ -78,12 +80,12 @@ def _cast_target(spelling: str | None) -> dtypes.DType | None:
     return dtypes.BY_NAME[name]
 
 
-def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, Entry]:
+def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, TensorEntry]:
     tensors = _unwrapped(weights.tensors)
     packed = packed_names(tensors)
     entries = {}
     for stored_as, (name, tensor) in zip(weights.tensors, tensors.items(), strict=True):
-        if isinstance(tensor, Irregular):
+        if isinstance(tensor, OpaqueTensor):
             raise UsageError(f"{name} is {tensor.what}")
         if not tensor.dtype.safetensors or (tensor.dtype.safetensors == "F4" and not tensor.shape):
             raise UsageError(f"{name} is {tensor.dtype.name}, which safetensors has no dtype for")
@@ -107,19 +109,19 @@ def _write(
     staging: Path,
     described: Described,
     weights: WeightSet,
-    entries: dict[str, Entry],
+    entries: dict[str, TensorEntry],
     request: ExportRequest,
     progress: Progress,
 ) -> list[str]:
     """Returns the names written, with the one that a loader opens first at the end."""
-    save = described.save
+    parsed = described.parsed
     mode = 0o600 | (
-        0o666 & min((save.path(file).stat().st_mode for file in weights.files), key=lambda m: m & 0o44)
+        0o666 & min((parsed.path(file).stat().st_mode for file in weights.files), key=lambda m: m & 0o44)
     )
-    extras = {name: path.read_bytes() for name, path in companion_files(save, weights).items()}
+    extras = {name: path.read_bytes() for name, path in companion_files(parsed, weights).items()}
     if "config.json" in extras and (cast := _cast_target(request.dtype)):
         extras["config.json"] = with_dtype(extras["config.json"], cast)
-    if "config.json" not in extras and (config := embedded_config(save, weights)):
+    if "config.json" not in extras and (config := embedded_config(parsed, weights)):
         extras["config.json"] = config
 
     stem = next(
@@ -145,8 +147,8 @@ def _write(
     return [*extras, *shards, *index]
 
 
-def _shard(entries: dict[str, Entry], most: int) -> list[dict[str, Entry]]:
-    groups: list[dict[str, Entry]] = [{}]
+def _shard(entries: dict[str, TensorEntry], most: int) -> list[dict[str, TensorEntry]]:
+    groups: list[dict[str, TensorEntry]] = [{}]
     size = 0
     for name, entry in entries.items():
         if groups[-1] and size + entry_bytes(entry) > most:

@@ -11,21 +11,21 @@ from safetensors import SafetensorError, safe_open
 from ckptd.errors import CkptdError, UsageError
 from ckptd.formats.arrays import Array, TensorReader
 from ckptd.formats.dtypes import DType
-from ckptd.formats.tensors import Mosaic, Tensor
+from ckptd.formats.tensors import ShardedTensor, Tensor
 from ckptd.verify.page_cache import WriteBehind
 from ckptd.verify.sweep import Progress
 
-Entry = tuple[Tensor | Mosaic, DType]  # a tensor, and the dtype to write it in
+TensorEntry = tuple[Tensor | ShardedTensor, DType]  # a tensor, and the dtype to write it in
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 _CAST_BYTES = 1 << 20
 
 
-def entry_bytes(entry: Entry) -> int:
+def entry_bytes(entry: TensorEntry) -> int:
     return math.prod(entry[0].shape) * entry[1].size
 
 
-def write_safetensors(path: Path, entries: dict[str, Entry], mode: int, progress: Progress) -> None:
+def write_safetensors(path: Path, entries: dict[str, TensorEntry], mode: int, progress: Progress) -> None:
     """Write, sync and reopen a new file. Publishing it is the caller's job."""
     # Wider dtypes first, after a header padded to 8 bytes, keeps every tensor aligned.
     names = sorted(entries, key=lambda name: -entries[name][1].size)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptd.formats.tensors import Mosaic, Record, Shape, Tensor, row_major
+from ckptd.formats.tensors import Record, Shape, ShardedTensor, Tensor, row_major
 from ckptd.formats.window import Window, opened, page_aligned, window_on
 
 _BLOCK_BYTES = 2 << 20
@@ -34,7 +34,7 @@ class TensorReader(ExitStack):
         self._block = np.empty(0, np.uint8)
         self._scratch = np.frombuffer(page_aligned(_SCRATCH_BYTES), np.uint8)
 
-    def blocks(self, tensor: Tensor | Mosaic) -> Iterator[Array]:
+    def blocks(self, tensor: Tensor | ShardedTensor) -> Iterator[Array]:
         """Flat arrays of bytes that, joined, are the tensor."""
         item = tensor.dtype.size
         grid = tensor.shape if isinstance(tensor, Tensor) else tensor.grid

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ckptd.formats import limits
 from ckptd.formats.defects import Defect, Malformed, Missing, OverLimit, Truncated, Unsupported
-from ckptd.formats.tensors import AnyTensor, Contents, Mosaic, Record, Shape, Tensor
+from ckptd.formats.tensors import AnyTensor, Contents, Record, Shape, ShardedTensor, Tensor
 from ckptd.formats.torch_pickle import TorchPickle, checked_shape
 from ckptd.formats.torch_zip import read_torch_zip
 from ckptd.formats.values import attributes, mapping, sequence
@@ -60,7 +60,7 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
 
     tree: dict[Any, Any] = {}
     for name, shape in table.shapes.items():
-        value = pieces[name].get(None) if shape is None else _mosaic(name, shape, pieces[name])
+        value = pieces[name].get(None) if shape is None else _sharded_tensor(name, shape, pieces[name])
         _plant(tree, table.key_paths.get(name) or (name,), value)
     return Contents("dcp", tree, records)
 
@@ -114,7 +114,7 @@ def _read_shard(path: Path, items: list[_Item]) -> Iterator[tuple[_Item, Content
             yield item, contents
 
 
-def _mosaic(name: str, shape: Shape, found: dict[Shape | None, object]) -> AnyTensor:
+def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) -> AnyTensor:
     pieces = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, Tensor)]
     if len(pieces) < len(found):
         raise Unsupported(f"has pieces of {name} that are no plain tensors")
@@ -126,7 +126,7 @@ def _mosaic(name: str, shape: Shape, found: dict[Shape | None, object]) -> AnyTe
         raise Malformed(f"has pieces of {name} with different dtypes")
     if len(pieces) == 1:
         return pieces[0][1]
-    return Mosaic(pieces[0][1].dtype, shape, shape, tuple(pieces))
+    return ShardedTensor(pieces[0][1].dtype, shape, shape, tuple(pieces))
 
 
 def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:

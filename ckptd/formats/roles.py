@@ -7,10 +7,10 @@ from typing import Literal
 from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
 from ckptd.formats.pickles import Global, Instance
-from ckptd.formats.tensors import AnyTensor, Irregular, Mosaic, Tensor
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, ShardedTensor, Tensor
 from ckptd.formats.values import attributes, mapping, sequence, spend
 
-_TENSORS = (Tensor, Mosaic, Irregular)
+_TENSORS = (Tensor, ShardedTensor, OpaqueTensor)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
 # Megatron keeps weights and moments side by side, under dotted names.
 _FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.")
@@ -125,7 +125,7 @@ class _Finder:
     def packed(self, below: list[tuple[object, object]]) -> dict[str, AnyTensor]:
         """Quantized layers keep their weights in a tuple. An export without them would be no model."""
         names = [name for name, _ in below if type(name) is str and name.endswith("_packed_params")]
-        return {name: Irregular("a set of packed quantized weights") for name in names}
+        return {name: OpaqueTensor("a set of packed quantized weights") for name in names}
 
     def collect(self, value: object, path: str, found: dict[str, AnyTensor]) -> None:
         if isinstance(value, _TENSORS):

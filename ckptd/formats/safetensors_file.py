@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ckptd.formats import dtypes, limits
 from ckptd.formats.defects import Malformed, OverLimit, Truncated, Unsupported
-from ckptd.formats.tensors import AnyTensor, Contents, Irregular, Record, Tensor, row_major
+from ckptd.formats.tensors import AnyTensor, Contents, OpaqueTensor, Record, Tensor, row_major
 from ckptd.formats.torch_pickle import checked_shape
 from ckptd.formats.window import Window, read_at
 
@@ -71,7 +71,9 @@ def _parse(path: Path, window: Window) -> Contents:
         raise Malformed(f"has {window.size - position} bytes after its last tensor")
     if "DCP_SHARDING_INFO" in metadata:
         what = "one rank's slice of a tensor"
-        tensors = {name: Irregular(what, (t,)) if isinstance(t, Tensor) else t for name, t in tensors.items()}
+        tensors = {
+            name: OpaqueTensor(what, (t,)) if isinstance(t, Tensor) else t for name, t in tensors.items()
+        }
     return Contents("safetensors", tensors, records, metadata)
 
 
@@ -84,7 +86,7 @@ def _tensor(entry: dict[str, Any], record: Record) -> AnyTensor:
     if math.prod(shape) * bits != record.size * 8:
         raise Malformed(f"the shape of {record.name} does not match its {record.size} bytes")
     if dtype is None or (code == "F4" and (not shape or shape[-1] % 2)):
-        return Irregular(f"a tensor of {code}, which torch has no dtype for")
+        return OpaqueTensor(f"a tensor of {code}, which torch has no dtype for")
     if code == "F4":  # torch counts pairs
         shape = (*shape[:-1], shape[-1] // 2)
     return Tensor(dtype, shape, row_major(shape), record)

@@ -54,7 +54,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Mosaic:
+class ShardedTensor:
     """A tensor that ranks saved in pieces. They tile `grid`, which is `shape` or its flattening."""
 
     dtype: DType
@@ -64,14 +64,14 @@ class Mosaic:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Irregular:
+class OpaqueTensor:
     """A tensor that can be checked through its parts, but that no safetensors entry can stand for."""
 
     what: str
     parts: tuple[Tensor, ...] = ()
 
 
-AnyTensor = Tensor | Mosaic | Irregular
+AnyTensor = Tensor | ShardedTensor | OpaqueTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +94,8 @@ def row_major(shape: Shape) -> Shape:
 def parts_of(tensor: AnyTensor) -> tuple[Tensor, ...]:
     if isinstance(tensor, Tensor):
         return (tensor,)
-    return tensor.parts if isinstance(tensor, Irregular) else tuple(piece for _, piece in tensor.pieces)
+    return tensor.parts if isinstance(tensor, OpaqueTensor) else tuple(piece for _, piece in tensor.pieces)
 
 
-def byte_count(tensor: Tensor | Mosaic) -> int:
+def byte_count(tensor: Tensor | ShardedTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.size

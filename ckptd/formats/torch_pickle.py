@@ -8,7 +8,7 @@ from ckptd.formats import dtypes, limits
 from ckptd.formats.defects import Malformed, OverLimit, Unsupported
 from ckptd.formats.dtypes import DType
 from ckptd.formats.pickles import Global, Instance, read_pickle
-from ckptd.formats.tensors import Irregular, Record, Shape, Tensor
+from ckptd.formats.tensors import OpaqueTensor, Record, Shape, Tensor
 from ckptd.formats.values import tensors_under
 
 _STRIDED = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
@@ -72,7 +72,7 @@ class TorchPickle:
         if name in _STRIDED and type(args[0]) is Storage:
             return _strided(name, args)
         if name in _STRIDED:
-            return Irregular("a tensor held inside the pickle")
+            return OpaqueTensor("a tensor held inside the pickle")
         if name in _WRAPPERS:
             return args[0]
         if name == "Size":
@@ -80,7 +80,7 @@ class TorchPickle:
         if name.startswith("_rebuild_from_type"):
             return self._subclass(*args)
         if name in _IRREGULAR:
-            return Irregular(_IRREGULAR[name], tensors_under(args, self._budget))
+            return OpaqueTensor(_IRREGULAR[name], tensors_under(args, self._budget))
         return Instance(maker, args)
 
     def _subclass(self, inner: Global, cls: object, args: tuple[Any, ...], state: object) -> object:
@@ -90,11 +90,11 @@ class TorchPickle:
             return self._call(inner, args)
         name = cls.name if isinstance(cls, Global) else "tensor subclass"
         if name == "DTensor" and isinstance(state, dict):
-            return Irregular(
+            return OpaqueTensor(
                 "one rank's slice of a DTensor", tensors_under(state.get("_local_tensor"), self._budget)
             )
         what = "one rank's slice of a ShardedTensor" if name == "ShardedTensor" else f"a {name}"
-        return Irregular(what, tensors_under(state, self._budget))
+        return OpaqueTensor(what, tensors_under(state, self._budget))
 
 
 def _is_count(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
 from ckptd.formats.pickles import Global, Instance
-from ckptd.formats.tensors import Irregular, Mosaic, Tensor, parts_of
+from ckptd.formats.tensors import OpaqueTensor, ShardedTensor, Tensor, parts_of
 from ckptd.formats.window import opened, window_on
 
 _NUMPY_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "i2": "h", "u8": "Q", "u4": "I"}
@@ -122,7 +122,7 @@ def tensors_under(root: object, budget: list[int]) -> tuple[Tensor, ...]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, Tensor | Mosaic | Irregular):
+        if isinstance(value, Tensor | ShardedTensor | OpaqueTensor):
             spend(budget, len(parts_of(value)))
             found += parts_of(value)
             continue

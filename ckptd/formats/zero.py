@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptd.formats.dtypes import BY_NAME
-from ckptd.formats.tensors import AnyTensor, Irregular, Mosaic, Shape, Tensor
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Shape, ShardedTensor, Tensor
 from ckptd.formats.torch_pickle import checked_shape
 from ckptd.formats.values import count, dig, mapping, sequence
 
@@ -59,7 +59,7 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
     except (KeyError, IndexError, TypeError, ValueError) as error:
         # The files may be whole all the same, so this refuses the export and is no verdict.
         parts = tuple(each for each in module.values() if isinstance(each, Tensor))
-        return {"the model": Irregular(f"in ZeRO partitions that do not add up ({error})", parts)}, set()
+        return {"the model": OpaqueTensor(f"in ZeRO partitions that do not add up ({error})", parts)}, set()
     return merged, set(buffers)
 
 
@@ -94,7 +94,7 @@ def _stage_3(groups: list[dict[str, Shape]], states: list[dict[Any, Any]]) -> di
     return weights
 
 
-def _joined(shape: Shape, pieces: list[Tensor]) -> Mosaic:
+def _joined(shape: Shape, pieces: list[Tensor]) -> ShardedTensor:
     placed, length = [], 0
     for piece in pieces:
         placed.append(((length,), piece))
@@ -102,4 +102,4 @@ def _joined(shape: Shape, pieces: list[Tensor]) -> Mosaic:
     dtypes = {piece.dtype for piece in pieces} or {BY_NAME["float32"]}
     if length != math.prod(shape) or len(dtypes) > 1:
         raise ValueError("a parameter reaches past its partitions")
-    return Mosaic(dtypes.pop(), shape, (length,), tuple(placed))
+    return ShardedTensor(dtypes.pop(), shape, (length,), tuple(placed))

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from ckptd.history.noticing import restored_at, sequence_of, written_at
+from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.verdicts import Evidence, Verdict, verdicts
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Checkpoint, Description, Manifest, Metrics, Naming, Series, State
+from ckptd.model import Checkpoint, CheckpointInfo, Manifest, Metrics, Naming, Series, State
 
-LoggedScores = Callable[[Description, int | None, int | None, float], Metrics]
+LoggedScores = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
 
 
 def judge_series(
@@ -61,9 +61,9 @@ def _are_not_checkpoints(saves: list[Evidence]) -> bool:
     )
 
 
-def _description(evidence: Evidence) -> Description:
+def _description(evidence: Evidence) -> CheckpointInfo:
     reading = evidence.manifest.reading
-    return reading.description if reading else Description("unknown", evidence.candidate.entries[0])
+    return reading.description if reading else CheckpointInfo("unknown", evidence.candidate.entries[0])
 
 
 def _step(evidence: Evidence) -> int | None:

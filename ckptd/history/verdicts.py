@@ -4,10 +4,20 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
-from ckptd.history.baseline import current_identity
-from ckptd.history.noticing import tensor_times
+from ckptd.history.changes import tensor_times
+from ckptd.history.digests import current_identity
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Candidate, Finding, Manifest, Metrics, Naming, Nonfinite, Note, Reading, State
+from ckptd.model import (
+    Annotation,
+    Candidate,
+    Finding,
+    Manifest,
+    Metrics,
+    Naming,
+    Nonfinite,
+    State,
+    VerifyResult,
+)
 
 SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
@@ -19,7 +29,7 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
 class Evidence:
     candidate: Candidate
     manifest: Manifest
-    notes: tuple[Note, ...] = ()
+    notes: tuple[Annotation, ...] = ()
     holds: tuple[str, ...] = ()
     protections: tuple[str, ...] = ()
     guarded: bool = False
@@ -29,7 +39,7 @@ class Evidence:
     scores: Metrics = field(default_factory=dict)
 
     @property
-    def note(self) -> Note | None:
+    def note(self) -> Annotation | None:
         """The note about this very save, and not about an earlier one of the same name."""
         for note in self.notes:
             is_same_bytes = note.identity is not None and note.identity == current_identity(self.manifest)
@@ -144,7 +154,7 @@ def _agreed(saves: list[Evidence], files: list[dict[str, str]]) -> set[int]:
     return agreed
 
 
-def _lacking(files: dict[str, str], expected: dict[str, str] | None, reading: Reading) -> list[str]:
+def _lacking(files: dict[str, str], expected: dict[str, str] | None, reading: VerifyResult) -> list[str]:
     if expected is None:
         return [name for name in reading.description.usual_files if name not in files]
     return [kind for kind in expected if kind not in files] if files.keys() < expected.keys() else []

@@ -8,8 +8,8 @@ from dataclasses import replace
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Declared, Description, Metrics, Naming, SaveName
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, DeclaredLayout, Metrics, Naming, SaveName
 
 _FIELDS = {"{step}": r"(?P<step>\d{1,18})", "{epoch}": r"(?P<epoch>\d{1,18})", "*": ".*?"}
 
@@ -20,7 +20,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(_FIELDS.get(part) or re.escape(part) for part in parts))
 
 
-def parse_declared(entry: str, declared: Sequence[Declared]) -> tuple[SaveName, Declared] | None:
+def parse_declared(entry: str, declared: Sequence[DeclaredLayout]) -> tuple[SaveName, DeclaredLayout] | None:
     for layout in declared:
         if match := _compiled(layout.pattern).fullmatch(entry):
             numbers = {field: int(digits) for field, digits in match.groupdict().items()}
@@ -28,33 +28,33 @@ def parse_declared(entry: str, declared: Sequence[Declared]) -> tuple[SaveName, 
     return None
 
 
-def _refine(save: Save, description: Description) -> Description:
-    layout = save.candidate.declared
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    layout = parsed.candidate.declared
     assert layout
-    marker = layout.marker if save.candidate.is_folder else None
-    for pattern in (*layout.files, *filter(None, [marker])) if save.candidate.is_folder else ():
-        if not save.find(pattern):
-            save.require(pattern)
-    save.weights_key = layout.weights
+    marker = layout.marker if parsed.candidate.is_folder else None
+    for pattern in (*layout.files, *filter(None, [marker])) if parsed.candidate.is_folder else ():
+        if not parsed.find(pattern):
+            parsed.require(pattern)
+    parsed.weights_key = layout.weights
     return replace(
         description,
         layout=layout.name,
-        metrics=description.metrics | _scores(save, layout.scores or ""),
+        metrics=description.metrics | _scores(parsed, layout.scores or ""),
         knows_its_files=bool(layout.files or marker),
-        marker=save.in_run(marker) if marker else description.marker,
-        looks_mixed=save.looks_mixed(marker) if marker else description.looks_mixed,
+        marker=parsed.in_run(marker) if marker else description.marker,
+        looks_mixed=parsed.looks_mixed(marker) if marker else description.looks_mixed,
     )
 
 
-def _scores(save: Save, place: str) -> Metrics:
+def _scores(parsed: ParsedCheckpoint, place: str) -> Metrics:
     """`place` is a file, a dotted key in a save of one file, or `file:key`."""
     file, _, key = place.partition(":")
-    if not save.candidate.is_folder and place:
-        file, key = next(iter(save.files), ""), key or file
-    root = save.tree(file) if file in save.contents else save.document(file)
+    if not parsed.candidate.is_folder and place:
+        file, key = next(iter(parsed.files), ""), key or file
+    root = parsed.tree(file) if file in parsed.contents else parsed.document(file)
     keys = key.split(".") if key else []
     found = dig(root, *keys)
     return scores_in(mapping(found)) or (scores_in({keys[-1]: found}) if keys else {})
 
 
-DECLARED = Layout("declared", lambda save: save.candidate.declared is not None, _refine)
+DECLARED = Layout("declared", lambda parsed: parsed.candidate.declared is not None, _refine)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from ckptd.errors import UsageError
 from ckptd.formats.defects import Defect, io_finding
-from ckptd.formats.tensors import Irregular, byte_count
+from ckptd.formats.tensors import OpaqueTensor, byte_count
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import words_of
-from ckptd.layouts.save import Save
-from ckptd.layouts.weights import WeightSet, choose, weight_sets
-from ckptd.model import Candidate, Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
+from ckptd.model import Candidate, CheckpointInfo
 
 # Dumps that can look just like a state dict.
 _NOT_MODELS = {
@@ -22,64 +22,70 @@ _NOT_MODELS = {
 
 @dataclass(frozen=True)
 class Described:
-    save: Save
-    description: Description
+    parsed: ParsedCheckpoint
+    description: CheckpointInfo
     weights: list[WeightSet]
 
 
 def describe(candidate: Candidate, loose: bool = False) -> Described:
     """With `loose`, any tensors count as weights: the user has named this very file."""
-    save = Save(candidate)
-    description = Description("unknown", candidate.entries[0])
+    parsed = ParsedCheckpoint(candidate)
+    description = CheckpointInfo("unknown", candidate.entries[0])
     layout, sets = None, []
     try:
-        description = describe_generic(save)
-        storages = [each for each in layouts() if each.is_storage and each.claims(save)]
+        description = describe_generic(parsed)
+        storages = [each for each in layouts() if each.is_storage and each.claims(parsed)]
         trainer = next(
-            (each for each in (DECLARED, *layouts()) if not each.is_storage and each.claims(save)), None
+            (each for each in (DECLARED, *layouts()) if not each.is_storage and each.claims(parsed)), None
         )
         for layout in (*storages, *filter(None, [trainer])):
-            description = layout.refine(save, replace(description, layout=layout.name, tested=layout.tested))
-        sets = weight_sets(save) or (weight_sets(save, loose=True) if loose or layout else [])
+            description = layout.refine(
+                parsed, replace(description, layout=layout.name, tested=layout.tested)
+            )
+        sets = weight_sets(parsed) or (weight_sets(parsed, loose=True) if loose or layout else [])
     except Defect as defect:
-        save.findings.append(defect.finding(description.path))
+        parsed.findings.append(defect.finding(description.path))
     except OSError as error:
-        save.findings.append(io_finding(description.path, error))
+        parsed.findings.append(io_finding(description.path, error))
     if not (layout or loose or description.resumable) and words_of(candidate.name.series) & _NOT_MODELS:
         sets = []
     description = replace(
         description,
         has_weights=description.has_weights or bool(sets),
         weight_files=description.weight_files
-        or _members_holding(save, [file for each in sets for file in each.files]),
+        or _members_holding(parsed, [file for each in sets for file in each.files]),
         moment_files=_members_holding(
-            save, [f for f, r in save.roles.items() if r.moments and not r.weights]
+            parsed, [f for f, r in parsed.roles.items() if r.moments and not r.weights]
         ),
     )
-    return Described(save, _with_export(description, save, sets), sets)
+    return Described(parsed, _with_export(description, parsed, sets), sets)
 
 
-def _members_holding(save: Save, files: list[str]) -> tuple[str, ...]:
+def _members_holding(parsed: ParsedCheckpoint, files: list[str]) -> tuple[str, ...]:
     """A DCP `.metadata` stands for its shards."""
     shards = {
         record.path
         for file in set(files)
         if file.endswith(".metadata")
-        for record in save.contents[file].records
+        for record in parsed.contents[file].records
     }
-    own = {save.in_run(file) for file in files if not file.endswith(".metadata")}
-    return tuple(sorted(own | {str(path.relative_to(save.candidate.run)) for path in shards}))
+    own = {parsed.in_run(file) for file in files if not file.endswith(".metadata")}
+    return tuple(sorted(own | {str(path.relative_to(parsed.candidate.run)) for path in shards}))
 
 
-def _with_export(description: Description, save: Save, sets: list[WeightSet]) -> Description:
+def _with_export(
+    description: CheckpointInfo, parsed: ParsedCheckpoint, sets: list[WeightSet]
+) -> CheckpointInfo:
     try:
-        model = choose(sets, save.weights_key, save.candidate.name.series)
+        model = choose_weights(sets, parsed.weights_key, parsed.candidate.name.series)
     except UsageError:
         return description
     sizes = [
-        byte_count(t) for t in model.tensors.values() if not isinstance(t, Irregular) and t.dtype.safetensors
+        byte_count(t)
+        for t in model.tensors.values()
+        if not isinstance(t, OpaqueTensor) and t.dtype.safetensors
     ]
     if len(sizes) < len(model.tensors):
         return description
-    ready = save.in_run(model.file) if model.is_safetensors else None
+    ready = parsed.in_run(model.file) if model.is_safetensors else None
     return replace(description, safetensors=ready, export_bytes=sum(sizes))

@@ -8,8 +8,8 @@ from typing import Any
 from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, mapping, number, text
 from ckptd.layouts.names import SCORE_NAME
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metrics
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metrics
 
 _STEP_KEYS = (
     "global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter", "train_step",
@@ -36,31 +36,31 @@ _NOT_A_SCORE = re.compile(
 _MAX_SCORES = 200
 
 
-def describe_generic(save: Save) -> Description:
-    candidate = save.candidate
-    marker = next((name for name in _MARKERS if name in save.files), None) if candidate.is_folder else None
+def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
+    candidate = parsed.candidate
+    marker = next((name for name in _MARKERS if name in parsed.files), None) if candidate.is_folder else None
     if marker and marker.endswith(".json"):
-        save.document(marker)
-    records = list(_progress_records(save))
+        parsed.document(marker)
+    records = list(_progress_records(parsed))
     metrics: Metrics = {}
     for record in reversed(records):
         metrics |= scores_in(record, named_as_scores=True)
         for group in _SCORE_GROUPS:
             metrics |= scores_in(mapping(record.get(group)))
-    for file in filter(_SCORE_FILES.fullmatch, save.files):
-        metrics |= scores_in(save.document(file, needed=False))
-    with_optimizer = [file for file, roles in save.roles.items() if roles.has_optimizer]
-    return Description(
+    for file in filter(_SCORE_FILES.fullmatch, parsed.files):
+        metrics |= scores_in(parsed.document(file, needed=False))
+    with_optimizer = [file for file, roles in parsed.roles.items() if roles.has_optimizer]
+    return CheckpointInfo(
         layout="folder" if candidate.is_folder else "file",
-        path=candidate.entries[0] if candidate.is_folder else _main_file(save),
+        path=candidate.entries[0] if candidate.is_folder else _main_file(parsed),
         step=_first_count(records, _STEP_KEYS),
         epoch=_first_count(records, _EPOCH_KEYS),
         tokens=_first_count(records, _TOKEN_KEYS),
         phase=next(filter(None, (text(record.get("phase")) for record in records)), None),
         metrics=metrics,
         resumable=bool(with_optimizer),
-        marker=marker and save.in_run(marker),
-        looks_mixed=bool(marker) and save.looks_mixed(marker or ""),
+        marker=marker and parsed.in_run(marker),
+        looks_mixed=bool(marker) and parsed.looks_mixed(marker or ""),
     )
 
 
@@ -77,15 +77,15 @@ def scores_in(record: dict[Any, Any], named_as_scores: bool = False) -> Metrics:
     return scores
 
 
-def _progress_records(save: Save) -> Iterator[dict[Any, Any]]:
+def _progress_records(parsed: ParsedCheckpoint) -> Iterator[dict[Any, Any]]:
     """The mappings where trainers note their step and scores, the most trusted first."""
-    sidecars = [file for file in save.files if file.endswith(".json") and not save.candidate.is_folder]
-    roots = [save.document(file, needed=False) for file in (*_MARKERS[:3], *sidecars)]
-    for file, contents in save.contents.items():
+    sidecars = [file for file in parsed.files if file.endswith(".json") and not parsed.candidate.is_folder]
+    roots = [parsed.document(file, needed=False) for file in (*_MARKERS[:3], *sidecars)]
+    for file, contents in parsed.contents.items():
         # These have a `step` that counts something else, or settings that read like scores.
         if not re.search(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$", file):
             root = mapping(contents.tree)
-            weights = save.roles[file].weights.get("", {})
+            weights = parsed.roles[file].weights.get("", {})
             roots.append(
                 {key: value for key, value in root.items() if key not in weights or _is_counter(key, value)}
             )
@@ -111,13 +111,13 @@ def _first_count(records: list[dict[Any, Any]], keys: tuple[str, ...]) -> int | 
     return next((value for value in found if value is not None), None)
 
 
-def _main_file(save: Save) -> str:
+def _main_file(parsed: ParsedCheckpoint) -> str:
     """Among sibling files, the one that a trainer would load."""
 
     def merit(file: str) -> tuple[bool, ...]:
-        roles = save.roles.get(file)
+        roles = parsed.roles.get(file)
         has_weights, has_optimizer = bool(roles and roles.weights), bool(roles and roles.has_optimizer)
         is_torn = roles is None and not file.endswith(".json")
         return (has_weights and has_optimizer, is_torn, has_weights, "ema" not in file.lower())
 
-    return max(save.files, key=merit, default=save.candidate.entries[0])
+    return max(parsed.files, key=merit, default=parsed.candidate.entries[0])

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.model import Candidate, Description, Metrics
+from ckptd.model import Candidate, CheckpointInfo, Metrics
 
 if TYPE_CHECKING:
-    from ckptd.layouts.names import Parsed
-    from ckptd.layouts.save import Save
+    from ckptd.layouts.names import ParsedName
+    from ckptd.layouts.parsed import ParsedCheckpoint
 
 
 @dataclass(frozen=True)
-class Register:
+class TrainerIndex:
     """A trainer that lists its saves breaks if one is taken away, so such a run is only observed."""
 
-    why_hands_off: str
+    read_only_reason: str
     # The finished saves with their scores. None if the list cannot be read just now.
     finished: dict[str, Metrics] | None = None
 
@@ -29,12 +29,12 @@ class Layout:
     """A module under `trainers/` defines one as `LAYOUT`. It is found there without being listed.
 
     `refine` corrects the generic description of a save that the layout `claims`, and reports what is
-    missing through `Save.require`. The other hooks see names alone, and run on every scan.
+    missing through `ParsedCheckpoint.require`. The other hooks see names alone, and run on every scan.
     """
 
     name: str
-    claims: "Callable[[Save], bool]"
-    refine: "Callable[[Save, Description], Description]"
+    claims: "Callable[[ParsedCheckpoint], bool]"
+    refine: "Callable[[ParsedCheckpoint, CheckpointInfo], CheckpointInfo]"
     # Built on the trainer's real output? If not, pruning needs the user's leave.
     tested: bool = True
     # Where two layouts claim a save, the higher wins.
@@ -42,9 +42,9 @@ class Layout:
     # A way of storing tensors that trainers share. It refines a save first, whoever else claims it.
     is_storage: bool = False
     # For names that the general rules do not read, or misread. Takes the name and whether it is a folder.
-    parse_name: "Callable[[str, bool], Parsed | None] | None" = None
+    parse_name: "Callable[[str, bool], ParsedName | None] | None" = None
     # Files that make a folder a save though it holds no torch or safetensors file.
-    signs: tuple[str, ...] = ()
+    marker_files: tuple[str, ...] = ()
     # Files in the run that hold the name or the step of a save.
     pointers: tuple[str, ...] = ()
     # Of those, the one without which the trainer starts from scratch.
@@ -52,9 +52,9 @@ class Layout:
     # Whether a save's name is only what the trainer's own rotation left behind.
     is_remnant: Callable[[Candidate], bool] | None = None
     # Whether the trainer breaks when this save gets a neighbour.
-    wants_no_neighbours: Callable[[Candidate], bool] | None = None
+    needs_state_outside: Callable[[Candidate], bool] | None = None
     # From a run and the names of its files: the trainer's own list of its saves, if it keeps one.
-    register: Callable[[Path, set[str]], Register | None] | None = None
+    trainer_index: Callable[[Path, set[str]], TrainerIndex | None] | None = None
 
 
 @functools.cache

@@ -43,7 +43,7 @@ _STAGING_WORDS = {"tmp", "temp", "partial"}
 _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator", "g", "d", "steps"}
 
 
-class Parsed(NamedTuple):
+class ParsedName(NamedTuple):
     name: SaveName
     key: str  # sibling files of one save share it
     words: frozenset[str]
@@ -67,12 +67,12 @@ def words_of(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+", stem.lower()))
 
 
-def is_staging(parsed: Parsed) -> bool:
+def is_staging(parsed: ParsedName) -> bool:
     return bool(parsed.words & _STAGING_WORDS)
 
 
 @functools.lru_cache(maxsize=32768)
-def parse_name(entry: str, is_folder: bool) -> Parsed | None:
+def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     """None for a name that is no save's. A number alone is not enough: `fold_2.pt`, `shard_0001.pt`."""
     stem = _SAVE_SUFFIX.sub("", entry)
     if entry.startswith(".") or (stem == entry and not is_folder):
@@ -113,7 +113,7 @@ def parse_name(entry: str, is_folder: bool) -> Parsed | None:
     # Each .ckpt file is a whole save, so two with one step are twins and not parts.
     key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))
     name = SaveName(series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores)
-    return Parsed(name, key, lower)
+    return ParsedName(name, key, lower)
 
 
 def _only_roles(words: frozenset[str]) -> bool:

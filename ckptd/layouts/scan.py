@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.layouts.declared import parse_declared
-from ckptd.layouts.layout import Register, layouts
+from ckptd.layouts.layout import TrainerIndex, layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
-    Parsed,
+    ParsedName,
     is_staging,
     is_temporary,
     is_tensor_file,
     parse_name,
     stem_of,
 )
-from ckptd.model import Candidate, Declared, Naming, SaveName
+from ckptd.model import Candidate, DeclaredLayout, Naming, SaveName
 
 STATE_FOLDER = ".ckptd"
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
@@ -41,7 +41,7 @@ class Listing:
     pointers: dict[str, str | None] = field(default_factory=dict)
     state: Path | None = None
     has_state: bool = False
-    register: Register | None = None
+    trainer_index: TrainerIndex | None = None
     error: OSError | None = field(default=None, compare=False)
 
     @property
@@ -49,11 +49,13 @@ class Listing:
         return bool(self.candidates) or self.has_state
 
     @property
-    def hands_off(self) -> str | None:
-        return self.register.why_hands_off if self.register else None
+    def read_only_reason(self) -> str | None:
+        return self.trainer_index.read_only_reason if self.trainer_index else None
 
 
-def list_folder(path: Path, declared: Sequence[Declared] = (), before: Listing | None = None) -> Listing:
+def list_folder(
+    path: Path, declared: Sequence[DeclaredLayout] = (), before: Listing | None = None
+) -> Listing:
     """Every file is looked at anew. `before` only spares sorting out the same saves again."""
     try:
         device = path.stat().st_dev
@@ -65,7 +67,7 @@ def list_folder(path: Path, declared: Sequence[Declared] = (), before: Listing |
     links = [f"{path}/{name}" for name, (is_link, _) in kinds.items() if is_link]
     folders = {name for name, (_, is_folder) in kinds.items() if is_folder and not name.startswith(".")}
     files = {name for name, kind in kinds.items() if not any(kind)}
-    groups: dict[str, list[tuple[str, Parsed]]] = defaultdict(list)
+    groups: dict[str, list[tuple[str, ParsedName]]] = defaultdict(list)
     own = []
     for name in sorted(folders | files):
         parsed = parse_entry(name, name in folders)
@@ -76,12 +78,14 @@ def list_folder(path: Path, declared: Sequence[Declared] = (), before: Listing |
         elif parsed:
             groups[parsed.key].append((name, parsed))
     listed = [_candidate(path, key, group, files, links) for key, group in groups.items()]
-    registers = (layout.register(path, files) for layout in layouts() if layout.register and (listed or own))
-    register = next(filter(None, registers), None)
-    if before and before.register == register and before.candidates == (*listed, *own):
+    indexes = (
+        layout.trainer_index(path, files) for layout in layouts() if layout.trainer_index and (listed or own)
+    )
+    trainer_index = next(filter(None, indexes), None)
+    if before and before.trainer_index == trainer_index and before.candidates == (*listed, *own):
         candidates = list(before.candidates)
     else:
-        candidates = _join_fixed_names([*_real_saves(listed, register), *(c for c in own if c.changed)])
+        candidates = _join_fixed_names([*_real_saves(listed, trainer_index), *(c for c in own if c.changed)])
 
     taken = {entry for candidate in candidates for entry in candidate.entries}
     pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()
@@ -95,12 +99,12 @@ def list_folder(path: Path, declared: Sequence[Declared] = (), before: Listing |
         {name: _read_pointer(path / name) for name in sorted(pointers & files)},
         state,
         state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
-        register,
+        trainer_index,
     )
 
 
 @functools.lru_cache(maxsize=32768)
-def parse_entry(name: str, is_folder: bool) -> Parsed | None:
+def parse_entry(name: str, is_folder: bool) -> ParsedName | None:
     for layout in layouts():
         if layout.parse_name and (parsed := layout.parse_name(name, is_folder)):
             return parsed
@@ -108,7 +112,7 @@ def parse_entry(name: str, is_folder: bool) -> Parsed | None:
 
 
 def _candidate(
-    run: Path, key: str, group: list[tuple[str, Parsed]], files: set[str], links: list[str]
+    run: Path, key: str, group: list[tuple[str, ParsedName]], files: set[str], links: list[str]
 ) -> Candidate:
     names = [name for name, _ in group]
     sidecars = {f"{stem_of(name)}.json" for name in names if name in files} & files
@@ -117,16 +121,18 @@ def _candidate(
     return list_candidate(run, key, name, (*names, *sorted(sidecars)), links)
 
 
-def _real_saves(listed: list[Candidate], register: Register | None) -> list[Candidate]:
+def _real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> list[Candidate]:
     """A folder's name is not proof. It may hold pictures, or be a run that is named after its length."""
-    signs = tuple(f"/{sign}" for layout in layouts() for sign in layout.signs)
+    marker_files = tuple(f"/{sign}" for layout in layouts() for sign in layout.marker_files)
     remnants = [layout.is_remnant for layout in layouts() if layout.is_remnant]
     listed = [c for c in listed if c.changed and not any(is_remnant(c) for is_remnant in remnants)]
-    if register:
+    if trainer_index:
         return listed
     listed = [c for c in listed if not (c.is_folder and _holds_a_run(c))]
     filled = {
-        c.key for c in listed if any(is_tensor_file(m.name) or m.name.endswith(signs) for m in c.members)
+        c.key
+        for c in listed
+        if any(is_tensor_file(m.name) or m.name.endswith(marker_files) for m in c.members)
     }
     known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
 
@@ -183,7 +189,7 @@ def _state_folder(run: Path, candidates: list[Candidate], exists_inside: bool) -
     beside = run.parent / f"{STATE_FOLDER}-{run.name}"
     if exists_inside:
         return run / STATE_FOLDER
-    checks = [layout.wants_no_neighbours for layout in layouts() if layout.wants_no_neighbours]
+    checks = [layout.needs_state_outside for layout in layouts() if layout.needs_state_outside]
     if os.path.isdir(beside) or any(check(candidate) for check in checks for candidate in candidates):
         return beside
     return run / STATE_FOLDER

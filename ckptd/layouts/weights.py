@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ckptd.errors import UsageError
-from ckptd.formats.tensors import AnyTensor, Irregular, parts_of
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
 from ckptd.layouts.names import MODEL_WORDS, stem_of, words_of
-from ckptd.layouts.save import Save
+from ckptd.layouts.parsed import ParsedCheckpoint
 
 ASSEMBLED = "consolidated"
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
@@ -30,23 +30,25 @@ class WeightSet:
         return set().union(*(words_of(part) for part in self.key.split("/")))
 
 
-def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
+def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet]:
     """With `loose`, also tensors that nothing marks as weights. Reports shards that are missing."""
     sets: list[WeightSet] = []
     shards: dict[str, list[str]] = defaultdict(list)
-    for file in save.files:
+    for file in parsed.files:
         if match := _SHARD.fullmatch(file):
             shards[f"{match[1]}{match[4]}.index.json"].append(file)
-    for index in save.find("*.safetensors.index.json", "*.bin.index.json"):
+    for index in parsed.find("*.safetensors.index.json", "*.bin.index.json"):
         shards.setdefault(index, [])
     merged = [
-        _merge_shards(save, index, files) for index, files in shards.items() if not _are_slices(save, files)
+        _merge_shards(parsed, index, files)
+        for index, files in shards.items()
+        if not _are_slices(parsed, files)
     ]
     sets += [each for each in merged if each.tensors]
     in_shards = {file for each in merged for file in each.files}
 
-    for file, roles in save.roles.items():
-        contents = save.contents[file]
+    for file, roles in parsed.roles.items():
+        contents = parsed.contents[file]
         for path, tensors in (roles.weights | (roles.loose if loose else {})).items():
             if file in in_shards:
                 continue
@@ -55,10 +57,10 @@ def weight_sets(save: Save, loose: bool = False) -> list[WeightSet]:
             tied = {name: tensors[kept] for name, kept in notes if kept in tensors and name != "format"}
             is_safetensors = contents.format == "safetensors"
             sets.append(WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors))
-    return _assembled(save) + _mark_slices(sets, save.cannot_merge)
+    return _assembled(parsed) + _mark_slices(sets, parsed.cannot_merge)
 
 
-def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
+def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
     """The set called `key` or, without one, the model itself rather than its EMA copy or a helper."""
     names = ", ".join(dict.fromkeys(each.key for each in sets))
     if not sets:
@@ -73,7 +75,7 @@ def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
             return _joined(key, parts)
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    whole = [each for each in sets if not all(isinstance(t, Irregular) for t in each.tensors.values())]
+    whole = [each for each in sets if not all(isinstance(t, OpaqueTensor) for t in each.tensors.values())]
     if not whole:
         return sets[0]  # exporting it says why none will do
     models = [each for each in whole if "ema" not in each.words] or whole
@@ -85,10 +87,10 @@ def choose(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
     return models[0]
 
 
-def _assembled(save: Save) -> list[WeightSet]:
-    paths = {part.record.path for tensor in save.assembled.values() for part in parts_of(tensor)}
-    files = tuple(file for file in save.files if save.path(file) in paths)
-    return [WeightSet(ASSEMBLED, files[0], files, save.assembled)] if files else []
+def _assembled(parsed: ParsedCheckpoint) -> list[WeightSet]:
+    paths = {part.record.path for tensor in parsed.assembled.values() for part in parts_of(tensor)}
+    files = tuple(file for file in parsed.files if parsed.path(file) in paths)
+    return [WeightSet(ASSEMBLED, files[0], files, parsed.assembled)] if files else []
 
 
 def _key_of(file: str) -> str:
@@ -105,30 +107,32 @@ def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
     )
 
 
-def _are_slices(save: Save, files: list[str]) -> bool:
-    return any("DCP_SHARDING_INFO" in save.contents[file].metadata for file in files if file in save.contents)
+def _are_slices(parsed: ParsedCheckpoint, files: list[str]) -> bool:
+    return any(
+        "DCP_SHARDING_INFO" in parsed.contents[file].metadata for file in files if file in parsed.contents
+    )
 
 
-def _merge_shards(save: Save, index: str, present: list[str]) -> WeightSet:
-    save.require(index)
-    weight_map = save.document(index).get("weight_map")
+def _merge_shards(parsed: ParsedCheckpoint, index: str, present: list[str]) -> WeightSet:
+    parsed.require(index)
+    weight_map = parsed.document(index).get("weight_map")
     folder = posixpath.dirname(index)
     homes = {name: posixpath.join(folder, str(file)) for name, file in mapping(weight_map).items()}
-    save.require(*sorted(set(homes.values())))
+    parsed.require(*sorted(set(homes.values())))
     tensors: dict[str, AnyTensor] = {}
     for name, file in homes.items():
-        tensor = _top_level(save, file).get(name)
+        tensor = _top_level(parsed, file).get(name)
         if tensor is not None:
             tensors[name] = tensor
-        elif file in save.contents:
-            save.report("missing", file, f"lacks {name}, which {posixpath.basename(index)} places there")
+        elif file in parsed.contents:
+            parsed.report("missing", file, f"lacks {name}, which {posixpath.basename(index)} places there")
             break
-    files = tuple(sorted({*homes.values(), *present} & save.files.keys()))
+    files = tuple(sorted({*homes.values(), *present} & parsed.files.keys()))
     return WeightSet(_key_of(index), index, files, tensors, ".safetensors" in index)
 
 
-def _top_level(save: Save, file: str) -> dict[str, AnyTensor]:
-    roles = save.roles.get(file)
+def _top_level(parsed: ParsedCheckpoint, file: str) -> dict[str, AnyTensor]:
+    roles = parsed.roles.get(file)
     return (roles.weights.get("") or roles.loose.get("") or {}) if roles else {}
 
 
@@ -141,7 +145,7 @@ def _mark_slices(sets: list[WeightSet], reason: str | None) -> list[WeightSet]:
     def sliced(each: WeightSet) -> WeightSet:
         what = f"{reason or 'the slice of one rank'}, which cannot be merged without knowing the model"
         tensors: dict[str, AnyTensor] = {
-            name: Irregular(what, parts_of(t)) for name, t in each.tensors.items()
+            name: OpaqueTensor(what, parts_of(t)) for name, t in each.tensors.items()
         }
         return replace(each, tensors=tensors, is_safetensors=False)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptd.config.settings import Keep
-from ckptd.history.choice import by_mtime_if_it_disagrees, by_score, is_in_line, ranking_metrics
+from ckptd.history.selection import by_mtime_if_it_disagrees, by_score, is_on_current_branch, ranking_metrics
 from ckptd.model import Checkpoint, Naming, Series
 from ckptd.units import format_duration
 
 Reasons = Iterator[tuple[Checkpoint, str]]
 
 
-def is_firm(checkpoint: Checkpoint) -> bool:
+def is_verified_and_settled(checkpoint: Checkpoint) -> bool:
     """Only a save that is verified and has stopped changing can justify deleting another."""
     return checkpoint.usable and checkpoint.settled
 
@@ -48,13 +48,13 @@ def fill(ranked: Iterable[Checkpoint], slots: int, label: str, suffix: str = "")
             yield checkpoint, f"{label}{suffix} until its successor is verified and settled"
         elif is_in_any or is_in_resumable:
             yield checkpoint, f"may be among the {label}{suffix}"
-        firm += is_firm(checkpoint)
-        firm_resumable += is_firm(checkpoint) and checkpoint.resumable
+        firm += is_verified_and_settled(checkpoint)
+        firm_resumable += is_verified_and_settled(checkpoint) and checkpoint.resumable
 
 
 def keep_latest(series: Series, keep: Keep) -> Reasons:
     slots = keep.latest or 1
-    line = [each for each in series.checkpoints if is_in_line(each) and each.may_be_usable]
+    line = [each for each in series.checkpoints if is_on_current_branch(each) and each.may_be_usable]
     kept = list(fill(line, slots, "latest"))
     yield from kept
     by_mtime = [each for each in by_mtime_if_it_disagrees(series) or () if each.may_be_usable]
@@ -106,7 +106,9 @@ def keep_one_per_period(series: Series, keep: Keep) -> Reasons:
 
 def keep_within(series: Series, keep: Keep) -> Reasons:
     """Measured back from the newest save and not from now, so that a pause costs nothing."""
-    firm = [each for each in series.checkpoints if is_firm(each) and is_in_line(each)]
+    firm = [
+        each for each in series.checkpoints if is_verified_and_settled(each) and is_on_current_branch(each)
+    ]
     newest = next((each for each in firm if each.resumable), firm[0] if firm else None)
     for checkpoint in _contenders(series) if keep.within else ():
         if keep.within and (newest is None or checkpoint.written >= newest.written - keep.within):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from ckptd.config.settings import Policy
-from ckptd.history.choice import is_in_line, newest_good, ranking_metrics, resume_point
+from ckptd.history.selection import is_on_current_branch, newest_good, ranking_metrics, resume_point
 from ckptd.history.verdicts import SAVES_TO_AGREE
 from ckptd.model import DAMAGED, Checkpoint, Naming, Series, State
-from ckptd.retention.rules import Reasons, fill, is_firm, may_be_agreed_on
+from ckptd.retention.rules import Reasons, fill, is_verified_and_settled, may_be_agreed_on
 
 RESTORED_KEPT_S = 86400.0
 
@@ -71,7 +71,7 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
             (
                 c.position
                 for c in series.checkpoints
-                if is_in_line(c) and is_firm(c) and c.resumable >= needs_optimizer
+                if is_on_current_branch(c) and is_verified_and_settled(c) and c.resumable >= needs_optimizer
             ),
             None,
         )
@@ -108,7 +108,7 @@ def missing_metric(series: Series, policy: Policy) -> str | None:
 def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
     if not any(each.usable for each in series.checkpoints):
         yield from ((checkpoint, "the series has no good save") for checkpoint in series.checkpoints)
-    elif not any(map(is_firm, series.checkpoints)):
+    elif not any(map(is_verified_and_settled, series.checkpoints)):
         yield from ((each, "no good save has settled yet") for each in series.checkpoints if each.settled)
     elif missing_metric(series, policy):
         yield from ((checkpoint, "the best cannot be told") for checkpoint in series.checkpoints)

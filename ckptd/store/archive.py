@@ -23,10 +23,10 @@ class Receipt:
     metrics: Metrics
 
 
-def place_for(shelf: Path, receipt: Receipt) -> tuple[Path, bool]:
+def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
     """The folder for these weights, and whether they are in it already."""
     name = stem_of(receipt.source)
-    for folder in (shelf / name, shelf / f"{name}-{receipt.identity[:8]}"):
+    for folder in (archive_dir / name, archive_dir / f"{name}-{receipt.identity[:8]}"):
         try:
             if documents.read(folder / _RECEIPT, Receipt).identity == receipt.identity and finished_export(
                 folder

@@ -15,16 +15,16 @@ from pathlib import Path
 from ckptd.layouts.members import list_candidate, relist
 from ckptd.model import Candidate
 from ckptd.store import documents
-from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_mark, marked
-from ckptd.store.locks import one_mover
-from ckptd.store.state import MARK, StateFolder, entries_of, save_id
+from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
+from ckptd.store.locks import move_lock
+from ckptd.store.state import DELETION_MARKER, StateFolder, entries_of, hashed_id
 from ckptd.store.volumes import mounts
 
 PAUSE_FILE = ".ckptd-pause"
 _ASIDE, _TRASH = "aside", "trash"
 
 
-def disguise(name: str) -> str:
+def encode_name(name: str) -> str:
     """Its own inverse. The result matches no trainer's pattern, and needs no record to be undone."""
     return codecs.encode(name, "rot13")
 
@@ -35,10 +35,10 @@ def pause_file(run: Path) -> Path | None:
     )
 
 
-def sync_save(save: Candidate) -> None:
+def sync_checkpoint(candidate: Candidate) -> None:
     """Trainers do not sync, so a keeper may exist only in the page cache."""
-    files = [save.run / member.name for member in save.members]
-    for path in (*files, *{file.parent for file in files}, save.run):
+    files = [candidate.run / member.name for member in candidate.members]
+    for path in (*files, *{file.parent for file in files}, candidate.run):
         documents.sync_path(path)
 
 
@@ -51,15 +51,15 @@ def folder_fd(path: Path) -> Iterator[int]:
         os.close(fd)
 
 
-def check_movable(save: Candidate) -> None:
-    if any(entry.startswith(".") or "/" in entry for entry in save.entries):
+def check_movable(candidate: Candidate) -> None:
+    if any(entry.startswith(".") or "/" in entry for entry in candidate.entries):
         raise Refused("it is no entry of the run")
-    if os.path.realpath(save.run) != str(save.run):
+    if os.path.realpath(candidate.run) != str(candidate.run):
         raise Refused("its run has been replaced by a symlink")
-    inside = [save.run / entry for entry in save.entries]
+    inside = [candidate.run / entry for entry in candidate.entries]
     if mounted := [mount.point for mount in mounts() if any(map(mount.point.is_relative_to, inside))]:
         raise Refused(f"{mounted[0]} is a mount point")
-    if relist(save).members != save.members:
+    if relist(candidate).members != candidate.members:
         raise Overtaken("it has changed")
 
 
@@ -75,14 +75,14 @@ def delete_save(
         if changed := [anchor for anchor in anchors if relist(anchor).members != anchor.members]:
             raise Overtaken(f"{changed[0].entries[0]}, which was to take its place, has changed")
 
-    with one_mover(state):
+    with move_lock(state):
         if paused := pause_file(state.run):
             raise Overtaken(f"deletion is paused by {paused}")
         check_anchors()
         check_movable(victim)
         holding = _holding_folders(state)[0]
-        with marked(state, victim.key), folder_fd(state.run) as run, folder_fd(holding) as hold:
-            aside = {entry: _name(state, _ASIDE, save_id(victim.key), entry) for entry in victim.entries}
+        with deletion_marker(state, victim.key), folder_fd(state.run) as run, folder_fd(holding) as hold:
+            aside = {entry: _name(state, _ASIDE, hashed_id(victim.key), entry) for entry in victim.entries}
             before = _own_files(state.run, victim, victim.entries)
             try:
                 for entry, name in aside.items():
@@ -106,10 +106,10 @@ def delete_save(
         _empty(state, holding)
 
 
-def _own_files(folder: Path, save: Candidate, entries: tuple[str, ...]) -> list[tuple[int, int, int]]:
+def _own_files(folder: Path, candidate: Candidate, entries: tuple[str, ...]) -> list[tuple[int, int, int]]:
     """Without symlinks, since a relative one leads elsewhere once it has moved."""
     links: list[str] = []
-    members = list_candidate(folder, save.key, save.name, entries, links).members
+    members = list_candidate(folder, candidate.key, candidate.name, entries, links).members
     return sorted(member[1:] for member in members if f"{folder}/{member.name}" not in links)
 
 
@@ -117,20 +117,20 @@ def has_leftovers(state: StateFolder) -> bool:
     """Whether a deletion or a write was cut short, or is under way. It lists each folder once."""
     starts = _prefix(state, _ASIDE), _prefix(state, _TRASH), documents.TEMPORARY_PREFIX
     names = (name for folder in (state.path.parent, state.path, state.saves) for name in entries_of(folder))
-    return any(name.startswith(starts) or name.endswith(MARK) for name in names)
+    return any(name.startswith(starts) or name.endswith(DELETION_MARKER) for name in names)
 
 
 def recover(state: StateFolder) -> None:
     """Clean up after a mover that died."""
-    is_marked = any(name.endswith(MARK) for name in entries_of(state.saves))
+    is_marked = any(name.endswith(DELETION_MARKER) for name in entries_of(state.saves))
     if not is_marked and not any(_leftovers(state, holding, _ASIDE) for holding in _holding_folders(state)):
         return
-    with one_mover(state):
+    with move_lock(state):
         for holding in _holding_folders(state):
             _resolve(state, holding)
         for name in entries_of(state.saves):
-            if name.endswith(MARK):
-                clear_mark(state.saves / name)
+            if name.endswith(DELETION_MARKER):
+                clear_marker(state.saves / name)
 
 
 def empty_trash(state: StateFolder) -> None:
@@ -171,11 +171,11 @@ def _holding_folders(state: StateFolder) -> list[Path]:
 
 
 def _prefix(state: StateFolder, stage: str) -> str:
-    return f".ckptd.{stage}.{save_id(state.path.name)[:6]}."
+    return f".ckptd.{stage}.{hashed_id(state.path.name)[:6]}."
 
 
 def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
-    return f"{_prefix(state, stage)}{identifier}.{disguise(entry)}"
+    return f"{_prefix(state, stage)}{identifier}.{encode_name(entry)}"
 
 
 def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
@@ -187,7 +187,7 @@ def _resolve(state: StateFolder, holding: Path) -> None:
     committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _TRASH)}
     for path in _leftovers(state, holding, _ASIDE):
         identifier, entry = path.name.split(".", 5)[4:]
-        home = state.run / disguise(entry)
+        home = state.run / encode_name(entry)
         if identifier in committed:
             os.rename(path, holding / path.name.replace(_ASIDE, _TRASH, 1))
         elif os.path.lexists(home):

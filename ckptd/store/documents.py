@@ -12,7 +12,7 @@ import msgspec
 SCHEMA = 1
 TEMPORARY_PREFIX = ".writing-"
 
-Record = TypeVar("Record")
+Document = TypeVar("Document")
 
 
 class NewerSchema(Exception):
@@ -25,7 +25,7 @@ def encode(record: object, indent: int | None = None) -> bytes:
     return json.dumps(document, allow_nan=False, indent=indent).encode() + b"\n"
 
 
-def decode(content: bytes, kind: type[Record]) -> Record:
+def decode(content: bytes, kind: type[Document]) -> Document:
     """Raises ValueError for anything that is not a whole `kind`."""
     try:
         document = json.loads(content)
@@ -51,7 +51,7 @@ def _shared(text: str) -> str:
     return text
 
 
-def read(path: Path, kind: type[Record]) -> Record:
+def read(path: Path, kind: type[Document]) -> Document:
     return decode(path.read_bytes(), kind)
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import is_temporary, stem_of
-from ckptd.model import Baseline, Candidate, Declared, Naming, SaveName
+from ckptd.model import Baseline, Candidate, DeclaredLayout, Naming, SaveName
 from ckptd.store import documents
-from ckptd.store.deletion import disguise, remove_tree, sync_save
-from ckptd.store.locks import one_mover
-from ckptd.store.state import StateFolder, entries_of, save_id
+from ckptd.store.deletion import encode_name, remove_tree, sync_checkpoint
+from ckptd.store.locks import move_lock
+from ckptd.store.state import StateFolder, entries_of, hashed_id
 from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
@@ -22,91 +22,96 @@ _FICLONE = 0x40049409
 
 
 @dataclass(frozen=True)
-class Record:
+class GuardRecord:
     key: str  # of the original
     name: SaveName
     names: dict[str, str]  # the original's entries, by those of the copy
     baseline: Baseline  # under the copy's own names
-    declared: Declared | None = None
+    declared: DeclaredLayout | None = None
 
 
 @dataclass(frozen=True)
-class Guarded:
+class GuardCopy:
     folder: Path
-    record: Record
+    record: GuardRecord
     candidate: Candidate
 
 
 def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
-    return state.guard / save_id(f"{key}/{identity}")
+    return state.guard / hashed_id(f"{key}/{identity}")
 
 
-def list_guarded(state: StateFolder) -> Iterator[Guarded]:
+def list_guard_copies(state: StateFolder) -> Iterator[GuardCopy]:
     for name in entries_of(state.guard):
         with suppress(OSError, ValueError):
-            record = documents.read(state.guard / name / _RECORD, Record)
+            record = documents.read(state.guard / name / _RECORD, GuardRecord)
             if (candidate := _candidate(state, state.guard / name, record.name, record.declared)).members:
-                yield Guarded(state.guard / name, record, candidate)
+                yield GuardCopy(state.guard / name, record, candidate)
 
 
 def make_copy(
-    state: StateFolder, save: Candidate, baseline: Baseline, progress: Callable[[int], None]
-) -> Guarded:
+    state: StateFolder, original: Candidate, baseline: Baseline, progress: Callable[[int], None]
+) -> GuardCopy:
     """The copy counts only once it is checked and `commit` has run."""
-    folder = guard_folder(state, save.key, baseline.identity)
+    folder = guard_folder(state, original.key, baseline.identity)
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
     names = {
-        entry: f"save{n or ''}{entry.removeprefix(stem_of(entry))}" for n, entry in enumerate(save.entries)
+        entry: f"save{n or ''}{entry.removeprefix(stem_of(entry))}"
+        for n, entry in enumerate(original.entries)
     }
-    if save.is_folder:
-        names = {save.entries[0]: "save"}
+    if original.is_folder:
+        names = {original.entries[0]: "save"}
     # A hard link shares any overwriting, which is how fixed names are saved.
-    copies = _copy_entries(save, names, folder, save.name.naming is not Naming.FIXED, progress)
+    copies = _copy_entries(original, names, folder, original.name.naming is not Naming.FIXED, progress)
     digests = {state.relative(target): baseline.digests[name] for name, target in copies.items()}
-    candidate = _candidate(state, folder, save.name, save.declared)
+    candidate = _candidate(state, folder, original.name, original.declared)
     originals = {state.relative(folder / name): entry for entry, name in names.items()}
     baseline = replace(baseline, members=candidate.members, digests=digests)
-    return Guarded(folder, Record(save.key, save.name, originals, baseline, save.declared), candidate)
+    return GuardCopy(
+        folder, GuardRecord(original.key, original.name, originals, baseline, original.declared), candidate
+    )
 
 
-def copy_into_run(state: StateFolder, save: Candidate, names: dict[str, str]) -> None:
+def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]) -> None:
     """Give a trainer its own copy of a good save, under `names`, which must be free."""
     staging = state.path / "copying"
-    with one_mover(state):
+    with move_lock(state):
         remove_tree(staging)
         state.make_folder(staging)
         try:
-            disguised = {entry: disguise(name) for entry, name in names.items()}
-            for target in _copy_entries(save, disguised, staging, False, lambda _: None).values():
+            disguised = {entry: encode_name(name) for entry, name in names.items()}
+            for target in _copy_entries(original, disguised, staging, False, lambda _: None).values():
                 documents.sync_path(target)
             for name in names.values():
                 if not os.path.lexists(state.run / name):
-                    os.rename(staging / disguise(name), state.run / name)
+                    os.rename(staging / encode_name(name), state.run / name)
         finally:
             remove_tree(staging)
 
 
 def _copy_entries(
-    save: Candidate, names: dict[str, str], folder: Path, may_link: bool, progress: Callable[[int], None]
+    original: Candidate, names: dict[str, str], folder: Path, may_link: bool, progress: Callable[[int], None]
 ) -> dict[str, Path]:
     copies = {}
-    for member in save.members:
+    for member in original.members:
         entry = next((entry for entry in names if f"{member.name}/".startswith(f"{entry}/")), None)
         if entry and not is_temporary(member.name):
             copies[member.name] = target = folder / f"{names[entry]}{member.name.removeprefix(entry)}"
             target.parent.mkdir(parents=True, exist_ok=True)
-            _duplicate(save.run / member.name, target, may_link, progress)
+            _duplicate(original.run / member.name, target, may_link, progress)
     return copies
 
 
-def commit(copy: Guarded) -> None:
-    sync_save(copy.candidate)
+def commit(copy: GuardCopy) -> None:
+    sync_checkpoint(copy.candidate)
     documents.replace_file(copy.folder / _RECORD, documents.encode(copy.record))
 
 
-def _candidate(state: StateFolder, folder: Path, name: SaveName, declared: Declared | None) -> Candidate:
+def _candidate(
+    state: StateFolder, folder: Path, name: SaveName, declared: DeclaredLayout | None
+) -> Candidate:
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")
     )

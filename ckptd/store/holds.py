@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ckptd.store import documents
 from ckptd.store.locks import OUT_OF_SPACE
-from ckptd.store.state import HOLDS, MANIFEST, MARK, StateFolder, entries_of
+from ckptd.store.state import DELETION_MARKER, HOLDS, MANIFEST, StateFolder, entries_of
 
 PIN = "pin"
 # For a holder that stays alive to renew it. Long enough for clocks that differ and for a slow server.
@@ -49,7 +49,7 @@ class Hold:
         self._file = state.file_of(key, HOLDS) / name
         self._stopped, self._changing, self._is_released = threading.Event(), threading.Lock(), False
         self.renew()
-        if os.path.lexists(state.file_of(key, MARK)):
+        if os.path.lexists(state.file_of(key, DELETION_MARKER)):
             self.release()
             raise BeingMoved
 
@@ -140,9 +140,9 @@ def check_not_held(state: StateFolder, key: str) -> None:
 
 
 @contextmanager
-def marked(state: StateFolder, key: str, despite_leases: bool = False) -> Iterator[None]:
-    """Inside, no reader holds the save and none can begin to. Needs `one_mover`, and no free space."""
-    mark = state.file_of(key, MARK)
+def deletion_marker(state: StateFolder, key: str, despite_leases: bool = False) -> Iterator[None]:
+    """Inside, no reader holds the save and none can begin to. Needs `move_lock`, and no free space."""
+    mark = state.file_of(key, DELETION_MARKER)
     try:
         os.close(os.open(mark, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
     except OSError as error:
@@ -159,10 +159,10 @@ def marked(state: StateFolder, key: str, despite_leases: bool = False) -> Iterat
         yield
     finally:
         with suppress(OSError):
-            clear_mark(mark)
+            clear_marker(mark)
 
 
-def clear_mark(mark: Path) -> None:
+def clear_marker(mark: Path) -> None:
     manifest = mark.with_suffix(MANIFEST)
     if os.lstat(mark).st_size and not os.path.lexists(manifest):
         os.rename(mark, manifest)

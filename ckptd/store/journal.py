@@ -13,7 +13,7 @@ _CURRENT, _PREVIOUS = "journal.jsonl", "journal.1.jsonl"
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class JournalEntry:
     time: float
     event: str
     names: tuple[str, ...]
@@ -23,7 +23,7 @@ class Entry:
     identity: str | None = None
 
 
-def append(state: StateFolder, entry: Entry) -> None:
+def append(state: StateFolder, entry: JournalEntry) -> None:
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -39,10 +39,10 @@ def note(
 ) -> None:
     """For what has happened already, and stands whether or not it can be written down."""
     with suppress(OSError):
-        append(state, Entry(time.time(), event, names, reason, step))
+        append(state, JournalEntry(time.time(), event, names, reason, step))
 
 
-def read(state: StateFolder) -> list[Entry]:
+def read(state: StateFolder) -> list[JournalEntry]:
     entries = []
     for name in (_PREVIOUS, _CURRENT):
         try:
@@ -51,7 +51,7 @@ def read(state: StateFolder) -> list[Entry]:
             continue
         for line in lines:
             try:
-                entries.append(documents.decode(line, Entry))
+                entries.append(documents.decode(line, JournalEntry))
             except (ValueError, documents.NewerSchema):
                 continue
     return entries

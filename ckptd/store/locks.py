@@ -42,7 +42,7 @@ def lock_as_owner(state: StateFolder) -> Lock:
 
 
 @contextmanager
-def one_mover(state: StateFolder) -> Iterator[None]:
+def move_lock(state: StateFolder) -> Iterator[None]:
     """Held while members move. Whoever has it knows that any mark it finds was left by a crash."""
     with ExitStack() as held:
         try:
@@ -60,7 +60,7 @@ def one_mover(state: StateFolder) -> Iterator[None]:
 
 
 @contextmanager
-def one_verifier(state: StateFolder) -> Iterator[None]:
+def verify_lock(state: StateFolder) -> Iterator[None]:
     """Lets many nodes that resume at once share one reading. Without the lock, each reads for itself."""
     with ExitStack() as held:
         with suppress(OSError):

@@ -7,22 +7,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
-from ckptd.model import Candidate, Checkpoint, Description, Finding, Manifest, Naming, Note, SaveName, State
+from ckptd.model import (
+    Annotation,
+    Candidate,
+    Checkpoint,
+    CheckpointInfo,
+    Finding,
+    Manifest,
+    Naming,
+    SaveName,
+    State,
+)
 from ckptd.store import documents
-from ckptd.store.deletion import check_movable, discard, disguise, folder_fd, pause_file
-from ckptd.store.holds import Overtaken, Refused, marked
-from ckptd.store.locks import one_mover
-from ckptd.store.state import StateFolder, entries_of, save_id
+from ckptd.store.deletion import check_movable, discard, encode_name, folder_fd, pause_file
+from ckptd.store.holds import Overtaken, Refused, deletion_marker
+from ckptd.store.locks import move_lock
+from ckptd.store.state import StateFolder, entries_of, hashed_id
 
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
 
 
 @dataclass(frozen=True)
-class Record:
+class QuarantineRecord:
     """The verdict as it stood, and all that is needed to put the save back as it was."""
 
     manifest: Manifest
-    note: Note | None
+    note: Annotation | None
     time: float
     path: str
     state: State
@@ -37,22 +47,22 @@ class Record:
 @dataclass(frozen=True)
 class Quarantined:
     folder: Path
-    record: Record
+    record: QuarantineRecord
     names: tuple[str, ...]
     checkpoint: Checkpoint
 
 
 def quarantine(
     state: StateFolder,
-    save: Candidate,
+    candidate: Candidate,
     checkpoint: Checkpoint,
     manifest: Manifest,
-    note: Note | None,
+    note: Annotation | None,
     pointers: dict[str, tuple[str, str]],
 ) -> Path:
     """`pointers` gives the old and new content of each pointer that must stop naming the save."""
     now = time.time()
-    record = Record(
+    record = QuarantineRecord(
         manifest,
         note,
         now,
@@ -65,11 +75,11 @@ def quarantine(
         checkpoint.ever_whole,
         {name: old for name, (old, _) in pointers.items()},
     )
-    folder = state.quarantine / f"{save_id(save.key)}-{time.time_ns()}"
-    with one_mover(state):
-        check_movable(save)
+    folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
+    with move_lock(state):
+        check_movable(candidate)
         # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
-        with marked(state, save.key, despite_leases=True):
+        with deletion_marker(state, candidate.key, despite_leases=True):
             state.make_folder(state.quarantine)
             state.make_folder(folder)
             documents.replace_file(folder / _RECORD, documents.encode(record))
@@ -78,9 +88,9 @@ def quarantine(
                 _point(state, name, new)
             with folder_fd(state.run) as run, folder_fd(folder) as target:
                 # The file that a trainer would pick goes first, so a crash leaves nothing that looks usable.
-                for entry in sorted(save.entries, key=lambda entry: entry != checkpoint.path):
-                    os.rename(entry, _ENTRY_PREFIX + disguise(entry), src_dir_fd=run, dst_dir_fd=target)
-        state.forget(save.key)
+                for entry in sorted(candidate.entries, key=lambda entry: entry != checkpoint.path):
+                    os.rename(entry, _ENTRY_PREFIX + encode_name(entry), src_dir_fd=run, dst_dir_fd=target)
+        state.forget(candidate.key)
     return folder
 
 
@@ -89,14 +99,14 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
         folder = state.quarantine / name
         entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
         try:
-            record = documents.read(folder / _RECORD, Record)
+            record = documents.read(folder / _RECORD, QuarantineRecord)
         except (OSError, ValueError):
             continue
         if entries:
             listed = list_candidate(folder, name, SaveName(record.manifest.series, record.naming), entries)
             checkpoint = Checkpoint(
                 key=f"quarantine/{name}",
-                description=Description("quarantined", state.relative(folder)),
+                description=CheckpointInfo("quarantined", state.relative(folder)),
                 state=record.state,
                 naming=record.naming,
                 step=record.step,
@@ -110,13 +120,13 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
                 quarantined=True,
                 ever_whole=record.ever_whole,
             )
-            yield Quarantined(folder, record, tuple(disguise(entry[1:]) for entry in entries), checkpoint)
+            yield Quarantined(folder, record, tuple(encode_name(entry[1:]) for entry in entries), checkpoint)
 
 
 def release(state: StateFolder, item: Quarantined) -> None:
     """Pointers go back too, unless the trainer has saved since."""
     key = item.record.manifest.key
-    with one_mover(state):
+    with move_lock(state):
         if taken := [name for name in item.names if os.path.lexists(state.run / name)]:
             raise Refused(f"a later save is called {taken[0]}; move that one away first")
         # Its old place in the order first, or it would come back as the latest.
@@ -125,7 +135,7 @@ def release(state: StateFolder, item: Quarantined) -> None:
             state.write(item.record.note)
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
             for name in item.names:
-                os.rename(_ENTRY_PREFIX + disguise(name), name, src_dir_fd=source, dst_dir_fd=run)
+                os.rename(_ENTRY_PREFIX + encode_name(name), name, src_dir_fd=source, dst_dir_fd=run)
         saves = [manifest for manifest in state.load().manifests.values() if manifest.missing_since is None]
         if all(manifest.quiet_since <= item.record.time or manifest.key == key for manifest in saves):
             for name, old in item.record.pointers.items():
@@ -146,7 +156,7 @@ def _point(state: StateFolder, name: str, content: str) -> None:
 
 
 def delete_quarantined(state: StateFolder, item: Quarantined) -> None:
-    with one_mover(state):
+    with move_lock(state):
         if paused := pause_file(state.run):
             raise Overtaken(f"deletion is paused by {paused}")
         discard(state, item.folder)

@@ -13,13 +13,13 @@ from typing import Any
 
 import xxhash
 
-from ckptd.model import Manifest, Note
+from ckptd.model import Annotation, Manifest
 from ckptd.store import documents
 
-MANIFEST, NOTE, HOLDS, MARK = ".json", ".note", ".holds", ".moving"
+MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
 
 
-def save_id(key: str) -> str:
+def hashed_id(key: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(key))
 
 
@@ -33,7 +33,7 @@ def entries_of(folder: Path) -> list[str]:
 @dataclass
 class Records:
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    notes: dict[str, Note] = field(default_factory=dict)
+    notes: dict[str, Annotation] = field(default_factory=dict)
     # By save id:
     held: set[str] = field(default_factory=set)
     marked: set[str] = field(default_factory=set)
@@ -72,7 +72,7 @@ class StateFolder:
         return os.path.relpath(path, self.run)
 
     def file_of(self, key: str, suffix: str) -> Path:
-        return self.saves / f"{save_id(key)}{suffix}"
+        return self.saves / f"{hashed_id(key)}{suffix}"
 
     def load(self) -> Records:
         """Parses only the files that have changed since the last call."""
@@ -82,25 +82,25 @@ class StateFolder:
             identifier, dot, suffix = name.partition(".")
             if dot + suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
                 records.manifests[manifest.key] = manifest
-            elif dot + suffix == NOTE and (note := self._parse(name, Note)):
+            elif dot + suffix == ANNOTATION and (note := self._parse(name, Annotation)):
                 records.notes[note.key] = note
-            elif dot + suffix in (NOTE, HOLDS, MARK):
-                {NOTE: records.damaged_notes, HOLDS: records.held, MARK: records.marked}[dot + suffix].add(
-                    identifier
-                )
+            elif dot + suffix in (ANNOTATION, HOLDS, DELETION_MARKER):
+                {ANNOTATION: records.damaged_notes, HOLDS: records.held, DELETION_MARKER: records.marked}[
+                    dot + suffix
+                ].add(identifier)
         return records
 
     def manifest(self, key: str) -> Manifest | None:
-        return self._parse(f"{save_id(key)}{MANIFEST}", Manifest)
+        return self._parse(f"{hashed_id(key)}{MANIFEST}", Manifest)
 
-    def write(self, record: Manifest | Note) -> None:
+    def write(self, record: Manifest | Annotation) -> None:
         # A lost manifest costs a re-read. A lost note would undo someone's decision.
-        is_note = isinstance(record, Note)
-        path = self.file_of(record.key, NOTE if is_note else MANIFEST)
+        is_note = isinstance(record, Annotation)
+        path = self.file_of(record.key, ANNOTATION if is_note else MANIFEST)
         documents.replace_file(path, documents.encode(record), sync=is_note)
 
     def forget(self, key: str) -> None:
-        for suffix in (NOTE, MANIFEST):
+        for suffix in (ANNOTATION, MANIFEST):
             with suppress(FileNotFoundError):
                 os.unlink(self.file_of(key, suffix))
 
@@ -112,7 +112,7 @@ class StateFolder:
                         if os.lstat(folder / name).st_mtime < older_than:
                             os.unlink(folder / name)
 
-    def _parse(self, name: str, kind: type[documents.Record]) -> documents.Record | None:
+    def _parse(self, name: str, kind: type[documents.Document]) -> documents.Document | None:
         path = f"{self.saves}/{name}"
         try:
             info = os.stat(path)
@@ -121,5 +121,5 @@ class StateFolder:
                 self._parsed[name] = stamp, documents.read(Path(path), kind)
         except (FileNotFoundError, ValueError):
             return None
-        record: documents.Record = self._parsed[name][1]
+        record: documents.Document = self._parsed[name][1]
         return record

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 _FIELDS = {"schema", "state", "updated", "stale_after_s", "daemon", "host", "volumes", "runs", "problems"}
 
 
-class Seen(NamedTuple):
+class StatusSnapshot(NamedTuple):
     document: dict[str, Any]
     is_locked: bool
     age: float
@@ -42,7 +42,7 @@ def kernel_id() -> str:
         return socket.gethostname()
 
 
-def read_status(path: Path) -> Seen:
+def read_status(path: Path) -> StatusSnapshot:
     """Raises OSError or ValueError."""
     while True:
         with path.open("rb") as file:
@@ -53,7 +53,7 @@ def read_status(path: Path) -> Seen:
                 break
     if not isinstance(document, dict) or not document.keys() >= _FIELDS:
         raise ValueError("it is no status file of ckptd's")
-    return Seen(document, is_locked, time.time() - document["updated"])
+    return StatusSnapshot(document, is_locked, time.time() - document["updated"])
 
 
 def _is_locked(fd: int) -> bool:

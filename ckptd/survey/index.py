@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from ckptd.export.publishing import finished_export
-from ckptd.history.choice import best, main_series, newest_good, ranking_metrics, resume_point
+from ckptd.history.selection import best, main_series, newest_good, ranking_metrics, resume_point
 from ckptd.model import Checkpoint, Finding, Metrics, Series, State
 from ckptd.store.state import entries_of
 from ckptd.survey.run import Run

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.errors import UsageError
 from ckptd.layouts.score_logs import ScoreLog, lightning_logs, read_score_log
-from ckptd.model import Candidate, Description, Manifest, Metrics
+from ckptd.model import Candidate, CheckpointInfo, Manifest, Metrics
 
 # A logger may write a step's row this long before the save of that step ends.
 _LOG_LEADS_S = 600.0
@@ -36,7 +36,7 @@ class LoggedScores:
         steps: set[int | None] = set()
         epochs: set[int | None] = set()
         for candidate, manifest in saves if self.stamps else ():
-            description = manifest.reading.description if manifest.reading else Description("", "")
+            description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
             steps |= {candidate.name.step, candidate.name.number, description.step, description.log_step}
             epochs |= {candidate.name.epoch, candidate.name.number, description.epoch}
         wanted = [{number for number in numbers if number is not None} for numbers in (steps, epochs)]
@@ -52,7 +52,7 @@ class LoggedScores:
                 self.error = str(error)
 
     def __call__(
-        self, description: Description, step: int | None, epoch: int | None, written: float
+        self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
     ) -> Metrics:
         if not self._logs:
             return {}

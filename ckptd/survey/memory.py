@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass, field
 
-from ckptd.model import Manifest, Note
+from ckptd.model import Annotation, Manifest
 from ckptd.store import documents, journal
-from ckptd.store.guard import Guarded, list_guarded
+from ckptd.store.guard import GuardCopy, list_guard_copies
 from ckptd.store.holds import read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
-from ckptd.store.state import StateFolder, save_id
+from ckptd.store.state import StateFolder, hashed_id
 
 _TOMBSTONE_S = 86400.0
 
@@ -17,11 +17,11 @@ _TOMBSTONE_S = 86400.0
 class Intent:
     """All in the state folder that is no manifest."""
 
-    notes: dict[str, Note] = field(default_factory=dict)
+    notes: dict[str, Annotation] = field(default_factory=dict)
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
     damaged_notes: set[str] = field(default_factory=set)
     quarantined: list[Quarantined] = field(default_factory=list)
-    copies: list[Guarded] = field(default_factory=list)
+    copies: list[GuardCopy] = field(default_factory=list)
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
     error: str | None = None
 
@@ -40,9 +40,9 @@ class Memory:
         """Whether anything has changed. `keys` are those of the saves that are there."""
         try:
             records = self.state.load()
-            copies = list(list_guarded(self.state))
+            copies = list(list_guard_copies(self.state))
             keys = keys | {copy.candidate.key for copy in copies} if records.held else set()
-            holds = self._holds([key for key in keys if save_id(key) in records.held])
+            holds = self._holds([key for key in keys if hashed_id(key) in records.held])
             quarantined = list(list_quarantined(self.state))
             intent, stored = (
                 Intent(records.notes, holds, records.damaged_notes, quarantined, copies),

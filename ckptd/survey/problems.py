@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from ckptd.config.settings import Policy
-from ckptd.history.choice import by_mtime_if_it_disagrees, is_in_line, resume_point
+from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.layouts.layout import layouts
 from ckptd.model import DAMAGED, Checkpoint, Problem, Series, State
 from ckptd.retention.safeguards import missing_metric
@@ -64,7 +64,7 @@ def _series_problems(
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
         yield Problem("rollback", where, message, fix)
     if by_mtime := by_mtime_if_it_disagrees(series):
-        first = next(filter(is_in_line, saves))
+        first = next(filter(is_on_current_branch, saves))
         if first.key != by_mtime[0].key and first.may_be_usable and by_mtime[0].may_be_usable:
             message = f"{name}{first.path} has the highest step, but {by_mtime[0].path} has the newest mtime"
             yield Problem(

@@ -7,27 +7,27 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ckptd.history.baseline import absorb, current_identity, expected_digests
-from ckptd.history.choice import is_in_line
-from ckptd.history.noticing import notice
+from ckptd.history.changes import detect_changes
+from ckptd.history.digests import apply_result, current_identity, expected_digests
+from ckptd.history.selection import is_on_current_branch
 from ckptd.history.series import judge_series
 from ckptd.history.verdicts import Evidence
 from ckptd.layouts.scan import Listing
 from ckptd.model import (
+    Annotation,
     Candidate,
     Checkpoint,
     Finding,
     Manifest,
     Naming,
-    Note,
-    Reading,
-    Request,
+    ReadOptions,
     Series,
     State,
-    View,
+    VerifyRequest,
+    VerifyResult,
 )
-from ckptd.store.guard import Guarded
-from ckptd.store.state import StateFolder, save_id
+from ckptd.store.guard import GuardCopy
+from ckptd.store.state import StateFolder, hashed_id
 from ckptd.survey.logged_scores import LoggedScores
 from ckptd.survey.memory import Memory
 from ckptd.survey.pointers import pointed_at
@@ -43,14 +43,14 @@ def series_note_key(series: str) -> str:
 class Run:
     """Reads no checkpoint itself: the caller gets a `request`, has it examined, and hands in the reading."""
 
-    def __init__(self, listing: Listing, view: View, usual_settle: float) -> None:
+    def __init__(self, listing: Listing, view: ReadOptions, usual_settle: float) -> None:
         assert listing.state
         self.path, self.listing, self.view = listing.path, listing, view
         self.settle = usual_settle if view.settle is None else view.settle
         self.memory = Memory(StateFolder(listing.path, listing.state))
         self.scores = LoggedScores(self.path)
         self.candidates: dict[str, Candidate] = {}
-        self.copies: dict[str, Guarded] = {}
+        self.copies: dict[str, GuardCopy] = {}
         self.listed_at = 0.0
         self._pointed: dict[str, tuple[str, float]] = {}
         self._series: list[Series] | None = None
@@ -76,7 +76,7 @@ class Run:
             *(q.record.manifest.place for q in intent.quarantined),
             *(c.record.baseline.place for c in intent.copies),
         ]
-        for manifest in notice(
+        for manifest in detect_changes(
             self.candidates, own, time.time(), max((p.sequence for p in aside), default=0)
         ):
             self.memory.put(manifest)
@@ -90,20 +90,20 @@ class Run:
         if changed or is_due or before != (listing, self.scores.stamps, self._pointed.keys()):
             self._series = None
 
-    def request(self, key: str, every_byte: bool = True) -> Request:
+    def request(self, key: str, every_byte: bool = True) -> VerifyRequest:
         evidence = self.evidence(key)
         copy = self.copies.get(key)
         expected = copy.record.baseline.digests if copy else expected_digests(evidence.manifest)
-        return Request(
+        return VerifyRequest(
             evidence.candidate, every_byte, expected, bool(evidence.note and evidence.note.accepted)
         )
 
-    def absorb(self, candidate: Candidate, reading: Reading) -> bool:
+    def apply_result(self, candidate: Candidate, reading: VerifyResult) -> bool:
         """False if the save has changed since that reading began."""
         manifest = self.memory.manifests.get(candidate.key)
         if candidate.key not in self.candidates or not manifest or manifest.members != candidate.members:
             return False
-        self.memory.put(absorb(manifest, reading, partial(self._is_back, candidate.key), time.time()))
+        self.memory.put(apply_result(manifest, reading, partial(self._is_back, candidate.key), time.time()))
         self._series = None
         return True
 
@@ -113,7 +113,7 @@ class Run:
 
     def export_folder(self, key: str) -> Path:
         """A save that is good only because someone accepted it may have no identity."""
-        return self.state.exports / save_id(f"{key}/{self.identity(key) or self.candidates[key].members}")
+        return self.state.exports / hashed_id(f"{key}/{self.identity(key) or self.candidates[key].members}")
 
     def evidence(self, key: str) -> Evidence:
         intent, copy = self.memory.intent, self.copies.get(key)
@@ -121,18 +121,18 @@ class Run:
         notes = tuple(intent.notes[each] for each in keys if each in intent.notes)
         protections = (
             self._pointed[key][0] if key in self._pointed else None,
-            self.listing.hands_off,
+            self.listing.read_only_reason,
             intent.error,
             "its scores cannot be read" if self.scores.error else None,
             "a note about it cannot be read"
-            if intent.damaged_notes and save_id(key) in intent.damaged_notes
+            if intent.damaged_notes and hashed_id(key) in intent.damaged_notes
             else None,
         )
         manifest, holds = self.memory.manifests[key], intent.holds.get(key, ())
         candidate, reasons = self.candidates[key], tuple(filter(None, protections))
         in_line = copy is not None and copy.record.name.naming is not Naming.FIXED
         evidence = Evidence(candidate, manifest, notes, holds, reasons, bool(copy), in_line)
-        finished = self.listing.register.finished if self.listing.register and not copy else None
+        finished = self.listing.trainer_index.finished if self.listing.trainer_index and not copy else None
         if finished is None:
             return evidence
         if (entry := candidate.entries[0]) in finished:
@@ -172,7 +172,11 @@ class Run:
             return False
         own = self.checkpoints.get(key)
         line = (each for series in self.series if own in series.checkpoints for each in series.checkpoints)
-        earlier = [c for c in line if own and c.may_be_usable and is_in_line(c) and c.sequence < own.sequence]
+        earlier = [
+            c
+            for c in line
+            if own and c.may_be_usable and is_on_current_branch(c) and c.sequence < own.sequence
+        ]
         return any(own and (each.position or ()) >= (own.position or ()) for each in earlier)
 
     def _enter_copies(self) -> None:
@@ -207,12 +211,12 @@ class Run:
         for key, candidate in self.candidates.items():
             saves[candidate.name.series].append(self.evidence(key))
         for item in intent.quarantined:
-            protections = tuple(filter(None, [self.listing.hands_off]))
+            protections = tuple(filter(None, [self.listing.read_only_reason]))
             aside[item.record.manifest.series].append(replace(item.checkpoint, protections=protections))
 
         found, settled_before = [], self.listed_at - self.settle if self.settle else math.inf
         for name in sorted(saves.keys() | aside.keys()):
-            excused = intent.notes.get(series_note_key(name), Note(name)).excused
+            excused = intent.notes.get(series_note_key(name), Annotation(name)).excused
             series, changed = judge_series(
                 name, saves[name], aside[name], excused, self.scores, settled_before
             )

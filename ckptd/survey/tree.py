@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.scan import Listing, list_folder
-from ckptd.model import View
+from ckptd.model import ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of
@@ -20,7 +20,7 @@ class Tree:
 
     def __init__(
         self,
-        roots: Mapping[Path, View],
+        roots: Mapping[Path, ReadOptions],
         inherit: bool = False,
         elsewhere: Collection[Path] = (),
         deep: bool = True,
@@ -39,7 +39,7 @@ class Tree:
     def scan(self, hints: Iterable[Path] | None = None) -> None:
         """Everything, or only the folders that hold `hints` and whatever is new below them."""
         waiting = list(self.roots if hints is None else self._folders_of(set(hints)))
-        listed: dict[Path, tuple[float, View]] = {}
+        listed: dict[Path, tuple[float, ReadOptions]] = {}
         links_changed = False
         while waiting:
             folder = waiting.pop()
@@ -79,21 +79,23 @@ class Tree:
             folders.update(folder for folder in known[1:3] if known[0] not in self.runs)
         return folders
 
-    def _list(self, folder: Path) -> tuple[Listing, View]:
+    def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
         view = self.roots[self.root_of(folder) or folder]
         listing = list_folder(folder, view.layouts, self.listings.get(folder))
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
-                stored = documents.read(StateFolder(folder, listing.state).view, View)
+                stored = documents.read(StateFolder(folder, listing.state).view, ReadOptions)
                 if stored.layouts and not view.layouts:
                     listing = list_folder(folder, stored.layouts)
                 given = {
-                    name: value for name in View.__slots__ if (value := getattr(view, name)) not in (None, ())
+                    name: value
+                    for name in ReadOptions.__slots__
+                    if (value := getattr(view, name)) not in (None, ())
                 }
                 view = replace(stored, **given)
         return listing, view
 
-    def _refresh(self, listing: Listing, listed_at: float, view: View) -> None:
+    def _refresh(self, listing: Listing, listed_at: float, view: ReadOptions) -> None:
         folder = listing.path
         if not listing.is_run:
             self.runs.pop(folder, None)

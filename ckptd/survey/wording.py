@@ -32,7 +32,7 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
     if checkpoint.state is State.UNREADABLE:
         return (
             "check the storage; it is kept and read again"
-            if checkpoint.may_pass
+            if checkpoint.is_transient
             else "it is kept; move it if it is no save"
         )
     if codes <= {"fewer-files", "nonfinite", "mixed", "missing"}:

@@ -12,9 +12,9 @@ from ckptd.formats.roles import join
 from ckptd.formats.tensors import AnyTensor, Record, parts_of
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
-from ckptd.layouts.save import Save
+from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
-from ckptd.model import Finding, Nonfinite, Reading, Request, State, unreadable
+from ckptd.model import Finding, Nonfinite, State, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
@@ -31,8 +31,8 @@ class _Judged(NamedTuple):
 
 
 def examine(
-    request: Request, executor: Executor = in_threads, progress: Progress = lambda _: None
-) -> Reading:
+    request: VerifyRequest, executor: Executor = in_threads, progress: Progress = lambda _: None
+) -> VerifyResult:
     reading = _examine_once(request, executor, progress)
     if any(finding.state is State.CORRUPT for finding in reading.findings):
         # One bad read may be the network's or the page cache's doing.
@@ -47,11 +47,11 @@ def examine(
     return reading
 
 
-def _examine_once(request: Request, executor: Executor, progress: Progress) -> Reading:
+def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress) -> VerifyResult:
     described = describe(request.candidate, request.loose)
-    save, description = described.save, described.description
-    reading = Reading(description, tuple(save.findings), ("structure",))
-    verdicts = {finding.code for finding in save.findings if finding.state}
+    parsed, description = described.parsed, described.description
+    reading = VerifyResult(description, tuple(parsed.findings), ("structure",))
+    verdicts = {finding.code for finding in parsed.findings if finding.state}
     if (
         not request.every_byte
         or not (description.has_weights or request.loose)
@@ -60,8 +60,8 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
         return reading
 
     run = request.candidate.run
-    sizes = {run / member.name: member.size for member in save.files.values()}
-    records = [record for contents in save.contents.values() for record in contents.records]
+    sizes = {run / member.name: member.size for member in parsed.files.values()}
+    records = [record for contents in parsed.contents.values() for record in contents.records]
     judged = [each for each in _judged(described) if not (each.is_moment and request.only_weights)]
     whole = set(sizes)
     if request.only_weights:
@@ -94,32 +94,34 @@ def _examine_once(request: Request, executor: Executor, progress: Progress) -> R
 
     digests = {str(path.relative_to(run)): digest for path, digest in swept.digests.items()}
     findings = [*reading.findings, *_crc_findings(swept.bad_records, run)]
-    promised = {save.in_run(file): digest for file, digest in save.digests.items()}
+    promised = {parsed.in_run(file): digest for file, digest in parsed.digests.items()}
     for since, expected in (("written", promised), ("verified", request.expected)):
         for file, digest in expected.items():
             if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
                 findings.append(
                     Finding("digest", file, f"its bytes have changed since it was {since}", State.CORRUPT)
                 )
-    findings += _sha256_findings(save, request.expected, progress) if not request.only_weights else []
+    findings += _sha256_findings(parsed, request.expected, progress) if not request.only_weights else []
     checks = (
         "structure",
         *(["crc"] if any(record.crc is not None for record in records) else []),
-        *(["digest"] if request.expected or promised or save.sha256 else []),
+        *(["digest"] if request.expected or promised or parsed.sha256 else []),
         *(["finite"] if judged else []),
     )
-    return Reading(description, tuple(findings), checks, _nonfinite(judged, swept), digests, time.time())
+    return VerifyResult(description, tuple(findings), checks, _nonfinite(judged, swept), digests, time.time())
 
 
-def _sha256_findings(save: Save, known: Mapping[str, str], progress: Progress) -> Iterator[Finding]:
+def _sha256_findings(
+    parsed: ParsedCheckpoint, known: Mapping[str, str], progress: Progress
+) -> Iterator[Finding]:
     """SHA-256 cannot be split into blocks, so it costs a pass of its own. After that, our digest serves."""
-    for file, wanted in save.sha256.items():
-        name = save.in_run(file)
-        if file not in save.files or name in known:
+    for file, wanted in parsed.sha256.items():
+        name = parsed.in_run(file)
+        if file not in parsed.files or name in known:
             continue
         hasher = hashlib.sha256()
         try:
-            with save.path(file).open("rb") as stream:
+            with parsed.path(file).open("rb") as stream:
                 while chunk := stream.read(1 << 20):
                     hasher.update(chunk)
                     progress(0)
@@ -133,18 +135,18 @@ def _sha256_findings(save: Save, known: Mapping[str, str], progress: Progress) -
 
 
 def _judged(described: Described) -> Iterator[_Judged]:
-    save = described.save
+    parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
     for weights in (each for each in described.weights if each.key != ASSEMBLED):
         packed = packed_names(weights.tensors)
         # Not the file's own name, which holds the step: names must match from one save to the next.
-        prefix = "" if not save.candidate.is_folder and weights.key in weights.file else weights.key
+        prefix = "" if not parsed.candidate.is_folder and weights.key in weights.file else weights.key
         for name, tensor in weights.tensors.items():
             if name not in packed:
-                yield _Judged(join(prefix, name), save.in_run(weights.file), tensor, False)
-    for file, roles in save.roles.items():
+                yield _Judged(join(prefix, name), parsed.in_run(weights.file), tensor, False)
+    for file, roles in parsed.roles.items():
         for name, tensor in roles.moments.items():
-            yield _Judged(name, save.in_run(file), tensor, True)
+            yield _Judged(name, parsed.in_run(file), tensor, True)
 
 
 def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from ckptd.formats.dtypes import DType
-from ckptd.formats.tensors import AnyTensor, Irregular
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor
 
 # Causal masks, quantization observers and running extremes start out infinite.
 _MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|(min|max)_val(ue)?s?)$", re.IGNORECASE)
@@ -44,6 +44,6 @@ def is_certain(name: str, tensor: AnyTensor, nan: int) -> bool | None:
     """For a weight with NaN or Inf: True if that condemns it, False if only when new, None if never."""
     if not nan:
         return None if _MAY_BE_INFINITE.search(name) else False
-    items = _PLACEHOLDER_ITEMS + 1 if isinstance(tensor, Irregular) else math.prod(tensor.shape)
+    items = _PLACEHOLDER_ITEMS + 1 if isinstance(tensor, OpaqueTensor) else math.prod(tensor.shape)
     # Small all-NaN buffers stand for "not calibrated yet".
     return not (nan == items <= _PLACEHOLDER_ITEMS and not _PARAMETER.search(name.rpartition(".")[2]))

@@ -20,9 +20,15 @@ _LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
-def sparing_the_cache(save: Candidate, progress: Callable[[int], None]) -> Iterator[Callable[[int], None]]:
-    """What is not cached of `save` now is dropped again as the work advances, and when it ends."""
-    files = {save.run / member.name: member.size for member in save.members if member.size >= _LEAST_BYTES}
+def sparing_the_cache(
+    candidate: Candidate, progress: Callable[[int], None]
+) -> Iterator[Callable[[int], None]]:
+    """What is not cached of `candidate` now is dropped again as the work advances, and when it ends."""
+    files = {
+        candidate.run / member.name: member.size
+        for member in candidate.members
+        if member.size >= _LEAST_BYTES
+    }
     cold = {path: stretches for path, size in files.items() if (stretches := _uncached(path, size))}
     # Each round opens every file, which must stay cheap beside the reading.
     between, unswept = max(_DROP_EVERY_BYTES, len(cold) * _LEAST_BYTES), 0
@@ -45,10 +51,10 @@ def sparing_the_cache(save: Candidate, progress: Callable[[int], None]) -> Itera
         drop()
 
 
-def drop_from_cache(save: Candidate, only: Collection[str] | None = None) -> None:
-    for member in save.members:
+def drop_from_cache(candidate: Candidate, only: Collection[str] | None = None) -> None:
+    for member in candidate.members:
         if only is None or member.name in only:
-            _drop_stretches(save.run / member.name, [(0, member.size)])
+            _drop_stretches(candidate.run / member.name, [(0, member.size)])
 
 
 class WriteBehind:

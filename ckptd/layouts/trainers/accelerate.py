@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import is_temporary
-from ckptd.layouts.save import Save
-from ckptd.model import Candidate, Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import Candidate, CheckpointInfo
 
 _MODEL_FILE = re.compile(r"model(_\d+)?\.safetensors|pytorch_model(_\w+)?(\.bin|/.*)")
 _OWN_FILE = re.compile(r"random_states_\d+\.pkl|optimizer\.bin")
@@ -21,19 +21,19 @@ def _is_named_automatically(candidate: Candidate) -> bool:
     return any(map(_OWN_FILE.fullmatch, files)) or all(map(_MODEL_FILE.fullmatch, files))
 
 
-def has_its_files(save: Save) -> bool:
-    return any(map(_OWN_FILE.fullmatch, save.files))
+def has_its_files(parsed: ParsedCheckpoint) -> bool:
+    return any(map(_OWN_FILE.fullmatch, parsed.files))
 
 
-def _claims(save: Save) -> bool:
-    return has_its_files(save) or (
-        _is_named_automatically(save.candidate) and save.candidate.name.number == 0
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return has_its_files(parsed) or (
+        _is_named_automatically(parsed.candidate) and parsed.candidate.name.number == 0
     )
 
 
-def _refine(save: Save, description: Description) -> Description:
-    counts_saves = _is_named_automatically(save.candidate)
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    counts_saves = _is_named_automatically(parsed.candidate)
     return replace(description, name_counts_saves=counts_saves, usual_files=(LAST_FILE,))
 
 
-LAYOUT = Layout("accelerate", _claims, _refine, precedence=4, wants_no_neighbours=_is_named_automatically)
+LAYOUT = Layout("accelerate", _claims, _refine, precedence=4, needs_state_outside=_is_named_automatically)

@@ -1,13 +1,13 @@
-"""What `ckptd.torch.save` writes: a folder whose `ckptd.json` lists every file with its digest."""
+"""What `ckptd.torch.parsed` writes: a folder whose `ckptd.json` lists every file with its digest."""
 
 import re
 from dataclasses import replace
 
 from ckptd.formats.values import count, mapping
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, Parsed
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Naming, SaveName, State
+from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Naming, SaveName, State
 
 RECORD, CONFIG, WEIGHTS, EMA = "ckptd.json", "config.json", "model.safetensors", "ema.safetensors"
 OPTIMIZER, SHARDED, STATE = "optimizer.pt", "optimizer", "shared_state.pt"
@@ -17,35 +17,37 @@ def rank_file(rank: int) -> str:
     return f"rng_state_{rank}.pt"
 
 
-def _saved_again(entry: str, is_folder: bool) -> Parsed | None:
+def _saved_again(entry: str, is_folder: bool) -> ParsedName | None:
     match = re.fullmatch(r"step-(\d{8,18})-v\d+", entry) if is_folder else None
     return (
-        Parsed(SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset()) if match else None
+        ParsedName(SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
+        if match
+        else None
     )
 
 
-def _refine(save: Save, description: Description) -> Description:
-    save.require(RECORD)
-    record = save.document(RECORD)
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    parsed.require(RECORD)
+    record = parsed.document(RECORD)
     if record.get("schema", 1) != 1:
-        save.report("unsupported", RECORD, "is from a later version of ckptd", State.UNREADABLE)
-    save.digests = {name: str(digest) for name, digest in mapping(record.get("digests")).items()}
-    save.require(*save.digests)
-    save.weights_key = "model"
+        parsed.report("unsupported", RECORD, "is from a later version of ckptd", State.UNREADABLE)
+    parsed.digests = {name: str(digest) for name, digest in mapping(record.get("digests")).items()}
+    parsed.require(*parsed.digests)
+    parsed.weights_key = "model"
     scores = mapping(record.get("metrics")).items()
     return replace(
         description,
         step=count(record.get("step")),
         epoch=count(record.get("epoch")),
         metrics={name: float(value) if type(value) in (int, float) else None for name, value in scores},
-        resumable=any(name.startswith(SHARDED) for name in (*save.digests, *save.files)),
+        resumable=any(name.startswith(SHARDED) for name in (*parsed.digests, *parsed.files)),
         knows_its_files=True,
-        marker=save.in_run(RECORD),
+        marker=parsed.in_run(RECORD),
     )
 
 
-def _claims(save: Save) -> bool:
-    return RECORD in save.files or {STATE, rank_file(0)} <= save.files.keys()
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return RECORD in parsed.files or {STATE, rank_file(0)} <= parsed.files.keys()
 
 
 LAYOUT = Layout("ckptd-torch", _claims, _refine, precedence=100, parse_name=_saved_again)

@@ -4,28 +4,30 @@ import re
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 _HF_SHARD = re.compile(r"(.*)shard-(\d{1,6})-model-(\d+-of-\d+)\.safetensors")
 
 
-def _claims(save: Save) -> bool:
-    return bool(save.find("*.distcp", ".metadata")) or any(map(_HF_SHARD.fullmatch, save.files))
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return bool(parsed.find("*.distcp", ".metadata")) or any(map(_HF_SHARD.fullmatch, parsed.files))
 
 
-def _refine(save: Save, description: Description) -> Description:
-    shards = [match for file in save.files if (match := _HF_SHARD.fullmatch(file))]
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    shards = [match for file in parsed.files if (match := _HF_SHARD.fullmatch(file))]
     if shards:
         # The writer numbers ranks from 1, and records nowhere how many there were.
         ranks = {int(match[2]) for match in shards}
         for rank in sorted(set(range(1, max(ranks))) - ranks)[:10]:
-            save.require(f"{shards[0][1]}shard-{rank:05d}-model-{shards[0][3]}.safetensors")
+            parsed.require(f"{shards[0][1]}shard-{rank:05d}-model-{shards[0][3]}.safetensors")
         if shards[0][1].endswith("sharded/"):
-            save.require(f"{shards[0][1].removesuffix('sharded/')}model.safetensors.index.json")
-    if ".metadata" not in save.files or description.marker:
+            parsed.require(f"{shards[0][1].removesuffix('sharded/')}model.safetensors.index.json")
+    if ".metadata" not in parsed.files or description.marker:
         return description
-    return replace(description, marker=save.in_run(".metadata"), looks_mixed=save.looks_mixed(".metadata"))
+    return replace(
+        description, marker=parsed.in_run(".metadata"), looks_mixed=parsed.looks_mixed(".metadata")
+    )
 
 
 LAYOUT = Layout("dcp", _claims, _refine, is_storage=True)

@@ -7,26 +7,26 @@ from dataclasses import replace
 from ckptd.formats.values import count, dig, mapping, sequence
 from ckptd.formats.zero import merge_zero
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 _FILE = re.compile(r"(.*/)?(bf16_)?(?:zero_pp_rank_(\d{1,6})_)?mp_rank_(\d{2,4})_(model|optim)_states\.pt")
 _MOST_RANKS = 100_000
 
 
-def _refine(save: Save, description: Description) -> Description:
-    matches = [match for file in save.files if (match := _FILE.fullmatch(file))]
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    matches = [match for file in parsed.files if (match := _FILE.fullmatch(file))]
     folder = matches[0][1] or ""
     found = {(m[5], int(m[4]), int(m[3] or 0)): m for m in matches if (m[1] or "") == folder}
     models = sorted(key for key in found if key[0] == "model")
     optimizers = sorted(key for key in found if key[0] == "optim")
     if not models:
-        save.report("missing", f"{folder}*_model_states.pt", "is missing")
+        parsed.report("missing", f"{folder}*_model_states.pt", "is missing")
         return description
-    root = mapping(save.tree(found[models[0]][0]))
+    root = mapping(parsed.tree(found[models[0]][0]))
     is_stage_3 = found[models[0]][3] is not None
     partitions = (
-        dig(save.tree(found[optimizers[0]][0]), "optimizer_state_dict", "partition_count")
+        dig(parsed.tree(found[optimizers[0]][0]), "optimizer_state_dict", "partition_count")
         if optimizers
         else None
     )
@@ -47,18 +47,18 @@ def _refine(save: Save, description: Description) -> Description:
         ]
 
     for group in range(groups):
-        save.require(*model_files(group), *optimizer_files(group))
+        parsed.require(*model_files(group), *optimizer_files(group))
     if extra := [match[0] for (_, _, rank), match in found.items() if rank >= ranks and root]:
-        save.report("mixed", extra[0], f"is from another save: this one has {ranks} ranks")
+        parsed.report("mixed", extra[0], f"is from another save: this one has {ranks} ranks")
 
     for key in models:  # beside `module` lie fragments, and under stage 3 it holds only placeholders
-        if roles := save.roles.get(found[key][0]):
+        if roles := parsed.roles.get(found[key][0]):
             roles.weights = {
                 name: each for name, each in roles.weights.items() if name == "module" and not is_stage_3
             }
             roles.loose = {}
     has_layer_files = any(
-        posixpath.basename(file).startswith(("layer_", "expp_rank_")) for file in save.files
+        posixpath.basename(file).startswith(("layer_", "expp_rank_")) for file in parsed.files
     )
     if (
         any(key[1] for key in found)
@@ -66,24 +66,24 @@ def _refine(save: Save, description: Description) -> Description:
         or root.get("ds_autoep_layers")
         or root.get("autoep_layers")
     ):
-        save.cannot_merge = "one part of a model that is split by tensor, pipeline or expert"
-    elif optimizers and root.get("param_shapes") is not None and not save.findings:
-        trees = [[save.tree(file) for file in files] for files in (model_files(0), optimizer_files(0))]
-        save.assembled, save.widened = merge_zero(*trees)
+        parsed.cannot_merge = "one part of a model that is split by tensor, pipeline or expert"
+    elif optimizers and root.get("param_shapes") is not None and not parsed.findings:
+        trees = [[parsed.tree(file) for file in files] for files in (model_files(0), optimizer_files(0))]
+        parsed.assembled, parsed.widened = merge_zero(*trees)
     return replace(
         description,
         has_weights=True,
         resumable=is_zero or description.resumable,
         # Inside another trainer's save, more files may follow.
         knows_its_files=not folder and not has_layer_files,
-        weight_files=tuple(save.in_run(file) for file in save.roles if file.startswith(folder))
+        weight_files=tuple(parsed.in_run(file) for file in parsed.roles if file.startswith(folder))
         if is_stage_3
         else (),
     )
 
 
-def _claims(save: Save) -> bool:
-    return any(map(_FILE.fullmatch, save.files))
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return any(map(_FILE.fullmatch, parsed.files))
 
 
 LAYOUT = Layout("deepspeed", _claims, _refine, is_storage=True, pointers=("latest",))

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import is_tensor_file
-from ckptd.layouts.save import Save
+from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.accelerate import LAST_FILE, has_its_files
-from ckptd.model import Description
+from ckptd.model import CheckpointInfo
 
 
-def _claims(save: Save) -> bool:
-    models = save.find("*/diffusion_pytorch_model*", "pytorch_lora_weights.safetensors")
-    is_half_done = save.candidate.entries[0].startswith("checkpoint-") and set(models) >= set(
-        filter(is_tensor_file, save.files)
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    models = parsed.find("*/diffusion_pytorch_model*", "pytorch_lora_weights.safetensors")
+    is_half_done = parsed.candidate.entries[0].startswith("checkpoint-") and set(models) >= set(
+        filter(is_tensor_file, parsed.files)
     )
-    return bool(models) and (has_its_files(save) or is_half_done)
+    return bool(models) and (has_its_files(parsed) or is_half_done)
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     return replace(description, usual_files=(LAST_FILE,))
 
 

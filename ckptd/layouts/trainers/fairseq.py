@@ -5,27 +5,27 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping, sequence
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, Parsed
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metric, Naming, SaveName
+from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metric, Naming, SaveName
 
 
-def _parse_name(entry: str, is_folder: bool) -> Parsed | None:
+def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     if match := re.fullmatch(r"checkpoint_(\d{1,5})_(\d{1,18})\.pt", entry):
-        return Parsed(
+        return ParsedName(
             SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[2]), int(match[1])), entry, frozenset()
         )
     if re.fullmatch(r"checkpoint\.best_\w+_[\d.]+\.pt", entry):
-        return Parsed(SaveName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
+        return ParsedName(SaveName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
     return None
 
 
-def _claims(save: Save) -> bool:
-    return mapping(save.sole_tree).keys() >= {"model", "optimizer_history", "extra_state"}
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return mapping(parsed.sole_tree).keys() >= {"model", "optimizer_history", "extra_state"}
 
 
-def _refine(save: Save, description: Description) -> Description:
-    root = save.sole_tree
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    root = parsed.sole_tree
     history = sequence(dig(root, "optimizer_history"))
     is_maximised = dig(root, "cfg", "checkpoint", "maximize_best_checkpoint_metric") is True
     return replace(

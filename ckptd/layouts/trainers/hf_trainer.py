@@ -7,42 +7,42 @@ from typing import Any
 from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metric, Metrics
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metric, Metrics
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _FIRST_FILES = ("config.json", "README.md", "adapter_config.json")
 _NOT_SCORES = ("learning_rate", "grad_norm", "num_input_tokens_seen", "total_flos")
 
 
-def _claims(save: Save) -> bool:
-    if _STATE in save.files or _ARGUMENTS in save.files:
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    if _STATE in parsed.files or _ARGUMENTS in parsed.files:
         return True
     # The first half of a save, or else a loop that only calls save_pretrained.
-    has_optimizer = any(roles.has_optimizer for roles in save.roles.values())
-    is_named_so = save.candidate.is_folder and save.candidate.entries[0].startswith("checkpoint-")
-    return is_named_so and not has_optimizer and any(name in save.files for name in _FIRST_FILES)
+    has_optimizer = any(roles.has_optimizer for roles in parsed.roles.values())
+    is_named_so = parsed.candidate.is_folder and parsed.candidate.entries[0].startswith("checkpoint-")
+    return is_named_so and not has_optimizer and any(name in parsed.files for name in _FIRST_FILES)
 
 
-def _refine(save: Save, description: Description) -> Description:
-    if _STATE not in save.files and _ARGUMENTS not in save.files:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    if _STATE not in parsed.files and _ARGUMENTS not in parsed.files:
         return replace(description, usual_files=(_ARGUMENTS, _STATE))
-    if save.candidate.name.number is None and not description.resumable:
+    if parsed.candidate.name.number is None and not description.resumable:
         return description  # a final bundle, which has no state of its own
-    save.require(_STATE)
-    if "checkpoint-is-incomplete.txt" in save.files:
-        save.report("missing", "checkpoint-is-incomplete.txt", "says that the save is not finished")
-    arguments, state = save.tree(_ARGUMENTS), save.document(_STATE)
+    parsed.require(_STATE)
+    if "checkpoint-is-incomplete.txt" in parsed.files:
+        parsed.report("missing", "checkpoint-is-incomplete.txt", "says that the save is not finished")
+    arguments, state = parsed.tree(_ARGUMENTS), parsed.document(_STATE)
     only_model = dig(arguments, "save_only_model")
-    training_files = save.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")
+    training_files = parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")
     if training_files or only_model is False:
-        _require_training_state(save, arguments)
+        _require_training_state(parsed, arguments)
     step = count(state.get("global_step"))
     best_step = count(state.get("best_global_step"))
     best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
     best += [f"checkpoint-{best_step}"] if best_step else []
-    first = next((name for name in _FIRST_FILES if name in save.files), None)
-    is_fsdp = bool(save.find("pytorch_model_fsdp*"))
+    first = next((name for name in _FIRST_FILES if name in parsed.files), None)
+    is_fsdp = bool(parsed.find("pytorch_model_fsdp*"))
     return replace(
         description,
         layout="hf-trainer-fsdp" if is_fsdp else description.layout,
@@ -56,22 +56,22 @@ def _refine(save: Save, description: Description) -> Description:
         own_limit=count(dig(arguments, "save_total_limit")) or None,
         resumable=bool(training_files) or only_model is False,
         knows_its_files=True,
-        marker=save.in_run(_STATE),
-        looks_mixed=save.looks_mixed(_STATE, first),
+        marker=parsed.in_run(_STATE),
+        looks_mixed=parsed.looks_mixed(_STATE, first),
     )
 
 
-def _require_training_state(save: Save, arguments: object) -> None:
+def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None:
     """Without any one of these the Trainer resumes all the same, with fresh state and no error."""
-    if not save.find("global_step*/*"):  # DeepSpeed keeps the optimizer, and may keep the scheduler
-        save.require("scheduler.pt")
-        if not save.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):
-            save.require("optimizer.pt")
+    if not parsed.find("global_step*/*"):  # DeepSpeed keeps the optimizer, and may keep the scheduler
+        parsed.require("scheduler.pt")
+        if not parsed.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):
+            parsed.require("optimizer.pt")
     ranks = count(dig(arguments, "distributed_state", "num_processes")) or 1
     if ranks > 1 and _is_on_one_volume(arguments):
-        save.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
-    elif not save.find("rng_state_*.pth"):
-        save.require("rng_state.pth")
+        parsed.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
+    elif not parsed.find("rng_state_*.pth"):
+        parsed.require("rng_state.pth")
 
 
 def _is_on_one_volume(arguments: object) -> bool:

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     return replace(description, usual_files=("training_state.pt", "metadata.json"))
 
 
-def _claims(save: Save) -> bool:
-    return bool(save.find("controlnet_ema/*")) and not save.find(
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return bool(parsed.find("controlnet_ema/*")) and not parsed.find(
         "random_states_*", "optimizer.bin", "controlnet/*"
     )
 

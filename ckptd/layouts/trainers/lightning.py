@@ -7,24 +7,26 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metric, Metrics
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metric, Metrics
 
 
-def _main_file(save: Save) -> str | None:
-    return next((file for file in save.contents if dig(save.tree(file), "pytorch-lightning_version")), None)
+def _main_file(parsed: ParsedCheckpoint) -> str | None:
+    return next(
+        (file for file in parsed.contents if dig(parsed.tree(file), "pytorch-lightning_version")), None
+    )
 
 
-def _claims(save: Save) -> bool:
-    return _main_file(save) is not None
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return _main_file(parsed) is not None
 
 
-def refine_lightning(save: Save, description: Description) -> Description:
-    file = _main_file(save) or ""
-    root = mapping(save.tree(file))
+def refine_lightning(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    file = _main_file(parsed) or ""
+    root = mapping(parsed.tree(file))
     # A metric named `val/loss` puts the file in a folder of its own.
     is_whole = "state_dict" in root and file.endswith(".ckpt")
-    path = save.in_run(file) if is_whole else description.path
+    path = parsed.in_run(file) if is_whole else description.path
     step = count(root.get("global_step"))
     metrics: Metrics = {}
     own_metric, best = None, []
@@ -55,8 +57,8 @@ def refine_lightning(save: Save, description: Description) -> Description:
     )
 
 
-def _refine(save: Save, description: Description) -> Description:
-    refined = refine_lightning(save, description)
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    refined = refine_lightning(parsed, description)
     return refined if refined.knows_its_files else replace(refined, layout="lightning-folder", tested=False)
 
 

@@ -4,40 +4,41 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK_FILE = "model_optim_rng.pt"
 _MOST_RANKS = 1000
 
 
-def _claims(save: Save) -> bool:
+def _claims(parsed: ParsedCheckpoint) -> bool:
     is_named_so = (
-        save.candidate.entries[0].startswith("iter_") and len(save.candidate.entries[0]) == len("iter_") + 7
+        parsed.candidate.entries[0].startswith("iter_")
+        and len(parsed.candidate.entries[0]) == len("iter_") + 7
     )
-    is_distributed = "sharded_backend" in save.document("metadata.json", needed=False)
+    is_distributed = "sharded_backend" in parsed.document("metadata.json", needed=False)
     return (
-        bool(save.find(f"mp_rank_*/{_RANK_FILE}"))
+        bool(parsed.find(f"mp_rank_*/{_RANK_FILE}"))
         or is_distributed
-        or (is_named_so and bool(save.find("*.distcp")))
+        or (is_named_so and bool(parsed.find("*.distcp")))
     )
 
 
-def check_distributed(save: Save) -> None:
-    save.require("metadata.json")
-    integrity = save.document("integrity.json")
+def check_distributed(parsed: ParsedCheckpoint) -> None:
+    parsed.require("metadata.json")
+    integrity = parsed.document("integrity.json")
     if integrity.get("algorithm", "sha256") == "sha256":
-        save.sha256 = {name: str(digest) for name, digest in mapping(integrity.get("files")).items()}
-        save.require(*save.sha256)
+        parsed.sha256 = {name: str(digest) for name, digest in mapping(integrity.get("files")).items()}
+        parsed.require(*parsed.sha256)
 
 
-def _refine(save: Save, description: Description) -> Description:
-    files = save.find(f"mp_rank_*/{_RANK_FILE}")
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    files = parsed.find(f"mp_rank_*/{_RANK_FILE}")
     if not files:
-        check_distributed(save)
+        check_distributed(parsed)
         return replace(description, knows_its_files=True)
-    arguments = next(filter(None, (dig(save.tree(file), "args") for file in files)), None)
+    arguments = next(filter(None, (dig(parsed.tree(file), "args") for file in files)), None)
     tensor, pipeline, expert = (
         min(count(dig(arguments, f"{kind}_model_parallel_size")) or 1, _MOST_RANKS)
         for kind in ("tensor", "pipeline", "expert")
@@ -49,9 +50,9 @@ def _refine(save: Save, description: Description) -> Description:
         for p in range(pipeline)
     )
     if absent := next((folder for folder in wanted if folder not in folders), None):
-        save.require(f"{absent}/{_RANK_FILE}")
+        parsed.require(f"{absent}/{_RANK_FILE}")
     if len(files) > 1 or tensor * pipeline * expert > 1:
-        save.cannot_merge = "the part of one model-parallel rank"
+        parsed.cannot_merge = "the part of one model-parallel rank"
     return description
 
 

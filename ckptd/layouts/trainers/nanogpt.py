@@ -5,18 +5,18 @@ from dataclasses import replace
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Naming
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Naming
 
 
-def _claims(save: Save) -> bool:
+def _claims(parsed: ParsedCheckpoint) -> bool:
     keys = {"model", "model_args", "iter_num", "best_val_loss"}
-    return save.candidate.name.naming is Naming.FIXED and mapping(save.sole_tree).keys() >= keys
+    return parsed.candidate.name.naming is Naming.FIXED and mapping(parsed.sole_tree).keys() >= keys
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     """It sets `best_val_loss` to this step's loss just before every save. Its forks may not."""
-    scores = scores_in({"val_loss": dig(save.sole_tree, "best_val_loss")})
+    scores = scores_in({"val_loss": dig(parsed.sole_tree, "best_val_loss")})
     return replace(description, metrics=scores | description.metrics, knows_its_files=True)
 
 

@@ -8,27 +8,27 @@ from pathlib import Path
 from ckptd.formats import limits
 from ckptd.formats.values import mapping, sequence
 from ckptd.layouts.generic import scores_in
-from ckptd.layouts.layout import Layout, Register
-from ckptd.layouts.names import DEFAULT_SERIES, Parsed
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Naming, SaveName
+from ckptd.layouts.layout import Layout, TrainerIndex
+from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Naming, SaveName
 
 _SNAPSHOT = "checkpoint_manager_snapshot.json"
 _DATED = re.compile(r"checkpoint_(\d{4})-(\d\d)-(\d\d)_(\d\d)-(\d\d)-(\d\d)\.(\d{4})\d\d")
 _WHY = "Ray Train fails to restart if a checkpoint that it lists is gone; use its num_to_keep"
 
 
-def _parse_name(entry: str, is_folder: bool) -> Parsed | None:
+def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     match = _DATED.fullmatch(entry) if is_folder else None
     name = SaveName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups()))) if match else None
-    return Parsed(name, entry, frozenset()) if name else None
+    return ParsedName(name, entry, frozenset()) if name else None
 
 
-def _register(run: Path, files: set[str]) -> Register | None:
+def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
     if _SNAPSHOT not in files:
         # Its first version keeps the list in a pickle further up.
         return (
-            Register(_WHY)
+            TrainerIndex(_WHY)
             if ".validate_storage_marker" in files or {"params.json", "result.json"} <= files
             else None
         )
@@ -39,29 +39,35 @@ def _register(run: Path, files: set[str]) -> Register | None:
             *sequence(snapshot["checkpoint_results"]),
             *sequence(snapshot.get("pending_training_results")),
         ]
-        return Register(
+        return TrainerIndex(
             _WHY, {str(each["checkpoint_dir_name"]): scores_in(mapping(each["metrics"])) for each in results}
         )
     except (OSError, ValueError, KeyError, TypeError, RecursionError):  # it is rewritten in place
-        return Register(_WHY)
+        return TrainerIndex(_WHY)
 
 
-def _claims(save: Save) -> bool:
-    run = save.candidate.run
-    signs = (run / _SNAPSHOT, run / ".validate_storage_marker", run.parent / ".validate_storage_marker")
-    return save.candidate.is_folder and any(sign.exists() for sign in signs)
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    run = parsed.candidate.run
+    marker_files = (
+        run / _SNAPSHOT,
+        run / ".validate_storage_marker",
+        run.parent / ".validate_storage_marker",
+    )
+    return parsed.candidate.is_folder and any(sign.exists() for sign in marker_files)
 
 
-def _refine(save: Save, description: Description) -> Description:
-    is_opaque = not any(roles.weights for roles in save.roles.values())
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    is_opaque = not any(roles.weights for roles in parsed.roles.values())
     return replace(
         description,
-        has_weights=bool(save.files),
+        has_weights=bool(parsed.files),
         resumable=True,
         name_counts_saves=True,
         is_opaque=is_opaque,
-        weight_files=tuple(map(save.in_run, save.files)) if is_opaque else (),
+        weight_files=tuple(map(parsed.in_run, parsed.files)) if is_opaque else (),
     )
 
 
-LAYOUT = Layout("ray-train", _claims, _refine, precedence=40, parse_name=_parse_name, register=_register)
+LAYOUT = Layout(
+    "ray-train", _claims, _refine, precedence=40, parse_name=_parse_name, trainer_index=_trainer_index
+)

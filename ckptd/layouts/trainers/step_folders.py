@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 _FILES = ("model_state_dict.pt", "optim_state_dict.pt", "state.pt")
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     return replace(description, usual_files=_FILES)
 
 
-LAYOUT = Layout("step-folder", lambda save: save.candidate.is_folder and _FILES[0] in save.files, _refine)
+LAYOUT = Layout(
+    "step-folder", lambda parsed: parsed.candidate.is_folder and _FILES[0] in parsed.files, _refine
+)

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from ckptd.formats.values import dig, mapping, text
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metric
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metric
 
 
-def _claims(save: Save) -> bool:
-    return mapping(save.sole_tree).keys() >= {"epoch", "arch", "version", "state_dict"}
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return mapping(parsed.sole_tree).keys() >= {"epoch", "arch", "version", "state_dict"}
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     """The file calls its score `metric`. The arguments say what was measured, and so which way is better."""
-    name = text(dig(save.sole_tree, "args", "eval_metric"))
+    name = text(dig(parsed.sole_tree, "args", "eval_metric"))
     if not name or "metric" not in description.metrics:
         return replace(description, knows_its_files=True)
     metrics = description.metrics | {name: description.metrics["metric"]}

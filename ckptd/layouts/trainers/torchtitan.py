@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo
 
 
-def _claims(save: Save) -> bool:
-    keys = mapping(save.tree(".metadata")).keys()
-    return keys >= {"train_state", "lr_scheduler"} and "" in save.roles[".metadata"].weights
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    keys = mapping(parsed.tree(".metadata")).keys()
+    return keys >= {"train_state", "lr_scheduler"} and "" in parsed.roles[".metadata"].weights
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     return replace(description, knows_its_files=True)
 
 

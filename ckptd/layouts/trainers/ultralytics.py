@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
-from ckptd.model import Description, Metric
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model import CheckpointInfo, Metric
 
 
-def _claims(save: Save) -> bool:
-    return mapping(save.sole_tree).keys() >= {"best_fitness", "ema", "train_args"}
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return mapping(parsed.sole_tree).keys() >= {"best_fitness", "ema", "train_args"}
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     own = Metric("fitness", "max") if "fitness" in description.metrics else None
     return replace(description, own_metric=own, knows_its_files=True)
 

@@ -4,26 +4,26 @@ import re
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.save import Save
+from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.megatron import TRACKER
-from ckptd.model import Candidate, Description
+from ckptd.model import Candidate, CheckpointInfo
 
 _RANK_FILE = re.compile(r"(.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
 _MARKER = "data.pt"
 
 
-def _claims(save: Save) -> bool:
-    return any(map(_RANK_FILE.fullmatch, save.files))
+def _claims(parsed: ParsedCheckpoint) -> bool:
+    return any(map(_RANK_FILE.fullmatch, parsed.files))
 
 
-def _refine(save: Save, description: Description) -> Description:
+def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     kinds = {
-        (match[1], match[2], int(match[3])) for file in save.files if (match := _RANK_FILE.fullmatch(file))
+        (match[1], match[2], int(match[3])) for file in parsed.files if (match := _RANK_FILE.fullmatch(file))
     }
     for role, kind, ranks in sorted(kinds):
-        save.require(*(f"{role}{kind}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)))
-    save.require(_MARKER)
-    return replace(description, marker=save.in_run(_MARKER), looks_mixed=save.looks_mixed(_MARKER))
+        parsed.require(*(f"{role}{kind}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)))
+    parsed.require(_MARKER)
+    return replace(description, marker=parsed.in_run(_MARKER), looks_mixed=parsed.looks_mixed(_MARKER))
 
 
 def _is_remnant(candidate: Candidate) -> bool:

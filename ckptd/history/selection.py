@@ -10,7 +10,7 @@ from ckptd.model import Checkpoint, Metric, Naming, Series, State
 _CLEAR_S = 2.0
 
 
-def is_in_line(checkpoint: Checkpoint) -> bool:
+def is_on_current_branch(checkpoint: Checkpoint) -> bool:
     """Whether it is one of the step-named saves of the line that training is on."""
     is_aside = checkpoint.superseded_by or checkpoint.restored_at is not None or checkpoint.quarantined
     return checkpoint.naming is not Naming.FIXED and not is_aside
@@ -19,7 +19,7 @@ def is_in_line(checkpoint: Checkpoint) -> bool:
 def by_recency(series: Series) -> list[Checkpoint]:
     """Every save outside quarantine, in the order in which `resume` would try them."""
     present = [checkpoint for checkpoint in series.checkpoints if not checkpoint.quarantined]
-    order = [checkpoint for checkpoint in present if is_in_line(checkpoint)]
+    order = [checkpoint for checkpoint in present if is_on_current_branch(checkpoint)]
     # A fixed name can be stale, or a copy made long after its step, so it goes in by its step.
     fixed = [checkpoint for checkpoint in present if checkpoint.naming is Naming.FIXED]
     for extra in sorted(fixed, key=_merit_of_fixed):
@@ -27,7 +27,7 @@ def by_recency(series: Series) -> list[Checkpoint]:
             at for at, other in enumerate(order) if other.naming is Naming.FIXED or _is_ahead(extra, other)
         )
         order.insert(next(ahead, len(order)), extra)
-    return order + [c for c in present if c.naming is not Naming.FIXED and not is_in_line(c)]
+    return order + [c for c in present if c.naming is not Naming.FIXED and not is_on_current_branch(c)]
 
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
@@ -84,7 +84,7 @@ def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
 
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint] | None:
     """The line as its mtimes would order it, if that clearly differs among saves found together."""
-    line = [checkpoint for checkpoint in series.checkpoints if is_in_line(checkpoint)]
+    line = [checkpoint for checkpoint in series.checkpoints if is_on_current_branch(checkpoint)]
     pairs = pairwise(line)
     if not any(new.sequence == old.sequence and old.written > new.written + _CLEAR_S for new, old in pairs):
         return None

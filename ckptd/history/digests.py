@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import xxhash
 
-from ckptd.model import Baseline, Finding, Manifest, Place, Reading, State
+from ckptd.model import Baseline, Finding, Manifest, State, VerifyResult, WriteOrder
 
 
 def current_identity(manifest: Manifest) -> str | None:
@@ -28,13 +28,15 @@ def expected_digests(manifest: Manifest) -> dict[str, str]:
     return {member.name: manifest.baseline.digests[member.name] for member in same}
 
 
-def absorb(manifest: Manifest, reading: Reading, is_back: Callable[[str], bool], now: float) -> Manifest:
+def apply_result(
+    manifest: Manifest, reading: VerifyResult, is_back: Callable[[str], bool], now: float
+) -> Manifest:
     """`is_back` says whether an identity is that of a save which was pruned and has been restored."""
     if reading.verified_at is None:
         has_better = manifest.reading and manifest.reading.verified_at and not reading.findings
         return manifest if has_better else replace(manifest, reading=reading)
     stored = replace(reading, digests={})
-    if not reading.vouches_for_its_bytes:
+    if not reading.has_sound_bytes:
         return replace(manifest, reading=stored)
 
     description, old = reading.description, manifest.baseline
@@ -55,12 +57,12 @@ def absorb(manifest: Manifest, reading: Reading, is_back: Callable[[str], bool],
         message = f"is from an earlier save than {newer}: a second save under this name stopped halfway"
         finding = Finding("mixed", leftover or description.marker or "", message, State.INCOMPLETE)
         return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
-    place = Place(manifest.place.sequence, now) if is_back(identity) else manifest.place
+    place = WriteOrder(manifest.place.sequence, now) if is_back(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
     return replace(manifest, reading=stored, baseline=baseline, place=place, went_nonfinite=())
 
 
-def _leftover(manifest: Manifest, old: Baseline, reading: Reading, payload: set[str]) -> str | None:
+def _leftover(manifest: Manifest, old: Baseline, reading: VerifyResult, payload: set[str]) -> str | None:
     """A file that should have changed along with the others, and has not."""
     description = reading.description
     before = {(member.name, member.size, member.mtime_ns) for member in old.members}

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ckptd.config.settings import Policy
-from ckptd.history.choice import is_in_line
+from ckptd.history.selection import is_on_current_branch
 from ckptd.model import Series, State
-from ckptd.retention.room import Pace
+from ckptd.retention.space import SaveRate
 
 
 def once_settled(series: Series, and_verified: bool = False) -> Series:
@@ -23,13 +23,15 @@ def once_settled(series: Series, and_verified: bool = False) -> Series:
     return Series(series.name, tuple(checkpoints))
 
 
-def lasting_growth(series: Series, pace: Pace, policy: Policy) -> float:
+def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
     """Bytes a second that no rule will give up again."""
     if not pace.interval:
         return 0.0
     keep, share = policy.keep, 1.0
     if keep.prunes and policy.prune != "never":
-        steps = [each.step for each in series.checkpoints if is_in_line(each) and each.step is not None][:2]
+        steps = [
+            each.step for each in series.checkpoints if is_on_current_branch(each) and each.step is not None
+        ][:2]
         share = pace.interval / keep.every if keep.every else 0.0
         share += abs(steps[0] - steps[1]) / keep.every_steps if keep.every_steps and len(steps) == 2 else 0.0
     return min(share, 1.0) * pace.next_save.bytes / pace.interval

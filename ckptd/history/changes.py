@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Candidate, Manifest, Member, Naming, Place
+from ckptd.model import Candidate, Manifest, Member, Naming, WriteOrder
 
 # Hosts that share a volume may disagree about the time by this much.
 _CLOCK_SKEW_S = 60.0
@@ -32,7 +32,7 @@ def sequence_of(manifest: Manifest) -> int:
     return manifest.place.sequence if restored_at(manifest) is None else 0
 
 
-def notice(
+def detect_changes(
     candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float, used: int = 0
 ) -> list[Manifest]:
     """The manifests that must change. Everything that is new in one call was found together, after `used`."""
@@ -61,7 +61,7 @@ def notice(
             candidate.name.series,
             candidate.members,
             quiet_since=min(candidate.changed, now),
-            place=Place(sequence),
+            place=WriteOrder(sequence),
             baseline=old.baseline if old else None,
             files_agreed=bool(old and old.files_agreed and _names(old.members) <= _names(candidate.members)),
             went_nonfinite=old.went_nonfinite if old else (),
@@ -74,7 +74,7 @@ def notice(
         if old and not _was_saved_again(old, candidate):
             new = replace(new, place=old.place)
         elif head and _is_from_before(candidate, new, head, manifests[head.key]):
-            new = replace(new, place=Place(sequence, restored_at=now))
+            new = replace(new, place=WriteOrder(sequence, restored_at=now))
         changes.append(new)
     return changes
 

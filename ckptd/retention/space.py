@@ -19,7 +19,7 @@ _LIVE_AT_LEAST_S = 3600.0
 _LIVE_AFTER_FIRST_SAVE_S = 86400.0
 
 
-class Space(NamedTuple):
+class DiskUsage(NamedTuple):
     free: int
     total: int
     free_inodes: int = 0
@@ -33,7 +33,7 @@ class Amount(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class SaveRate:
     """What a series' recent saves say about its next one."""
 
     next_save: Amount
@@ -56,7 +56,7 @@ class Deletion:
 
 
 @dataclass(frozen=True, slots=True)
-class RoomPlan:
+class SpacePlan:
     deletions: tuple[Deletion, ...]
     missing: Amount  # what is still lacking once the deletions are done
 
@@ -68,7 +68,7 @@ def recent_times(series: Series, known: dict[str, float]) -> dict[str, float]:
     return dict(sorted(times.items(), key=lambda pair: pair[1])[-_RECENT_SAVES:])
 
 
-def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
+def save_rate(series: Series, trailing: Sequence[float] = ()) -> SaveRate | None:
     """`trailing` has the times of recent saves that are gone, or else the interval would seem long."""
     own = [each for each in series.checkpoints if not each.quarantined and not each.guarded]
     whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
@@ -86,12 +86,12 @@ def pace_of(series: Series, trailing: Sequence[float] = ()) -> Pace | None:
     gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
     patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
-    return Pace(
+    return SaveRate(
         Amount(max(0, size - under_way), inodes), interval, max(each.written for each in own) + patience
     )
 
 
-def room_needed(disk: Disk, space: Space, reserve: Amount) -> Amount:
+def space_needed(disk: Disk, space: DiskUsage, reserve: Amount) -> Amount:
     """What must be freed for the thresholds to hold once `reserve` is written. Negative is room to spare."""
     lacking = [reserve.bytes - space.free]
     if disk.min_free:
@@ -102,7 +102,7 @@ def room_needed(disk: Disk, space: Space, reserve: Amount) -> Amount:
     return Amount(max(lacking), floor + reserve.inodes - space.free_inodes if space.total_inodes else 0)
 
 
-def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
+def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     """The order never depends on what is needed, so more free space can only delete less."""
     links: Counter[int] = Counter(
         shared.inode for each in surplus for shared in each.checkpoint.footprint.shared
@@ -134,7 +134,7 @@ def plan_room(surplus: Sequence[Surplus], needed: Amount) -> RoomPlan:
             missing_bytes - frees,
             missing_inodes - footprint.inodes - len(last_links),
         )
-    return RoomPlan(tuple(deletions), Amount(missing_bytes, missing_inodes))
+    return SpacePlan(tuple(deletions), Amount(missing_bytes, missing_inodes))
 
 
 def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:

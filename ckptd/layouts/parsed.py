@@ -27,7 +27,7 @@ _SLOW_COPY_BYTES_PER_S = 10e6
 _RESTART_S = 2.0
 
 
-class Save:
+class ParsedCheckpoint:
     """Files go by their names inside the save; `in_run` turns one into a member's name."""
 
     def __init__(self, candidate: Candidate) -> None:
