@@ -14,7 +14,8 @@ with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.export.convert import ExportRequest, export
     from ckptd.layouts.layout import layouts
     from ckptd.layouts.members import list_candidate
-    from ckptd.model import Naming, SaveName, VerifyRequest
+    from ckptd.model.files import CheckpointName, Naming
+    from ckptd.model.records import VerifyRequest
     from ckptd.store.documents import encode
     from ckptd.verify.blocks import read_block
     from ckptd.verify.examine import examine
@@ -70,7 +71,7 @@ def read(data):
         (save / {"dcp": ".metadata", "safetensors": "model.safetensors"}.get(parser, "model.pt")).write_bytes(
             data
         )
-    candidate = list_candidate(run, "step_1", SaveName("checkpoint", Naming.STEPPED, 1), ("step_1",))
+    candidate = list_candidate(run, "step_1", CheckpointName("checkpoint", Naming.STEPPED, 1), ("step_1",))
     reading = examine(VerifyRequest(candidate, loose=True), lambda blocks: map(read_block, blocks))
     encode(reading)
     if reading.verified_at and not reading.findings and (reading.description.export_bytes or 0) < 1 << 20:

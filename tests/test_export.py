@@ -13,7 +13,7 @@ from support.saves import assert_same_bits, save_file_at, save_folder_at, snapsh
 
 from ckptd.client.finding import find
 from ckptd.export.convert import ExportRequest, export
-from ckptd.model import ReadOptions
+from ckptd.model.files import ReadOptions
 
 
 @pytest.fixture

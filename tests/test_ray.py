@@ -12,7 +12,7 @@ from support.processes import with_only_loopback
 from support.saves import flip_bit, state_at
 
 from ckptd.client.finding import find
-from ckptd.model import ReadOptions
+from ckptd.model.files import ReadOptions
 from ckptd.verify import cluster
 from ckptd.verify.examine import examine
 

@@ -26,7 +26,7 @@ def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
     from ckptd.client.finding import find
     from ckptd.client.preview import preview
     from ckptd.client.reader import Reader
-    from ckptd.model import ReadOptions
+    from ckptd.model.files import ReadOptions
 
     found = find(path, ReadOptions(), deep=False)
     found.check_listable(found.path)
@@ -48,7 +48,7 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Read every byte. Exits 4 if anything is damaged."""
     from ckptd.client.checking import check
     from ckptd.client.finding import find
-    from ckptd.model import State
+    from ckptd.model.findings import State
     from ckptd.survey.wording import evidence_of
 
     if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:

@@ -11,7 +11,10 @@ from ckptd.cli.tables import console, problem_lines, table, text, word
 from ckptd.client.preview import Planned, RunPreview
 from ckptd.daemon.status import Report
 from ckptd.history.selection import ranking_metrics
-from ckptd.model import Naming, Problem, Series, State
+from ckptd.model.checkpoint import Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import State
+from ckptd.model.problems import Problem
 from ckptd.survey.index import build_index
 from ckptd.units import format_size
 

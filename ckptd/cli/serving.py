@@ -127,7 +127,7 @@ def _watch(path: Path) -> None:
 def doctor(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check a set-up before trusting it. Exits 2 if something needs fixing."""
     from ckptd.client.doctor import diagnose
-    from ckptd.model import Problem
+    from ckptd.model.problems import Problem
 
     results = list(diagnose(options.settings_from(paths, **flags)))
     problems = [each for each in results if isinstance(each, Problem)]

@@ -4,13 +4,15 @@ import math
 import os
 from collections.abc import Sequence
 
-from ckptd import model
 from ckptd.client.finding import StrPath, find
 from ckptd.client.reader import Reader
 from ckptd.client.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.client.resume import LEASE_S, Query, choose, resume
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.history.selection import by_recency, is_on_current_branch, ranking_metrics
+from ckptd.model import checkpoint as model
+from ckptd.model.files import ReadOptions
+from ckptd.model.scores import Metric
 from ckptd.survey.index import weights_finder
 from ckptd.survey.run import Run
 
@@ -51,7 +53,7 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
     Without `verify`, saves that have no verdict yet are listed as "unverified" instead of being read.
     """
-    found, reader, listed = find(path, model.ReadOptions()), reader_from_environment(), []
+    found, reader, listed = find(path, ReadOptions()), reader_from_environment(), []
     found.check_listable(found.path)
     for run in found.runs:
         (reader.complete if verify else reader.probe)(run)
@@ -118,9 +120,9 @@ def _names(series: str | Sequence[str]) -> Sequence[str]:
     return (series,) if isinstance(series, str) else tuple(series)
 
 
-def metric_view(metric: str | None) -> model.ReadOptions:
+def metric_view(metric: str | None) -> ReadOptions:
     try:
-        return model.ReadOptions(metrics=(model.Metric.parse(metric),) if metric else ())
+        return ReadOptions(metrics=(Metric.parse(metric),) if metric else ())
     except ValueError as error:
         raise UsageError(str(error)) from None
 

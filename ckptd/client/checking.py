@@ -15,7 +15,10 @@ from ckptd.history.series import judge_series
 from ckptd.history.verdicts import Evidence
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import DEFAULT_SERIES, is_temporary, is_tensor_file, parse_name
-from ckptd.model import Candidate, Checkpoint, Manifest, Naming, SaveName, State, VerifyRequest, WriteOrder
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Candidate, CheckpointName, Naming
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
 from ckptd.store.state import entries_of
 from ckptd.survey.run import Run
 
@@ -57,7 +60,9 @@ def check_alone(found: Target, reader: Reader, only_weights: bool = False) -> Ch
     """The path by itself. If it is part of a save, the digests known for that save still apply."""
     path = found.path
     parsed = parse_name(path.name, path.is_dir())
-    name = replace(parsed.name, naming=Naming.FIXED) if parsed else SaveName(DEFAULT_SERIES, Naming.FIXED)
+    name = (
+        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
+    )
     save = list_candidate(path.parent, path.name, name, _with_its_shards(path))
     expected, is_one_file = {}, len(save.entries) == 1 and not save.is_folder
     if found.key:
@@ -90,7 +95,7 @@ def _judged(request: VerifyRequest, reader: Reader) -> Checked:
     save, reading = request.candidate, reader.examine(request)
     if request.despite_missing and reading.verified_at and not save.entries[0].endswith(".json"):
         # A file that is named alone may be an optimizer's, or one shard of many.
-        findings = tuple(each for each in reading.findings if each.code != "missing")
+        findings = tuple(each for each in reading.findings if each.code != FindingCode.MISSING)
         reading = replace(
             reading, findings=findings, description=replace(reading.description, has_weights=True)
         )
@@ -137,10 +142,10 @@ def _check_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterato
         if is_weights and is_own_file and name not in taken and not is_temporary(name):
             groups[_model_of(name)].append(name)
     for key, group in groups.items():
-        save = list_candidate(folder, key, SaveName(DEFAULT_SERIES, Naming.FIXED), tuple(group))
+        save = list_candidate(folder, key, CheckpointName(DEFAULT_SERIES, Naming.FIXED), tuple(group))
         checked = _judged(VerifyRequest(save), reader)
         is_raw = key.endswith(_RAW_DATA) and any(
-            each.code == "unknown-format" for each in checked.checkpoint.findings
+            each.code == FindingCode.UNKNOWN_FORMAT for each in checked.checkpoint.findings
         )
         if checked.checkpoint.state is not State.UNVERIFIED and not is_raw:
             yield checked

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, log, record
 from ckptd.errors import TryAgain
-from ckptd.model import Checkpoint, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import State
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
 from ckptd.store.locks import verify_lock

@@ -11,7 +11,7 @@ from ckptd.client.preview import RunPreview, preview
 from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.volume import Volume
-from ckptd.model import Problem
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.deletion import pause_file
 from ckptd.store.status_file import default_path
 from ckptd.store.volumes import mount_of
@@ -34,7 +34,10 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
     ):
         if file and not _can_write_in(file.parent):
             yield Problem(
-                "not-writable", str(file), "cannot be written by this user", f"set {name} to another place"
+                ProblemCode.NOT_WRITABLE,
+                str(file),
+                "cannot be written by this user",
+                f"set {name} to another place",
             )
     yield from volume.report.problems
 
@@ -48,7 +51,9 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         yield f"{root}: other hosts' saves are noticed only at each rescan, and quotas need disk.budget"
     if reason := mount.why_locks_fail or _why_flock_fails(root):
         if not entry.owner:
-            yield Problem("locks-unreliable", str(root), reason, "set `owner: true` on exactly one instance")
+            yield Problem(
+                ProblemCode.LOCKS_UNRELIABLE, str(root), reason, "set `owner: true` on exactly one instance"
+            )
     else:
         yield f"{root}: locks work"
     if not entry.keep.prunes:
@@ -59,7 +64,10 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         folders = [run.path, run.state.path if run.listing.has_state else run.state.path.parent]
         if locked := next((folder for folder in folders if not _can_write_in(folder)), None):
             yield Problem(
-                "not-writable", str(locked), "cannot be written by this user", "run as the user who trains"
+                ProblemCode.NOT_WRITABLE,
+                str(locked),
+                "cannot be written by this user",
+                "run as the user who trains",
             )
     if names := sorted(
         {name for run in runs for each in run.planned.values() for name in each.checkpoint.metrics}
@@ -69,11 +77,17 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         yield f"{root}: no scores found, so no save is kept as the best; `scores` can name a log of them"
     if entry.archive.to and not _can_write_in(entry.archive.to):
         yield Problem(
-            "not-writable", str(entry.archive.to), "cannot be written by this user", "change archive.to"
+            ProblemCode.NOT_WRITABLE,
+            str(entry.archive.to),
+            "cannot be written by this user",
+            "change archive.to",
         )
     for program in {hook.run[0] for hook in entry.hooks if not shutil.which(hook.run[0])}:
         yield Problem(
-            "hook-missing", program, "is not on PATH, or is not executable", "give the hook its full path"
+            ProblemCode.HOOK_MISSING,
+            program,
+            "is not on PATH, or is not executable",
+            "give the hook its full path",
         )
 
 
@@ -90,7 +104,10 @@ def _of_watches(volume: Volume) -> Iterator[str | Problem]:
         if needed > limit:
             message = f"about {needed} folders need watching and the limit is {limit}"
             yield Problem(
-                "no-events", str(_WATCH_LIMIT), message, f"sysctl fs.inotify.max_user_watches={2 * needed}"
+                ProblemCode.NO_EVENTS,
+                str(_WATCH_LIMIT),
+                message,
+                f"sysctl fs.inotify.max_user_watches={2 * needed}",
             )
         else:
             yield f"watches: about {needed} needed of {limit}"

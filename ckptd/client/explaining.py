@@ -9,7 +9,8 @@ from ckptd.client.preview import preview
 from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.errors import UsageError
-from ckptd.model import DAMAGED, ReadOptions, State
+from ckptd.model.files import ReadOptions
+from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
 from ckptd.survey.wording import next_step
 

@@ -11,7 +11,9 @@ from ckptd.client.reader import log
 from ckptd.client.resume import Query, choose
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import ExportRequest, export
-from ckptd.model import Candidate, Checkpoint, Naming, State
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Candidate, Naming
+from ckptd.model.findings import State
 from ckptd.store.holds import Hold
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.survey.wording import evidence_of

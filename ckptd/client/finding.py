@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.errors import TryAgain, UsageError
 from ckptd.layouts.scan import STATE_FOLDER, parse_entry
-from ckptd.model import ReadOptions
+from ckptd.model.files import ReadOptions
 from ckptd.survey.run import Run
 from ckptd.survey.tree import Tree
 

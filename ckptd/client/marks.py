@@ -10,15 +10,16 @@ from ckptd.client.lines import lines_of
 from ckptd.client.reader import Reader, record
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
-from ckptd.model import Annotation, Checkpoint, Metrics, Naming, State
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Naming
+from ckptd.model.findings import ACCEPTABLE, FindingCode, State
+from ckptd.model.records import Annotation
+from ckptd.model.scores import Metrics
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
 from ckptd.store.locks import move_lock
 from ckptd.survey.run import Run, series_note_key
 from ckptd.survey.wording import evidence_of
-
-# With any other finding the save cannot be read to its end, so there is nothing to vouch for.
-_ACCEPTABLE = {"missing", "fewer-files", "mixed", "nonfinite", "crc", "digest", "placeholder"}
 
 
 def pin(found: Target, reader: Reader, reason: str | None) -> Path:
@@ -82,16 +83,16 @@ def accept(found: Target, reader: Reader) -> str | None:
     reader.read(run, key)
     checkpoint = run.checkpoints[key]
     verdicts = [finding for finding in checkpoint.findings if finding.state]
-    if any(finding.code not in _ACCEPTABLE for finding in verdicts) or not checkpoint.description.has_weights:
+    if any(finding.code not in ACCEPTABLE for finding in verdicts) or not checkpoint.description.has_weights:
         raise UsageError(
             f"{found.path} cannot be accepted, since it cannot be loaded: {evidence_of(checkpoint)}"
         )
     if not verdicts and not checkpoint.rejected:
         return None
     overruled = evidence_of(checkpoint)
-    labels = tuple(finding.label for finding in verdicts if finding.code != "nonfinite")
+    labels = tuple(finding.label for finding in verdicts if finding.code != FindingCode.NONFINITE)
     reading, series = run.memory.manifests[key].reading, run.candidates[key].name.series
-    if reading and any(finding.code == "nonfinite" for finding in verdicts):
+    if reading and any(finding.code == FindingCode.NONFINITE for finding in verdicts):
         known = run.memory.intent.notes.get(series_note_key(series), Annotation(series_note_key(series)))
         with _writing(run):
             run.state.write(

@@ -9,7 +9,7 @@ from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.daemon.volume import Volume
 from ckptd.daemon.ward import Ward
-from ckptd.model import Checkpoint
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.retention.keep_set import why_surplus
 from ckptd.store.deletion import pause_file
 from ckptd.survey.wording import evidence_of

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
-from ckptd.model import State, VerifyRequest, VerifyResult
+from ckptd.model.findings import State
+from ckptd.model.records import VerifyRequest, VerifyResult
 from ckptd.survey.run import Run
 
 log = logging.getLogger("ckptd")

@@ -13,7 +13,9 @@ from ckptd.client.resume import Query
 from ckptd.client.writers import writer_of
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import by_recency, never_finished
-from ckptd.model import DAMAGED, Candidate, Checkpoint, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Candidate, Naming
+from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
 from ckptd.store.holds import Overtaken, Refused

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ckptd import model
+from ckptd.model import checkpoint as model
 from ckptd.store.holds import Hold
 from ckptd.survey.wording import evidence_of
 

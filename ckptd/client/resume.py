@@ -13,7 +13,9 @@ from ckptd.client.reader import Reader, log, record
 from ckptd.client.results import HeldCheckpoint, fields_of
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.history.selection import by_recency, by_score, never_finished, ranking_metrics
-from ckptd.model import Checkpoint, ReadOptions, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import ReadOptions
+from ckptd.model.findings import State
 from ckptd.store.exports import fill_export
 from ckptd.survey.index import weights_finder
 from ckptd.survey.run import Run

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate
 
 
 def writer_of(save: Candidate) -> int | None:

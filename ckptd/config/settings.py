@@ -22,7 +22,7 @@ from ckptd.config.values import (
     SpaceFloor,
     Word,
 )
-from ckptd.model import DeclaredLayout, ReadOptions
+from ckptd.model.files import DeclaredLayout, ReadOptions
 
 Event = Literal["good", "best", "damage", "blocked"]
 

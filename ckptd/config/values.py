@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from ckptd.model import Metric
+from ckptd.model.scores import Metric
 from ckptd.units import parse_duration, parse_size
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from ckptd.daemon.crew import Outcome
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.model import Problem, VerifyResult
+from ckptd.model.problems import Problem
+from ckptd.model.records import VerifyResult
 from ckptd.store import journal
 from ckptd.store.deletion import discard, pause_file
 from ckptd.store.holds import Refused, deletion_marker

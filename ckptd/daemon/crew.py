@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.daemon.events import note
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate
 
 LaneName = Literal["quick", "long", "scrub"]
 JobId = tuple[str, Path, str, int]

@@ -12,10 +12,12 @@ from ckptd.daemon.commands import Commands
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import best
-from ckptd.model import DAMAGED, Checkpoint, Problem, State
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import hashed_id
+from ckptd.model.findings import DAMAGED, State
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
-from ckptd.store.state import hashed_id
 from ckptd.survey.wording import evidence_of
 
 
@@ -103,7 +105,7 @@ class Hooks:
             if call.error:
                 fix = "run the command by hand; it is tried again when ckptd restarts or reloads"
                 self.problems[call.hook] = Problem(
-                    "hook-failed", where, f"{call.hook.run[0]} {call.error}", fix
+                    ProblemCode.HOOK_FAILED, where, f"{call.hook.run[0]} {call.error}", fix
                 )
             else:
                 self.problems.pop(call.hook, None)

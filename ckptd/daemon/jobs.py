@@ -6,7 +6,8 @@ from typing import Any
 
 from ckptd.errors import Damaged
 from ckptd.export.convert import ExportRequest, export
-from ckptd.model import Baseline, Candidate, VerifyRequest, VerifyResult
+from ckptd.model.files import Candidate
+from ckptd.model.records import Baseline, VerifyRequest, VerifyResult
 from ckptd.store import archive, guard
 from ckptd.store.deletion import remove_tree
 from ckptd.store.exports import fill_export

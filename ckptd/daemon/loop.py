@@ -12,7 +12,8 @@ from ckptd.daemon.agenda import LastPass
 from ckptd.daemon.status import Report
 from ckptd.daemon.volume import Volume
 from ckptd.daemon.watcher import Watcher
-from ckptd.model import Problem, State
+from ckptd.model.findings import State
+from ckptd.model.problems import Problem, ProblemCode
 
 # Free space is measured this often, since others write to the disk too.
 _TICK_S = 5.0
@@ -94,7 +95,7 @@ class Loop:
         except Exception:
             message = " ".join(traceback.format_exc(limit=-3).split())
             fix = "it is tried again at the next pass; please report this as a bug"
-            self.crash = Problem("internal-error", str(volume.entries[0].path), message, fix)
+            self.crash = Problem(ProblemCode.INTERNAL_ERROR, str(volume.entries[0].path), message, fix)
             self._stopping.wait(0 if is_finishing else _TICK_S)
         extra = (*(self._watcher.problems.values() if self._watcher else ()), *filter(None, [self.crash]))
         before, self.report = self.report, replace(volume.report, problems=(*volume.report.problems, *extra))

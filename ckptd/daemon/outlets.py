@@ -8,7 +8,7 @@ from ckptd.daemon.events import note
 from ckptd.daemon.metrics import Metrics
 from ckptd.daemon.status import Status
 from ckptd.errors import UsageError
-from ckptd.model import Problem
+from ckptd.model.problems import Problem
 from ckptd.store import documents
 from ckptd.store.status_file import StatusWriter, default_path
 

@@ -11,7 +11,9 @@ from ckptd.daemon.events import note
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import anchors_of
-from ckptd.model import Candidate, Checkpoint, Member, Problem
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Candidate, Member
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion, SpacePlan
 from ckptd.store import journal
@@ -168,4 +170,6 @@ class Pruner:
         self._refused[ward.run.path, checkpoint.key] = time.monotonic() + _RETRY_S
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
         fix = "it is tried again; check its permissions, and that no program has it open"
-        ward.obstacles["delete"] = Problem("delete-failed", str(path), f"cannot be deleted: {why}", fix)
+        ward.obstacles["delete"] = Problem(
+            ProblemCode.DELETE_FAILED, str(path), f"cannot be deleted: {why}", fix
+        )

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from ckptd.daemon.crew import Job, Outcome, lane_for
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.model import Candidate, Checkpoint, CheckpointInfo, State, VerifyResult, unreadable
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Candidate
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.records import CheckpointInfo, VerifyResult, unreadable
 from ckptd.units import format_size
 
 _LIKELY_KEPT = 3
@@ -76,4 +79,4 @@ def _failed(ward: Ward, save: Candidate, reason: str) -> VerifyResult:
         if manifest and manifest.reading
         else CheckpointInfo("unknown", save.entries[0])
     )
-    return unreadable(known, "worker-died", f"cannot be read: {reason}")
+    return unreadable(known, FindingCode.WORKER_DIED, f"cannot be read: {reason}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.ward import Ward
-from ckptd.model import Problem
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.volumes import Mount, mount_of
 from ckptd.survey.tree import Tree
 
@@ -66,10 +66,12 @@ class Roster:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 is_denied = isinstance(error, PermissionError)
                 fix = "run ckptd as the user who trains" if is_denied else "check the mount"
-                yield Problem("folder-unreadable", str(path), f"cannot be listed: {error.strerror}", fix)
+                yield Problem(
+                    ProblemCode.FOLDER_UNREADABLE, str(path), f"cannot be listed: {error.strerror}", fix
+                )
             elif path in self.policies:
                 fix = "check the path and its mount; it is picked up as soon as it appears"
-                yield Problem("root-missing", str(path), "is not there, or is no folder", fix)
+                yield Problem(ProblemCode.ROOT_MISSING, str(path), "is not there, or is no folder", fix)
 
     def _mount_problems(self) -> Iterator[Problem]:
         """A mount that has gone leaves its empty mount point. That must not pass for a root with no runs."""
@@ -82,4 +84,4 @@ class Roster:
             elif root in self._devices:
                 message = "is on another filesystem than before, and its runs are not there"
                 fix = "mount it again; nothing of theirs is forgotten"
-                yield Problem("mount-changed", str(root), message, fix)
+                yield Problem(ProblemCode.MOUNT_CHANGED, str(root), message, fix)

@@ -6,7 +6,8 @@ from collections import Counter
 from ckptd.daemon.status import RunStatus, SeriesStatus
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model import Series, State
+from ckptd.model.checkpoint import Series
+from ckptd.model.findings import State
 
 
 def run_status(ward: Ward) -> RunStatus:

@@ -22,7 +22,7 @@ from ckptd.daemon.status import Health, Status
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.volume import Volume
 from ckptd.errors import CkptdError, NoRoom, UsageError
-from ckptd.model import Problem
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 from ckptd.units import format_count, format_duration
@@ -116,7 +116,7 @@ class Service:
             self._outlets.configure(settings)
         except UsageError as error:
             fix = "correct it and reload again; the old settings stay in force"
-            self._rejected = Problem("reload-rejected", "config", str(error), fix)
+            self._rejected = Problem(ProblemCode.RELOAD_REJECTED, "config", str(error), fix)
         else:
             self._rejected, self.settings = None, settings
             self._stop_loops()
@@ -150,7 +150,9 @@ class Service:
             loop.volume.entries[0].path: time.monotonic() - loop.volume.last_progress for loop in self.loops
         }
         return [
-            Problem("volume-stuck", str(path), f"has not answered for {format_duration(seconds)}", fix)
+            Problem(
+                ProblemCode.VOLUME_STUCK, str(path), f"has not answered for {format_duration(seconds)}", fix
+            )
             for path, seconds in idle.items()
             if seconds > STUCK_S
         ]

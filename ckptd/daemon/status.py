@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptd.model import Problem
+from ckptd.model.problems import Problem
 
 Health = Literal["starting", "ok", "degraded", "stopped"]
 

@@ -6,7 +6,8 @@ from collections import Counter
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.pruning import Pruner
 from ckptd.daemon.status import VolumeStatus
-from ckptd.model import Checkpoint, Problem
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.forecast import lasting_growth
 from ckptd.retention.space import Amount
 from ckptd.store.deletion import pause_file
@@ -78,12 +79,15 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
     goal = "the disk threshold and the next saves" if pool.disk.has_threshold else "the next saves"
     if paused := next(filter(None, (pause_file(ward.run.path) for ward in pool.wards if ward.surplus)), None):
         return Problem(
-            "disk-blocked", str(pool.path), f"{lack} short of {goal} while paused", f"remove {paused}"
+            ProblemCode.DISK_BLOCKED,
+            str(pool.path),
+            f"{lack} short of {goal} while paused",
+            f"remove {paused}",
         )
     if pruner.stall and not pruner.stall.is_over(pool):
         message = f"{lack} short of {goal}; deleting {format_size(pruner.stall.promised)} gave no space back"
         fix = "empty the filesystem's bin or snapshots, or close programs that hold deleted files"
-        return Problem("space-not-returned", str(pool.path), message, fix)
+        return Problem(ProblemCode.SPACE_NOT_RETURNED, str(pool.path), message, fix)
     holders: Counter[str] = Counter()
     for ward in pool.wards:
         for key, checkpoint in ward.checkpoints.items():
@@ -94,5 +98,8 @@ def disk_problem(pool: Pool, pruner: Pruner, missing: Amount) -> Problem | None:
     )
     message = f"{lack} short of {goal} ({format_size(pool.reserve.bytes)}); checkpoints hold {held}"
     return Problem(
-        "disk-blocked", str(pool.path), message, "keep fewer, unpin, remove other files, or add space"
+        ProblemCode.DISK_BLOCKED,
+        str(pool.path),
+        message,
+        "keep fewer, unpin, remove other files, or add space",
     )

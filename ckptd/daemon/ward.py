@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Literal
 
 from ckptd.config.settings import Watch
-from ckptd.model import DAMAGED, Checkpoint, Problem, Series
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import DAMAGED
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.forecast import once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
 from ckptd.retention.space import SaveRate, Surplus, recent_times, save_rate
@@ -96,7 +98,10 @@ class Ward:
         if self.mount.why_locks_fail and not self.policy.owner:
             fix = "set `owner: true` on exactly one instance"
             self._obstacle(
-                "claim", "locks-unreliable", f"only observed, because {self.mount.why_locks_fail}", fix
+                "claim",
+                ProblemCode.LOCKS_UNRELIABLE,
+                f"only observed, because {self.mount.why_locks_fail}",
+                fix,
             )
         elif not self.run.memory.intent.error:
             self._take_lock()
@@ -126,7 +131,10 @@ class Ward:
         except OSError as error:
             message = f"{error.filename} cannot be cleared away: {error.strerror}"
             self._obstacle(
-                "tidy", "cleanup-failed", message, "it is tried again; close any program that has it open"
+                "tidy",
+                ProblemCode.CLEANUP_FAILED,
+                message,
+                "it is tried again; close any program that has it open",
             )
         if not os.path.lexists(state.index):
             self._published_revision = self._index_hash = None
@@ -153,7 +161,7 @@ class Ward:
                 self._index_hash = None
             message = f"{state.path} cannot be written: {error.strerror}"
             fix = "make room, or run ckptd as the user who trains; `ckptd resume` works without the index"
-            self._obstacle("publish", "cannot-write", message, fix)
+            self._obstacle("publish", ProblemCode.CANNOT_WRITE, message, fix)
         else:
             self._published_revision = None if leaving else self.revision
             self.obstacles.pop("publish", None)
@@ -192,7 +200,10 @@ class Ward:
             elif os.path.isdir(self.run.path):
                 message = f"only observed, because {error.filename or self.run.state.path}: {error.strerror}"
                 self._obstacle(
-                    "claim", "cannot-own", message, "run ckptd as the user who trains, on a writable mount"
+                    "claim",
+                    ProblemCode.CANNOT_OWN,
+                    message,
+                    "run ckptd as the user who trains, on a writable mount",
                 )
 
     def _obstacle(self, attempt: str, code: str, message: str, fix: str) -> None:

@@ -10,7 +10,7 @@ from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
 from ckptd.layouts.scan import STATE_FOLDER
-from ckptd.model import Problem
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.state import ANNOTATION, HOLDS
 
 # Not `modified`, which costs an event for each write of a large save.
@@ -63,7 +63,7 @@ class Watcher(events.FileSystemEventHandler):
         except OSError as error:
             message = f"new saves are noticed only at each rescan: {error.strerror or error}"
             fix = "raise fs.inotify.max_user_watches and max_user_instances, or lower `rescan`"
-            self.problems[root] = Problem("no-events", str(root), message, fix)
+            self.problems[root] = Problem(ProblemCode.NO_EVENTS, str(root), message, fix)
         self._watches[root] = folder, watch
         return True
 

@@ -9,7 +9,9 @@ from ckptd.daemon.crew import Job, lane_for
 from ckptd.daemon.ward import Ward
 from ckptd.export.publishing import finished_export
 from ckptd.history.selection import anchors_of, best, by_recency, newest_good
-from ckptd.model import Checkpoint, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import State
 from ckptd.retention.rules import is_verified_and_settled
 from ckptd.store.archive import Receipt
 from ckptd.store.guard import guard_folder

@@ -19,7 +19,7 @@ from ckptd.formats.tensors import AnyTensor, OpaqueTensor
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose_weights
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate
 from ckptd.units import format_size
 from ckptd.verify.nonfinite import packed_names
 from ckptd.verify.sweep import Progress

@@ -121,7 +121,7 @@ def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) 
     if any(len(corner) != len(shape) or len(piece.shape) != len(shape) for corner, piece in pieces):
         raise Malformed(f"has pieces of {name} with the wrong number of dimensions")
     if not pieces or not _tiles(shape, [(corner, piece.shape) for corner, piece in pieces]):
-        raise Missing(f"the pieces of {name} do not tile it: a rank is missing, or from another save")
+        raise Missing(f"lists pieces of {name} that do not tile it: a rank is missing, or from another save")
     if len({piece.dtype for _, piece in pieces}) > 1:
         raise Malformed(f"has pieces of {name} with different dtypes")
     if len(pieces) == 1:

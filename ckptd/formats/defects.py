@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ckptd.model import Finding, State
+from ckptd.model.findings import Finding, FindingCode, State
 
 
 class Defect(Exception):
-    code: str
+    code: FindingCode
     state: State
     # Set where one file's table of contents led to a defect in another.
     path: Path | None = None
@@ -16,32 +16,32 @@ class Defect(Exception):
 
 
 class Truncated(Defect):
-    code, state = "truncated", State.INCOMPLETE
+    code, state = FindingCode.TRUNCATED, State.INCOMPLETE
 
 
 class Missing(Defect):
-    code, state = "missing", State.INCOMPLETE
+    code, state = FindingCode.MISSING, State.INCOMPLETE
 
 
 class Malformed(Defect):
-    code, state = "malformed", State.CORRUPT
+    code, state = FindingCode.MALFORMED, State.CORRUPT
 
 
 class Unsupported(Defect):
-    code, state = "unsupported", State.UNREADABLE
+    code, state = FindingCode.UNSUPPORTED, State.UNREADABLE
 
 
 class UnknownFormat(Unsupported):
-    code = "unknown-format"
+    code = FindingCode.UNKNOWN_FORMAT
 
 
 class OverLimit(Unsupported):
-    code = "over-limit"
+    code = FindingCode.OVER_LIMIT
 
 
 def io_finding(file: str, error: OSError) -> Finding:
     if isinstance(error, PermissionError):
-        return Finding("permission", file, "this user may not read it", State.UNREADABLE)
+        return Finding(FindingCode.PERMISSION, file, "this user may not read it", State.UNREADABLE)
     if isinstance(error, FileNotFoundError):
-        return Finding("changed", file, "vanished while it was being read", State.UNREADABLE)
-    return Finding("io-error", file, f"cannot be read: {error.strerror or error}", State.UNREADABLE)
+        return Finding(FindingCode.CHANGED, file, "vanished while it was being read", State.UNREADABLE)
+    return Finding(FindingCode.IO_ERROR, file, f"cannot be read: {error.strerror or error}", State.UNREADABLE)

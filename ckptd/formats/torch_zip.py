@@ -41,7 +41,7 @@ def read_torch_zip(path: Path, window: Window) -> Contents:
     for key, (storage, _, _) in pickle.storages.items():
         stored = records[f"data/{key}"]
         if stored.size != storage.size:
-            raise Truncated(f"storage {key} has {stored.size} bytes and needs {storage.size}")
+            raise Truncated(f"has {stored.size} bytes of storage {key}, which needs {storage.size}")
         storage.name, storage.offset, storage.crc = stored.name, stored.offset, stored.crc
         storage.deflated_size, storage.big_endian = stored.deflated_size, big_endian
         records[stored.name] = storage

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Candidate, Manifest, Member, Naming, WriteOrder
+from ckptd.model.files import Candidate, Member, Naming
+from ckptd.model.records import Manifest, WriteOrder
 
 # Hosts that share a volume may disagree about the time by this much.
 _CLOCK_SKEW_S = 60.0

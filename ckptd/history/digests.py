@@ -5,12 +5,8 @@ from dataclasses import replace
 
 import xxhash
 
-from ckptd.model import Baseline, Finding, Manifest, State, VerifyResult, WriteOrder
-
-
-def current_identity(manifest: Manifest) -> str | None:
-    baseline = manifest.baseline
-    return baseline.identity if baseline and baseline.members == manifest.members else None
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.records import Baseline, Manifest, VerifyResult, WriteOrder
 
 
 def expected_digests(manifest: Manifest) -> dict[str, str]:
@@ -46,7 +42,9 @@ def apply_result(
     identity = xxhash.xxh3_128_hexdigest("".join(sorted(reading.digests[file] for file in payload)).encode())
     if old and shared and not differing:
         if description.is_opaque and (lost := old.digests.keys() - reading.digests.keys()):
-            finding = Finding("missing", min(lost), "is gone since the save was verified", State.INCOMPLETE)
+            finding = Finding(
+                FindingCode.MISSING, min(lost), "is gone since the save was verified", State.INCOMPLETE
+            )
             return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
         baseline = Baseline(manifest.members, reading.digests, identity, old.place)
         return replace(manifest, reading=stored, baseline=baseline, place=old.place)
@@ -55,7 +53,7 @@ def apply_result(
     if leftover or (description.looks_mixed and not differing):
         newer = differing[0] if differing else "the weights"
         message = f"is from an earlier save than {newer}: a second save under this name stopped halfway"
-        finding = Finding("mixed", leftover or description.marker or "", message, State.INCOMPLETE)
+        finding = Finding(FindingCode.MIXED, leftover or description.marker or "", message, State.INCOMPLETE)
         return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
     place = WriteOrder(manifest.place.sequence, now) if is_back(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)

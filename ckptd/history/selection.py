@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from ckptd.layouts.names import DEFAULT_SERIES
-from ckptd.model import Checkpoint, Metric, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import State
+from ckptd.model.scores import Metric
 
 # Times closer than this do not clearly say which of two saves came first.
 _CLEAR_S = 2.0

@@ -7,7 +7,11 @@ from dataclasses import replace
 from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.verdicts import Evidence, Verdict, verdicts
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import Checkpoint, CheckpointInfo, Manifest, Metrics, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.records import CheckpointInfo, Manifest
+from ckptd.model.scores import Metrics
 
 LoggedScores = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
 
@@ -160,7 +164,7 @@ def _was_good(verdict: Verdict) -> bool:
     """A save that has always had too few files was read to the end, but it never finished."""
     manifest = verdict.manifest
     same_files = manifest.baseline is not None and manifest.baseline.members == manifest.members
-    return not (same_files and any(finding.code == "fewer-files" for finding in verdict.findings))
+    return not (same_files and any(finding.code == FindingCode.FEWER_FILES for finding in verdict.findings))
 
 
 def _mark_superseded(newest_first: list[Checkpoint]) -> list[Checkpoint]:

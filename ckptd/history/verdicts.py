@@ -5,19 +5,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from ckptd.history.changes import tensor_times
-from ckptd.history.digests import current_identity
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model import (
-    Annotation,
-    Candidate,
-    Finding,
-    Manifest,
-    Metrics,
-    Naming,
-    Nonfinite,
-    State,
-    VerifyResult,
-)
+from ckptd.model.files import Candidate, Naming
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.records import Annotation, Manifest, Nonfinite, VerifyResult
+from ckptd.model.scores import Metrics
 
 SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
@@ -42,7 +34,7 @@ class Evidence:
     def note(self) -> Annotation | None:
         """The note about this very save, and not about an earlier one of the same name."""
         for note in self.notes:
-            is_same_bytes = note.identity is not None and note.identity == current_identity(self.manifest)
+            is_same_bytes = note.identity is not None and note.identity == self.manifest.identity
             if is_same_bytes or note.written_ns == max(tensor_times(self.manifest.members), default=0):
                 return note
         return None
@@ -73,7 +65,9 @@ def verdicts(
         findings = [*reading.findings, *evidence.findings]
         if not findings and not reading.description.has_weights:
             findings.append(
-                Finding("missing", evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE)
+                Finding(
+                    FindingCode.MISSING, evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE
+                )
             )
         if in_line and not findings and not reading.description.knows_its_files and not manifest.files_agreed:
             lacking = _lacking(files[index], expected, reading)
@@ -84,7 +78,7 @@ def verdicts(
                 model = "the last good save" if expected else "its kind"
                 message = f"lacks {', '.join(lacking)}, which {model} has"
                 findings.append(
-                    Finding("fewer-files", evidence.candidate.entries[0], message, State.INCOMPLETE)
+                    Finding(FindingCode.FEWER_FILES, evidence.candidate.entries[0], message, State.INCOMPLETE)
                 )
 
         nonfinite = [each for each in reading.nonfinite if each.tensor not in excused]
@@ -104,7 +98,9 @@ def verdicts(
             state = State.WRITING
         if is_sound and in_line:
             expected = files[index]
-            follows_agreement = manifest.files_agreed or any(f.code == "fewer-files" for f in findings)
+            follows_agreement = manifest.files_agreed or any(
+                f.code == FindingCode.FEWER_FILES for f in findings
+            )
             previous_unread = reading.verified_at is None
             doubtful_before = doubtful_before if previous_unread else doubtful
         yield Verdict(state, tuple(findings), manifest)
@@ -170,4 +166,4 @@ def _nonfinite_findings(found: list[Nonfinite], went_nonfinite: Collection[str])
         message = f"{first.tensor} has {counts}" + (
             f" (one of {len(shown)} such tensors)" if shown[1:] else ""
         )
-        yield Finding("nonfinite", first.file, message, State.NONFINITE if counting else None)
+        yield Finding(FindingCode.NONFINITE, first.file, message, State.NONFINITE if counting else None)

@@ -9,7 +9,9 @@ from ckptd.formats.values import dig, mapping
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, DeclaredLayout, Metrics, Naming, SaveName
+from ckptd.model.files import CheckpointName, DeclaredLayout, Naming
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metrics
 
 _FIELDS = {"{step}": r"(?P<step>\d{1,18})", "{epoch}": r"(?P<epoch>\d{1,18})", "*": ".*?"}
 
@@ -20,11 +22,15 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(_FIELDS.get(part) or re.escape(part) for part in parts))
 
 
-def parse_declared(entry: str, declared: Sequence[DeclaredLayout]) -> tuple[SaveName, DeclaredLayout] | None:
+def parse_declared(
+    entry: str, declared: Sequence[DeclaredLayout]
+) -> tuple[CheckpointName, DeclaredLayout] | None:
     for layout in declared:
         if match := _compiled(layout.pattern).fullmatch(entry):
             numbers = {field: int(digits) for field, digits in match.groupdict().items()}
-            return SaveName(layout.name, Naming.STEPPED, numbers.get("step"), numbers.get("epoch")), layout
+            return CheckpointName(
+                layout.name, Naming.STEPPED, numbers.get("step"), numbers.get("epoch")
+            ), layout
     return None
 
 

@@ -11,7 +11,8 @@ from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
-from ckptd.model import Candidate, CheckpointInfo
+from ckptd.model.files import Candidate
+from ckptd.model.records import CheckpointInfo
 
 # Dumps that can look just like a state dict.
 _NOT_MODELS = {

@@ -9,7 +9,8 @@ from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, mapping, number, text
 from ckptd.layouts.names import SCORE_NAME
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Metrics
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metrics
 
 _STEP_KEYS = (
     "global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter", "train_step",

@@ -8,20 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.model import Candidate, CheckpointInfo, Metrics
+from ckptd.model.files import Candidate, TrainerIndex
+from ckptd.model.records import CheckpointInfo
 
 if TYPE_CHECKING:
     from ckptd.layouts.names import ParsedName
     from ckptd.layouts.parsed import ParsedCheckpoint
-
-
-@dataclass(frozen=True)
-class TrainerIndex:
-    """A trainer that lists its saves breaks if one is taken away, so such a run is only observed."""
-
-    read_only_reason: str
-    # The finished saves with their scores. None if the list cannot be read just now.
-    finished: dict[str, Metrics] | None = None
 
 
 @dataclass(frozen=True)

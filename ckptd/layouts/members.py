@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.formats.defects import io_finding
-from ckptd.model import Candidate, Finding, Footprint, Member, SaveName, SharedInode, State
+from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, SharedInode
+from ckptd.model.findings import Finding, FindingCode, State
 
 MAX_MEMBERS = 200_000
 _MAX_DEPTH = 16
@@ -25,7 +26,7 @@ class _Tally:
 
 
 def list_candidate(
-    run: Path, key: str, name: SaveName, entries: tuple[str, ...], links: list[str] | None = None
+    run: Path, key: str, name: CheckpointName, entries: tuple[str, ...], links: list[str] | None = None
 ) -> Candidate:
     """Stat everything under `entries`. The symlinks met on the way are added to `links`."""
     tally = _Tally()
@@ -58,7 +59,7 @@ def _visit(run: str, name: str, tally: _Tally, links: list[str], depth: int) -> 
             children = os.listdir(path)
             if depth > _MAX_DEPTH or tally.inodes + len(children) > MAX_MEMBERS:
                 message = f"has more than {MAX_MEMBERS} files, or folders more than {_MAX_DEPTH} deep"
-                tally.error = Finding("over-limit", name, message, State.UNREADABLE)
+                tally.error = Finding(FindingCode.OVER_LIMIT, name, message, State.UNREADABLE)
                 return
             for child in children:
                 _visit(run, f"{name}/{child}", tally, links, depth + 1)

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from ckptd.model import Naming, SaveName
+from ckptd.model.files import CheckpointName, Naming
 
 DEFAULT_SERIES = "checkpoint"
 
@@ -44,7 +44,7 @@ _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator
 
 
 class ParsedName(NamedTuple):
-    name: SaveName
+    name: CheckpointName
     key: str  # sibling files of one save share it
     words: frozenset[str]
 
@@ -112,7 +112,9 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     labels = sorted(lower & _FIXED_WORDS)
     # Each .ckpt file is a whole save, so two with one step are twins and not parts.
     key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))
-    name = SaveName(series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores)
+    name = CheckpointName(
+        series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores
+    )
     return ParsedName(name, key, lower)
 
 

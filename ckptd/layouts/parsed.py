@@ -18,7 +18,8 @@ from ckptd.formats.detect import read_contents
 from ckptd.formats.roles import Roles, find_roles
 from ckptd.formats.tensors import AnyTensor, Contents
 from ckptd.layouts.names import MODEL_WORDS, OPTIMIZER_WORDS, is_temporary, is_tensor_file, words_of
-from ckptd.model import Candidate, Finding, Member, State
+from ckptd.model.files import Candidate, Member
+from ckptd.model.findings import Finding, FindingCode, State
 
 # These suffixes also serve for raw data, so a file that has one need not be in a format that we know.
 _MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
@@ -78,7 +79,9 @@ class ParsedCheckpoint:
         document = self._documents.get(file)
         return document if isinstance(document, dict) else {}
 
-    def report(self, code: str, file: str, message: str, state: State | None = State.INCOMPLETE) -> None:
+    def report(
+        self, code: FindingCode, file: str, message: str, state: State | None = State.INCOMPLETE
+    ) -> None:
         finding = Finding(code, self.in_run(file), message, state)
         if finding not in self.findings:
             self.findings.append(finding)
@@ -86,7 +89,7 @@ class ParsedCheckpoint:
     def require(self, *files: str) -> None:
         for file in files:
             if file not in self.files:
-                self.report("missing", file, "is missing")
+                self.report(FindingCode.MISSING, file, "is missing")
 
     def looks_mixed(self, marker: str, first_written: str | None = None) -> bool:
         """Whether a second save over this one stopped before it had rewritten `marker`.

@@ -4,11 +4,11 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.declared import parse_declared
-from ckptd.layouts.layout import TrainerIndex, layouts
+from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
@@ -19,38 +19,12 @@ from ckptd.layouts.names import (
     parse_name,
     stem_of,
 )
-from ckptd.model import Candidate, DeclaredLayout, Naming, SaveName
+from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Listing, Naming, TrainerIndex
 
 STATE_FOLDER = ".ckptd"
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
 _POINTERS = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """One folder. It is a run if it has candidates or, from earlier ones, a state folder."""
-
-    path: Path
-    device: int = 0
-    candidates: tuple[Candidate, ...] = ()
-    subfolders: tuple[str, ...] = ()
-    # Each symlink in the folder or in its saves, as (link, resolved target).
-    links: tuple[tuple[str, str], ...] = ()
-    # Pointer files, with what they hold. None if one could not be read.
-    pointers: dict[str, str | None] = field(default_factory=dict)
-    state: Path | None = None
-    has_state: bool = False
-    trainer_index: TrainerIndex | None = None
-    error: OSError | None = field(default=None, compare=False)
-
-    @property
-    def is_run(self) -> bool:
-        return bool(self.candidates) or self.has_state
-
-    @property
-    def read_only_reason(self) -> str | None:
-        return self.trainer_index.read_only_reason if self.trainer_index else None
 
 
 def list_folder(
@@ -175,7 +149,7 @@ def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:
         return candidates
     (only,) = series
 
-    def joined(name: SaveName) -> SaveName:
+    def joined(name: CheckpointName) -> CheckpointName:
         return (
             replace(name, series=only)
             if name.naming is Naming.FIXED and name.series == DEFAULT_SERIES

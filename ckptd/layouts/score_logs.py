@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.errors import UsageError
-from ckptd.model import Metrics
+from ckptd.model.scores import Metrics
 
 MAX_LOG_BYTES = 1 << 30
 _STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")

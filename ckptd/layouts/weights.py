@@ -10,6 +10,7 @@ from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
 from ckptd.layouts.names import MODEL_WORDS, stem_of, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model.findings import FindingCode
 
 ASSEMBLED = "consolidated"
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
@@ -125,7 +126,9 @@ def _merge_shards(parsed: ParsedCheckpoint, index: str, present: list[str]) -> W
         if tensor is not None:
             tensors[name] = tensor
         elif file in parsed.contents:
-            parsed.report("missing", file, f"lacks {name}, which {posixpath.basename(index)} places there")
+            parsed.report(
+                FindingCode.MISSING, file, f"lacks {name}, which {posixpath.basename(index)} places there"
+            )
             break
     files = tuple(sorted({*homes.values(), *present} & parsed.files.keys()))
     return WeightSet(_key_of(index), index, files, tensors, ".safetensors" in index)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch
-from ckptd.model import Series, State
+from ckptd.model.checkpoint import Series
+from ckptd.model.findings import State
 from ckptd.retention.space import SaveRate
 
 

@@ -1,7 +1,7 @@
 """One series' keep set: the union of the safeguards and the user's rules."""
 
 from ckptd.config.settings import Keep, Policy
-from ckptd.model import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.retention import rules, safeguards
 
 

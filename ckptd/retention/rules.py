@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ckptd.config.settings import Keep
 from ckptd.history.selection import by_mtime_if_it_disagrees, by_score, is_on_current_branch, ranking_metrics
-from ckptd.model import Checkpoint, Naming, Series
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import FindingCode
 from ckptd.units import format_duration
 
 Reasons = Iterator[tuple[Checkpoint, str]]
@@ -17,7 +19,9 @@ def is_verified_and_settled(checkpoint: Checkpoint) -> bool:
 
 def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
     """Whether all that is wrong is that it has fewer files, which may be the series' new way."""
-    only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {"fewer-files"}
+    only_fewer = {finding.code for finding in checkpoint.findings if finding.state} == {
+        FindingCode.FEWER_FILES
+    }
     return only_fewer and not checkpoint.is_set_aside
 
 

@@ -6,7 +6,9 @@ from itertools import takewhile
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch, newest_good, ranking_metrics, resume_point
 from ckptd.history.verdicts import SAVES_TO_AGREE
-from ckptd.model import DAMAGED, Checkpoint, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import DAMAGED, State
 from ckptd.retention.rules import Reasons, fill, is_verified_and_settled, may_be_agreed_on
 
 RESTORED_KEPT_S = 86400.0

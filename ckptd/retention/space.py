@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.settings import Disk
-from ckptd.model import Checkpoint, Footprint, Naming, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Footprint, Naming
+from ckptd.model.findings import State
 
 _MOST_STUCK = 0.75
 _RECENT_SAVES = 4

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import stem_of
-from ckptd.model import Metrics
+from ckptd.model.scores import Metrics
 from ckptd.store import documents
 from ckptd.store.deletion import remove_tree
 

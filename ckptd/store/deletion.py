@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate, relist
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate, hashed_id
 from ckptd.store import documents
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
 from ckptd.store.locks import move_lock
-from ckptd.store.state import DELETION_MARKER, StateFolder, entries_of, hashed_id
+from ckptd.store.state import DELETION_MARKER, StateFolder, entries_of
 from ckptd.store.volumes import mounts
 
 PAUSE_FILE = ".ckptd-pause"

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import is_temporary, stem_of
-from ckptd.model import Baseline, Candidate, DeclaredLayout, Naming, SaveName
+from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
+from ckptd.model.records import Baseline
 from ckptd.store import documents
 from ckptd.store.deletion import encode_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
-from ckptd.store.state import StateFolder, entries_of, hashed_id
+from ckptd.store.state import StateFolder, entries_of
 from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
@@ -24,7 +25,7 @@ _FICLONE = 0x40049409
 @dataclass(frozen=True)
 class GuardRecord:
     key: str  # of the original
-    name: SaveName
+    name: CheckpointName
     names: dict[str, str]  # the original's entries, by those of the copy
     baseline: Baseline  # under the copy's own names
     declared: DeclaredLayout | None = None
@@ -110,7 +111,7 @@ def commit(copy: GuardCopy) -> None:
 
 
 def _candidate(
-    state: StateFolder, folder: Path, name: SaveName, declared: DeclaredLayout | None
+    state: StateFolder, folder: Path, name: CheckpointName, declared: DeclaredLayout | None
 ) -> Candidate:
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")

@@ -7,22 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
-from ckptd.model import (
-    Annotation,
-    Candidate,
-    Checkpoint,
-    CheckpointInfo,
-    Finding,
-    Manifest,
-    Naming,
-    SaveName,
-    State,
-)
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Candidate, CheckpointName, Naming, hashed_id
+from ckptd.model.findings import Finding, State
+from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable, discard, encode_name, folder_fd, pause_file
 from ckptd.store.holds import Overtaken, Refused, deletion_marker
 from ckptd.store.locks import move_lock
-from ckptd.store.state import StateFolder, entries_of, hashed_id
+from ckptd.store.state import StateFolder, entries_of
 
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
 
@@ -103,7 +96,9 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
         except (OSError, ValueError):
             continue
         if entries:
-            listed = list_candidate(folder, name, SaveName(record.manifest.series, record.naming), entries)
+            listed = list_candidate(
+                folder, name, CheckpointName(record.manifest.series, record.naming), entries
+            )
             checkpoint = Checkpoint(
                 key=f"quarantine/{name}",
                 description=CheckpointInfo("quarantined", state.relative(folder)),

@@ -11,16 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from ckptd.model import Annotation, Manifest
+from ckptd.model.files import hashed_id
+from ckptd.model.records import Annotation, Manifest
 from ckptd.store import documents
 
 MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
-
-
-def hashed_id(key: str) -> str:
-    return xxhash.xxh3_64_hexdigest(os.fsencode(key))
 
 
 def entries_of(folder: Path) -> list[str]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from ckptd.export.publishing import finished_export
 from ckptd.history.selection import best, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model import Checkpoint, Finding, Metrics, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import Finding, State
+from ckptd.model.scores import Metrics
 from ckptd.store.state import entries_of
 from ckptd.survey.run import Run
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ckptd.errors import UsageError
 from ckptd.layouts.score_logs import ScoreLog, lightning_logs, read_score_log
-from ckptd.model import Candidate, CheckpointInfo, Manifest, Metrics
+from ckptd.model.files import Candidate
+from ckptd.model.records import CheckpointInfo, Manifest
+from ckptd.model.scores import Metrics
 
 # A logger may write a step's row this long before the save of that step ends.
 _LOG_LEADS_S = 600.0

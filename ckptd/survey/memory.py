@@ -3,12 +3,13 @@
 import time
 from dataclasses import dataclass, field
 
-from ckptd.model import Annotation, Manifest
+from ckptd.model.files import hashed_id
+from ckptd.model.records import Annotation, Manifest
 from ckptd.store import documents, journal
 from ckptd.store.guard import GuardCopy, list_guard_copies
 from ckptd.store.holds import read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
-from ckptd.store.state import StateFolder, hashed_id
+from ckptd.store.state import StateFolder
 
 _TOMBSTONE_S = 86400.0
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.layouts.scan import Listing
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate, Listing
 
 
 def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from ckptd.config.settings import Policy
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.layouts.layout import layouts
-from ckptd.model import DAMAGED, Checkpoint, Problem, Series, State
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import DAMAGED, State
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.safeguards import missing_metric
 from ckptd.survey.pointers import names
 from ckptd.survey.run import Run
@@ -19,14 +21,16 @@ def run_problems(run: Run, policy: Policy, reasons: dict[str, list[str]]) -> Ite
     where = str(run.path)
     if error := run.memory.intent.error:
         fix = "upgrade this ckptd, or run it as the user who owns the state folder"
-        yield Problem("state-unusable", where, f"only observed, because {error}", fix)
+        yield Problem(ProblemCode.STATE_UNUSABLE, where, f"only observed, because {error}", fix)
     if run.memory.intent.damaged_notes:
         file = run.state.saves / f"{min(run.memory.intent.damaged_notes)}.note"
         message = "a rejection, acceptance or score is lost; its save is kept"
-        yield Problem("note-damaged", str(file), message, "remove the file and give that command again")
+        yield Problem(
+            ProblemCode.NOTE_DAMAGED, str(file), message, "remove the file and give that command again"
+        )
     if run.scores.error:
         fix = "correct the file or the `scores` setting; nothing in this run is deleted until then"
-        yield Problem("scores-unreadable", where, run.scores.error, fix)
+        yield Problem(ProblemCode.SCORES_UNREADABLE, where, run.scores.error, fix)
     for series in run.series:
         bad = [each for each in series.checkpoints if _needs_attention(each)]
         for checkpoint in bad[:_MOST_PER_SERIES]:
@@ -52,23 +56,26 @@ def _series_problems(
     saves = series.checkpoints
     if not any(each.may_be_usable or each.state is State.WRITING for each in saves):
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
-        yield Problem("no-good-save", where, f"{name}none of its saves is good", fix)
+        yield Problem(ProblemCode.NO_GOOD_SAVE, where, f"{name}none of its saves is good", fix)
     has_all_scores = all(each.probed for each in saves) and not run.scores.error
     if has_all_scores and (message := missing_metric(series, policy)):
         fix = "set keep.metric to a score that the saves have; nothing in this series is deleted until then"
-        yield Problem("metric-missing", where, name + message, fix)
+        yield Problem(ProblemCode.METRIC_MISSING, where, name + message, fix)
     if left := [
         c for c in saves if any(reason.startswith("superseded") for reason in reasons.get(c.key, ()))
     ]:
         message = f"{name}{left[0].superseded_by} was written after {left[0].path}, and takes its place"
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
-        yield Problem("rollback", where, message, fix)
+        yield Problem(ProblemCode.ROLLBACK, where, message, fix)
     if by_mtime := by_mtime_if_it_disagrees(series):
         first = next(filter(is_on_current_branch, saves))
         if first.key != by_mtime[0].key and first.may_be_usable and by_mtime[0].may_be_usable:
             message = f"{name}{first.path} has the highest step, but {by_mtime[0].path} has the newest mtime"
             yield Problem(
-                "order-unclear", where, message, "the step decides; if that is wrong, reject the stale saves"
+                ProblemCode.ORDER_UNCLEAR,
+                where,
+                message,
+                "the step decides; if that is wrong, reject the stale saves",
             )
     newest = next((each for each in saves if each.usable and not each.guarded), None)
     if newest and newest.description.own_limit and policy.keep.prunes and not policy.guard:
@@ -76,12 +83,18 @@ def _series_problems(
             f"{name}the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"
         )
         yield Problem(
-            "rotation-competes", where, message, "turn the trainer's own rotation off, or set `guard: true`"
+            ProblemCode.ROTATION_COMPETES,
+            where,
+            message,
+            "turn the trainer's own rotation off, or set `guard: true`",
         )
     elif policy.keep.prunes and not policy.guard and newest and _others_rotate(run, series):
         message = f"{name}something else, probably the trainer's rotation, is removing its saves"
         yield Problem(
-            "rotation-competes", where, message, "turn the trainer's own rotation off, or set `guard: true`"
+            ProblemCode.ROTATION_COMPETES,
+            where,
+            message,
+            "turn the trainer's own rotation off, or set `guard: true`",
         )
 
 
@@ -93,7 +106,9 @@ def _tracker_problems(run: Run, series: Series) -> Iterator[Problem]:
     content = run.listing.pointers.get(tracker or "", "")
     if tracker and content is not None and not (content and names(content, run.candidates[point.key])):
         message = f"does not name {point.path}, so the trainer's own resume would not start from it"
-        yield Problem("tracker-stale", str(run.path / tracker), message, f"write {point.step} into it")
+        yield Problem(
+            ProblemCode.TRACKER_STALE, str(run.path / tracker), message, f"write {point.step} into it"
+        )
 
 
 def _others_rotate(run: Run, series: Series) -> bool:

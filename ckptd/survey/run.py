@@ -8,26 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from ckptd.history.changes import detect_changes
-from ckptd.history.digests import apply_result, current_identity, expected_digests
+from ckptd.history.digests import apply_result, expected_digests
 from ckptd.history.selection import is_on_current_branch
 from ckptd.history.series import judge_series
 from ckptd.history.verdicts import Evidence
-from ckptd.layouts.scan import Listing
-from ckptd.model import (
-    Annotation,
-    Candidate,
-    Checkpoint,
-    Finding,
-    Manifest,
-    Naming,
-    ReadOptions,
-    Series,
-    State,
-    VerifyRequest,
-    VerifyResult,
-)
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.records import Annotation, Manifest, VerifyRequest, VerifyResult
 from ckptd.store.guard import GuardCopy
-from ckptd.store.state import StateFolder, hashed_id
+from ckptd.store.state import StateFolder
 from ckptd.survey.logged_scores import LoggedScores
 from ckptd.survey.memory import Memory
 from ckptd.survey.pointers import pointed_at
@@ -109,7 +99,7 @@ class Run:
 
     def identity(self, key: str) -> str | None:
         manifest = self.memory.manifests.get(key)
-        return current_identity(manifest) if manifest else None
+        return manifest.identity if manifest else None
 
     def export_folder(self, key: str) -> Path:
         """A save that is good only because someone accepted it may have no identity."""
@@ -138,7 +128,7 @@ class Run:
         if (entry := candidate.entries[0]) in finished:
             return replace(evidence, scores=finished[entry])
         message = "is not in the trainer's list of finished saves"
-        return replace(evidence, findings=(Finding("missing", entry, message, State.INCOMPLETE),))
+        return replace(evidence, findings=(Finding(FindingCode.MISSING, entry, message, State.INCOMPLETE),))
 
     @property
     def series(self) -> list[Series]:

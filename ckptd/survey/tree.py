@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.layouts.scan import Listing, list_folder
-from ckptd.model import ReadOptions
+from ckptd.layouts.scan import list_folder
+from ckptd.model.files import Listing, ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of

@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from ckptd.model import Checkpoint, Finding, State
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
 
 _MOST_FINDINGS = 3
 
@@ -18,16 +19,15 @@ def evidence_of(checkpoint: Checkpoint) -> str:
 
 def _sentence(finding: Finding, save: str) -> str:
     file = "" if finding.file == save else finding.file.removeprefix(f"{save}/")
-    is_predicate = finding.message.startswith(
-        ("is ", "has ", "lacks ", "holds ", "says ", "does ", "cannot ")
-    )
-    return f"{file}{' ' if is_predicate else ': '}{finding.message}" if file else finding.message
+    # What makes a checkpoint incomplete is always worded as the rest of a sentence about the file.
+    joint = " " if finding.state is State.INCOMPLETE else ": "
+    return f"{file}{joint}{finding.message}" if file else finding.message
 
 
 def next_step(checkpoint: Checkpoint, path: Path) -> str:
     quoted = shlex.quote(str(path))
     codes = {finding.code for finding in checkpoint.findings if finding.state}
-    if "permission" in codes:
+    if FindingCode.PERMISSION in codes:
         return "run ckptd as the user who trains"
     if checkpoint.state is State.UNREADABLE:
         return (
@@ -35,6 +35,6 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
             if checkpoint.is_transient
             else "it is kept; move it if it is no save"
         )
-    if codes <= {"fewer-files", "nonfinite", "mixed", "missing"}:
+    if codes <= MAY_BE_INTENDED:
         return f"resume skips it; if it is as it should be, run `ckptd accept {quoted}`"
     return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to close this"

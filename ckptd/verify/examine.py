@@ -14,7 +14,8 @@ from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
-from ckptd.model import Finding, Nonfinite, State, VerifyRequest, VerifyResult, unreadable
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
@@ -40,10 +41,10 @@ def examine(
         again = _examine_once(request, executor, lambda _: progress(0))
         agree = again.findings == reading.findings and again.digests == reading.digests
         if not agree and any(finding.state is State.CORRUPT for finding in again.findings):
-            return unreadable(again.description, "io-error", "gave different bytes on two reads")
+            return unreadable(again.description, FindingCode.IO_ERROR, "gave different bytes on two reads")
         reading = again
     if relist(request.candidate).members != request.candidate.members:
-        return unreadable(reading.description, "changed", "changed while it was being read")
+        return unreadable(reading.description, FindingCode.CHANGED, "changed while it was being read")
     return reading
 
 
@@ -55,7 +56,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     if (
         not request.every_byte
         or not (description.has_weights or request.loose)
-        or verdicts - ({"missing"} if request.despite_missing else set())
+        or verdicts - ({FindingCode.MISSING} if request.despite_missing else set())
     ):
         return reading
 
@@ -99,7 +100,12 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
         for file, digest in expected.items():
             if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
                 findings.append(
-                    Finding("digest", file, f"its bytes have changed since it was {since}", State.CORRUPT)
+                    Finding(
+                        FindingCode.DIGEST,
+                        file,
+                        f"its bytes have changed since it was {since}",
+                        State.CORRUPT,
+                    )
                 )
     findings += _sha256_findings(parsed, request.expected, progress) if not request.only_weights else []
     checks = (
@@ -130,7 +136,10 @@ def _sha256_findings(
         else:
             if hasher.hexdigest() != wanted.lower():
                 yield Finding(
-                    "digest", name, "its SHA-256 is not the one that the trainer recorded", State.CORRUPT
+                    FindingCode.DIGEST,
+                    name,
+                    "its SHA-256 is not the one that the trainer recorded",
+                    State.CORRUPT,
                 )
 
 
@@ -173,7 +182,9 @@ def _crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
         file = str(path.relative_to(run))
         if all(record.crc == 0 for record in records):
             message = "has storages without a CRC: placeholders from skip_data, or data patched in later"
-            yield Finding("placeholder", file, message, State.UNREADABLE)
+            yield Finding(FindingCode.PLACEHOLDER, file, message, State.UNREADABLE)
         else:
             others = f" and {len(records) - 1} more" if len(records) > 1 else ""
-            yield Finding("crc", file, f"the CRC fails for {records[0].name}{others}", State.CORRUPT)
+            yield Finding(
+                FindingCode.CRC, file, f"the CRC fails for {records[0].name}{others}", State.CORRUPT
+            )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptd.formats.window import opened
-from ckptd.model import Candidate
+from ckptd.model.files import Candidate
 
 _STRETCH_BYTES = 16 << 20
 # Smaller files cost more to ask about than to leave cached.

@@ -7,7 +7,9 @@ from ckptd.formats.values import count, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Naming, SaveName, State
+from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.records import CheckpointInfo
 
 RECORD, CONFIG, WEIGHTS, EMA = "ckptd.json", "config.json", "model.safetensors", "ema.safetensors"
 OPTIMIZER, SHARDED, STATE = "optimizer.pt", "optimizer", "shared_state.pt"
@@ -20,7 +22,7 @@ def rank_file(rank: int) -> str:
 def _saved_again(entry: str, is_folder: bool) -> ParsedName | None:
     match = re.fullmatch(r"step-(\d{8,18})-v\d+", entry) if is_folder else None
     return (
-        ParsedName(SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
+        ParsedName(CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
         if match
         else None
     )
@@ -30,7 +32,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     parsed.require(RECORD)
     record = parsed.document(RECORD)
     if record.get("schema", 1) != 1:
-        parsed.report("unsupported", RECORD, "is from a later version of ckptd", State.UNREADABLE)
+        parsed.report(FindingCode.UNSUPPORTED, RECORD, "is from a later version of ckptd", State.UNREADABLE)
     parsed.digests = {name: str(digest) for name, digest in mapping(record.get("digests")).items()}
     parsed.require(*parsed.digests)
     parsed.weights_key = "model"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 _HF_SHARD = re.compile(r"(.*)shard-(\d{1,6})-model-(\d+-of-\d+)\.safetensors")
 

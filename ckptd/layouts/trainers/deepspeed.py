@@ -8,7 +8,8 @@ from ckptd.formats.values import count, dig, mapping, sequence
 from ckptd.formats.zero import merge_zero
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.findings import FindingCode
+from ckptd.model.records import CheckpointInfo
 
 _FILE = re.compile(r"(.*/)?(bf16_)?(?:zero_pp_rank_(\d{1,6})_)?mp_rank_(\d{2,4})_(model|optim)_states\.pt")
 _MOST_RANKS = 100_000
@@ -21,7 +22,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     models = sorted(key for key in found if key[0] == "model")
     optimizers = sorted(key for key in found if key[0] == "optim")
     if not models:
-        parsed.report("missing", f"{folder}*_model_states.pt", "is missing")
+        parsed.report(FindingCode.MISSING, f"{folder}*_model_states.pt", "is missing")
         return description
     root = mapping(parsed.tree(found[models[0]][0]))
     is_stage_3 = found[models[0]][3] is not None
@@ -49,7 +50,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     for group in range(groups):
         parsed.require(*model_files(group), *optimizer_files(group))
     if extra := [match[0] for (_, _, rank), match in found.items() if rank >= ranks and root]:
-        parsed.report("mixed", extra[0], f"is from another save: this one has {ranks} ranks")
+        parsed.report(FindingCode.MIXED, extra[0], f"is from another save: this one has {ranks} ranks")
 
     for key in models:  # beside `module` lie fragments, and under stage 3 it holds only placeholders
         if roles := parsed.roles.get(found[key][0]):

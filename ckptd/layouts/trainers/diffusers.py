@@ -6,7 +6,7 @@ from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import is_tensor_file
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.accelerate import LAST_FILE, has_its_files
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

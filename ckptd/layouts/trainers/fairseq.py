@@ -7,16 +7,18 @@ from ckptd.formats.values import count, dig, mapping, sequence
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Metric, Naming, SaveName
+from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metric
 
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     if match := re.fullmatch(r"checkpoint_(\d{1,5})_(\d{1,18})\.pt", entry):
         return ParsedName(
-            SaveName(DEFAULT_SERIES, Naming.STEPPED, int(match[2]), int(match[1])), entry, frozenset()
+            CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[2]), int(match[1])), entry, frozenset()
         )
     if re.fullmatch(r"checkpoint\.best_\w+_[\d.]+\.pt", entry):
-        return ParsedName(SaveName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
+        return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
     return None
 
 

@@ -8,7 +8,9 @@ from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Metric, Metrics
+from ckptd.model.findings import FindingCode
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metric, Metrics
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _FIRST_FILES = ("config.json", "README.md", "adapter_config.json")
@@ -31,7 +33,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         return description  # a final bundle, which has no state of its own
     parsed.require(_STATE)
     if "checkpoint-is-incomplete.txt" in parsed.files:
-        parsed.report("missing", "checkpoint-is-incomplete.txt", "says that the save is not finished")
+        parsed.report(
+            FindingCode.MISSING, "checkpoint-is-incomplete.txt", "says that the save is not finished"
+        )
     arguments, state = parsed.tree(_ARGUMENTS), parsed.document(_STATE)
     only_model = dig(arguments, "save_only_model")
     training_files = parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:

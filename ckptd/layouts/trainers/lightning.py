@@ -8,7 +8,8 @@ from dataclasses import replace
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Metric, Metrics
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metric, Metrics
 
 
 def _main_file(parsed: ParsedCheckpoint) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptd.formats.values import count, dig, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK_FILE = "model_optim_rng.pt"

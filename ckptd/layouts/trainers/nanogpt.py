@@ -6,7 +6,8 @@ from ckptd.formats.values import dig, mapping
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Naming
+from ckptd.model.files import Naming
+from ckptd.model.records import CheckpointInfo
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

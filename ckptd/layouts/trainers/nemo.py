@@ -8,7 +8,9 @@ from ckptd.layouts.names import ParsedName, parse_name
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.lightning import refine_lightning
 from ckptd.layouts.trainers.megatron import check_distributed
-from ckptd.model import Candidate, CheckpointInfo
+from ckptd.model.files import Candidate
+from ckptd.model.findings import FindingCode
+from ckptd.model.records import CheckpointInfo
 
 _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfinished)?")
 
@@ -29,7 +31,7 @@ def _is_nemos(candidate: Candidate) -> bool:
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     if markers := [entry for entry in parsed.candidate.entries if entry.endswith("-unfinished")]:
         parsed.findings.clear()
-        parsed.report("unfinished", markers[0], "says that this save is being written or removed")
+        parsed.report(FindingCode.UNFINISHED, markers[0], "says that this save is being written or removed")
         return description
     if parsed.candidate.is_folder:
         if parsed.find("__*.distcp"):

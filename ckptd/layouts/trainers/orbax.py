@@ -6,7 +6,8 @@ from ckptd.formats.values import mapping
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.findings import FindingCode
+from ckptd.model.records import CheckpointInfo
 
 _METADATA = "_CHECKPOINT_METADATA"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
@@ -15,12 +16,12 @@ _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     metadata = parsed.document(_METADATA)
     if metadata and not metadata.get("commit_timestamp_nsecs") and "commit_success.txt" not in parsed.files:
-        parsed.report("unfinished", _METADATA, "has no commit time")
+        parsed.report(FindingCode.UNFINISHED, _METADATA, "has no commit time")
     handlers = mapping(metadata.get("item_handlers"))
     names = list(handlers)
     for item, handler in handlers.items():
         if not parsed.find(f"{item}/*"):
-            parsed.report("missing", item, "is missing")
+            parsed.report(FindingCode.MISSING, item, "is missing")
         elif any(kind in str(handler) for kind in ("Standard", "PyTree")):
             parsed.require(f"{item}/_METADATA")
     for file in parsed.find("_METADATA", "*/_METADATA"):
@@ -32,7 +33,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         with parsed.path(file).open("rb") as stream:
             head = stream.read(12)
         if head != _MANIFEST_MAGIC + parsed.files[file].size.to_bytes(8, "little"):
-            parsed.report("truncated", file, "is not as long as its header says")
+            parsed.report(FindingCode.TRUNCATED, file, "is not as long as its header says")
     return replace(
         description,
         step=parsed.candidate.name.number

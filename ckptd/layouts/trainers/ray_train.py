@@ -8,10 +8,11 @@ from pathlib import Path
 from ckptd.formats import limits
 from ckptd.formats.values import mapping, sequence
 from ckptd.layouts.generic import scores_in
-from ckptd.layouts.layout import Layout, TrainerIndex
+from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Naming, SaveName
+from ckptd.model.files import CheckpointName, Naming, TrainerIndex
+from ckptd.model.records import CheckpointInfo
 
 _SNAPSHOT = "checkpoint_manager_snapshot.json"
 _DATED = re.compile(r"checkpoint_(\d{4})-(\d\d)-(\d\d)_(\d\d)-(\d\d)-(\d\d)\.(\d{4})\d\d")
@@ -20,7 +21,9 @@ _WHY = "Ray Train fails to restart if a checkpoint that it lists is gone; use it
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     match = _DATED.fullmatch(entry) if is_folder else None
-    name = SaveName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups()))) if match else None
+    name = (
+        CheckpointName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups()))) if match else None
+    )
     return ParsedName(name, entry, frozenset()) if name else None
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 _FILES = ("model_state_dict.pt", "optim_state_dict.pt", "state.pt")
 

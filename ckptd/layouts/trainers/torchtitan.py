@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo
+from ckptd.model.records import CheckpointInfo
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model import CheckpointInfo, Metric
+from ckptd.model.records import CheckpointInfo
+from ckptd.model.scores import Metric
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

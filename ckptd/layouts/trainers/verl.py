@@ -6,7 +6,8 @@ from dataclasses import replace
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.megatron import TRACKER
-from ckptd.model import Candidate, CheckpointInfo
+from ckptd.model.files import Candidate
+from ckptd.model.records import CheckpointInfo
 
 _RANK_FILE = re.compile(r"(.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
 _MARKER = "data.pt"

@@ -1,0 +1,141 @@
+"""What a scan finds from names and file sizes alone, before any checkpoint is opened."""
+
+import os
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from ckptd.model.findings import Finding
+from ckptd.model.scores import Metric, Metrics
+
+
+def hashed_id(key: str) -> str:
+    """Return a name for `key` that no trainer's search for names like `*_step_*` will match."""
+    return xxhash.xxh3_64_hexdigest(os.fsencode(key))
+
+
+class Member(NamedTuple):
+    """One file of a checkpoint, named from the run. A checkpoint's members are its fingerprint."""
+
+    name: str
+    size: int
+    mtime_ns: int
+    inode: int
+
+
+class SharedInode(NamedTuple):
+    """A file that has several hard links. Its bytes come free only with the last of them."""
+
+    inode: int
+    links: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a checkpoint occupies on disk. `bytes` and `inodes` leave out the `shared` files."""
+
+    bytes: int = 0
+    inodes: int = 0
+    shared: tuple[SharedInode, ...] = ()
+
+
+class Naming(StrEnum):
+    """What a checkpoint's name says about its place in training."""
+
+    STEPPED = "stepped"  # checkpoint-200, model_epoch_3.pt
+    NUMBERED = "numbered"  # model_200.pt, 200/: the number may be a seed or a fold
+    FIXED = "fixed"  # last.ckpt, best_model.pt
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointName:
+    """What a name alone says. `number` is one with no word to say what it counts."""
+
+    series: str
+    naming: Naming
+    step: int | None = None
+    epoch: int | None = None
+    number: int | None = None
+    metrics: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredLayout:
+    """A layout that a user describes in the config."""
+
+    name: str
+    pattern: str
+    files: tuple[str, ...] = ()
+    marker: str | None = None
+    weights: str | None = None
+    scores: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """The settings that decide how a run is read. Its owner stores them for the one-shot commands."""
+
+    metrics: tuple[Metric, ...] = ()
+    scores: str | None = None
+    settle: float | None = None
+    layouts: tuple[DeclaredLayout, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Entries of a run that, by their names, are one checkpoint. `key` stays the same while it is written."""
+
+    run: Path
+    key: str
+    name: CheckpointName
+    entries: tuple[str, ...]
+    is_folder: bool
+    members: tuple[Member, ...]
+    changed: float  # the newest ctime, which no copying tool can set back
+    footprint: Footprint = Footprint()
+    listing_error: Finding | None = None
+    declared: DeclaredLayout | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.members)
+
+
+@dataclass(frozen=True)
+class TrainerIndex:
+    """A trainer's own list of its checkpoints."""
+
+    # Set where the trainer breaks if a listed checkpoint is taken away.
+    read_only_reason: str
+    # The finished checkpoints with their scores. None if the list cannot be read just now.
+    finished: dict[str, Metrics] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """One folder. It is a run if it has candidates or, from earlier ones, a state folder."""
+
+    path: Path
+    device: int = 0
+    candidates: tuple[Candidate, ...] = ()
+    subfolders: tuple[str, ...] = ()
+    # Each symlink in the folder or in its checkpoints, as (link, resolved target).
+    links: tuple[tuple[str, str], ...] = ()
+    # Pointer files, with what they hold. None if one could not be read.
+    pointers: dict[str, str | None] = field(default_factory=dict)
+    state: Path | None = None
+    has_state: bool = False
+    trainer_index: TrainerIndex | None = None
+    error: OSError | None = field(default=None, compare=False)
+
+    @property
+    def is_run(self) -> bool:
+        return bool(self.candidates) or self.has_state
+
+    @property
+    def read_only_reason(self) -> str | None:
+        return self.trainer_index.read_only_reason if self.trainer_index else None

@@ -1,0 +1,71 @@
+"""The states of a checkpoint, and the findings that put it in one."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class State(StrEnum):
+    """The verdict on a checkpoint. docs/formats.md defines each."""
+
+    WRITING = auto()
+    UNVERIFIED = auto()
+    GOOD = auto()
+    INCOMPLETE = auto()
+    CORRUPT = auto()
+    NONFINITE = auto()
+    UNREADABLE = auto()
+
+
+DAMAGED = frozenset({State.INCOMPLETE, State.CORRUPT, State.NONFINITE})
+
+
+class FindingCode(StrEnum):
+    """What kind of thing was found. The values are stored, and appear in the index."""
+
+    CHANGED = "changed"
+    CRC = "crc"
+    DIGEST = "digest"
+    FEWER_FILES = "fewer-files"
+    IO_ERROR = "io-error"
+    MALFORMED = "malformed"
+    MISSING = "missing"
+    MIXED = "mixed"
+    NONFINITE = "nonfinite"
+    OVER_LIMIT = "over-limit"
+    PERMISSION = "permission"
+    PLACEHOLDER = "placeholder"
+    TRUNCATED = "truncated"
+    UNFINISHED = "unfinished"
+    UNKNOWN_FORMAT = "unknown-format"
+    UNSUPPORTED = "unsupported"
+    WORKER_DIED = "worker-died"
+
+
+# Reading the same files again may go better.
+TRANSIENT = frozenset(
+    {FindingCode.CHANGED, FindingCode.IO_ERROR, FindingCode.PERMISSION, FindingCode.WORKER_DIED}
+)
+# The checkpoint may be just as its trainer meant it to be.
+MAY_BE_INTENDED = frozenset(
+    {FindingCode.FEWER_FILES, FindingCode.MISSING, FindingCode.MIXED, FindingCode.NONFINITE}
+)
+# `ckptd accept` can overrule these. With any other, the checkpoint cannot be read to its end.
+ACCEPTABLE = MAY_BE_INTENDED | {FindingCode.CRC, FindingCode.DIGEST, FindingCode.PLACEHOLDER}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something seen in one file of a checkpoint. Without a `state` it is a remark and no verdict."""
+
+    code: str  # a FindingCode, or one that a later version has stored
+    file: str
+    message: str
+    state: State | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}" if self.file else self.message
+
+    @property
+    def label(self) -> str:
+        """The name under which an acceptance of this finding is stored."""
+        return f"{self.code}:{self.file}"

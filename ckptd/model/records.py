@@ -1,0 +1,148 @@
+"""What reading a checkpoint yields, and what the state folder remembers of it.
+
+These are stored as JSON, so no field may be renamed and a new one needs a default.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptd.model.files import Candidate, Member
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.scores import Metric, Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointInfo:
+    """What a layout makes of a candidate's contents. Paths are relative to the run."""
+
+    layout: str
+    path: str  # what a trainer is given to resume
+    step: int | None = None
+    epoch: int | None = None
+    tokens: int | None = None
+    phase: str | None = None
+    metrics: Metrics = field(default_factory=dict)
+    own_metric: Metric | None = None  # what the trainer itself ranks by
+    own_best: tuple[str, ...] = ()  # entries that the trainer remembers as its best
+    own_limit: int | None = None  # how many checkpoints the trainer's own rotation keeps
+    log_step: int | None = None  # its row in the trainer's log, where that is not `step`
+    resumable: bool = False
+    has_weights: bool = False
+    name_counts_saves: bool = False  # the number in the name restarts at each launch
+    knows_its_files: bool = False  # the layout can tell by itself when a checkpoint is complete
+    usual_files: tuple[str, ...] = ()  # otherwise: what to expect of a series' first checkpoint
+    marker: str | None = None  # the file written last
+    looks_mixed: bool = False  # by their times, the weights were saved later than the marker
+    weight_files: tuple[str, ...] = ()
+    moment_files: tuple[str, ...] = ()
+    safetensors: str | None = None  # the weights, if they need no conversion
+    export_bytes: int | None = None  # None if the weights cannot be exported
+    is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
+    tested: bool = True  # False where ckptd knows the layout only from its documentation
+
+
+@dataclass(frozen=True, slots=True)
+class Nonfinite:
+    """A tensor with NaN or Inf. Unless `certain`, it counts only if it was finite in the last good one."""
+
+    tensor: str
+    file: str
+    nan: int
+    inf: int
+    certain: bool
+
+
+class VerifyRequest(NamedTuple):
+    """What to read, and what is known of it."""
+
+    candidate: Candidate
+    every_byte: bool = True
+    # Digests from an earlier reading that these members must still have.
+    expected: Mapping[str, str] = {}
+    # Read on even though a file is missing, because someone has accepted the checkpoint as it is.
+    despite_missing: bool = False
+    # The user named this very file, so whatever tensors it holds are its weights.
+    loose: bool = False
+    # Leave the optimizer's bytes unread. Such a result serves an export, and is no verdict to store.
+    only_weights: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyResult:
+    """The outcome of reading a candidate: its structure alone, or every byte if `verified_at` is set."""
+
+    description: CheckpointInfo
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[str, ...] = ()
+    nonfinite: tuple[Nonfinite, ...] = ()
+    digests: dict[str, str] = field(default_factory=dict)
+    verified_at: float | None = None
+
+    @property
+    def has_sound_bytes(self) -> bool:
+        """Whether every byte that is there was read and is sound, though a file may be missing."""
+        is_faulty = any(finding.state and finding.code != FindingCode.MISSING for finding in self.findings)
+        return self.verified_at is not None and not is_faulty
+
+
+def unreadable(description: CheckpointInfo, code: FindingCode, message: str) -> VerifyResult:
+    return VerifyResult(description, (Finding(code, description.path, message, State.UNREADABLE),))
+
+
+@dataclass(frozen=True, slots=True)
+class WriteOrder:
+    """When a checkpoint was written, as ckptd saw it. Those that were found together share a sequence."""
+
+    sequence: int
+    restored_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """A checkpoint as it was when last found whole. Later changes are measured against it."""
+
+    members: tuple[Member, ...]
+    digests: dict[str, str]
+    identity: str  # one digest over weights and optimizer, whatever the files are called
+    place: WriteOrder
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """What ckptd remembers of one checkpoint. `reading` holds for `members` and no other fingerprint."""
+
+    key: str
+    series: str
+    members: tuple[Member, ...]
+    quiet_since: float
+    place: WriteOrder
+    reading: VerifyResult | None = None
+    baseline: Baseline | None = None
+    # Two verdicts that rest on neighbouring checkpoints, kept so that pruning those changes neither.
+    files_agreed: bool = False
+    went_nonfinite: tuple[str, ...] = ()
+    was_nonfinite: bool = False  # under an earlier fingerprint
+    missing_since: float | None = None
+
+    @property
+    def identity(self) -> str | None:
+        """The digest of its weights and optimizer, if they have been verified as they are now."""
+        return self.baseline.identity if self.baseline and self.baseline.members == self.members else None
+
+    @property
+    def verified_at(self) -> float | None:
+        return self.reading.verified_at if self.reading else None
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    """What a person said about one checkpoint. It lapses when another takes that name."""
+
+    key: str
+    identity: str | None = None
+    written_ns: int = 0
+    rejected: str | None = None  # the reason
+    accepted: tuple[str, ...] = ()  # the findings overruled, so that a later one still counts
+    scores: Metrics = field(default_factory=dict)
+    excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
