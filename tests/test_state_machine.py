@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 from support.driving import cli, index_of, settle, volume_of
 from support.saves import snapshot, state_at
 
+from ckptd.model.reasons import Why
 from ckptd.retention import rules, safeguards
 
 KINDS = st.sampled_from(["good", "good", "good", "good", "nan", "torn", "flipped", "weights"])
@@ -243,20 +244,20 @@ def without(safeguard):
 
 def bad_saves_fill_slots(monkeypatch):
     def keep_latest(series, keep):
-        return ((each, "latest") for each in series.checkpoints[: keep.latest])
+        return ((each, Why.LATEST.reason()) for each in series.checkpoints[: keep.latest])
 
     monkeypatch.setattr(rules, "RULES", (keep_latest, *rules.RULES[1:]))
 
 
 def weights_only_saves_fill_resumable_slots(monkeypatch):
-    real = rules.fill
+    real = rules.fill_slots
 
     def fill(ranked, *rest):
         return real(
             [replace(each, description=replace(each.description, resumable=True)) for each in ranked], *rest
         )
 
-    monkeypatch.setattr(rules, "fill", fill)
+    monkeypatch.setattr(rules, "fill_slots", fill)
 
 
 def the_highest_step_is_the_latest(monkeypatch):
@@ -265,7 +266,7 @@ def the_highest_step_is_the_latest(monkeypatch):
 
 BREAKS = {
     "fixed names and pins are not spared": without(safeguards.claimed),
-    "bad saves are not kept as evidence": without(safeguards.evidence),
+    "bad saves are not kept as evidence": without(safeguards.damage_evidence),
     "bad saves fill slots": bad_saves_fill_slots,
     "weights-only saves fill resumable slots": weights_only_saves_fill_resumable_slots,
     "the highest step is the latest": the_highest_step_is_the_latest,

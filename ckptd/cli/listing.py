@@ -11,8 +11,7 @@ from ckptd.cli.tables import console, problem_lines, table, text, word
 from ckptd.client.preview import Planned, RunPreview
 from ckptd.daemon.status import Report
 from ckptd.history.selection import ranking_metrics
-from ckptd.model.checkpoint import Series
-from ckptd.model.files import Naming
+from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
 from ckptd.survey.index import build_index
@@ -56,14 +55,18 @@ def _series(run: RunPreview, series: Series) -> list[RenderableType]:
     names = [
         next(filter(None, (m.key_in(c.metrics) for c in series.checkpoints)), m.name) for m in ranked_by
     ] or found[:1]
-    by_epoch = all(each.step is None for each in series.checkpoints if each.naming is not Naming.FIXED)
+    by_epoch = all(each.step is None for each in series.checkpoints if not each.has_fixed_name)
     shown = table(
         ">EPOCH" if by_epoch else ">STEP", "STATE", ">SIZE", *(f">{name}" for name in names), "PLAN", "WHY~"
     )
     for row in rows:
         save = row.checkpoint
         scores = [_score(save.metrics[name]) if name in save.metrics else None for name in names]
-        is_unnamed = save.naming is Naming.FIXED and not save.guarded and not save.quarantined
+        is_unnamed = (
+            save.has_fixed_name
+            and save.location is not Location.GUARD
+            and save.location is not Location.QUARANTINE
+        )
         is_weights_only = (
             save.may_be_usable and not save.resumable and any(each.resumable for each in series.checkpoints)
         )
@@ -88,7 +91,7 @@ def _score(value: float | None) -> str:
 
 
 def _chart(name: str, rows: list[Planned]) -> list[Text]:
-    saves = [row for row in reversed(rows) if row.checkpoint.naming is not Naming.FIXED]
+    saves = [row for row in reversed(rows) if not row.checkpoint.has_fixed_name]
     points = [(score, row) for row in saves if (score := row.checkpoint.metrics.get(name)) is not None][
         -_CHART_SAVES:
     ]

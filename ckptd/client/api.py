@@ -9,8 +9,9 @@ from ckptd.client.reader import Reader
 from ckptd.client.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.client.resume import LEASE_S, Query, choose, resume
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
-from ckptd.history.selection import by_recency, is_on_current_branch, ranking_metrics
+from ckptd.history.selection import is_on_current_branch, ranking_metrics, resume_order
 from ckptd.model import checkpoint as model
+from ckptd.model.checkpoint import Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.scores import Metric
 from ckptd.survey.index import weights_finder
@@ -60,7 +61,7 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
         weights_of = weights_finder(run)
         for series in run.series:
             for each in series.checkpoints:
-                if not each.quarantined and found.key in (None, each.key):
+                if each.location is not Location.QUARANTINE and found.key in (None, each.key):
                     listed.append(Checkpoint(**fields_of(run.path, series.name, each, weights_of(each))))
     return listed
 
@@ -102,7 +103,7 @@ def wait_for_checkpoint(
     )
 
     def order(run: Run, each: model.Series) -> list[model.Checkpoint]:
-        line = list(filter(is_on_current_branch, by_recency(each))) or by_recency(each)
+        line = list(filter(is_on_current_branch, resume_order(each))) or resume_order(each)
         if isinstance(after, Checkpoint):
             paths = [run.path / checkpoint.path for checkpoint in line if checkpoint.position]
             if after.path in paths and line[paths.index(after.path)].written <= after.written:

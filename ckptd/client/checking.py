@@ -11,8 +11,8 @@ from pathlib import Path
 from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, record
 from ckptd.client.writers import writer_of
+from ckptd.history.evidence import Evidence
 from ckptd.history.series import judge_series
-from ckptd.history.verdicts import Evidence
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import DEFAULT_SERIES, is_temporary, is_tensor_file, parse_name
 from ckptd.model.checkpoint import Checkpoint
@@ -102,10 +102,8 @@ def _judged(request: VerifyRequest, reader: Reader) -> Checked:
     manifest = Manifest(
         save.key, save.name.series, save.members, min(save.changed, time.time()), WriteOrder(0), reading
     )
-    series, _ = judge_series(save.name.series, [Evidence(save, manifest)], [], (), lambda *_: {}, time.time())
-    checkpoint = (
-        series.checkpoints[0] if series else Checkpoint(save.key, reading.description, State.UNVERIFIED)
-    )
+    judged = judge_series([Evidence(save, manifest)], time.time())
+    checkpoint = judged[0] if judged else Checkpoint(save, manifest, reading.description, State.UNVERIFIED)
     return _as_it_is_now(save, checkpoint)
 
 

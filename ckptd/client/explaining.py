@@ -51,7 +51,9 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Explanatio
         raise UsageError(f"{path} does not exist, and ckptd has no record of its run")
     name = path.relative_to(runs[0].path).parts[0]
     past = [entry for entry in journal.read(runs[0].state) if name in entry.names]
-    if item := next((item for item in runs[0].memory.intent.quarantined if name in item.names), None):
+    if item := next(
+        (item for item in runs[0].memory.intent.quarantined if name in item.checkpoint.names), None
+    ):
         return Explanation(
             path,
             "in quarantine",

@@ -10,8 +10,7 @@ from ckptd.client.lines import lines_of
 from ckptd.client.reader import Reader, record
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
-from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.files import Naming
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import ACCEPTABLE, FindingCode, State
 from ckptd.model.records import Annotation
 from ckptd.model.scores import Metrics
@@ -62,7 +61,11 @@ def reject(
         for run, name in lines[:1] if series else lines:
             reader.probe(run)
             saves = [
-                each for s in run.series if s.name == name for each in s.checkpoints if not each.quarantined
+                each
+                for s in run.series
+                if s.name == name
+                for each in s.checkpoints
+                if each.location is not Location.QUARANTINE
             ]
             chosen += [(run, c) for c in saves if (c.step_or_epoch or 0) > after]
     why = reason or ("by hand" if after is None else f"after step {after}")
@@ -125,8 +128,8 @@ def _the_checkpoint(found: Target, reader: Reader) -> tuple[Run, str, Checkpoint
 def _is_copy_of(other: Checkpoint, named: Checkpoint) -> bool:
     """`last.ckpt` would bring a rejected step straight back."""
     return (
-        other.naming is Naming.FIXED
-        and not other.quarantined
+        other.has_fixed_name
+        and other.location is not Location.QUARANTINE
         and named.step is not None
         and other.step == named.step
     )
@@ -142,7 +145,7 @@ def _annotate(found: Target, run: Run, key: str, change: Callable[[Annotation], 
         evidence = run.evidence(key)
         written_ns = max(tensor_times(evidence.manifest.members), default=0)
         note = replace(
-            change(evidence.note or Annotation(key)),
+            change(evidence.annotation or Annotation(key)),
             key=key,
             identity=run.identity(key),
             written_ns=written_ns,

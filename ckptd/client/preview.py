@@ -9,7 +9,7 @@ from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.daemon.volume import Volume
 from ckptd.daemon.ward import Ward
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.retention.keep_set import why_surplus
 from ckptd.store.deletion import pause_file
 from ckptd.survey.wording import evidence_of
@@ -57,7 +57,12 @@ def _planned(
         own if daemons is None else [*daemons, *(each for each in checkpoint.holds if each not in daemons)]
     )
     notes = [
-        each for each in (evidence_of(checkpoint), "in quarantine" if checkpoint.quarantined else "") if each
+        each
+        for each in (
+            evidence_of(checkpoint),
+            "in quarantine" if checkpoint.location is Location.QUARANTINE else "",
+        )
+        if each
     ]
     if reasons:
         return Planned(checkpoint, "keep", tuple(reasons), "; ".join([*notes, *reasons]))

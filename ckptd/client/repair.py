@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.client.choosing import Chooser
@@ -12,9 +12,9 @@ from ckptd.client.reader import Reader, log
 from ckptd.client.resume import Query
 from ckptd.client.writers import writer_of
 from ckptd.errors import Damaged, TryAgain
-from ckptd.history.selection import by_recency, never_finished
-from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import Candidate, Naming
+from ckptd.history.selection import never_finished, resume_order
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Candidate
 from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
@@ -64,7 +64,9 @@ class Repair:
 
     def around(self, run: Run, name: str, point: Checkpoint | None) -> list[Change]:
         series = next((each for each in run.series if each.name == name), None)
-        if not series or not ((bad := _in_the_way(series, point)) or (point and point.guarded)):
+        if not series or not (
+            (bad := _in_the_way(series, point)) or (point and point.location is Location.GUARD)
+        ):
             return []
         is_first = never_finished(series) and not run.had_a_whole_save(name)
         if not point and not is_first and not self.allow_fresh_start:
@@ -87,7 +89,7 @@ class Repair:
                 changes += self._move(run, each, saves[each.key], good, point_path)
             if self.stand_ins and point and good:
                 wanted = [copy.record.names] if copy else []
-                wanted += [{point.path: each.path} for each in bad if each.naming is Naming.FIXED]
+                wanted += [{point.path: each.path} for each in bad if each.has_fixed_name]
                 changes += [change for each in wanted for change in _stand_in(run, good, each)]
         except OSError as error:
             raise TryAgain(f"cannot repair {run.path}: {error.strerror}") from None
@@ -122,11 +124,9 @@ class Repair:
     def _move(
         self, run: Run, bad: Checkpoint, save: Candidate, good: Candidate | None, path: str | None
     ) -> list[Change]:
-        evidence = run.evidence(bad.key)
         pointers = repointed(run.listing, save, good, path) if good and path else {}
-        verdict = replace(bad, state=State.INCOMPLETE) if bad.state is State.WRITING else bad
         try:
-            quarantine(run.state, save, verdict, evidence.manifest, evidence.note, pointers)
+            quarantine(run.state, bad, pointers)
         except Refused as refusal:
             if not os.path.lexists(run.path / save.entries[0]):
                 return []  # another node was quicker
@@ -154,24 +154,26 @@ def undo(found: Target) -> Iterator[Change]:
             except OSError as error:
                 raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
             else:
-                journal.note(run.state, "released", item.names, "from quarantine", item.record.step)
+                journal.note(
+                    run.state, "released", item.checkpoint.names, "from quarantine", item.record.step
+                )
                 yield Change("released", run.path / item.record.path, "it is back from quarantine")
 
 
 def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
     """Trainers pick by the highest number, by the newest time, or by a name such as `last`."""
-    order = by_recency(series)
+    order = resume_order(series)
     newer = {each.key for each in (order[: order.index(point)] if point in order else order)}
 
     def would_be_picked(each: Checkpoint) -> bool:
-        if each.naming is Naming.FIXED:
+        if each.has_fixed_name:
             return not {"best", "final"} & set(
                 each.path.lower().replace(".", "_").replace("-", "_").split("_")
             )
         return each.key in newer or bool(point and point.position and (each.position or ()) > point.position)
 
     bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
-    return [each for each in bad if not each.guarded and would_be_picked(each)]
+    return [each for each in bad if each.location is not Location.GUARD and would_be_picked(each)]
 
 
 def _stand_in(run: Run, good: Candidate, wanted: dict[str, str]) -> list[Change]:

@@ -12,7 +12,7 @@ from ckptd.client.lines import Line, lines_of
 from ckptd.client.reader import Reader, log, record
 from ckptd.client.results import HeldCheckpoint, fields_of
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
-from ckptd.history.selection import by_recency, by_score, never_finished, ranking_metrics
+from ckptd.history.selection import by_score, never_finished, ranking_metrics, resume_order
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
@@ -40,7 +40,7 @@ class Query:
     def order(self, run: Run, series: Series) -> list[Checkpoint]:
         if not self.best:
             unknown = (State.UNREADABLE, State.WRITING, State.INCOMPLETE, State.CORRUPT)
-            return [c for c in by_recency(series) if self.weights or c.resumable or c.state in unknown]
+            return [c for c in resume_order(series) if self.weights or c.resumable or c.state in unknown]
         metrics = ranking_metrics(series, run.view.metrics)
         ranked = by_score(series.checkpoints, metrics[0]) if metrics else []
         if not ranked and any(each.may_be_usable for each in series.checkpoints):

@@ -12,7 +12,7 @@ from ckptd.daemon.commands import Commands
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import best
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode
@@ -127,7 +127,9 @@ class Hooks:
     def _events(self, ward: Ward) -> Iterator[tuple[str, Checkpoint, str]]:
         for series in ward.series:
             saves = [
-                each for each in reversed(series.checkpoints) if not each.quarantined and not each.guarded
+                each
+                for each in reversed(series.checkpoints)
+                if each.location is not Location.QUARANTINE and each.location is not Location.GUARD
             ]
             # A layout that cannot tell its own end may still be adding files.
             final = {each.key for each in saves if each.settled or each.description.knows_its_files}

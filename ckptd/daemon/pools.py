@@ -33,7 +33,7 @@ class Pool:
     def free_and_listed(self) -> int:
         """Neither a save nor a deletion changes this sum, unless the deletion gives no space back."""
         return self.space.free + sum(
-            c.footprint.bytes for ward in self.wards for c in ward.checkpoints.values()
+            c.candidate.footprint.bytes for ward in self.wards for c in ward.checkpoints.values()
         )
 
     def measure(self, used_by_runs: int | None = None) -> None:

@@ -11,7 +11,7 @@ from ckptd.daemon.events import note
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import anchors_of
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.keep_set import why_surplus
@@ -143,13 +143,13 @@ class Pruner:
             )
             journal.append(run.state, entry)
 
-        if checkpoint.quarantined:
+        if checkpoint.location is Location.QUARANTINE:
             item = next(
                 item for item in run.memory.intent.quarantined if item.checkpoint.key == checkpoint.key
             )
             delete_quarantined(run.state, item)
             with suppress(OSError):
-                record(item.names)
+                record(item.checkpoint.names)
         else:
             victim = run.candidates[checkpoint.key]
             delete_save(run.state, victim, anchors, lambda: record(victim.entries))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptd.daemon.crew import Job, Outcome, lane_for
 from ckptd.daemon.events import note
 from ckptd.daemon.ward import Ward
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import CheckpointInfo, VerifyResult, unreadable
@@ -20,7 +20,9 @@ READING_KINDS = ("probe", "verify", "scrub")
 def reading_jobs(ward: Ward, ray: str | None, started: float) -> Iterator[Job]:
     """The newest save of every series comes before the second newest of any."""
     for series in ward.series if ward.role != "follower" else ():
-        for rank, checkpoint in enumerate(each for each in series.checkpoints if not each.quarantined):
+        for rank, checkpoint in enumerate(
+            each for each in series.checkpoints if each.location is not Location.QUARANTINE
+        ):
             save = ward.run.candidates[checkpoint.key]
             reading = ward.run.memory.manifests[checkpoint.key].reading
             order, is_urgent = (rank, -checkpoint.written), rank < _URGENT

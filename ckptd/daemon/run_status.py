@@ -5,8 +5,15 @@ from collections import Counter
 
 from ckptd.daemon.status import RunStatus, SeriesStatus
 from ckptd.daemon.ward import Ward
-from ckptd.history.selection import best, by_recency, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model.checkpoint import Series
+from ckptd.history.selection import (
+    best,
+    main_series,
+    newest_good,
+    ranking_metrics,
+    resume_order,
+    resume_point,
+)
+from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
 
 
@@ -15,7 +22,8 @@ def run_status(ward: Ward) -> RunStatus:
     main = [series[each.name] for each in main_series(ward.series)]
     resume, top = (main[0].resume, main[0].best) if len(main) == 1 else (None, None)
     states = Counter(
-        "quarantined" if each.quarantined else str(each.state) for each in ward.checkpoints.values()
+        "quarantined" if each.location is Location.QUARANTINE else str(each.state)
+        for each in ward.checkpoints.values()
     )
     size = sum(each.size for each in ward.checkpoints.values())
     backlog = states[State.UNVERIFIED]
@@ -44,7 +52,7 @@ def _series_status(ward: Ward, series: Series) -> SeriesStatus:
 def knows_its_resume_points(ward: Ward) -> bool:
     for series in ward.series if ward.role != "follower" else ():
         first = next(
-            (c for c in by_recency(series) if c.may_be_usable and (c.resumable or not c.probed)), None
+            (c for c in resume_order(series) if c.may_be_usable and (c.resumable or not c.probed)), None
         )
         if first and first.state is State.UNVERIFIED:
             return False

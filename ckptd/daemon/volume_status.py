@@ -31,7 +31,10 @@ def shortfall(pool: Pool, missing: Amount) -> Amount:
     coming = [each for ward in pool.wards for each in ward.provisional(and_verified=True)]
     coming += [each.checkpoint for ward in pool.wards if not ward.failed for each in ward.unarchived]
     coming += [each.checkpoint for ward in pool.wards if ward.role == "follower" for each in ward.surplus]
-    size, inodes = sum(c.footprint.bytes for c in coming), sum(c.footprint.inodes for c in coming)
+    size, inodes = (
+        sum(c.candidate.footprint.bytes for c in coming),
+        sum(c.candidate.footprint.inodes for c in coming),
+    )
     return Amount(max(0, missing.bytes - size), max(0, missing.inodes - inodes))
 
 
@@ -45,7 +48,9 @@ def volume_status(
 ) -> VolumeStatus:
     now, space, budget = time.time(), pool.space, pool.disk.budget
     paused = pause_file(pool.path) is not None
-    reclaimable = sum(each.checkpoint.footprint.bytes for ward in pool.wards for each in ward.surplus)
+    reclaimable = sum(
+        each.checkpoint.candidate.footprint.bytes for ward in pool.wards for each in ward.surplus
+    )
     room = min(space.free, budget - space.used_by_runs if budget is not None else space.free)
     growth = sum(
         lasting_growth(series, pace, ward.policy)

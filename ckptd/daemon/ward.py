@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Literal
 
 from ckptd.config.settings import Watch
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.forecast import once_settled
@@ -169,13 +169,13 @@ class Ward:
     def _plan(self, series: Series) -> None:
         policy = self.policy
         reasons = reasons_to_keep(series, policy, time.time())
-        self.reasons |= reasons
+        self.reasons |= {key: [reason.text for reason in found] for key, found in reasons.items()}
         wanted = to_archive(series, policy)
         waits = policy.disk.has_threshold and policy.prune != "always"
         for checkpoint in reversed(series.checkpoints) if policy.prune != "never" else ():
             if waits and not checkpoint.probed:
                 break  # the oldest history must pay first, and a probe is quick
-            if not reasons[checkpoint.key]:
+            if not reasons[checkpoint.key] and checkpoint.location is not Location.GUARD:
                 is_owed = checkpoint.key in wanted and self.run.identity(checkpoint.key) not in self.archived
                 target = self.unarchived if is_owed and not self.preview else self.surplus
                 target.append(Surplus(self.run.path, series.name, checkpoint, waits))

@@ -8,11 +8,10 @@ from pathlib import Path
 from ckptd.daemon.crew import Job, lane_for
 from ckptd.daemon.ward import Ward
 from ckptd.export.publishing import finished_export
-from ckptd.history.selection import anchors_of, best, by_recency, newest_good
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.history.selection import anchors_of, best, newest_good, resume_order
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import State
-from ckptd.retention.rules import is_verified_and_settled
 from ckptd.store.archive import Receipt
 from ckptd.store.guard import guard_folder
 from ckptd.store.state import entries_of
@@ -58,7 +57,7 @@ def _export(ward: Ward, wishes: Wishes) -> None:
             description, key = checkpoint.description, checkpoint.key
             is_wanted = key in chosen or (mode == "all" and checkpoint.usable and bool(ward.reasons[key]))
             is_wanted = is_wanted and not description.safetensors and description.export_bytes is not None
-            if checkpoint.quarantined or not (is_wanted or present):
+            if checkpoint.location is Location.QUARANTINE or not (is_wanted or present):
                 continue
             folder = run.export_folder(key)
             if folder in present:
@@ -77,10 +76,10 @@ def _export(ward: Ward, wishes: Wishes) -> None:
 
 
 def _worth_guarding(series: Series) -> list[Checkpoint]:
-    own = [each for each in by_recency(series) if each.usable and not each.guarded]
+    own = [each for each in resume_order(series) if each.usable and each.location is not Location.GUARD]
     line = [each for each in own if each.resumable] or own
-    firm = next(filter(is_verified_and_settled, line), None)
-    return [each for each in own if each is line[0] or each is firm or each.naming is Naming.FIXED]
+    firm = next((each for each in line if each.settled), None)
+    return [each for each in own if each is line[0] or each is firm or each.has_fixed_name]
 
 
 def _guard(ward: Ward, wishes: Wishes) -> None:
@@ -116,7 +115,7 @@ def _guard(ward: Ward, wishes: Wishes) -> None:
     for folder, checkpoint in wanted.items():
         if folder not in done:
             save = run.candidates[checkpoint.key]
-            size = save.size if checkpoint.naming is Naming.FIXED else 0  # the others are linked
+            size = save.size if checkpoint.has_fixed_name else 0  # the others are linked
             arguments = save, run.state.path, run.memory.manifests[save.key].baseline
             job = Job("guard", save, lane_for(size), arguments, (-1,), is_urgent=True)
             wishes.jobs.append((job, size))

@@ -3,79 +3,84 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from ckptd.layouts.names import DEFAULT_SERIES
-from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import Naming
+from ckptd.layouts.names import DEFAULT_SERIES, is_named_best
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.scores import Metric
 
-# Times closer than this do not clearly say which of two saves came first.
-_CLEAR_S = 2.0
+# Times closer than this do not clearly say which of two checkpoints came first.
+CLEAR_GAP_S = 2.0
 
 
 def is_on_current_branch(checkpoint: Checkpoint) -> bool:
-    """Whether it is one of the step-named saves of the line that training is on."""
-    is_aside = checkpoint.superseded_by or checkpoint.restored_at is not None or checkpoint.quarantined
-    return checkpoint.naming is not Naming.FIXED and not is_aside
+    """Whether it is one of the step-named checkpoints that training has led through to its present state."""
+    if checkpoint.has_fixed_name or checkpoint.location is Location.QUARANTINE:
+        return False
+    return not checkpoint.superseded_by and checkpoint.restored_at is None
 
 
-def by_recency(series: Series) -> list[Checkpoint]:
-    """Every save outside quarantine, in the order in which `resume` would try them."""
-    present = [checkpoint for checkpoint in series.checkpoints if not checkpoint.quarantined]
-    order = [checkpoint for checkpoint in present if is_on_current_branch(checkpoint)]
+def resume_order(series: Series) -> list[Checkpoint]:
+    """Return every checkpoint outside quarantine, in the order in which `resume` would try them."""
+    available = series.available
+    order = list(filter(is_on_current_branch, available))
     # A fixed name can be stale, or a copy made long after its step, so it goes in by its step.
-    fixed = [checkpoint for checkpoint in present if checkpoint.naming is Naming.FIXED]
-    for extra in sorted(fixed, key=_merit_of_fixed):
-        ahead = (
-            at for at, other in enumerate(order) if other.naming is Naming.FIXED or _is_ahead(extra, other)
-        )
-        order.insert(next(ahead, len(order)), extra)
-    return order + [c for c in present if c.naming is not Naming.FIXED and not is_on_current_branch(c)]
+    for fixed in sorted((each for each in available if each.has_fixed_name), key=_merit_of_fixed):
+        behind = (at for at, other in enumerate(order) if other.has_fixed_name or _is_ahead(fixed, other))
+        order.insert(next(behind, len(order)), fixed)
+    return order + [each for each in available if not each.has_fixed_name and not is_on_current_branch(each)]
 
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
-    is_latest = "best" not in checkpoint.path.lower()
-    step = checkpoint.step_or_epoch
-    return is_latest, checkpoint.sequence, step is None, step or 0, not checkpoint.guarded, checkpoint.written
+    is_latest = not is_named_best(checkpoint.names[0])
+    step, is_original = checkpoint.step_or_epoch, checkpoint.location is Location.RUN
+    return is_latest, checkpoint.sequence, step is None, step or 0, is_original, checkpoint.written
 
 
 def _is_ahead(fixed: Checkpoint, other: Checkpoint) -> bool:
-    if fixed.sequence < other.sequence:
-        return False
-    if fixed.stands_in_line and fixed.sequence > other.sequence:
-        return True  # its original superseded a higher step, and so does it
-    for own, others in ((fixed.step, other.step), (fixed.epoch, other.epoch)):
+    return fixed.sequence >= other.sequence and has_trained_longer(fixed, other)
+
+
+def has_trained_longer(one: Checkpoint, other: Checkpoint) -> bool:
+    """Compare by step or else by epoch. Where neither can be compared, the clearly later one counts."""
+    for own, others in ((one.step, other.step), (one.epoch, other.epoch)):
         if own is not None and others is not None:
             return own > others
-    return fixed.written > other.written + _CLEAR_S or not fixed.probed
+    return one.written > other.written + CLEAR_GAP_S or not one.probed
 
 
 def resume_point(series: Series) -> Checkpoint | None:
-    return next((each for each in by_recency(series) if each.usable and each.resumable), None)
+    return next((each for each in resume_order(series) if each.usable and each.resumable), None)
 
 
 def newest_good(series: Series) -> Checkpoint | None:
-    return next((each for each in by_recency(series) if each.usable), None)
+    return next((each for each in resume_order(series) if each.usable), None)
 
 
 def anchors_of(series: Series) -> list[Checkpoint]:
-    """The saves that must outlast any deletion."""
+    """Return the checkpoints that must outlast any deletion: the resume point and the newest good one."""
     return [each for each in (resume_point(series), newest_good(series)) if each]
 
 
+def is_resume_point_known(series: Series) -> bool:
+    """Whether no unverified checkpoint could still become the resume point."""
+    hopeful = (c for c in resume_order(series) if c.may_be_usable and (c.resumable or not c.probed))
+    first = next(hopeful, None)
+    return first is None or first.usable
+
+
 def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metric, ...]:
-    """Those configured, or else the one that the trainer itself ranks by."""
+    """Return the configured metrics, or else the one that the trainer itself ranks by."""
     own = (checkpoint.description.own_metric for checkpoint in series.checkpoints)
     return tuple(configured) or next(((metric,) for metric in own if metric), ())
 
 
-def by_score(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    """Best first, from saves given newest first. Missing and NaN scores do not rank; the later wins a tie."""
+def by_score(newest_first: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
+    """Return them best first. Missing and NaN scores do not rank, and the later one wins a tie."""
     sign = 1 if metric.mode == "min" else -1
     scored = [
-        (sign * score, each) for each in checkpoints if (score := metric.score(each.metrics)) is not None
+        (sign * score, each) for each in newest_first if (score := metric.score(each.metrics)) is not None
     ]
-    scored.sort(key=lambda pair: (pair[0], pair[1].naming is Naming.FIXED, not pair[1].resumable))
+    scored.sort(key=lambda pair: (pair[0], pair[1].has_fixed_name, not pair[1].resumable))
     return [checkpoint for _, checkpoint in scored]
 
 
@@ -85,20 +90,22 @@ def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
     return ranked[0] if ranked else None
 
 
-def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint] | None:
-    """The line as its mtimes would order it, if that clearly differs among saves found together."""
-    line = [checkpoint for checkpoint in series.checkpoints if is_on_current_branch(checkpoint)]
-    pairs = pairwise(line)
-    if not any(new.sequence == old.sequence and old.written > new.written + _CLEAR_S for new, old in pairs):
-        return None
-    return sorted(line, key=lambda checkpoint: (checkpoint.sequence, checkpoint.written), reverse=True)
+def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:
+    """Return the current branch in the order of its mtimes, if that clearly differs from its steps'."""
+    branch = list(filter(is_on_current_branch, series.checkpoints))
+    if not any(
+        new.sequence == old.sequence and old.written > new.written + CLEAR_GAP_S
+        for new, old in pairwise(branch)
+    ):
+        return []
+    return sorted(branch, key=lambda checkpoint: (checkpoint.sequence, checkpoint.written), reverse=True)
 
 
 def main_series(every: Sequence[Series]) -> list[Series]:
-    """The series that a question about the whole run could mean. More than one is ambiguous."""
+    """Return the series that a question about the whole run could mean. More than one is ambiguous."""
     tests = (
         lambda series: any(each.resumable or not each.description.has_weights for each in series.checkpoints),
-        lambda series: any(each.naming is not Naming.FIXED for each in series.checkpoints),
+        lambda series: any(not each.has_fixed_name for each in series.checkpoints),
         lambda series: series.name == DEFAULT_SERIES and _others_are_single_copies(every),
     )
     left = list(every)
@@ -108,19 +115,20 @@ def main_series(every: Sequence[Series]) -> list[Series]:
 
 
 def _others_are_single_copies(every: Sequence[Series]) -> bool:
-    """Such as `checkpoint-500.bak` or `checkpoint-500-merged`."""
+    """Whether the other series are only the likes of `checkpoint-500.bak` or `checkpoint-500-merged`."""
     others = [series for series in every if series.name != DEFAULT_SERIES]
-    return all(each.path.startswith(DEFAULT_SERIES) for series in others for each in series.checkpoints)
+    return all(each.names[0].startswith(DEFAULT_SERIES) for series in others for each in series.checkpoints)
 
 
 def never_finished(series: Series) -> bool:
-    """Whether all there is, in quarantine too, is a first save that was cut short."""
-    in_place = [checkpoint for checkpoint in series.checkpoints if not checkpoint.quarantined]
-    return len(in_place) <= 1 and all(
+    """Whether all there is and was, in quarantine too, is a first checkpoint that was cut short."""
+    if series.vanished or len(series.available) > 1:
+        return False
+    return all(
         each.state in (State.WRITING, State.INCOMPLETE)
         and not each.ever_whole
         and not each.rejected
         # A fixed name is overwritten in place, so a torn one may have been the last of many.
-        and each.naming is not Naming.FIXED
+        and not each.has_fixed_name
         for each in series.checkpoints
     )

@@ -1,102 +1,103 @@
-"""Puts a series' saves in the order of writing, judges them, and marks those that a rollback left behind."""
+"""Puts a series in the order of writing, judges it, and marks what a rollback left behind."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from ckptd.history.changes import restored_at, sequence_of, written_at
-from ckptd.history.verdicts import Evidence, Verdict, verdicts
+from ckptd.history.evidence import Evidence
+from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
-from ckptd.model.records import CheckpointInfo, Manifest
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metrics
 
-LoggedScores = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
+# Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
+ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
+Position = tuple[int, ...]
 
 
 def judge_series(
-    name: str,
-    saves: list[Evidence],
-    quarantined: list[Checkpoint],
-    excused: Collection[str],
-    logged: LoggedScores,
+    found: Sequence[Evidence],
     settled_before: float,
-) -> tuple[Series | None, list[Manifest]]:
-    """Also returns the manifests that have changed. There is no series where the files are no model's."""
-    if not quarantined and _are_not_checkpoints(saves):
-        return None, []
-    positions = _positions(saves)
-    saves = sorted(
-        saves,
-        key=lambda e: _order(sequence_of(e.manifest), positions[e.candidate.key], written_at(e.manifest), e),
+    quarantined: Sequence[Checkpoint] = (),
+    excused: Collection[str] = (),
+    logged_scores: ScoreLookup = lambda *_: {},
+) -> tuple[Checkpoint, ...]:
+    """Return the checkpoints, the last written first, or none if the files are no model's.
+
+    A checkpoint's manifest may differ from the one in its evidence. The caller should then store it.
+    """
+    if not quarantined and _are_not_checkpoints(found):
+        return ()
+    positions = _positions(found)
+    oldest_first = sorted(
+        found,
+        key=lambda each: (
+            *_order(sequence_of(each.manifest), positions[each.key], written_at(each.manifest)),
+            each.candidate.name.number or 0,
+        ),
     )
-    judged = list(verdicts(saves, excused, settled_before))
-    unconfirmed = _number_is_unconfirmed(saves)
+    is_unconfirmed = _number_is_unconfirmed(found)
     checkpoints = [
-        _checkpoint(evidence, verdict, positions[evidence.candidate.key], logged, settled_before, unconfirmed)
-        for evidence, verdict in zip(saves, judged, strict=True)
+        _checkpoint(evidence, verdict, positions[evidence.key], logged_scores, settled_before, is_unconfirmed)
+        for evidence, verdict in zip(
+            oldest_first, verdicts(oldest_first, excused, settled_before), strict=True
+        )
     ]
     if quarantined:
         checkpoints = sorted(
-            quarantined + checkpoints, key=lambda c: _order(c.sequence, c.position, c.written)
+            [*quarantined, *checkpoints], key=lambda each: _order(each.sequence, each.position, each.written)
         )
-    changed = [v.manifest for e, v in zip(saves, judged, strict=True) if v.manifest != e.manifest]
-    return Series(name, tuple(_mark_superseded(checkpoints[::-1]))), changed
+    return tuple(_mark_superseded(checkpoints[::-1]))
 
 
-def _order(
-    sequence: int, position: tuple[int, ...] | None, written: float, evidence: Evidence | None = None
-) -> tuple[object, ...]:
-    number = evidence.candidate.name.number if evidence else None
-    return sequence, position or (math.inf,), written, number or 0
+def _order(sequence: int, position: Position | None, written: float) -> tuple[object, ...]:
+    return sequence, position or (math.inf,), written
 
 
-def _are_not_checkpoints(saves: list[Evidence]) -> bool:
-    readings = [evidence.manifest.reading for evidence in saves]
-    if any(e.manifest.baseline for e in saves) or any(r and r.description.has_weights for r in readings):
+def _are_not_checkpoints(found: Sequence[Evidence]) -> bool:
+    """Whether none ever held weights, and at least one is whole and holds other tensors."""
+    if any(each.manifest.baseline or each.description.has_weights for each in found):
         return False
     return any(
-        reading
-        and not reading.findings
-        and any(is_tensor_file(member.name) for member in evidence.candidate.members)
-        for evidence, reading in zip(saves, readings, strict=True)
+        each.manifest.reading
+        and not each.manifest.reading.findings
+        and any(is_tensor_file(member.name) for member in each.candidate.members)
+        for each in found
     )
 
 
-def _description(evidence: Evidence) -> CheckpointInfo:
-    reading = evidence.manifest.reading
-    return reading.description if reading else CheckpointInfo("unknown", evidence.candidate.entries[0])
-
-
 def _step(evidence: Evidence) -> int | None:
-    name, description = evidence.candidate.name, _description(evidence)
+    name, description = evidence.candidate.name, evidence.description
     number = None if description.name_counts_saves or description.epoch == name.number else name.number
     return next((step for step in (name.step, description.step, number) if step is not None), None)
 
 
-def _positions(saves: list[Evidence]) -> dict[str, tuple[int, ...] | None]:
-    """Names come first where they are all alike, since a torn save still has its name."""
-    in_line = [evidence for evidence in saves if evidence.candidate.name.naming is not Naming.FIXED]
+def _positions(found: Sequence[Evidence]) -> dict[str, Position | None]:
+    """Return how far training had come at each. Names go first, since a torn checkpoint still has one."""
+    stepped = [each for each in found if not each.has_fixed_name]
     numbers = {
-        e.candidate.key: (e.candidate.name.epoch, e.candidate.name.step, e.candidate.name.number)
-        for e in in_line
+        each.key: (each.candidate.name.epoch, each.candidate.name.step, each.candidate.name.number)
+        for each in stepped
     }
     shapes = {tuple(number is None for number in each) for each in numbers.values()}
-    counts_saves = any(_description(evidence).name_counts_saves for evidence in in_line)
-    positions: dict[str, tuple[int, ...] | None] = dict.fromkeys(evidence.candidate.key for evidence in saves)
+    counts_saves = any(each.description.name_counts_saves for each in stepped)
+    positions: dict[str, Position | None] = dict.fromkeys(each.key for each in found)
     if len(shapes) == 1 and not counts_saves:
         return positions | {key: tuple(n for n in each if n is not None) for key, each in numbers.items()}
-    steps = {e.candidate.key: _description(e).step if counts_saves else _step(e) for e in in_line}
+    steps = {each.key: each.description.step if counts_saves else _step(each) for each in stepped}
     return positions | {key: (step,) for key, step in steps.items() if step is not None}
 
 
-def _number_is_unconfirmed(saves: list[Evidence]) -> bool:
-    """`model_3.pt` may be the third of an ensemble. It takes two saves that call their number a step."""
+def _number_is_unconfirmed(found: Sequence[Evidence]) -> bool:
+    """Whether fewer than two call their number a step. `model_3.pt` may be the third of an ensemble."""
     confirmed = 0
-    for evidence in saves:
-        name, description = evidence.candidate.name, _description(evidence)
+    for evidence in found:
+        name, description = evidence.candidate.name, evidence.description
         if name.naming is Naming.NUMBERED and name.number is not None and description.has_weights:
             recorded = [value for value in (description.step, description.epoch) if value is not None]
             if not any(abs(value - name.number) <= 1 for value in recorded):
@@ -108,82 +109,88 @@ def _number_is_unconfirmed(saves: list[Evidence]) -> bool:
 def _checkpoint(
     evidence: Evidence,
     verdict: Verdict,
-    position: tuple[int, ...] | None,
-    logged: LoggedScores,
+    position: Position | None,
+    logged_scores: ScoreLookup,
     settled_before: float,
-    unconfirmed: bool,
+    is_unconfirmed: bool,
 ) -> Checkpoint:
-    candidate, manifest, note = evidence.candidate, verdict.manifest, evidence.note
-    description, step, written = _description(evidence), _step(evidence), written_at(manifest)
+    candidate, manifest, description = evidence.candidate, verdict.manifest, evidence.description
+    annotation, step, written = evidence.annotation, _step(evidence), written_at(manifest)
     epoch = candidate.name.epoch if description.epoch is None else description.epoch
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
-    protections = evidence.protections
-    if candidate.name.naming is Naming.NUMBERED and unconfirmed:
-        protections += ("nothing in it says that its number is a step",)
-    if manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
-        protections += ("may be the first non-finite save",)
-    names = [member.name for member in candidate.members]
-    if names and not description.has_weights and not any(is_tensor_file(n) or is_temporary(n) for n in names):
-        protections += ("holds only files that are no part of a model",)
-    marker_is_there = description.marker in names and all(
-        f.file != description.marker for f in verdict.findings
-    )
+    logged = logged_scores(description, step, epoch, written)
     return Checkpoint(
-        key=candidate.key,
+        candidate=candidate,
+        manifest=manifest,
         description=description,
         state=verdict.state,
-        naming=candidate.name.naming,
+        location=evidence.location,
+        origin=evidence.origin,
         step=step,
         epoch=epoch,
         metrics=named
         | evidence.scores
-        | logged(description, step, epoch, written)
+        | logged
         | description.metrics
-        | (note.scores if note else {}),
+        | (annotation.scores if annotation else {}),
         findings=verdict.findings,
-        checks=manifest.reading.checks if manifest.reading else (),
-        size=candidate.size,
-        footprint=candidate.footprint,
         written=written,
         sequence=sequence_of(manifest),
         position=position,
-        probed=manifest.reading is not None,
         settled=manifest.quiet_since <= settled_before,
-        rejected=note.rejected if note else None,
         restored_at=restored_at(manifest),
-        guarded=evidence.guarded,
-        stands_in_line=evidence.stands_in_line,
-        ever_whole=marker_is_there or (manifest.baseline is not None and _was_good(verdict)),
+        ever_whole=_was_ever_whole(evidence, verdict),
+        annotation=annotation,
         holds=evidence.holds,
-        protections=protections,
+        protections=(*evidence.protections, *_doubts(evidence, verdict, is_unconfirmed)),
     )
 
 
-def _was_good(verdict: Verdict) -> bool:
-    """A save that has always had too few files was read to the end, but it never finished."""
-    manifest = verdict.manifest
-    same_files = manifest.baseline is not None and manifest.baseline.members == manifest.members
-    return not (same_files and any(finding.code == FindingCode.FEWER_FILES for finding in verdict.findings))
+def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Iterator[Reason]:
+    """Yield the reasons to keep files in a run that may not be what their name suggests."""
+    if evidence.location is not Location.RUN:
+        return
+    if evidence.candidate.name.naming is Naming.NUMBERED and is_unconfirmed:
+        yield Why.MAY_BE_NO_CHECKPOINT.reason("nothing in it says that its number is a step")
+    if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
+        yield Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
+    names = [member.name for member in evidence.candidate.members]
+    has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names)
+    if names and not evidence.description.has_weights and not has_model_files:
+        yield Why.MAY_BE_NO_CHECKPOINT.reason("holds only files that are no part of a model")
 
 
-def _mark_superseded(newest_first: list[Checkpoint]) -> list[Checkpoint]:
-    """A weights-only save supersedes only its like, since it must never cost a resumable one its place."""
-    lowest: dict[bool, tuple[tuple[int, ...], str]] = {}
-    marked = []
+def _was_ever_whole(evidence: Evidence, verdict: Verdict) -> bool:
+    marker, manifest = evidence.description.marker, verdict.manifest
+    has_marker = any(member.name == marker for member in manifest.members)
+    if has_marker and all(finding.file != marker for finding in verdict.findings):
+        return True
+    # One that has always had too few files was read to the end, but it never finished.
+    has_fewer_files = any(finding.code == FindingCode.FEWER_FILES for finding in verdict.findings)
+    return manifest.baseline is not None and not (manifest.identity and has_fewer_files)
+
+
+def _mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
+    """Mark each checkpoint that was followed by a good one of the same or a lower step.
+
+    A weights-only checkpoint supersedes only its like, since it must never cost a resumable one its place.
+    """
+    # The lowest position so far, with its path: among all good ones, and among the resumable ones.
+    lowest: dict[bool, tuple[Position, str]] = {}
     for checkpoint in newest_first:
         position = checkpoint.position
-        if position is not None and checkpoint.restored_at is None and not checkpoint.quarantined:
-            is_weights_only = (
-                checkpoint.probed and checkpoint.description.has_weights and not checkpoint.resumable
-            )
-            later = lowest.get(not is_weights_only)
-            if later and later[0] <= position:
-                checkpoint = replace(checkpoint, superseded_by=later[1])
-            if checkpoint.state is State.GOOD and not checkpoint.rejected:
-                for kind in {False, checkpoint.resumable}:
-                    lowest[kind] = min(
-                        lowest.get(kind, (position, checkpoint.path)), (position, checkpoint.path)
-                    )
-        marked.append(checkpoint)
-    return marked
+        if (
+            position is None
+            or checkpoint.restored_at is not None
+            or checkpoint.location is Location.QUARANTINE
+        ):
+            yield checkpoint
+            continue
+        is_weights_only = checkpoint.description.has_weights and not checkpoint.resumable
+        later = lowest.get(not is_weights_only)
+        yield replace(checkpoint, superseded_by=later[1]) if later and later[0] <= position else checkpoint
+        if checkpoint.usable:
+            own = position, checkpoint.path
+            for is_resumable in {False, checkpoint.resumable}:
+                lowest[is_resumable] = min(lowest.get(is_resumable, own), own)

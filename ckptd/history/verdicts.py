@@ -2,42 +2,18 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from ckptd.history.changes import tensor_times
+from ckptd.history.evidence import Evidence
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model.files import Candidate, Naming
+from ckptd.model.files import Naming
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.records import Annotation, Manifest, Nonfinite, VerifyResult
-from ckptd.model.scores import Metrics
+from ckptd.model.records import Manifest, Nonfinite, VerifyResult
 
 SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
 # Where metadata lists the shards, their number may change from save to save.
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
-
-
-@dataclass(frozen=True, slots=True)
-class Evidence:
-    candidate: Candidate
-    manifest: Manifest
-    notes: tuple[Annotation, ...] = ()
-    holds: tuple[str, ...] = ()
-    protections: tuple[str, ...] = ()
-    guarded: bool = False
-    stands_in_line: bool = False
-    # From the trainer's own list of its saves:
-    findings: tuple[Finding, ...] = ()
-    scores: Metrics = field(default_factory=dict)
-
-    @property
-    def note(self) -> Annotation | None:
-        """The note about this very save, and not about an earlier one of the same name."""
-        for note in self.notes:
-            is_same_bytes = note.identity is not None and note.identity == self.manifest.identity
-            if is_same_bytes or note.written_ns == max(tensor_times(self.manifest.members), default=0):
-                return note
-        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +63,7 @@ def verdicts(
             manifest = replace(manifest, went_nonfinite=tuple(sorted({*manifest.went_nonfinite, *new})))
         findings += _nonfinite_findings(nonfinite, manifest.went_nonfinite)
 
-        accepted = evidence.note.accepted if evidence.note else ()
+        accepted = evidence.annotation.accepted if evidence.annotation else ()
         findings = [replace(f, state=None) if f.label in accepted else f for f in findings]
         state = next((state for state in _WORST_FIRST if any(f.state is state for f in findings)), State.GOOD)
         is_sound = state is State.GOOD
@@ -119,7 +95,8 @@ def _file_kinds(evidence: Evidence) -> dict[str, str]:
     kinds = {}
     for member in candidate.members:
         if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
-            name = member.name.partition("/")[2] if candidate.is_folder else member.name
+            name = evidence.name_in_run(member.name)
+            name = name.partition("/")[2] if candidate.is_folder else name
             kind = _SHARD_NUMBER.sub("", name)
             if not candidate.is_folder:
                 kind = re.sub(r"\d+\.\d+|(?<!rank)(?<!rank_)(?<!\d)\d+", "#", kind)

@@ -67,6 +67,11 @@ def words_of(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+", stem.lower()))
 
 
+def is_named_best(name: str) -> bool:
+    """Whether a checkpoint, link or pointer file stands for the best so far, and not for the latest."""
+    return "best" in name.lower()
+
+
 def is_staging(parsed: ParsedName) -> bool:
     return bool(parsed.words & _STAGING_WORDS)
 

@@ -1,46 +1,85 @@
 """A judged checkpoint, and the series that it belongs to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
 
-from ckptd.model.files import Footprint, Naming
+from ckptd.model.files import Candidate, Naming
 from ckptd.model.findings import TRANSIENT, Finding, State
-from ckptd.model.records import CheckpointInfo
+from ckptd.model.reasons import Reason
+from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
 
 
+class Location(Enum):
+    """Where a checkpoint's files lie. It keeps its name and its place in the order wherever that is."""
+
+    RUN = "run"
+    GUARD = "guard"
+    QUARANTINE = "quarantine"
+
+
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a checkpoint that lies in the state folder came from."""
+
+    folder: Path  # the folder of ckptd's that holds it
+    key: str  # its key in the run
+    names: Mapping[str, str]  # for each of its entries, the name that this had in the run
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Checkpoint:
     """A judged checkpoint: all that retention and resume decide on."""
 
-    key: str
+    candidate: Candidate
+    manifest: Manifest
     description: CheckpointInfo
     state: State
-    naming: Naming = Naming.STEPPED
+    location: Location = Location.RUN
+    origin: Origin | None = None
     step: int | None = None
     epoch: int | None = None
     metrics: Metrics = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
-    checks: tuple[str, ...] = ()
-    size: int = 0
-    footprint: Footprint = field(default_factory=Footprint)
     written: float = 0.0
     sequence: int = 0
     position: tuple[int, ...] | None = None  # how far training had come; None where nothing says
-    probed: bool = True
     settled: bool = True
-    rejected: str | None = None
     restored_at: float | None = None
     superseded_by: str | None = None
-    quarantined: bool = False
-    guarded: bool = False  # ckptd's own copy, standing in for a save that is gone
-    stands_in_line: bool = False  # such a copy of a step-named save
     ever_whole: bool = False
+    annotation: Annotation | None = None
     holds: tuple[str, ...] = ()
-    protections: tuple[str, ...] = ()  # reasons from outside the policy never to delete it
+    protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
+
+    @property
+    def key(self) -> str:
+        return self.candidate.key
 
     @property
     def path(self) -> str:
+        """What a trainer is given to resume, relative to the run."""
         return self.description.path
+
+    @property
+    def full_path(self) -> Path:
+        run = self.candidate.run
+        return run.parent / self.path[3:] if self.path.startswith("../") else run / self.path
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that its entries have, or had, in the run."""
+        return tuple(self.origin.names.values()) if self.origin else self.candidate.entries
+
+    @property
+    def has_fixed_name(self) -> bool:
+        return self.candidate.name.naming is Naming.FIXED
+
+    @property
+    def size(self) -> int:
+        return self.candidate.size
 
     @property
     def resumable(self) -> bool:
@@ -51,12 +90,40 @@ class Checkpoint:
         return self.epoch if self.step is None else self.step
 
     @property
+    def probed(self) -> bool:
+        """Whether at least its structure has been read."""
+        return self.manifest.reading is not None
+
+    @property
+    def checks(self) -> tuple[str, ...]:
+        return self.manifest.reading.checks if self.manifest.reading else ()
+
+    @property
+    def verdict_codes(self) -> set[str]:
+        """The codes of the findings that count against it."""
+        return {finding.code for finding in self.findings if finding.state}
+
+    @property
+    def rejected(self) -> str | None:
+        """The reason for which someone rejected it."""
+        return self.annotation.rejected if self.annotation else None
+
+    @property
     def is_set_aside(self) -> bool:
-        return bool(self.rejected or self.quarantined)
+        return bool(self.rejected) or self.location is Location.QUARANTINE
 
     @property
     def usable(self) -> bool:
         return self.state is State.GOOD and not self.is_set_aside
+
+    @property
+    def may_be_usable(self) -> bool:
+        return self.state in (State.GOOD, State.UNVERIFIED) and not self.is_set_aside
+
+    @property
+    def is_verified_and_settled(self) -> bool:
+        """Whether it is good and has stopped changing. Only then can it justify deleting another."""
+        return self.usable and self.settled
 
     @property
     def is_transient(self) -> bool:
@@ -68,13 +135,29 @@ class Checkpoint:
         return self.state is State.UNREADABLE and self.is_transient
 
     @property
-    def may_be_usable(self) -> bool:
-        return self.state in (State.GOOD, State.UNVERIFIED) and not self.is_set_aside
+    def needs_verifying(self) -> bool:
+        """Whether its verdict waits for its own bytes to be read."""
+        is_unread = self.state is State.UNVERIFIED and self.manifest.verified_at is None
+        return (is_unread or self.is_temporarily_unreadable) and self.location is not Location.QUARANTINE
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Series:
     """The checkpoints of a run that succeed one another, the last written first."""
 
     name: str
     checkpoints: tuple[Checkpoint, ...]
+    # Guard copies whose originals are there and sound. Any other copy is among `checkpoints`.
+    duplicates: tuple[Checkpoint, ...] = ()
+    # The times at which whole checkpoints were found to be gone, without ckptd having deleted them.
+    vanished: frozenset[float] = frozenset()
+    # When the last few good checkpoints were written, those that have been pruned included.
+    recent_writes: tuple[float, ...] = ()
+
+    def at(self, *locations: Location) -> list[Checkpoint]:
+        return [each for each in self.checkpoints if each.location in locations]
+
+    @property
+    def available(self) -> list[Checkpoint]:
+        """The checkpoints that a trainer could be given, which are all but those in quarantine."""
+        return [each for each in self.checkpoints if each.location is not Location.QUARANTINE]

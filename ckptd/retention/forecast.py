@@ -21,7 +21,7 @@ def once_settled(series: Series, and_verified: bool = False) -> Series:
         else each
         for each in series.checkpoints
     )
-    return Series(series.name, tuple(checkpoints))
+    return replace(series, checkpoints=tuple(checkpoints))
 
 
 def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:

@@ -1,28 +1,37 @@
 """One series' keep set: the union of the safeguards and the user's rules."""
 
+import itertools
+
 from ckptd.config.settings import Keep, Policy
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.reasons import Reason, Why
 from ckptd.retention import rules, safeguards
+from ckptd.retention.guard_copies import keep_guard_copies
+
+_NO_KEEP_RULE = Why.NO_KEEP_RULE.reason()
 
 
-def reasons_to_keep(series: Series, policy: Policy, now: float) -> dict[str, list[str]]:
-    """By checkpoint key. One without a reason is surplus."""
-    reasons: dict[str, list[str]] = {checkpoint.key: [] for checkpoint in series.checkpoints}
-    first, *others = safeguards.SAFEGUARDS
-    sources = [first(series, policy, now)]
+def reasons_to_keep(series: Series, policy: Policy, now: float) -> dict[str, list[Reason]]:
+    """Return the reasons by checkpoint key. A checkpoint that has none is surplus."""
+    # A copy takes no slot, since it goes as soon as its successor is guarded.
+    own = Series(series.name, tuple(series.at(Location.RUN, Location.QUARANTINE)))
+    sources = [safeguards.anchors(series)]
     if policy.keep.prunes:
-        sources += [rule(series, policy.keep) for rule in rules.RULES]
-    sources += [safeguard(series, policy, now) for safeguard in others]
-    for source in sources:
-        for checkpoint, reason in source:
-            if reason not in reasons[checkpoint.key]:
-                reasons[checkpoint.key].append(reason)
+        sources += [rule(own, policy.keep) for rule in rules.RULES]
+    sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
+    sources.append(keep_guard_copies(series, policy))
+    reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
+    for checkpoint, reason in itertools.chain(*sources):
+        if reason not in reasons[checkpoint.key]:
+            reasons[checkpoint.key].append(reason)
     if not policy.keep.prunes:
-        return {key: found or ["no keep rule is set"] for key, found in reasons.items()}
+        reasons |= {each.key: [_NO_KEEP_RULE] for each in own.checkpoints if not reasons[each.key]}
     return reasons
 
 
 def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
+    if checkpoint.location is Location.GUARD:
+        return "its guard copy is no longer needed"
     if checkpoint.rejected:
         return "rejected, and not among the newest"
     if not checkpoint.may_be_usable:
@@ -30,17 +39,18 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
     why = "no rule keeps it" if keep.every_steps or keep.every or keep.within else "neither latest nor best"
-    # A score that the trainer logs elsewhere cannot keep a save, and the plan is where people would notice.
+    # A score that the trainer logs elsewhere cannot keep a checkpoint, and the plan is where people notice.
     return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
 
 
 def to_archive(series: Series, policy: Policy) -> set[str]:
-    """The keys of the saves whose weights must be in the archive before they may go."""
+    """Return the keys of the checkpoints whose weights must be in the archive before they may go."""
     archive = policy.archive
     if archive.to is None:
         return set()
+    own = Series(series.name, tuple(series.at(Location.RUN)))
     if not (archive.every_steps or archive.best):
-        return {checkpoint.key for checkpoint in series.checkpoints if checkpoint.may_be_usable}
+        return {checkpoint.key for checkpoint in own.checkpoints if checkpoint.may_be_usable}
     chosen = policy.keep.model_copy(update={"every_steps": archive.every_steps, "best": archive.best or 0})
-    matches = (*rules.keep_every_steps(series, chosen), *rules.keep_best(series, chosen))
+    matches = (*rules.keep_every_steps(own, chosen), *rules.keep_best(own, chosen))
     return {checkpoint.key for checkpoint, _ in matches if checkpoint.may_be_usable}

@@ -6,93 +6,98 @@ from itertools import takewhile
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch, newest_good, ranking_metrics, resume_point
 from ckptd.history.verdicts import SAVES_TO_AGREE
-from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import Naming
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
-from ckptd.retention.rules import Reasons, fill, is_verified_and_settled, may_be_agreed_on
+from ckptd.model.reasons import Why
+from ckptd.retention.rules import Reasons, fill_slots, may_be_agreed_on
 
 RESTORED_KEPT_S = 86400.0
 
 
-def anchors(series: Series, policy: Policy, now: float) -> Reasons:
+def anchors(series: Series) -> Reasons:
+    """Keep the resume point, the newest good checkpoint, and the best that either of them has recorded."""
     resume, newest = resume_point(series), newest_good(series)
     if resume:
-        yield resume, "resume point"
+        yield resume, Why.RESUME_POINT.reason()
     if newest and newest is not resume:
-        yield newest, "newest good save"
+        yield newest, Why.NEWEST_GOOD.reason()
     recorded = {name for each in (resume, newest) if each for name in each.description.own_best}
-    for checkpoint in series.checkpoints if recorded else ():
-        if checkpoint.path.partition("/")[0] in recorded and not checkpoint.quarantined:
-            yield checkpoint, "the trainer's best"
+    for checkpoint in series.at(Location.RUN):
+        if checkpoint.path.partition("/")[0] in recorded:
+            yield checkpoint, Why.TRAINERS_BEST.reason()
+
+
+def held_or_protected(checkpoint: Checkpoint) -> Reasons:
+    for hold in checkpoint.holds:
+        yield checkpoint, Why.HELD.reason(hold)
+    for reason in checkpoint.protections:
+        yield checkpoint, reason
 
 
 def claimed(series: Series, policy: Policy, now: float) -> Reasons:
-    untested_allowed = {name.lower() for name in policy.prune_untested}
+    """Keep what a person, a reader or the trainer has a claim on."""
     untested = {each.description.layout for each in series.checkpoints if not each.description.tested}
+    untested -= {name.lower() for name in policy.prune_untested}
     for checkpoint in series.checkpoints:
-        for reason in (*checkpoint.holds, *checkpoint.protections):
-            yield checkpoint, reason
-        if checkpoint.naming is Naming.FIXED and not checkpoint.quarantined:
-            yield checkpoint, "guarded copy" if checkpoint.guarded else "fixed name"
+        yield from held_or_protected(checkpoint)
+        if checkpoint.has_fixed_name and checkpoint.location is Location.RUN:
+            yield checkpoint, Why.FIXED_NAME.reason()
         if checkpoint.restored_at is not None and now < checkpoint.restored_at + RESTORED_KEPT_S:
-            yield checkpoint, "restored less than a day ago"
-        for layout in sorted(untested - untested_allowed):
-            yield checkpoint, f"pruning {layout} needs prune_untested"
+            yield checkpoint, Why.RESTORED.reason()
+        for layout in sorted(untested):
+            yield checkpoint, Why.UNTESTED_LAYOUT.reason(f"pruning {layout} needs prune_untested")
 
 
 def undecided(series: Series, policy: Policy, now: float) -> Reasons:
-    for checkpoint in series.checkpoints:
+    """Keep what has no verdict yet, or may still change."""
+    for checkpoint in series.available:
         if not checkpoint.probed:
-            yield checkpoint, "not read yet"
+            yield checkpoint, Why.NOT_READ.reason()
         elif checkpoint.state is State.UNREADABLE:
-            yield checkpoint, "could not be read"
+            yield checkpoint, Why.UNREADABLE.reason()
         elif not checkpoint.settled:
-            yield checkpoint, "changed too recently"
+            yield checkpoint, Why.UNSETTLED.reason()
 
 
-def evidence(series: Series, policy: Policy, now: float) -> Reasons:
-    """A verdict may be wrong, and a bad save shows what happened."""
-    stepped = [each for each in series.checkpoints if each.naming is not Naming.FIXED or each.quarantined]
+def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
+    """Keep the newest bad checkpoints, since a verdict may be wrong and they show what happened."""
+    stepped = [c for c in series.checkpoints if not c.has_fixed_name or c.location is Location.QUARANTINE]
     for checkpoint in stepped[: policy.keep.latest or 1]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
-            yield checkpoint, "bad, but among the newest"
+            yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
     for checkpoint in filter(may_be_agreed_on, stepped[:SAVES_TO_AGREE]):
-        yield checkpoint, "the next saves may agree on its files"
+        yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its files")
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
-        yield nonfinite[-1], "first non-finite save"
-        # Divergence lasts, so it is enough to read back as far as the first save that is finite.
+        yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")
+        # Divergence lasts, so it is enough to read back as far as the first checkpoint that is finite.
         earlier = stepped[stepped.index(nonfinite[-1]) + 1 :]
         for checkpoint in takewhile(lambda each: each.state is State.UNVERIFIED, earlier):
-            yield checkpoint, "may be the first non-finite save"
+            yield checkpoint, Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
 
 
 def superseded(series: Series, policy: Policy, now: float) -> Reasons:
-    """A rollback may be a mistake: what each abandoned line had kept stays until the new one passes it."""
-    reached = {
-        needs_optimizer: next(
-            (
-                c.position
-                for c in series.checkpoints
-                if is_on_current_branch(c) and is_verified_and_settled(c) and c.resumable >= needs_optimizer
-            ),
-            None,
-        )
-        for needs_optimizer in (False, True)
-    }
-    lines: list[list[Checkpoint]] = []
+    """Keep what each abandoned branch had kept until the new one passes it. A rollback may be a mistake."""
+    branches: list[list[Checkpoint]] = []
     for checkpoint in series.checkpoints:
         if checkpoint.superseded_by and checkpoint.may_be_usable:
-            if not lines or (checkpoint.position or ()) >= (lines[-1][-1].position or ()):
-                lines.append([])
-            lines[-1].append(checkpoint)
-    for line in lines:
-        for checkpoint, _ in fill(line, policy.keep.latest or 1, "latest"):
-            if (checkpoint.position or ()) >= (reached[checkpoint.resumable] or ()):
-                yield checkpoint, "superseded; stays until training passes its step"
+            if not branches or (checkpoint.position or ()) >= (branches[-1][-1].position or ()):
+                branches.append([])
+            branches[-1].append(checkpoint)
+    current = [c for c in series.checkpoints if is_on_current_branch(c) and c.is_verified_and_settled]
+    for branch in branches:
+        for checkpoint, _ in fill_slots(branch, policy.keep.latest or 1, Why.LATEST):
+            reached = next((each.position for each in current if can_replace(each, checkpoint)), None)
+            if (checkpoint.position or ()) >= (reached or ()):
+                yield checkpoint, Why.SUPERSEDED.reason()
+
+
+def can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:
+    """Whether `later` holds an optimizer wherever `earlier` does, or may."""
+    return later.resumable or (earlier.probed and not earlier.resumable)
 
 
 def missing_metric(series: Series, policy: Policy) -> str | None:
-    """Why the best cannot be told, in a series that has scores or a log that should give them."""
+    """Say why the best is unknown, in a series that has scores or a log that should give them."""
     keep = policy.keep
     if not (keep.best_count or keep.metric):
         return None
@@ -108,19 +113,22 @@ def missing_metric(series: Series, policy: Policy) -> str | None:
 
 
 def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
-    if not any(each.usable for each in series.checkpoints):
-        yield from ((checkpoint, "the series has no good save") for checkpoint in series.checkpoints)
-    elif not any(map(is_verified_and_settled, series.checkpoints)):
-        yield from ((each, "no good save has settled yet") for each in series.checkpoints if each.settled)
+    """Keep everything while nothing in the series can justify a deletion."""
+    kept = series.checkpoints
+    if not any(each.usable for each in kept):
+        yield from ((each, Why.NO_GOOD_CHECKPOINT.reason()) for each in kept)
+    elif not any(each.is_verified_and_settled for each in kept):
+        yield from (
+            (each, Why.UNSETTLED.reason("no good save has settled yet")) for each in kept if each.settled
+        )
     elif missing_metric(series, policy):
-        yield from ((checkpoint, "the best cannot be told") for checkpoint in series.checkpoints)
+        yield from ((each, Why.SCORES_UNKNOWN.reason("the best is unknown")) for each in kept)
 
 
 SAFEGUARDS: tuple[Callable[[Series, Policy, float], Reasons], ...] = (
-    anchors,
     claimed,
     undecided,
-    evidence,
+    damage_evidence,
     superseded,
     whole_series,
 )

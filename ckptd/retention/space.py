@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.settings import Disk
-from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import Footprint, Naming
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Footprint
 from ckptd.model.findings import State
 
 _MOST_STUCK = 0.75
@@ -72,18 +72,19 @@ def recent_times(series: Series, known: dict[str, float]) -> dict[str, float]:
 
 def save_rate(series: Series, trailing: Sequence[float] = ()) -> SaveRate | None:
     """`trailing` has the times of recent saves that are gone, or else the interval would seem long."""
-    own = [each for each in series.checkpoints if not each.quarantined and not each.guarded]
+    own = series.at(Location.RUN)
     whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
-    recent = [each for each in whole if each.naming is not Naming.FIXED][:_RECENT_SAVES]
+    recent = [each for each in whole if not each.has_fixed_name][:_RECENT_SAVES]
     # A fixed name is rewritten too, and where that is done by rename it needs its size once more.
-    groups = [recent, [each for each in whole if each.naming is Naming.FIXED]]
+    groups = [recent, [each for each in whole if each.has_fixed_name]]
     if not whole:
         return None
-    size = sum(max((max(c.size, c.footprint.bytes) for c in group), default=0) for group in groups)
+    size = sum(max((max(c.size, c.candidate.footprint.bytes) for c in group), default=0) for group in groups)
     inodes = sum(
-        max((c.footprint.inodes + len(c.footprint.shared) for c in group), default=0) for group in groups
+        max((c.candidate.footprint.inodes + len(c.candidate.footprint.shared) for c in group), default=0)
+        for group in groups
     )
-    under_way = sum(each.footprint.bytes for each in own if each.state is State.WRITING)
+    under_way = sum(each.candidate.footprint.bytes for each in own if each.state is State.WRITING)
     times = sorted({*(each.written for each in recent), *trailing})[-_RECENT_SAVES:]
     gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
@@ -107,7 +108,7 @@ def space_needed(disk: Disk, space: DiskUsage, reserve: Amount) -> Amount:
 def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     """The order never depends on what is needed, so more free space can only delete less."""
     links: Counter[int] = Counter(
-        shared.inode for each in surplus for shared in each.checkpoint.footprint.shared
+        shared.inode for each in surplus for shared in each.checkpoint.candidate.footprint.shared
     )
 
     def is_worthwhile(footprint: Footprint) -> bool:
@@ -117,7 +118,7 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
 
     at_once = [each for each in surplus if not each.waits_for_need]
     worthwhile = [
-        each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.footprint)
+        each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.candidate.footprint)
     ]
     gone: Counter[int] = Counter()
     deletions = []
@@ -125,7 +126,7 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     for each in (*at_once, *_in_fair_order(worthwhile)):
         if each.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
             break
-        footprint = each.checkpoint.footprint
+        footprint = each.checkpoint.candidate.footprint
         last_links = []
         for link in footprint.shared:
             gone[link.inode] += 1

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import is_temporary, stem_of
+from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline
 from ckptd.store import documents
@@ -36,6 +37,10 @@ class GuardCopy:
     folder: Path
     record: GuardRecord
     candidate: Candidate
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.folder, self.record.key, self.record.names)
 
 
 def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
@@ -116,7 +121,7 @@ def _candidate(
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")
     )
-    listed = list_candidate(state.run, f"guard/{folder.name}", replace(name, naming=Naming.FIXED), entries)
+    listed = list_candidate(state.run, f"guard/{folder.name}", name, entries)
     return replace(listed, declared=declared)
 
 

@@ -3,12 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
-from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.files import Candidate, CheckpointName, Naming, hashed_id
+from ckptd.model.checkpoint import Checkpoint, Location, Origin
+from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
@@ -39,34 +39,35 @@ class QuarantineRecord:
 
 @dataclass(frozen=True)
 class Quarantined:
-    folder: Path
+    """A checkpoint in quarantine, with its record."""
+
     record: QuarantineRecord
-    names: tuple[str, ...]
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint = field(compare=False)
+
+    @property
+    def folder(self) -> Path:
+        assert self.checkpoint.origin
+        return self.checkpoint.origin.folder
 
 
-def quarantine(
-    state: StateFolder,
-    candidate: Candidate,
-    checkpoint: Checkpoint,
-    manifest: Manifest,
-    note: Annotation | None,
-    pointers: dict[str, tuple[str, str]],
-) -> Path:
-    """`pointers` gives the old and new content of each pointer that must stop naming the save."""
-    now = time.time()
+def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, tuple[str, str]]) -> Path:
+    """Move a checkpoint out of the run, and return its new folder.
+
+    `pointers` gives the old and new content of each pointer that must stop naming it.
+    """
+    candidate = checkpoint.candidate
     record = QuarantineRecord(
-        manifest,
-        note,
-        now,
-        checkpoint.path,
-        checkpoint.state,
-        checkpoint.naming,
-        checkpoint.step,
-        checkpoint.position,
-        checkpoint.findings,
-        checkpoint.ever_whole,
-        {name: old for name, (old, _) in pointers.items()},
+        manifest=checkpoint.manifest,
+        note=checkpoint.annotation,
+        time=time.time(),
+        path=checkpoint.path,
+        state=State.INCOMPLETE if checkpoint.state is State.WRITING else checkpoint.state,
+        naming=candidate.name.naming,
+        step=checkpoint.step,
+        position=checkpoint.position,
+        findings=checkpoint.findings,
+        ever_whole=checkpoint.ever_whole,
+        pointers={name: old for name, (old, _) in pointers.items()},
     )
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
@@ -96,40 +97,42 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
         except (OSError, ValueError):
             continue
         if entries:
-            listed = list_candidate(
-                folder, name, CheckpointName(record.manifest.series, record.naming), entries
-            )
-            checkpoint = Checkpoint(
-                key=f"quarantine/{name}",
-                description=CheckpointInfo("quarantined", state.relative(folder)),
-                state=record.state,
-                naming=record.naming,
-                step=record.step,
-                findings=record.findings,
-                size=listed.size,
-                footprint=listed.footprint,
-                written=record.manifest.quiet_since,
-                sequence=record.manifest.place.sequence,
-                position=record.position,
-                rejected=record.note.rejected if record.note else None,
-                quarantined=True,
-                ever_whole=record.ever_whole,
-            )
-            yield Quarantined(folder, record, tuple(encode_name(entry[1:]) for entry in entries), checkpoint)
+            names = {state.relative(folder / entry): encode_name(entry[1:]) for entry in entries}
+            yield Quarantined(record, _checkpoint(state, record, Origin(folder, record.manifest.key, names)))
+
+
+def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) -> Checkpoint:
+    manifest = record.manifest
+    name = CheckpointName(manifest.series, record.naming)
+    return Checkpoint(
+        candidate=list_candidate(state.run, f"quarantine/{origin.folder.name}", name, tuple(origin.names)),
+        manifest=manifest,
+        description=CheckpointInfo("quarantined", state.relative(origin.folder)),
+        state=record.state,
+        location=Location.QUARANTINE,
+        origin=origin,
+        step=record.step,
+        findings=record.findings,
+        written=manifest.quiet_since,
+        sequence=manifest.place.sequence,
+        position=record.position,
+        ever_whole=record.ever_whole,
+        annotation=record.note,
+    )
 
 
 def release(state: StateFolder, item: Quarantined) -> None:
     """Pointers go back too, unless the trainer has saved since."""
     key = item.record.manifest.key
     with move_lock(state):
-        if taken := [name for name in item.names if os.path.lexists(state.run / name)]:
+        if taken := [name for name in item.checkpoint.names if os.path.lexists(state.run / name)]:
             raise Refused(f"a later save is called {taken[0]}; move that one away first")
         # Its old place in the order first, or it would come back as the latest.
         state.write(item.record.manifest)
         if item.record.note:
             state.write(item.record.note)
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
-            for name in item.names:
+            for name in item.checkpoint.names:
                 os.rename(_ENTRY_PREFIX + encode_name(name), name, src_dir_fd=source, dst_dir_fd=run)
         saves = [manifest for manifest in state.load().manifests.values() if manifest.missing_since is None]
         if all(manifest.quiet_since <= item.record.time or manifest.key == key for manifest in saves):

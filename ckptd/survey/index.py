@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ckptd.export.publishing import finished_export
 from ckptd.history.selection import best, main_series, newest_good, ranking_metrics, resume_point
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import Finding, State
 from ckptd.model.scores import Metrics
 from ckptd.store.state import entries_of
@@ -117,6 +117,6 @@ def build_index(run: Run, reasons: Mapping[str, list[str]], leaving: Collection[
         entry_of(checkpoint, series.name, reasons.get(checkpoint.key, ()), weights_of(checkpoint))
         for series in every
         for checkpoint in series.checkpoints
-        if not checkpoint.quarantined
+        if checkpoint.location is not Location.QUARANTINE
     )
     return Index(top.resume, top.best, top.weights, top.metric, by_series, entries)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ckptd.config.settings import Policy
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.layouts.layout import layouts
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.safeguards import missing_metric
@@ -77,7 +77,7 @@ def _series_problems(
                 message,
                 "the step decides; if that is wrong, reject the stale saves",
             )
-    newest = next((each for each in saves if each.usable and not each.guarded), None)
+    newest = next((each for each in saves if each.usable and each.location is not Location.GUARD), None)
     if newest and newest.description.own_limit and policy.keep.prunes and not policy.guard:
         message = (
             f"{name}the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"
@@ -100,7 +100,7 @@ def _series_problems(
 
 def _tracker_problems(run: Run, series: Series) -> Iterator[Problem]:
     point = resume_point(series)
-    if not point or point.guarded or not all(each.settled for each in series.checkpoints):
+    if not point or point.location is Location.GUARD or not all(each.settled for each in series.checkpoints):
         return
     tracker = next((each.tracker for each in layouts() if each.name == point.description.layout), None)
     content = run.listing.pointers.get(tracker or "", "")

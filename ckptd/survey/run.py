@@ -9,12 +9,13 @@ from pathlib import Path
 
 from ckptd.history.changes import detect_changes
 from ckptd.history.digests import apply_result, expected_digests
+from ckptd.history.evidence import Evidence
 from ckptd.history.selection import is_on_current_branch
 from ckptd.history.series import judge_series
-from ckptd.history.verdicts import Evidence
-from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation, Manifest, VerifyRequest, VerifyResult
 from ckptd.store.guard import GuardCopy
 from ckptd.store.state import StateFolder
@@ -85,7 +86,10 @@ class Run:
         copy = self.copies.get(key)
         expected = copy.record.baseline.digests if copy else expected_digests(evidence.manifest)
         return VerifyRequest(
-            evidence.candidate, every_byte, expected, bool(evidence.note and evidence.note.accepted)
+            evidence.candidate,
+            every_byte,
+            expected,
+            bool(evidence.annotation and evidence.annotation.accepted),
         )
 
     def apply_result(self, candidate: Candidate, reading: VerifyResult) -> bool:
@@ -109,19 +113,18 @@ class Run:
         intent, copy = self.memory.intent, self.copies.get(key)
         keys = (key, copy.record.key) if copy else (key,)
         notes = tuple(intent.notes[each] for each in keys if each in intent.notes)
-        protections = (
-            self._pointed[key][0] if key in self._pointed else None,
-            self.listing.read_only_reason,
-            intent.error,
-            "its scores cannot be read" if self.scores.error else None,
-            "a note about it cannot be read"
-            if intent.damaged_notes and hashed_id(key) in intent.damaged_notes
-            else None,
+        obstacles = (
+            (Why.POINTED_AT, self._pointed[key][0] if key in self._pointed else None),
+            (Why.READ_ONLY, self.listing.read_only_reason or intent.error),
+            (Why.SCORES_UNKNOWN, self.scores.error and "its scores cannot be read"),
+            (Why.UNREADABLE, hashed_id(key) in intent.damaged_notes and "a note about it cannot be read"),
         )
+        reasons = tuple(why.reason(text) for why, text in obstacles if text)
         manifest, holds = self.memory.manifests[key], intent.holds.get(key, ())
-        candidate, reasons = self.candidates[key], tuple(filter(None, protections))
-        in_line = copy is not None and copy.record.name.naming is not Naming.FIXED
-        evidence = Evidence(candidate, manifest, notes, holds, reasons, bool(copy), in_line)
+        candidate, location = self.candidates[key], Location.GUARD if copy else Location.RUN
+        evidence = Evidence(
+            candidate, manifest, location, copy.origin if copy else None, notes, holds, reasons
+        )
         finished = self.listing.trainer_index.finished if self.listing.trainer_index and not copy else None
         if finished is None:
             return evidence
@@ -201,18 +204,17 @@ class Run:
         for key, candidate in self.candidates.items():
             saves[candidate.name.series].append(self.evidence(key))
         for item in intent.quarantined:
-            protections = tuple(filter(None, [self.listing.read_only_reason]))
+            protections = tuple(map(Why.READ_ONLY.reason, filter(None, [self.listing.read_only_reason])))
             aside[item.record.manifest.series].append(replace(item.checkpoint, protections=protections))
 
         found, settled_before = [], self.listed_at - self.settle if self.settle else math.inf
         for name in sorted(saves.keys() | aside.keys()):
             excused = intent.notes.get(series_note_key(name), Annotation(name)).excused
-            series, changed = judge_series(
-                name, saves[name], aside[name], excused, self.scores, settled_before
-            )
-            found += [series] if series else []
-            for manifest in changed:
-                self.memory.put(manifest)
+            judged = judge_series(saves[name], settled_before, aside[name], excused, self.scores)
+            found += [Series(name, judged)] if judged else []
+            for each in judged:
+                if each.key in manifests and each.manifest != manifests[each.key]:
+                    self.memory.put(each.manifest)
         quiet = (manifests[key].quiet_since for key in self.candidates)
         self._changes_at = min(
             (since + self.settle for since in quiet if since > settled_before), default=math.inf

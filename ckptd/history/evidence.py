@@ -1,0 +1,58 @@
+"""All that is known about one checkpoint before it is judged."""
+
+from dataclasses import dataclass, field
+
+from ckptd.history.changes import tensor_times
+from ckptd.model.checkpoint import Location, Origin
+from ckptd.model.files import Candidate, Naming
+from ckptd.model.findings import Finding
+from ckptd.model.reasons import Reason
+from ckptd.model.records import Annotation, CheckpointInfo, Manifest
+from ckptd.model.scores import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """A checkpoint's files and manifest, with what people and its trainer have said about it."""
+
+    candidate: Candidate
+    manifest: Manifest
+    location: Location = Location.RUN
+    origin: Origin | None = None
+    annotations: tuple[Annotation, ...] = ()
+    holds: tuple[str, ...] = ()
+    protections: tuple[Reason, ...] = ()
+    # From the trainer's own list of its checkpoints:
+    findings: tuple[Finding, ...] = ()
+    scores: Metrics = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return self.candidate.key
+
+    @property
+    def has_fixed_name(self) -> bool:
+        return self.candidate.name.naming is Naming.FIXED
+
+    @property
+    def description(self) -> CheckpointInfo:
+        reading = self.manifest.reading
+        return reading.description if reading else CheckpointInfo("unknown", self.candidate.entries[0])
+
+    @property
+    def annotation(self) -> Annotation | None:
+        """The annotation about this very checkpoint, and not about an earlier one of the same name."""
+        for each in self.annotations:
+            is_same_bytes = each.identity is not None and each.identity == self.manifest.identity
+            if is_same_bytes or each.written_ns == max(tensor_times(self.manifest.members), default=0):
+                return each
+        return None
+
+    def name_in_run(self, file: str) -> str:
+        """Return the name that one of its files has in the run or, for a copy, had there."""
+        if self.origin is None:
+            return file
+        for entry, original in self.origin.names.items():
+            if f"{file}/".startswith(f"{entry}/"):
+                return original + file.removeprefix(entry)
+        return file

@@ -1,0 +1,45 @@
+"""The reasons for which a checkpoint is kept."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Why(Enum):
+    """The rule or safeguard behind a reason. The value names it where reasons are added up."""
+
+    RESUME_POINT = "resume point"
+    NEWEST_GOOD = "newest good save"
+    TRAINERS_BEST = "the trainer's best"
+    LATEST = "latest"
+    BEST = "best"
+    EVERY_STEPS = "every_steps"
+    EVERY = "every"
+    WITHIN = "within"
+    UNSCORED = "waiting for its score"
+    NO_KEEP_RULE = "no keep rule is set"
+    HELD = "pinned or held"
+    POINTED_AT = "a link or pointer names it"
+    FIXED_NAME = "fixed name"
+    GUARD_COPY = "guarded copy"
+    RESTORED = "restored less than a day ago"
+    UNTESTED_LAYOUT = "needs prune_untested"
+    READ_ONLY = "the run is only observed"
+    MAY_BE_NO_CHECKPOINT = "may be no checkpoint"
+    NOT_READ = "not read yet"
+    UNREADABLE = "could not be read"
+    UNSETTLED = "changed too recently"
+    DAMAGE_EVIDENCE = "bad, but among the newest"
+    SUPERSEDED = "superseded; stays until training passes its step"
+    NO_GOOD_CHECKPOINT = "the series has no good save"
+    SCORES_UNKNOWN = "its scores cannot be read"
+
+    def reason(self, text: str | None = None) -> "Reason":
+        """Return a reason of this kind, worded as `text` or else as the kind's own name."""
+        return Reason(self, text or self.value)
+
+
+class Reason(NamedTuple):
+    """One reason to keep a checkpoint. Logic reads `code`; people and the index get `text`."""
+
+    code: Why
+    text: str
