@@ -312,7 +312,7 @@ def test_doctor_gives_each_fault_its_fix(run, tmp_path, monkeypatch):
 def test_a_warning_of_watchdog_is_a_line_of_our_log():
     program = (
         "import logging, warnings, watchdog.observers.inotify as inotify;"
-        "from ckptd.daemon.events import start_logging;"
+        "from ckptd.daemon.log import start_logging;"
         "start_logging('json'); logging.getLogger(inotify.__name__).warning('no watch for %s', 'a\\nb');"
         "warnings.warn('odd')"
     )

@@ -48,8 +48,8 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Read every byte. Exits 4 if anything is damaged."""
     from ckptd.client.checking import check
     from ckptd.client.finding import find
+    from ckptd.history.wording import describe_findings
     from ckptd.model.findings import State
-    from ckptd.survey.wording import evidence_of
 
     if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
         raise UsageError(f"{absent[0]} does not exist")
@@ -64,7 +64,7 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
             entries.append({"path": checked.path, **facts, "checks": save.checks, "findings": save.findings})
             if not as_json:
                 remarks = "; ".join(finding.message for finding in save.findings if not finding.state)
-                detail = evidence_of(save) or "; ".join(filter(None, [", ".join(save.checks), remarks]))
+                detail = describe_findings(save) or "; ".join(filter(None, [", ".join(save.checks), remarks]))
                 say(f"{save.state:<10} {format_size(save.size):>9}  {_short(checked.path)}: {detail}")
     if as_json:
         print_json({"schema": 1, "checkpoints": entries})

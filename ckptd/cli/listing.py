@@ -9,11 +9,11 @@ from rich.text import Text
 
 from ckptd.cli.tables import console, problem_lines, table, text, word
 from ckptd.client.preview import Planned, RunPreview
-from ckptd.daemon.status import Report
 from ckptd.history.selection import ranking_metrics
 from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
+from ckptd.model.status import Report
 from ckptd.survey.index import build_index
 from ckptd.units import format_size
 

@@ -103,7 +103,7 @@ def exec_(
     load = partial(options.settings_from, [path], **flags)
     settings, service = load(), None
     if watch:
-        from ckptd.daemon.events import start_logging
+        from ckptd.daemon.log import start_logging
         from ckptd.daemon.service import Service
 
         start_logging(settings.log_format)

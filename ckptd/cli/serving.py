@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @options.daemon
 def run(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> None:
     """Watch, verify, convert, prune and index. With no keep rule, nothing is deleted."""
-    from ckptd.daemon.events import start_logging
+    from ckptd.daemon.log import start_logging
     from ckptd.daemon.service import Service
 
     load = partial(options.settings_from, paths, **flags)

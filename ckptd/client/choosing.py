@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, log, record
 from ckptd.errors import TryAgain
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import State
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
 from ckptd.store.locks import verify_lock
 from ckptd.survey.run import Run
-from ckptd.survey.wording import evidence_of
 
 # The saves of a series that would serve, the most wanted first.
 Order = Callable[[Run, Series], list[Checkpoint]]
@@ -91,7 +91,7 @@ class Chooser:
                     self._hold.stop_renewing()
                 return Choice(run, name, pick, self._hold)
             else:
-                why = evidence_of(pick) or "it cannot be verified"
+                why = describe_findings(pick) or "it cannot be verified"
                 raise TryAgain(
                     f"{run.path / pick.path}: {why}. An earlier save would roll training back; try again"
                 )

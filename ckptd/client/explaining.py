@@ -9,10 +9,10 @@ from ckptd.client.preview import preview
 from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.errors import UsageError
+from ckptd.history.wording import next_step
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
-from ckptd.survey.wording import next_step
 
 
 class Explanation(NamedTuple):
@@ -52,7 +52,7 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Explanatio
     name = path.relative_to(runs[0].path).parts[0]
     past = [entry for entry in journal.read(runs[0].state) if name in entry.names]
     if item := next(
-        (item for item in runs[0].memory.intent.quarantined if name in item.checkpoint.names), None
+        (item for item in runs[0].memory.records.quarantined if name in item.checkpoint.names), None
     ):
         return Explanation(
             path,

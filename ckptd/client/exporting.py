@@ -11,12 +11,12 @@ from ckptd.client.reader import log
 from ckptd.client.resume import Query, choose
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import ExportRequest, export
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.findings import State
 from ckptd.store.holds import Hold
 from ckptd.store.locks import OUT_OF_SPACE
-from ckptd.survey.wording import evidence_of
 
 
 def export_to(found: Target, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
@@ -47,14 +47,14 @@ def export_to(found: Target, folder: Path, query: Query, key: str | None, dtype:
 def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:
     """Someone who names a save may want to see its NaNs. Nobody wants bytes known to be wrong."""
     if checkpoint.state is State.NONFINITE:
-        log.warning(f"{path}: {evidence_of(checkpoint)}")
+        log.warning(f"{path}: {describe_findings(checkpoint)}")
     elif checkpoint.state is State.UNVERIFIED:
         raise UsageError(f"cannot export {path}: it holds no tensors")
     elif checkpoint.state is not State.GOOD:
         is_passing = checkpoint.state is State.WRITING or checkpoint.is_transient
         advice = "; to export weights that are whole, name their file" if path.is_dir() else ""
         raise (TryAgain if is_passing else Damaged)(
-            f"cannot export {path}: {evidence_of(checkpoint)}{advice}"
+            f"cannot export {path}: {describe_findings(checkpoint)}{advice}"
         )
 
 

@@ -77,7 +77,7 @@ def _by_name(found: Target, names: Sequence[str]) -> list[Line]:
         for key, candidate in run.candidates.items():
             name = candidate.name.series
             times[name] = max(times.get(name, 0.0), written_at(run.memory.manifests[key]))
-        for item in run.memory.intent.quarantined:
+        for item in run.memory.records.quarantined:
             times.setdefault(item.record.manifest.series, item.checkpoint.written)
         exact = [name for name in times if _plain(name) in wanted]
         endings = tuple(f"_{name}" for name in wanted)

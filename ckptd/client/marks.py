@@ -10,6 +10,7 @@ from ckptd.client.lines import lines_of
 from ckptd.client.reader import Reader, record
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import ACCEPTABLE, FindingCode, State
 from ckptd.model.records import Annotation
@@ -18,7 +19,6 @@ from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
 from ckptd.store.locks import move_lock
 from ckptd.survey.run import Run, series_note_key
-from ckptd.survey.wording import evidence_of
 
 
 def pin(found: Target, reader: Reader, reason: str | None) -> Path:
@@ -88,15 +88,15 @@ def accept(found: Target, reader: Reader) -> str | None:
     verdicts = [finding for finding in checkpoint.findings if finding.state]
     if any(finding.code not in ACCEPTABLE for finding in verdicts) or not checkpoint.description.has_weights:
         raise UsageError(
-            f"{found.path} cannot be accepted, since it cannot be loaded: {evidence_of(checkpoint)}"
+            f"{found.path} cannot be accepted, since it cannot be loaded: {describe_findings(checkpoint)}"
         )
     if not verdicts and not checkpoint.rejected:
         return None
-    overruled = evidence_of(checkpoint)
+    overruled = describe_findings(checkpoint)
     labels = tuple(finding.label for finding in verdicts if finding.code != FindingCode.NONFINITE)
     reading, series = run.memory.manifests[key].reading, run.candidates[key].name.series
     if reading and any(finding.code == FindingCode.NONFINITE for finding in verdicts):
-        known = run.memory.intent.notes.get(series_note_key(series), Annotation(series_note_key(series)))
+        known = run.memory.records.notes.get(series_note_key(series), Annotation(series_note_key(series)))
         with _writing(run):
             run.state.write(
                 replace(known, excused=tuple({*known.excused, *(each.tensor for each in reading.nonfinite)}))
@@ -152,7 +152,7 @@ def _annotate(found: Target, run: Run, key: str, change: Callable[[Annotation], 
         )
         run.state.write(note)
         # A guarded copy outlives its original, and so must what was said about it.
-        for copy in run.memory.intent.copies:
+        for copy in run.memory.records.copies:
             if copy.record.key == key and copy.record.baseline.identity == note.identity:
                 run.state.write(replace(note, key=copy.candidate.key))
         record(run)
@@ -160,8 +160,8 @@ def _annotate(found: Target, run: Run, key: str, change: Callable[[Annotation], 
 
 @contextmanager
 def _writing(run: Run) -> Iterator[None]:
-    if run.memory.intent.error:
-        raise UsageError(f"{run.path} cannot be changed, because {run.memory.intent.error}")
+    if run.memory.records.error:
+        raise UsageError(f"{run.path} cannot be changed, because {run.memory.records.error}")
     try:
         run.state.create()
         record(run)
@@ -172,4 +172,4 @@ def _writing(run: Run) -> Iterator[None]:
 
 def _journal(run: Run, event: str, key: str, checkpoint: Checkpoint, reason: str) -> None:
     names = run.candidates[key].entries if key in run.candidates else (checkpoint.path,)
-    journal.note(run.state, event, names, reason, checkpoint.step)
+    journal.try_append(run.state, event, names, reason, checkpoint.step)

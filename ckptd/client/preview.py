@@ -9,10 +9,10 @@ from ckptd.client.reader import Reader
 from ckptd.config.settings import Settings
 from ckptd.daemon.volume import Volume
 from ckptd.daemon.ward import Ward
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.retention.keep_set import why_surplus
 from ckptd.store.deletion import pause_file
-from ckptd.survey.wording import evidence_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _planned(
     notes = [
         each
         for each in (
-            evidence_of(checkpoint),
+            describe_findings(checkpoint),
             "in quarantine" if checkpoint.location is Location.QUARANTINE else "",
         )
         if each

@@ -53,7 +53,7 @@ class Reader:
 def record(run: Run, create: bool = False) -> None:
     """Manifests only save later work, so a run that cannot be written to is no error."""
     with suppress(OSError):
-        if create and run.series and not run.memory.intent.error:
+        if create and run.series and not run.memory.records.error:
             run.state.create()
         if run.state.exists():
             run.remember()

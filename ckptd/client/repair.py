@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.catalog.pointers import repointed
 from ckptd.client.choosing import Chooser
 from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, log
@@ -13,6 +14,7 @@ from ckptd.client.resume import Query
 from ckptd.client.writers import writer_of
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import never_finished, resume_order
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Candidate
 from ckptd.model.findings import DAMAGED, State
@@ -20,9 +22,7 @@ from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
-from ckptd.survey.pointers import repointed
 from ckptd.survey.run import Run
-from ckptd.survey.wording import evidence_of
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Repair:
                 f"{run.path} has no good save, so moving the bad ones would start a trainer from scratch; "
                 "pass --allow-fresh-start if that is what you want"
             )
-        if reason := run.listing.read_only_reason or run.memory.intent.error:
+        if reason := run.listing.read_only_reason or run.memory.records.error:
             raise Damaged(f"{run.path} cannot be repaired: {reason}")
         if self.dry_run:
-            return [Change("would quarantine", run.path / each.path, evidence_of(each)) for each in bad]
+            return [Change("would quarantine", run.path / each.path, describe_findings(each)) for each in bad]
         saves = {each.key: run.candidates[each.key] for each in bad}
         good = run.candidates[point.key] if point else None
         copy = run.copies.get(point.key) if point else None
@@ -133,8 +133,8 @@ class Repair:
             kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
             raise kind(f"{run.path / bad.path} cannot be moved, because {refusal}") from None
         run.memory.forget(bad.key)
-        journal.note(run.state, "quarantined", save.entries, evidence_of(bad), bad.step)
-        moved = Change("quarantined", run.path / bad.path, evidence_of(bad))
+        journal.try_append(run.state, "quarantined", save.entries, describe_findings(bad), bad.step)
+        moved = Change("quarantined", run.path / bad.path, describe_findings(bad))
         return [
             moved,
             *(
@@ -146,7 +146,7 @@ class Repair:
 
 def undo(found: Target) -> Iterator[Change]:
     for run in found.runs:
-        for item in sorted(run.memory.intent.quarantined, key=lambda item: -item.record.time):
+        for item in sorted(run.memory.records.quarantined, key=lambda item: -item.record.time):
             try:
                 release(run.state, item)
             except Refused as refusal:
@@ -154,7 +154,7 @@ def undo(found: Target) -> Iterator[Change]:
             except OSError as error:
                 raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
             else:
-                journal.note(
+                journal.try_append(
                     run.state, "released", item.checkpoint.names, "from quarantine", item.record.step
                 )
                 yield Change("released", run.path / item.record.path, "it is back from quarantine")
@@ -182,5 +182,5 @@ def _stand_in(run: Run, good: Candidate, wanted: dict[str, str]) -> list[Change]
         return []
     copy_into_run(run.state, good, wanted)
     for source, name in wanted.items():
-        journal.note(run.state, "copied", (name,), f"from {source}")
+        journal.try_append(run.state, "copied", (name,), f"from {source}")
     return [Change("copied", run.path / name, f"from {source}") for source, name in wanted.items()]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from ckptd.history.wording import describe_findings
 from ckptd.model import checkpoint as model
 from ckptd.store.holds import Hold
-from ckptd.survey.wording import evidence_of
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def fields_of(run: Path, series: str, checkpoint: model.Checkpoint, weights: str
         "bytes": checkpoint.size,
         "written": checkpoint.written,
         "weights": _absolute(run, weights) if weights else None,
-        "problem": evidence_of(checkpoint) or None,
+        "problem": describe_findings(checkpoint) or None,
     }
 
 

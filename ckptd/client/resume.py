@@ -13,13 +13,13 @@ from ckptd.client.reader import Reader, log, record
 from ckptd.client.results import HeldCheckpoint, fields_of
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.history.selection import by_score, never_finished, ranking_metrics, resume_order
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.store.exports import fill_export
 from ckptd.survey.index import weights_finder
 from ckptd.survey.run import Run
-from ckptd.survey.wording import evidence_of
 
 LEASE_S = 600.0
 _POLL_S = 0.5
@@ -126,7 +126,7 @@ def _bad_saves(found: Target, lines: list[Line], order: Order, chosen: Checkpoin
     saves = ((run, each) for run, series in _current(found, lines) for each in order(run, series))
     ahead = itertools.takewhile(lambda pair: pair[1] is not chosen, saves)
     listed = [
-        f"{run.path / each.path}: {each.state}: {evidence_of(each) or 'it holds weights only'}"
+        f"{run.path / each.path}: {each.state}: {describe_findings(each) or 'it holds weights only'}"
         for run, each in ahead
         if not each.may_be_usable or chosen is None
     ]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.daemon.crew import Outcome
-from ckptd.daemon.events import note
+from ckptd.daemon.log import log_event
 from ckptd.daemon.ward import Ward
 from ckptd.model.problems import Problem
 from ckptd.model.records import VerifyResult
@@ -35,10 +35,10 @@ def take_copy(ward: Ward, outcome: Outcome) -> None:
     elif isinstance(outcome.value, VerifyResult):
         run.apply_result(job.save, outcome.value)
     else:
-        note(_DONE[job.kind], path, f"to {outcome.value}")
+        log_event(_DONE[job.kind], path, f"to {outcome.value}")
         if job.kind == "archive":
             ward.archived.add(job.arguments[-1].identity)
-            journal.note(run.state, "archived", job.save.entries, str(outcome.value))
+            journal.try_append(run.state, "archived", job.save.entries, str(outcome.value))
 
 
 def discard_folders(ward: Ward, folders: dict[Path, str | None]) -> bool:

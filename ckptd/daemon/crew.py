@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptd.daemon.events import note
+from ckptd.daemon.log import log_event
 from ckptd.model.files import Candidate
 
 LaneName = Literal["quick", "long", "scrub"]
@@ -128,7 +128,7 @@ class _Lane:
                     delay = max(throttle.delay(value) for throttle in self._throttles)
                     channel.send(not self.cancel.wait(delay))
                 elif kind == "warning":
-                    note("warning", job.save.run, value, warning=True)
+                    log_event("warning", job.save.run, value, warning=True)
                 else:
                     return kind, value
             reason = f"no byte came for {HUNG_S:g} s"

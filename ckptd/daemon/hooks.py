@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.config.settings import Hook, Policy
-from ckptd.daemon.commands import Commands
-from ckptd.daemon.events import note
+from ckptd.daemon.hook_runner import HookRunner
+from ckptd.daemon.log import log_event
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import best
+from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
-from ckptd.survey.wording import evidence_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Hooks:
         self._queues: dict[Hook, queue.SimpleQueue[_Call | None]] = {}
         self._finished: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._open: list[_Call] = []
-        self._commands = Commands()
+        self._commands = HookRunner()
         self._done: dict[Path, set[str]] = {}
         self._tried: dict[Path, set[str]] = {}
         self._is_closed = False
@@ -109,7 +109,7 @@ class Hooks:
                 )
             else:
                 self.problems.pop(call.hook, None)
-                note("hook", where, f"{call.hook.run[0]} has run for `{call.values['event']}`")
+                log_event("hook", where, f"{call.hook.run[0]} has run for `{call.values['event']}`")
             if call.ward:
                 runs.add(call.ward.run.path)
                 self._remember(call.ward, set() if call.error else {call.token})
@@ -141,7 +141,7 @@ class Hooks:
                 ):
                     yield "good", each, "a new good checkpoint"
                 elif each.state in DAMAGED and not each.rejected:
-                    yield "damage", each, f"{each.state}: {evidence_of(each)}"
+                    yield "damage", each, f"{each.state}: {describe_findings(each)}"
             top = best(series, ward.run.view.metrics)
             if top and top.key in final and all(each.state is not State.UNVERIFIED for each in saves):
                 yield "best", top, "a new best checkpoint"

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckptd.daemon.agenda import LastPass
-from ckptd.daemon.status import Report
 from ckptd.daemon.volume import Volume
 from ckptd.daemon.watcher import Watcher
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.status import Report
 
 # Free space is measured this often, since others write to the disk too.
 _TICK_S = 5.0

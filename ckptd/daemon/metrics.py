@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ckptd.daemon.status import Status
+from ckptd.model.status import Status
 from ckptd.store import documents
 from ckptd.units import printable
 
@@ -68,7 +68,7 @@ def families(status: Status) -> Iterator[Metric]:
         yield _family(f"series_{name}", meaning, ["run", "series"], rows)
 
 
-class Metrics(Collector):
+class MetricsExporter(Collector):
     def __init__(self, status: Callable[[], Status | None]) -> None:
         self._status = status
         self._registry = CollectorRegistry(auto_describe=False)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.daemon.events import note
+from ckptd.daemon.log import log_event
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import anchors_of
@@ -145,7 +145,7 @@ class Pruner:
 
         if checkpoint.location is Location.QUARANTINE:
             item = next(
-                item for item in run.memory.intent.quarantined if item.checkpoint.key == checkpoint.key
+                item for item in run.memory.records.quarantined if item.checkpoint.key == checkpoint.key
             )
             delete_quarantined(run.state, item)
             with suppress(OSError):
@@ -158,7 +158,7 @@ class Pruner:
         ward.obstacles.pop("delete", None)
         self._overtaken.pop(run.path / checkpoint.path, None)
         message = f"{reason} ({format_size(checkpoint.size)})"
-        note("deleted", run.path / checkpoint.path, message, step=checkpoint.step, bytes=checkpoint.size)
+        log_event("deleted", run.path / checkpoint.path, message, step=checkpoint.step, bytes=checkpoint.size)
 
     def _refuse(self, ward: Ward, checkpoint: Checkpoint, error: Refused | OSError) -> None:
         path = ward.run.path / checkpoint.path

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptd.daemon.crew import Job, Outcome, lane_for
-from ckptd.daemon.events import note
+from ckptd.daemon.log import log_event
 from ckptd.daemon.ward import Ward
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate
@@ -68,7 +68,7 @@ def log_verified(ward: Ward) -> None:
         checkpoint = ward.checkpoints[key]
         if checkpoint.state is State.GOOD:
             message = f"{format_size(checkpoint.size)}; checked: {', '.join(checkpoint.checks)}"
-            note(
+            log_event(
                 "good", ward.run.path / checkpoint.path, message, step=checkpoint.step, bytes=checkpoint.size
             )
     ward.just_verified.clear()

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from ckptd import __version__
-from ckptd.daemon.status import Gpu, Host, Process
+from ckptd.model.status import Gpu, Host, Process
 
 
 def host() -> Host:

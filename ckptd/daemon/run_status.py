@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 
-from ckptd.daemon.status import RunStatus, SeriesStatus
 from ckptd.daemon.ward import Ward
 from ckptd.history.selection import (
     best,
@@ -15,6 +14,7 @@ from ckptd.history.selection import (
 )
 from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
+from ckptd.model.status import RunStatus, SeriesStatus
 
 
 def run_status(ward: Ward) -> RunStatus:

@@ -15,14 +15,14 @@ from typing import Literal
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon import resources
 from ckptd.daemon.crew import Throttle
-from ckptd.daemon.events import note, start_logging
+from ckptd.daemon.log import log_event, start_logging
 from ckptd.daemon.loop import Loop
-from ckptd.daemon.outlets import Outlets
-from ckptd.daemon.status import Health, Status
+from ckptd.daemon.status_publisher import StatusPublisher
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.volume import Volume
 from ckptd.errors import CkptdError, NoRoom, UsageError
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.status import Health, Status
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 from ckptd.units import format_count, format_duration
@@ -34,7 +34,7 @@ STUCK_S = 900.0
 _SHORTEST_BEAT_S = 0.1
 _RESOLVE_S = 2.0
 
-Command = Literal["changed", "reload", "finish", "terminate"]
+Request = Literal["changed", "reload", "finish", "terminate"]
 
 
 class Service:
@@ -45,16 +45,16 @@ class Service:
         self.settings = load()
         self.loops: list[Loop] = []
         # SimpleQueue, because a signal handler may put to it.
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._notifier = Notifier(enabled=not embedded)
-        self._outlets = Outlets(use_files=not dry_run, use_default=not embedded)
-        self._outlets.configure(self.settings)
+        self._publisher = StatusPublisher(use_files=not dry_run, use_default=not embedded)
+        self._publisher.configure(self.settings)
         self._started = time.time()
         self._deadline = math.inf
         self._finishing = self._was_ready = False
         self._rejected: Problem | None = None
 
-    def command(self, command: Command) -> None:
+    def command(self, command: Request) -> None:
         self._commands.put(command)
 
     def handle_signals(self) -> None:
@@ -70,15 +70,17 @@ class Service:
         self._start_loops()
         self._notifier.send("READY=1")
         if not once:
-            note("started", "", f"watching {', '.join(str(entry.path) for entry in self.settings.watch)}")
+            log_event(
+                "started", "", f"watching {', '.join(str(entry.path) for entry in self.settings.watch)}"
+            )
         try:
             while not all(loop.has_ended for loop in self.loops) and time.monotonic() < self._deadline:
                 self._obey()
                 self._beat()
         finally:
             self._stop_loops()
-            self._outlets.publish(self._status(stopped=True))
-            self._outlets.close()
+            self._publisher.publish(self._status(stopped=True))
+            self._publisher.close()
         if self._deadline < math.inf:
             return 0
         if any(loop.crash for loop in self.loops):
@@ -113,7 +115,7 @@ class Service:
         self._notifier.reloading()
         try:
             settings = self._load()
-            self._outlets.configure(settings)
+            self._publisher.configure(settings)
         except UsageError as error:
             fix = "correct it and reload again; the old settings stay in force"
             self._rejected = Problem(ProblemCode.RELOAD_REJECTED, "config", str(error), fix)
@@ -122,7 +124,7 @@ class Service:
             self._stop_loops()
             start_logging(settings.log_format)
             self._start_loops()
-            note("reloaded", "", f"watching {', '.join(str(entry.path) for entry in settings.watch)}")
+            log_event("reloaded", "", f"watching {', '.join(str(entry.path) for entry in settings.watch)}")
         self._notifier.send("READY=1")
 
     def _start_loops(self) -> None:
@@ -159,7 +161,7 @@ class Service:
 
     def _beat(self) -> None:
         status = self._status()
-        self._outlets.publish(status)
+        self._publisher.publish(status)
         saves = sum(sum(run.states.values()) for run in status.runs)
         counts = {"run": len(status.runs), "checkpoint": saves, "problem": len(status.problems)}
         line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"

@@ -12,15 +12,15 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.agenda import Agenda, LastPass, is_worth_it, jobs_in
 from ckptd.daemon.copies import discard_folders, take_copy
 from ckptd.daemon.crew import Crew, Throttle
-from ckptd.daemon.events import note
 from ckptd.daemon.hooks import Hooks
+from ckptd.daemon.log import log_event
 from ckptd.daemon.pools import Pool, PoolKey, group
 from ckptd.daemon.pruning import Pruner
 from ckptd.daemon.reading import READING_KINDS, log_verified, take_reading
 from ckptd.daemon.roster import Roster
-from ckptd.daemon.status import Report
 from ckptd.daemon.volume_status import disk_problem, missing_after_pruning, shortfall, volume_status
 from ckptd.daemon.ward import Ward
+from ckptd.model.status import Report
 from ckptd.retention.keep_set import why_surplus
 
 _PRUNING_SLICE_S = 2.0
@@ -166,7 +166,9 @@ class Volume:
         before, self._logged = self._logged, self.doomed()
         for run, key in sorted(self._logged - before):
             checkpoint = self.wards[run].checkpoints[key]
-            note("would-delete", run / checkpoint.path, why_surplus(checkpoint, self.wards[run].policy.keep))
+            log_event(
+                "would-delete", run / checkpoint.path, why_surplus(checkpoint, self.wards[run].policy.keep)
+            )
 
     def _apply(self, seconds: float) -> None:
         for ward in self.wards.values():

@@ -5,9 +5,9 @@ from collections import Counter
 
 from ckptd.daemon.pools import Pool
 from ckptd.daemon.pruning import Pruner
-from ckptd.daemon.status import VolumeStatus
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.status import VolumeStatus
 from ckptd.retention.forecast import lasting_growth
 from ckptd.retention.space import Amount
 from ckptd.store.deletion import pause_file

@@ -103,7 +103,7 @@ class Ward:
                 f"only observed, because {self.mount.why_locks_fail}",
                 fix,
             )
-        elif not self.run.memory.intent.error:
+        elif not self.run.memory.records.error:
             self._take_lock()
         if self.role != before:
             self.revision += 1
@@ -117,7 +117,7 @@ class Ward:
 
     def tidy(self) -> None:
         """Finish what a crash or a busy file left behind."""
-        if self.role != "owner" or self.run.memory.intent.error:
+        if self.role != "owner" or self.run.memory.records.error:
             return
         state = self.run.state
         try:
@@ -141,7 +141,7 @@ class Ward:
 
     def publish(self, leaving: Collection[str] = ()) -> None:
         is_current = self._published_revision == self.revision and not leaving
-        if is_current or self.role != "owner" or self.run.memory.intent.error:
+        if is_current or self.role != "owner" or self.run.memory.records.error:
             return
         state, self._published_revision = self.run.state, None
         indent = 1 if len(self.checkpoints) <= _MOST_INDENTED else None

@@ -31,7 +31,7 @@ class Wishes:
 
 def wishes_of(ward: Ward, root: Path) -> Wishes:
     wishes = Wishes()
-    if ward.role == "owner" and not ward.run.memory.intent.error:
+    if ward.role == "owner" and not ward.run.memory.records.error:
         _guard(ward, wishes)
         _export(ward, wishes)
         wishes.jobs += [(job, 0) for job in _archive(ward, root)]
@@ -84,7 +84,7 @@ def _worth_guarding(series: Series) -> list[Checkpoint]:
 
 def _guard(ward: Ward, wishes: Wishes) -> None:
     run = ward.run
-    done = {copy.folder: copy for copy in run.memory.intent.copies}
+    done = {copy.folder: copy for copy in run.memory.records.copies}
     relied_on = {each.key for series in ward.series for each in anchors_of(series)} if done else set()
     wanted: dict[Path, Checkpoint] = {}
     for series in ward.series if ward.policy.guard else ():

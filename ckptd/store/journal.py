@@ -34,7 +34,7 @@ def append(state: StateFolder, entry: JournalEntry) -> None:
         os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
 
 
-def note(
+def try_append(
     state: StateFolder, event: str, names: tuple[str, ...], reason: str, step: int | None = None
 ) -> None:
     """For what has happened already, and stands whether or not it can be written down."""

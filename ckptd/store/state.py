@@ -26,13 +26,13 @@ def entries_of(folder: Path) -> list[str]:
 
 
 @dataclass
-class Records:
+class StoredRecords:
     manifests: dict[str, Manifest] = field(default_factory=dict)
     notes: dict[str, Annotation] = field(default_factory=dict)
     # By save id:
     held: set[str] = field(default_factory=set)
     marked: set[str] = field(default_factory=set)
-    damaged_notes: set[str] = field(default_factory=set)
+    damaged_annotations: set[str] = field(default_factory=set)
 
 
 class StateFolder:
@@ -69,9 +69,9 @@ class StateFolder:
     def file_of(self, key: str, suffix: str) -> Path:
         return self.saves / f"{hashed_id(key)}{suffix}"
 
-    def load(self) -> Records:
+    def load(self) -> StoredRecords:
         """Parses only the files that have changed since the last call."""
-        records, names = Records(), entries_of(self.saves)
+        records, names = StoredRecords(), entries_of(self.saves)
         self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
         for name in names:
             identifier, dot, suffix = name.partition(".")
@@ -80,9 +80,11 @@ class StateFolder:
             elif dot + suffix == ANNOTATION and (note := self._parse(name, Annotation)):
                 records.notes[note.key] = note
             elif dot + suffix in (ANNOTATION, HOLDS, DELETION_MARKER):
-                {ANNOTATION: records.damaged_notes, HOLDS: records.held, DELETION_MARKER: records.marked}[
-                    dot + suffix
-                ].add(identifier)
+                {
+                    ANNOTATION: records.damaged_annotations,
+                    HOLDS: records.held,
+                    DELETION_MARKER: records.marked,
+                }[dot + suffix].add(identifier)
         return records
 
     def manifest(self, key: str) -> Manifest | None:

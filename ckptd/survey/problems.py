@@ -3,27 +3,27 @@
 import shlex
 from collections.abc import Iterator
 
+from ckptd.catalog.pointers import pointer_names
 from ckptd.config.settings import Policy
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
+from ckptd.history.wording import describe_findings, next_step
 from ckptd.layouts.layout import layouts
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.retention.safeguards import missing_metric
-from ckptd.survey.pointers import names
 from ckptd.survey.run import Run
-from ckptd.survey.wording import evidence_of, next_step
 
 _MOST_PER_SERIES = 10
 
 
 def run_problems(run: Run, policy: Policy, reasons: dict[str, list[str]]) -> Iterator[Problem]:
     where = str(run.path)
-    if error := run.memory.intent.error:
+    if error := run.memory.records.error:
         fix = "upgrade this ckptd, or run it as the user who owns the state folder"
         yield Problem(ProblemCode.STATE_UNUSABLE, where, f"only observed, because {error}", fix)
-    if run.memory.intent.damaged_notes:
-        file = run.state.saves / f"{min(run.memory.intent.damaged_notes)}.note"
+    if run.memory.records.damaged_annotations:
+        file = run.state.saves / f"{min(run.memory.records.damaged_annotations)}.note"
         message = "a rejection, acceptance or score is lost; its save is kept"
         yield Problem(
             ProblemCode.NOTE_DAMAGED, str(file), message, "remove the file and give that command again"
@@ -36,7 +36,7 @@ def run_problems(run: Run, policy: Policy, reasons: dict[str, list[str]]) -> Ite
         for checkpoint in bad[:_MOST_PER_SERIES]:
             path = run.path / checkpoint.path
             yield Problem(
-                str(checkpoint.state), str(path), evidence_of(checkpoint), next_step(checkpoint, path)
+                str(checkpoint.state), str(path), describe_findings(checkpoint), next_step(checkpoint, path)
             )
         yield from _series_problems(run, series, policy, reasons)
         yield from _tracker_problems(run, series)
@@ -104,7 +104,11 @@ def _tracker_problems(run: Run, series: Series) -> Iterator[Problem]:
         return
     tracker = next((each.tracker for each in layouts() if each.name == point.description.layout), None)
     content = run.listing.pointers.get(tracker or "", "")
-    if tracker and content is not None and not (content and names(content, run.candidates[point.key])):
+    if (
+        tracker
+        and content is not None
+        and not (content and pointer_names(content, run.candidates[point.key]))
+    ):
         message = f"does not name {point.path}, so the trainer's own resume would not start from it"
         yield Problem(
             ProblemCode.TRACKER_STALE, str(run.path / tracker), message, f"write {point.step} into it"

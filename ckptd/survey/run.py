@@ -7,6 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ckptd.catalog.pointers import pointed_at
+from ckptd.catalog.scores import LoggedScores
+from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes
 from ckptd.history.digests import apply_result, expected_digests
 from ckptd.history.evidence import Evidence
@@ -19,9 +22,6 @@ from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation, Manifest, VerifyRequest, VerifyResult
 from ckptd.store.guard import GuardCopy
 from ckptd.store.state import StateFolder
-from ckptd.survey.logged_scores import LoggedScores
-from ckptd.survey.memory import Memory
-from ckptd.survey.pointers import pointed_at
 
 # Trainers move a symlink by removing it and making it anew, and a scan can fall in between.
 _POINTER_LINGERS_S = 5.0
@@ -38,7 +38,7 @@ class Run:
         assert listing.state
         self.path, self.listing, self.view = listing.path, listing, view
         self.settle = usual_settle if view.settle is None else view.settle
-        self.memory = Memory(StateFolder(listing.path, listing.state))
+        self.memory = StateCache(StateFolder(listing.path, listing.state))
         self.scores = LoggedScores(self.path)
         self.candidates: dict[str, Candidate] = {}
         self.copies: dict[str, GuardCopy] = {}
@@ -54,7 +54,7 @@ class Run:
     def refresh(self, listing: Listing, listed_at: float, linked: dict[str, str]) -> None:
         assert listing.state
         if listing.state != self.state.path:
-            self.memory = Memory(StateFolder(self.path, listing.state))
+            self.memory = StateCache(StateFolder(self.path, listing.state))
         before = self.listing, self.scores.stamps, self._pointed.keys()
         self.listing, self.listed_at = listing, listed_at
         self.candidates = {candidate.key: candidate for candidate in listing.candidates}
@@ -62,10 +62,10 @@ class Run:
         own = {
             key: manifest for key, manifest in self.memory.manifests.items() if not key.startswith("guard/")
         }
-        intent = self.memory.intent
+        records = self.memory.records
         aside = [
-            *(q.record.manifest.place for q in intent.quarantined),
-            *(c.record.baseline.place for c in intent.copies),
+            *(q.record.manifest.place for q in records.quarantined),
+            *(c.record.baseline.place for c in records.copies),
         ]
         for manifest in detect_changes(
             self.candidates, own, time.time(), max((p.sequence for p in aside), default=0)
@@ -110,17 +110,20 @@ class Run:
         return self.state.exports / hashed_id(f"{key}/{self.identity(key) or self.candidates[key].members}")
 
     def evidence(self, key: str) -> Evidence:
-        intent, copy = self.memory.intent, self.copies.get(key)
+        records, copy = self.memory.records, self.copies.get(key)
         keys = (key, copy.record.key) if copy else (key,)
-        notes = tuple(intent.notes[each] for each in keys if each in intent.notes)
+        notes = tuple(records.notes[each] for each in keys if each in records.notes)
         obstacles = (
             (Why.POINTED_AT, self._pointed[key][0] if key in self._pointed else None),
-            (Why.READ_ONLY, self.listing.read_only_reason or intent.error),
+            (Why.READ_ONLY, self.listing.read_only_reason or records.error),
             (Why.SCORES_UNKNOWN, self.scores.error and "its scores cannot be read"),
-            (Why.UNREADABLE, hashed_id(key) in intent.damaged_notes and "a note about it cannot be read"),
+            (
+                Why.UNREADABLE,
+                hashed_id(key) in records.damaged_annotations and "a note about it cannot be read",
+            ),
         )
         reasons = tuple(why.reason(text) for why, text in obstacles if text)
-        manifest, holds = self.memory.manifests[key], intent.holds.get(key, ())
+        manifest, holds = self.memory.manifests[key], records.holds.get(key, ())
         candidate, location = self.candidates[key], Location.GUARD if copy else Location.RUN
         evidence = Evidence(
             candidate, manifest, location, copy.origin if copy else None, notes, holds, reasons
@@ -155,8 +158,10 @@ class Run:
 
     def remember(self) -> None:
         """Write what has been learnt. Raises OSError."""
-        intent = self.memory.intent
-        self.memory.bury(run_is_empty=not (self.listing.candidates or intent.quarantined or intent.copies))
+        records = self.memory.records
+        self.memory.expire_tombstones(
+            run_is_empty=not (self.listing.candidates or records.quarantined or records.copies)
+        )
         self.memory.save()
 
     def _is_back(self, key: str, identity: str) -> bool:
@@ -175,7 +180,7 @@ class Run:
     def _enter_copies(self) -> None:
         """A guarded copy counts as a save only while its original cannot serve."""
         self.copies = {}
-        for copy in self.memory.intent.copies:
+        for copy in self.memory.records.copies:
             candidate, baseline = copy.candidate, copy.record.baseline
             original = (
                 self.memory.manifests.get(copy.record.key) if copy.record.key in self.candidates else None
@@ -196,20 +201,20 @@ class Run:
     def _judge(self) -> list[Series]:
         self.candidates = {candidate.key: candidate for candidate in self.listing.candidates}
         self._enter_copies()
-        manifests, intent = self.memory.manifests, self.memory.intent
+        manifests, records = self.memory.manifests, self.memory.records
         self.scores.look(self.view.scores, manifests.values())
         self.scores.read((candidate, manifests[key]) for key, candidate in self.candidates.items())
         saves: dict[str, list[Evidence]] = defaultdict(list)
         aside: dict[str, list[Checkpoint]] = defaultdict(list)
         for key, candidate in self.candidates.items():
             saves[candidate.name.series].append(self.evidence(key))
-        for item in intent.quarantined:
+        for item in records.quarantined:
             protections = tuple(map(Why.READ_ONLY.reason, filter(None, [self.listing.read_only_reason])))
             aside[item.record.manifest.series].append(replace(item.checkpoint, protections=protections))
 
         found, settled_before = [], self.listed_at - self.settle if self.settle else math.inf
         for name in sorted(saves.keys() | aside.keys()):
-            excused = intent.notes.get(series_note_key(name), Annotation(name)).excused
+            excused = records.notes.get(series_note_key(name), Annotation(name)).excused
             judged = judge_series(saves[name], settled_before, aside[name], excused, self.scores)
             found += [Series(name, judged)] if judged else []
             for each in judged:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.catalog.pointers import linked_entries
 from ckptd.layouts.scan import list_folder
 from ckptd.model.files import Listing, ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of
-from ckptd.survey.pointers import linked_entries
 from ckptd.survey.run import Run
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ckptd.config.settings import Settings
-from ckptd.daemon.status import Status
+from ckptd.model.status import Status
 from ckptd.survey.index import Index
 
 FOLDER = Path(__file__).parents[2] / "docs/schemas"

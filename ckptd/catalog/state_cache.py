@@ -15,23 +15,23 @@ _TOMBSTONE_S = 86400.0
 
 
 @dataclass
-class Intent:
+class RunRecords:
     """All in the state folder that is no manifest."""
 
     notes: dict[str, Annotation] = field(default_factory=dict)
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    damaged_notes: set[str] = field(default_factory=set)
+    damaged_annotations: set[str] = field(default_factory=set)
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
     error: str | None = None
 
 
-class Memory:
+class StateCache:
     def __init__(self, state: StateFolder) -> None:
         self.state = state
         self.manifests: dict[str, Manifest] = {}
-        self.intent = Intent()
+        self.records = RunRecords()
         self.has_expired_holds = False
         self._stored: dict[str, Manifest] = {}
         self._unsaved: dict[str, Manifest] = {}
@@ -40,19 +40,21 @@ class Memory:
     def load(self, keys: set[str]) -> bool:
         """Whether anything has changed. `keys` are those of the saves that are there."""
         try:
-            records = self.state.load()
+            stored_records = self.state.load()
             copies = list(list_guard_copies(self.state))
-            keys = keys | {copy.candidate.key for copy in copies} if records.held else set()
-            holds = self._holds([key for key in keys if hashed_id(key) in records.held])
+            keys = keys | {copy.candidate.key for copy in copies} if stored_records.held else set()
+            holds = self._holds([key for key in keys if hashed_id(key) in stored_records.held])
             quarantined = list(list_quarantined(self.state))
-            intent, stored = (
-                Intent(records.notes, holds, records.damaged_notes, quarantined, copies),
-                records.manifests,
+            records, stored = (
+                RunRecords(
+                    stored_records.notes, holds, stored_records.damaged_annotations, quarantined, copies
+                ),
+                stored_records.manifests,
             )
         except documents.NewerSchema:
-            intent, stored = Intent(error="a later version of ckptd has written its state"), {}
+            records, stored = RunRecords(error="a later version of ckptd has written its state"), {}
         except OSError as error:
-            intent, stored = Intent(error=f"{error.filename} cannot be read: {error.strerror}"), {}
+            records, stored = RunRecords(error=f"{error.filename} cannot be read: {error.strerror}"), {}
         for key, theirs in stored.items():
             if theirs is not self._stored.get(key) and theirs != self._stored.get(key):
                 self._unsaved.pop(key, None)
@@ -61,8 +63,8 @@ class Memory:
         for key in self._stored.keys() - stored.keys():
             self._unsaved.pop(key, None)
         manifests = stored | self._unsaved
-        changed = manifests != self.manifests or intent != self.intent
-        self._stored, self.manifests, self.intent = stored, manifests, intent
+        changed = manifests != self.manifests or records != self.records
+        self._stored, self.manifests, self.records = stored, manifests, records
         return changed
 
     def put(self, manifest: Manifest) -> None:
@@ -75,7 +77,7 @@ class Memory:
 
     def save(self) -> None:
         """On an OSError the rest stays in memory, and a later call writes it."""
-        if self.intent.error:
+        if self.records.error:
             return
         for key, manifest in list(self._unsaved.items()):
             try:
@@ -86,13 +88,13 @@ class Memory:
                 self.state.write(manifest)
             self._stored[key] = self._unsaved.pop(key)
 
-    def bury(self, run_is_empty: bool) -> None:
+    def expire_tombstones(self, run_is_empty: bool) -> None:
         """A vanished save may come back. And the last whole one shows that a torn save is not the first."""
         missing = [each for each in self.manifests.values() if each.missing_since is not None]
         last_whole = {
             each.series: each for each in sorted(missing, key=lambda m: m.place.sequence) if each.baseline
         }
-        for manifest in missing if not self.intent.error else ():
+        for manifest in missing if not self.records.error else ():
             is_old = time.time() - (manifest.missing_since or 0) > _TOMBSTONE_S
             if run_is_empty or (is_old and last_whole.get(manifest.series) is not manifest):
                 self.forget(manifest.key)

@@ -22,7 +22,7 @@ def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
     return linked
 
 
-def names(content: str, candidate: Candidate) -> bool:
+def pointer_names(content: str, candidate: Candidate) -> bool:
     """A pointer file holds a path, a name with or without its suffix, or a step."""
     if content.isascii() and content.isdigit() and len(content) < 19:
         return int(content) in (candidate.name.step, candidate.name.number, candidate.name.epoch)
@@ -39,7 +39,7 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
         for file, content in listing.pointers.items():
             if content is None:
                 reasons[candidate.key] = f"{file} cannot be read, and may name it"
-            elif content and names(content, candidate):
+            elif content and pointer_names(content, candidate):
                 reasons[candidate.key] = f"{file} names it"
     return reasons
 
@@ -52,7 +52,7 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
         if Path(link).parent == run and "best" not in name and os.path.relpath(target, run) in bad.entries:
             pointers[name] = os.readlink(link), path
     for name, content in listing.pointers.items():
-        if content and "best" not in name and names(content, bad):
+        if content and "best" not in name and pointer_names(content, bad):
             old, last = os.fsdecode((run / name).read_bytes()), content.rstrip("/").rpartition("/")[2]
             if content.isdigit():
                 new = str(_number_of(good))

@@ -13,7 +13,7 @@ _PLACEHOLDER = re.compile(r"\{(event|checkpoint|run|step|message)\}")
 _TAIL_BYTES = 300
 
 
-class Commands:
+class HookRunner:
     def __init__(self) -> None:
         self._processes: set[subprocess.Popen[bytes]] = set()
 

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.config.settings import Settings
-from ckptd.daemon.events import note
-from ckptd.daemon.metrics import Metrics
-from ckptd.daemon.status import Status
+from ckptd.daemon.log import log_event
+from ckptd.daemon.metrics import MetricsExporter
 from ckptd.errors import UsageError
 from ckptd.model.problems import Problem
+from ckptd.model.status import Status
 from ckptd.store import documents
 from ckptd.store.status_file import StatusWriter, default_path
 
 
-class Outlets:
+class StatusPublisher:
     def __init__(self, use_files: bool, use_default: bool) -> None:
         self._use_files, self._use_default = use_files, use_default
         self.status: Status | None = None
-        self._metrics = Metrics(lambda: self.status)
+        self._metrics = MetricsExporter(lambda: self.status)
         self._writer: StatusWriter | None = None
         self._metrics_file: Path | None = None
         self._listening: tuple[tuple[str, int], Callable[[], None]] | None = None
@@ -67,7 +67,7 @@ class Outlets:
             self._unwritable.discard(path)
         except OSError as error:
             if path not in self._unwritable:
-                note(
+                log_event(
                     "problem",
                     path,
                     f"cannot be written: {error.strerror}. Fix: choose another file",
@@ -83,7 +83,7 @@ class Outlets:
                 (problem.code, problem.path), problem.message
             )
             if (problem.code, problem.path) not in before or (is_last and logged != problem.message):
-                note(
+                log_event(
                     "problem",
                     problem.path,
                     f"{problem.code}: {problem.message}. Fix: {problem.fix}",

@@ -13,7 +13,7 @@ from ckptd.units import printable
 log = logging.getLogger("ckptd")
 
 
-def note(event: str, path: Path | str, message: str, warning: bool = False, **fields: object) -> None:
+def log_event(event: str, path: Path | str, message: str, warning: bool = False, **fields: object) -> None:
     extra = {"fields": {"event": event, "path": str(path), **fields}}
     log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=extra)
 

@@ -9,7 +9,7 @@ from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
 _MOST_FINDINGS = 3
 
 
-def evidence_of(checkpoint: Checkpoint) -> str:
+def describe_findings(checkpoint: Checkpoint) -> str:
     findings = [finding for finding in checkpoint.findings if finding.state]
     parts = [_sentence(finding, checkpoint.path) for finding in findings[:_MOST_FINDINGS]]
     parts += [f"and {len(findings) - _MOST_FINDINGS} more"] if findings[_MOST_FINDINGS:] else []
