@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptd.errors import UsageError
-from ckptd.layouts.score_logs import ScoreLog, lightning_logs, read_score_log
+from ckptd.layouts.layout import layouts
+from ckptd.layouts.score_logs import ScoreLog, read_score_log
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
@@ -15,6 +16,8 @@ _LOG_LEADS_S = 600.0
 
 
 class LoggedScores:
+    """The scores that one run's logs hold for its checkpoints."""
+
     def __init__(self, run: Path) -> None:
         self._run = run
         self._own: Path | None = None
@@ -23,21 +26,25 @@ class LoggedScores:
         self.stamps: dict[Path, tuple[float, int] | None] = {}
         self.error: str | None = None
 
-    def look(self, configured: str | None, manifests: Iterable[Manifest]) -> None:
+    def locate(self, configured: str | None, manifests: Iterable[Manifest]) -> None:
+        """Find the logs, and note their times and sizes in `stamps`."""
         self._own = self._run / os.path.expanduser(configured) if configured else None
-        is_lightning = any(
-            each.reading and each.reading.description.log_step is not None for each in manifests
-        )
-        try:
-            paths = [*(lightning_logs(self._run) if is_lightning else ()), *filter(None, [self._own])]
-        except OSError:
-            return
-        self.stamps = {path: _stamp(path) for path in paths}
+        paths = []
+        if any(each.reading and each.reading.description.log_step is not None for each in manifests):
+            try:
+                paths = [path for each in layouts() if each.score_logs for path in each.score_logs(self._run)]
+            except OSError:
+                return
+        self.stamps = {path: _stamp(path) for path in filter(None, [*paths, self._own])}
 
-    def read(self, saves: Iterable[tuple[Candidate, Manifest]]) -> None:
+    def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
+        """Read the rows for these checkpoints, unless neither they nor the logs have changed."""
+        if not self.stamps:
+            self._read_as, self._logs, self.error = None, {}, None
+            return
         steps: set[int | None] = set()
         epochs: set[int | None] = set()
-        for candidate, manifest in saves if self.stamps else ():
+        for candidate, manifest in found:
             description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
             steps |= {candidate.name.step, candidate.name.number, description.step, description.log_step}
             epochs |= {candidate.name.epoch, candidate.name.number, description.epoch}
@@ -53,7 +60,7 @@ class LoggedScores:
             except UsageError as error:
                 self.error = str(error)
 
-    def __call__(
+    def lookup(
         self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
     ) -> Metrics:
         if not self._logs:

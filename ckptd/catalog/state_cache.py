@@ -2,11 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ckptd.model.files import hashed_id
 from ckptd.model.records import Annotation, Manifest
+from ckptd.model.snapshot import CachedExport
 from ckptd.store import documents, journal
-from ckptd.store.guard import GuardCopy, list_guard_copies
+from ckptd.store.exports import list_exports
+from ckptd.store.guard import GuardCopy, list_guard_copies, list_unfinished_copies
 from ckptd.store.holds import read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.state import StateFolder
@@ -14,20 +17,23 @@ from ckptd.store.state import StateFolder
 _TOMBSTONE_S = 86400.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunRecords:
-    """All in the state folder that is no manifest."""
+    """All that the state folder holds besides manifests."""
 
-    notes: dict[str, Annotation] = field(default_factory=dict)
+    annotations: dict[str, Annotation] = field(default_factory=dict)
+    damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    damaged_annotations: set[str] = field(default_factory=set)
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
-    # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
-    error: str | None = None
+    unfinished_copies: tuple[Path, ...] = ()
+    exports: dict[Path, CachedExport] = field(default_factory=dict)
+    error: str | None = None  # why the state folder cannot be trusted
 
 
 class StateCache:
+    """One run's state folder in memory. New manifests wait here until `flush` writes them."""
+
     def __init__(self, state: StateFolder) -> None:
         self.state = state
         self.manifests: dict[str, Manifest] = {}
@@ -38,19 +44,9 @@ class StateCache:
         self._pruned: set[str] | None = None
 
     def load(self, keys: set[str]) -> bool:
-        """Whether anything has changed. `keys` are those of the saves that are there."""
+        """Read the folder again, for the checkpoints with these keys. Return True if anything has changed."""
         try:
-            stored_records = self.state.load()
-            copies = list(list_guard_copies(self.state))
-            keys = keys | {copy.candidate.key for copy in copies} if stored_records.held else set()
-            holds = self._holds([key for key in keys if hashed_id(key) in stored_records.held])
-            quarantined = list(list_quarantined(self.state))
-            records, stored = (
-                RunRecords(
-                    stored_records.notes, holds, stored_records.damaged_annotations, quarantined, copies
-                ),
-                stored_records.manifests,
-            )
+            records, stored = self._read(keys)
         except documents.NewerSchema:
             records, stored = RunRecords(error="a later version of ckptd has written its state"), {}
         except OSError as error:
@@ -75,8 +71,8 @@ class StateCache:
             known.pop(key, None)
         self.state.forget(key)
 
-    def save(self) -> None:
-        """On an OSError the rest stays in memory, and a later call writes it."""
+    def flush(self) -> None:
+        """Write the new manifests. After an OSError the rest stay in memory for a later call."""
         if self.records.error:
             return
         for key, manifest in list(self._unsaved.items()):
@@ -89,24 +85,43 @@ class StateCache:
             self._stored[key] = self._unsaved.pop(key)
 
     def expire_tombstones(self, run_is_empty: bool) -> None:
-        """A vanished save may come back. And the last whole one shows that a torn save is not the first."""
+        """Forget checkpoints that have been gone for a day, and so are unlikely to come back.
+
+        The last whole one of each series stays, since it shows that a torn checkpoint is not the first.
+        """
+        if self.records.error:
+            return
         missing = [each for each in self.manifests.values() if each.missing_since is not None]
         last_whole = {
             each.series: each for each in sorted(missing, key=lambda m: m.place.sequence) if each.baseline
         }
-        for manifest in missing if not self.records.error else ():
+        for manifest in missing:
             is_old = time.time() - (manifest.missing_since or 0) > _TOMBSTONE_S
             if run_is_empty or (is_old and last_whole.get(manifest.series) is not manifest):
                 self.forget(manifest.key)
 
-    @property
     def pruned(self) -> set[str]:
-        """The identities of the saves that ckptd has deleted."""
+        """Return the identities of the checkpoints that ckptd has deleted."""
         if self._pruned is None:
             self._pruned = {
                 e.identity for e in journal.read(self.state) if e.event == "deleted" and e.identity
             }
         return self._pruned
+
+    def _read(self, keys: set[str]) -> tuple[RunRecords, dict[str, Manifest]]:
+        stored = self.state.load()
+        copies = list(list_guard_copies(self.state))
+        keys = keys | {copy.candidate.key for copy in copies} if stored.held else set()
+        records = RunRecords(
+            annotations=stored.annotations,
+            damaged_annotations=stored.damaged_annotations,
+            holds=self._holds([key for key in keys if hashed_id(key) in stored.held]),
+            quarantined=list(list_quarantined(self.state)),
+            copies=copies,
+            unfinished_copies=list_unfinished_copies(self.state),
+            exports=list_exports(self.state),
+        )
+        return records, stored.manifests
 
     def _holds(self, keys: list[str]) -> dict[str, tuple[str, ...]]:
         holds, now = {}, time.time()
@@ -121,7 +136,10 @@ class StateCache:
 
 
 def _knows_more(one: Manifest, other: Manifest) -> bool:
-    """Manifests are written without a lock, so a late note that a save exists must not erase a verdict."""
+    """Whether `one` rests on a fuller reading of the same files.
+
+    Manifests are written without a lock, so one from a bare listing must not replace a verdict.
+    """
 
     def depth(manifest: Manifest) -> int:
         reading = manifest.reading

@@ -12,10 +12,10 @@ from ckptd.client.finding import Target
 from ckptd.client.reader import Reader, record
 from ckptd.client.writers import writer_of
 from ckptd.history.evidence import Evidence
-from ckptd.history.series import judge_series
+from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import DEFAULT_SERIES, is_temporary, is_tensor_file, parse_name
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
@@ -103,7 +103,9 @@ def _judged(request: VerifyRequest, reader: Reader) -> Checked:
         save.key, save.name.series, save.members, min(save.changed, time.time()), WriteOrder(0), reading
     )
     judged = judge_series([Evidence(save, manifest)], time.time())
-    checkpoint = judged[0] if judged else Checkpoint(save, manifest, reading.description, State.UNVERIFIED)
+    checkpoint = judged[0]
+    if holds_no_model(Series("", judged)):
+        checkpoint = replace(checkpoint, state=State.UNVERIFIED, findings=())
     return _as_it_is_now(save, checkpoint)
 
 

@@ -96,7 +96,9 @@ def accept(found: Target, reader: Reader) -> str | None:
     labels = tuple(finding.label for finding in verdicts if finding.code != FindingCode.NONFINITE)
     reading, series = run.memory.manifests[key].reading, run.candidates[key].name.series
     if reading and any(finding.code == FindingCode.NONFINITE for finding in verdicts):
-        known = run.memory.records.notes.get(series_note_key(series), Annotation(series_note_key(series)))
+        known = run.memory.records.annotations.get(
+            series_note_key(series), Annotation(series_note_key(series))
+        )
         with _writing(run):
             run.state.write(
                 replace(known, excused=tuple({*known.excused, *(each.tensor for each in reading.nonfinite)}))

@@ -153,7 +153,7 @@ class Pruner:
         else:
             victim = run.candidates[checkpoint.key]
             delete_save(run.state, victim, anchors, lambda: record(victim.entries))
-            run.memory.pruned.update(filter(None, [identity]))
+            run.memory.pruned().update(filter(None, [identity]))
             run.memory.forget(checkpoint.key)
         ward.obstacles.pop("delete", None)
         self._overtaken.pop(run.path / checkpoint.path, None)

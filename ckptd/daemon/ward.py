@@ -148,7 +148,7 @@ class Ward:
         content = documents.encode(build_index(self.run, self.reasons, leaving), indent)
         try:
             if self._index_hash is None:
-                documents.replace_if_different(state.view, documents.encode(self.run.view))
+                documents.replace_if_different(state.options, documents.encode(self.run.view))
             if self._index_hash != hash(content):
                 documents.replace_if_different(state.index, content)
             self._index_hash = hash(content)

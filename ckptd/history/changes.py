@@ -1,14 +1,18 @@
 """Keeps manifests in step with the disk, and gives each new save its place in the order of writing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptd.layouts.names import is_temporary, is_tensor_file
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
+from ckptd.model.findings import State
 from ckptd.model.records import Manifest, WriteOrder
 
 # Hosts that share a volume may disagree about the time by this much.
 _CLOCK_SKEW_S = 60.0
+# How many of the newest checkpoints show the rate at which a series grows.
+RECENT_WRITES = 4
 
 
 def tensor_times(members: Iterable[Member]) -> list[int]:
@@ -109,3 +113,10 @@ def _is_from_before(
         return False
     slack = _CLOCK_SKEW_S if _numbers(candidate) > _numbers(head) else 0.0
     return written_at(manifest) + slack < written_at(head_manifest)
+
+
+def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:
+    """Return, by key, when the last few good checkpoints were written. `known` has those now pruned."""
+    newest = (each for each in checkpoints[:RECENT_WRITES] if each.state is State.GOOD and each.position)
+    times = {**known, **{each.key: each.written for each in newest}}
+    return dict(sorted(times.items(), key=lambda pair: pair[1])[-RECENT_WRITES:])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from ckptd.layouts.names import DEFAULT_SERIES, is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -88,6 +89,26 @@ def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
     metrics = ranking_metrics(series, configured)
     ranked = by_score((each for each in series.checkpoints if each.usable), metrics[0]) if metrics else []
     return ranked[0] if ranked else None
+
+
+class Summary(NamedTuple):
+    """What the index and the status say of a series."""
+
+    resume: Checkpoint | None
+    newest: Checkpoint | None
+    best: Checkpoint | None
+    metric: Metric | None
+
+
+def summarise(series: Series, configured: Sequence[Metric]) -> Summary:
+    metric = next(iter(ranking_metrics(series, configured)), None)
+    return Summary(resume_point(series), newest_good(series), best(series, configured), metric)
+
+
+def is_behind(series: Series, checkpoint: Checkpoint) -> bool:
+    """Whether training had reached this checkpoint's step before it appeared."""
+    earlier = (c for c in series.checkpoints if c.sequence < checkpoint.sequence and c.may_be_usable)
+    return any(is_on_current_branch(c) and (c.position or ()) >= (checkpoint.position or ()) for c in earlier)
 
 
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:

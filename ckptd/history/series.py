@@ -8,7 +8,7 @@ from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.names import is_temporary, is_tensor_file
-from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import Reason, Why
@@ -27,12 +27,10 @@ def judge_series(
     excused: Collection[str] = (),
     logged_scores: ScoreLookup = lambda *_: {},
 ) -> tuple[Checkpoint, ...]:
-    """Return the checkpoints, the last written first, or none if the files are no model's.
+    """Return the checkpoints, the last written first.
 
     A checkpoint's manifest may differ from the one in its evidence. The caller should then store it.
     """
-    if not quarantined and _are_not_checkpoints(found):
-        return ()
     positions = _positions(found)
     oldest_first = sorted(
         found,
@@ -59,15 +57,16 @@ def _order(sequence: int, position: Position | None, written: float) -> tuple[ob
     return sequence, position or (math.inf,), written
 
 
-def _are_not_checkpoints(found: Sequence[Evidence]) -> bool:
-    """Whether none ever held weights, and at least one is whole and holds other tensors."""
-    if any(each.manifest.baseline or each.description.has_weights for each in found):
+def holds_no_model(series: Series) -> bool:
+    """Whether none of its files ever held weights, and at least one is whole and holds something else."""
+    checkpoints = series.checkpoints
+    if any(c.manifest.baseline or c.description.has_weights or c.origin for c in checkpoints):
         return False
     return any(
         each.manifest.reading
         and not each.manifest.reading.findings
         and any(is_tensor_file(member.name) for member in each.candidate.members)
-        for each in found
+        for each in checkpoints
     )
 
 

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.model.files import Candidate, TrainerIndex
 from ckptd.model.records import CheckpointInfo
@@ -14,6 +14,13 @@ from ckptd.model.records import CheckpointInfo
 if TYPE_CHECKING:
     from ckptd.layouts.names import ParsedName
     from ckptd.layouts.parsed import ParsedCheckpoint
+
+
+class Launch(NamedTuple):
+    """One start of a trainer that saves into a new folder each time. Launches of one `group` are one run."""
+
+    group: str
+    number: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,14 @@ class Layout:
     needs_state_outside: Callable[[Candidate], bool] | None = None
     # From a run and the names of its files: the trainer's own list of its saves, if it keeps one.
     trainer_index: Callable[[Path, set[str]], TrainerIndex | None] | None = None
+    # From a run: the trainer's own logs, in which a checkpoint's `log_step` finds its scores.
+    score_logs: Callable[[Path], list[Path]] | None = None
+    # From a run's folder: which launch it is, if the trainer opens a new folder for each.
+    launch: Callable[[Path], Launch | None] | None = None
+
+
+def launch_of(run: Path) -> Launch | None:
+    return next(filter(None, (layout.launch(run) for layout in layouts() if layout.launch)), None)
 
 
 @functools.cache

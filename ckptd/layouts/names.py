@@ -1,10 +1,11 @@
 """What the name of a file or folder says about the save that it belongs to."""
 
 import functools
+import posixpath
 import re
 from typing import NamedTuple
 
-from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.files import Candidate, CheckpointName, Naming
 
 DEFAULT_SERIES = "checkpoint"
 
@@ -70,6 +71,14 @@ def words_of(name: str) -> set[str]:
 def is_named_best(name: str) -> bool:
     """Whether a checkpoint, link or pointer file stands for the best so far, and not for the latest."""
     return "best" in name.lower()
+
+
+def pointer_names(content: str, candidate: Candidate) -> bool:
+    """Whether a pointer file names the candidate: by its path, its name or stem, or its step."""
+    if content.isascii() and content.isdigit() and len(content) < 19:
+        return int(content) in (candidate.name.step, candidate.name.number, candidate.name.epoch)
+    parts = content.split("/")
+    return any(entry in parts or posixpath.splitext(entry)[0] == parts[-1] for entry in candidate.entries)
 
 
 def is_staging(parsed: ParsedName) -> bool:

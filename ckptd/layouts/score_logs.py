@@ -28,13 +28,6 @@ class ScoreLog:
     garbled: dict[str, str] = field(default_factory=dict)
 
 
-def lightning_logs(run: Path) -> list[Path]:
-    """The CSVLogger files that may describe `run`, the earliest launch first."""
-    own = [folder / "metrics.csv" for folder in (run, run.parent) if (folder / "metrics.csv").is_file()]
-    versions = run.parent.glob("lightning_logs/version_*/metrics.csv")
-    return own[:1] or sorted(versions, key=lambda path: (len(path.parent.name), path.parent.name))
-
-
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
     """Keeps only the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
     if path.stat().st_size > MAX_LOG_BYTES:

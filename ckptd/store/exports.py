@@ -5,9 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.export.publishing import finished_export
+from ckptd.model.snapshot import CachedExport
 from ckptd.store.deletion import remove_tree
 from ckptd.store.locks import Lock
-from ckptd.store.state import StateFolder
+from ckptd.store.state import StateFolder, entries_of
+from ckptd.store.volumes import bytes_under
 
 
 def fill_export(state: StateFolder, folder: Path, write: Callable[[], Path]) -> Path:
@@ -23,3 +25,14 @@ def fill_export(state: StateFolder, folder: Path, write: Callable[[], Path]) -> 
         return write()
     finally:
         lock.release()
+
+
+def list_exports(state: StateFolder) -> dict[Path, CachedExport]:
+    exports = {}
+    for name in entries_of(state.exports):
+        folder = state.exports / name
+        weights = finished_export(folder)
+        exports[folder] = CachedExport(
+            folder, state.relative(weights) if weights else None, bytes_under([folder])
+        )
+    return exports

@@ -20,6 +20,7 @@ from ckptd.store.state import StateFolder, entries_of
 from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
+_KEY_PREFIX = "guard/"
 _FICLONE = 0x40049409
 
 
@@ -43,6 +44,10 @@ class GuardCopy:
         return Origin(self.folder, self.record.key, self.record.names)
 
 
+def is_guard_key(key: str) -> bool:
+    return key.startswith(_KEY_PREFIX)
+
+
 def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
     return state.guard / hashed_id(f"{key}/{identity}")
 
@@ -53,6 +58,11 @@ def list_guard_copies(state: StateFolder) -> Iterator[GuardCopy]:
             record = documents.read(state.guard / name / _RECORD, GuardRecord)
             if (candidate := _candidate(state, state.guard / name, record.name, record.declared)).members:
                 yield GuardCopy(state.guard / name, record, candidate)
+
+
+def list_unfinished_copies(state: StateFolder) -> tuple[Path, ...]:
+    folders = (state.guard / name for name in entries_of(state.guard))
+    return tuple(folder for folder in folders if _RECORD not in entries_of(folder))
 
 
 def make_copy(
@@ -121,7 +131,7 @@ def _candidate(
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")
     )
-    listed = list_candidate(state.run, f"guard/{folder.name}", name, entries)
+    listed = list_candidate(state.run, _KEY_PREFIX + folder.name, name, entries)
     return replace(listed, declared=declared)
 
 

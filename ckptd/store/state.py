@@ -27,19 +27,22 @@ def entries_of(folder: Path) -> list[str]:
 
 @dataclass
 class StoredRecords:
+    """What the `saves` folder holds."""
+
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    notes: dict[str, Annotation] = field(default_factory=dict)
-    # By save id:
+    annotations: dict[str, Annotation] = field(default_factory=dict)
+    # By hashed key:
     held: set[str] = field(default_factory=set)
-    marked: set[str] = field(default_factory=set)
     damaged_annotations: set[str] = field(default_factory=set)
 
 
 class StateFolder:
+    """The paths in a run's state folder, and the reading and writing of its manifests and annotations."""
+
     def __init__(self, run: Path, path: Path) -> None:
         self.run, self.path = run, path
         self.index = path / "index.json"
-        self.view = path / "view.json"
+        self.options = path / "view.json"
         self.announced = path / "announced.json"
         self.saves = path / "saves"
         self.exports = path / "exports"
@@ -78,13 +81,11 @@ class StateFolder:
             if dot + suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
                 records.manifests[manifest.key] = manifest
             elif dot + suffix == ANNOTATION and (note := self._parse(name, Annotation)):
-                records.notes[note.key] = note
-            elif dot + suffix in (ANNOTATION, HOLDS, DELETION_MARKER):
-                {
-                    ANNOTATION: records.damaged_annotations,
-                    HOLDS: records.held,
-                    DELETION_MARKER: records.marked,
-                }[dot + suffix].add(identifier)
+                records.annotations[note.key] = note
+            elif dot + suffix == ANNOTATION:
+                records.damaged_annotations.add(identifier)
+            elif dot + suffix == HOLDS:
+                records.held.add(identifier)
         return records
 
     def manifest(self, key: str) -> Manifest | None:

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
-from ckptd.catalog.pointers import pointer_names
 from ckptd.config.settings import Policy
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.history.wording import describe_findings, next_step
 from ckptd.layouts.layout import layouts
+from ckptd.layouts.names import pointer_names
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode

@@ -14,7 +14,7 @@ from ckptd.history.changes import detect_changes
 from ckptd.history.digests import apply_result, expected_digests
 from ckptd.history.evidence import Evidence
 from ckptd.history.selection import is_on_current_branch
-from ckptd.history.series import judge_series
+from ckptd.history.series import holds_no_model, judge_series
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
@@ -76,7 +76,7 @@ class Run:
         lingering = {key: seen for key, seen in self._pointed.items() if seen[1] > listed_at}
         until = listed_at + min(self.settle, _POINTER_LINGERS_S)
         self._pointed = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
-        self.scores.look(self.view.scores, self.memory.manifests.values())
+        self.scores.locate(self.view.scores, self.memory.manifests.values())
         is_due = listed_at >= self._changes_at or self.scores.error
         if changed or is_due or before != (listing, self.scores.stamps, self._pointed.keys()):
             self._series = None
@@ -112,7 +112,7 @@ class Run:
     def evidence(self, key: str) -> Evidence:
         records, copy = self.memory.records, self.copies.get(key)
         keys = (key, copy.record.key) if copy else (key,)
-        notes = tuple(records.notes[each] for each in keys if each in records.notes)
+        notes = tuple(records.annotations[each] for each in keys if each in records.annotations)
         obstacles = (
             (Why.POINTED_AT, self._pointed[key][0] if key in self._pointed else None),
             (Why.READ_ONLY, self.listing.read_only_reason or records.error),
@@ -162,11 +162,11 @@ class Run:
         self.memory.expire_tombstones(
             run_is_empty=not (self.listing.candidates or records.quarantined or records.copies)
         )
-        self.memory.save()
+        self.memory.flush()
 
     def _is_back(self, key: str, identity: str) -> bool:
         """A deterministic trainer can write a pruned save's bytes again. That is no restore."""
-        if identity not in self.memory.pruned:
+        if identity not in self.memory.pruned():
             return False
         own = self.checkpoints.get(key)
         line = (each for series in self.series if own in series.checkpoints for each in series.checkpoints)
@@ -202,7 +202,7 @@ class Run:
         self.candidates = {candidate.key: candidate for candidate in self.listing.candidates}
         self._enter_copies()
         manifests, records = self.memory.manifests, self.memory.records
-        self.scores.look(self.view.scores, manifests.values())
+        self.scores.locate(self.view.scores, manifests.values())
         self.scores.read((candidate, manifests[key]) for key, candidate in self.candidates.items())
         saves: dict[str, list[Evidence]] = defaultdict(list)
         aside: dict[str, list[Checkpoint]] = defaultdict(list)
@@ -214,9 +214,9 @@ class Run:
 
         found, settled_before = [], self.listed_at - self.settle if self.settle else math.inf
         for name in sorted(saves.keys() | aside.keys()):
-            excused = records.notes.get(series_note_key(name), Annotation(name)).excused
-            judged = judge_series(saves[name], settled_before, aside[name], excused, self.scores)
-            found += [Series(name, judged)] if judged else []
+            excused = records.annotations.get(series_note_key(name), Annotation(name)).excused
+            judged = judge_series(saves[name], settled_before, aside[name], excused, self.scores.lookup)
+            found += [Series(name, judged)] if not holds_no_model(Series(name, judged)) else []
             for each in judged:
                 if each.key in manifests and each.manifest != manifests[each.key]:
                     self.memory.put(each.manifest)

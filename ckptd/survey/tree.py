@@ -84,7 +84,7 @@ class Tree:
         listing = list_folder(folder, view.layouts, self.listings.get(folder))
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
-                stored = documents.read(StateFolder(folder, listing.state).view, ReadOptions)
+                stored = documents.read(StateFolder(folder, listing.state).options, ReadOptions)
                 if stored.layouts and not view.layouts:
                     listing = list_folder(folder, stored.layouts)
                 given = {

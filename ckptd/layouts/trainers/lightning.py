@@ -4,9 +4,10 @@ import math
 import posixpath
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
-from ckptd.layouts.layout import Layout
+from ckptd.layouts.layout import Launch, Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
@@ -77,4 +78,17 @@ def _log_step(root: dict[object, object], step: int | None) -> int:
     return step - 1 if step is not None and (batches is None or abs(step - batches) <= 1) else -1
 
 
-LAYOUT = Layout("lightning", _claims, _refine, precedence=10)
+def _score_logs(run: Path) -> list[Path]:
+    """Return the CSVLogger files that may describe `run`, the earliest launch first."""
+    own = [folder / "metrics.csv" for folder in (run, run.parent) if (folder / "metrics.csv").is_file()]
+    versions = run.parent.glob("lightning_logs/version_*/metrics.csv")
+    return own[:1] or sorted(versions, key=lambda path: (len(path.parent.name), path.parent.name))
+
+
+def _launch(run: Path) -> Launch | None:
+    """Each launch of a script opens a new `version_N` folder."""
+    match = re.fullmatch(r"(.*/version_)(\d+)(/.*)?", str(run), re.DOTALL)
+    return Launch(f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
+
+
+LAYOUT = Layout("lightning", _claims, _refine, precedence=10, score_logs=_score_logs, launch=_launch)

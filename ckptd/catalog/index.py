@@ -1,0 +1,124 @@
+"""The index that trainers read. It is derived: nothing in ckptd decides by it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ckptd.history.selection import main_series, summarise
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import Finding, State
+from ckptd.model.scores import Metrics
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store import documents
+from ckptd.store.state import StateFolder
+
+# Indenting takes five times the time and memory, and nobody reads a longer index by eye.
+_MOST_INDENTED = 200
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One checkpoint. Paths are relative to the run, and `written` is in Unix seconds."""
+
+    path: str
+    series: str
+    step: int | None
+    state: State
+    resumable: bool
+    metrics: Metrics
+    bytes: int
+    checks: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    keep: tuple[str, ...]
+    weights: str | None
+    written: float
+    epoch: int | None
+    tokens: int | None
+    phase: str | None
+    layout: str
+    held: bool
+    rejected: bool
+    superseded: bool
+
+
+@dataclass(frozen=True)
+class Choices:
+    """`weights` are those of the newest good save."""
+
+    resume: str | None = None
+    best: str | None = None
+    weights: str | None = None
+    metric: str | None = None
+
+
+@dataclass(frozen=True)
+class Index(Choices):
+    """Where several series could be meant, the choices at the top are null. Checkpoints are newest first."""
+
+    series: dict[str, Choices] = field(default_factory=dict)
+    checkpoints: tuple[Entry, ...] = ()
+
+
+def build_index(
+    snapshot: RunSnapshot, keep: Mapping[str, Sequence[str]], leaving: Collection[str] = ()
+) -> Index:
+    """`keep` has each checkpoint's reasons, and `leaving` the keys of those that are about to go."""
+
+    def choices(series: Series) -> Choices:
+        resume, newest, best, metric = summarise(series, snapshot.options.metrics)
+        return Choices(
+            resume=resume.path if resume else None,
+            best=best.path if best else None,
+            weights=snapshot.weights_of(newest),
+            metric=str(metric) if metric else None,
+        )
+
+    every = [
+        replace(series, checkpoints=tuple(each for each in series.checkpoints if each.key not in leaving))
+        for series in snapshot.series
+    ]
+    by_series = {series.name: choices(series) for series in every}
+    main = main_series(every)
+    top = by_series[main[0].name] if len(main) == 1 else Choices()
+    entries = (
+        _entry(snapshot, each, keep.get(each.key, ())) for series in every for each in series.available
+    )
+    return Index(top.resume, top.best, top.weights, top.metric, by_series, tuple(entries))
+
+
+def encode_index(index: Index) -> bytes:
+    return documents.encode(index, indent=1 if len(index.checkpoints) <= _MOST_INDENTED else None)
+
+
+def stored_reasons(snapshot: RunSnapshot, state: StateFolder) -> dict[str, Sequence[str]]:
+    """Return, by key, the reasons that the index on disk gives for the checkpoints that are still there."""
+    try:
+        entries = documents.read(state.index, Index).checkpoints
+    except (OSError, ValueError, documents.NewerSchema):
+        return {}
+    stored = {(entry.path, entry.written): entry.keep for entry in entries}
+    places = {key: (each.path, round(each.written, 3)) for key, each in snapshot.checkpoints.items()}
+    return {key: stored[place] for key, place in places.items() if place in stored}
+
+
+def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -> Entry:
+    return Entry(
+        path=checkpoint.path,
+        series=checkpoint.candidate.name.series,
+        step=checkpoint.step,
+        state=checkpoint.state,
+        resumable=checkpoint.resumable,
+        metrics=checkpoint.metrics,
+        bytes=checkpoint.size,
+        checks=checkpoint.checks,
+        findings=checkpoint.findings,
+        keep=tuple(keep),
+        weights=snapshot.weights_of(checkpoint),
+        written=round(checkpoint.written, 3),
+        epoch=checkpoint.epoch,
+        tokens=checkpoint.description.tokens,
+        phase=checkpoint.description.phase,
+        layout=checkpoint.description.layout,
+        held=bool(checkpoint.holds),
+        rejected=bool(checkpoint.rejected),
+        superseded=bool(checkpoint.superseded_by),
+    )

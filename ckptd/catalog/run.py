@@ -1,0 +1,232 @@
+"""One run: its listing and its state folder go in, and a snapshot comes out."""
+
+import math
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+from ckptd.catalog.pointers import pointed_at
+from ckptd.catalog.scores import LoggedScores
+from ckptd.catalog.state_cache import StateCache
+from ckptd.history.changes import detect_changes, recent_writes
+from ckptd.history.digests import apply_result
+from ckptd.history.evidence import Evidence
+from ckptd.history.selection import is_behind
+from ckptd.history.series import holds_no_model, judge_series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
+from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.records import Annotation, Manifest, VerifyResult
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store.guard import GuardCopy, is_guard_key
+from ckptd.store.state import ANNOTATION, StateFolder
+
+# Trainers move a symlink by removing it and making it anew, and a scan can fall in between.
+_POINTER_LINGERS_S = 5.0
+
+
+def series_annotation_key(series: str) -> str:
+    return f"series:{series}"
+
+
+class Run:
+    """Keeps what is known of a run up to date. It opens no checkpoint: callers `record` what they read."""
+
+    def __init__(self, listing: Listing, options: ReadOptions, usual_settle: float) -> None:
+        assert listing.state
+        self.path, self.listing, self.options = listing.path, listing, options
+        self.listed_at = 0.0
+        self.cache = StateCache(StateFolder(listing.path, listing.state))
+        self.scores = LoggedScores(self.path)
+        self._settle = usual_settle if options.settle is None else options.settle
+        self._pointed_at: dict[str, tuple[str, float]] = {}  # by key: the reason, and until when it holds
+        self._recent_writes: dict[str, dict[str, float]] = defaultdict(dict)
+        self._snapshot: RunSnapshot | None = None
+
+    @property
+    def state(self) -> StateFolder:
+        return self.cache.state
+
+    def refresh(self, listing: Listing, listed_at: float, linked: dict[str, str]) -> None:
+        """Take in a new listing. `linked` has the entries that symlinks lead to, each with the reason."""
+        assert listing.state
+        if listing.state != self.state.path:
+            self.cache = StateCache(StateFolder(self.path, listing.state))
+        before = self.listing, self.scores.stamps, self._pointed_at.keys()
+        self.listing, self.listed_at = listing, listed_at
+        has_changed = self.cache.load({candidate.key for candidate in listing.candidates})
+        has_changed |= self._detect_changes()
+        lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
+        until = listed_at + min(self._settle, _POINTER_LINGERS_S)
+        self._pointed_at = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
+        self.scores.locate(self.options.scores, self.cache.manifests.values())
+        has_changed |= before != (listing, self.scores.stamps, self._pointed_at.keys())
+        if has_changed or self.scores.error or (self._snapshot and listed_at >= self._snapshot.changes_at):
+            self._snapshot = None
+
+    def record(self, candidate: Candidate, result: VerifyResult) -> None:
+        """Take in the result of a reading, unless the checkpoint has changed since that began."""
+        manifest = self.cache.manifests.get(candidate.key)
+        if manifest and manifest.members == candidate.members and manifest.missing_since is None:
+            self.cache.put(apply_result(manifest, result, partial(self._is_restored, candidate), time.time()))
+            self._snapshot = None
+
+    def snapshot(self) -> RunSnapshot:
+        """Return the run as it was last listed. It is the very same object until something changes."""
+        if self._snapshot is None:
+            self._snapshot = self._judge()
+        return self._snapshot
+
+    def flush(self) -> None:
+        """Write what has been learnt to the state folder. Raises OSError."""
+        records = self.cache.records
+        self.cache.expire_tombstones(not (self.listing.candidates or records.quarantined or records.copies))
+        self.cache.flush()
+
+    def _detect_changes(self) -> bool:
+        records = self.cache.records
+        candidates = {candidate.key: candidate for candidate in self.listing.candidates}
+        manifests = {key: each for key, each in self.cache.manifests.items() if not is_guard_key(key)}
+        elsewhere = [
+            *(item.record.manifest.place.sequence for item in records.quarantined),
+            *(copy.record.baseline.place.sequence for copy in records.copies),
+        ]
+        changes = detect_changes(candidates, manifests, time.time(), max(elsewhere, default=0))
+        for manifest in changes:
+            self.cache.put(manifest)
+        return bool(changes)
+
+    def _is_restored(self, candidate: Candidate, identity: str) -> bool:
+        """Whether it is a pruned checkpoint that came back. A deterministic rerun writes equal bytes too."""
+        if identity not in self.cache.pruned():
+            return False
+        snapshot = self.snapshot()
+        series, checkpoint = (
+            snapshot.series_named(candidate.name.series),
+            snapshot.checkpoints.get(candidate.key),
+        )
+        return bool(series and checkpoint and is_behind(series, checkpoint))
+
+    def _judge(self) -> RunSnapshot:
+        records = self.cache.records
+        duplicates = [copy for copy in records.copies if self._has_sound_original(copy)]
+        found = [self._evidence(candidate) for candidate in self.listing.candidates]
+        found += [self._evidence(copy.candidate, copy) for copy in records.copies if copy not in duplicates]
+        self.scores.locate(self.options.scores, self.cache.manifests.values())
+        self.scores.read((each.candidate, each.manifest) for each in found)
+        by_series: dict[str, list[Evidence]] = {
+            item.record.manifest.series: [] for item in records.quarantined
+        }
+        for evidence in found:
+            by_series.setdefault(evidence.candidate.name.series, []).append(evidence)
+        settled_before = self.listed_at - self._settle if self._settle else math.inf
+        every = [
+            self._series(name, by_series[name], duplicates, settled_before) for name in sorted(by_series)
+        ]
+        others = tuple(filter(holds_no_model, every))
+        unsettled = (
+            each.manifest.quiet_since for each in found if each.manifest.quiet_since > settled_before
+        )
+        return RunSnapshot(
+            listing=self.listing,
+            state_folder=self.state.path,
+            options=self.options,
+            settle=self._settle,
+            series=tuple(series for series in every if series not in others),
+            other_series=others,
+            exports=records.exports,
+            unfinished_copies=records.unfinished_copies,
+            state_error=records.error,
+            damaged_annotations=tuple(
+                self.state.saves / f"{name}{ANNOTATION}" for name in sorted(records.damaged_annotations)
+            ),
+            score_error=self.scores.error,
+            changes_at=min(unsettled, default=math.inf) + self._settle,
+        )
+
+    def _series(
+        self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float
+    ) -> Series:
+        records, manifests = self.cache.records, self.cache.manifests
+        quarantined = [
+            replace(item.checkpoint, protections=self._protections(item.checkpoint.key))
+            for item in records.quarantined
+            if item.record.manifest.series == name
+        ]
+        excused = records.annotations.get(series_annotation_key(name), Annotation(name)).excused
+        checkpoints = judge_series(found, settled_before, quarantined, excused, self.scores.lookup)
+        for each in checkpoints:
+            if each.key in manifests and each.manifest is not manifests[each.key]:
+                self.cache.put(each.manifest)
+        originals = {each.key: each for each in checkpoints} if duplicates else {}
+        self._recent_writes[name] = recent_writes(checkpoints, self._recent_writes[name])
+        gone = (each for each in manifests.values() if each.series == name and each.baseline)
+        return Series(
+            name,
+            checkpoints,
+            duplicates=tuple(
+                self._duplicate(copy, originals[copy.record.key])
+                for copy in duplicates
+                if copy.record.key in originals
+            ),
+            vanished=frozenset(each.missing_since for each in gone if each.missing_since is not None),
+            recent_writes=tuple(self._recent_writes[name].values()),
+        )
+
+    def _has_sound_original(self, copy: GuardCopy) -> bool:
+        original = self.cache.manifests.get(copy.record.key)
+        if not original or original.missing_since is not None or not original.reading:
+            return False
+        is_faulty = any(finding.state for finding in original.reading.findings)
+        return not is_faulty and original.identity == copy.record.baseline.identity
+
+    def _duplicate(self, copy: GuardCopy, original: Checkpoint) -> Checkpoint:
+        return replace(
+            original,
+            candidate=copy.candidate,
+            description=replace(original.description, path=copy.candidate.entries[0]),
+            location=Location.GUARD,
+            origin=copy.origin,
+            holds=self.cache.records.holds.get(copy.candidate.key, ()),
+            protections=self._protections(copy.candidate.key),
+        )
+
+    def _evidence(self, candidate: Candidate, copy: GuardCopy | None = None) -> Evidence:
+        records, key = self.cache.records, candidate.key
+        known = self.cache.manifests.get(key)
+        if copy and (not known or known.members != candidate.members):
+            baseline, since = copy.record.baseline, min(candidate.changed, time.time())
+            self.cache.put(
+                Manifest(
+                    key, candidate.name.series, candidate.members, since, baseline.place, baseline=baseline
+                )
+            )
+        keys = (key, copy.record.key) if copy else (key,)
+        evidence = Evidence(
+            candidate,
+            self.cache.manifests[key],
+            Location.GUARD if copy else Location.RUN,
+            copy.origin if copy else None,
+            annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
+            holds=records.holds.get(key, ()),
+            protections=self._protections(key),
+        )
+        index = self.listing.trainer_index
+        if copy or not index or index.finished is None:
+            return evidence
+        if (entry := candidate.entries[0]) in index.finished:
+            return replace(evidence, scores=index.finished[entry])
+        message = "is not in the trainer's list of finished saves"
+        return replace(evidence, findings=(Finding(FindingCode.MISSING, entry, message, State.INCOMPLETE),))
+
+    def _protections(self, key: str) -> tuple[Reason, ...]:
+        records, reasons = self.cache.records, []
+        if key in self._pointed_at:
+            reasons.append(Why.POINTED_AT.reason(self._pointed_at[key][0]))
+        if why := records.error or (None if is_guard_key(key) else self.listing.read_only_reason):
+            reasons.append(Why.READ_ONLY.reason(why))
+        if records.damaged_annotations and hashed_id(key) in records.damaged_annotations:
+            reasons.append(Why.UNREADABLE.reason("a note about it cannot be read"))
+        return tuple(reasons)

@@ -1,0 +1,68 @@
+"""One run at one moment: the only thing that decisions about it are made from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Listing, ReadOptions, hashed_id
+
+
+@dataclass(frozen=True, slots=True)
+class CachedExport:
+    """A folder in the cache of converted weights."""
+
+    folder: Path
+    weights: str | None  # relative to the run; None while the export is unfinished
+    bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class RunSnapshot:
+    """A run's judged checkpoints, and what else its state folder holds. It never changes."""
+
+    listing: Listing
+    state_folder: Path
+    options: ReadOptions
+    settle: float
+    series: tuple[Series, ...]
+    # Files that are named like checkpoints, but hold no model.
+    other_series: tuple[Series, ...] = ()
+    exports: Mapping[Path, CachedExport] = field(default_factory=dict)
+    # Folders of guard copies that were never committed.
+    unfinished_copies: tuple[Path, ...] = ()
+    # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
+    state_error: str | None = None
+    damaged_annotations: tuple[Path, ...] = ()
+    score_error: str | None = None
+    # When the next checkpoint will have settled, if a listing then shows it unchanged.
+    changes_at: float = math.inf
+
+    @property
+    def path(self) -> Path:
+        return self.listing.path
+
+    @cached_property
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        """Every checkpoint of every series, by key."""
+        return {each.key: each for series in self.series for each in series.checkpoints}
+
+    def series_named(self, name: str) -> Series | None:
+        return next((each for each in self.series if each.name == name), None)
+
+    def export_folder(self, checkpoint: Checkpoint) -> Path:
+        """Return the folder for its cached export. The name comes from its bytes, so it cannot go stale."""
+        # A checkpoint that is good only because someone accepted it may have no identity.
+        source = checkpoint.manifest.identity or checkpoint.candidate.members
+        return self.state_folder / "exports" / hashed_id(f"{checkpoint.key}/{source}")
+
+    def weights_of(self, checkpoint: Checkpoint | None) -> str | None:
+        """Return the path of a good checkpoint's weights as safetensors, if they exist in that form."""
+        if not checkpoint or not checkpoint.usable:
+            return None
+        if checkpoint.description.safetensors or not self.exports:
+            return checkpoint.description.safetensors
+        export = self.exports.get(self.export_folder(checkpoint))
+        return export.weights if export else None
