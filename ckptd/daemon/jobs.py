@@ -8,6 +8,7 @@ from ckptd.errors import Damaged
 from ckptd.export.convert import ExportRequest, export
 from ckptd.model.files import Candidate
 from ckptd.model.records import Baseline, VerifyRequest, VerifyResult
+from ckptd.model.tasks import Receipt
 from ckptd.store import archive, guard
 from ckptd.store.deletion import remove_tree
 from ckptd.store.exports import fill_export
@@ -42,7 +43,7 @@ def _export(progress: Progress, save: Candidate, state: Path, folder: Path) -> P
 
 
 def _archive(
-    progress: Progress, request: VerifyRequest, archive_dir: Path, receipt: archive.Receipt
+    progress: Progress, request: VerifyRequest, archive_dir: Path, receipt: Receipt
 ) -> Path | VerifyResult:
     """Returns the reading instead if the save turns out to have rotted."""
     folder, is_done = archive.place_for(archive_dir, receipt)

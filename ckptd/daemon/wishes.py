@@ -12,7 +12,7 @@ from ckptd.history.selection import anchors_of, best, newest_good, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import State
-from ckptd.store.archive import Receipt
+from ckptd.model.tasks import Receipt
 from ckptd.store.guard import guard_folder
 from ckptd.store.state import entries_of
 

@@ -11,7 +11,9 @@ from ckptd.retention.guard_copies import keep_guard_copies
 _NO_KEEP_RULE = Why.NO_KEEP_RULE.reason()
 
 
-def reasons_to_keep(series: Series, policy: Policy, now: float) -> dict[str, list[Reason]]:
+def reasons_to_keep(
+    series: Series, policy: Policy, now: float, scores_unknown: bool = False
+) -> dict[str, list[Reason]]:
     """Return the reasons by checkpoint key. A checkpoint that has none is surplus."""
     # A copy takes no slot, since it goes as soon as its successor is guarded.
     own = Series(series.name, tuple(series.at(Location.RUN, Location.QUARANTINE)))
@@ -19,6 +21,8 @@ def reasons_to_keep(series: Series, policy: Policy, now: float) -> dict[str, lis
     if policy.keep.prunes:
         sources += [rule(own, policy.keep) for rule in rules.RULES]
     sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
+    if scores_unknown:
+        sources.append((each, Why.SCORES_UNKNOWN.reason()) for each in own.checkpoints)
     sources.append(keep_guard_copies(series, policy))
     reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):

@@ -13,6 +13,7 @@ from ckptd.config.settings import Disk
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Footprint
 from ckptd.model.findings import State
+from ckptd.model.tasks import TaskId
 
 _MOST_STUCK = 0.75
 _RECENT_SAVES = 4
@@ -49,6 +50,11 @@ class Surplus:
     series: str
     checkpoint: Checkpoint
     waits_for_need: bool
+    needs_archive: bool = False
+
+    @property
+    def deletion_id(self) -> TaskId:
+        return TaskId.of("delete", self.checkpoint.candidate)
 
 
 @dataclass(frozen=True, slots=True)

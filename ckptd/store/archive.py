@@ -1,26 +1,15 @@
 """Where the weights of pruned saves go. ckptd only ever adds to an archive."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import stem_of
-from ckptd.model.scores import Metrics
+from ckptd.model.tasks import Receipt
 from ckptd.store import documents
 from ckptd.store.deletion import remove_tree
 
 _RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """Written last: a folder without one holds no archive."""
-
-    source: str
-    identity: str
-    step: int | None
-    metrics: Metrics
 
 
 def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:

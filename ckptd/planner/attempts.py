@@ -1,0 +1,68 @@
+"""The one record of what has been tried, and of when it may be tried again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptd.model.problems import Problem
+from ckptd.model.tasks import TaskId
+
+
+class Backoff(NamedTuple):
+    """The pause after a first attempt, which doubles with each further one up to `longest`."""
+
+    first: float
+    longest: float
+
+
+READ_BACKOFF = Backoff(5.0, 60.0)
+COPY_BACKOFF = Backoff(60.0, 600.0)
+DELETE_BACKOFF = Backoff(0.2, 60.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """The latest of `count` attempts at one piece of work."""
+
+    count: int
+    next_at: float
+    succeeded: bool = False
+    problem: Problem | None = None
+
+
+class Attempts:
+    """Even work that went well gets a pause, so a plan that still asks for it cannot cause a busy loop."""
+
+    def __init__(self) -> None:
+        self._latest: dict[TaskId, Attempt] = {}
+
+    def record(
+        self,
+        task: TaskId,
+        now: float,
+        backoff: Backoff,
+        succeeded: bool = False,
+        problem: Problem | None = None,
+    ) -> None:
+        earlier = self.count(task)
+        pause = min(backoff.first * 2 ** min(earlier, 30), backoff.longest)
+        self._latest[task] = Attempt(earlier + 1, now + pause, succeeded, problem)
+
+    def forget_unless(self, is_wanted: Callable[[TaskId], bool]) -> None:
+        self._latest = {task: attempt for task, attempt in self._latest.items() if is_wanted(task)}
+
+    def count(self, task: TaskId) -> int:
+        return self._latest[task].count if task in self._latest else 0
+
+    def is_due(self, task: TaskId, now: float) -> bool:
+        return task not in self._latest or self._latest[task].next_at <= now
+
+    def has_succeeded(self, task: TaskId) -> bool:
+        return task in self._latest and self._latest[task].succeeded
+
+    def has_failed(self, task: TaskId) -> bool:
+        return task in self._latest and self._latest[task].problem is not None
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [attempt.problem for attempt in self._latest.values() if attempt.problem]

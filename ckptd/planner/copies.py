@@ -1,0 +1,108 @@
+"""Which copies a run should have: guard copies, cached exports and archived weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.history.selection import best, newest_good
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import State
+from ckptd.model.reasons import Reason
+from ckptd.model.tasks import Archive, Export, Guard, Receipt, Task
+from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.reads import export_task, request_for
+from ckptd.retention.guard_copies import guarded_keys, worth_guarding
+
+
+class Discard(NamedTuple):
+    """A folder of ckptd's own that holds no checkpoint, and is to be removed."""
+
+    run: Path
+    folder: Path
+    bytes: int = 0
+    key: str | None = None  # the checkpoint whose holds cover it
+
+
+class ExportPlan(NamedTuple):
+    """What to do with a run's export cache."""
+
+    tasks: list[Export]
+    unwanted: list[Discard]
+    # Exports that are wanted, but give way when nothing else can make room.
+    expendable: list[Discard]
+
+
+def guard_tasks(run: WatchedRun, series: Series) -> Iterator[Guard]:
+    if not run.policy.guard:
+        return
+    done = guarded_keys(series)
+    for checkpoint in worth_guarding(series):
+        if checkpoint.key not in done and checkpoint.manifest.identity and checkpoint.manifest.baseline:
+            yield Guard(
+                candidate=checkpoint.candidate,
+                state_folder=run.snapshot.state_folder,
+                baseline=checkpoint.manifest.baseline,
+                bytes_needed=checkpoint.size if checkpoint.has_fixed_name else 0,  # the others are linked
+                priority=(-1,),
+                is_urgent=True,
+            )
+
+
+def unfinished_copies(run: WatchedRun, tasks: Sequence[Task]) -> list[Discard]:
+    """Return what a crash left of guard copies. One that is being made looks the same, so they wait."""
+    if any(isinstance(task, Guard) for task in tasks):
+        return []
+    return [Discard(run.snapshot.path, folder) for folder in run.snapshot.unfinished_copies]
+
+
+def archive_task(run: WatchedRun, checkpoint: Checkpoint) -> Archive | None:
+    """Return the task, or None while the checkpoint is not verified."""
+    to, identity = run.policy.archive.to, checkpoint.manifest.identity
+    if not (to and identity and checkpoint.usable):
+        return None
+    return Archive(
+        candidate=checkpoint.candidate,
+        request=request_for(checkpoint),
+        folder=to / run.root.name / run.snapshot.path.relative_to(run.root),
+        receipt=Receipt(str(checkpoint.full_path), identity, checkpoint.step, checkpoint.metrics),
+        priority=(4, checkpoint.written),
+    )
+
+
+def plan_exports(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> ExportPlan:
+    snapshot, exports_all = run.snapshot, run.policy.export == "all"
+    plan, unclaimed = ExportPlan([], [], []), dict(snapshot.exports)
+    for series in snapshot.series:
+        wanted, premature = _wanted_exports(run, series, reasons)
+        for checkpoint in series.available:
+            if checkpoint not in wanted and not unclaimed:
+                continue
+            folder = snapshot.export_folder(checkpoint)
+            cached = unclaimed.pop(folder, None)
+            if checkpoint in wanted and checkpoint not in premature and not (cached and cached.weights):
+                plan.tasks.append(export_task(snapshot, checkpoint))
+            elif cached and not checkpoint.holds:
+                is_wanted = checkpoint in wanted or (exports_all and checkpoint.usable)
+                discard = Discard(snapshot.path, folder, cached.bytes, checkpoint.key)
+                (plan.expendable if is_wanted else plan.unwanted).append(discard)
+    plan.unwanted.extend(Discard(snapshot.path, each.folder, each.bytes) for each in unclaimed.values())
+    return plan
+
+
+def _wanted_exports(
+    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
+) -> tuple[set[Checkpoint], set[Checkpoint]]:
+    """Return the checkpoints that should have an export, and those of them for which it is too early."""
+    if run.policy.export == "none":
+        return set(), set()
+    newest = newest_good(series)
+    wanted = set(filter(None, (newest, best(series, run.snapshot.options.metrics))))
+    premature: set[Checkpoint] = set()
+    if run.policy.export == "all":
+        wanted |= {each for each in series.checkpoints if each.usable and reasons[each.key]}
+    elif any(each.state is State.UNVERIFIED for each in series.checkpoints):
+        # While others wait to be verified, the best so far is seldom the best.
+        premature = {each for each in wanted if each is not newest}
+    return {
+        c for c in wanted if not c.description.safetensors and c.description.export_bytes is not None
+    }, premature

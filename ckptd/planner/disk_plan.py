@@ -1,0 +1,127 @@
+"""The plan for one disk: which surplus goes now, and which copies there is room for."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from ckptd.model.tasks import Archive, Guard, Task, TaskId
+from ckptd.planner.attempts import Attempts
+from ckptd.planner.copies import Discard
+from ckptd.planner.inputs import DiskSnapshot
+from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_needed
+
+
+@dataclass(frozen=True)
+class DiskPlan:
+    """`deletions` is what a dry run shows. Some of them may have to wait, as for their archive."""
+
+    disk: DiskSnapshot
+    runs: tuple[RunPlan, ...]
+    reserve: Amount  # the next checkpoint of every live series on the filesystem
+    deletions: tuple[Deletion, ...]
+    due_deletions: tuple[Deletion, ...]
+    discards: tuple[Discard, ...]
+    tasks: tuple[Task, ...]  # those that may start now
+    is_stalled: bool
+    missing: Amount  # the room that neither this plan nor a later one will free
+
+
+def plan_disk(
+    disk: DiskSnapshot,
+    runs: tuple[RunPlan, ...],
+    reserve: Amount,
+    attempts: Attempts,
+    running: Collection[TaskId],
+    now: float,
+) -> DiskPlan:
+    stall = disk.stall
+    is_stalled = bool(stall and now < stall.until and not stall.has_come_back(disk.free_and_listed))
+    needed = space_needed(disk.key.limits, disk.usage, reserve) if disk.usage else Amount()
+    free = disk.usage.free - reserve.bytes if disk.usage else 0
+    owned = [run for run in runs if run.run.role == "owner" and run.snapshot.path not in disk.paused]
+    tasks = [
+        task
+        for run in runs
+        for task in run.tasks
+        if task.id not in running and _may_start(task, attempts, now)
+    ]
+    discards = [each for run in owned for each in run.unwanted]
+    lacking = Amount(needed.bytes - sum(each.bytes for each in discards), needed.inodes)
+
+    is_pressed = max(lacking.bytes + sum(task.bytes_needed for task in tasks), lacking.inodes) > 0
+    surplus = [
+        each
+        for run in owned
+        for each in run.surplus
+        if (not each.waits_for_need or (is_pressed and not is_stalled)) and _may_go(each, attempts, now)
+    ]
+    deletions = _make_room(surplus, lacking, tasks, free)
+    missing = _still_missing(runs, surplus, lacking)
+    if missing.bytes and not deletions:
+        discards += [each for run in owned for each in run.expendable]
+    return DiskPlan(
+        disk=disk,
+        runs=runs,
+        reserve=reserve,
+        deletions=deletions,
+        due_deletions=tuple(each for each in deletions if _is_due(each.surplus, attempts, now)),
+        discards=tuple(discards),
+        tasks=tuple(_that_fit(tasks, spare=-needed.bytes, free=free)),
+        is_stalled=is_stalled,
+        missing=missing,
+    )
+
+
+def _may_start(task: Task, attempts: Attempts, now: float) -> bool:
+    return attempts.is_due(task.id, now) and not (
+        isinstance(task, Archive) and attempts.has_succeeded(task.id)
+    )
+
+
+def _archive_id(surplus: Surplus) -> TaskId:
+    return TaskId.of(Archive.kind, surplus.checkpoint.candidate)
+
+
+def _may_go(surplus: Surplus, attempts: Attempts, now: float) -> bool:
+    """Whether the plan may count on it. Other surplus pays for one that cannot be archived or deleted."""
+    if surplus.needs_archive and attempts.has_failed(_archive_id(surplus)):
+        return False
+    return attempts.is_due(surplus.deletion_id, now) or not attempts.has_failed(surplus.deletion_id)
+
+
+def _is_due(surplus: Surplus, attempts: Attempts, now: float) -> bool:
+    is_archived = not surplus.needs_archive or attempts.has_succeeded(_archive_id(surplus))
+    return is_archived and attempts.is_due(surplus.deletion_id, now)
+
+
+def _make_room(surplus: list[Surplus], lacking: Amount, tasks: list[Task], free: int) -> tuple[Deletion, ...]:
+    """Plan deletions for the threshold and for the copies too, but never for a copy that still cannot fit."""
+    guards = [task.bytes_needed for task in tasks if isinstance(task, Guard)]
+    for extra in (sum(task.bytes_needed for task in tasks), sum(guards)):
+        plan = plan_space(surplus, Amount(lacking.bytes + extra, lacking.inodes))
+        if plan.missing.bytes <= 0 or not extra:
+            return plan.deletions
+    made_anyway = sum(size for size in guards if size <= free)
+    return plan_space(surplus, Amount(lacking.bytes + made_anyway, lacking.inodes)).deletions
+
+
+def _that_fit(tasks: list[Task], spare: int, free: int) -> Iterator[Task]:
+    """Yield the tasks that there is room for. `spare` is the room above the threshold."""
+    for task in tasks:
+        # A guard copy may become the last good checkpoint, so it may dip below the threshold.
+        if not task.bytes_needed or task.bytes_needed <= (free if isinstance(task, Guard) else spare):
+            spare, free = spare - task.bytes_needed, free - task.bytes_needed
+            yield task
+
+
+def _still_missing(runs: tuple[RunPlan, ...], surplus: list[Surplus], lacking: Amount) -> Amount:
+    if max(lacking) <= 0:
+        return Amount()
+    missing = plan_space(surplus, lacking).missing
+    coming = [each for run in runs for each in run.soon_surplus]
+    coming += [each.checkpoint for run in runs if run.run.role == "follower" for each in run.surplus]
+    footprints = [each.candidate.footprint for each in coming]
+    # A checkpoint that is about to be replaced may still be linked from its own guard copy.
+    size = sum(each.bytes + sum(link.bytes for link in each.shared) for each in footprints)
+    inodes = sum(each.inodes for each in footprints)
+    return Amount(max(0, missing.bytes - size), max(0, missing.inodes - inodes))

@@ -1,0 +1,74 @@
+"""What the planner is given: the snapshots of a volume's runs, with their policies and their disks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ckptd.config.settings import Disk, Watch
+from ckptd.model.problems import Problem
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.retention.space import DiskUsage
+
+Role = Literal["owner", "follower", "observer"]
+
+
+@dataclass(frozen=True)
+class WatchedRun:
+    """A run with its policy. An owner reads, writes and deletes; an observer only reads; a follower waits."""
+
+    snapshot: RunSnapshot
+    policy: Watch
+    root: Path  # the watched folder that it lies in
+    role: Role
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Deletions gave no space back, so no more are made for room until `until` or until it shows up."""
+
+    promised: int
+    free_and_listed: int  # before those deletions
+    pause: float
+    until: float
+
+    def has_come_back(self, free_and_listed: int) -> bool:
+        return free_and_listed >= self.free_and_listed - 0.75 * self.promised
+
+
+class DiskKey(NamedTuple):
+    """Runs that share a filesystem and its thresholds share one plan for room."""
+
+    device: int
+    limits: Disk
+
+
+@dataclass(frozen=True)
+class DiskSnapshot:
+    """The runs under one `DiskKey`, and how full their filesystem is."""
+
+    key: DiskKey
+    path: Path
+    filesystem: str
+    usage: DiskUsage | None  # None if it cannot be measured
+    runs: tuple[WatchedRun, ...]
+    # By folder, the pause file that stops deletion in it.
+    paused: Mapping[Path, Path] = field(default_factory=dict)
+    stall: Stall | None = None
+
+    @property
+    def free_and_listed(self) -> int:
+        """Free space plus the checkpoints' own. Only a deletion that gives no space back lowers this sum."""
+        listed = (
+            each.candidate.footprint.bytes for run in self.runs for each in run.snapshot.checkpoints.values()
+        )
+        return (self.usage.free if self.usage else 0) + sum(listed)
+
+
+@dataclass(frozen=True)
+class VolumeSnapshot:
+    """Everything under the watched paths that one thread looks after."""
+
+    disks: tuple[DiskSnapshot, ...]
+    scanned_at: float  # when the last full scan began
+    problems: tuple[Problem, ...] = ()

@@ -1,0 +1,114 @@
+"""What in a run needs a person, each with its fix."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+
+from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
+from ckptd.history.wording import describe_findings, next_step
+from ckptd.layouts.layout import layouts
+from ckptd.layouts.names import pointer_names
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import DAMAGED, FindingCode, State
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.inputs import WatchedRun
+from ckptd.retention.safeguards import missing_metric
+
+_MOST_PER_SERIES = 10
+# Checkpoints that vanish on this many separate occasions are no one's tidying by hand.
+_ROTATIONS = 3
+
+
+def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Iterator[Problem]:
+    snapshot, where = run.snapshot, str(run.snapshot.path)
+    if snapshot.state_error:
+        fix = "upgrade this ckptd, or run it as the user who owns the state folder"
+        yield Problem(
+            ProblemCode.STATE_UNUSABLE, where, f"only observed, because {snapshot.state_error}", fix
+        )
+    if snapshot.damaged_annotations:
+        message = "a rejection, acceptance or score is lost; its save is kept"
+        fix = "remove the file and give that command again"
+        yield Problem(ProblemCode.NOTE_DAMAGED, str(snapshot.damaged_annotations[0]), message, fix)
+    if snapshot.score_error:
+        fix = "correct the file or the `scores` setting; nothing in this run is deleted until then"
+        yield Problem(ProblemCode.SCORES_UNREADABLE, where, snapshot.score_error, fix)
+    for series in snapshot.series:
+        for each in list(filter(_needs_attention, series.checkpoints))[:_MOST_PER_SERIES]:
+            yield Problem(
+                each.state, str(each.full_path), describe_findings(each), next_step(each, each.full_path)
+            )
+        name = f"{series.name}: " if len(snapshot.series) > 1 else ""
+        for code, message, fix in _series_problems(run, series, reasons):
+            yield Problem(code, where, name + message, fix)
+        yield from _tracker_problems(snapshot, series)
+
+
+def _needs_attention(checkpoint: Checkpoint) -> bool:
+    is_changing = checkpoint.verdict_codes == {FindingCode.CHANGED} or not checkpoint.settled
+    is_bad = checkpoint.state in DAMAGED or (checkpoint.state is State.UNREADABLE and not is_changing)
+    return is_bad and not checkpoint.is_set_aside
+
+
+def _series_problems(
+    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
+) -> Iterator[tuple[ProblemCode, str, str]]:
+    """Yield each problem's code, message and fix."""
+    policy, checkpoints = run.policy, series.checkpoints
+    if not any(each.may_be_usable or each.state is State.WRITING for each in checkpoints):
+        quoted = shlex.quote(str(run.snapshot.path))
+        fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
+        yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
+    has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error
+    if has_all_scores and (message := missing_metric(series, policy)):
+        fix = "set keep.metric to a score that the saves have; nothing in this series is deleted until then"
+        yield ProblemCode.METRIC_MISSING, message, fix
+    if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
+        fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
+        yield (
+            ProblemCode.ROLLBACK,
+            f"{left[0].superseded_by} was written after {left[0].path}, and takes its place",
+            fix,
+        )
+    if by_mtime := by_mtime_if_it_disagrees(series):
+        first, newest = next(filter(is_on_current_branch, checkpoints)), by_mtime[0]
+        if first is not newest and first.may_be_usable and newest.may_be_usable:
+            message = f"{first.path} has the highest step, but {newest.path} has the newest mtime"
+            yield (
+                ProblemCode.ORDER_UNCLEAR,
+                message,
+                "the step decides; if that is wrong, reject the stale saves",
+            )
+    if policy.keep.prunes and not policy.guard and (message := _competing_rotation(series)):
+        yield (
+            ProblemCode.ROTATION_COMPETES,
+            message,
+            "turn the trainer's own rotation off, or set `guard: true`",
+        )
+
+
+def _competing_rotation(series: Series) -> str | None:
+    newest = next((each for each in series.at(Location.RUN) if each.usable), None)
+    if newest and newest.description.own_limit:
+        return f"the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"
+    if newest and len(series.vanished) >= _ROTATIONS:
+        return "something else, probably the trainer's rotation, is removing its saves"
+    return None
+
+
+def _tracker_problems(snapshot: RunSnapshot, series: Series) -> Iterator[Problem]:
+    point = resume_point(series)
+    if (
+        not point
+        or point.location is not Location.RUN
+        or not all(each.settled for each in series.checkpoints)
+    ):
+        return
+    tracker = next((each.tracker for each in layouts() if each.name == point.description.layout), None)
+    content = snapshot.listing.pointers.get(tracker or "", "")
+    if tracker and content is not None and not pointer_names(content, point.candidate):
+        message = f"does not name {point.path}, so the trainer's own resume would not start from it"
+        yield Problem(
+            ProblemCode.TRACKER_STALE, str(snapshot.path / tracker), message, f"write {point.step} into it"
+        )

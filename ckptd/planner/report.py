@@ -1,0 +1,86 @@
+"""A plan as the status file tells it: each disk, each run, and every problem."""
+
+from collections import Counter
+
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.status import Report, VolumeStatus
+from ckptd.planner.disk_plan import DiskPlan
+from ckptd.planner.plan import Plan
+from ckptd.retention.forecast import lasting_growth
+from ckptd.retention.space import DiskUsage
+from ckptd.units import format_size
+
+
+def build_report(plan: Plan) -> Report:
+    runs = [plan.runs[path] for path in sorted(plan.runs)]
+    disk_problems = filter(None, map(disk_problem, plan.disks))
+    return Report(
+        ready=all(run.is_ready for run in runs),
+        volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
+        runs=tuple(run.status for run in runs if run.status.states),
+        problems=(*plan.snapshot.problems, *disk_problems, *(each for run in runs for each in run.problems)),
+    )
+
+
+def is_blocked(plan: Plan) -> bool:
+    """Whether a disk threshold cannot be met."""
+    return any(max(disk.missing) > 0 and disk.disk.key.limits.has_threshold for disk in plan.disks)
+
+
+def disk_problem(plan: DiskPlan) -> Problem | None:
+    disk, missing = plan.disk, plan.missing
+    if max(missing) <= 0:
+        return None
+    lack = format_size(missing.bytes) if missing.bytes > 0 else f"{missing.inodes} inodes"
+    goal = "the disk threshold and the next saves" if disk.key.limits.has_threshold else "the next saves"
+    short, path = f"{lack} short of {goal}", str(disk.path)
+    pause_files = (disk.paused.get(run.snapshot.path) for run in plan.runs if run.surplus)
+    if paused := next(filter(None, pause_files), None):
+        return Problem(ProblemCode.DISK_BLOCKED, path, f"{short} while paused", f"remove {paused}")
+    if disk.stall and plan.is_stalled:
+        message = f"{short}; deleting {format_size(disk.stall.promised)} gave no space back"
+        fix = "empty the filesystem's bin or snapshots, or close programs that hold deleted files"
+        return Problem(ProblemCode.SPACE_NOT_RETURNED, path, message, fix)
+    message = f"{short} ({format_size(plan.reserve.bytes)}); checkpoints hold {_what_holds_the_bytes(plan)}"
+    return Problem(
+        ProblemCode.DISK_BLOCKED, path, message, "keep fewer, unpin, remove other files, or add space"
+    )
+
+
+def _what_holds_the_bytes(plan: DiskPlan) -> str:
+    sizes: Counter[str] = Counter()
+    for run in plan.runs:
+        for key, checkpoint in run.snapshot.checkpoints.items():
+            reasons = (*checkpoint.holds, *(reason.code.value for reason in run.reasons[key]))
+            sizes[next(iter(reasons), "surplus that cannot go")] += checkpoint.size
+    return ", ".join(f"{format_size(size)} ({reason})" for reason, size in sizes.most_common(4)) or "nothing"
+
+
+def _disk_status(plan: DiskPlan, scanned_at: float) -> VolumeStatus:
+    disk, budget = plan.disk, plan.disk.key.limits.budget
+    usage = disk.usage or DiskUsage(0, 0)
+    reclaimable = sum(each.checkpoint.candidate.footprint.bytes for run in plan.runs for each in run.surplus)
+    room = usage.free if budget is None else min(usage.free, budget - usage.used_by_runs)
+    growth = sum(
+        lasting_growth(series, rate, run.run.policy)
+        for run in plan.runs
+        for series in run.snapshot.series
+        if (rate := run.rates.get(series.name)) and rate.live_until > scanned_at
+    )
+    return VolumeStatus(
+        path=str(disk.path),
+        filesystem=disk.filesystem,
+        total=usage.total,
+        free=usage.free,
+        reserved=plan.reserve.bytes,
+        reclaimable=reclaimable,
+        missing=plan.missing.bytes,
+        budget=budget,
+        budget_used=None if budget is None else usage.used_by_runs,
+        next_save_fits=room >= plan.reserve.bytes,
+        full_in_s=round(max(0, room + reclaimable) / growth) if growth else None,
+        paused=disk.path in disk.paused,
+        last_scan=scanned_at,
+        deleted=0,
+        deleted_bytes=0,
+    )

@@ -1,0 +1,150 @@
+"""The plan for one run: what to keep and why, what is surplus, and what to read and copy."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptd.history.selection import is_resume_point_known
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
+from ckptd.model.problems import Problem
+from ckptd.model.reasons import Reason
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.status import RunStatus
+from ckptd.model.tasks import Task, TaskId
+from ckptd.planner.copies import (
+    Discard,
+    ExportPlan,
+    archive_task,
+    guard_tasks,
+    plan_exports,
+    unfinished_copies,
+)
+from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.problems import run_problems
+from ckptd.planner.reads import probe_task, read_tasks, scrub_task
+from ckptd.planner.run_status import run_status
+from ckptd.retention.forecast import once_settled
+from ckptd.retention.keep_set import reasons_to_keep, to_archive
+from ckptd.retention.safeguards import RESTORED_KEPT_S
+from ckptd.retention.space import SaveRate, Surplus, save_rate
+
+
+@dataclass(frozen=True, eq=False)
+class RunPlan:
+    """Follows from `run` and the time alone, so it serves until either `run` changes or `valid_until`."""
+
+    run: WatchedRun
+    planned_at: float
+    valid_until: float
+    reasons: dict[str, list[Reason]]  # by key; a checkpoint that has none is surplus
+    surplus: tuple[Surplus, ...]
+    tasks: tuple[Task, ...]
+    unwanted: tuple[Discard, ...]
+    expendable: tuple[Discard, ...]
+    rates: dict[str, SaveRate]  # by series
+    problems: tuple[Problem, ...]
+
+    @property
+    def snapshot(self) -> RunSnapshot:
+        return self.run.snapshot
+
+    @property
+    def keep_texts(self) -> dict[str, list[str]]:
+        return {key: [reason.text for reason in reasons] for key, reasons in self.reasons.items()}
+
+    @cached_property
+    def work(self) -> frozenset[TaskId]:
+        """The ids of all its tasks and possible deletions."""
+        return frozenset((*(task.id for task in self.tasks), *(each.deletion_id for each in self.surplus)))
+
+    @cached_property
+    def soon_surplus(self) -> list[Checkpoint]:
+        """The checkpoints that are kept only until they or others have been read and have settled."""
+        policy, found = self.run.policy, []
+        if not policy.keep.prunes or policy.prune == "never":
+            return []
+        for series in self.snapshot.series:
+            if any(not each.settled or each.state is State.UNVERIFIED for each in series.checkpoints):
+                reasons = _reasons(self.run, once_settled(series, and_verified=True), self.planned_at)
+                kept = (each for each in series.checkpoints if self.reasons[each.key])
+                found += [each for each in kept if not each.probed or not reasons[each.key]]
+        return found
+
+    @cached_property
+    def status(self) -> RunStatus:
+        return run_status(self.run, self.rates, self.planned_at)
+
+    @cached_property
+    def is_ready(self) -> bool:
+        """Whether its index can be trusted to name the resume point."""
+        return self.run.role == "follower" or all(map(is_resume_point_known, self.snapshot.series))
+
+
+def plan_run(run: WatchedRun, now: float) -> RunPlan:
+    snapshot, policy = run.snapshot, run.policy
+    reasons = {key: found for each in snapshot.series for key, found in _reasons(run, each, now).items()}
+    surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons)]
+    rates = {
+        series.name: rate for series in snapshot.series if (rate := save_rate(series, series.recent_writes))
+    }
+    # The times at which the plan changes though the run does not.
+    changes = [rate.live_until for rate in rates.values()]
+    changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
+    tasks: list[Task] = []
+    exports = ExportPlan([], [], [])
+    if run.role != "follower":
+        tasks += [task for series in snapshot.series for task in read_tasks(series, policy.keep.prunes)]
+        # The newest of these may hold a model after all.
+        newest = (series.checkpoints[0] for series in snapshot.other_series)
+        tasks += [probe_task(each, (6,)) for each in newest if not each.probed]
+    if run.role == "owner" and not snapshot.state_error:
+        scrubs = _scrub_times(run, reasons)
+        changes += scrubs.values()
+        exports = plan_exports(run, reasons)
+        tasks += [scrub_task(checkpoint) for checkpoint, due in scrubs.items() if due < now]
+        tasks += [task for series in snapshot.series for task in guard_tasks(run, series)]
+        tasks += filter(None, (archive_task(run, each.checkpoint) for each in surplus if each.needs_archive))
+        tasks += exports.tasks
+        exports.unwanted.extend(unfinished_copies(run, tasks))
+    return RunPlan(
+        run=run,
+        planned_at=now,
+        valid_until=min((when for when in changes if when >= now), default=math.inf),
+        reasons=reasons,
+        surplus=tuple(surplus),
+        tasks=tuple(tasks),
+        unwanted=tuple(exports.unwanted),
+        expendable=tuple(exports.expendable),
+        rates=rates,
+        problems=tuple(run_problems(run, reasons)),
+    )
+
+
+def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reason]]:
+    return reasons_to_keep(series, run.policy, now, scores_unknown=bool(run.snapshot.score_error))
+
+
+def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]) -> Iterator[Surplus]:
+    """Yield what nothing keeps: guard copies first, since they may be links to the rest, then the oldest."""
+    policy, path = run.policy, run.snapshot.path
+    for copy in (*series.duplicates, *series.at(Location.GUARD)):
+        if not reasons[copy.key]:
+            yield Surplus(path, series.name, copy, waits_for_need=False)
+    if policy.prune == "never":
+        return
+    archived = to_archive(series, policy)
+    waits = policy.disk.has_threshold and policy.prune != "always"
+    for checkpoint in reversed(series.at(Location.RUN, Location.QUARANTINE)):
+        if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
+            return  # the oldest history must go first, and a probe is quick
+        if not reasons[checkpoint.key]:
+            yield Surplus(path, series.name, checkpoint, waits, checkpoint.key in archived)
+
+
+def _scrub_times(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> dict[Checkpoint, float]:
+    if not (period := run.policy.scrub):
+        return {}
+    kept = (each for each in run.snapshot.checkpoints.values() if each.usable and reasons[each.key])
+    return {each: (each.manifest.verified_at or 0) + period for each in kept}
