@@ -19,15 +19,17 @@ _ONE_PASS = """
 import sys, time
 from pathlib import Path
 from ckptd.config.loading import load_settings
-from ckptd.daemon.volume import Volume
+from ckptd.daemon.workers import Throttle, WorkerPool
+from ckptd.engine.reconciler import Reconciler
 settings = load_settings(None, {"keep.latest": 100000, "settle": 0}, [Path(sys.argv[1])])
-volume, times = Volume(settings.watch, settings), []
+workers = WorkerPool(lambda: None, Throttle(None), Throttle(None), None)
+reconciler, times = Reconciler(settings.watch, settings, workers), []
 for _ in range(6):
     began = time.perf_counter()
-    volume.hint(None)
-    volume.reconcile()
+    reconciler.hint(None)
+    reconciler.reconcile()
     times.append(time.perf_counter() - began)
-    assert not volume.crew.is_busy, "a restart must read nothing again"
+    assert not reconciler.has_work, "a restart must read nothing again"
 print(sorted(times[1:])[2])
 """
 

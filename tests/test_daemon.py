@@ -15,9 +15,10 @@ from support.processes import until
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 
 from ckptd.config.loading import load_settings
-from ckptd.daemon import crew, service
+from ckptd.daemon import service, workers
 from ckptd.daemon.service import Service
 from ckptd.daemon.watcher import Watcher
+from ckptd.planner import reads
 from ckptd.store.volumes import Mount
 
 EVENTS_ONLY = ["--settle", "0", "--rescan", "1h"]
@@ -57,12 +58,12 @@ def test_events_bring_each_save_into_the_index_and_sigterm_ends_it_cleanly(run, 
             save_folder_at(run, step)
             until(lambda step=step: index_of(run)["resume"] == f"step_{step}")
         until(lambda: steps_in(run) == [3, 4] and running.status["state"] == "ok")
-        workers = psutil.Process(running.process.pid).children()
-        until(lambda: workers and all(worker.nice() > psutil.Process().nice() for worker in workers))
+        children = psutil.Process(running.process.pid).children()
+        until(lambda: children and all(worker.nice() > psutil.Process().nice() for worker in children))
         save_folder_at(run, 5)
         assert running.stop() == 0
     assert (index_of(run)["resume"], running.status["state"]) == ("step_5", "stopped")
-    until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
+    until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in children))
 
 
 def test_a_partial_save_is_writing_until_it_has_been_quiet(run, daemon):
@@ -169,18 +170,18 @@ def test_a_dead_worker_is_no_verdict(run, daemon):
 
 
 def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(run, monkeypatch):
-    monkeypatch.setattr(crew, "SMALL_BYTES", 100_000)
-    monkeypatch.setattr(crew, "HUNG_S", 6)
-    real_run, stopped = crew._Lane._run, []
+    monkeypatch.setattr(reads, "SMALL_BYTES", 100_000)
+    monkeypatch.setattr(workers, "HUNG_S", 6)
+    real_run, stopped = workers._Queue._run, []
 
     def hang_once(lane, job):
-        if job.lane == "long" and job.kind == "verify" and not stopped:
-            lane.worker = crew._Worker()
+        if job.kind == "verify" and job.candidate.size > 100_000 and not stopped:
+            lane.worker = workers._Worker()
             lane.worker.process.send_signal(signal.SIGSTOP)
             stopped.append(lane.worker.process)
         return real_run(lane, job)
 
-    monkeypatch.setattr(crew._Lane, "_run", hang_once)
+    monkeypatch.setattr(workers._Queue, "_run", hang_once)
     large = write_run(run.parent / "large", "1", size=100_000)
     with InThreads(run.parent, **{"keep.latest": 1, "export": "none", "rescan": "1h"}) as running:
         until(lambda: stopped)
@@ -188,13 +189,12 @@ def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(
         until(lambda: steps_in(run) == [3])
         until(lambda: "unreadable" in running.problems)
         assert "no byte came" in index_of(large)["checkpoints"][0]["findings"][0]["message"]
-        running.service.loops[0].volume.hint(None)
         until(lambda: index_of(large)["resume"] == "step_1.pt")
     assert stopped[0].wait(10) == -signal.SIGKILL
 
 
 def test_a_hung_mount_stalls_only_itself_and_the_watchdog_stops_when_all_hang(tmp_path, monkeypatch):
-    from ckptd.survey import tree
+    from ckptd.catalog import tree
 
     hung, sound = write_run(tmp_path / "hung", "1"), write_run(tmp_path / "sound", "1")
     blocked, released, real_list, pings = {hung}, threading.Event(), tree.list_folder, []
@@ -244,7 +244,7 @@ def test_a_bug_in_one_pass_is_reported_and_the_daemon_carries_on(run, monkeypatc
     write_run(run, "1")
     with InThreads(run) as running:
         with monkeypatch.context() as patch:
-            patch.setattr("ckptd.daemon.volume.group", None)
+            patch.setattr("ckptd.engine.reconciler.make_plan", None)
             until(lambda: running.problems == {"internal-error"})
         write_run(run, "2")
         until(lambda: index_of(run)["resume"] == "step_2.pt" and not running.problems)
@@ -294,7 +294,7 @@ def test_background_work_leaves_the_page_cache_as_it_found_it(run):
 
 
 def test_the_throttle_spaces_reads_out_across_all_who_share_it():
-    throttle = crew.Throttle(100)
+    throttle = workers.Throttle(100)
     assert [round(throttle.delay(1000), -1) for _ in range(3)] == [10, 20, 30]
 
 

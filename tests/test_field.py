@@ -109,14 +109,14 @@ def test_staging_names_are_left_alone_and_a_late_file_is_verified(run):  # huggi
 
 
 def test_already_gone_counts_as_success(run, monkeypatch):  # huggingface/transformers#20988
-    from ckptd.daemon import pruning
+    from ckptd.engine import pruner
 
     def rotated_first(state, victim, *rest):
-        shutil.rmtree(run / victim.entries[0])
+        shutil.rmtree(run / victim.path)
         real(state, victim, *rest)
 
-    real = pruning.delete_save
-    monkeypatch.setattr(pruning, "delete_save", rotated_first)
+    real = pruner.delete_checkpoint
+    monkeypatch.setattr(pruner, "delete_checkpoint", rotated_first)
     assert codes(tend(write_run(run, "1 2", save_folder_at), latest=1)) == set()
 
 

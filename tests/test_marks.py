@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from support.driving import cli, codes, index_of, listed, resumed, settle, states, tend, volume_of
+from support.driving import cli, codes, index_of, listed, reconciler_of, resumed, settle, states, tend
 from support.processes import Forked, until
 from support.saves import save_file_at, save_folder_at, steps_in, write_run
 
@@ -121,7 +121,7 @@ def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run,
     stop = tmp_path / "stop"
 
     def pruner():
-        volume = volume_of(run, latest=1, export="none")
+        volume = reconciler_of(run, latest=1, export="none")
         while not stop.exists():
             settle(volume)
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support.driving import cli, codes, index_of, listed, settle, tend, volume_of
+from support.driving import cli, codes, index_of, listed, reconciler_of, settle, tend
 from support.saves import (
     assert_same_bits,
     flip_bit,
@@ -255,7 +255,7 @@ def test_an_archive_never_overwrites_other_weights_of_the_same_name(run, tmp_pat
 
 def test_scrubbing_finds_rot_and_moves_the_resume_point(run):
     write_run(run, "1 2")
-    volume = volume_of(run, latest=2, scrub="1ms")
+    volume = reconciler_of(run, latest=2, scrub="1ms")
     settle(volume)
     flip_bit(run / "step_2.pt", keep_mtime=True)
     time.sleep(0.01)

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from support.driving import Daemon, cli, codes, index_of, settle, spawn, tend, volume_of
+from support.driving import Daemon, cli, codes, index_of, reconciler_of, settle, spawn, tend
 from support.processes import mount_tmpfs, on_small_disk, until
 from support.saves import save_file_at, save_folder_at, set_mtime, steps_in, write_run
 
@@ -123,7 +123,7 @@ def test_if_no_space_comes_back_it_stops_and_says_why(run):
         write_run(run, "1 2 3 4 5 6", size=SIZE)
         # An open file keeps its blocks, as a bin or a snapshot would.
         readers = [path.open("rb") for path in run.glob("*.pt")]
-        volume = volume_of(run, latest=1, disk__min_free="650kB", **PLAIN)
+        volume = reconciler_of(run, latest=1, disk__min_free="650kB", **PLAIN)
         for _ in range(3):
             assert codes(settle(volume)) == {"space-not-returned"}
         assert steps_in(run) == [2, 3, 4, 5, 6]
@@ -203,7 +203,7 @@ def test_a_mount_point_inside_a_save_is_not_crossed(run):
 def test_a_mount_that_vanishes_is_unknown_and_its_runs_come_back_as_they_were(run, tmp_path):
     def scenario():
         cli("pin", write_run(run, "1 2") / "step_1.pt")
-        volume = volume_of(run.parent, latest=1)
+        volume = reconciler_of(run.parent, latest=1)
         settle(volume)
         (tmp_path / "away").mkdir()
         subprocess.run(["mount", "--no-mtab", "--move", run.parent, tmp_path / "away"], check=True)

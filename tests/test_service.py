@@ -286,7 +286,7 @@ def test_doctor_passes_a_sound_set_up_and_writes_nothing(run):
 
 
 def test_doctor_gives_each_fault_its_fix(run, tmp_path, monkeypatch):
-    from ckptd.client import doctor
+    from ckptd.commands import doctor
 
     (tmp_path / "limit").write_text("1\n")
     monkeypatch.setattr(doctor, "_WATCH_LIMIT", tmp_path / "limit")

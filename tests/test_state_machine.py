@@ -20,7 +20,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support.driving import cli, index_of, settle, volume_of
+from support.driving import cli, index_of, reconciler_of, settle
 from support.saves import snapshot, state_at
 
 from ckptd.model.reasons import Why
@@ -85,7 +85,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         self.volume = self.daemon(self.run)
 
     def daemon(self, run, **changes):
-        return volume_of(run, export="none", **self.policy | changes)
+        return reconciler_of(run, export="none", **self.policy | changes)
 
     def teardown(self):
         if hasattr(self, "root"):

@@ -89,10 +89,10 @@ def encode_index(index: Index) -> bytes:
     return documents.encode(index, indent=1 if len(index.checkpoints) <= _MOST_INDENTED else None)
 
 
-def stored_reasons(snapshot: RunSnapshot, state: StateFolder) -> dict[str, Sequence[str]]:
+def stored_reasons(snapshot: RunSnapshot) -> dict[str, Sequence[str]]:
     """Return, by key, the reasons that the index on disk gives for the checkpoints that are still there."""
     try:
-        entries = documents.read(state.index, Index).checkpoints
+        entries = documents.read(StateFolder(snapshot.path, snapshot.state_folder).index, Index).checkpoints
     except (OSError, ValueError, documents.NewerSchema):
         return {}
     stored = {(entry.path, entry.written): entry.keep for entry in entries}

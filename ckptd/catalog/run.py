@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -84,6 +85,20 @@ class Run:
         records = self.cache.records
         self.cache.expire_tombstones(not (self.listing.candidates or records.quarantined or records.copies))
         self.cache.flush()
+
+    def try_flush(self, create: bool = False) -> None:
+        """Flush if there is a state folder, or `create` one. A run that cannot be written to is no error."""
+        with suppress(OSError):
+            if create and self.snapshot().series and not self.cache.records.error:
+                self.state.create()
+            if self.state.exists():
+                self.flush()
+
+    def forget(self, checkpoint: Checkpoint) -> None:
+        """Drop the records of a checkpoint that ckptd has deleted."""
+        if checkpoint.location is Location.RUN and checkpoint.manifest.identity:
+            self.cache.pruned().add(checkpoint.manifest.identity)
+        self.cache.forget(checkpoint.key)
 
     def _detect_changes(self) -> bool:
         records = self.cache.records

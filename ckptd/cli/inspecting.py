@@ -23,22 +23,22 @@ from ckptd.units import format_size
 def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
     """List checkpoints with their states, scores and plan. Writes nothing."""
     from ckptd.cli.listing import listing_document, print_listing
-    from ckptd.client.finding import find
-    from ckptd.client.preview import preview
-    from ckptd.client.reader import Reader
+    from ckptd.commands.preview import preview
+    from ckptd.commands.target import locate
+    from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
 
-    found = find(path, ReadOptions(), deep=False)
+    found = locate(path, ReadOptions(), deep=False)
     found.check_listable(found.path)
     folder = found.runs[0].path if found.key else found.path
     if not folder.is_dir():
         raise UsageError(f"{folder} is not there, or is no folder")
     settings = options.settings_from([folder], **flags)
-    volume, runs = preview(settings, Reader(settings.ray, progress_bar), quick)
+    result = preview(settings, Reader(settings.ray, progress_bar), quick)
     if as_json:
-        print_json(listing_document(runs, volume.report))
+        print_json(listing_document(result))
     else:
-        print_listing(runs, volume.report.problems)
+        print_listing(result)
 
 
 @click.command()
@@ -78,7 +78,7 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
 @options.together(options.as_json, options.config)
 def why(path: Path, as_json: bool, config: Path | None) -> None:
     """Say why a checkpoint is kept, or why it went."""
-    from ckptd.client.explaining import explain
+    from ckptd.commands.why import explain
 
     story = explain(path, lambda run: options.settings_from([run], config))
     if as_json:

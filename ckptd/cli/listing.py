@@ -1,56 +1,59 @@
 """How `ls` and `run --once --dry-run` show a plan."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from rich.console import RenderableType
 from rich.text import Text
 
+from ckptd.catalog.index import build_index
 from ckptd.cli.tables import console, problem_lines, table, text, word
-from ckptd.client.preview import Planned, RunPreview
+from ckptd.commands.preview import Planned, Preview
 from ckptd.history.selection import ranking_metrics
 from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
-from ckptd.model.problems import Problem
-from ckptd.model.status import Report
-from ckptd.survey.index import build_index
+from ckptd.model.snapshot import RunSnapshot
 from ckptd.units import format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CHART_SAVES = 40
 
 
-def listing_document(runs: list[RunPreview], report: Report) -> dict[str, Any]:
-    """Each run as its index would have it, with the plan added."""
+def listing_document(preview: Preview) -> dict[str, Any]:
+    """Return each run as its index would have it, with the plan added."""
     documents = []
-    for run in runs:
-        index = msgspec.to_builtins(
-            build_index(run.ward.run, {key: list(p.keep) for key, p in run.planned.items()})
-        )
-        by_path = {each.checkpoint.path: each for each in run.planned.values()}
+    for path, planned in preview.planned.items():
+        keep = {key: each.keep for key, each in planned.items()}
+        index = msgspec.to_builtins(build_index(preview.plan.runs[path].snapshot, keep))
+        by_path = {each.checkpoint.path: each for each in planned.values()}
         for entry in index["checkpoints"]:
             entry |= {"plan": by_path[entry["path"]].plan, "why": by_path[entry["path"]].why}
-        documents.append({"path": run.ward.run.path, **index})
-    return {"schema": 1, "runs": documents, "volumes": report.volumes, "problems": report.problems}
+        documents.append({"path": path, **index})
+    return {
+        "schema": 1,
+        "runs": documents,
+        "volumes": preview.report.volumes,
+        "problems": preview.report.problems,
+    }
 
 
-def print_listing(runs: list[RunPreview], problems: Sequence[Problem]) -> None:
+def print_listing(preview: Preview) -> None:
     out = console()
-    for run in runs:
-        for series in run.ward.series:
-            name = f"  ({series.name})" if len(run.ward.series) > 1 else ""
-            out.print(text(f"{run.ward.run.path}{name}", "bold"), *_series(run, series), "", sep="\n")
-    everything = [each for run in runs for each in run.planned.values()]
+    for path, planned in preview.planned.items():
+        snapshot = preview.plan.runs[path].snapshot
+        for series in snapshot.series:
+            name = f"  ({series.name})" if len(snapshot.series) > 1 else ""
+            out.print(text(f"{path}{name}", "bold"), *_series(snapshot, series, planned), "", sep="\n")
+    everything = [each for planned in preview.planned.values() for each in planned.values()]
     out.print(text(_totals(everything) if everything else "no checkpoints"))
     # What is wrong with a single save stands in its row.
-    for problem in (each for each in problems if each.code not in set(State)):
+    for problem in (each for each in preview.report.problems if each.code not in set(State)):
         out.print(problem_lines(problem.code, problem.path, problem.message, problem.fix))
 
 
-def _series(run: RunPreview, series: Series) -> list[RenderableType]:
-    rows = [run.planned[checkpoint.key] for checkpoint in series.checkpoints]
-    ranked_by = ranking_metrics(series, run.ward.run.view.metrics)
+def _series(snapshot: RunSnapshot, series: Series, planned: dict[str, Planned]) -> list[RenderableType]:
+    rows = [planned[checkpoint.key] for checkpoint in series.checkpoints]
+    ranked_by = ranking_metrics(series, snapshot.options.metrics)
     found = sorted({name for each in series.checkpoints for name in each.metrics}, key=_likeliest_first)
     names = [
         next(filter(None, (m.key_in(c.metrics) for c in series.checkpoints)), m.name) for m in ranked_by

@@ -105,7 +105,7 @@ def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
     if not (any(flags.values()) or any(name.startswith("CKPTD_") for name in os.environ)):
         return ReadOptions(), Reader(None, progress_bar)
     settings = settings_from([path], **flags)
-    return settings.watch[0].view, Reader(settings.ray, progress_bar)
+    return settings.watch[0].read_options, Reader(settings.ray, progress_bar)
 
 
 def seconds(name: str, text: str) -> float:

@@ -109,7 +109,9 @@ def exec_(
         start_logging(settings.log_format)
         service = Service(load, embedded=True)
     reader = Reader(settings.ray, progress_bar)
-    query = Query(series, lease=RENEWED_LEASE_S, purpose="exec", view=settings.watch[0].view, reader=reader)
+    query = Query(
+        series, lease=RENEWED_LEASE_S, purpose="exec", view=settings.watch[0].read_options, reader=reader
+    )
     sys.exit(launch(Launch(path, command, query, resume_flag, allow_fresh_start), service))
 
 

@@ -44,12 +44,13 @@ def run(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> Non
 
 def _show_plan(settings: "Settings") -> int:
     from ckptd.cli.listing import print_listing
-    from ckptd.client.preview import preview
-    from ckptd.client.reader import Reader
+    from ckptd.commands.preview import preview
+    from ckptd.engine.reader import Reader
+    from ckptd.planner.report import is_blocked
 
-    volume, runs = preview(settings, Reader(settings.ray, progress_bar), quick=False)
-    print_listing(runs, volume.report.problems)
-    return 5 if volume.is_blocked else 0
+    result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit=False)
+    print_listing(result)
+    return 5 if is_blocked(result.plan) else 0
 
 
 @click.command()
@@ -126,7 +127,7 @@ def _watch(path: Path) -> None:
 @options.policy
 def doctor(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check a set-up before trusting it. Exits 2 if something needs fixing."""
-    from ckptd.client.doctor import diagnose
+    from ckptd.commands.doctor import diagnose
     from ckptd.model.problems import Problem
 
     results = list(diagnose(options.settings_from(paths, **flags)))

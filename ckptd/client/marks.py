@@ -174,4 +174,4 @@ def _writing(run: Run) -> Iterator[None]:
 
 def _journal(run: Run, event: str, key: str, checkpoint: Checkpoint, reason: str) -> None:
     names = run.candidates[key].entries if key in run.candidates else (checkpoint.path,)
-    journal.try_append(run.state, event, names, reason, checkpoint.step)
+    journal.record(run.state, event, names, reason, checkpoint.step)

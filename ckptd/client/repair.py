@@ -133,7 +133,7 @@ class Repair:
             kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
             raise kind(f"{run.path / bad.path} cannot be moved, because {refusal}") from None
         run.memory.forget(bad.key)
-        journal.try_append(run.state, "quarantined", save.entries, describe_findings(bad), bad.step)
+        journal.record(run.state, "quarantined", save.entries, describe_findings(bad), bad.step)
         moved = Change("quarantined", run.path / bad.path, describe_findings(bad))
         return [
             moved,
@@ -154,7 +154,7 @@ def undo(found: Target) -> Iterator[Change]:
             except OSError as error:
                 raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
             else:
-                journal.try_append(
+                journal.record(
                     run.state, "released", item.checkpoint.names, "from quarantine", item.record.step
                 )
                 yield Change("released", run.path / item.record.path, "it is back from quarantine")
@@ -182,5 +182,5 @@ def _stand_in(run: Run, good: Candidate, wanted: dict[str, str]) -> list[Change]
         return []
     copy_into_run(run.state, good, wanted)
     for source, name in wanted.items():
-        journal.try_append(run.state, "copied", (name,), f"from {source}")
+        journal.record(run.state, "copied", (name,), f"from {source}")
     return [Change("copied", run.path / name, f"from {source}") for source, name in wanted.items()]

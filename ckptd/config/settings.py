@@ -114,7 +114,7 @@ class Policy(Section):
     hooks: tuple[Hook, ...] = ()
 
     @property
-    def view(self) -> ReadOptions:
+    def read_options(self) -> ReadOptions:
         layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
         return ReadOptions(self.keep.metric, self.scores, self.settle, layouts)
 

@@ -2,161 +2,157 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.config.settings import Hook, Policy
+from ckptd.config.settings import Hook, Watch
 from ckptd.daemon.hook_runner import HookRunner
-from ckptd.daemon.log import log_event
-from ckptd.daemon.ward import Ward
+from ckptd.engine.events import log_event
 from ckptd.history.selection import best
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.tasks import TaskId
+from ckptd.planner.attempts import COPY_BACKOFF, Attempts
+from ckptd.planner.plan import Plan
+from ckptd.planner.report import disk_problem
+from ckptd.planner.run_plan import RunPlan
 from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
+from ckptd.store.state import StateFolder
 
 
 @dataclass(frozen=True)
 class Announced:
+    """The events of a run that hooks have handled, as they are stored."""
+
     tokens: tuple[str, ...] = ()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     hook: Hook
     values: dict[str, str]
+    run: Path
+    token: str | None = None  # set for the event of a checkpoint
     hold: Hold | None = None
-    ward: Ward | None = None
-    token: str = ""
     error: str | None = None
+
+    @property
+    def id(self) -> TaskId:
+        return TaskId("hook", self.run, self.token or "", hash(self.hook))
 
 
 class Hooks:
-    """Each hook runs its calls one at a time, in order, on a thread of its own."""
+    """Runs each hook's calls one at a time, in order, on a thread of its own.
 
-    def __init__(self, wake: Callable[[], None], started: float) -> None:
-        self._wake, self._started = wake, started
+    It calls `hint` with a run when a call has ended, since a hold there may have ended with it.
+    """
+
+    def __init__(self, entries: Sequence[Watch], hint: Callable[[Path], None]) -> None:
+        self._entries, self._hint, self._started = entries, hint, time.time()
         self._queues: dict[Hook, queue.SimpleQueue[_Call | None]] = {}
         self._finished: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self._open: list[_Call] = []
-        self._commands = HookRunner()
+        self._open: dict[TaskId, _Call] = {}
+        self._runner = HookRunner()
+        self._attempts = Attempts()
+        self._seen: dict[Path, RunPlan] = {}
         self._done: dict[Path, set[str]] = {}
-        self._tried: dict[Path, set[str]] = {}
+        self._blocked: set[str] = set()
+        self._problems: dict[Hook, Problem] = {}
         self._is_closed = False
-        self.problems: dict[Hook, Problem] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._open)
 
-    def announce(self, ward: Ward) -> bool:
-        """Whether any save is now held for a hook."""
-        if not ward.policy.hooks or ward.role != "owner":
-            return False
-        run, before = ward.run, len(self._open)
-        if run.path not in self._done:
-            self._done[run.path] = set()
-            with suppress(OSError, ValueError, documents.NewerSchema):
-                self._done[run.path] = set(documents.read(run.state.announced, Announced).tokens)
-        tried = self._tried.setdefault(run.path, set())
-        for event, checkpoint, message in self._events(ward):
-            for hook in (hook for hook in ward.policy.hooks if event in hook.when):
-                which = run.identity(checkpoint.key) or checkpoint.written
-                token = f"{hashed_id(checkpoint.key)}.{hashed_id(f'{event} {which} {hook.run}')}"
-                if token in tried or token in self._done[run.path]:
-                    continue
-                try:
-                    hold = (
-                        Hold(run.state, checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
-                        if event != "damage"
-                        else None
-                    )
-                except (BeingMoved, OSError):
-                    continue
-                tried.add(token)
-                step = "" if checkpoint.step is None else str(checkpoint.step)
-                values = {"event": event, "checkpoint": str(run.path / checkpoint.path), "run": str(run.path)}
-                self._enqueue(_Call(hook, values | {"step": step, "message": message}, hold, ward, token))
-        return len(self._open) > before
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self._problems.values())
 
-    def announce_blocked(self, entries: Iterable[Policy], problem: Problem) -> None:
-        values = {
-            "event": "blocked",
-            "checkpoint": "",
-            "run": problem.path,
-            "step": "",
-            "message": problem.message,
-        }
-        for hook in {hook for entry in entries for hook in entry.hooks if "blocked" in hook.when}:
-            self._enqueue(_Call(hook, values))
-
-    def collect(self) -> set[Path]:
-        """The runs whose holds have changed."""
-        runs = set()
+    def announce(self, plan: Plan) -> set[Path]:
+        """Queue a call for each new event, and return the runs in which that has taken a hold."""
         while not self._finished.empty():
-            call = self._finished.get()
-            self._open = [each for each in self._open if each is not call]
-            where = call.values["checkpoint"] or call.values["run"]
-            if call.error:
-                fix = "run the command by hand; it is tried again when ckptd restarts or reloads"
-                self.problems[call.hook] = Problem(
-                    ProblemCode.HOOK_FAILED, where, f"{call.hook.run[0]} {call.error}", fix
-                )
-            else:
-                self.problems.pop(call.hook, None)
-                log_event("hook", where, f"{call.hook.run[0]} has run for `{call.values['event']}`")
-            if call.ward:
-                runs.add(call.ward.run.path)
-                self._remember(call.ward, set() if call.error else {call.token})
-        return runs
+            self._collect(self._finished.get(), plan)
+        calls = list(self._disk_calls(plan))
+        with_hooks = {
+            path: run for path, run in plan.runs.items() if run.run.policy.hooks and run.run.role == "owner"
+        }
+        for path, run in with_hooks.items():
+            if run is not self._seen.get(path):
+                calls += self._checkpoint_calls(run)
+        self._seen = with_hooks
+        for call in calls:
+            self._enqueue(call)
+        return {call.run for call in calls if call.hold}
 
     def close(self) -> None:
         self._is_closed = True
         for waiting in list(self._queues.values()):
             waiting.put(None)
-        self._commands.kill_all()
-        for call in self._open:
+        self._runner.kill_all()
+        for call in list(self._open.values()):
             if call.hold:
                 call.hold.release()
 
-    def _events(self, ward: Ward) -> Iterator[tuple[str, Checkpoint, str]]:
-        for series in ward.series:
-            saves = [
-                each
-                for each in reversed(series.checkpoints)
-                if each.location is not Location.QUARANTINE and each.location is not Location.GUARD
-            ]
-            # A layout that cannot tell its own end may still be adding files.
-            final = {each.key for each in saves if each.settled or each.description.knows_its_files}
-            for each in saves:
-                if (
-                    each.usable
-                    and each.key in final
-                    and (ward.reasons[each.key] or each.written >= self._started)
-                ):
-                    yield "good", each, "a new good checkpoint"
-                elif each.state in DAMAGED and not each.rejected:
-                    yield "damage", each, f"{each.state}: {describe_findings(each)}"
-            top = best(series, ward.run.view.metrics)
-            if top and top.key in final and all(each.state is not State.UNVERIFIED for each in saves):
-                yield "best", top, "a new best checkpoint"
-
-    def _remember(self, ward: Ward, tokens: set[str]) -> None:
-        run = ward.run
-        present = {hashed_id(key) for key in run.memory.manifests}
-        for known in (self._done, self._tried):
-            known[run.path] = {
-                token for token in known[run.path] | tokens if token.partition(".")[0] in present
+    def _disk_calls(self, plan: Plan) -> Iterator[_Call]:
+        problems = list(filter(None, map(disk_problem, plan.disks)))
+        hooks = {hook for entry in self._entries for hook in entry.hooks if "blocked" in hook.when}
+        for problem in (each for each in problems if each.path not in self._blocked):
+            values = {
+                "event": "blocked",
+                "checkpoint": "",
+                "run": problem.path,
+                "step": "",
+                "message": problem.message,
             }
-        with suppress(OSError):
-            documents.replace_file(
-                run.state.announced, documents.encode(Announced(tuple(sorted(self._done[run.path]))))
+            yield from (_Call(hook, values, Path(problem.path)) for hook in hooks)
+        self._blocked = {problem.path for problem in problems}
+
+    def _checkpoint_calls(self, plan: RunPlan) -> Iterator[_Call]:
+        run, state = plan.snapshot.path, StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
+        if run not in self._done:
+            self._done[run] = set()
+            with suppress(OSError, ValueError, documents.NewerSchema):
+                self._done[run] = set(documents.read(state.announced, Announced).tokens)
+        for event, checkpoint, message in _events(plan, self._started):
+            for hook in (hook for hook in plan.run.policy.hooks if event in hook.when):
+                which = checkpoint.manifest.identity or checkpoint.written
+                token = f"{hashed_id(checkpoint.key)}.{hashed_id(f'{event} {which} {hook.run}')}"
+                step = "" if checkpoint.step is None else str(checkpoint.step)
+                values = {"event": event, "checkpoint": str(checkpoint.full_path), "run": str(run)}
+                call = _Call(hook, values | {"step": step, "message": message}, run, token)
+                if token in self._done[run] or call.id in self._open or self._attempts.count(call.id):
+                    continue
+                with suppress(BeingMoved, OSError):
+                    if event != "damage":
+                        call.hold = Hold(state, checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
+                    yield call
+
+    def _collect(self, call: _Call, plan: Plan) -> None:
+        self._open.pop(call.id, None)
+        where, program = call.values["checkpoint"] or call.values["run"], call.hook.run[0]
+        if call.error:
+            fix = "run the command by hand; it is tried again when ckptd restarts or reloads"
+            self._problems[call.hook] = Problem(
+                ProblemCode.HOOK_FAILED, where, f"{program} {call.error}", fix
             )
+            self._attempts.record(call.id, time.time(), COPY_BACKOFF)
+            return
+        self._problems.pop(call.hook, None)
+        log_event("hook", where, f"{program} has run for `{call.values['event']}`")
+        if call.token and (run := plan.runs.get(call.run)):
+            present = {hashed_id(key) for key in run.snapshot.checkpoints}
+            tokens = self._done[call.run] | {call.token}
+            self._done[call.run] = {token for token in tokens if token.partition(".")[0] in present}
+            with suppress(OSError):
+                content = documents.encode(Announced(tuple(sorted(self._done[call.run]))))
+                documents.replace_file(StateFolder(call.run, run.snapshot.state_folder).announced, content)
 
     def _enqueue(self, call: _Call) -> None:
         if call.hold:
@@ -164,13 +160,29 @@ class Hooks:
         if call.hook not in self._queues:
             self._queues[call.hook] = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=(self._queues[call.hook],), daemon=True).start()
-        self._open.append(call)
+        self._open[call.id] = call
         self._queues[call.hook].put(call)
 
     def _serve(self, waiting: queue.SimpleQueue[_Call | None]) -> None:
         while (call := waiting.get()) and not self._is_closed:
-            call.error = self._commands.run(call.hook, call.values)
+            call.error = self._runner.run(call.hook, call.values)
             if call.hold:
                 call.hold.release()
             self._finished.put(call)
-            self._wake()
+            self._hint(call.run)
+
+
+def _events(plan: RunPlan, started: float) -> Iterator[tuple[str, Checkpoint, str]]:
+    """Yield each event that holds now, with its checkpoint and message."""
+    for series in plan.snapshot.series:
+        own = series.at(Location.RUN)[::-1]
+        # A layout that cannot tell its own end may still be adding files.
+        final = {each for each in own if each.settled or each.description.knows_its_files}
+        for each in own:
+            if each.usable and each in final and (plan.reasons[each.key] or each.written >= started):
+                yield "good", each, "a new good checkpoint"
+            elif each.state in DAMAGED and not each.rejected:
+                yield "damage", each, f"{each.state}: {describe_findings(each)}"
+        top = best(series, plan.snapshot.options.metrics)
+        if top and top in final and all(each.state is not State.UNVERIFIED for each in own):
+            yield "best", top, "a new best checkpoint"

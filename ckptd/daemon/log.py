@@ -6,16 +6,9 @@ import os
 import sys
 import time
 import warnings
-from pathlib import Path
 
+from ckptd.engine.events import log
 from ckptd.units import printable
-
-log = logging.getLogger("ckptd")
-
-
-def log_event(event: str, path: Path | str, message: str, warning: bool = False, **fields: object) -> None:
-    extra = {"fields": {"event": event, "path": str(path), **fields}}
-    log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=extra)
 
 
 class _Lines(logging.Formatter):

@@ -14,15 +14,18 @@ from typing import Literal
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon import resources
-from ckptd.daemon.crew import Throttle
-from ckptd.daemon.log import log_event, start_logging
+from ckptd.daemon.log import start_logging
 from ckptd.daemon.loop import Loop
 from ckptd.daemon.status_publisher import StatusPublisher
 from ckptd.daemon.systemd import Notifier
-from ckptd.daemon.volume import Volume
+from ckptd.daemon.workers import Throttle
+from ckptd.engine.dry_run import DryRun
+from ckptd.engine.events import log_event
+from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.errors import CkptdError, NoRoom, UsageError
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Health, Status
+from ckptd.planner.report import is_blocked
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 from ckptd.units import format_count, format_duration
@@ -38,7 +41,10 @@ Request = Literal["changed", "reload", "finish", "terminate"]
 
 
 class Service:
-    """`embedded` is for `exec --watch`, where signals, systemd and the default status file are not ours."""
+    """The daemon: a `Loop` for each volume, and the status that they add up to.
+
+    `embedded` is for `exec --watch`, where signals, systemd and the default status file are not ours.
+    """
 
     def __init__(self, load: Callable[[], Settings], dry_run: bool = False, embedded: bool = False) -> None:
         self._load, self._dry_run = load, dry_run
@@ -85,7 +91,7 @@ class Service:
             return 0
         if any(loop.crash for loop in self.loops):
             return CkptdError.exit_code
-        return NoRoom.exit_code if any(loop.volume.is_blocked for loop in self.loops) else 0
+        return NoRoom.exit_code if any(is_blocked(loop.reconciler.plan) for loop in self.loops) else 0
 
     def _obey(self) -> None:
         period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
@@ -108,8 +114,8 @@ class Service:
                 if command == "terminate":
                     self._notifier.stopping(self.settings.drain + HEARTBEAT_S)
                     self._deadline = time.monotonic() + self.settings.drain
-                for loop in self.loops:  # a job that has ended must not keep its GPUs for a scrub
-                    loop.finish("newest-only" if self._deadline < math.inf else "no-scrubbing")
+                for loop in self.loops:
+                    loop.finish(Finish.NEWEST_ONLY if self._deadline < math.inf else Finish.NO_SCRUBBING)
 
     def _reload(self) -> None:
         self._notifier.reloading()
@@ -129,13 +135,14 @@ class Service:
 
     def _start_loops(self) -> None:
         throttle = Throttle(self.settings.read_limit)
-        volumes = [
-            Volume(each, self.settings, self._dry_run, throttle) for each in _by_mount(self.settings.watch)
+        kind = DryRun if self._dry_run else Reconciler
+        self.loops = [
+            Loop(entries, self.settings, kind, throttle, lambda: self.command("changed"))
+            for entries in _by_mount(self.settings.watch)
         ]
-        self.loops = [Loop(volume, lambda: self.command("changed")) for volume in volumes]
         for loop in self.loops:
             if self._finishing:
-                loop.finish("everything")
+                loop.finish(Finish.EVERYTHING)
             loop.thread.start()
 
     def _stop_loops(self) -> None:
@@ -148,9 +155,7 @@ class Service:
 
     def _stuck(self) -> list[Problem]:
         fix = "check the mount; other volumes are not affected"
-        idle = {
-            loop.volume.entries[0].path: time.monotonic() - loop.volume.last_progress for loop in self.loops
-        }
+        idle = {loop.path: time.monotonic() - loop.reconciler.last_progress for loop in self.loops}
         return [
             Problem(
                 ProblemCode.VOLUME_STUCK, str(path), f"has not answered for {format_duration(seconds)}", fix
@@ -190,7 +195,7 @@ class Service:
             ready and not stopped,
             kernel_id(),
             resources.host(),
-            resources.own_use(self._started, [pid for loop in self.loops for pid in loop.volume.crew.pids]),
+            resources.own_use(self._started, [pid for loop in self.loops for pid in loop.workers.pids()]),
             tuple(volume for report in reports for volume in report.volumes),
             tuple(run for report in reports for run in report.runs),
             problems,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.config.settings import Settings
-from ckptd.daemon.log import log_event
 from ckptd.daemon.metrics import MetricsExporter
+from ckptd.engine.events import log_event
 from ckptd.errors import UsageError
 from ckptd.model.problems import Problem
 from ckptd.model.status import Status

@@ -139,3 +139,13 @@ class Listing:
     @property
     def read_only_reason(self) -> str | None:
         return self.trainer_index.read_only_reason if self.trainer_index else None
+
+
+class DiskUsage(NamedTuple):
+    """How full a filesystem is, in bytes and inodes."""
+
+    free: int
+    total: int
+    free_inodes: int = 0
+    total_inodes: int = 0  # 0 where the filesystem does not count them
+    used_by_runs: int = 0  # measured only where there is a budget

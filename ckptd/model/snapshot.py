@@ -49,6 +49,11 @@ class RunSnapshot:
         """Every checkpoint of every series, by key."""
         return {each.key: each for series in self.series for each in series.checkpoints}
 
+    @cached_property
+    def candidates(self) -> dict[str, Checkpoint]:
+        """Everything outside quarantine that is named like a checkpoint, by key, model or not."""
+        return {each.key: each for series in (*self.series, *self.other_series) for each in series.available}
+
     def series_named(self, name: str) -> Series | None:
         return next((each for each in self.series if each.name == name), None)
 

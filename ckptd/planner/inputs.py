@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ckptd.config.settings import Disk, Watch
+from ckptd.model.files import DiskUsage
 from ckptd.model.problems import Problem
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.retention.space import DiskUsage
 
 Role = Literal["owner", "follower", "observer"]
 

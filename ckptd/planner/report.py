@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from ckptd.model.files import DiskUsage
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report, VolumeStatus
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.plan import Plan
 from ckptd.retention.forecast import lasting_growth
-from ckptd.retention.space import DiskUsage
 from ckptd.units import format_size
 
 

@@ -86,9 +86,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     snapshot, policy = run.snapshot, run.policy
     reasons = {key: found for each in snapshot.series for key, found in _reasons(run, each, now).items()}
     surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons)]
-    rates = {
-        series.name: rate for series in snapshot.series if (rate := save_rate(series, series.recent_writes))
-    }
+    rates = {series.name: rate for series in snapshot.series if (rate := save_rate(series))}
     # The times at which the plan changes though the run does not.
     changes = [rate.live_until for rate in rates.values()]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
@@ -128,10 +126,10 @@ def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reas
 
 def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]) -> Iterator[Surplus]:
     """Yield what nothing keeps: guard copies first, since they may be links to the rest, then the oldest."""
-    policy, path = run.policy, run.snapshot.path
+    policy = run.policy
     for copy in (*series.duplicates, *series.at(Location.GUARD)):
         if not reasons[copy.key]:
-            yield Surplus(path, series.name, copy, waits_for_need=False)
+            yield Surplus(copy, waits_for_need=False)
     if policy.prune == "never":
         return
     archived = to_archive(series, policy)
@@ -140,7 +138,7 @@ def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]
         if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
-            yield Surplus(path, series.name, checkpoint, waits, checkpoint.key in archived)
+            yield Surplus(checkpoint, waits, checkpoint.key in archived)
 
 
 def _scrub_times(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> dict[Checkpoint, float]:

@@ -10,27 +10,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.settings import Disk
+from ckptd.history.changes import RECENT_WRITES
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.files import Footprint
+from ckptd.model.files import DiskUsage, Footprint
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId
 
 _MOST_STUCK = 0.75
-_RECENT_SAVES = 4
 _INTERVALS_TO_WAIT = 3
 _LIVE_AT_LEAST_S = 3600.0
 _LIVE_AFTER_FIRST_SAVE_S = 86400.0
 
 
-class DiskUsage(NamedTuple):
-    free: int
-    total: int
-    free_inodes: int = 0
-    total_inodes: int = 0  # 0 where the filesystem does not count them
-    used_by_runs: int = 0  # measured only where there is a budget
-
-
 class Amount(NamedTuple):
+    """An amount of room on a disk."""
+
     bytes: int = 0
     inodes: int = 0
 
@@ -46,8 +40,8 @@ class SaveRate:
 
 @dataclass(frozen=True, slots=True)
 class Surplus:
-    run: Path
-    series: str
+    """A checkpoint that nothing keeps. With `waits_for_need`, it stays until its room is needed."""
+
     checkpoint: Checkpoint
     waits_for_need: bool
     needs_archive: bool = False
@@ -59,28 +53,29 @@ class Surplus:
 
 @dataclass(frozen=True, slots=True)
 class Deletion:
+    """A surplus checkpoint that is to go, and the bytes that this frees."""
+
     surplus: Surplus
     frees: int
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.surplus.checkpoint
 
 
 @dataclass(frozen=True, slots=True)
 class SpacePlan:
+    """The deletions that make room."""
+
     deletions: tuple[Deletion, ...]
     missing: Amount  # what is still lacking once the deletions are done
 
 
-def recent_times(series: Series, known: dict[str, float]) -> dict[str, float]:
-    """By key, when the last few good saves were written. `known` remembers those that have been pruned."""
-    newest = series.checkpoints[:_RECENT_SAVES]
-    times = known | {each.key: each.written for each in newest if each.state is State.GOOD and each.position}
-    return dict(sorted(times.items(), key=lambda pair: pair[1])[-_RECENT_SAVES:])
-
-
-def save_rate(series: Series, trailing: Sequence[float] = ()) -> SaveRate | None:
-    """`trailing` has the times of recent saves that are gone, or else the interval would seem long."""
+def save_rate(series: Series) -> SaveRate | None:
+    """Estimate the size of the next checkpoint, the time between them, and how long to expect another."""
     own = series.at(Location.RUN)
     whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
-    recent = [each for each in whole if not each.has_fixed_name][:_RECENT_SAVES]
+    recent = [each for each in whole if not each.has_fixed_name][:RECENT_WRITES]
     # A fixed name is rewritten too, and where that is done by rename it needs its size once more.
     groups = [recent, [each for each in whole if each.has_fixed_name]]
     if not whole:
@@ -91,7 +86,7 @@ def save_rate(series: Series, trailing: Sequence[float] = ()) -> SaveRate | None
         for group in groups
     )
     under_way = sum(each.candidate.footprint.bytes for each in own if each.state is State.WRITING)
-    times = sorted({*(each.written for each in recent), *trailing})[-_RECENT_SAVES:]
+    times = sorted({*(each.written for each in recent), *series.recent_writes})[-RECENT_WRITES:]
     gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
     patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
@@ -152,7 +147,7 @@ def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:
     by_run: dict[Path, list[Surplus]] = {}
     for each in sorted(surplus, key=lambda each: (each.checkpoint.sequence, each.checkpoint.position or ())):
         if each.checkpoint.may_be_usable:
-            by_run.setdefault(each.run, []).append(each)
+            by_run.setdefault(each.checkpoint.candidate.run, []).append(each)
     queue = [(-sum(each.checkpoint.size for each in saves), run, 0) for run, saves in by_run.items()]
     heapq.heapify(queue)
     while queue:

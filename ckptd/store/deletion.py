@@ -1,21 +1,25 @@
-"""Deletes a save so that, after a crash at any point, it is whole or gone.
+"""Deletes a checkpoint so that, after a crash at any point, it is whole or gone.
 
 Its entries are renamed to `aside-*`, checked once more, and renamed to `trash-*`. The first of those
 second renames commits the deletion: `recover` finishes one that got so far, and undoes any other.
 """
 
 import codecs
+import functools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate, relist
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id
-from ckptd.store import documents
+from ckptd.store import documents, journal
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
+from ckptd.store.journal import JournalEntry
 from ckptd.store.locks import move_lock
 from ckptd.store.state import DELETION_MARKER, StateFolder, entries_of
 from ckptd.store.volumes import mounts
@@ -29,10 +33,16 @@ def encode_name(name: str) -> str:
     return codecs.encode(name, "rot13")
 
 
-def pause_file(run: Path) -> Path | None:
-    return next(
-        (file for folder in (run, *run.parents) if os.path.lexists(file := folder / PAUSE_FILE)), None
-    )
+def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
+    """Return, for each folder in which deletion is paused, the file in or above it that says so."""
+
+    @functools.cache
+    def nearest(folder: str) -> str | None:
+        if os.path.lexists(file := os.path.join(folder, PAUSE_FILE)):
+            return file
+        return None if folder == os.path.dirname(folder) else nearest(os.path.dirname(folder))
+
+    return {folder: Path(file) for folder in folders if (file := nearest(str(folder)))}
 
 
 def sync_checkpoint(candidate: Candidate) -> None:
@@ -63,47 +73,83 @@ def check_movable(candidate: Candidate) -> None:
         raise Overtaken("it has changed")
 
 
-def delete_save(
-    state: StateFolder, victim: Candidate, anchors: Sequence[Candidate], journal: Callable[[], None]
+def delete_checkpoint(
+    state: StateFolder, victim: Checkpoint, anchors: Sequence[Checkpoint], reason: str
 ) -> None:
-    """`anchors` are the series' resume point and newest good save, already synced. Raises `Refused`."""
+    """Delete a checkpoint, wherever it lies, and write that in the journal. Raises `Refused` or OSError.
 
-    def check_anchors() -> None:
-        # Apart from the policy, so that a bug in a rule is not enough to lose the last good save.
+    `anchors` are its series' resume point and newest good checkpoint, already synced.
+    """
+
+    def last_check() -> None:
+        # Apart from the policy, so that a bug in a rule is not enough to lose the last good checkpoint.
         if not anchors or any(anchor.key == victim.key for anchor in anchors):
             raise Refused("no other good save would be left")
-        if changed := [anchor for anchor in anchors if relist(anchor).members != anchor.members]:
-            raise Overtaken(f"{changed[0].entries[0]}, which was to take its place, has changed")
+        if changed := [each for each in anchors if relist(each.candidate).members != each.candidate.members]:
+            raise Overtaken(f"{changed[0].path}, which was to take its place, has changed")
 
     with move_lock(state):
-        if paused := pause_file(state.run):
-            raise Overtaken(f"deletion is paused by {paused}")
-        check_anchors()
-        check_movable(victim)
+        _check_not_paused(state)
+        last_check()
         holding = _holding_folders(state)[0]
-        with deletion_marker(state, victim.key), folder_fd(state.run) as run, folder_fd(holding) as hold:
-            aside = {entry: _name(state, _ASIDE, hashed_id(victim.key), entry) for entry in victim.entries}
-            before = _own_files(state.run, victim, victim.entries)
-            try:
-                for entry, name in aside.items():
-                    os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
-                moved = _own_files(holding, victim, tuple(aside.values()))
-                if moved != before or not set(moved) <= {member[1:] for member in victim.members}:
-                    raise Overtaken("it has changed")
-                check_not_held(state, victim.key)
-                check_anchors()
-                first = aside[victim.entries[0]]
-                os.rename(first, first.replace(_ASIDE, _TRASH, 1), src_dir_fd=hold, dst_dir_fd=hold)
-            finally:
-                _resolve(state, holding)
-    try:
-        journal()
-    except OSError:
+        with deletion_marker(state, victim.key):
+            if victim.origin:
+                _trash_own_folder(state, victim.origin.folder)
+            else:
+                _trash_entries(state, holding, victim.candidate, last_check)
+    # Losing a guard copy says nothing of the checkpoint itself, which may still be in the run.
+    is_copy = victim.location is Location.GUARD
+    event, identity = ("deleted-copy", None) if is_copy else ("deleted", victim.manifest.identity)
+    entry = JournalEntry(time.time(), event, victim.names, reason, victim.step, victim.size, identity)
+    is_journalled = journal.append(state, entry)
+    with suppress(OSError):  # the deletion stands, and `empty_trash` tries again
         _empty(state, holding)
-        with suppress(OSError):
-            journal()
-    else:
-        _empty(state, holding)
+    if not is_journalled:  # the disk may have been full until now
+        journal.append(state, entry)
+
+
+def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> None:
+    """Remove a cached export or other folder that holds no checkpoint. The holds on `key` cover it."""
+    with move_lock(state), deletion_marker(state, key or folder.name):
+        _check_not_paused(state)
+        trash = _trash_own_folder(state, folder)
+    remove_tree(trash)
+
+
+def _check_not_paused(state: StateFolder) -> None:
+    if paused := pause_files([state.run]).get(state.run):
+        raise Overtaken(f"deletion is paused by {paused}")
+
+
+def _trash_entries(
+    state: StateFolder, holding: Path, victim: Candidate, last_check: Callable[[], None]
+) -> None:
+    """Move a checkpoint out of its run, check everything once more, and commit."""
+    check_movable(victim)
+    aside = {entry: _name(state, _ASIDE, hashed_id(victim.key), entry) for entry in victim.entries}
+    before = _own_files(state.run, victim, victim.entries)
+    with folder_fd(state.run) as run, folder_fd(holding) as hold:
+        try:
+            for entry, name in aside.items():
+                os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
+            moved = _own_files(holding, victim, tuple(aside.values()))
+            if moved != before or not set(moved) <= {member[1:] for member in victim.members}:
+                raise Overtaken("it has changed")
+            check_not_held(state, victim.key)
+            last_check()
+            first = aside[victim.entries[0]]
+            os.rename(first, first.replace(_ASIDE, _TRASH, 1), src_dir_fd=hold, dst_dir_fd=hold)
+        finally:
+            _resolve(state, holding)
+
+
+def _trash_own_folder(state: StateFolder, folder: Path) -> Path:
+    """Take a folder out of the state folder's use with one rename, and return where it went."""
+    trash = state.path / _name(state, _TRASH, "own", f"{folder.parent.name}-{folder.name}")
+    remove_tree(trash)
+    with folder_fd(folder.parent) as parent:
+        os.rename(folder.name, trash, src_dir_fd=parent)
+    return trash
 
 
 def _own_files(folder: Path, candidate: Candidate, entries: tuple[str, ...]) -> list[tuple[int, int, int]]:
@@ -153,15 +199,6 @@ def remove_tree(path: Path) -> None:
             shutil.rmtree(path.name, dir_fd=parent)
         else:
             os.unlink(path.name, dir_fd=parent)
-
-
-def discard(state: StateFolder, folder: Path) -> None:
-    """Remove a folder of ckptd's own, at one stroke as far as any reader can tell."""
-    trash = state.path / _name(state, _TRASH, "own", f"{folder.parent.name}-{folder.name}")
-    remove_tree(trash)
-    with folder_fd(folder.parent) as parent:
-        os.rename(folder.name, trash, src_dir_fd=parent)
-    remove_tree(trash)
 
 
 def _holding_folders(state: StateFolder) -> list[Path]:

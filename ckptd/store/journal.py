@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptd.store import documents
@@ -14,6 +13,8 @@ _CURRENT, _PREVIOUS = "journal.jsonl", "journal.1.jsonl"
 
 @dataclass(frozen=True, slots=True)
 class JournalEntry:
+    """One thing that happened to the checkpoint whose entries are `names`."""
+
     time: float
     event: str
     names: tuple[str, ...]
@@ -23,23 +24,26 @@ class JournalEntry:
     identity: str | None = None
 
 
-def append(state: StateFolder, entry: JournalEntry) -> None:
+def append(state: StateFolder, entry: JournalEntry) -> bool:
+    """Return False if it cannot be written. What it tells of has happened all the same."""
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-    with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        # A full disk may have cut the last line short.
-        start = b"\n" if size and os.pread(file.fileno(), 1, size - 1) != b"\n" else b""
-        file.write(start + documents.encode(entry))
-    if size > _CAP_BYTES:
-        os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
+    try:
+        with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            # A full disk may have cut the last line short.
+            start = b"\n" if size and os.pread(file.fileno(), 1, size - 1) != b"\n" else b""
+            file.write(start + documents.encode(entry))
+        if size > _CAP_BYTES:
+            os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
+    except OSError:
+        return False
+    return True
 
 
-def try_append(
+def record(
     state: StateFolder, event: str, names: tuple[str, ...], reason: str, step: int | None = None
 ) -> None:
-    """For what has happened already, and stands whether or not it can be written down."""
-    with suppress(OSError):
-        append(state, JournalEntry(time.time(), event, names, reason, step))
+    append(state, JournalEntry(time.time(), event, names, reason, step))
 
 
 def read(state: StateFolder) -> list[JournalEntry]:

@@ -12,8 +12,8 @@ from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
-from ckptd.store.deletion import check_movable, discard, encode_name, folder_fd, pause_file
-from ckptd.store.holds import Overtaken, Refused, deletion_marker
+from ckptd.store.deletion import check_movable, encode_name, folder_fd, remove_tree
+from ckptd.store.holds import Refused, deletion_marker
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 
@@ -138,7 +138,7 @@ def release(state: StateFolder, item: Quarantined) -> None:
         if all(manifest.quiet_since <= item.record.time or manifest.key == key for manifest in saves):
             for name, old in item.record.pointers.items():
                 _point(state, name, old)
-        discard(state, item.folder)
+        remove_tree(item.folder)  # only the record is left
 
 
 def _point(state: StateFolder, name: str, content: str) -> None:
@@ -151,10 +151,3 @@ def _point(state: StateFolder, name: str, content: str) -> None:
         os.replace(link, pointer)
     elif pointer.is_file():
         documents.replace_file(pointer, os.fsencode(content), staging=state.path)
-
-
-def delete_quarantined(state: StateFolder, item: Quarantined) -> None:
-    with move_lock(state):
-        if paused := pause_file(state.run):
-            raise Overtaken(f"deletion is paused by {paused}")
-        discard(state, item.folder)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from ckptd.model.files import DiskUsage
+
 SETTLE_S = 30.0
 # NFS may show a growing file's old size for a minute.
 NETWORK_SETTLE_S = 90.0
@@ -72,3 +74,14 @@ def bytes_under(roots: list[Path]) -> int:
         except OSError:
             continue
     return total
+
+
+def disk_usage(path: Path, used_by_runs: int = 0) -> DiskUsage | None:
+    """Return how full the filesystem is, or None if it does not answer."""
+    try:
+        info = os.statvfs(path)
+    except OSError:
+        return None
+    free, total = info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
+    # Some FUSE filesystems report no size at all. That is not "full".
+    return DiskUsage(free if total else 1 << 62, total, info.f_favail, info.f_files, used_by_runs)

@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from ckptd.cli.main import main
 from ckptd.config.loading import load_settings
-from ckptd.daemon import jobs
-from ckptd.daemon.crew import Crew, Outcome
-from ckptd.daemon.volume import Volume
-from ckptd.errors import CkptdError
+from ckptd.engine.perform import perform_in_background
+from ckptd.engine.reconciler import Reconciler
 from support.processes import CKPTD, until
 
 
@@ -72,48 +70,54 @@ def index_of(run):
     return {"resume": None, "best": None, "weights": None, "checkpoints": []}
 
 
-class InlineCrew(Crew):
-    """Runs the workers' own functions without their processes, so that a pass is quick and repeatable."""
+class InlineRunner:
+    """Runs the workers' own function without their processes, so that a pass is quick and repeatable."""
 
     def __init__(self):
-        super().__init__(lambda: None, None, None)
+        self.waiting, self.results = [], []
 
-    def assign(self, wanted):
-        for job in sorted(wanted, key=lambda job: job.order):
-            if job.may_start and job.id not in self.started:
-                self.started.add(job.id)
-                try:
-                    self.outcomes.append(
-                        Outcome(job, "done", jobs.perform(job.kind, job.save, job.arguments, lambda _: None))
-                    )
-                except (CkptdError, OSError) as error:
-                    self.outcomes.append(Outcome(job, "failed", str(error)))
+    def assign(self, tasks, is_wanted):
+        self.waiting = sorted(tasks, key=lambda task: task.priority)
+
+    def finish(self, index=0):
+        task = self.waiting.pop(index)
+        self.results.append((task, perform_in_background(task, lambda _: None)))
+
+    def collect(self):
+        results, self.results = self.results, []
+        return results
+
+    def running(self):
+        return {task.id for task, _ in self.results}
 
 
-def volume_of(*roots, **settings):
+def reconciler_of(*roots, **settings):
     """Settings go by their names with `__` for the dot. `latest`, `best` and `metric` need no prefix."""
     short = {"latest": "keep.latest", "best": "keep.best", "metric": "keep.metric"}
     flags = {"settle": "0"} | {
         short.get(name, name.replace("__", ".")): value for name, value in settings.items()
     }
-    loaded = load_settings(None, flags, roots, {})
-    volume = Volume(loaded.watch, loaded)
-    volume.crew = InlineCrew()
-    return volume
+    loaded, runner = load_settings(None, flags, roots, {}), InlineRunner()
+    reconciler = Reconciler(loaded.watch, loaded, runner)
+    reconciler.runner = runner
+    return reconciler
 
 
-def settle(volume):
-    volume.hint(None)
+def settle(reconciler):
+    """Makes passes, and finishes every task after each, until nothing is left to do. Returns the report."""
+    reconciler.hint(None)
     for _ in range(200):
-        volume.reconcile()
-        if not volume.crew.is_busy and not volume.has_hints:
-            return volume.report
+        reconciler.reconcile()
+        if not reconciler.has_work:
+            return reconciler.report
+        while reconciler.runner.waiting:
+            reconciler.runner.finish()
     raise AssertionError("the passes do not converge")
 
 
 def tend(*roots, **settings):
-    """As `ckptd run --once` would. Returns the report."""
-    volume = volume_of(*roots, **settings)
+    """As a daemon would that is started, left to finish its work, and stopped. Returns the report."""
+    volume = reconciler_of(*roots, **settings)
     try:
         return settle(volume)
     finally:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
+from ckptd.catalog.index import Index
 from ckptd.config.settings import Settings
 from ckptd.model.status import Status
-from ckptd.survey.index import Index
 
 FOLDER = Path(__file__).parents[2] / "docs/schemas"
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

@@ -1,4 +1,4 @@
-"""A worker process: runs the jobs that come over its socket, one at a time, at low priority."""
+"""A worker process: runs the tasks that come over its socket, one at a time, at low priority."""
 
 import gc
 import logging
@@ -10,19 +10,19 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from ckptd.daemon import jobs
-from ckptd.errors import CkptdError
+from ckptd.engine.perform import perform_in_background
+from ckptd.model.tasks import TaskResult
 
 _REPORT_BYTES = 4 << 20
 _REPORT_S = 0.5
 
 
-class Cancelled(BaseException):
+class _Cancelled(BaseException):
     pass
 
 
 class _Progress:
-    """Waits for the daemon's answer, which is how the daemon throttles and cancels."""
+    """Reports progress and waits for the daemon's answer, which is how the daemon throttles and cancels."""
 
     def __init__(self, daemon: Connection) -> None:
         self._daemon, self._bytes, self._reported = daemon, 0, time.monotonic()
@@ -30,9 +30,9 @@ class _Progress:
     def __call__(self, size: int) -> None:
         self._bytes += size
         if self._bytes >= _REPORT_BYTES or time.monotonic() - self._reported > _REPORT_S:
-            self._daemon.send(("progress", self._bytes))
+            self._daemon.send(self._bytes)
             if not self._daemon.recv():
-                raise Cancelled
+                raise _Cancelled
             self._bytes, self._reported = 0, time.monotonic()
 
 
@@ -42,22 +42,20 @@ class _Forward(logging.Handler):
         self._daemon = daemon
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._daemon.send(("warning", record.getMessage()))
+        self._daemon.send(record.getMessage())
 
 
 def serve(daemon: Connection) -> None:
     logging.getLogger("ckptd").addHandler(_Forward(daemon))
     progress = _Progress(daemon)
     while True:
-        kind, save, arguments = daemon.recv()
+        task, ray = daemon.recv()
         try:
-            daemon.send(("done", jobs.perform(kind, save, arguments, progress)))
-        except Cancelled:
-            daemon.send(("cancelled", None))
-        except (CkptdError, OSError) as error:
-            daemon.send(("failed", str(error)))
+            daemon.send(perform_in_background(task, progress, ray))
+        except _Cancelled:
+            daemon.send(None)
         except Exception as error:
-            daemon.send(("failed", f"{type(error).__name__}: {error}; please report this as a bug"))
+            daemon.send(TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug"))
 
 
 def _lower_priority() -> None:

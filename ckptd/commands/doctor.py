@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.client.preview import RunPreview, preview
-from ckptd.client.reader import Reader
+from ckptd.catalog.tree import Catalog
+from ckptd.commands.preview import preview
 from ckptd.config.settings import Settings, Watch
-from ckptd.daemon.volume import Volume
+from ckptd.engine.reader import Reader
 from ckptd.model.problems import Problem, ProblemCode
-from ckptd.store.deletion import pause_file
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store.deletion import pause_files
 from ckptd.store.status_file import default_path
 from ckptd.store.volumes import mount_of
 from ckptd.units import format_count
@@ -21,13 +22,14 @@ _WATCH_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
 
 
 def diagnose(settings: Settings) -> Iterator[str | Problem]:
-    """A string is a check that passed, or a fact worth knowing."""
+    """Yield each problem, and as a string each check that passed and each fact worth knowing."""
     yield "config: valid"
-    volume, runs = preview(settings, Reader(), quick=True)
-    for root, entry in volume.roster.roots().items():
+    result = preview(settings, Reader(), quick=True)
+    runs = [result.plan.runs[path].run for path in result.planned]
+    for root, entry in result.volume.policies.items():
         if root.is_dir():
-            yield from _of_root(root, entry, [run for run in runs if run.ward.policy is entry])
-    yield from _of_watches(volume)
+            yield from _of_root(root, entry, [run.snapshot for run in runs if run.root == root])
+    yield from _of_watches(result.volume.catalog)
     for name, file in (
         ("status_file", settings.status_file or default_path()),
         ("metrics_file", settings.metrics_file),
@@ -39,12 +41,12 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
                 "cannot be written by this user",
                 f"set {name} to another place",
             )
-    yield from volume.report.problems
+    yield from result.report.problems
 
 
-def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str | Problem]:
+def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str | Problem]:
     mount = mount_of(root)
-    saves = sum(len(run.planned) for run in runs)
+    saves = sum(len(run.checkpoints) for run in runs)
     counts = f"{format_count(len(runs), 'run')}, {format_count(saves, 'checkpoint')}"
     yield f"{root}: {counts}, on {mount.kind or 'unknown'}"
     if mount.is_network:
@@ -58,10 +60,10 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         yield f"{root}: locks work"
     if not entry.keep.prunes:
         yield f"{root}: no keep rule is set, so nothing is ever deleted"
-    if paused := pause_file(root):
+    if paused := pause_files([root]).get(root):
         yield f"{root}: deletion is paused by {paused}"
-    for run in (each.ward.run for each in runs):
-        folders = [run.path, run.state.path if run.listing.has_state else run.state.path.parent]
+    for run in runs:
+        folders = [run.path, run.state_folder if run.listing.has_state else run.state_folder.parent]
         if locked := next((folder for folder in folders if not _can_write_in(folder)), None):
             yield Problem(
                 ProblemCode.NOT_WRITABLE,
@@ -69,9 +71,7 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
                 "cannot be written by this user",
                 "run as the user who trains",
             )
-    if names := sorted(
-        {name for run in runs for each in run.planned.values() for name in each.checkpoint.metrics}
-    ):
+    if names := sorted({name for run in runs for each in run.checkpoints.values() for name in each.metrics}):
         yield f"{root}: scores found: {', '.join(names)}"
     elif saves and entry.keep.best_count:
         yield f"{root}: no scores found, so no save is kept as the best; `scores` can name a log of them"
@@ -91,14 +91,14 @@ def _of_root(root: Path, entry: Watch, runs: list[RunPreview]) -> Iterator[str |
         )
 
 
-def _of_watches(volume: Volume) -> Iterator[str | Problem]:
+def _of_watches(catalog: Catalog) -> Iterator[str | Problem]:
     inside = {
         (c.run, os.path.dirname(m.name))
-        for w in volume.wards.values()
-        for c in w.run.listing.candidates
+        for run in catalog.runs.values()
+        for c in run.listing.candidates
         for m in c.members
     }
-    needed = len(volume.roster.tree.listings) + len(inside) + 3 * len(volume.wards)
+    needed = len(catalog.listings) + len(inside) + 3 * len(catalog.runs)
     with suppress(OSError, ValueError):
         limit = int(_WATCH_LIMIT.read_text())
         if needed > limit:

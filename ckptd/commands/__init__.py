@@ -1,0 +1,1 @@
+"""The one-shot commands. All of them work with no daemon running."""

@@ -1,0 +1,83 @@
+"""The daemon's plan, made once and left unapplied, for `ls`, `why`, `doctor` and `run --once --dry-run`."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ckptd.catalog.index import stored_reasons
+from ckptd.config.settings import Settings
+from ckptd.engine.reader import Reader
+from ckptd.engine.volume import Volume
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.status import Report
+from ckptd.planner.attempts import Attempts
+from ckptd.planner.plan import Plan, make_plan
+from ckptd.planner.report import build_report
+from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.forecast import once_settled
+from ckptd.retention.keep_set import why_surplus
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What the plan does with one checkpoint, and why."""
+
+    checkpoint: Checkpoint
+    plan: Literal["keep", "surplus", "delete"]
+    keep: tuple[str, ...]
+    why: str
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A plan, with its report and, by run and key, a line for each checkpoint."""
+
+    volume: Volume
+    plan: Plan
+    report: Report
+    planned: dict[Path, dict[str, Planned]]
+
+
+def preview(settings: Settings, reader: Reader, quick: bool, inherit: bool = True) -> Preview:
+    """Plan as the runs' owner would once their checkpoints had settled. `quick` only probes them."""
+    volume = Volume(settings.watch, settings, inherit)
+    volume.scan()
+    snapshots = [reader.probe(run) if quick else reader.verify(run) for run in volume.catalog.runs.values()]
+    settled = (replace(each, series=tuple(map(once_settled, each.series))) for each in snapshots)
+    plan = make_plan(volume.snapshot((each, "owner") for each in settled), Attempts(), (), time.time())
+    deleted = {each.checkpoint for each in plan.deletions}
+    paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}
+    planned = {}
+    for path, run in sorted(plan.runs.items()):
+        # Given no rules of its own, a listing shows those by which the daemon last planned.
+        shows_index = inherit and not run.run.policy.keep.prunes
+        indexed = stored_reasons(run.snapshot) if shows_index else {}
+        if checkpoints := run.snapshot.checkpoints:
+            planned[path] = {
+                key: _planned(run, each, indexed.get(key), each in deleted, path in paused)
+                for key, each in checkpoints.items()
+            }
+    return Preview(volume, plan, build_report(plan), planned)
+
+
+def _planned(
+    run: RunPlan, checkpoint: Checkpoint, indexed: Sequence[str] | None, is_deleted: bool, is_paused: bool
+) -> Planned:
+    reasons = [reason.text for reason in run.reasons[checkpoint.key]]
+    if indexed is not None:
+        reasons = list(dict.fromkeys([*indexed, *checkpoint.holds]))
+    remarks = [
+        describe_findings(checkpoint),
+        "in quarantine" if checkpoint.location is Location.QUARANTINE else "",
+    ]
+    if reasons:
+        return Planned(checkpoint, "keep", tuple(reasons), "; ".join(filter(None, [*remarks, *reasons])))
+    remarks.append(why_surplus(checkpoint, run.run.policy.keep))
+    if is_paused or run.run.policy.prune == "never":
+        remarks.append("pruning is off")
+    elif not is_deleted and indexed is None:
+        remarks.append("stays until room is needed")
+    return Planned(checkpoint, "delete" if is_deleted else "surplus", (), "; ".join(filter(None, remarks)))

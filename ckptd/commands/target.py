@@ -1,0 +1,93 @@
+"""What a path that someone typed stands for: a tree of runs, one run, or one checkpoint."""
+
+import os
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from ckptd.catalog.run import Run
+from ckptd.catalog.tree import Catalog
+from ckptd.errors import TryAgain, UsageError
+from ckptd.layouts.scan import STATE_FOLDER, parse_entry
+from ckptd.model.files import ReadOptions
+from ckptd.model.snapshot import RunSnapshot
+
+StrPath = str | os.PathLike[str]
+
+# From a file inside a guarded copy up to its run.
+_LEVELS_UP = 5
+
+
+@dataclass
+class Target:
+    """A resolved path, with the catalog of what lies at or around it."""
+
+    path: Path
+    catalog: Catalog
+    key: str | None = None  # set if the path is one checkpoint, or lies inside one
+
+    @property
+    def runs(self) -> list[Run]:
+        return [self.catalog.runs[path] for path in sorted(self.catalog.runs)]
+
+    def rescan(self, run: Run) -> Run | None:
+        """List a run again. Return None if it is no longer one."""
+        self.catalog.scan([run.path])
+        self.check_listable(run.path)
+        return self.catalog.runs.get(run.path)
+
+    def check_listable(self, *folders: Path) -> None:
+        """Raise TryAgain if a folder could not be listed, since it must never pass for an empty one."""
+        for folder in folders or self.catalog.listings:
+            error = self.catalog.listings[folder].error if folder in self.catalog.listings else None
+            if error and not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise TryAgain(
+                    f"{folder} cannot be listed: {error.strerror}; check its permissions and its mount"
+                )
+
+    def the_checkpoint(self) -> tuple[Run, str]:
+        """Return the run and key of the checkpoint that the path names. Raises UsageError."""
+        if not os.path.lexists(self.path):
+            raise UsageError(f"{self.path} does not exist")
+        if self.key is None:
+            raise UsageError(f"{self.path} is no checkpoint; `ckptd ls` lists those of a run")
+        return self.runs[0], self.key
+
+
+def resolved(path: StrPath) -> Path:
+    if not os.fspath(path):
+        raise UsageError("the path is empty")
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def has_state(folder: Path) -> bool:
+    return os.path.isdir(folder / STATE_FOLDER) or os.path.isdir(
+        folder.parent / f"{STATE_FOLDER}-{folder.name}"
+    )
+
+
+def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
+    """Find what a path stands for. Without `deep`, the folders below it are not searched for runs."""
+    path = resolved(typed)
+    if os.path.lexists(path) and not has_state(path):
+        for inner, folder in pairwise((path, *path.parents[:_LEVELS_UP])):
+            if has_state(folder) or options.layouts or parse_entry(inner.name, os.path.isdir(inner)):
+                catalog = _scanned(folder, options, deep=False)
+                if folder in catalog.runs and (key := _key_of(path, catalog.runs[folder].snapshot())):
+                    return Target(path, catalog, key)
+    return Target(path, _scanned(path, options, deep))
+
+
+def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
+    catalog = Catalog({folder: options}, inherit=True, deep=deep)
+    catalog.scan()
+    return catalog
+
+
+def _key_of(path: Path, snapshot: RunSnapshot) -> str | None:
+    """Return the key of the checkpoint that `path` is, or lies in."""
+    inside = f"{path.relative_to(snapshot.path)}/"
+    for checkpoint in snapshot.candidates.values():
+        if any(inside.startswith(f"{entry}/") for entry in checkpoint.candidate.entries):
+            return checkpoint.key
+    return None

@@ -1,0 +1,177 @@
+"""Hands tasks to worker processes, in three queues, so that a long read never holds up a short one."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+
+from ckptd.engine.events import log_event
+from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Task, TaskId, TaskResult
+from ckptd.planner import reads
+
+# With no byte read for this long, a worker is taken to hang.
+HUNG_S = 300.0
+_IDLE_S = 30.0
+
+
+class Throttle:
+    """A limit in bytes a second, shared by all who call it."""
+
+    def __init__(self, rate: int | None) -> None:
+        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+
+    def delay(self, size: int) -> float:
+        """Count `size` bytes, and return how long the caller should wait."""
+        if not self._rate:
+            return 0.0
+        with self._lock:
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now - 0.25) + size / self._rate
+            return max(0.0, self._free_at - now)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "ckptd.daemon.worker_main", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # a Ctrl-C is the daemon's to handle
+                env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2", **os.environ},
+            )
+            self.channel = Connection(ours.detach())
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.channel.close()
+        # A process that hangs in the kernel ignores even SIGKILL.
+        threading.Thread(target=self.process.wait, daemon=True).start()
+
+
+class _Queue:
+    """Runs its tasks one at a time, on a worker that it starts when there is work and stops when idle."""
+
+    def __init__(self, pool: "WorkerPool", throttles: list[Throttle]) -> None:
+        self._pool, self._throttles = pool, throttles
+        self.waiting: deque[Task] = deque()
+        self.running: Task | None = None
+        self.cancel = threading.Event()
+        self.worker: _Worker | None = None
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        pool = self._pool
+        while not pool.is_closed:
+            with pool.changed:
+                if not pool.changed.wait_for(
+                    lambda: self.waiting or pool.is_closed, _IDLE_S if self.worker else None
+                ):
+                    self._stop_worker()
+                if not self.waiting:
+                    continue
+                self.running = task = self.waiting.popleft()
+                self.cancel.clear()
+            result = self._run(task)
+            with pool.changed:
+                pool.results += [(task, result)] if result else []
+                self.running = None
+            pool.wake()
+        self._stop_worker()
+
+    def _run(self, task: Task) -> TaskResult | None:
+        """Return None if the task was cancelled."""
+        try:
+            self.worker = self.worker or _Worker()
+            channel = self.worker.channel
+            channel.send((task, self._pool.ray))
+            while channel.poll(HUNG_S):
+                match channel.recv():
+                    case int(size):  # progress; the answer says whether to go on
+                        channel.send(not self.cancel.wait(max(each.delay(size) for each in self._throttles)))
+                    case str(warning):
+                        log_event("warning", task.candidate.run, warning, warning=True)
+                    case TaskResult() as result:
+                        return result
+                    case _:
+                        return None
+            reason = f"no byte came for {HUNG_S:g} s"
+        except (EOFError, OSError) as error:
+            reason = f"its worker process died ({str(error) or 'killed, perhaps for lack of memory'})"
+        self._stop_worker()
+        return TaskResult(error=reason)
+
+    def _stop_worker(self) -> None:
+        if self.worker:
+            self.worker.stop()
+            self.worker = None
+
+
+class WorkerPool:
+    """The daemon's `TaskRunner`. It calls `wake` whenever a task has ended."""
+
+    def __init__(
+        self, wake: Callable[[], None], limit: Throttle, scrub_limit: Throttle, ray: str | None
+    ) -> None:
+        self.wake, self.ray, self.is_closed = wake, ray, False
+        self.changed = threading.Condition()
+        self.results: list[tuple[Task, TaskResult]] = []
+        self._throttles = {"quick": [limit], "long": [limit], "scrub": [limit, scrub_limit]}
+        self._queues: dict[str, _Queue] = {}
+
+    def assign(self, tasks: Sequence[Task], is_wanted: Callable[[TaskId], bool]) -> None:
+        with self.changed:
+            if self.is_closed:
+                return
+            started = self.running()
+            for queue in self._queues.values():
+                queue.waiting.clear()
+                if queue.running and not is_wanted(queue.running.id):
+                    queue.cancel.set()
+            for task in sorted(tasks, key=lambda task: task.priority):
+                if task.id not in started:
+                    if (name := _queue_for(task)) not in self._queues:
+                        self._queues[name] = _Queue(self, self._throttles[name])
+                    self._queues[name].waiting.append(task)
+            self.changed.notify_all()
+
+    def collect(self) -> list[tuple[Task, TaskResult]]:
+        with self.changed:
+            results, self.results = self.results, []
+        return results
+
+    def running(self) -> set[TaskId]:
+        with self.changed:
+            return {
+                *(queue.running.id for queue in self._queues.values() if queue.running),
+                *(task.id for task, _ in self.results),
+            }
+
+    def pids(self) -> list[int]:
+        with self.changed:
+            return [worker.process.pid for queue in self._queues.values() if (worker := queue.worker)]
+
+    def close(self) -> None:
+        with self.changed:
+            self.is_closed = True
+            for queue in self._queues.values():
+                queue.waiting.clear()
+                queue.cancel.set()
+                if worker := queue.worker:
+                    worker.process.kill()
+            self.changed.notify_all()
+
+
+def _queue_for(task: Task) -> str:
+    if isinstance(task, Scrub):
+        return "scrub"
+    is_instant = isinstance(task, Probe) or (isinstance(task, Guard) and not task.bytes_needed)
+    is_small = task.candidate.size <= reads.SMALL_BYTES and not isinstance(task, Archive)
+    return "quick" if is_instant or is_small else "long"

@@ -1,0 +1,1 @@
+"""Measures what the planner needs, and carries out what it decides."""

@@ -1,0 +1,134 @@
+"""The daemon's part in one run: whether it owns the run, and what it has written there."""
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from ckptd.catalog.index import build_index, encode_index
+from ckptd.catalog.run import Run
+from ckptd.config.settings import Watch
+from ckptd.model.findings import DAMAGED
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.inputs import Role
+from ckptd.planner.run_plan import RunPlan
+from ckptd.store import documents
+from ckptd.store.deletion import empty_trash, has_leftovers, recover
+from ckptd.store.holds import drop_expired
+from ckptd.store.locks import OUT_OF_SPACE, Lock, lock_as_owner
+from ckptd.store.volumes import Mount
+
+_STALE_TEMPORARY_S = 3600.0
+
+
+class ManagedRun:
+    """Holds a run's owner lock, cleans up after crashes, and publishes the index."""
+
+    def __init__(self, run: Run, policy: Watch, mount: Mount) -> None:
+        self.run, self._policy, self._mount = run, policy, mount
+        self.role: Role = "observer"
+        self._lock: Lock | None = None
+        self._claimed_for: RunSnapshot | None = None
+        self._published: RunPlan | None = None
+        self._index_hash: int | None = None  # of what is on disk
+        self._claim_problem: Problem | None = None
+        self._cleanup_problem: Problem | None = None
+        self._publish_problem: Problem | None = None
+
+    @property
+    def problems(self) -> Iterator[Problem]:
+        return filter(None, (self._claim_problem, self._cleanup_problem, self._publish_problem))
+
+    def claim(self, snapshot: RunSnapshot, is_full_scan: bool) -> Role:
+        """Become or stay the owner if that is possible, and return the role."""
+        if snapshot is self._claimed_for and not is_full_scan and self.role != "follower":
+            return self.role
+        self._claimed_for, was_owner = snapshot, self.role == "owner"
+        if self._lock and not self._lock.is_intact():
+            self.release()
+        if not self._lock and (snapshot.listing.has_state or _has_a_checkpoint(snapshot)):
+            self.role, self._claim_problem = self._take_lock(snapshot)
+        if self.role == "owner" and not snapshot.state_error and (is_full_scan or not was_owner):
+            self.clean_up()
+        return self.role
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+        self._lock, self.role = None, "observer"
+        self._published = self._index_hash = None
+
+    def publish(self, plan: RunPlan, leaving: Collection[str] = ()) -> None:
+        """Write the index and the manifests. `leaving` has the keys of checkpoints that are about to go."""
+        if (plan is self._published and not leaving) or self.role != "owner" or plan.snapshot.state_error:
+            return
+        state, self._published = self.run.state, None
+        content = encode_index(build_index(plan.snapshot, plan.keep_texts, leaving))
+        try:
+            if self._index_hash is None:
+                documents.replace_if_different(state.options, documents.encode(self.run.options))
+            if self._index_hash != hash(content):
+                documents.replace_if_different(state.index, content)
+            self._index_hash = hash(content)
+            self.run.flush()
+        except OSError as error:
+            if self._index_hash != hash(content):
+                # No index is better than one that names a checkpoint which is gone.
+                with suppress(OSError):
+                    state.index.unlink()
+                self._index_hash = None
+            message = f"{state.path} cannot be written: {error.strerror}"
+            fix = "make room, or run ckptd as the user who trains; `ckptd resume` works without the index"
+            self._publish_problem = self._problem(ProblemCode.CANNOT_WRITE, message, fix)
+        else:
+            self._published, self._publish_problem = None if leaving else plan, None
+
+    def _take_lock(self, snapshot: RunSnapshot) -> tuple[Role, Problem | None]:
+        if self._mount.why_locks_fail and not self._policy.owner:
+            message = f"only observed, because {self._mount.why_locks_fail}"
+            fix = "set `owner: true` on exactly one instance"
+            return "observer", self._problem(ProblemCode.LOCKS_UNRELIABLE, message, fix)
+        if snapshot.state_error:
+            return "observer", None
+        try:
+            self._lock = lock_as_owner(self.run.state)
+        except BlockingIOError:
+            return "follower", None
+        except OSError as error:
+            # Making room cannot wait for room, and two deleters are safe: the lock only saves them work.
+            if error.errno in OUT_OF_SPACE or (self._policy.owner and self.run.state.exists()):
+                return "owner", None
+            message = f"only observed, because {error.filename or self.run.state.path}: {error.strerror}"
+            fix = "run ckptd as the user who trains, on a writable mount"
+            is_there = os.path.isdir(self.run.path)
+            return "observer", self._problem(ProblemCode.CANNOT_OWN, message, fix) if is_there else None
+        return "owner", None
+
+    def clean_up(self) -> None:
+        """Finish what a crash or a busy file left behind."""
+        state = self.run.state
+        try:
+            if has_leftovers(state):
+                recover(state)
+                empty_trash(state)
+                state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
+            if self.run.cache.has_expired_holds:
+                for key in self.run.cache.manifests:
+                    drop_expired(state, key)
+            self._cleanup_problem = None
+        except OSError as error:
+            message = f"{error.filename} cannot be cleared away: {error.strerror}"
+            fix = "it is tried again; close any program that has it open"
+            self._cleanup_problem = self._problem(ProblemCode.CLEANUP_FAILED, message, fix)
+        if not os.path.lexists(state.index):
+            self._published = self._index_hash = None
+
+    def _problem(self, code: ProblemCode, message: str, fix: str) -> Problem:
+        return Problem(code, str(self.run.path), message, fix)
+
+
+def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
+    """Whether the run deserves a state folder. Names alone are not enough."""
+    checkpoints = snapshot.checkpoints.values()
+    return any(each.description.has_weights or (each.state in DAMAGED and each.size) for each in checkpoints)

@@ -1,0 +1,84 @@
+"""Performs one task. This module imports NumPy, so it is loaded only where bytes are to be read."""
+
+from pathlib import Path
+
+from ckptd.errors import CkptdError, Damaged
+from ckptd.export.convert import ExportRequest, export
+from ckptd.model.files import Candidate
+from ckptd.model.records import VerifyRequest
+from ckptd.model.tasks import Archive, Export, Guard, Probe, Scrub, Task, TaskResult, Verify
+from ckptd.store import archive, guard
+from ckptd.store.deletion import remove_tree
+from ckptd.store.exports import fill_export
+from ckptd.store.state import StateFolder
+from ckptd.verify.cluster import executor_for
+from ckptd.verify.examine import examine
+from ckptd.verify.page_cache import drop_from_cache, sparing_the_cache
+from ckptd.verify.sweep import Progress
+
+
+def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
+    """Raises CkptdError or OSError if it fails. With `ray`, a large reading is spread over that cluster."""
+    match task:
+        case Probe() | Verify():
+            return TaskResult(reading=examine(task.request, executor_for(ray), progress))
+        case Scrub():
+            drop_from_cache(task.candidate)  # rot is on the disk, so the page cache must not answer
+            return TaskResult(reading=examine(task.request, progress=progress))
+        case Export():
+            state, request = (
+                StateFolder(task.candidate.run, task.state_folder),
+                ExportRequest(task.candidate, task.folder),
+            )
+            return TaskResult(output=fill_export(state, task.folder, lambda: export(request, progress)))
+        case Guard():
+            return TaskResult(output=_guard(task, progress))
+        case Archive():
+            return _archive(task, progress)
+
+
+def perform_in_background(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
+    """Perform a task and leave the page cache as it was. A failure is part of the result."""
+    try:
+        if isinstance(task, Probe):
+            return perform(task, progress)
+        with sparing_the_cache(task.candidate, progress) as sparing:
+            return perform(task, sparing, ray)
+    except (CkptdError, OSError) as error:
+        return TaskResult(error=str(error))
+
+
+def _archive(task: Archive, progress: Progress) -> TaskResult:
+    folder, is_done = archive.place_for(task.folder, task.receipt)
+    if not is_done:
+        reading = examine(task.request, progress=progress)
+        if not reading.has_sound_bytes:
+            return TaskResult(reading=reading)
+        archive.begin(folder)
+        export(ExportRequest(task.candidate, folder), progress)
+        archive.commit(folder, task.receipt)
+    return TaskResult(output=folder)
+
+
+def _guard(task: Guard, progress: Progress) -> Path:
+    original = task.candidate
+    state = StateFolder(original.run, task.state_folder)
+    folder = guard.guard_folder(state, original.key, task.baseline.identity)
+    try:
+        copy = guard.make_copy(state, original, task.baseline, progress)
+        # A hard link is the very file that was verified, if nothing has touched it.
+        if _stamps(copy.candidate) != _stamps(original):
+            expected = copy.record.baseline.digests
+            request = VerifyRequest(copy.candidate, expected=expected, despite_missing=True)
+            with sparing_the_cache(copy.candidate, progress) as sparing:
+                if examine(request, progress=sparing).digests != expected:
+                    raise Damaged("it changed while it was being copied")
+        guard.commit(copy)
+    except BaseException:
+        remove_tree(folder)
+        raise
+    return folder
+
+
+def _stamps(candidate: Candidate) -> list[tuple[int, int, int]]:
+    return sorted((member.size, member.mtime_ns, member.inode) for member in candidate.members)

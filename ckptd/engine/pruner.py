@@ -1,0 +1,124 @@
+"""Carries out a plan's deletions, and stops when they give no space back."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ckptd.catalog.run import Run
+from ckptd.engine.events import log_event
+from ckptd.history.selection import anchors_of
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.files import Member
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.planner.attempts import DELETE_BACKOFF, Attempts
+from ckptd.planner.disk_plan import DiskPlan
+from ckptd.planner.inputs import DiskKey, DiskSnapshot, Stall
+from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.keep_set import why_surplus
+from ckptd.retention.space import Deletion, Surplus
+from ckptd.store.deletion import delete_checkpoint, sync_checkpoint
+from ckptd.store.holds import Overtaken, Refused
+from ckptd.store.volumes import disk_usage
+from ckptd.units import format_size
+
+# Rounding hides whether fewer bytes than this came back.
+_MEASURABLE_BYTES = 32 << 10
+# Other writers cannot hide whether this many came back.
+_UNMISTAKABLE_BYTES = 64 << 20
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 60.0, 86400.0
+# Older data has been written back by the kernel.
+_MAY_BE_UNSYNCED_S = 3600.0
+# A deletion that events overtook is no problem until that has happened this often.
+_QUIET_ATTEMPTS = 5
+
+
+class Pruner:
+    """Deletes for one volume. `keep_going` is called between steps, and returns False to stop."""
+
+    def __init__(self, attempts: Attempts, keep_going: Callable[[], bool]) -> None:
+        self._attempts, self._keep_going = attempts, keep_going
+        self.stalls: dict[DiskKey, Stall] = {}
+        # By disk:
+        self.deleted: Counter[str] = Counter()
+        self.freed: Counter[str] = Counter()
+        self._synced: dict[Path, dict[str, tuple[Member, ...]]] = {}
+
+    def sync_keepers(self, plan: RunPlan) -> None:
+        """Force to disk what is to outlast the deletions, since trainers do not sync. Raises OSError."""
+        snapshot, recent = plan.snapshot, time.time() - _MAY_BE_UNSYNCED_S
+        keepers = [each for series in snapshot.series for each in anchors_of(series)]
+        kept = (each for key, each in snapshot.checkpoints.items() if each.usable and plan.reasons[key])
+        keepers += [each for each in kept if each.candidate.changed > recent]
+        synced = {each.key: each.candidate.members for each in keepers}
+        known = self._synced.get(snapshot.path, {})
+        for key, members in synced.items():
+            if known.get(key) != members:
+                sync_checkpoint(snapshot.checkpoints[key].candidate)
+                self._keep_going()
+        self._synced[snapshot.path] = synced
+
+    def prune(self, plan: DiskPlan, runs: Mapping[Path, Run], deadline: float) -> None:
+        """Make the due deletions in `runs`. Return at `deadline`, so that a long list holds nothing up."""
+        disk, promised, gained = plan.disk, 0, 0
+        plans = {run.snapshot.path: run for run in plan.runs}
+        anchors: dict[Path, dict[str, list[Checkpoint]]] = {}
+        for each in plan.due_deletions:
+            checkpoint, path = each.checkpoint, each.checkpoint.candidate.run
+            if path not in runs:
+                continue
+            before = disk_usage(disk.path)
+            try:
+                if path not in anchors:
+                    self.sync_keepers(plans[path])
+                    anchors[path] = {
+                        series.name: anchors_of(series) for series in plans[path].snapshot.series
+                    }
+                reason = why_surplus(checkpoint, plans[path].run.policy.keep)
+                delete_checkpoint(
+                    runs[path].state, checkpoint, anchors[path][checkpoint.candidate.name.series], reason
+                )
+                runs[path].forget(checkpoint)
+            except (Refused, OSError) as error:
+                self._record_failure(each.surplus, error)
+            else:
+                self._record_success(disk, each, reason)
+                if each.surplus.waits_for_need and disk.key.limits.min_free and before:
+                    promised += each.frees
+                    gained += (disk_usage(disk.path) or before).free - before.free
+                    if self._has_stalled(disk, promised, gained):
+                        return
+            if not self._keep_going() or time.monotonic() > deadline:
+                return
+
+    def _has_stalled(self, disk: DiskSnapshot, promised: int, gained: int) -> bool:
+        if promised < _MEASURABLE_BYTES:
+            return False
+        earlier = self.stalls.pop(disk.key, None)
+        if (gained if promised >= _UNMISTAKABLE_BYTES else abs(gained)) >= promised / 4:
+            return False
+        before = disk.free_and_listed
+        last_pause = earlier.pause if earlier and not earlier.has_come_back(before) else 0.0
+        pause = min(max(4 * last_pause, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+        self.stalls[disk.key] = Stall(promised, before, pause, time.time() + pause)
+        return True
+
+    def _record_success(self, disk: DiskSnapshot, deletion: Deletion, reason: str) -> None:
+        checkpoint = deletion.checkpoint
+        self.freed[str(disk.path)] += deletion.frees
+        if checkpoint.location is not Location.GUARD:
+            self.deleted[str(disk.path)] += 1
+        event = "deleted-copy" if checkpoint.location is Location.GUARD else "deleted"
+        message = f"{reason} ({format_size(checkpoint.size)})"
+        log_event(event, checkpoint.full_path, message, step=checkpoint.step, bytes=checkpoint.size)
+
+    def _record_failure(self, surplus: Surplus, error: Refused | OSError) -> None:
+        problem = None
+        # The next listing shows what has overtaken it, and the next plan allows for that.
+        is_overtaken = isinstance(error, FileNotFoundError | Overtaken)
+        if not is_overtaken or self._attempts.count(surplus.deletion_id) >= _QUIET_ATTEMPTS:
+            why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
+            fix = "it is tried again; check its permissions, and that no program has it open"
+            path = str(surplus.checkpoint.full_path)
+            problem = Problem(ProblemCode.DELETE_FAILED, path, f"cannot be deleted: {why}", fix)
+        self._attempts.record(surplus.deletion_id, time.time(), DELETE_BACKOFF, problem=problem)

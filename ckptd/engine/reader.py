@@ -1,0 +1,68 @@
+"""Performs tasks in this process, at full speed, for someone who is waiting."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from ckptd.catalog.run import Run
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.tasks import Probe, Task, TaskId, TaskResult, Verify
+from ckptd.planner.reads import probe_task, verify_task
+
+# Takes a label and a number of bytes. Gives a call that counts bytes as they are read.
+ProgressBar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+def no_progress_bar(label: str, size: int) -> AbstractContextManager[Callable[[int], None]]:
+    return nullcontext(lambda _: None)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The one-shot commands' counterpart of the daemon's workers."""
+
+    ray: str | None = None
+    progress_bar: ProgressBar = no_progress_bar
+
+    def perform(self, task: Task) -> TaskResult:
+        # Imported here, since NumPy is not needed where verdicts are known.
+        from ckptd.engine.perform import perform
+
+        size = 0 if isinstance(task, Probe) else task.bytes_needed or task.candidate.size
+        with self.progress_bar(task.candidate.entries[0], size) as progress:
+            return perform(task, progress, self.ray)
+
+    def read(self, run: Run, task: Probe | Verify) -> None:
+        if reading := self.perform(task).reading:
+            run.record(task.candidate, reading)
+
+    def probe(self, run: Run) -> RunSnapshot:
+        """Read the structure of every checkpoint that has not been opened yet."""
+        return self._read_all(run, probe_task, lambda checkpoint: not checkpoint.probed)
+
+    def verify(self, run: Run) -> RunSnapshot:
+        """Give a verdict to every checkpoint that lacks one."""
+        self.probe(run)
+        return self._read_all(run, verify_task, lambda checkpoint: checkpoint.needs_verifying)
+
+    def _read_all(
+        self,
+        run: Run,
+        task_for: Callable[[Checkpoint], Probe | Verify],
+        is_wanted: Callable[[Checkpoint], bool],
+    ) -> RunSnapshot:
+        """Goes on until none is left, since a bad verdict can bring a guard copy into the series."""
+        done: set[TaskId] = set()
+        while True:
+            snapshot = run.snapshot()
+            tasks = [
+                task
+                for task in map(task_for, filter(is_wanted, snapshot.candidates.values()))
+                if task.id not in done
+            ]
+            if not tasks:
+                return snapshot
+            for task in tasks:
+                self.read(run, task)
+                done.add(task.id)

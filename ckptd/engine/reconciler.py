@@ -1,0 +1,255 @@
+"""Takes a volume from what is on disk to what should be there: scan, plan, apply, publish."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from ckptd.config.settings import Settings, Watch
+from ckptd.engine.managed_run import ManagedRun
+from ckptd.engine.pruner import Pruner
+from ckptd.engine.results import log_verified, take_result
+from ckptd.engine.volume import Volume
+from ckptd.model.findings import State
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.status import Report
+from ckptd.model.tasks import Probe, Scrub, Task, TaskId, TaskResult, Verify
+from ckptd.planner.attempts import Attempts
+from ckptd.planner.copies import Discard
+from ckptd.planner.inputs import Role, VolumeSnapshot
+from ckptd.planner.plan import Plan, make_plan
+from ckptd.planner.report import build_report
+from ckptd.store.deletion import discard_unless_held
+from ckptd.store.holds import Refused
+
+_PRUNING_SLICE_S = 2.0
+# Each slice of deletions costs about three scans, which in a very large run must not outweigh it.
+_SCANS_IN_A_SLICE = 12
+
+
+class TaskRunner(Protocol):
+    """Runs tasks in the background."""
+
+    def assign(self, tasks: Sequence[Task], is_wanted: Callable[[TaskId], bool]) -> None:
+        """Replace the waiting tasks, and cancel any running one that is no longer wanted."""
+
+    def collect(self) -> list[tuple[Task, TaskResult]]:
+        """Return the tasks that have ended since the last call."""
+
+    def running(self) -> set[TaskId]:
+        """Return the tasks that have started and have not been collected."""
+
+
+class Finish(Enum):
+    """Which work is still worth doing before the daemon exits."""
+
+    EVERYTHING = auto()  # `run --once`
+    NO_SCRUBBING = auto()  # the trainer has ended, and its GPUs must not wait
+    NEWEST_ONLY = auto()  # after SIGTERM
+
+
+class Reconciler:
+    """Applies the planner's plans to one volume. All but `hint`, `finish` and `stop` belong to one thread.
+
+    `announce` sees each plan before it is applied, and returns the runs in which it has taken holds.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[Watch],
+        settings: Settings,
+        runner: TaskRunner,
+        announce: Callable[[Plan], Collection[Path]] = lambda _: (),
+    ) -> None:
+        self._runner, self._announce = runner, announce
+        self.volume = Volume(entries, settings, progress=self._note_progress)
+        self.plan = Plan(VolumeSnapshot((), 0.0), {}, ())
+        self.report = Report()
+        self.last_progress = time.monotonic()
+        self._attempts = Attempts()
+        self._pruner = Pruner(self._attempts, self._keep_going)
+        self._managed: dict[Path, ManagedRun] = {}
+        self._hints: set[Path | None] = {None}
+        self._hints_lock = threading.Lock()
+        self._tasks: list[Task] = []
+        self._finish: Finish | None = None
+        self._not_after = math.inf  # while finishing: checkpoints that change later are left for next time
+        self._is_stopped = False
+
+    def hint(self, path: Path | None) -> None:
+        """Say that something at `path` may have changed or, with None, anywhere."""
+        with self._hints_lock:
+            self._hints.add(path)
+
+    def finish(self, finish: Finish) -> None:
+        self._finish = finish
+        self.hint(None)
+
+    def stop(self) -> None:
+        """Make no further deletion, even of a plan that is being applied."""
+        self._is_stopped = True
+
+    def close(self) -> None:
+        for managed in self._managed.values():
+            managed.release()
+
+    @property
+    def changes_at(self) -> float:
+        """When the next checkpoint will have settled."""
+        return min((run.snapshot.changes_at for run in self.plan.runs.values()), default=math.inf)
+
+    @property
+    def has_hints(self) -> bool:
+        return bool(self._hints)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether another pass is due at once, or as soon as a task ends."""
+        return bool(self._hints or self._tasks or self._runner.running())
+
+    @property
+    def awaits_settling(self) -> bool:
+        """Whether finishing should wait, because checkpoints that settle soon will change what is done."""
+        if self._finish is Finish.NEWEST_ONLY or self.changes_at > self._not_after:
+            return False
+        return any(
+            run.soon_surplus
+            or any(
+                c.state is State.WRITING or (run.run.policy.hooks and not c.settled)
+                for c in run.snapshot.checkpoints.values()
+            )
+            for run in self.plan.runs.values()
+            if run.run.role == "owner" or not run.snapshot.listing.has_state
+        )
+
+    def reconcile(self) -> None:
+        """Make one pass."""
+        began, is_finishing = time.monotonic(), self._finish is not None
+        with self._hints_lock:
+            hints, self._hints = self._hints, set()
+        results = self._runner.collect()
+        due = {path for path, run in self.plan.runs.items() if run.snapshot.changes_at <= time.time()}
+        changed = {*filter(None, hints), *due, *(task.candidate.run for task, _ in results)}
+        self.volume.scan(None if None in hints else changed)
+        for task, result in results:
+            if run := self.volume.catalog.runs.get(task.candidate.run):
+                take_result(run, task, result, self._attempts, self.plan.runs.get(run.path))
+        self._replan(is_full_scan=None in hints)
+        log_verified(self.plan, (task for task, _ in results))
+        if is_finishing and self._not_after == math.inf:
+            self._not_after = time.time() + max(
+                (run.snapshot.settle for run in self.plan.runs.values()), default=0
+            )
+        self._apply(max(_PRUNING_SLICE_S, _SCANS_IN_A_SLICE * (time.monotonic() - began)))
+        self._tasks = self._tasks_to_start()
+        self._runner.assign(self._tasks, self._is_wanted)
+        self._attempts.forget_unless(self.plan.wants)
+        self._publish()
+        self._note_progress()
+
+    def _replan(self, is_full_scan: bool = False) -> None:
+        running = self._runner.running()
+        snapshot = self.volume.snapshot(self._claim_runs(is_full_scan), self._pruner.stalls)
+        self.plan = make_plan(snapshot, self._attempts, running, time.time(), self.plan)
+
+    def _rescan(self, folders: Collection[Path]) -> None:
+        if folders:
+            self.volume.scan(folders)
+            self._replan()
+
+    def _claim_runs(self, is_full_scan: bool) -> Iterator[tuple[RunSnapshot, Role]]:
+        runs = self.volume.catalog.runs
+        for path in [path for path, managed in self._managed.items() if runs.get(path) is not managed.run]:
+            self._managed.pop(path).release()
+        for path, run in runs.items():
+            if path not in self._managed:
+                self._managed[path] = ManagedRun(
+                    run, self.volume.policy_of(run), self.volume.mount_of(run.listing)
+                )
+            snapshot = run.snapshot()
+            yield snapshot, self._managed[path].claim(snapshot, is_full_scan)
+
+    def _apply(self, seconds: float) -> None:
+        self._rescan(self._announce(self.plan))
+        # `run --once` reads everything first, as its dry run does, and so deletes exactly what that showed.
+        if self._finish is Finish.EVERYTHING and (self._is_reading() or self.awaits_settling):
+            return
+        self._discard([each for disk in self.plan.disks for each in disk.discards])
+        due = {each.checkpoint.candidate.run for disk in self.plan.disks for each in disk.due_deletions}
+        if not due:
+            return
+        for path in due & self.plan.runs.keys():
+            with suppress(OSError):  # the pruner tries again, and reports it
+                self._pruner.sync_keepers(self.plan.runs[path])
+        # The plan may rest on a listing as old as `rescan`, so only what survives a new one is done.
+        self._rescan(due)
+        owned = {path for path, managed in self._managed.items() if managed.role == "owner"}
+        runs = {path: self._managed[path].run for path in due & owned}
+        leaving: dict[Path, set[str]] = defaultdict(set)
+        for deletion in (each for disk in self.plan.disks for each in disk.due_deletions):
+            leaving[deletion.checkpoint.candidate.run].add(deletion.checkpoint.key)
+        for path in runs:
+            self._managed[path].publish(self.plan.runs[path], leaving[path])
+        deadline = time.monotonic() + seconds
+        for disk in self.plan.disks:
+            if self._keep_going():
+                self._pruner.prune(disk, runs, deadline)
+        for path in runs:
+            self._managed[path].clean_up()
+        self._rescan(self.plan.runs.keys() if self._pruner.stalls else due)
+        self.hint(min(due))
+
+    def _discard(self, discards: list[Discard]) -> None:
+        changed = set()
+        for each in discards:
+            with suppress(OSError, Refused):
+                discard_unless_held(self._managed[each.run].run.state, each.folder, each.key)
+                changed.add(each.run)
+        self._rescan(changed)
+
+    def _is_reading(self) -> bool:
+        started = any(task.kind in (Probe.kind, Verify.kind) for task in self._runner.running())
+        return started or any(isinstance(task, Probe | Verify) for task in self._tasks_to_start())
+
+    def _tasks_to_start(self) -> list[Task]:
+        tasks = (task for task in self.plan.tasks if task.candidate.changed <= self._not_after)
+        if self._finish is Finish.NEWEST_ONLY:
+            return [task for task in tasks if task.is_urgent]
+        return [
+            task for task in tasks if self._finish is not Finish.NO_SCRUBBING or not isinstance(task, Scrub)
+        ]
+
+    def _is_wanted(self, task: TaskId) -> bool:
+        if self._finish is Finish.NEWEST_ONLY:
+            return any(
+                each.id == task and each.is_urgent for run in self.plan.runs.values() for each in run.tasks
+            )
+        return self.plan.wants(task) and not (self._finish is Finish.NO_SCRUBBING and task.kind == Scrub.kind)
+
+    def _publish(self) -> None:
+        for path, managed in self._managed.items():
+            managed.publish(self.plan.runs[path])
+        report, pruner = build_report(self.plan), self._pruner
+        own = (problem for managed in self._managed.values() for problem in managed.problems)
+        self.report = replace(
+            report,
+            ready=report.ready or self.report.ready,
+            volumes=tuple(
+                replace(v, deleted=pruner.deleted[v.path], deleted_bytes=pruner.freed[v.path])
+                for v in report.volumes
+            ),
+            problems=(*report.problems, *own, *self._attempts.problems),
+        )
+
+    def _note_progress(self) -> None:
+        self.last_progress = time.monotonic()
+
+    def _keep_going(self) -> bool:
+        self._note_progress()
+        return not self._is_stopped

@@ -1,0 +1,79 @@
+"""Takes the result of a background task into its run, the record of attempts and the log."""
+
+import shlex
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptd.catalog.run import Run
+from ckptd.engine.events import log_event
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.records import CheckpointInfo, unreadable
+from ckptd.model.tasks import Archive, Export, Guard, Read, Task, TaskResult, Verify
+from ckptd.planner.attempts import COPY_BACKOFF, READ_BACKOFF, Attempts
+from ckptd.planner.plan import Plan
+from ckptd.planner.run_plan import RunPlan
+from ckptd.store import journal
+from ckptd.units import format_size
+
+
+class _Wording(NamedTuple):
+    event: str
+    problem: ProblemCode
+    fix: str
+
+
+_COPIES = {
+    Export.kind: _Wording(
+        "exported",
+        ProblemCode.EXPORT_FAILED,
+        "the save itself is unharmed; try `ckptd export {path} -o DIR`, or set `export: none`",
+    ),
+    Guard.kind: _Wording(
+        "guarded", ProblemCode.GUARD_FAILED, "the save itself is unharmed; make room for a copy of it"
+    ),
+    Archive.kind: _Wording(
+        "archived",
+        ProblemCode.ARCHIVE_FAILED,
+        "the save stays until this works; check archive.to, or try `ckptd export {path} -o DIR`",
+    ),
+}
+
+
+def take_result(run: Run, task: Task, result: TaskResult, attempts: Attempts, plan: RunPlan | None) -> None:
+    """`plan` is the one that asked for the task."""
+    candidate = task.candidate
+    checkpoint = plan.snapshot.checkpoints.get(candidate.key) if plan else None
+    description = checkpoint.description if checkpoint else CheckpointInfo("unknown", candidate.entries[0])
+    if result.reading:
+        run.record(candidate, result.reading)
+    if isinstance(task, Read):
+        if result.error:
+            run.record(
+                candidate, unreadable(description, FindingCode.WORKER_DIED, f"cannot be read: {result.error}")
+            )
+        attempts.record(task.id, time.time(), READ_BACKOFF)
+        return
+    wording, path, problem = _COPIES[task.kind], run.path / description.path, None
+    if result.error:
+        problem = Problem(
+            wording.problem, str(path), result.error, wording.fix.format(path=shlex.quote(str(path)))
+        )
+    elif result.output:
+        log_event(wording.event, path, f"to {result.output}")
+        if isinstance(task, Archive):
+            journal.record(run.state, wording.event, candidate.entries, str(result.output))
+    attempts.record(task.id, time.time(), COPY_BACKOFF, succeeded=result.output is not None, problem=problem)
+
+
+def log_verified(plan: Plan, tasks: Iterable[Task]) -> None:
+    """Log each checkpoint that one of the finished `tasks` has shown to be good. Bad ones are problems."""
+    verified = (
+        task.candidate for task in tasks if isinstance(task, Verify) and task.candidate.run in plan.runs
+    )
+    found = filter(None, (plan.runs[each.run].snapshot.checkpoints.get(each.key) for each in verified))
+    for each in sorted(found, key=lambda checkpoint: checkpoint.written):
+        if each.state is State.GOOD:
+            message = f"{format_size(each.size)}; checked: {', '.join(each.checks)}"
+            log_event("good", each.full_path, message, step=each.step, bytes=each.size)

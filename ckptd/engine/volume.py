@@ -1,0 +1,134 @@
+"""The watched paths that one thread looks after: it scans and measures them, and changes nothing."""
+
+import errno
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ckptd.catalog.run import Run
+from ckptd.catalog.tree import Catalog
+from ckptd.config.settings import Settings, Watch
+from ckptd.model.files import Listing
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun
+from ckptd.store.deletion import pause_files
+from ckptd.store.volumes import Mount, bytes_under, disk_usage, mount_of
+
+
+class Volume:
+    """Gives the planner its input. With `inherit`, a run's stored options fill in what is not set."""
+
+    def __init__(
+        self,
+        entries: Sequence[Watch],
+        settings: Settings,
+        inherit: bool = False,
+        progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.entries, self._inherit, self._progress = entries, inherit, progress
+        self._watched_anywhere = {entry.path for entry in settings.watch}
+        self.catalog = Catalog({})
+        self.policies: dict[Path, Watch] = {}  # by resolved root
+        self.scanned_at = time.time()
+        self._roots: dict[Path, Path] = {}  # by run
+        self._mounts: dict[int, Mount] = {}
+        self._devices: dict[Path, int] = {}  # of each root, when it last held a run
+        self._used: dict[DiskKey, int] = {}  # since the last scan
+        self._problems: tuple[Problem, ...] = ()
+
+    def resolve_roots(self) -> dict[Path, Watch]:
+        """Return where the watched paths lead now."""
+        return {Path(os.path.realpath(entry.path)): entry for entry in self.entries}
+
+    def policy_of(self, run: Run) -> Watch:
+        return self.policies[self._roots[run.path]]
+
+    def mount_of(self, listing: Listing) -> Mount:
+        if listing.device not in self._mounts:
+            self._mounts[listing.device] = mount_of(listing.path)
+        return self._mounts[listing.device]
+
+    def scan(self, hints: Collection[Path] | None = None) -> None:
+        """List everything again, or only the folders that hold `hints`."""
+        if hints is None:
+            self.scanned_at = time.time()
+            if (roots := self.resolve_roots()).keys() != self.policies.keys():
+                options = {root: entry.read_options for root, entry in roots.items()}
+                self.catalog = Catalog(
+                    options, self._inherit, self._watched_anywhere, progress=self._progress
+                )
+                self.policies, self._roots = roots, {}
+        elif not hints:
+            return
+        self.catalog.scan(hints)
+        self._roots = {
+            path: self._roots.get(path) or self.catalog.root_of(path) or path for path in self.catalog.runs
+        }
+        self._used.clear()
+        self._problems = (*self._listing_problems(), *self._mount_problems())
+
+    def snapshot(
+        self, runs: Iterable[tuple[RunSnapshot, Role]], stalls: Mapping[DiskKey, Stall] = {}
+    ) -> VolumeSnapshot:
+        """Group the runs by filesystem and threshold, and measure each group's disk."""
+        roots: dict[DiskKey, list[Path]] = defaultdict(list)
+        for root, policy in self.policies.items():
+            if not (listing := self.catalog.listings[root]).error:
+                roots[DiskKey(listing.device, policy.disk)].append(root)
+        members: dict[DiskKey, list[WatchedRun]] = {key: [] for key in roots}
+        for snapshot, role in runs:
+            root = self._roots[snapshot.path]
+            run = WatchedRun(snapshot, self.policies[root], root, role)
+            members.setdefault(DiskKey(snapshot.listing.device, run.policy.disk), []).append(run)
+        disks = (
+            # A key without a root is that of a filesystem which is mounted below a watched path.
+            self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found, stalls.get(key))
+            for key, found in members.items()
+        )
+        return VolumeSnapshot(tuple(disks), self.scanned_at, self._problems)
+
+    def _measure(
+        self, key: DiskKey, roots: list[Path], runs: list[WatchedRun], stall: Stall | None
+    ) -> DiskSnapshot:
+        if key.limits.budget is not None and key not in self._used:
+            beside = [run.snapshot.state_folder for run in runs if run.snapshot.path in roots]
+            self._used[key] = bytes_under([*roots, *beside])
+        return DiskSnapshot(
+            key=key,
+            path=roots[0],
+            filesystem=self.mount_of(self.catalog.listings[roots[0]]).kind,
+            usage=disk_usage(roots[0], self._used.get(key, 0)),
+            runs=tuple(runs),
+            paused=pause_files([roots[0], *(run.snapshot.path for run in runs)]),
+            stall=stall,
+        )
+
+    def _listing_problems(self) -> Iterator[Problem]:
+        for path, listing in self.catalog.listings.items():
+            if not (error := listing.error):
+                continue
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                is_denied = isinstance(error, PermissionError)
+                fix = "run ckptd as the user who trains" if is_denied else "check the mount"
+                yield Problem(
+                    ProblemCode.FOLDER_UNREADABLE, str(path), f"cannot be listed: {error.strerror}", fix
+                )
+            elif path in self.policies:
+                fix = "check the path and its mount; it is picked up as soon as it appears"
+                yield Problem(ProblemCode.ROOT_MISSING, str(path), "is not there, or is no folder", fix)
+
+    def _mount_problems(self) -> Iterator[Problem]:
+        """Report a mount that has gone, whose empty mount point must not pass for a root with no runs."""
+        for root in self.policies:
+            listing = self.catalog.listings[root]
+            if listing.error or self._devices.get(root) == listing.device:
+                continue
+            if root in self._roots.values():
+                self._devices[root] = listing.device
+            elif root in self._devices:
+                message = "is on another filesystem than before, and its runs are not there"
+                fix = "mount it again; ckptd has forgotten nothing about its runs"
+                yield Problem(ProblemCode.MOUNT_CHANGED, str(root), message, fix)
