@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, UsageError
 
 if TYPE_CHECKING:
-    from ckptd.client.api import best_score, list_checkpoints, resume_point, wait_for_checkpoint
-    from ckptd.client.results import Checkpoint, HeldCheckpoint
+    from ckptd.api import best_score, list_checkpoints, resume_point, wait_for_checkpoint
+    from ckptd.commands.results import Checkpoint, HeldCheckpoint
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,5 +32,5 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
         return getattr(
-            importlib.import_module("ckptd.client.results" if name[0].isupper() else "ckptd.client.api"), name
+            importlib.import_module("ckptd.commands.results" if name[0].isupper() else "ckptd.api"), name
         )

@@ -11,7 +11,7 @@ from support.driving import cli, codes, index_of, tend
 from support.processes import on_small_disk
 from support.saves import assert_same_bits, save_file_at, save_folder_at, snapshot, state_at, write_run
 
-from ckptd.client.finding import find
+from ckptd.commands.target import locate
 from ckptd.export.convert import ExportRequest, export
 from ckptd.model.files import ReadOptions
 
@@ -110,8 +110,10 @@ def test_a_large_model_comes_out_sharded_with_its_index(real_run, out):
 
     checkpoint = real_run("hf_trainer plain") / "checkpoint-12"
     cli("export", checkpoint, "-o", out)
-    found = find(checkpoint, ReadOptions())
-    index = export(ExportRequest(found.runs[0].candidates[found.key], out, shard_bytes=10_000))
+    target = locate(checkpoint, ReadOptions())
+    index = export(
+        ExportRequest(target.runs[0].snapshot().checkpoints[target.key].candidate, out, shard_bytes=10_000)
+    )
     assert len(set(json.loads(index.read_text())["weight_map"].values())) > 2
     assert not (out / "model.safetensors").exists(), "the earlier export would be loaded instead"
     assert_same_bits(*(AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (out, checkpoint)))

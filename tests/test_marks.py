@@ -113,7 +113,7 @@ def test_a_damaged_note_keeps_its_save(run):
 @pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.campaign)])
 def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
     """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""
-    from ckptd.client.finding import find
+    from ckptd.commands.target import locate
     from ckptd.model.files import ReadOptions
     from ckptd.store.holds import BeingMoved, Hold
 
@@ -137,11 +137,11 @@ def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run,
     try:
         for step in range(rounds):
             victim = run / f"step_{step}.pt"
-            found = find(victim, ReadOptions())
+            target = locate(victim, ReadOptions())
             save_file_at(tmp_path, step + 1, size=8).rename(run / f"step_{step + 1}.pt")
             time.sleep(delay)
             try:
-                hold = Hold(found.runs[0].state, found.key, "race", 60)
+                hold = Hold(target.runs[0].state, target.key, "race", 60)
             except BeingMoved:
                 hold = None
             if is_held := bool(hold and victim.exists()):

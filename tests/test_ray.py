@@ -11,8 +11,9 @@ from support.driving import cli, index_of, spawn
 from support.processes import with_only_loopback
 from support.saves import flip_bit, state_at
 
-from ckptd.client.finding import find
+from ckptd.commands.target import locate
 from ckptd.model.files import ReadOptions
+from ckptd.planner.reads import request_for
 from ckptd.verify import cluster
 from ckptd.verify.examine import examine
 
@@ -47,8 +48,8 @@ def test_verdicts_equal_the_local_ones_also_when_a_node_is_killed(run):
         import ray
         from ray.cluster_utils import Cluster
 
-        found = find(write_shards(run), ReadOptions())
-        requests = [found.runs[0].request(key) for key in sorted(found.runs[0].candidates)]
+        target = locate(write_shards(run), ReadOptions())
+        requests = [request_for(each) for _, each in sorted(target.runs[0].snapshot().candidates.items())]
         local = [essence(examine(request)) for request in requests]
         assert [(bool(findings), bool(nonfinite)) for findings, _, nonfinite, _ in local] == [
             (False, False),

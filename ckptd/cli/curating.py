@@ -12,15 +12,15 @@ from ckptd.cli.output import say
 from ckptd.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckptd.client.finding import Target
-    from ckptd.client.reader import Reader
+    from ckptd.commands.target import Target
+    from ckptd.engine.reader import Reader
 
 
 def _open(path: Path) -> "tuple[Target, Reader]":
-    from ckptd.client.finding import find
+    from ckptd.commands.target import locate
 
     view, reader = options.read_options(path)
-    return find(path, view), reader
+    return locate(path, view), reader
 
 
 @click.command()
@@ -28,20 +28,20 @@ def _open(path: Path) -> "tuple[Target, Reader]":
 @options.reason
 def pin(paths: tuple[Path, ...], reason: str | None) -> None:
     """Keep a checkpoint until it is unpinned."""
-    from ckptd.client import marks
+    from ckptd.commands import annotate
 
     for path in paths:
-        say(f"pinned {marks.pin(*_open(path), reason)}")
+        say(f"pinned {annotate.pin(*_open(path), reason)}")
 
 
 @click.command()
 @click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
 def unpin(paths: tuple[Path, ...]) -> None:
     """Leave a pinned checkpoint to the keep rules again."""
-    from ckptd.client import marks
+    from ckptd.commands import annotate
 
     for path in paths:
-        say(f"unpinned {path}" if marks.unpin(*_open(path)) else f"{path} was not pinned")
+        say(f"unpinned {path}" if annotate.unpin(*_open(path)) else f"{path} was not pinned")
 
 
 @click.command()
@@ -51,10 +51,10 @@ def unpin(paths: tuple[Path, ...]) -> None:
 @options.reason
 def reject(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...], reason: str | None) -> None:
     """Never resume from a checkpoint. It becomes surplus; `accept` takes this back."""
-    from ckptd.client import marks
+    from ckptd.commands import annotate
 
     for path in paths:
-        rejected = marks.reject(*_open(path), after, series, reason)
+        rejected = annotate.reject(*_open(path), after, series, reason)
         for line in [f"rejected {each}" for each in rejected] or [f"{path} has no save after step {after}"]:
             say(line)
 
@@ -63,10 +63,10 @@ def reject(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...], 
 @click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
 def accept(paths: tuple[Path, ...]) -> None:
     """Overrule a verdict or a rejection."""
-    from ckptd.client import marks
+    from ckptd.commands import annotate
 
     for path in paths:
-        overruled = marks.accept(*_open(path))
+        overruled = annotate.accept(*_open(path))
         say(f"accepted {path} despite: {overruled}" if overruled else f"{path} is good already")
 
 
@@ -75,7 +75,7 @@ def accept(paths: tuple[Path, ...]) -> None:
 @click.argument("scores", metavar="NAME=VALUE...", nargs=-1, required=True)
 def score(path: Path, scores: tuple[str, ...]) -> None:
     """Record scores that were measured outside the checkpoint."""
-    from ckptd.client import marks
+    from ckptd.commands import annotate
 
     parsed: dict[str, float | None] = {}
     for each in scores:
@@ -86,5 +86,5 @@ def score(path: Path, scores: tuple[str, ...]) -> None:
             name = ""
         if not name.strip():
             raise UsageError(f"{each!r} is no score; write it like accuracy=0.93, with a decimal point")
-    marks.score(*_open(path), parsed)
+    annotate.score(*_open(path), parsed)
     say(f"scored {path}")

@@ -28,9 +28,9 @@ def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
 
-    found = locate(path, ReadOptions(), deep=False)
-    found.check_listable(found.path)
-    folder = found.runs[0].path if found.key else found.path
+    target = locate(path, ReadOptions(), deep=False)
+    target.check_listable(target.path)
+    folder = target.runs[0].path if target.key else target.path
     if not folder.is_dir():
         raise UsageError(f"{folder} is not there, or is no folder")
     settings = options.settings_from([folder], **flags)
@@ -46,8 +46,8 @@ def ls(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
 @options.together(options.as_json, options.ray, options.config)
 def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Read every byte. Exits 4 if anything is damaged."""
-    from ckptd.client.checking import check
-    from ckptd.client.finding import find
+    from ckptd.commands.target import locate
+    from ckptd.commands.verify import verify as verify_target
     from ckptd.history.wording import describe_findings
     from ckptd.model.findings import State
 
@@ -56,16 +56,17 @@ def verify(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     entries, codes = [], set()
     for path in paths:
         view, reader = options.read_options(path, **flags)
-        for checked in check(find(path, view), reader):
-            save = checked.checkpoint
+        for save in verify_target(locate(path, view), reader):
             is_passing = save.state is State.WRITING or save.is_transient
             codes.add(0 if save.state is State.GOOD else 75 if is_passing else 4)
             facts = {"step": save.step, "state": save.state, "resumable": save.resumable, "bytes": save.size}
-            entries.append({"path": checked.path, **facts, "checks": save.checks, "findings": save.findings})
+            entries.append(
+                {"path": save.full_path, **facts, "checks": save.checks, "findings": save.findings}
+            )
             if not as_json:
                 remarks = "; ".join(finding.message for finding in save.findings if not finding.state)
                 detail = describe_findings(save) or "; ".join(filter(None, [", ".join(save.checks), remarks]))
-                say(f"{save.state:<10} {format_size(save.size):>9}  {_short(checked.path)}: {detail}")
+                say(f"{save.state:<10} {format_size(save.size):>9}  {_short(save.full_path)}: {detail}")
     if as_json:
         print_json({"schema": 1, "checkpoints": entries})
     if not entries:

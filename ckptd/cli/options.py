@@ -11,8 +11,8 @@ from ckptd.errors import UsageError
 from ckptd.units import parse_duration
 
 if TYPE_CHECKING:
-    from ckptd.client.reader import Reader
     from ckptd.config.settings import Settings
+    from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -97,7 +97,7 @@ def settings_from(
 def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
     """Loading settings takes a tenth of a second, so it is skipped where none is given."""
     from ckptd.cli.output import progress_bar
-    from ckptd.client.reader import Reader
+    from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
 
     # NumPy would start a thread on each core, for algebra that ckptd never does.

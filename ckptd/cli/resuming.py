@@ -35,11 +35,20 @@ def resume(
     **flags: Any,
 ) -> None:
     """Print the checkpoint to resume from, verified in full."""
-    from ckptd.client.results import Checkpoint
-    from ckptd.client.resume import Query, resume
+    from ckptd.commands.query import Query, order_for
+    from ckptd.commands.results import Checkpoint
+    from ckptd.commands.resume import resume
 
     view, reader = options.read_options(path, **flags)
-    query = Query(series, best, weights, quick, options.seconds("--hold", hold), "resume", view, reader)
+    query = Query(
+        order=order_for(best, weights),
+        series=series,
+        weights=weights,
+        quick=quick,
+        lease=options.seconds("--hold", hold),
+        options=view,
+        reader=reader,
+    )
     point = resume(path, query, options.seconds("--wait", wait))
     if as_json:
         print_json({"schema": 1} | {field.name: getattr(point, field.name) for field in fields(Checkpoint)})
@@ -67,13 +76,15 @@ def export(
 
     Its config and tokenizer come along.
     """
-    from ckptd.client.exporting import export_to
-    from ckptd.client.finding import find, resolved
-    from ckptd.client.resume import Query
+    from ckptd.commands.export import export_to
+    from ckptd.commands.query import Query, order_for
+    from ckptd.commands.target import locate, resolved
 
     view, reader = options.read_options(path, **flags)
-    query = Query(series, best, view=view, reader=reader)
-    print_path(export_to(find(path, view), resolved(output), query, key, dtype))
+    query = Query(
+        order=order_for(best, weights=True), series=series, purpose="export", options=view, reader=reader
+    )
+    print_path(export_to(locate(path, view), resolved(output), query, key, dtype))
 
 
 @click.command("exec")
@@ -93,9 +104,9 @@ def exec_(
 ) -> None:
     """Start a trainer from its resume point, if it has one."""
     from ckptd.cli.output import progress_bar
-    from ckptd.client.launch import Launch, launch
-    from ckptd.client.reader import Reader
-    from ckptd.client.resume import Query
+    from ckptd.commands.exec import ExecRequest, run_trainer
+    from ckptd.commands.query import Query
+    from ckptd.engine.reader import Reader
     from ckptd.store.holds import RENEWED_LEASE_S
 
     if not watch and any(flags[name] for name in options.PRUNING):
@@ -110,9 +121,13 @@ def exec_(
         service = Service(load, embedded=True)
     reader = Reader(settings.ray, progress_bar)
     query = Query(
-        series, lease=RENEWED_LEASE_S, purpose="exec", view=settings.watch[0].read_options, reader=reader
+        series=series,
+        lease=RENEWED_LEASE_S,
+        purpose="exec",
+        options=settings.watch[0].read_options,
+        reader=reader,
     )
-    sys.exit(launch(Launch(path, command, query, resume_flag, allow_fresh_start), service))
+    sys.exit(run_trainer(ExecRequest(path, command, query, resume_flag, allow_fresh_start), service))
 
 
 @click.command()
@@ -122,20 +137,20 @@ def exec_(
 @options.together(options.allow_fresh_start, options.settle, options.config)
 def repair(path: Path, undo: bool, dry_run: bool, allow_fresh_start: bool, **flags: Any) -> None:
     """Quarantine the bad saves that a trainer would resume from."""
-    from ckptd.client.finding import find
-    from ckptd.client.repair import Repair
-    from ckptd.client.repair import undo as move_back
+    from ckptd.commands.repair import Repair
+    from ckptd.commands.repair import undo as move_back
+    from ckptd.commands.target import locate
 
     if undo and dry_run:
         raise UsageError("--undo takes no --dry-run")
     view, reader = options.read_options(path, **flags)
-    found = find(path, view)
-    found.check_listable(found.path)
-    if not found.path.is_dir() or found.key:
-        raise UsageError(f"{found.path} is no run's folder")
+    target = locate(path, view)
+    target.check_listable(target.path)
+    if not target.path.is_dir() or target.key:
+        raise UsageError(f"{target.path} is no run's folder")
     codes = []
     for outcome in (
-        move_back(found) if undo else Repair(found, reader, allow_fresh_start, dry_run).of_every_series()
+        move_back(target) if undo else Repair(target, reader, allow_fresh_start, dry_run).of_every_series()
     ):
         if isinstance(outcome, (Damaged, TryAgain)):
             complain(outcome)

@@ -63,9 +63,15 @@ class Service:
     def command(self, command: Request) -> None:
         self._commands.put(command)
 
+    def finish(self) -> None:
+        self.command("finish")
+
+    def terminate(self) -> None:
+        self.command("terminate")
+
     def handle_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.command("terminate"))
+            signal.signal(number, lambda *_: self.terminate())
         signal.signal(signal.SIGHUP, lambda *_: self.command("reload"))
 
     def run(self, once: bool = False) -> int:

@@ -5,15 +5,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.names import is_temporary, is_tensor_file
+from ckptd.layouts.names import SHARD_NUMBER, is_temporary, is_tensor_file
 from ckptd.model.files import Naming
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Manifest, Nonfinite, VerifyResult
 
 SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
-# Where metadata lists the shards, their number may change from save to save.
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +95,7 @@ def _file_kinds(evidence: Evidence) -> dict[str, str]:
         if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
             name = evidence.name_in_run(member.name)
             name = name.partition("/")[2] if candidate.is_folder else name
-            kind = _SHARD_NUMBER.sub("", name)
+            kind = SHARD_NUMBER.sub("", name)
             if not candidate.is_folder:
                 kind = re.sub(r"\d+\.\d+|(?<!rank)(?<!rank_)(?<!\d)\d+", "#", kind)
             elif "/" not in name and re.search(r"step|epoch|iter", name):

@@ -1,5 +1,6 @@
 """What a trainer's module tells ckptd, and how those modules are found."""
 
+import fnmatch
 import functools
 import importlib
 import pkgutil
@@ -44,6 +45,8 @@ class Layout:
     parse_name: "Callable[[str, bool], ParsedName | None] | None" = None
     # Files that make a folder a save though it holds no torch or safetensors file.
     marker_files: tuple[str, ...] = ()
+    # Patterns of files that show a folder of any name to hold one model.
+    model_files: tuple[str, ...] = ()
     # Files in the run that hold the name or the step of a save.
     pointers: tuple[str, ...] = ()
     # Of those, the one without which the trainer starts from scratch.
@@ -58,6 +61,10 @@ class Layout:
     score_logs: Callable[[Path], list[Path]] | None = None
     # From a run's folder: which launch it is, if the trainer opens a new folder for each.
     launch: Callable[[Path], Launch | None] | None = None
+
+
+def is_part_of_a_model(file: str) -> bool:
+    return any(fnmatch.fnmatchcase(file, pattern) for layout in layouts() for pattern in layout.model_files)
 
 
 def launch_of(run: Path) -> Launch | None:

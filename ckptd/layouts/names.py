@@ -19,6 +19,8 @@ _STEP = re.compile(_START + r"(?i:global[-_]?step|step|iter|iteration|update)" +
 _EPOCH = re.compile(_START + r"(?i:epoch|ep)" + _VALUE)
 _CHECKPOINT_NUMBER = re.compile(_START + r"(?i:checkpoint|ckpt|chkpt|snapshot)" + _VALUE)
 _BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(?![\d.A-Za-z])")
+# Where an index lists the shards, their number may change from one checkpoint to the next.
+SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
 _VERSION = re.compile(r"-v\d+$")
 _PART = re.compile(r"[-_.](?:(?:rank|shard)[-_]?\d+|\d+-of-\d+)(?![A-Za-z\d])", re.IGNORECASE)
 _FLOAT = r"(-?\d+\.\d+(?:e-?\d+)?|nan|inf)(?![A-Za-z\d])"

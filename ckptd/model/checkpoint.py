@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from ckptd.model.files import Candidate, Naming
+from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import TRANSIENT, Finding, State
 from ckptd.model.reasons import Reason
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
@@ -65,8 +65,7 @@ class Checkpoint:
 
     @property
     def full_path(self) -> Path:
-        run = self.candidate.run
-        return run.parent / self.path[3:] if self.path.startswith("../") else run / self.path
+        return path_in(self.candidate.run, self.path)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -17,6 +17,11 @@ def hashed_id(key: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(key))
 
 
+def path_in(run: Path, relative: str) -> Path:
+    """Return the absolute form of a path that is named from a run, whose state folder may lie beside it."""
+    return run.parent / relative[3:] if relative.startswith("../") else run / relative
+
+
 class Member(NamedTuple):
     """One file of a checkpoint, named from the run. A checkpoint's members are its fingerprint."""
 

@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ckptd.client.api import metric_view, reader_from_environment
-from ckptd.client.finding import StrPath, find
-from ckptd.client.reader import log
-from ckptd.client.resume import Query, choose, held
+from ckptd.api import options_for, reader_from_environment
+from ckptd.commands.query import Query, order_for
+from ckptd.commands.resume import choose, held
+from ckptd.commands.target import StrPath, locate
+from ckptd.engine.events import log
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.layouts.trainers.ckptd_torch import (
     CONFIG,
@@ -62,11 +63,10 @@ def load(
     with ExitStack() as holding:
 
         def hold_the_choice() -> Path | None:
-            query = Query(
-                (), best, not optimizers, view=metric_view(metric), reader=reader_from_environment()
-            )
+            order = order_for(best, weights=not optimizers)
+            query = Query(order=order, options=options_for(metric), reader=reader_from_environment())
             try:
-                return holding.enter_context(held(choose(find(run, query.view), query), Query())).path
+                return holding.enter_context(held(choose(locate(run, query.options), query), query)).path
             except NoCheckpoints:
                 return None
 

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor import DTensor
 
-from ckptd.client.finding import StrPath, resolved
+from ckptd.commands.target import StrPath, resolved
 from ckptd.errors import NoRoom, UsageError
 from ckptd.layouts.trainers.ckptd_torch import (
     CONFIG,

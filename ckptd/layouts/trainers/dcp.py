@@ -30,4 +30,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     )
 
 
-LAYOUT = Layout("dcp", _claims, _refine, is_storage=True)
+LAYOUT = Layout("dcp", _claims, _refine, is_storage=True, model_files=(".metadata", "*.distcp"))

@@ -87,4 +87,4 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     return any(map(_FILE.fullmatch, parsed.files))
 
 
-LAYOUT = Layout("deepspeed", _claims, _refine, is_storage=True, pointers=("latest",))
+LAYOUT = Layout("deepspeed", _claims, _refine, is_storage=True, model_files=("*_states.pt",))

@@ -98,4 +98,10 @@ def _own_metric(arguments: object) -> Metric | None:
     return Metric(name, "max" if dig(arguments, "greater_is_better") is True else "min")
 
 
-LAYOUT = Layout("hf-trainer", _claims, _refine, precedence=20)
+LAYOUT = Layout(
+    "hf-trainer",
+    _claims,
+    _refine,
+    precedence=20,
+    model_files=("config.json", "adapter_config.json", _STATE, "*.index.json"),
+)

@@ -1,4 +1,4 @@
-"""Whether some process on this host has a save's files open for writing. It can only delay, never prove."""
+"""Whether some process on this host has a checkpoint's files open for writing."""
 
 import os
 from contextlib import suppress
@@ -7,9 +7,9 @@ from pathlib import Path
 from ckptd.model.files import Candidate
 
 
-def writer_of(save: Candidate) -> int | None:
-    """A process id. psutil would stat every open file on the host, and so hang on any dead mount."""
-    paths = {f"{save.run}/{member.name}" for member in save.members}
+def writer_of(candidate: Candidate) -> int | None:
+    """Return a process id. psutil would stat every open file on the host, and so hang on any dead mount."""
+    paths = {f"{candidate.run}/{member.name}" for member in candidate.members}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for descriptor in os.listdir(process / "fd"):

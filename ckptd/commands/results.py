@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from ckptd.history.wording import describe_findings
 from ckptd.model import checkpoint as model
+from ckptd.model.files import path_in
+from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.holds import Hold
 
 
@@ -54,11 +56,12 @@ class HeldCheckpoint(Checkpoint):
         self.release()
 
 
-def fields_of(run: Path, series: str, checkpoint: model.Checkpoint, weights: str | None) -> dict[str, Any]:
+def fields_of(snapshot: RunSnapshot, checkpoint: model.Checkpoint) -> dict[str, Any]:
+    weights = snapshot.weights_of(checkpoint)
     return {
-        "path": _absolute(run, checkpoint.path),
-        "run": run,
-        "series": series,
+        "path": checkpoint.full_path,
+        "run": snapshot.path,
+        "series": checkpoint.candidate.name.series,
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
         "state": str(checkpoint.state),
@@ -67,10 +70,6 @@ def fields_of(run: Path, series: str, checkpoint: model.Checkpoint, weights: str
         "metrics": dict(checkpoint.metrics),
         "bytes": checkpoint.size,
         "written": checkpoint.written,
-        "weights": _absolute(run, weights) if weights else None,
+        "weights": path_in(snapshot.path, weights) if weights else None,
         "problem": describe_findings(checkpoint) or None,
     }
-
-
-def _absolute(run: Path, relative: str) -> Path:
-    return run.parent / relative[3:] if relative.startswith("../") else run / relative

@@ -1,0 +1,134 @@
+"""The Python calls. Each works with no daemon running, and none imports torch."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from ckptd.commands.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
+from ckptd.commands.results import Checkpoint, HeldCheckpoint, fields_of
+from ckptd.commands.resume import choose, resume
+from ckptd.commands.select_series import SeriesView
+from ckptd.commands.target import StrPath, locate
+from ckptd.engine.reader import Reader
+from ckptd.errors import Damaged, NoCheckpoints, UsageError
+from ckptd.history.selection import is_on_current_branch
+from ckptd.model import checkpoint as model
+from ckptd.model.files import ReadOptions
+from ckptd.model.scores import Metric
+
+
+def resume_point(
+    path: StrPath,
+    *,
+    series: str | Sequence[str] = (),
+    best: bool = False,
+    weights: bool = False,
+    metric: str | None = None,
+    quick: bool = False,
+    wait: float = 0.0,
+    hold: float = LEASE_S,
+) -> HeldCheckpoint | None:
+    """The checkpoint to resume from, verified in full and held for `hold` seconds.
+
+    None only if nothing has been saved yet. If there are saves and none is usable, raises `Damaged`.
+    """
+    query = Query(
+        order=order_for(best, weights),
+        series=_names(series),
+        weights=weights,
+        quick=quick,
+        lease=hold,
+        purpose="a Python caller",
+        options=options_for(metric),
+        reader=reader_from_environment(),
+    )
+    try:
+        return resume(path, query, wait)
+    except NoCheckpoints:
+        return None
+
+
+def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
+    """Every checkpoint under `path`, each series newest first. Writes nothing.
+
+    Without `verify`, saves that have no verdict yet are listed as "unverified" instead of being read.
+    """
+    target, reader = locate(path, ReadOptions()), reader_from_environment()
+    target.check_listable(target.path)
+    snapshots = [reader.verify(run) if verify else reader.probe(run) for run in target.runs]
+    return [
+        Checkpoint(**fields_of(snapshot, each))
+        for snapshot in snapshots
+        for series in snapshot.series
+        for each in series.available
+        if target.key in (None, each.key)
+    ]
+
+
+def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequence[str] = ()) -> float | None:
+    """The score of the best good checkpoint by `metric`, such as "eval_loss:min". None before the first."""
+    ranked_by: Metric | None = None
+
+    def order(views: Sequence[SeriesView]) -> list[model.Checkpoint]:
+        nonlocal ranked_by
+        ranked_by = metric_of(views)
+        return best_first(views) if any(each.metrics for each in newest_first(views)) else []
+
+    options, reader = options_for(metric), reader_from_environment()
+    query = Query(order=order, series=_names(series), quick=True, lease=0, options=options, reader=reader)
+    try:
+        choice = choose(locate(path, options), query)
+    except (NoCheckpoints, Damaged):
+        return None
+    return ranked_by.score(choice.checkpoint.metrics) if ranked_by else None
+
+
+def wait_for_checkpoint(
+    path: StrPath,
+    *,
+    after: Checkpoint | int | None = None,
+    series: str | Sequence[str] = (),
+    weights: bool = False,
+    timeout: float | None = None,
+    hold: float = LEASE_S,
+) -> HeldCheckpoint | None:
+    """The earliest good checkpoint that comes `after` a step or another checkpoint. None at the timeout."""
+
+    def order(views: Sequence[SeriesView]) -> list[model.Checkpoint]:
+        every = newest_first(views)
+        oldest_first = (list(filter(is_on_current_branch, every)) or every)[::-1]
+        if not isinstance(after, Checkpoint):
+            return [each for each in oldest_first if after is None or (each.step_or_epoch or 0) > after]
+        for index, each in enumerate(oldest_first):
+            if each.position and each.full_path == after.path and each.written <= after.written:
+                return oldest_first[index + 1 :]
+        return [each for each in oldest_first if each.written > after.written]
+
+    query = Query(
+        order=order,
+        series=_names(series),
+        weights=weights,
+        quick=True,
+        lease=hold,
+        purpose="a Python caller",
+        reader=reader_from_environment(),
+    )
+    try:
+        return resume(path, query, math.inf if timeout is None else timeout)
+    except (NoCheckpoints, Damaged):
+        return None
+
+
+def _names(series: str | Sequence[str]) -> Sequence[str]:
+    return (series,) if isinstance(series, str) else tuple(series)
+
+
+def options_for(metric: str | None) -> ReadOptions:
+    try:
+        return ReadOptions(metrics=(Metric.parse(metric),) if metric else ())
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def reader_from_environment() -> Reader:
+    return Reader(os.environ.get("CKPTD_RAY") or None)

@@ -1,1 +1,0 @@
-"""What one-shot commands and programs ask of a run. All of it works with no daemon running."""

@@ -1,0 +1,138 @@
+"""Walks down an order of checkpoints until one is held, verified and still there."""
+
+import time
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from ckptd.catalog.run import Run
+from ckptd.commands.query import Query
+from ckptd.commands.select_series import Group, views_of
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import TryAgain
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.findings import State
+from ckptd.model.tasks import TaskId, Verify
+from ckptd.planner.reads import verify_task
+from ckptd.store.deletion import recover
+from ckptd.store.holds import BeingMoved, Hold, holder
+from ckptd.store.locks import verify_lock
+
+_ROUNDS_FOR_EACH_CHECKPOINT, _SPARE_ROUNDS = 2, 100
+
+
+class Choice(NamedTuple):
+    """The checkpoint that answers a query, with the hold on it."""
+
+    run: Run
+    checkpoint: Checkpoint
+    hold: Hold | None
+
+
+class Acquirer:
+    """Answers one query about one target."""
+
+    def __init__(self, target: Target, query: Query) -> None:
+        self._target, self._query = target, query
+        # A verdict that has changed since is this process's own, or that of another that asked at once.
+        self._verified_before = {
+            _id(each): each.manifest.verified_at
+            for run in target.runs
+            for each in run.snapshot().candidates.values()
+        }
+        self._read: set[TaskId] = set()
+
+    def acquire(self, group: Group) -> Choice | None:
+        """Return the first checkpoint of the group that proves good, or None. Raises TryAgain."""
+        for run in self._runs(group):
+            with suppress(OSError):
+                recover(run.state)
+        for _ in range(_ROUNDS_FOR_EACH_CHECKPOINT * len(self._verified_before) + _SPARE_ROUNDS):
+            if not (hopeful := self._hopeful(group)):
+                return None
+            run, hold = self._target.catalog.runs[hopeful[0].candidate.run], None
+            try:
+                hold = self._hold(run, hopeful[0])
+                if checkpoint := self._verify(run, group, hopeful):
+                    choice, hold = Choice(run, checkpoint, hold), None
+                    if choice.hold:
+                        choice.hold.stop_renewing()
+                    return choice
+            except BeingMoved:
+                with suppress(OSError):
+                    recover(run.state)  # waits for the mover, and clears the marker of one that has died
+                time.sleep(0.01)
+            finally:
+                if hold:
+                    hold.release()
+        raise TryAgain(f"the saves in {group[0].run} keep changing; try again")
+
+    def _runs(self, group: Group) -> list[Run]:
+        runs = self._target.catalog.runs
+        return [runs[ref.run] for ref in group if ref.run in runs]
+
+    def _hopeful(self, group: Group) -> list[Checkpoint]:
+        """List the group again, and return the checkpoints that may serve, the most wanted first."""
+        for run in filter(None, map(self._target.rescan, self._runs(group))):
+            self._query.reader.probe(run)
+            run.try_flush(create=True)
+        order = self._query.order(views_of(self._target, group))
+        return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]
+
+    def _hold(self, run: Run, checkpoint: Checkpoint) -> Hold | None:
+        if not self._query.lease:
+            return None
+        try:
+            hold = Hold(run.state, checkpoint.key, holder(self._query.purpose), self._query.lease)
+        except OSError as error:
+            log.warning(
+                f"no hold could be written in {run.state.path} ({error.strerror}), so pruning may not wait"
+            )
+            return None
+        hold.keep_alive()
+        return hold
+
+    def _verify(self, run: Run, group: Group, hopeful: list[Checkpoint]) -> Checkpoint | None:
+        """Read the first of `hopeful`. Return it if it is good, and is still there and still the first."""
+        known, is_locked = set(map(_id, hopeful)), False
+        with ExitStack() as held:
+            while True:
+                # Those that arrive during the reading do not count, or a fast trainer could outrun it.
+                first = next((each for each in self._hopeful(group) if _id(each) in known), None)
+                if first is None or _id(first) != _id(hopeful[0]):
+                    return None
+                if not (unread := self._next_to_read(run, first)):
+                    break
+                if is_locked:
+                    self._read.add(_id(unread))
+                    self._query.reader.read(run, verify_task(unread))
+                else:  # and look again, since whoever had the lock may have read it
+                    held.enter_context(verify_lock(run.state))
+                    is_locked = True
+        if first.state is not State.GOOD:
+            why = describe_findings(first) or "it cannot be verified"
+            raise TryAgain(f"{first.full_path}: {why}. An earlier save would roll training back; try again")
+        return first
+
+    def _next_to_read(self, run: Run, pick: Checkpoint) -> Checkpoint | None:
+        """Return the pick itself or, if its verdict waits for them, one of the checkpoints before it."""
+        verified_at = pick.manifest.verified_at
+        is_trusted = verified_at and (
+            self._query.quick or verified_at != self._verified_before.get(_id(pick))
+        )
+        waiting = [] if is_trusted else [pick]
+        if pick.state is State.UNVERIFIED and (
+            series := run.snapshot().series_named(pick.candidate.name.series)
+        ):
+            before = series.checkpoints[series.checkpoints.index(pick) + 1 :]
+            waiting += [each for each in before if each.needs_verifying]
+        return next((each for each in waiting if _id(each) not in self._read), None)
+
+
+def _id(checkpoint: Checkpoint) -> TaskId:
+    return TaskId.of(Verify.kind, checkpoint.candidate)
+
+
+def _may_serve(checkpoint: Checkpoint) -> bool:
+    return checkpoint.may_be_usable or (checkpoint.is_temporarily_unreadable and not checkpoint.is_set_aside)

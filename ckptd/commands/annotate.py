@@ -1,0 +1,174 @@
+"""What people say about checkpoints: pin, reject, accept and score."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.catalog.run import Run, series_annotation_key
+from ckptd.commands.select_series import select_groups, views_of
+from ckptd.commands.target import Target
+from ckptd.engine.reader import Reader
+from ckptd.errors import TryAgain, UsageError
+from ckptd.history.changes import tensor_times
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.findings import ACCEPTABLE, FindingCode
+from ckptd.model.records import Annotation
+from ckptd.model.scores import Metrics
+from ckptd.planner.reads import verify_task
+from ckptd.store import holds, journal
+from ckptd.store.deletion import recover
+from ckptd.store.locks import move_lock
+
+
+def pin(target: Target, reader: Reader, reason: str | None) -> Path:
+    run, checkpoint = _the_checkpoint(target, reader)
+    with _writing(run):
+        recover(run.state)
+        try:
+            holds.Hold(run.state, checkpoint.key, f"pinned: {reason}" if reason else "pinned", None)
+            is_there = target.rescan(run) and checkpoint.key in run.snapshot().candidates
+        except holds.BeingMoved:
+            is_there = False
+        if not is_there:
+            holds.unpin(run.state, checkpoint.key)
+            raise TryAgain(f"{target.path} was being deleted or moved, and is not pinned")
+    journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)
+    return checkpoint.full_path
+
+
+def unpin(target: Target, reader: Reader) -> bool:
+    """Return False if it was not pinned."""
+    run, checkpoint = _the_checkpoint(target, reader)
+    with _writing(run):
+        was_pinned = holds.unpin(run.state, checkpoint.key)
+    if was_pinned:
+        journal.record(run.state, "unpinned", checkpoint.names, "", checkpoint.step)
+    return was_pinned
+
+
+def reject(
+    target: Target, reader: Reader, after: int | None, series: Sequence[str], reason: str | None
+) -> list[Path]:
+    """Reject one checkpoint or, with `after`, all of the series beyond that step. Return their paths."""
+    chosen = _with_its_copies(target, reader) if after is None else _after(target, reader, after, series)
+    why = reason or ("by hand" if after is None else f"after step {after}")
+
+    def rejected(annotation: Annotation) -> Annotation:
+        return replace(annotation, rejected=why)
+
+    for checkpoint in chosen:
+        _annotate(target, checkpoint, rejected)
+        run = target.catalog.runs[checkpoint.candidate.run]
+        journal.record(run.state, "rejected", checkpoint.names, why, checkpoint.step)
+    # The rejections are in force by now. With its digest, each also outlasts a copy of the run.
+    for checkpoint in (each for each in chosen if each.needs_verifying):
+        reader.read(target.catalog.runs[checkpoint.candidate.run], verify_task(checkpoint))
+        _annotate(target, checkpoint, rejected)
+    return [checkpoint.full_path for checkpoint in chosen]
+
+
+def accept(target: Target, reader: Reader) -> str | None:
+    """Overrule a verdict or a rejection. Return what was overruled, or None if it was good already."""
+    run, checkpoint = _the_checkpoint(target, reader)
+    reader.read(run, verify_task(checkpoint))
+    checkpoint = _current(target, checkpoint)
+    overruled = describe_findings(checkpoint)
+    if not checkpoint.verdict_codes <= ACCEPTABLE or not checkpoint.description.has_weights:
+        raise UsageError(f"{target.path} cannot be accepted, since it cannot be loaded: {overruled}")
+    if not overruled:
+        return None
+    if FindingCode.NONFINITE in checkpoint.verdict_codes:
+        _excuse_nonfinite(run, checkpoint)
+    labels = [each.label for each in checkpoint.findings if each.state and each.code != FindingCode.NONFINITE]
+    _annotate(target, checkpoint, lambda old: replace(old, rejected=None, accepted=(*old.accepted, *labels)))
+    if (checkpoint := _current(target, checkpoint)).needs_verifying:
+        reader.read(run, verify_task(checkpoint))
+        _annotate(target, checkpoint, lambda annotation: annotation)  # now with its digest
+    journal.record(run.state, "accepted", checkpoint.names, overruled, checkpoint.step)
+    return overruled
+
+
+def score(target: Target, reader: Reader, scores: Metrics) -> None:
+    run, checkpoint = _the_checkpoint(target, reader)
+    if checkpoint.needs_verifying:
+        reader.read(run, verify_task(checkpoint))
+    _annotate(target, checkpoint, lambda annotation: replace(annotation, scores=annotation.scores | scores))
+    listed = ", ".join(f"{name}={value}" for name, value in scores.items())
+    journal.record(run.state, "scored", checkpoint.names, listed, checkpoint.step)
+
+
+def _the_checkpoint(target: Target, reader: Reader) -> tuple[Run, Checkpoint]:
+    run, key = target.the_checkpoint()
+    if not (checkpoint := reader.probe(run).checkpoints.get(key)):
+        raise UsageError(f"{target.path} holds no model, so ckptd leaves it alone as it is")
+    return run, checkpoint
+
+
+def _current(target: Target, checkpoint: Checkpoint) -> Checkpoint:
+    """List its run again, and return the checkpoint as it is judged now. Raises TryAgain if it changed."""
+    path = checkpoint.candidate.run
+    run = target.rescan(target.catalog.runs[path]) if path in target.catalog.runs else None
+    current = run.snapshot().candidates.get(checkpoint.key) if run else None
+    if not current or current.candidate.members != checkpoint.candidate.members:
+        raise TryAgain(f"a save in {path} changed or vanished meanwhile; look at `ckptd ls` and try again")
+    return current
+
+
+def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
+    """Return the named checkpoint and any of its step under a fixed name, which would bring it back."""
+    run, named = _the_checkpoint(target, reader)
+    series = run.snapshot().series_named(named.candidate.name.series)
+    twins = (
+        each for each in (series.available if series else ()) if each.has_fixed_name and each is not named
+    )
+    return [named, *(each for each in twins if named.step is not None and each.step == named.step)]
+
+
+def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:
+    if not (groups := select_groups(target, series, reader)) or target.key:
+        raise UsageError(f"--after takes the folder of a run, and {target.path} is none")
+    for ref in groups[0]:
+        reader.probe(target.catalog.runs[ref.run])
+    every = (each for view in views_of(target, groups[0]) for each in view.series.available)
+    return [each for each in every if (each.step_or_epoch or 0) > step]
+
+
+def _excuse_nonfinite(run: Run, checkpoint: Checkpoint) -> None:
+    """Let the tensors that are not finite in this checkpoint be so in its whole series."""
+    key, reading = series_annotation_key(checkpoint.candidate.name.series), checkpoint.manifest.reading
+    known = run.cache.records.annotations.get(key, Annotation(key))
+    tensors = {each.tensor for each in reading.nonfinite} if reading else set()
+    with _writing(run):
+        run.state.write(replace(known, excused=tuple(sorted({*known.excused, *tensors}))))
+
+
+def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotation], Annotation]) -> None:
+    run, key = target.catalog.runs[checkpoint.candidate.run], checkpoint.key
+    with _writing(run), move_lock(run.state):
+        checkpoint = _current(target, checkpoint)
+        annotation = replace(
+            change(checkpoint.annotation or Annotation(key)),
+            key=key,
+            identity=checkpoint.manifest.identity,
+            written_ns=max(tensor_times(checkpoint.manifest.members), default=0),
+        )
+        run.state.write(annotation)
+        # A guard copy outlives its original, and so must what was said about it.
+        for copy in run.cache.records.copies:
+            if copy.record.key == key and copy.record.baseline.identity == annotation.identity:
+                run.state.write(replace(annotation, key=copy.candidate.key))
+        run.try_flush()
+
+
+@contextmanager
+def _writing(run: Run) -> Iterator[None]:
+    if error := run.cache.records.error:
+        raise UsageError(f"{run.path} cannot be changed, because {error}")
+    try:
+        run.state.create()
+        run.try_flush()
+        yield
+    except OSError as failure:
+        raise TryAgain(f"cannot write in {run.state.path}: {failure.strerror}") from None

@@ -1,0 +1,66 @@
+"""What a caller asks for, and the order in which checkpoints would serve it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ckptd.commands.select_series import SeriesView
+from ckptd.engine.reader import Reader
+from ckptd.errors import UsageError
+from ckptd.history.selection import by_score, ranking_metrics, resume_order
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import ReadOptions
+from ckptd.model.findings import State
+from ckptd.model.scores import Metric
+
+LEASE_S = 600.0
+# A checkpoint in one of these states may hold an optimizer, though none was found.
+_CONTENTS_UNKNOWN = (State.UNREADABLE, State.WRITING, State.INCOMPLETE, State.CORRUPT)
+
+# Takes the series of a group. Gives the checkpoints that would serve, the most wanted first.
+Order = Callable[[Sequence[SeriesView]], list[Checkpoint]]
+
+
+def to_resume(views: Sequence[SeriesView]) -> list[Checkpoint]:
+    return [each for each in newest_first(views) if each.resumable or each.state in _CONTENTS_UNKNOWN]
+
+
+def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
+    return [each for view in views for each in resume_order(view.series)]
+
+
+def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
+    """Raises UsageError if there are good checkpoints and none has a score to rank by."""
+    checkpoints = [each for view in views for each in view.series.available]
+    metric = metric_of(views)
+    ranked = by_score(checkpoints, metric) if metric else []
+    if not ranked and any(each.may_be_usable for each in checkpoints):
+        found = ", ".join(sorted({name for each in checkpoints for name in each.metrics})) or "none"
+        lack = f"no save has a score called {metric.name}" if metric else "--best needs --metric NAME:min|max"
+        raise UsageError(f"{views[0].snapshot.path}: {lack}; scores found: {found}")
+    return ranked
+
+
+def metric_of(views: Sequence[SeriesView]) -> Metric | None:
+    metrics = (
+        metric for view in views for metric in ranking_metrics(view.series, view.snapshot.options.metrics)
+    )
+    return next(metrics, None)
+
+
+def order_for(best: bool, weights: bool) -> Order:
+    """With `weights`, any good checkpoint will do, and not only a resumable one."""
+    return best_first if best else newest_first if weights else to_resume
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A request for one checkpoint."""
+
+    order: Order = to_resume
+    series: Sequence[str] = ()
+    weights: bool = False  # its weights are wanted as safetensors
+    quick: bool = False  # trust a verdict that holds for its fingerprint
+    lease: float = LEASE_S  # with 0, no hold is taken
+    purpose: str = "resume"
+    options: ReadOptions = field(default_factory=ReadOptions)
+    reader: Reader = field(default_factory=Reader)

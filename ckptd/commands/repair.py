@@ -1,0 +1,188 @@
+"""Makes a trainer's own auto-resume land on the resume point, by moving what it would pick first."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from ckptd.catalog.pointers import repointed
+from ckptd.catalog.run import Run
+from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.open_files import writer_of
+from ckptd.commands.query import Order, Query, newest_first, to_resume
+from ckptd.commands.select_series import SeriesRef, views_of
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.engine.reader import Reader
+from ckptd.errors import Damaged, TryAgain
+from ckptd.history.selection import never_finished, resume_order
+from ckptd.history.wording import describe_findings
+from ckptd.layouts.names import is_named_best, words_of
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import DAMAGED, State
+from ckptd.store import journal
+from ckptd.store.guard import copy_into_run
+from ckptd.store.holds import Overtaken, Refused
+from ckptd.store.quarantine import quarantine, release
+
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that a repair did, or would do."""
+
+    action: str
+    path: Path
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.path}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Repairs the runs of one target."""
+
+    target: Target
+    reader: Reader
+    allow_fresh_start: bool = False
+    dry_run: bool = False
+    # False where the trainer is given its path, so that it needs no copy under a name that it looks for.
+    stand_ins: bool = True
+
+    def of_every_series(self) -> Iterator[Change | Damaged | TryAgain]:
+        """Repair each series around its verified resume point. One that fails does not hold up the others."""
+        for run in self.target.runs:
+            for series in self.reader.probe(run).series:
+                ref = SeriesRef(run.path, series.name)
+                try:
+                    choice = self._acquire(ref, to_resume) or self._acquire(ref, newest_first)
+                    yield from self.around(ref, choice.checkpoint if choice else None)
+                except (Damaged, TryAgain) as error:
+                    yield error
+
+    def around(self, ref: SeriesRef, point: Checkpoint | None) -> list[Change]:
+        """Move away what a trainer would pick instead of `point`, which the caller has verified."""
+        if not (views := views_of(self.target, [ref])):
+            return []
+        snapshot, series = views[0]
+        bad = _in_the_way(series, point)
+        if not bad and not (point and point.origin):
+            return []
+        if not point and not never_finished(series) and not self.allow_fresh_start:
+            raise Damaged(
+                f"{ref.run} has no good save, so moving the bad ones would start a trainer from scratch; "
+                "pass --allow-fresh-start if that is what you want"
+            )
+        if reason := snapshot.listing.read_only_reason or snapshot.state_error:
+            raise Damaged(f"{ref.run} cannot be repaired: {reason}")
+        if self.dry_run:
+            return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
+        run = self.target.catalog.runs[ref.run]
+        bad = self._wait_until_abandoned(run, bad)
+        try:
+            changes = [change for each in bad for change in _quarantine(run, each, point)]
+            if self.stand_ins and point:
+                changes += _put_stand_ins(run, point, bad)
+        except OSError as error:
+            raise TryAgain(f"cannot repair {run.path}: {error.strerror}") from None
+        return changes
+
+    def _acquire(self, ref: SeriesRef, order: Order) -> Choice | None:
+        return Acquirer(self.target, Query(order=order, lease=0, reader=self.reader)).acquire([ref])
+
+    def _wait_until_abandoned(self, run: Run, bad: list[Checkpoint]) -> list[Checkpoint]:
+        """Return those of `bad` that are still there once nothing can be writing them. Raises TryAgain.
+
+        A torn checkpoint and one that is being written look the same. Only time tells them apart.
+        """
+        may_grow = [
+            c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
+        ]
+        quiet_at = max((each.manifest.quiet_since + run.snapshot().settle for each in may_grow), default=0.0)
+        if quiet_at > time.time() + 1:
+            log.warning(
+                f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}"
+            )
+        while True:
+            is_last = time.time() >= quiet_at
+            self.target.rescan(run)
+            listed = {candidate.key: candidate for candidate in run.listing.candidates}
+            bad = [each for each in bad if each.key in listed]
+            for each in bad:
+                pid = writer_of(each.candidate) if is_last else None
+                if pid or listed[each.key].members != each.candidate.members:
+                    who = f"process {pid}" if pid else "something"
+                    raise TryAgain(
+                        f"{who} is still writing {run.path / each.names[0]}; is a trainer running?"
+                    )
+            if is_last or not bad:
+                return bad
+            time.sleep(max(0.0, min(1.0, quiet_at - time.time())))
+
+
+def undo(target: Target) -> Iterator[Change]:
+    """Move everything back out of quarantine, the last moved first."""
+    for run in target.runs:
+        for item in sorted(run.cache.records.quarantined, key=lambda item: -item.record.time):
+            try:
+                release(run.state, item)
+            except Refused as refusal:
+                yield Change("left", item.folder, str(refusal))
+            except OSError as error:
+                raise TryAgain(f"cannot move {item.folder} back: {error.strerror}") from None
+            else:
+                journal.record(
+                    run.state, "released", item.checkpoint.names, "from quarantine", item.record.step
+                )
+                yield Change("released", run.path / item.record.path, "it is back from quarantine")
+
+
+def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
+    """Return the bad checkpoints that a trainer would pick: by number, by time, or by a name like `last`."""
+    order = resume_order(series)
+    newer = set(takewhile(lambda each: not point or each.key != point.key, order))
+
+    def would_be_picked(each: Checkpoint) -> bool:
+        if each.has_fixed_name:
+            return not is_named_best(each.path) and "final" not in words_of(each.path)
+        return each in newer or bool(point and point.position and (each.position or ()) > point.position)
+
+    bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
+    return [each for each in bad if each.location is Location.RUN and would_be_picked(each)]
+
+
+def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
+    pointers = {}
+    if point:
+        path = point.origin.names.get(point.path, point.path) if point.origin else point.path
+        pointers = repointed(run.listing, bad.candidate, point.candidate, path)
+    try:
+        quarantine(run.state, bad, pointers)
+    except Refused as refusal:
+        if not os.path.lexists(run.path / bad.names[0]):
+            return []  # another node was quicker
+        kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
+        raise kind(f"{bad.full_path} cannot be moved, because {refusal}") from None
+    run.cache.forget(bad.key)
+    journal.record(run.state, "quarantined", bad.names, describe_findings(bad), bad.step)
+    changes = [
+        Change("repointed", run.path / name, f"to {new.strip()}") for name, (_, new) in pointers.items()
+    ]
+    return [Change("quarantined", bad.full_path, describe_findings(bad)), *changes]
+
+
+def _put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Iterator[Change]:
+    """Copy the resume point to where a trainer looks for it: out of guard, and to a name like `last.ckpt`.
+
+    Without that file some trainers start from scratch. A link would let them overwrite the good checkpoint.
+    """
+    wanted = [dict(point.origin.names)] if point.origin else []
+    wanted += [{point.path: each.path} for each in moved if each.has_fixed_name]
+    for names in wanted:
+        if not any(os.path.lexists(run.path / name) for name in names.values()):
+            copy_into_run(run.state, point.candidate, names)
+            for source, name in names.items():
+                journal.record(run.state, "copied", (name,), f"from {source}")
+                yield Change("copied", run.path / name, f"from {source}")

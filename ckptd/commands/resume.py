@@ -1,0 +1,107 @@
+"""`ckptd resume`: the checkpoint that answers a query, or the reason why there is none."""
+
+import os
+import time
+from dataclasses import replace
+from itertools import takewhile
+
+from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.query import Query
+from ckptd.commands.results import HeldCheckpoint, fields_of
+from ckptd.commands.select_series import select_groups, views_of
+from ckptd.commands.target import StrPath, Target, locate
+from ckptd.engine.events import log
+from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
+from ckptd.history.selection import never_finished
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.planner.reads import export_task
+
+_POLL_S = 0.5
+_MOST_LISTED = 10
+
+
+def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
+    """Answer the query, trying again for `wait` seconds while there is no usable checkpoint."""
+    deadline = time.monotonic() + wait
+    attempt = 0
+    while True:
+        try:
+            return held(choose(locate(path, query.options), query, is_quiet=attempt > 0), query)
+        except (NoCheckpoints, Damaged, TryAgain):
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(max(0.0, min(_POLL_S * (1 + attempt / 10), 5.0, deadline - time.monotonic())))
+        attempt += 1
+
+
+def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
+    """Return the checkpoint that answers the query, verified and held. Raises a CkptdError if none does."""
+    if os.path.isfile(target.path) and not target.key:
+        raise UsageError(f"{target.path} is a file, and no save of a run; give the run's folder")
+    acquirer, tried = Acquirer(target, query), []
+    for group in select_groups(target, query.series, query.reader):
+        choice = acquirer.acquire(group)
+        tried.append(views_of(target, group))
+        if choice:
+            if not (target.key or is_quiet):
+                _warn_of_skipped([each for views in tried for each in query.order(views)], choice.checkpoint)
+            return choice
+    target.check_listable()
+    for run in target.runs:
+        run.try_flush()
+    raise _why_none(target, [view.series for views in tried for view in views], query)
+
+
+def held(choice: Choice, query: Query) -> HeldCheckpoint:
+    """Return the choice as a Python caller gets it. Its weights are converted first if the query asks."""
+    snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
+    result = HeldCheckpoint(**fields_of(snapshot, checkpoint), _hold=choice.hold)
+    if result.weights or not query.weights:
+        return result
+    task = export_task(snapshot, checkpoint)
+    try:
+        if choice.hold:
+            choice.hold.keep_alive()
+        weights = query.reader.perform(task).output
+    except OSError as error:
+        result.release()
+        raise TryAgain(
+            f"cannot write {task.folder}: {error.strerror}; use `ckptd export -o DIR` instead"
+        ) from None
+    except BaseException:
+        result.release()
+        raise
+    if choice.hold:
+        choice.hold.stop_renewing()
+    return replace(result, weights=weights)
+
+
+def _warn_of_skipped(order: list[Checkpoint], chosen: Checkpoint) -> None:
+    ahead = takewhile(lambda each: each is not chosen, order)
+    for each in [each for each in ahead if not each.may_be_usable][:_MOST_LISTED]:
+        log.warning(f"skipped {_line(each)}")
+
+
+def _line(checkpoint: Checkpoint) -> str:
+    why = describe_findings(checkpoint) or "it holds weights only"
+    return f"{checkpoint.full_path}: {checkpoint.state}: {why}"
+
+
+def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
+    if all(map(never_finished, tried)) and not target.key:
+        names = sorted({series.name for run in target.runs for series in run.snapshot().series})
+        wanted = f" in the series {' or '.join(query.series)}; found: {', '.join(names) or 'none'}"
+        unfinished = "; its first save never finished" if tried else ""
+        return NoCheckpoints(
+            f"{target.path} has no checkpoints yet{wanted if query.series else ''}{unfinished}"
+        )
+    found = [each for series in tried for each in series.checkpoints if target.key in (None, each.key)]
+    has_weights = any(each.may_be_usable for each in found)
+    advice = (
+        "--weights accepts a save that holds weights only"
+        if has_weights
+        else "see `ckptd ls` and `ckptd why`"
+    )
+    listed = "".join(f"\n  {_line(each)}" for each in found[:_MOST_LISTED])
+    return Damaged(f"no checkpoint in {target.path} is usable; {advice}{listed}")

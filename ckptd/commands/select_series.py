@@ -1,0 +1,111 @@
+"""Which series a question is about, in the order in which to try them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.catalog.run import Run
+from ckptd.commands.target import Target
+from ckptd.engine.reader import Reader
+from ckptd.errors import UsageError
+from ckptd.history.selection import main_series
+from ckptd.layouts.layout import Launch, launch_of
+from ckptd.layouts.names import parse_name
+from ckptd.model.checkpoint import Series
+from ckptd.model.snapshot import RunSnapshot
+
+_MOST_LISTED = 20
+
+
+class SeriesRef(NamedTuple):
+    """A series by its run's path and its name, which stay the same from one snapshot to the next."""
+
+    run: Path
+    name: str
+
+
+class SeriesView(NamedTuple):
+    """A series as one snapshot has it."""
+
+    snapshot: RunSnapshot
+    series: Series
+
+
+# The series that make up one training run, its newest launch first. Most trainers have only one.
+Group = list[SeriesRef]
+
+
+def select_groups(target: Target, names: Sequence[str], reader: Reader) -> list[Group]:
+    """Raises UsageError if several unrelated series could be meant and `names` is empty."""
+    if target.key:
+        run, key = target.the_checkpoint()
+        return [[SeriesRef(run.path, run.snapshot().candidates[key].candidate.name.series)]]
+    if names:
+        return _grouped(_by_name(target, names))
+    own = target.catalog.runs.get(target.path)
+    runs = [own] if own and reader.probe(own).series else target.runs
+    launches = _grouped([SeriesRef(run.path, "") for run in runs])
+    if len(launches) == 1:
+        newest_first = [target.catalog.runs[each.run] for each in launches[0]]
+        group = [ref for run in newest_first for ref in _only_series(target, [run], reader)]
+    else:
+        group = _only_series(target, runs, reader)
+    return [group] if group else []
+
+
+def views_of(target: Target, group: Group) -> list[SeriesView]:
+    """Return the group's series as they were last listed."""
+    snapshots = (
+        (target.catalog.runs[ref.run].snapshot(), ref.name) for ref in group if ref.run in target.catalog.runs
+    )
+    return [
+        SeriesView(snapshot, series)
+        for snapshot, name in snapshots
+        if (series := snapshot.series_named(name))
+    ]
+
+
+def _grouped(refs: Sequence[SeriesRef]) -> list[Group]:
+    """Put the launches of one run together, and otherwise keep the order."""
+    groups: dict[tuple[str, str], list[tuple[int, SeriesRef]]] = {}
+    for ref in refs:
+        launch = launch_of(ref.run) or Launch(str(ref.run), 0)
+        groups.setdefault((launch.group, ref.name), []).append((launch.number, ref))
+    return [[ref for _, ref in sorted(group, reverse=True)] for group in groups.values()]
+
+
+def _only_series(target: Target, runs: list[Run], reader: Reader) -> list[SeriesRef]:
+    snapshots = [reader.probe(run) if len(runs) <= _MOST_LISTED else run.snapshot() for run in runs]
+    run_of = {series: snapshot.path for snapshot in snapshots for series in snapshot.series}
+    refs = [SeriesRef(run_of[series], series.name) for series in main_series(list(run_of))]
+    if len(refs) <= 1:
+        return refs
+    if len({ref.name for ref in refs}) == 1:
+        listed = "".join(f"\n  {ref.run}" for ref in refs[:_MOST_LISTED])
+        raise UsageError(f"{target.path} holds {len(refs)} runs; name one:{listed}")
+    listed = "".join(f"\n  {ref.run}  (--series {ref.name})" for ref in refs[:_MOST_LISTED])
+    raise UsageError(
+        f"{target.path} holds {len(refs)} series; name one run, or choose with --series:{listed}"
+    )
+
+
+def _by_name(target: Target, names: Sequence[str]) -> list[SeriesRef]:
+    """Return the series that are called, or end in, one of the names. The one last written to comes first."""
+    wanted = {_plain(name) for name in names}
+    wanted |= {
+        _plain(parsed.name.series) for name in names if (parsed := parse_name(f"{name}_step_1.pt", False))
+    }
+    endings = tuple(f"_{name}" for name in wanted)
+    ranked = []
+    for run in target.runs:
+        every = run.snapshot().series
+        exact = [series for series in every if _plain(series.name) in wanted]
+        for series in exact or [series for series in every if _plain(series.name).endswith(endings)]:
+            written = max(each.written for each in series.available or series.checkpoints)
+            ranked.append((written, SeriesRef(run.path, series.name)))
+    return [ref for _, ref in sorted(ranked, reverse=True)]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_. ]+", "_", name.strip().lower())

@@ -1,0 +1,148 @@
+"""`ckptd verify`: every byte of a tree, a checkpoint or a lone file."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.catalog.run import Run
+from ckptd.commands.open_files import writer_of
+from ckptd.commands.target import Target
+from ckptd.engine.reader import Reader
+from ckptd.history.evidence import Evidence
+from ckptd.history.series import holds_no_model, judge_series
+from ckptd.layouts.layout import is_part_of_a_model
+from ckptd.layouts.members import list_candidate
+from ckptd.layouts.names import DEFAULT_SERIES, SHARD_NUMBER, is_temporary, is_tensor_file, parse_name
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.findings import FindingCode, State
+from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
+from ckptd.model.tasks import Verify
+from ckptd.planner.reads import request_for, verify_task
+from ckptd.store.state import entries_of
+
+_RAW_DATA = (".bin", ".pkl", ".tar")
+
+
+def verify(target: Target, reader: Reader) -> Iterator[Checkpoint]:
+    """Read all that the target stands for, and yield each checkpoint with its verdict."""
+    if target.key and (target.path.is_dir() or target.path.parent == target.runs[0].path):
+        yield from _verify_run(target.runs[0], reader, target.key)
+    elif stands_alone(target):
+        yield verify_alone(target, reader)
+    else:
+        for folder in sorted(target.catalog.listings):
+            if run := target.catalog.runs.get(folder):
+                yield from _verify_run(run, reader, None)
+            yield from _verify_loose_files(folder, run, reader)
+        target.check_listable()
+
+
+def stands_alone(target: Target) -> bool:
+    """Whether the path is one checkpoint, one file, or a folder of one model under any name."""
+    if target.key or not target.path.is_dir():
+        return True
+    return not target.runs and any(map(is_part_of_a_model, entries_of(target.path)))
+
+
+def verify_alone(target: Target, reader: Reader, only_weights: bool = False) -> Checkpoint:
+    """Judge the path by itself. If it is part of a checkpoint, the digests known for that still apply."""
+    path = target.path
+    parsed = parse_name(path.name, path.is_dir())
+    name = (
+        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
+    )
+    candidate = list_candidate(path.parent, path.name, name, _with_its_shards(path))
+    expected, is_one_file = {}, len(candidate.entries) == 1 and not candidate.is_folder
+    if target.key:
+        run = target.runs[0]
+        whole = request_for(run.snapshot().candidates[target.key])
+        expected = {
+            os.path.relpath(run.path / file, path.parent): digest for file, digest in whole.expected.items()
+        }
+        candidate = replace(candidate, declared=whole.candidate.declared if run.path == path.parent else None)
+    request = VerifyRequest(
+        candidate, True, expected, despite_missing=is_one_file, loose=True, only_weights=only_weights
+    )
+    return _judged(request, reader)
+
+
+def _with_its_shards(path: Path) -> tuple[str, ...]:
+    if not path.name.endswith(".index.json"):
+        return (path.name,)
+    return tuple(name for name in entries_of(path.parent) if _model_of(name) == _model_of(path.name))
+
+
+def _model_of(name: str) -> str:
+    """Return the name that all shards of one model, and their index, have in common."""
+    return SHARD_NUMBER.sub("", name.removesuffix(".index.json"))
+
+
+def _judged(request: VerifyRequest, reader: Reader) -> Checkpoint:
+    candidate = request.candidate
+    reading = reader.perform(Verify(candidate=candidate, request=request)).reading
+    assert reading
+    if request.despite_missing and reading.verified_at and not candidate.entries[0].endswith(".json"):
+        # A file that is named alone may be an optimizer's, or one shard of many.
+        findings = tuple(each for each in reading.findings if each.code != FindingCode.MISSING)
+        reading = replace(
+            reading, findings=findings, description=replace(reading.description, has_weights=True)
+        )
+    since = min(candidate.changed, time.time())
+    manifest = Manifest(
+        candidate.key, candidate.name.series, candidate.members, since, WriteOrder(0), reading
+    )
+    series = Series(candidate.name.series, judge_series([Evidence(candidate, manifest)], time.time()))
+    if holds_no_model(series):
+        return replace(series.checkpoints[0], state=State.UNVERIFIED, findings=())
+    return _as_it_is_now(series.checkpoints[0])
+
+
+def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoint]:
+    for key, checkpoint in run.snapshot().candidates.items():
+        if only in (None, key):
+            reader.read(run, verify_task(checkpoint))
+    snapshot = reader.probe(run)
+    # Whether an Inf is new shows only beside the checkpoints before it.
+    if only is None or (
+        only in snapshot.checkpoints and snapshot.checkpoints[only].state is State.UNVERIFIED
+    ):
+        snapshot = reader.verify(run)
+    run.try_flush()
+    for series in snapshot.series:
+        yield from (_as_it_is_now(each) for each in series.available if only in (None, each.key))
+    if only in snapshot.candidates.keys() - snapshot.checkpoints.keys():
+        yield _judged(VerifyRequest(snapshot.candidates[only].candidate, loose=True), reader)
+
+
+def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterator[Checkpoint]:
+    """Verify final bundles and other weights that belong to no series."""
+    taken = {entry for candidate in run.listing.candidates for entry in candidate.entries} if run else set()
+    groups: dict[str, list[str]] = defaultdict(list)
+    try:
+        names = entries_of(folder)
+    except OSError:
+        return
+    for name in names:
+        is_weights = is_tensor_file(name.removesuffix(".index.json")) and not name.endswith(
+            (".distcp", ".metadata")
+        )
+        is_own_file = os.path.isfile(folder / name) and not (run and os.path.islink(folder / name))
+        if is_weights and is_own_file and name not in taken and not is_temporary(name):
+            groups[_model_of(name)].append(name)
+    for key, group in groups.items():
+        candidate = list_candidate(folder, key, CheckpointName(DEFAULT_SERIES, Naming.FIXED), tuple(group))
+        checkpoint = _judged(VerifyRequest(candidate), reader)
+        is_raw = key.endswith(_RAW_DATA) and FindingCode.UNKNOWN_FORMAT in checkpoint.verdict_codes
+        if checkpoint.state is not State.UNVERIFIED and not is_raw:
+            yield checkpoint
+
+
+def _as_it_is_now(checkpoint: Checkpoint) -> Checkpoint:
+    """The question is whether it is whole now, so only a writer that can be seen excuses it."""
+    if checkpoint.state not in (State.WRITING, State.INCOMPLETE):
+        return checkpoint
+    return replace(checkpoint, state=State.WRITING if writer_of(checkpoint.candidate) else State.INCOMPLETE)
