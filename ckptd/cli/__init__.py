@@ -1,1 +1,1 @@
-"""Commands and their rendering. Each imports what it needs when it runs, so that a status probe is quick."""
+"""Flags and rendering: one module for each command, which defines it as `command`."""

@@ -2,34 +2,41 @@
 
 import atexit
 import gc
+import importlib
 import logging
 import sys
+from collections import UserDict
+from typing import Any
 
 import click
 
 from ckptd import __version__
-from ckptd.cli import curating, inspecting, resuming, serving
 from ckptd.cli.output import complain
 from ckptd.errors import CkptdError
 
+_NAMES = "accept doctor exec export ls pin reject repair resume run score status unpin verify why"
 _EXIT_CODES = (
     "Exit codes: 0 done, 1 unexpected, 2 usage or config, 3 no checkpoints yet, 4 damage, "
     "5 the disk target cannot be met, 75 try again later."
 )
 
 
+class _Commands(UserDict[str, Any]):
+    """Imports a command's module when it is first asked for, so that a status probe starts quickly."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = importlib.import_module(self.data[name]).command
+        return command
+
+
 @click.group(
-    epilog=_EXIT_CODES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    commands=_Commands({name: f"ckptd.cli.{name}" for name in _NAMES.split()}),
+    epilog=_EXIT_CODES,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, message="ckptd %(version)s")
 def ckptd() -> None:
     """Verifies, converts, prunes and indexes ML training checkpoints."""
-
-
-for _module in (curating, inspecting, resuming, serving):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            ckptd.add_command(_command)
 
 
 class _Complaints(logging.Handler):

@@ -11,6 +11,7 @@ from ckptd.errors import UsageError
 from ckptd.units import parse_duration
 
 if TYPE_CHECKING:
+    from ckptd.commands.target import Target
     from ckptd.config.settings import Settings
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
@@ -95,7 +96,7 @@ def settings_from(
 
 
 def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
-    """Loading settings takes a tenth of a second, so it is skipped where none is given."""
+    """Return how to read `path`. Loading settings takes a tenth of a second, so only if one is set."""
     from ckptd.cli.output import progress_bar
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
@@ -106,6 +107,13 @@ def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
         return ReadOptions(), Reader(None, progress_bar)
     settings = settings_from([path], **flags)
     return settings.watch[0].read_options, Reader(settings.ray, progress_bar)
+
+
+def open_target(path: Path, **flags: Any) -> "tuple[Target, Reader]":
+    from ckptd.commands.target import locate
+
+    options, reader = read_options(path, **flags)
+    return locate(path, options), reader
 
 
 def seconds(name: str, text: str) -> float:

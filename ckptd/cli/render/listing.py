@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ckptd.catalog.index import build_index
-from ckptd.cli.tables import console, problem_lines, table, text, word
+from ckptd.cli.render.tables import console, problem_lines, table, text, word
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.selection import ranking_metrics
 from ckptd.model.checkpoint import Location, Series

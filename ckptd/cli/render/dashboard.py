@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ckptd.cli.tables import problem_lines, table, text, word
+from ckptd.cli.render.tables import problem_lines, table, text, word
 from ckptd.store.status_file import StatusSnapshot
 from ckptd.units import format_duration, format_size
 

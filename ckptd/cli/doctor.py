@@ -1,0 +1,32 @@
+"""`ckptd doctor`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptd.cli import options
+from ckptd.cli.options import PATH
+from ckptd.cli.output import print_json, say
+from ckptd.commands.doctor import diagnose
+from ckptd.model.problems import Problem
+
+
+@click.command("doctor")
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
+@options.as_json
+@options.policy
+def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
+    """Check a set-up before trusting it. Exits 2 if something needs fixing."""
+    results = list(diagnose(options.settings_from(paths, **flags)))
+    problems = [each for each in results if isinstance(each, Problem)]
+    if as_json:
+        print_json(
+            {"schema": 1, "passed": [each for each in results if isinstance(each, str)], "problems": problems}
+        )
+    for each in results if not as_json else ():
+        say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
+        if isinstance(each, Problem):
+            say(f"     {each.fix}")
+    sys.exit(2 if problems else 0)

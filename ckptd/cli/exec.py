@@ -1,0 +1,54 @@
+"""`ckptd exec`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptd.cli import options
+from ckptd.cli.options import PATH, flag, value
+from ckptd.cli.output import progress_bar
+from ckptd.commands.exec import ExecRequest, run_trainer
+from ckptd.commands.query import Query
+from ckptd.engine.reader import Reader
+from ckptd.errors import UsageError
+from ckptd.store.holds import RENEWED_LEASE_S
+
+
+@click.command("exec")
+@click.argument("path", type=PATH)
+@click.argument("trainer", metavar="-- COMMAND...", nargs=-1, required=True)
+@value("--resume-flag", "FLAG", "Added with the path, if there is one. End it in = to join the two.")
+@flag("--watch", "Run the daemon for the life of the job.")
+@options.together(options.allow_fresh_start, options.series, options.daemon)
+def command(
+    path: Path,
+    trainer: tuple[str, ...],
+    resume_flag: str | None,
+    watch: bool,
+    allow_fresh_start: bool,
+    series: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Start a trainer from its resume point, if it has one."""
+    if not watch and any(flags[name] for name in options.PRUNING):
+        raise UsageError("keep and disk flags need --watch, since only the daemon prunes")
+    load = partial(options.settings_from, [path], **flags)
+    settings, service = load(), None
+    if watch:
+        from ckptd.daemon.log import start_logging
+        from ckptd.daemon.service import Service
+
+        start_logging(settings.log_format)
+        service = Service(load, embedded=True)
+    reader = Reader(settings.ray, progress_bar)
+    query = Query(
+        series=series,
+        lease=RENEWED_LEASE_S,
+        purpose="exec",
+        options=settings.watch[0].read_options,
+        reader=reader,
+    )
+    sys.exit(run_trainer(ExecRequest(path, trainer, query, resume_flag, allow_fresh_start), service))

@@ -1,0 +1,19 @@
+"""`ckptd pin`."""
+
+from pathlib import Path
+
+import click
+
+from ckptd.cli import options
+from ckptd.cli.options import PATH
+from ckptd.cli.output import say
+from ckptd.commands import annotate
+
+
+@click.command("pin")
+@click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
+@options.reason
+def command(paths: tuple[Path, ...], reason: str | None) -> None:
+    """Keep a checkpoint until it is unpinned."""
+    for path in paths:
+        say(f"pinned {annotate.pin(*options.open_target(path), reason)}")

@@ -1,0 +1,1 @@
+"""Tables and dashboards for the terminal."""

@@ -1,0 +1,52 @@
+"""`ckptd resume`."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptd.cli import options
+from ckptd.cli.options import PATH, flag, value
+from ckptd.cli.output import print_json, print_path
+from ckptd.commands.query import Query, order_for
+from ckptd.commands.results import Checkpoint
+from ckptd.commands.resume import resume
+
+
+@click.command("resume")
+@click.argument("path", type=PATH)
+@options.series
+@options.best
+@flag("--weights", "Print safetensors weights, converting if need be.")
+@flag("--quick", "Trust a verdict that is current.")
+@value("--wait", "DURATION", "Wait this long for a usable checkpoint.", default="0s")
+@value("--hold", "DURATION", "Keep the answer from pruning this long.", default="10m", show_default=True)
+@options.together(options.as_json, options.metric, options.ray, options.config)
+def command(
+    path: Path,
+    series: tuple[str, ...],
+    best: bool,
+    weights: bool,
+    quick: bool,
+    wait: str,
+    hold: str,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Print the checkpoint to resume from, verified in full."""
+    read_options, reader = options.read_options(path, **flags)
+    query = Query(
+        order=order_for(best, weights),
+        series=series,
+        weights=weights,
+        quick=quick,
+        lease=options.seconds("--hold", hold),
+        options=read_options,
+        reader=reader,
+    )
+    point = resume(path, query, options.seconds("--wait", wait))
+    if as_json:
+        print_json({"schema": 1} | {field.name: getattr(point, field.name) for field in fields(Checkpoint)})
+    else:
+        print_path(point.weights if weights and point.weights else point.path)

@@ -1,0 +1,47 @@
+"""`ckptd run`."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptd.cli import options
+from ckptd.cli.options import PATH, flag
+from ckptd.cli.output import progress_bar
+from ckptd.config.settings import Settings
+from ckptd.daemon.log import start_logging
+from ckptd.daemon.service import Service
+from ckptd.errors import UsageError
+
+
+@click.command("run")
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
+@flag("--once", "Settle everything that is there, then exit.")
+@flag("--dry-run", "Say what would be deleted. Write nothing.")
+@options.daemon
+def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> None:
+    """Watch, verify, convert, prune and index. With no keep rule, nothing is deleted."""
+    load = partial(options.settings_from, paths, **flags)
+    settings = load()
+    if once and (absent := [entry.path for entry in settings.watch if not os.path.isdir(entry.path)]):
+        raise UsageError(f"{absent[0]} is not there, or is no folder")
+    if once and dry_run:
+        sys.exit(_show_plan(settings))
+    start_logging(settings.log_format)
+    service = Service(load, dry_run)
+    service.handle_signals()
+    sys.exit(service.run(once))
+
+
+def _show_plan(settings: Settings) -> int:
+    from ckptd.cli.render.listing import print_listing
+    from ckptd.commands.preview import preview
+    from ckptd.engine.reader import Reader
+    from ckptd.planner.report import is_blocked
+
+    result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit=False)
+    print_listing(result)
+    return 5 if is_blocked(result.plan) else 0
