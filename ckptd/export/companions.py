@@ -41,9 +41,7 @@ def companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, P
         folder, name = posixpath.split(file)
         if folder in ("", posixpath.dirname(weights.file)) and _COMPANION.fullmatch(name):
             found[name] = parsed.path(file) if folder or found.get(name, run).parent == run else found[name]
-    if parsed.find("adapter_config.json") and "config.json" not in parsed.files:
-        found.pop("config.json", None)  # beside an adapter, it would make the folder pass for a whole model
-    return found
+    return {name: path for name, path in found.items() if name not in parsed.not_exported}
 
 
 def with_dtype(config: bytes, dtype: DType) -> bytes:

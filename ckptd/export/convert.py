@@ -17,6 +17,7 @@ from ckptd.formats import dtypes
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor
 from ckptd.layouts.describe import Described, describe
+from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import relist
 from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose_weights
 from ckptd.model.files import Candidate
@@ -33,8 +34,6 @@ _CASTS = {
 _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
 )
-# PEFT and diffusers look for their weights under these names alone.
-_LOADERS_STEMS = ("adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 
 
 class ExportRequest(NamedTuple):
@@ -124,9 +123,8 @@ def _write(
     if "config.json" not in extras and (config := embedded_config(parsed, weights)):
         extras["config.json"] = config
 
-    stem = next(
-        (stem for stem in _LOADERS_STEMS if posixpath.basename(weights.file).startswith(stem)), "model"
-    )
+    stems = (stem for layout in layouts() for stem in layout.weight_stems)
+    stem = next((stem for stem in stems if posixpath.basename(weights.file).startswith(stem)), "model")
     groups = _shard(entries, request.shard_bytes)
     shards = {f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
     if len(groups) == 1:

@@ -12,7 +12,7 @@ from ckptd.formats.values import attributes, mapping, sequence, spend
 
 _TENSORS = (Tensor, ShardedTensor, OpaqueTensor)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
-# Megatron keeps weights and moments side by side, under dotted names.
+# A flat dictionary keeps weights and moments side by side, under dotted names.
 _FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.")
 _BOOKKEEPING = re.compile(
     r"callback|^loops$|(^|_)rng|random_state|schedul|scaler|sampler|dataloader|hyper_param|hparams"

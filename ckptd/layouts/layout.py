@@ -3,12 +3,12 @@
 import fnmatch
 import functools
 import importlib
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ckptd.layouts.trainers import MODULES
 from ckptd.model.files import Candidate, TrainerIndex
 from ckptd.model.records import CheckpointInfo
 
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A module under `trainers/` defines one as `LAYOUT`. It is found there without being listed.
+    """A module under `trainers/` defines one as `LAYOUT`. `MODULES` lists them.
 
     `refine` corrects the generic description of a save that the layout `claims`, and reports what is
     missing through `ParsedCheckpoint.require`. The other hooks see names alone, and run on every scan.
@@ -35,10 +35,8 @@ class Layout:
     name: str
     claims: "Callable[[ParsedCheckpoint], bool]"
     refine: "Callable[[ParsedCheckpoint, CheckpointInfo], CheckpointInfo]"
-    # Built on the trainer's real output? If not, pruning needs the user's leave.
+    # Built on the trainer's real output? If not, the user must allow pruning.
     tested: bool = True
-    # Where two layouts claim a save, the higher wins.
-    precedence: int = 0
     # A way of storing tensors that trainers share. It refines a save first, whoever else claims it.
     is_storage: bool = False
     # For names that the general rules do not read, or misread. Takes the name and whether it is a folder.
@@ -47,6 +45,10 @@ class Layout:
     marker_files: tuple[str, ...] = ()
     # Patterns of files that show a folder of any name to hold one model.
     model_files: tuple[str, ...] = ()
+    # How the names start of folders that it writes inside another trainer's checkpoint.
+    inner_folders: tuple[str, ...] = ()
+    # The names, without suffix, under which its loader looks for weights.
+    weight_stems: tuple[str, ...] = ()
     # Files in the run that hold the name or the step of a save.
     pointers: tuple[str, ...] = ()
     # Of those, the one without which the trainer starts from scratch.
@@ -73,7 +75,4 @@ def launch_of(run: Path) -> Launch | None:
 
 @functools.cache
 def layouts() -> list[Layout]:
-    package = importlib.import_module("ckptd.layouts.trainers")
-    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
-    found: list[Layout] = [importlib.import_module(f"{package.__name__}.{name}").LAYOUT for name in names]
-    return sorted(found, key=lambda layout: -layout.precedence)
+    return [importlib.import_module(f"ckptd.layouts.trainers.{name}").LAYOUT for name in MODULES]

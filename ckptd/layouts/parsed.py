@@ -48,6 +48,7 @@ class ParsedCheckpoint:
         # Why no file's tensors are the model's whole ones, if so.
         self.cannot_merge: str | None = None
         self.weights_key: str | None = None
+        self.not_exported: set[str] = set()  # files of the run that do not belong with these weights
         # Checksums that the trainer recorded as it wrote, by file.
         self.digests: dict[str, str] = {}
         self.sha256: dict[str, str] = {}

@@ -120,6 +120,7 @@ def _real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> 
 
 
 def _holds_a_run(folder: Candidate) -> bool:
+    inner_folders = tuple(start for layout in layouts() for start in layout.inner_folders)
     own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
     for member in folder.members:
         *parents, file = member.name.split("/")[1:] or [""]
@@ -129,8 +130,8 @@ def _holds_a_run(folder: Candidate) -> bool:
             continue
         for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
             inner = parse_name(name, is_folder)
-            # DeepSpeed counts steps in its own way inside another trainer's save.
-            if inner is None or (name.startswith("global_step") and folder.name.number is not None):
+            # A storage layout may count steps in its own way inside another trainer's checkpoint.
+            if inner is None or (name.startswith(inner_folders) and folder.name.number is not None):
                 continue
             numbers = {inner.name.step, inner.name.epoch, inner.name.number}
             if inner.words & {"best", "last", "latest"} or (

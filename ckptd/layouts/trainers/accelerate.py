@@ -37,4 +37,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(description, name_counts_saves=counts_saves, usual_files=(LAST_FILE,))
 
 
-LAYOUT = Layout("accelerate", _claims, _refine, precedence=4, needs_state_outside=_is_named_automatically)
+LAYOUT = Layout("accelerate", _claims, _refine, needs_state_outside=_is_named_automatically)

@@ -52,4 +52,4 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     return RECORD in parsed.files or {STATE, rank_file(0)} <= parsed.files.keys()
 
 
-LAYOUT = Layout("ckptd-torch", _claims, _refine, precedence=100, parse_name=_saved_again)
+LAYOUT = Layout("ckptd-torch", _claims, _refine, parse_name=_saved_again)

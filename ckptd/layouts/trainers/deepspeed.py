@@ -87,4 +87,11 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     return any(map(_FILE.fullmatch, parsed.files))
 
 
-LAYOUT = Layout("deepspeed", _claims, _refine, is_storage=True, model_files=("*_states.pt",))
+LAYOUT = Layout(
+    "deepspeed",
+    _claims,
+    _refine,
+    is_storage=True,
+    inner_folders=("global_step",),
+    model_files=("*_states.pt",),
+)

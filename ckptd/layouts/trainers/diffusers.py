@@ -21,4 +21,6 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(description, usual_files=(LAST_FILE,))
 
 
-LAYOUT = Layout("diffusers", _claims, _refine, precedence=5)
+LAYOUT = Layout(
+    "diffusers", _claims, _refine, weight_stems=("diffusion_pytorch_model", "pytorch_lora_weights")
+)

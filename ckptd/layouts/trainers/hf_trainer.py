@@ -27,6 +27,8 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    if "adapter_config.json" in parsed.files and "config.json" not in parsed.files:
+        parsed.not_exported.add("config.json")  # beside an adapter, it would pass for a whole model's
     if _STATE not in parsed.files and _ARGUMENTS not in parsed.files:
         return replace(description, usual_files=(_ARGUMENTS, _STATE))
     if parsed.candidate.name.number is None and not description.resumable:
@@ -102,6 +104,6 @@ LAYOUT = Layout(
     "hf-trainer",
     _claims,
     _refine,
-    precedence=20,
+    weight_stems=("adapter_model",),
     model_files=("config.json", "adapter_config.json", _STATE, "*.index.json"),
 )

@@ -17,4 +17,4 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     )
 
 
-LAYOUT = Layout("indexed-folder", _claims, _refine, precedence=6)
+LAYOUT = Layout("indexed-folder", _claims, _refine)

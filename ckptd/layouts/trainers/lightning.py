@@ -91,4 +91,4 @@ def _launch(run: Path) -> Launch | None:
     return Launch(f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
 
 
-LAYOUT = Layout("lightning", _claims, _refine, precedence=10, score_logs=_score_logs, launch=_launch)
+LAYOUT = Layout("lightning", _claims, _refine, score_logs=_score_logs, launch=_launch)

@@ -56,6 +56,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return description
 
 
-LAYOUT = Layout(
-    "megatron", _claims, _refine, tested=False, precedence=8, pointers=(TRACKER,), tracker=TRACKER
-)
+LAYOUT = Layout("megatron", _claims, _refine, tested=False, pointers=(TRACKER,), tracker=TRACKER)

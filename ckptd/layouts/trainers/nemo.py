@@ -50,7 +50,6 @@ LAYOUT = Layout(
     lambda parsed: _is_nemos(parsed.candidate),
     _refine,
     tested=False,
-    precedence=15,
     parse_name=_parse_name,
     needs_state_outside=_is_nemos,
 )

@@ -50,6 +50,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     )
 
 
-LAYOUT = Layout(
-    "orbax", lambda parsed: _METADATA in parsed.files, _refine, precedence=30, marker_files=(_METADATA,)
-)
+LAYOUT = Layout("orbax", lambda parsed: _METADATA in parsed.files, _refine, marker_files=(_METADATA,))

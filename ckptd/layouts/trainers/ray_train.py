@@ -71,6 +71,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     )
 
 
-LAYOUT = Layout(
-    "ray-train", _claims, _refine, precedence=40, parse_name=_parse_name, trainer_index=_trainer_index
-)
+LAYOUT = Layout("ray-train", _claims, _refine, parse_name=_parse_name, trainer_index=_trainer_index)

@@ -40,7 +40,6 @@ LAYOUT = Layout(
     _claims,
     _refine,
     tested=False,
-    precedence=9,
     pointers=(TRACKER,),
     tracker=TRACKER,
     is_remnant=_is_remnant,
