@@ -22,7 +22,7 @@ from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
 from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
-from ckptd.errors import CkptdError, NoRoom, UsageError
+from ckptd.errors import CkptdError, NoRoom, TryAgain, UsageError
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Health, Status
 from ckptd.planner.report import is_blocked
@@ -97,7 +97,10 @@ class Service:
             return 0
         if any(loop.crash for loop in self.loops):
             return CkptdError.exit_code
-        return NoRoom.exit_code if any(is_blocked(loop.reconciler.plan) for loop in self.loops) else 0
+        if any(is_blocked(loop.reconciler.plan) for loop in self.loops):
+            return NoRoom.exit_code
+        codes = {problem.code for loop in self.loops for problem in loop.report.problems}
+        return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes else 0
 
     def _obey(self) -> None:
         period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)

@@ -54,6 +54,7 @@ def _archive(task: Archive, progress: Progress) -> TaskResult:
         reading = examine(task.request, progress=progress)
         if not reading.has_sound_bytes:
             return TaskResult(reading=reading)
+        archive.check_mounted(task.to, StateFolder(task.candidate.run, task.state_folder))
         archive.begin(folder)
         export(ExportRequest(task.candidate, folder), progress)
         archive.commit(folder, task.receipt)

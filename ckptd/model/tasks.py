@@ -97,6 +97,8 @@ class Archive(BaseTask):
 
     kind = "archive"
     request: VerifyRequest
+    state_folder: Path
+    to: Path  # the archive, in which `folder` lies
     folder: Path
     receipt: Receipt
 

@@ -63,6 +63,8 @@ def archive_task(run: WatchedRun, checkpoint: Checkpoint) -> Archive | None:
     return Archive(
         candidate=checkpoint.candidate,
         request=request_for(checkpoint),
+        state_folder=run.snapshot.state_folder,
+        to=to,
         folder=to / run.root.name / run.snapshot.path.relative_to(run.root),
         receipt=Receipt(str(checkpoint.full_path), identity, checkpoint.step, checkpoint.metrics),
         priority=(4, checkpoint.written),

@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
+from ckptd.errors import TryAgain
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import stem_of
 from ckptd.model.tasks import Receipt
-from ckptd.store import documents
+from ckptd.store import documents, journal
 from ckptd.store.deletion import remove_tree
+from ckptd.store.state import StateFolder, entries_of
+from ckptd.store.volumes import absent_mount_above
 
 _RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
 
@@ -25,6 +28,21 @@ def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
             if not os.path.lexists(folder) or (folder / _UNFINISHED).exists() or not os.listdir(folder):
                 return folder, False
     raise FileExistsError(f"{folder} holds something else")
+
+
+def check_mounted(archive: Path, state: StateFolder) -> None:
+    """Raise TryAgain if the archive's mount seems absent. Its weights would land on the wrong disk."""
+    if point := absent_mount_above(archive):
+        raise TryAgain(f"{point} is in /etc/fstab and is not mounted, so {archive} is not the archive")
+    if entries_of(archive):
+        return
+    if any(
+        each.event == "archived" and Path(each.reason).is_relative_to(archive) for each in journal.read(state)
+    ):
+        raise TryAgain(
+            f"{archive} held weights of this run, and is now missing or empty; mount it or, "
+            "if it was emptied on purpose, put any file in it"
+        )
 
 
 def begin(folder: Path) -> None:

@@ -12,6 +12,7 @@ from ckptd.model.files import DiskUsage
 SETTLE_S = 30.0
 # NFS may show a growing file's old size for a minute.
 NETWORK_SETTLE_S = 90.0
+_FSTAB = Path("/etc/fstab")
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "fuse.", "9p", "virtiofs")
 _OBJECT_STORES = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "mountpoint-s3", "geesefs")
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
@@ -85,3 +86,15 @@ def disk_usage(path: Path, used_by_runs: int = 0) -> DiskUsage | None:
     free, total = info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
     # Some FUSE filesystems report no size at all. That is not "full".
     return DiskUsage(free if total else 1 << 62, total, info.f_favail, info.f_files, used_by_runs)
+
+
+def absent_mount_above(path: Path) -> Path | None:
+    """Return a mount point at or above `path` that the system's table lists and that is not mounted."""
+    try:
+        rows = [line.split() for line in _FSTAB.read_text(errors="surrogateescape").splitlines()]
+    except OSError:
+        return None
+    listed = (row[1].replace("\\040", " ") for row in rows if len(row) > 2 and not row[0].startswith("#"))
+    points = {Path(os.path.realpath(point)) for point in listed if point.startswith("/") and point != "/"}
+    absent = points - {mount.point for mount in mounts()}
+    return next((point for point in absent if Path(os.path.realpath(path)).is_relative_to(point)), None)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support.driving import cli, codes, index_of, listed, reconciler_of, settle, tend
+from support.driving import cli, codes, index_of, listed, reconciler_of, settle, spawn, tend
 from support.saves import (
     assert_same_bits,
     flip_bit,
@@ -239,8 +239,23 @@ def test_the_archive_gets_verified_weights_before_a_save_goes(run, tmp_path):
 def test_a_save_stays_if_its_archiving_fails(run, tmp_path):
     write_run(run, "1 2")
     (tmp_path / "archive").write_text("a file is in the way")
-    assert codes(tend(run, latest=1, archive__to=tmp_path / "archive")) == {"archive-failed"}
-    assert steps_in(run) == [1, 2]
+    flags = ["--once", "--settle", "0", "--keep-latest", "1", "--set", f"archive.to={tmp_path / 'archive'}"]
+    result = spawn("run", run, *flags)
+    assert (result.code, steps_in(run)) == (75, [1, 2]) and "archive-failed" in result.err
+
+
+def test_an_archive_whose_mount_is_absent_is_not_written_to(run, tmp_path, monkeypatch):
+    archive = tmp_path / "mnt/archive"
+    (tmp_path / "fstab").write_text(f"# disks\nserver:/export {archive.parent} nfs defaults 0 0\n")
+    with monkeypatch.context() as patch:
+        patch.setattr("ckptd.store.volumes._FSTAB", tmp_path / "fstab")
+        assert codes(tend(write_run(run, "1 2"), latest=1, archive__to=archive)) == {"archive-failed"}
+    assert not archive.exists() and steps_in(run) == [1, 2]
+    tend(run, latest=1, archive__to=archive)
+    archive.rename(tmp_path / "unmounted")
+    archive.mkdir()
+    assert codes(tend(write_run(run, "3"), latest=1, archive__to=archive)) == {"archive-failed"}
+    assert (os.listdir(archive), steps_in(run)) == ([], [2, 3])
 
 
 def test_an_archive_never_overwrites_other_weights_of_the_same_name(run, tmp_path):
