@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _MOST_CHARACTERS = 100
@@ -73,6 +74,11 @@ def format_duration(seconds: float) -> str:
 
 def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def format_list(names: Sequence[str], most: int = 10) -> str:
+    """Join names with commas. Of a long list, give the first few and the number of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: object) -> str:

@@ -10,13 +10,14 @@ from ckptd.commands.target import Target, locate
 from ckptd.commands.verify import stands_alone, verify_alone
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
-from ckptd.export.convert import ExportRequest, export
+from ckptd.export.convert import Exported, ExportRequest, export
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
 from ckptd.store.holds import Hold
 from ckptd.store.locks import OUT_OF_SPACE
+from ckptd.units import format_count, format_list
 
 
 def export_to(target: Target, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
@@ -34,13 +35,34 @@ def export_to(target: Target, folder: Path, query: Query, key: str | None, dtype
             hold.keep_alive()
         _check_folder(folder, checkpoint.candidate, query)
         with query.reader.progress_bar(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
-            return export(ExportRequest(checkpoint.candidate, folder, key, dtype), progress)
+            exported = export(ExportRequest(checkpoint.candidate, folder, key, dtype), progress)
     except OSError as error:
         kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
         raise kind(f"cannot export to {folder}: {error.filename or ''} {error.strerror}") from None
     finally:
         if hold:
             hold.release()
+    _report(checkpoint, exported)
+    return exported.path
+
+
+def _report(checkpoint: Checkpoint, exported: Exported) -> None:
+    """Say which checkpoint and which weights were chosen, and what the export does not hold."""
+    weights, folder = exported.weights, exported.path.parent
+    step = "" if checkpoint.step is None else f" (step {checkpoint.step})"
+    count = format_count(len(weights.tensors), "tensor")
+    log.info(f"exported the weights `{weights.key}` ({count}) of {checkpoint.full_path}{step}")
+    for names, text in (
+        (exported.other_sets, "left out these other weights, which --key chooses"),
+        (weights.not_tensors, "left out these entries, which are no tensors"),
+        (exported.replaced, f"replaced these files in {folder}"),
+        (
+            exported.foreign,
+            f"these files in {folder} are not from this checkpoint, and a loader will use them",
+        ),
+    ):
+        if names:
+            log.warning(f"{text}: {format_list(names)}")
 
 
 def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:

@@ -30,7 +30,7 @@ def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResul
                 StateFolder(task.candidate.run, task.state_folder),
                 ExportRequest(task.candidate, task.folder),
             )
-            return TaskResult(output=fill_export(state, task.folder, lambda: export(request, progress)))
+            return TaskResult(output=fill_export(state, task.folder, lambda: export(request, progress).path))
         case Guard():
             return TaskResult(output=_guard(task, progress))
         case Archive():

@@ -14,7 +14,7 @@ from ckptd.formats.values import attributes, dig, mapping, number, sequence, spe
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet
 
-_COMPANION = re.compile(
+COMPANION = re.compile(
     r"(\w*_)?config\.json|tokenizer[\w.]*|\w*vocab\w*\.(json|txt)|merges\.txt|[\w.]*\.(model|spm|tiktoken)"
     r"|special_tokens_map\.json|added_tokens\.json|chat_template\.\w+|normalizer\.json|(modeling|configuration|tokenization)_\w+\.py"
 )
@@ -32,15 +32,17 @@ _SECRET_VALUE = re.compile(
 
 
 def companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, Path]:
-    """By name: those beside the weights, and then those that the run keeps once for all its saves."""
+    """Return, by name, the files that a loader needs besides the weights."""
     run = parsed.candidate.run
     found = {
-        name: run / name for name in os.listdir(run) if _COMPANION.fullmatch(name) and (run / name).is_file()
+        name: run / name for name in os.listdir(run) if COMPANION.fullmatch(name) and (run / name).is_file()
     }
-    for file in parsed.files:
-        folder, name = posixpath.split(file)
-        if folder in ("", posixpath.dirname(weights.file)) and _COMPANION.fullmatch(name):
-            found[name] = parsed.path(file) if folder or found.get(name, run).parent == run else found[name]
+    # The checkpoint's own files replace the run's, and those beside the weights replace both.
+    for wanted in dict.fromkeys(["", posixpath.dirname(weights.file)]):
+        for file in parsed.files:
+            folder, name = posixpath.split(file)
+            if folder == wanted and COMPANION.fullmatch(name):
+                found[name] = parsed.path(file)
     return {name: path for name, path in found.items() if name not in parsed.not_exported}
 
 

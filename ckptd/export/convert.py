@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
-from ckptd.export.companions import companion_files, embedded_config, with_dtype
-from ckptd.export.publishing import STAGING_PREFIX, publish
+from ckptd.export.companions import COMPANION, companion_files, embedded_config, with_dtype
+from ckptd.export.publishing import STAGING_PREFIX, is_entry_point, is_weights_file, publish, stale_files
 from ckptd.export.writer import FLOATS, TensorEntry, entry_bytes, write_safetensors
 from ckptd.formats import dtypes
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor
-from ckptd.layouts.describe import Described, describe
+from ckptd.layouts.describe import describe
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import relist
+from ckptd.layouts.names import SHARD_NUMBER, is_tensor_file, stem_of
+from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose_weights
 from ckptd.model.files import Candidate
 from ckptd.units import format_size
@@ -37,6 +39,8 @@ _WRAPPER = re.compile(
 
 
 class ExportRequest(NamedTuple):
+    """What to export and where to. `key` chooses the weights, and `dtype` casts them."""
+
     candidate: Candidate
     folder: Path
     key: str | None = None
@@ -44,22 +48,34 @@ class ExportRequest(NamedTuple):
     shard_bytes: int = SHARD_BYTES
 
 
-def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
-    """Returns the weights file, or the index of its shards. The caller has verified the checkpoint."""
+class Exported(NamedTuple):
+    """A finished export, with what its caller should tell the user."""
+
+    path: Path  # the weights file, or the index of its shards
+    weights: WeightSet
+    other_sets: list[str]  # the keys of the weights that were not chosen
+    replaced: list[str]  # files that were overwritten though no export had written them
+    foreign: list[str]  # config and tokenizer files that lie beside it and are no part of it
+
+
+def export(request: ExportRequest, progress: Progress = lambda _: None) -> Exported:
+    """Write a checkpoint's weights, config and tokenizer into a folder. The caller has verified it."""
     candidate, folder = request.candidate, request.folder
     described = describe(candidate, loose=True)
-    source = candidate.run / described.description.path
+    parsed, source = described.parsed, candidate.run / described.description.path
     try:
-        weights = choose_weights(
-            described.weights, request.key or described.parsed.weights_key, candidate.name.series
-        )
-        entries = _entries(weights, _cast_target(request.dtype), described.parsed.widened)
+        weights = choose_weights(described.weights, request.key or parsed.weights_key, candidate.name.series)
+        entries = _entries(weights, _cast_target(request.dtype), parsed.widened)
+        shards, small_files = _lay_out(parsed, weights, entries, request)
+        # The file that a loader opens first comes last.
+        files = sorted([*small_files, *shards], key=is_entry_point)
         folder.mkdir(parents=True, exist_ok=True)
+        replaced, foreign = _check_neighbours(folder, files)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
             raise NoRoom(f"{folder} has {format_size(free)} free and the export needs {format_size(needed)}")
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
-            files = _write(Path(staging), described, weights, entries, request, progress)
+            _write(Path(staging), shards, small_files, _file_mode(parsed, weights), progress)
             if relist(candidate).members != candidate.members:
                 raise TryAgain(f"{source} changed while it was being exported; try again")
             publish(Path(staging), folder, files)
@@ -67,7 +83,38 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Path:
         raise UsageError(f"cannot export {source}: {error}") from None
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
-    return folder / files[-1]
+    keys = dict.fromkeys(each.key for each in described.weights)
+    is_joined = weights.key not in keys  # then the sets below its key are all part of it
+    others = [
+        key for key in keys if not (key.startswith(f"{weights.key}.") if is_joined else key == weights.key)
+    ]
+    return Exported(folder / files[-1], weights, others, replaced, foreign)
+
+
+def _check_neighbours(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
+    """Return the user's files that the export will replace, and the config files that will stay beside it.
+
+    Raises UsageError if the folder holds another model, which a loader would mix with this one.
+    """
+    theirs = set(os.listdir(folder)) - stale_files(folder)
+    staying = sorted(theirs.difference(files))
+    configs = [name for name in staying if COMPANION.fullmatch(name)]
+    loader_names = {"model", "pytorch_model", *(stem for layout in layouts() for stem in layout.weight_stems)}
+    rivals = [
+        name
+        for name in staying
+        if is_tensor_file(name.removesuffix(".index.json")) and _stem(name) in loader_names
+    ]
+    if mixed := rivals or (configs if any(map(is_weights_file, theirs & set(files))) else []):
+        raise UsageError(
+            f"{folder} holds files of another model that ckptd did not write ({', '.join(mixed[:5])}); "
+            "remove them, or choose another -o"
+        )
+    return sorted(theirs.intersection(files)), configs
+
+
+def _stem(name: str) -> str:
+    return stem_of(SHARD_NUMBER.sub("", name.removesuffix(".index.json")))
 
 
 def _cast_target(spelling: str | None) -> dtypes.DType | None:
@@ -81,6 +128,8 @@ def _cast_target(spelling: str | None) -> dtypes.DType | None:
 
 def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, TensorEntry]:
     tensors = _unwrapped(weights.tensors)
+    if not tensors:
+        raise UsageError(f"{weights.key} holds no tensors")
     packed = packed_names(tensors)
     entries = {}
     for stored_as, (name, tensor) in zip(weights.tensors, tensors.items(), strict=True):
@@ -104,45 +153,46 @@ def _unwrapped(tensors: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
     return dict(zip(names, tensors.values(), strict=True)) if len(set(names)) == len(names) else tensors
 
 
-def _write(
-    staging: Path,
-    described: Described,
-    weights: WeightSet,
-    entries: dict[str, TensorEntry],
-    request: ExportRequest,
-    progress: Progress,
-) -> list[str]:
-    """Returns the names written, with the one that a loader opens first at the end."""
-    parsed = described.parsed
-    mode = 0o600 | (
-        0o666 & min((parsed.path(file).stat().st_mode for file in weights.files), key=lambda m: m & 0o44)
-    )
-    extras = {name: path.read_bytes() for name, path in companion_files(parsed, weights).items()}
-    if "config.json" in extras and (cast := _cast_target(request.dtype)):
-        extras["config.json"] = with_dtype(extras["config.json"], cast)
-    if "config.json" not in extras and (config := embedded_config(parsed, weights)):
-        extras["config.json"] = config
-
+def _lay_out(
+    parsed: ParsedCheckpoint, weights: WeightSet, entries: dict[str, TensorEntry], request: ExportRequest
+) -> tuple[dict[str, dict[str, TensorEntry]], dict[str, bytes]]:
+    """Return, by file name, the tensors of each weights file and the content of each other file."""
+    small_files = {name: path.read_bytes() for name, path in companion_files(parsed, weights).items()}
+    if "config.json" in small_files and (cast := _cast_target(request.dtype)):
+        small_files["config.json"] = with_dtype(small_files["config.json"], cast)
+    if "config.json" not in small_files and (config := embedded_config(parsed, weights)):
+        small_files["config.json"] = config
     stems = (stem for layout in layouts() for stem in layout.weight_stems)
     stem = next((stem for stem in stems if posixpath.basename(weights.file).startswith(stem)), "model")
     groups = _shard(entries, request.shard_bytes)
-    shards = {f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
     if len(groups) == 1:
-        shards = {f"{stem}.safetensors": groups[0]}
+        return {f"{stem}.safetensors": groups[0]}, small_files
+    shards = {f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
+    weight_map = {tensor: name for name, group in shards.items() for tensor in group}
+    index = {"metadata": {"total_size": sum(map(entry_bytes, entries.values()))}, "weight_map": weight_map}
+    return shards, small_files | {f"{stem}.safetensors.index.json": json.dumps(index, indent=2).encode()}
+
+
+def _file_mode(parsed: ParsedCheckpoint, weights: WeightSet) -> int:
+    """Return permissions that let no one read the export who cannot read its source."""
+    modes = (parsed.path(file).stat().st_mode for file in weights.files)
+    return 0o600 | (0o666 & min(modes, key=lambda mode: mode & 0o44))
+
+
+def _write(
+    staging: Path,
+    shards: dict[str, dict[str, TensorEntry]],
+    small_files: dict[str, bytes],
+    mode: int,
+    progress: Progress,
+) -> None:
     for name, group in shards.items():
         write_safetensors(staging / name, group, mode, progress)
-    index = {}
-    if len(groups) > 1:
-        size = sum(map(entry_bytes, entries.values()))
-        weight_map = {tensor: name for name, group in shards.items() for tensor in group}
-        document = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        index[f"{stem}.safetensors.index.json"] = json.dumps(document, indent=2).encode()
-    for name, content in (extras | index).items():
+    for name, content in small_files.items():
         with open(os.open(staging / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-    return [*extras, *shards, *index]
 
 
 def _shard(entries: dict[str, TensorEntry], most: int) -> list[dict[str, TensorEntry]]:

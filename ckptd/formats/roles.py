@@ -8,7 +8,7 @@ from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
 from ckptd.formats.pickles import Global, Instance
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, ShardedTensor, Tensor
-from ckptd.formats.values import attributes, mapping, sequence, spend
+from ckptd.formats.values import attributes, mapping, sequence, spend, tensors_under
 
 _TENSORS = (Tensor, ShardedTensor, OpaqueTensor)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
@@ -34,6 +34,8 @@ class Roles:
     loose: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
     moments: dict[str, AnyTensor] = field(default_factory=dict)
     has_optimizer: bool = False
+    # For each weight set, its entries that are named like weights and are no tensors.
+    not_tensors: dict[str, list[str]] = field(default_factory=dict)
 
 
 def join(prefix: str, name: object) -> str:
@@ -91,7 +93,8 @@ class _Finder:
     def visit(self, value: object, path: str, key: str, in_model: bool) -> None:
         named = mapping(value)
         if _is_module(value):
-            self.roles.weights[path] = self.module_state(value, "")
+            if state := self.module_state(value, ""):
+                self.roles.weights[path] = state
             return
         direct = {
             name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)
@@ -110,6 +113,8 @@ class _Finder:
         in_model = in_model or bool(_MODEL.search(key))
         if direct and (is_state_dict or in_model):
             self.roles.weights[path] = dict(direct) | self.packed(below)
+            others = (name for name, item in below if type(name) is str and item is not None)
+            self.roles.not_tensors[path] = list(filter(_PARAMETER.search, others))
         elif direct:
             self.roles.loose[path] = dict(direct)
         for name, item in below:
@@ -135,6 +140,13 @@ class _Finder:
                 self.collect(item, join(path, name), found)
             self.ancestors.remove(id(value))
 
+    def as_tensor(self, value: object) -> object:
+        """Stand in for a parameter of an unknown class, so that no export leaves it out unnoticed."""
+        if not isinstance(value, Instance):
+            return value
+        parts = tensors_under(value, self.budget)
+        return OpaqueTensor(f"a {value.class_name or 'parameter'}, which ckptd cannot convert", parts)
+
     def module_state(self, module: object, prefix: str) -> dict[str, AnyTensor]:
         """What `state_dict()` would give for a pickled module, short of custom hooks."""
         if not self.enter(module):
@@ -144,7 +156,9 @@ class _Finder:
             unsaved = state.get("_non_persistent_buffers_set")
             unsaved = unsaved.args[0] if isinstance(unsaved, Instance) and unsaved.args else unsaved
             skipped = {name for name in sequence(unsaved) if type(name) is str}
-            groups = (mapping(state.get(group)) for group in ("_parameters", "_buffers", "_modules"))
+            own = (mapping(state.get(group)).items() for group in ("_parameters", "_buffers"))
+            tensors = {name: self.as_tensor(item) for group in own for name, item in group}
+            groups = (tensors, mapping(state.get("_modules")))
             state = {name: item for group in groups for name, item in group.items() if name not in skipped}
         spend(self.budget, len(state) + 1)
         found: dict[str, AnyTensor] = {}

@@ -73,7 +73,8 @@ class TorchPickle:
             return _strided(name, args)
         if name in _STRIDED:
             return OpaqueTensor("a tensor held inside the pickle")
-        if name in _WRAPPERS:
+        # Before torch 0.4, a parameter was pickled as a call of its class on the tensor.
+        if name in _WRAPPERS or (name == "Parameter" and args and isinstance(args[0], Tensor)):
             return args[0]
         if name == "Size":
             return tuple(args[0]) if len(args[0]) <= limits.DIMENSIONS else Instance(maker, args)

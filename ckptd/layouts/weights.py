@@ -25,6 +25,7 @@ class WeightSet:
     files: tuple[str, ...]
     tensors: dict[str, AnyTensor]
     is_safetensors: bool = False
+    not_tensors: tuple[str, ...] = ()  # entries that an export cannot hold
 
     @property
     def words(self) -> set[str]:
@@ -57,7 +58,10 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
             notes = contents.metadata.items()
             tied = {name: tensors[kept] for name, kept in notes if kept in tensors and name != "format"}
             is_safetensors = contents.format == "safetensors"
-            sets.append(WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors))
+            others = tuple(roles.not_tensors.get(path, ()))
+            sets.append(
+                WeightSet(path or _key_of(file), file, (file,), tied | tensors, is_safetensors, others)
+            )
     return _assembled(parsed) + _mark_slices(sets, parsed.cannot_merge)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import stat
 
 import pytest
@@ -7,13 +8,18 @@ import torch
 from omegaconf import OmegaConf
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support.driving import cli, codes, index_of, tend
+from support.driving import cli, codes, index_of, resumed, tend
 from support.processes import on_small_disk
 from support.saves import assert_same_bits, save_file_at, save_folder_at, snapshot, state_at, write_run
 
+import ckptd
 from ckptd.commands.target import locate
 from ckptd.export.convert import ExportRequest, export
 from ckptd.model.files import ReadOptions
+
+
+def visible(folder):
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
 @pytest.fixture
@@ -85,7 +91,7 @@ def test_from_pretrained_loads_the_best(real_run, out, variant):
     cli("export", run, "--best", "-o", out)
     expected = AutoModelForCausalLM.from_pretrained(run / "checkpoint-6").state_dict()
     assert_same_bits(AutoModelForCausalLM.from_pretrained(out).state_dict(), expected)
-    assert sorted(os.listdir(out)) == [
+    assert visible(out) == [
         "config.json",
         "generation_config.json",
         "model.safetensors",
@@ -114,7 +120,7 @@ def test_a_large_model_comes_out_sharded_with_its_index(real_run, out):
     index = export(
         ExportRequest(target.runs[0].snapshot().checkpoints[target.key].candidate, out, shard_bytes=10_000)
     )
-    assert len(set(json.loads(index.read_text())["weight_map"].values())) > 2
+    assert len(set(json.loads(index.path.read_text())["weight_map"].values())) > 2
     assert not (out / "model.safetensors").exists(), "the earlier export would be loaded instead"
     assert_same_bits(*(AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (out, checkpoint)))
 
@@ -202,3 +208,101 @@ def test_an_export_is_made_only_if_it_fits(run):
         assert cli("export", run, "-o", run.parent / "out").code == 5
 
     on_small_disk(run.parent, "size=960k", scenario)
+
+
+@pytest.mark.parametrize(
+    ("which", "config"), [("hf_trainer plain", "config.json"), ("hf_peft", "adapter_config.json")]
+)
+def test_an_unfinished_trainer_run_is_exported_and_archived(real_run, out, tmp_path, which, config):
+    """Until training ends, the config lies in the checkpoints and not beside them."""
+    run = real_run(which)
+    for path in [path for path in run.iterdir() if path.is_file()]:
+        path.unlink()
+    assert cli("export", run, "--best", "-o", out).code == 0
+    assert (out / config).read_bytes() == (run / "checkpoint-6" / config).read_bytes()
+    assert codes(tend(run, latest=1, archive__to=tmp_path / "archive")) == set()
+    assert not (run / "checkpoint-2").exists()
+    assert config in os.listdir(tmp_path / "archive" / run.name / "checkpoint-2")
+
+
+def test_a_checkpoints_own_config_wins_over_the_runs(real_run, out):
+    run = real_run("hf_trainer plain")
+    (run / "config.json").write_text('{"from": "another launch"}')
+    cli("export", run, "-o", out)
+    assert (out / "config.json").read_bytes() == (run / "checkpoint-12/config.json").read_bytes()
+
+
+class OldParameter:
+    """Pickles as parameters did before torch 0.4."""
+
+    def __init__(self, tensor, maker=torch.nn.Parameter):
+        self.reduced = maker, (tensor,)
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def test_a_module_with_parameters_in_their_oldest_form_is_exported_whole(tmp_path, out):
+    module = torch.nn.Linear(3, 2)
+    expected = {name: each.clone() for name, each in module.state_dict().items()}
+    module._parameters.update({name: OldParameter(each) for name, each in expected.items()})
+    torch.save(module, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out).path, expected)
+
+
+def test_a_parameter_of_an_unknown_class_is_refused_and_not_left_out(tmp_path, out):
+    module = torch.nn.Linear(3, 2)
+    module._parameters["weight"] = OldParameter(torch.ones(2, 3), maker=OldParameter)
+    torch.save(module, tmp_path / "a.pt")
+    result = cli("export", tmp_path / "a.pt", "-o", out)
+    assert result.code == 2 and "weight is a OldParameter" in result.err
+
+
+@pytest.mark.parametrize("content", [{}, torch.nn.ReLU(), {"model": {}}])
+def test_an_export_is_never_empty(tmp_path, out, content):
+    torch.save(content, tmp_path / "a.pt")
+    assert cli("export", tmp_path / "a.pt", "-o", out).code in (2, 4)
+    assert not list(out.glob("*"))
+
+
+def test_a_second_export_leaves_nothing_of_the_first_and_all_of_the_users(real_run, run, out):
+    cli("export", real_run("hf_peft"), "-o", out)
+    (out / "NOTES.md").write_text("mine")
+    cli("export", real_run("hf_trainer plain"), "-o", out)
+    assert visible(out) == ["NOTES.md", "config.json", "generation_config.json", "model.safetensors"]
+    (out / "generation_config.json").write_text('{"edited": true}')
+    result = cli("export", write_run(run, "1"), "-o", out)
+    assert visible(out) == ["NOTES.md", "generation_config.json", "model.safetensors"]
+    assert "are not from this checkpoint, and a loader will use them: generation_config.json" in result.err
+
+
+@pytest.mark.parametrize(
+    "theirs", ["model.safetensors config.json", "model-00001-of-00002.safetensors", "adapter_model.bin"]
+)
+def test_a_folder_that_holds_another_model_is_refused(run, out, theirs):
+    out.mkdir()
+    for name in theirs.split():
+        (out / name).write_text("not ours")
+    before = snapshot(out, with_state=True)
+    result = cli("export", write_run(run, "1"), "-o", out)
+    assert result.code == 2 and theirs.split()[-1] in result.err
+    assert snapshot(out, with_state=True) == before
+
+
+def test_it_says_what_it_chose_and_what_it_left_out(run, out):
+    run.mkdir(parents=True)
+    state = state_at(7) | {"generator": {"proj.weight": torch.ones(2)}}
+    state["model"]["layer._extra_state"] = b"opaque"
+    torch.save(state, run / "step_7.pt")
+    said = cli("export", run, "-o", out).err
+    assert f"the weights `model` (2 tensors) of {run}/step_7.pt (step 7)" in said
+    assert "which --key chooses: generator" in said and "no tensors: layer._extra_state" in said
+
+
+def test_best_means_the_best_among_all_of_lightnings_versions(real_run, out):
+    logs = real_run("lightning_run metric") / "lightning_logs"
+    (later := logs / "version_1/checkpoints").mkdir(parents=True)
+    shutil.copy(next(logs.glob("version_0/checkpoints/*val_loss=0.90.ckpt")), later)
+    assert "val_loss=0.30" in cli("export", logs, "--best", "-o", out).err
+    assert "val_loss=0.30" in resumed(logs, "--best", "--metric", "val_loss:min")
+    assert ckptd.best_score(logs) == pytest.approx(0.3)
