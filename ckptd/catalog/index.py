@@ -1,8 +1,11 @@
 """The index that trainers read. It is derived: nothing in ckptd decides by it."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from ckptd.catalog.run import Run
 from ckptd.history.selection import main_series, summarise
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import Finding, State
@@ -98,6 +101,16 @@ def stored_reasons(snapshot: RunSnapshot) -> dict[str, Sequence[str]]:
     stored = {(entry.path, entry.written): entry.keep for entry in entries}
     places = {key: (each.path, round(each.written, 3)) for key, each in snapshot.checkpoints.items()}
     return {key: stored[place] for key, place in places.items() if place in stored}
+
+
+def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
+    """Bring an index that exists up to date with a command's change, since no daemon may be running."""
+    snapshot = run.snapshot()
+    if snapshot.state_error or not os.path.lexists(run.state.index):
+        return
+    keep = {**dict.fromkeys(snapshot.checkpoints, ("not planned yet",)), **stored_reasons(snapshot)}
+    with suppress(OSError):
+        documents.replace_if_different(run.state.index, encode_index(build_index(snapshot, keep, leaving)))
 
 
 def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -> Entry:

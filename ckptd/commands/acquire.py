@@ -1,6 +1,7 @@
 """Walks down an order of checkpoints until one is held, verified and still there."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
-from ckptd.store.locks import verify_lock
+from ckptd.store.locks import LockBusy, work_lock
 
 _ROUNDS_FOR_EACH_CHECKPOINT, _SPARE_ROUNDS = 2, 100
 
@@ -42,6 +43,7 @@ class Acquirer:
             for each in run.snapshot().candidates.values()
         }
         self._read: set[TaskId] = set()
+        self._shares_reading = True
 
     def acquire(self, group: Group) -> Choice | None:
         """Return the first checkpoint of the group that proves good, or None. Raises TryAgain."""
@@ -60,9 +62,7 @@ class Acquirer:
                         choice.hold.stop_renewing()
                     return choice
             except BeingMoved:
-                with suppress(OSError):
-                    recover(run.state)  # waits for the mover, and clears the marker of one that has died
-                time.sleep(0.01)
+                _wait_for_the_mover(run)
             finally:
                 if hold:
                     hold.release()
@@ -95,7 +95,7 @@ class Acquirer:
 
     def _verify(self, run: Run, group: Group, hopeful: list[Checkpoint]) -> Checkpoint | None:
         """Read the first of `hopeful`. Return it if it is good, and is still there and still the first."""
-        known, is_locked = set(map(_id, hopeful)), False
+        known, beat = set(map(_id, hopeful)), None
         with ExitStack() as held:
             while True:
                 # Those that arrive during the reading do not count, or a fast trainer could outrun it.
@@ -104,16 +104,27 @@ class Acquirer:
                     return None
                 if not (unread := self._next_to_read(run, first)):
                     break
-                if is_locked:
+                if beat:
                     self._read.add(_id(unread))
-                    self._query.reader.read(run, verify_task(unread))
+                    self._query.reader.read(run, verify_task(unread), beat)
                 else:  # and look again, since whoever had the lock may have read it
-                    held.enter_context(verify_lock(run.state))
-                    is_locked = True
+                    beat = self._lock_reading(run, held)
         if first.state is not State.GOOD:
             why = describe_findings(first) or "it cannot be verified"
             raise TryAgain(f"{first.full_path}: {why}. An earlier save would roll training back; try again")
         return first
+
+    def _lock_reading(self, run: Run, held: ExitStack) -> Callable[[], None]:
+        """Let many nodes that ask at once share one reading. Return the call that shows them progress."""
+        if self._shares_reading:
+            try:
+                return held.enter_context(work_lock(run.state.path / "verifier.lock")).beat
+            except LockBusy as busy:
+                log.warning(f"{busy.filename}: {busy.strerror} and makes no progress, so this one reads too")
+                self._shares_reading = False
+            except OSError:
+                pass  # without the lock, each reads for itself
+        return lambda: None
 
     def _next_to_read(self, run: Run, pick: Checkpoint) -> Checkpoint | None:
         """Return the pick itself or, if its verdict waits for them, one of the checkpoints before it."""
@@ -128,6 +139,15 @@ class Acquirer:
             before = series.checkpoints[series.checkpoints.index(pick) + 1 :]
             waiting += [each for each in before if each.needs_verifying]
         return next((each for each in waiting if _id(each) not in self._read), None)
+
+
+def _wait_for_the_mover(run: Run) -> None:
+    """Wait until a deletion has ended, or clear the marker of one whose process has died."""
+    try:
+        recover(run.state)
+    except OSError as error:
+        raise TryAgain(f"a save in {run.path} is being moved ({error.filename}: {error.strerror})") from None
+    time.sleep(0.01)
 
 
 def _id(checkpoint: Checkpoint) -> TaskId:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run, series_annotation_key
 from ckptd.commands.select_series import select_groups, views_of
 from ckptd.commands.target import Target
@@ -160,6 +161,8 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
             if copy.record.key == key and copy.record.baseline.identity == annotation.identity:
                 run.state.write(replace(annotation, key=copy.candidate.key))
         run.try_flush()
+    if target.rescan(run):
+        correct_index(run)
 
 
 @contextmanager
@@ -171,4 +174,4 @@ def _writing(run: Run) -> Iterator[None]:
         run.try_flush()
         yield
     except OSError as failure:
-        raise TryAgain(f"cannot write in {run.state.path}: {failure.strerror}") from None
+        raise TryAgain(f"cannot write {failure.filename or run.state.path}: {failure.strerror}") from None

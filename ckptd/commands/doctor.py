@@ -119,9 +119,9 @@ def _why_flock_fails(folder: Path) -> str | None:
     except OSError:
         return None
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)  # needs lock support as a lock would, and stands in nobody's way
     except OSError as error:
-        return None if isinstance(error, BlockingIOError) else f"{folder} refuses locks: {error.strerror}"
+        return f"{folder} refuses locks: {error.strerror}"
     finally:
         os.close(fd)
     return None

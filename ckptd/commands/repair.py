@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from ckptd.catalog.index import correct_index
 from ckptd.catalog.pointers import repointed
 from ckptd.catalog.run import Run
 from ckptd.commands.acquire import Acquirer, Choice
@@ -81,12 +82,16 @@ class Repair:
             return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
         run = self.target.catalog.runs[ref.run]
         bad = self._wait_until_abandoned(run, bad)
+        correct_index(run, leaving={each.key for each in bad})
         try:
             changes = [change for each in bad for change in _quarantine(run, each, point)]
             if self.stand_ins and point:
                 changes += _put_stand_ins(run, point, bad)
         except OSError as error:
-            raise TryAgain(f"cannot repair {run.path}: {error.strerror}") from None
+            raise TryAgain(f"cannot repair {run.path}: {error.filename}: {error.strerror}") from None
+        finally:
+            if self.target.rescan(run):
+                correct_index(run)
         return changes
 
     def _acquire(self, ref: SeriesRef, order: Order) -> Choice | None:
@@ -137,6 +142,8 @@ def undo(target: Target) -> Iterator[Change]:
                     run.state, "released", item.checkpoint.names, "from quarantine", item.record.step
                 )
                 yield Change("released", run.path / item.record.path, "it is back from quarantine")
+        if target.rescan(run):
+            correct_index(run)
 
 
 def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:

@@ -28,9 +28,11 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
     while True:
         try:
             return held(choose(locate(path, query.options), query, is_quiet=attempt > 0), query)
-        except (NoCheckpoints, Damaged, TryAgain):
+        except (NoCheckpoints, Damaged, TryAgain) as error:
             if time.monotonic() >= deadline:
                 raise
+            if attempt == 0:
+                log.info(f"waiting, because {error}")
         time.sleep(max(0.0, min(_POLL_S * (1 + attempt / 10), 5.0, deadline - time.monotonic())))
         attempt += 1
 

@@ -18,6 +18,9 @@ class Floor:
     amount: int = 0
     percent: float = 0.0
 
+    def __str__(self) -> str:
+        return f"{self.percent:g}%" if self.percent else str(self.amount)
+
     def of(self, total: int) -> int:
         return self.amount + int(total * self.percent / 100)
 

@@ -13,9 +13,11 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.hooks import Hooks
 from ckptd.daemon.watcher import Watcher
 from ckptd.daemon.workers import Throttle, WorkerPool
+from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report
+from ckptd.units import format_duration
 
 # Free space is measured this often, since others write to the disk too.
 _TICK_S = 5.0
@@ -71,7 +73,7 @@ class Loop:
         return self._stopping.is_set()
 
     def _serve(self) -> None:
-        reconciler = self.reconciler
+        reconciler, has_told = self.reconciler, False
         try:
             while not self._stopping.is_set():
                 began, was_finishing = time.monotonic(), self._is_finishing
@@ -80,6 +82,12 @@ class Loop:
                 is_busy = self._hooks.is_busy or reconciler.has_work
                 if was_finishing and (self.crash or not (is_busy or reconciler.awaits_settling)):
                     break
+                if was_finishing and not is_busy and not has_told:
+                    has_told = True
+                    seconds = max(0.0, reconciler.changes_at - time.time())
+                    log_event(
+                        "waiting", self.path, f"{format_duration(seconds)} for its newest saves to settle"
+                    )
                 took = time.monotonic() - began
                 if took > _GATHER_S and (self.workers.running() or not self._is_finishing):
                     self._stopping.wait(min(_REST * took, _LONGEST_REST_S))

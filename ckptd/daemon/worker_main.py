@@ -30,10 +30,14 @@ class _Progress:
     def __call__(self, size: int) -> None:
         self._bytes += size
         if self._bytes >= _REPORT_BYTES or time.monotonic() - self._reported > _REPORT_S:
-            self._daemon.send(self._bytes)
-            if not self._daemon.recv():
-                raise _Cancelled
-            self._bytes, self._reported = 0, time.monotonic()
+            self.report()
+
+    def report(self) -> None:
+        self._daemon.send(self._bytes)
+        self._bytes, goes_on = 0, self._daemon.recv()
+        self._reported = time.monotonic()
+        if not goes_on:
+            raise _Cancelled
 
 
 class _Forward(logging.Handler):
@@ -51,7 +55,10 @@ def serve(daemon: Connection) -> None:
     while True:
         task, ray = daemon.recv()
         try:
-            daemon.send(perform_in_background(task, progress, ray))
+            result = perform_in_background(task, progress, ray)
+            with suppress(_Cancelled):
+                progress.report()  # or many small tasks would pass the throttle in one burst
+            daemon.send(result)
         except _Cancelled:
             daemon.send(None)
         except Exception as error:

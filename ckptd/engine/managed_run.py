@@ -4,10 +4,13 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from ckptd.catalog.index import build_index, encode_index
 from ckptd.catalog.run import Run
 from ckptd.config.settings import Watch
+from ckptd.engine.policy_clash import OWNER_LOCK, PolicyClash
 from ckptd.model.findings import DAMAGED
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
@@ -16,7 +19,7 @@ from ckptd.planner.run_plan import RunPlan
 from ckptd.store import documents
 from ckptd.store.deletion import empty_trash, has_leftovers, recover
 from ckptd.store.holds import drop_expired
-from ckptd.store.locks import OUT_OF_SPACE, Lock, lock_as_owner
+from ckptd.store.locks import OUT_OF_SPACE, Lock, LockBusy
 from ckptd.store.volumes import Mount
 
 _STALE_TEMPORARY_S = 3600.0
@@ -29,9 +32,10 @@ class ManagedRun:
         self.run, self._policy, self._mount = run, policy, mount
         self.role: Role = "observer"
         self._lock: Lock | None = None
+        self._clash = PolicyClash(run.path, policy)
         self._claimed_for: RunSnapshot | None = None
         self._published: RunPlan | None = None
-        self._index_hash: int | None = None  # of what is on disk
+        self._index_stamp: tuple[int, int] | None = None
         self._claim_problem: Problem | None = None
         self._cleanup_problem: Problem | None = None
         self._publish_problem: Problem | None = None
@@ -51,38 +55,50 @@ class ManagedRun:
             self.role, self._claim_problem = self._take_lock(snapshot)
         if self.role == "owner" and not snapshot.state_error and (is_full_scan or not was_owner):
             self.clean_up()
+            self._claim_problem = self._clash.with_follower(self.run.state.path)
         return self.role
 
     def release(self) -> None:
         if self._lock:
             self._lock.release()
-        self._lock, self.role = None, "observer"
-        self._published = self._index_hash = None
+        self._clash.withdraw()
+        self._lock = self._published = None
+        self.role = "observer"
 
-    def publish(self, plan: RunPlan, leaving: Collection[str] = ()) -> None:
-        """Write the index and the manifests. `leaving` has the keys of checkpoints that are about to go."""
-        if (plan is self._published and not leaving) or self.role != "owner" or plan.snapshot.state_error:
+    def publish(self, plan: RunPlan, leaving: Collection[str] = (), dropped: Collection[Path] = ()) -> None:
+        """Write the index and the manifests.
+
+        The index must never name what is gone, so it omits the checkpoints with the keys in `leaving` and
+        the exports in `dropped` before they go.
+        """
+        is_final = not (leaving or dropped)
+        if (plan is self._published and is_final) or self.role != "owner" or plan.snapshot.state_error:
             return
-        state, self._published = self.run.state, None
-        content = encode_index(build_index(plan.snapshot, plan.keep_texts, leaving))
+        state, snapshot, is_indexed = self.run.state, plan.snapshot, False
+        if dropped:
+            snapshot = replace(
+                snapshot, exports={k: v for k, v in snapshot.exports.items() if k not in dropped}
+            )
         try:
-            if self._index_hash is None:
-                documents.replace_if_different(state.options, documents.encode(self.run.options))
-            if self._index_hash != hash(content):
-                documents.replace_if_different(state.index, content)
-            self._index_hash = hash(content)
+            documents.replace_if_different(
+                state.index, encode_index(build_index(snapshot, plan.keep_texts, leaving))
+            )
+            is_indexed, self._index_stamp = True, _stamp(state.index)
+            documents.replace_if_different(state.options, documents.encode(self.run.options))
             self.run.flush()
         except OSError as error:
-            if self._index_hash != hash(content):
+            if not is_indexed:
                 # No index is better than one that names a checkpoint which is gone.
                 with suppress(OSError):
                     state.index.unlink()
-                self._index_hash = None
             message = f"{state.path} cannot be written: {error.strerror}"
             fix = "make room, or run ckptd as the user who trains; `ckptd resume` works without the index"
-            self._publish_problem = self._problem(ProblemCode.CANNOT_WRITE, message, fix)
+            self._published, self._publish_problem = (
+                None,
+                self._problem(ProblemCode.CANNOT_WRITE, message, fix),
+            )
         else:
-            self._published, self._publish_problem = None if leaving else plan, None
+            self._published, self._publish_problem = plan if is_final else None, None
 
     def _take_lock(self, snapshot: RunSnapshot) -> tuple[Role, Problem | None]:
         if self._mount.why_locks_fail and not self._policy.owner:
@@ -92,9 +108,11 @@ class ManagedRun:
         if snapshot.state_error:
             return "observer", None
         try:
-            self._lock = lock_as_owner(self.run.state)
-        except BlockingIOError:
-            return "follower", None
+            self.run.state.create()
+            self._lock = Lock(self.run.state.path / OWNER_LOCK)
+            self._lock.sign(self._clash.signature)
+        except LockBusy:
+            return "follower", self._clash.with_owner(self.run.state.path)
         except OSError as error:
             # Making room cannot wait for room, and two deleters are safe: the lock only saves them work.
             if error.errno in OUT_OF_SPACE or (self._policy.owner and self.run.state.exists()):
@@ -110,19 +128,21 @@ class ManagedRun:
         state = self.run.state
         try:
             if has_leftovers(state):
-                recover(state)
+                recover(state, is_daemon=True)
                 empty_trash(state)
                 state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
             if self.run.cache.has_expired_holds:
                 for key in self.run.cache.manifests:
                     drop_expired(state, key)
             self._cleanup_problem = None
+        except LockBusy:
+            pass  # what looks left behind is that process's work in progress
         except OSError as error:
             message = f"{error.filename} cannot be cleared away: {error.strerror}"
             fix = "it is tried again; close any program that has it open"
             self._cleanup_problem = self._problem(ProblemCode.CLEANUP_FAILED, message, fix)
-        if not os.path.lexists(state.index):
-            self._published = self._index_hash = None
+        if _stamp(state.index) != self._index_stamp:
+            self._published = None
 
     def _problem(self, code: ProblemCode, message: str, fix: str) -> Problem:
         return Problem(code, str(self.run.path), message, fix)
@@ -132,3 +152,11 @@ def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
     """Whether the run deserves a state folder. Names alone are not enough."""
     checkpoints = snapshot.checkpoints.values()
     return any(each.description.has_weights or (each.state in DAMAGED and each.size) for each in checkpoints)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_mtime_ns

@@ -1,5 +1,6 @@
 """Performs one task. This module imports NumPy, so it is loaded only where bytes are to be read."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.errors import CkptdError, Damaged
@@ -26,11 +27,7 @@ def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResul
             drop_from_cache(task.candidate)  # rot is on the disk, so the page cache must not answer
             return TaskResult(reading=examine(task.request, progress=progress))
         case Export():
-            state, request = (
-                StateFolder(task.candidate.run, task.state_folder),
-                ExportRequest(task.candidate, task.folder),
-            )
-            return TaskResult(output=fill_export(state, task.folder, lambda: export(request, progress).path))
+            return TaskResult(output=_export(task, progress))
         case Guard():
             return TaskResult(output=_guard(task, progress))
         case Archive():
@@ -46,6 +43,17 @@ def perform_in_background(task: Task, progress: Progress, ray: str | None = None
             return perform(task, sparing, ray)
     except (CkptdError, OSError) as error:
         return TaskResult(error=str(error))
+
+
+def _export(task: Export, progress: Progress) -> Path:
+    def write(beat: Callable[[], None]) -> Path:
+        def advance(size: int) -> None:
+            beat()
+            progress(size)
+
+        return export(ExportRequest(task.candidate, task.folder), advance).path
+
+    return fill_export(StateFolder(task.candidate.run, task.state_folder), task.folder, write)
 
 
 def _archive(task: Archive, progress: Progress) -> TaskResult:

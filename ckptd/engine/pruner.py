@@ -11,14 +11,17 @@ from ckptd.history.selection import anchors_of
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
 from ckptd.model.problems import Problem, ProblemCode
-from ckptd.planner.attempts import DELETE_BACKOFF, Attempts
+from ckptd.planner.attempts import DELETE_BACKOFF, Attempts, lock_id
+from ckptd.planner.copies import Discard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, Stall
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion, Surplus
-from ckptd.store.deletion import delete_checkpoint, sync_checkpoint
+from ckptd.store.deletion import delete_checkpoint, discard_unless_held, sync_checkpoint
 from ckptd.store.holds import Overtaken, Refused
+from ckptd.store.locks import LockBusy
+from ckptd.store.state import StateFolder
 from ckptd.store.volumes import disk_usage
 from ckptd.units import format_size
 
@@ -65,7 +68,7 @@ class Pruner:
         anchors: dict[Path, dict[str, list[Checkpoint]]] = {}
         for each in plan.due_deletions:
             checkpoint, path = each.checkpoint, each.checkpoint.candidate.run
-            if path not in runs:
+            if path not in runs or not self._attempts.is_due(lock_id(path), time.time()):
                 continue
             before = disk_usage(disk.path)
             try:
@@ -79,6 +82,8 @@ class Pruner:
                     runs[path].state, checkpoint, anchors[path][checkpoint.candidate.name.series], reason
                 )
                 runs[path].forget(checkpoint)
+            except LockBusy as busy:
+                self._record_busy_lock(path, busy)
             except (Refused, OSError) as error:
                 self._record_failure(each.surplus, error)
             else:
@@ -90,6 +95,28 @@ class Pruner:
                         return
             if not self._keep_going() or time.monotonic() > deadline:
                 return
+
+    def discard(self, state: StateFolder, discard: Discard) -> bool:
+        """Remove a cached export or an unfinished copy. Return False if it has to stay for now."""
+        if not self._attempts.is_due(lock_id(state.run), time.time()):
+            return False
+        try:
+            discard_unless_held(state, discard.folder, discard.key)
+        except LockBusy as busy:
+            self._record_busy_lock(state.run, busy)
+        except (Refused, OSError):
+            pass
+        else:
+            return True
+        return False
+
+    def _record_busy_lock(self, run: Path, busy: LockBusy) -> None:
+        problem = None
+        if self._attempts.count(lock_id(run)) >= _QUIET_ATTEMPTS:
+            message = f"nothing in it can be deleted: {busy.filename}: {busy.strerror}"
+            fix = "end the ckptd process that is suspended or hangs; other runs are not affected"
+            problem = Problem(ProblemCode.RUN_LOCKED, str(run), message, fix)
+        self._attempts.record(lock_id(run), time.time(), DELETE_BACKOFF, problem=problem)
 
     def _has_stalled(self, disk: DiskSnapshot, promised: int, gained: int) -> bool:
         if promised < _MEASURABLE_BYTES:
@@ -105,6 +132,7 @@ class Pruner:
 
     def _record_success(self, disk: DiskSnapshot, deletion: Deletion, reason: str) -> None:
         checkpoint = deletion.checkpoint
+        self._attempts.forget(lock_id(checkpoint.candidate.run))
         self.freed[str(disk.path)] += deletion.frees
         if checkpoint.location is not Location.GUARD:
             self.deleted[str(disk.path)] += 1

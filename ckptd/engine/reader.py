@@ -25,16 +25,22 @@ class Reader:
     ray: str | None = None
     progress_bar: ProgressBar = no_progress_bar
 
-    def perform(self, task: Task) -> TaskResult:
+    def perform(self, task: Task, beat: Callable[[], None] = lambda: None) -> TaskResult:
+        """Perform a task, and call `beat` as it advances."""
         # Imported here, since NumPy is not needed where verdicts are known.
         from ckptd.engine.perform import perform
 
         size = 0 if isinstance(task, Probe) else task.bytes_needed or task.candidate.size
-        with self.progress_bar(task.candidate.entries[0], size) as progress:
+        with self.progress_bar(task.candidate.entries[0], size) as show:
+
+            def progress(count: int) -> None:
+                beat()
+                show(count)
+
             return perform(task, progress, self.ray)
 
-    def read(self, run: Run, task: Probe | Verify) -> None:
-        if reading := self.perform(task).reading:
+    def read(self, run: Run, task: Probe | Verify, beat: Callable[[], None] = lambda: None) -> None:
+        if reading := self.perform(task, beat).reading:
             run.record(task.candidate, reading)
 
     def probe(self, run: Run) -> RunSnapshot:

@@ -25,8 +25,6 @@ from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import Role, VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
-from ckptd.store.deletion import discard_unless_held
-from ckptd.store.holds import Refused
 
 _PRUNING_SLICE_S = 2.0
 # Each slice of deletions costs about three scans, which in a very large run must not outweigh it.
@@ -206,11 +204,14 @@ class Reconciler:
         self.hint(min(due))
 
     def _discard(self, discards: list[Discard]) -> None:
-        changed = set()
+        by_run: dict[Path, list[Discard]] = defaultdict(list)
         for each in discards:
-            with suppress(OSError, Refused):
-                discard_unless_held(self._managed[each.run].run.state, each.folder, each.key)
-                changed.add(each.run)
+            by_run[each.run].append(each)
+        changed = set()
+        for path, found in by_run.items():
+            managed = self._managed[path]
+            managed.publish(self.plan.runs[path], dropped={each.folder for each in found})
+            changed |= {path for each in found if self._pruner.discard(managed.run.state, each)}
         self._rescan(changed)
 
     def _is_reading(self) -> bool:

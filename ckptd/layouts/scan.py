@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.layout import layouts
@@ -34,13 +35,13 @@ def list_folder(
     try:
         device = path.stat().st_dev
         with os.scandir(path) as found:
-            kinds = {entry.name: (entry.is_symlink(), entry.is_dir(follow_symlinks=False)) for entry in found}
+            kinds = {entry.name: _kind_of(entry) for entry in found}
     except OSError as error:
         return Listing(path, error=error)
 
-    links = [f"{path}/{name}" for name, (is_link, _) in kinds.items() if is_link]
-    folders = {name for name, (_, is_folder) in kinds.items() if is_folder and not name.startswith(".")}
-    files = {name for name, kind in kinds.items() if not any(kind)}
+    links = [f"{path}/{name}" for name, kind in kinds.items() if kind == "link"]
+    folders = {name for name, kind in kinds.items() if kind == "folder" and not name.startswith(".")}
+    files = {name for name, kind in kinds.items() if kind == "file"}
     groups: dict[str, list[tuple[str, ParsedName]]] = defaultdict(list)
     own = []
     for name in sorted(folders | files):
@@ -75,6 +76,13 @@ def list_folder(
         state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
         trainer_index,
     )
+
+
+def _kind_of(entry: os.DirEntry[str]) -> Literal["link", "folder", "file", "other"]:
+    """Tell pipes and devices from files, since opening one could wait for ever."""
+    if entry.is_symlink():
+        return "link"
+    return "folder" if entry.is_dir() else "file" if entry.is_file() else "other"
 
 
 @functools.lru_cache(maxsize=32768)

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ class ScoreLog:
 
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
     """Keeps only the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise UsageError(f"{path} is no ordinary file; write the scores to one")
     if path.stat().st_size > MAX_LOG_BYTES:
         raise UsageError(f"{path} is larger than {MAX_LOG_BYTES} bytes; log scores to a file of their own")
     log = ScoreLog()

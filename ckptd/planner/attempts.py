@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.model.problems import Problem
@@ -18,6 +19,11 @@ class Backoff(NamedTuple):
 READ_BACKOFF = Backoff(5.0, 60.0)
 COPY_BACKOFF = Backoff(60.0, 600.0)
 DELETE_BACKOFF = Backoff(0.2, 60.0)
+
+
+def lock_id(run: Path) -> TaskId:
+    """Return the id of the attempts to take a run's move lock, without which nothing in it can go."""
+    return TaskId("lock", run, "", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,9 @@ class Attempts:
         pause = min(backoff.first * 2 ** min(earlier, 30), backoff.longest)
         self._latest[task] = Attempt(earlier + 1, now + pause, succeeded, problem)
 
+    def forget(self, task: TaskId) -> None:
+        self._latest.pop(task, None)
+
     def forget_unless(self, is_wanted: Callable[[TaskId], bool]) -> None:
         self._latest = {task: attempt for task, attempt in self._latest.items() if is_wanted(task)}
 
@@ -56,6 +65,10 @@ class Attempts:
 
     def is_due(self, task: TaskId, now: float) -> bool:
         return task not in self._latest or self._latest[task].next_at <= now
+
+    def is_blocked(self, task: TaskId, now: float) -> bool:
+        """Whether it has failed with a problem, and is not due again yet."""
+        return self.has_failed(task) and not self.is_due(task, now)
 
     def has_succeeded(self, task: TaskId) -> bool:
         return task in self._latest and self._latest[task].succeeded

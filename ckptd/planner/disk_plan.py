@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ckptd.model.tasks import Archive, Guard, Task, TaskId
-from ckptd.planner.attempts import Attempts
+from ckptd.planner.attempts import Attempts, lock_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import DiskSnapshot
 from ckptd.planner.run_plan import RunPlan
@@ -23,7 +23,8 @@ class DiskPlan:
     discards: tuple[Discard, ...]
     tasks: tuple[Task, ...]  # those that may start now
     is_stalled: bool
-    missing: Amount  # the room that neither this plan nor a later one will free
+    lacking: Amount  # the room that is lacking after these deletions
+    missing: Amount  # of that, what no later plan will free either
 
 
 def plan_disk(
@@ -56,7 +57,8 @@ def plan_disk(
         if (not each.waits_for_need or (is_pressed and not is_stalled)) and _may_go(each, attempts, now)
     ]
     deletions = _make_room(surplus, lacking, tasks, free)
-    missing = _still_missing(runs, surplus, lacking)
+    left = plan_space(surplus, lacking).missing if max(lacking) > 0 else Amount()
+    missing = _still_missing(runs, left)
     if missing.bytes and not deletions:
         discards += [each for run in owned for each in run.expendable]
     return DiskPlan(
@@ -65,9 +67,10 @@ def plan_disk(
         reserve=reserve,
         deletions=deletions,
         due_deletions=tuple(each for each in deletions if _is_due(each.surplus, attempts, now)),
-        discards=tuple(discards),
+        discards=tuple(each for each in discards if attempts.is_due(lock_id(each.run), now)),
         tasks=tuple(_that_fit(tasks, spare=-needed.bytes, free=free)),
         is_stalled=is_stalled,
+        lacking=left,
         missing=missing,
     )
 
@@ -82,16 +85,20 @@ def _archive_id(surplus: Surplus) -> TaskId:
     return TaskId.of(Archive.kind, surplus.checkpoint.candidate)
 
 
+def _work_of(surplus: Surplus) -> tuple[TaskId, TaskId]:
+    return surplus.deletion_id, lock_id(surplus.checkpoint.candidate.run)
+
+
 def _may_go(surplus: Surplus, attempts: Attempts, now: float) -> bool:
     """Whether the plan may count on it. Other surplus pays for one that cannot be archived or deleted."""
     if surplus.needs_archive and attempts.has_failed(_archive_id(surplus)):
         return False
-    return attempts.is_due(surplus.deletion_id, now) or not attempts.has_failed(surplus.deletion_id)
+    return not any(attempts.is_blocked(work, now) for work in _work_of(surplus))
 
 
 def _is_due(surplus: Surplus, attempts: Attempts, now: float) -> bool:
     is_archived = not surplus.needs_archive or attempts.has_succeeded(_archive_id(surplus))
-    return is_archived and attempts.is_due(surplus.deletion_id, now)
+    return is_archived and all(attempts.is_due(work, now) for work in _work_of(surplus))
 
 
 def _make_room(surplus: list[Surplus], lacking: Amount, tasks: list[Task], free: int) -> tuple[Deletion, ...]:
@@ -114,10 +121,10 @@ def _that_fit(tasks: list[Task], spare: int, free: int) -> Iterator[Task]:
             yield task
 
 
-def _still_missing(runs: tuple[RunPlan, ...], surplus: list[Surplus], lacking: Amount) -> Amount:
-    if max(lacking) <= 0:
+def _still_missing(runs: tuple[RunPlan, ...], missing: Amount) -> Amount:
+    """Take from `missing` what will come free once checkpoints have been read and have settled."""
+    if max(missing) <= 0:
         return Amount()
-    missing = plan_space(surplus, lacking).missing
     coming = [each for run in runs for each in run.soon_surplus]
     coming += [each.checkpoint for run in runs if run.run.role == "follower" for each in run.surplus]
     footprints = [each.candidate.footprint for each in coming]

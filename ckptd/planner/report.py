@@ -10,10 +10,13 @@ from ckptd.planner.plan import Plan
 from ckptd.retention.forecast import lasting_growth
 from ckptd.units import format_size
 
+# With this many unverified checkpoints in one series, reading has fallen behind.
+_BACKLOG = 3
+
 
 def build_report(plan: Plan) -> Report:
     runs = [plan.runs[path] for path in sorted(plan.runs)]
-    disk_problems = filter(None, map(disk_problem, plan.disks))
+    disk_problems = filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks))
     return Report(
         ready=all(run.is_ready for run in runs),
         volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
@@ -45,6 +48,20 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
     return Problem(
         ProblemCode.DISK_BLOCKED, path, message, "keep fewer, unpin, remove other files, or add space"
     )
+
+
+def _backlog_problem(plan: DiskPlan) -> Problem | None:
+    """Report room that is lacking only because checkpoints arrive faster than they are verified."""
+    if max(plan.lacking) <= 0:
+        return None
+    every = (series for run in plan.runs for series in run.snapshot.series)
+    unread = [sum(each.needs_verifying for each in series.checkpoints) for series in every]
+    if max(unread, default=0) < _BACKLOG:
+        return None
+    lack = format_size(max(0, plan.lacking.bytes))
+    message = f"{lack} short of room while {sum(unread)} saves wait to be verified"
+    fix = "if this lasts, raise read_limit or save less often; only a verified save lets earlier ones go"
+    return Problem(ProblemCode.BACKLOG, str(plan.disk.path), message, fix)
 
 
 def _what_holds_the_bytes(plan: DiskPlan) -> str:

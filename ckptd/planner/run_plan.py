@@ -13,6 +13,7 @@ from ckptd.model.reasons import Reason
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
 from ckptd.model.tasks import Task, TaskId
+from ckptd.planner.attempts import lock_id
 from ckptd.planner.copies import (
     Discard,
     ExportPlan,
@@ -57,7 +58,9 @@ class RunPlan:
     @cached_property
     def work(self) -> frozenset[TaskId]:
         """The ids of all its tasks and possible deletions."""
-        return frozenset((*(task.id for task in self.tasks), *(each.deletion_id for each in self.surplus)))
+        deletions = [each.deletion_id for each in self.surplus]
+        lock = [lock_id(self.snapshot.path)] if self.surplus or self.unwanted or self.expendable else []
+        return frozenset((*(task.id for task in self.tasks), *deletions, *lock))
 
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:

@@ -88,7 +88,7 @@ def delete_checkpoint(
         if changed := [each for each in anchors if relist(each.candidate).members != each.candidate.members]:
             raise Overtaken(f"{changed[0].path}, which was to take its place, has changed")
 
-    with move_lock(state):
+    with move_lock(state, is_daemon=True):
         _check_not_paused(state)
         last_check()
         holding = _holding_folders(state)[0]
@@ -110,7 +110,7 @@ def delete_checkpoint(
 
 def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> None:
     """Remove a cached export or other folder that holds no checkpoint. The holds on `key` cover it."""
-    with move_lock(state), deletion_marker(state, key or folder.name):
+    with move_lock(state, is_daemon=True), deletion_marker(state, key or folder.name):
         _check_not_paused(state)
         trash = _trash_own_folder(state, folder)
     remove_tree(trash)
@@ -166,12 +166,12 @@ def has_leftovers(state: StateFolder) -> bool:
     return any(name.startswith(starts) or name.endswith(DELETION_MARKER) for name in names)
 
 
-def recover(state: StateFolder) -> None:
+def recover(state: StateFolder, is_daemon: bool = False) -> None:
     """Clean up after a mover that died."""
     is_marked = any(name.endswith(DELETION_MARKER) for name in entries_of(state.saves))
     if not is_marked and not any(_leftovers(state, holding, _ASIDE) for holding in _holding_folders(state)):
         return
-    with move_lock(state):
+    with move_lock(state, is_daemon):
         for holding in _holding_folders(state):
             _resolve(state, holding)
         for name in entries_of(state.saves):

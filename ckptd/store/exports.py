@@ -7,24 +7,24 @@ from pathlib import Path
 from ckptd.export.publishing import finished_export
 from ckptd.model.snapshot import CachedExport
 from ckptd.store.deletion import remove_tree
-from ckptd.store.locks import Lock
+from ckptd.store.locks import work_lock
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.volumes import bytes_under
 
 
-def fill_export(state: StateFolder, folder: Path, write: Callable[[], Path]) -> Path:
-    """Of several processes that want the same export, one writes it and the others wait."""
+def fill_export(state: StateFolder, folder: Path, write: Callable[[Callable[[], None]], Path]) -> Path:
+    """Return a cached export's weights, made by `write` if need be. That is given a call to show progress.
+
+    Of several processes that want the same export, one writes it and the others wait.
+    """
     state.make_folder(state.exports)
     state.make_folder(folder)
-    lock = Lock(folder / ".lock", wait=True)
-    try:
+    with work_lock(folder / ".lock") as lock:
         if done := finished_export(folder):
             return done
         for name in set(os.listdir(folder)) - {".lock"}:
             remove_tree(folder / name)
-        return write()
-    finally:
-        lock.release()
+        return write(lock.beat)
 
 
 def list_exports(state: StateFolder) -> dict[Path, CachedExport]:

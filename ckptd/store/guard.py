@@ -93,12 +93,12 @@ def make_copy(
 def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]) -> None:
     """Give a trainer its own copy of a good save, under `names`, which must be free."""
     staging = state.path / "copying"
-    with move_lock(state):
+    with move_lock(state) as beat:
         remove_tree(staging)
         state.make_folder(staging)
         try:
-            disguised = {entry: encode_name(name) for entry, name in names.items()}
-            for target in _copy_entries(original, disguised, staging, False, lambda _: None).values():
+            encoded = {entry: encode_name(name) for entry, name in names.items()}
+            for target in _copy_entries(original, encoded, staging, False, lambda _: beat()).values():
                 documents.sync_path(target)
             for name in names.values():
                 if not os.path.lexists(state.run / name):

@@ -1,0 +1,74 @@
+"""How two daemons that watch one run find out that their policies differ."""
+
+import functools
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.config.settings import Watch
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.store.locks import Lock, LockBusy, signature_in
+from ckptd.units import printable
+
+OWNER_LOCK = "owner.lock"
+_FOLLOWER_LOCK = "clash.lock"
+
+
+class PolicyClash:
+    """The owner signs its lock with its policy. A follower that disagrees signs and holds a second lock."""
+
+    def __init__(self, run: Path, policy: Watch) -> None:
+        self._run, self.signature = run, _signature(policy)
+        self._objection: Lock | None = None
+
+    def with_owner(self, state_folder: Path) -> Problem | None:
+        problem = self._compare(state_folder / OWNER_LOCK, "owns this run")
+        if problem and not self._objection:
+            with suppress(OSError):
+                self._objection = Lock(state_folder / _FOLLOWER_LOCK)
+                self._objection.sign(self.signature)
+        return problem
+
+    def with_follower(self, state_folder: Path) -> Problem | None:
+        self.withdraw()
+        path = state_folder / _FOLLOWER_LOCK
+        if not os.path.lexists(path):
+            return None
+        try:
+            with Lock(path):
+                path.unlink()
+        except LockBusy:
+            return self._compare(path, "watches this run and waits to own it")
+        except OSError:
+            pass
+        return None
+
+    def withdraw(self) -> None:
+        if self._objection:
+            self._objection.release()
+        self._objection = None
+
+    def _compare(self, lock: Path, what_it_does: str) -> Problem | None:
+        ours, theirs = set(self.signature.splitlines()), set(signature_in(lock).splitlines())
+        # Another version may have settings that this one lacks.
+        names = {line.partition("=")[0] for line in ours}
+        if not (differing := sorted(line for line in theirs - ours if line.partition("=")[0] in names)):
+            return None
+        message = f"another ckptd {what_it_does}, with other settings: {', '.join(differing)}"
+        fix = "give both the same settings, or stop one; only the owner's are in force"
+        return Problem(ProblemCode.POLICY_CLASH, str(self._run), message, fix)
+
+
+@functools.cache
+def _signature(policy: Watch) -> str:
+    """Return the settings that decide what is deleted, one on each line."""
+    sections = {"keep": policy.keep, "disk": policy.disk, "archive": policy.archive}
+    settings = {f"{section}.{name}": value for section, fields in sections.items() for name, value in fields}
+    settings |= {
+        "keep.metric": ",".join(map(str, policy.keep.metric)),
+        "prune": policy.prune,
+        "guard": policy.guard,
+    }
+    return "".join(
+        f"{name}={printable('unset' if value in (None, '') else value)}\n" for name, value in settings.items()
+    )
