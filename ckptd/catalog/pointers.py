@@ -26,12 +26,18 @@ def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
 def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
     """Return, by key, the reason to keep each checkpoint that something names."""
     reasons: dict[str, str] = {}
-    if not (linked or listing.pointers):
+    # In a copy of a run, an absolute link still leads to the original.
+    outward = {
+        os.path.basename(link): target
+        for link, target in listing.links
+        if os.path.dirname(link) == str(listing.path) and not target.startswith(f"{listing.path}/")
+    }
+    if not (linked or listing.pointers or outward):
         return reasons
     for candidate in listing.candidates:
         for entry in linked.keys() & candidate.entries:
             reasons[candidate.key] = linked[entry]
-        for file, content in listing.pointers.items():
+        for file, content in (outward | listing.pointers).items():
             if content is None:
                 reasons[candidate.key] = f"{file} cannot be read, and may name it"
             elif pointer_names(content, candidate):

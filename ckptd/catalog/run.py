@@ -10,10 +10,10 @@ from functools import partial
 from ckptd.catalog.pointers import pointed_at
 from ckptd.catalog.scores import LoggedScores
 from ckptd.catalog.state_cache import StateCache
-from ckptd.history.changes import detect_changes, recent_writes
+from ckptd.history.changes import detect_changes, recent_writes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
-from ckptd.history.selection import is_behind
+from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
@@ -96,8 +96,9 @@ class Run:
 
     def forget(self, checkpoint: Checkpoint) -> None:
         """Drop the records of a checkpoint that ckptd has deleted."""
-        if checkpoint.location is Location.RUN and checkpoint.manifest.identity:
-            self.cache.pruned().add(checkpoint.manifest.identity)
+        if checkpoint.location is Location.RUN:
+            names = filter(None, (checkpoint.manifest.identity, checkpoint.manifest.signature))
+            self.cache.pruned().update(dict.fromkeys(names, time.time()))
         self.cache.forget(checkpoint.key)
 
     def _detect_changes(self) -> bool:
@@ -115,8 +116,10 @@ class Run:
 
     def _is_restored(self, candidate: Candidate, identity: str) -> bool:
         """Whether it is a pruned checkpoint that came back. A deterministic rerun writes equal bytes too."""
-        if identity not in self.cache.pruned():
+        if (deleted_at := self.cache.pruned().get(identity)) is None:
             return False
+        if max(tensor_times(candidate.members), default=0) / 1e9 < deleted_at - CLEAR_GAP_S:
+            return True
         snapshot = self.snapshot()
         series, checkpoint = (
             snapshot.series_named(candidate.name.series),

@@ -1,7 +1,7 @@
 """What a run's state folder says, overlaid with what this process has learnt and not yet written."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.model.files import hashed_id
@@ -41,7 +41,7 @@ class StateCache:
         self.has_expired_holds = False
         self._stored: dict[str, Manifest] = {}
         self._unsaved: dict[str, Manifest] = {}
-        self._pruned: set[str] | None = None
+        self._pruned: dict[str, float] | None = None
 
     def load(self, keys: set[str]) -> bool:
         """Read the folder again, for the checkpoints with these keys. Return True if anything has changed."""
@@ -66,10 +66,10 @@ class StateCache:
     def put(self, manifest: Manifest) -> None:
         self.manifests[manifest.key] = self._unsaved[manifest.key] = manifest
 
-    def forget(self, key: str) -> None:
+    def forget(self, key: str, and_annotation: bool = True) -> None:
         for known in (self.manifests, self._unsaved, self._stored):
             known.pop(key, None)
-        self.state.forget(key)
+        self.state.forget(key, and_annotation)
 
     def flush(self) -> None:
         """Write the new manifests. After an OSError the rest stay in memory for a later call."""
@@ -85,27 +85,28 @@ class StateCache:
             self._stored[key] = self._unsaved.pop(key)
 
     def expire_tombstones(self, run_is_empty: bool) -> None:
-        """Forget checkpoints that have been gone for a day, and so are unlikely to come back.
+        """Drop the manifests of checkpoints that have been gone for a day. Annotations stay.
 
-        The last whole one of each series stays, since it shows that a torn checkpoint is not the first.
+        The last whole one of each series stays too, since it shows that a torn checkpoint is not the first.
+        An emptied run is being started afresh or restored, so there only the order is worth remembering.
         """
         if self.records.error:
             return
         missing = [each for each in self.manifests.values() if each.missing_since is not None]
-        last_whole = {
-            each.series: each for each in sorted(missing, key=lambda m: m.place.sequence) if each.baseline
-        }
+        whole = sorted((each for each in missing if each.baseline), key=lambda each: each.place.sequence)
+        last_whole = {each.series: each for each in whole}
         for manifest in missing:
             is_old = time.time() - (manifest.missing_since or 0) > _TOMBSTONE_S
-            if run_is_empty or (is_old and last_whole.get(manifest.series) is not manifest):
-                self.forget(manifest.key)
+            if run_is_empty and manifest.baseline:
+                self.put(replace(manifest, reading=None, baseline=None))
+            elif is_old and last_whole.get(manifest.series) is not manifest:
+                self.forget(manifest.key, and_annotation=False)
 
-    def pruned(self) -> set[str]:
-        """Return the identities of the checkpoints that ckptd has deleted."""
+    def pruned(self) -> dict[str, float]:
+        """Return when ckptd deleted each checkpoint, by its identity and by its signature."""
         if self._pruned is None:
-            self._pruned = {
-                e.identity for e in journal.read(self.state) if e.event == "deleted" and e.identity
-            }
+            deleted = (entry for entry in journal.read(self.state) if entry.event == "deleted")
+            self._pruned = {name: e.time for e in deleted for name in (e.identity, e.signature) if name}
         return self._pruned
 
     def _read(self, keys: set[str]) -> tuple[RunRecords, dict[str, Manifest]]:

@@ -75,7 +75,10 @@ class Acquirer:
     def _hopeful(self, group: Group) -> list[Checkpoint]:
         """List the group again, and return the checkpoints that may serve, the most wanted first."""
         for run in filter(None, map(self._target.rescan, self._runs(group))):
-            self._query.reader.probe(run)
+            for each in self._query.reader.probe(run).checkpoints.values():
+                if each.awaits_digest and _id(each) not in self._read:
+                    self._read.add(_id(each))
+                    self._query.reader.read(run, verify_task(each))
             run.try_flush(create=True)
         order = self._query.order(views_of(self._target, group))
         return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]

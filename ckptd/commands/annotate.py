@@ -153,6 +153,7 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
             change(checkpoint.annotation or Annotation(key)),
             key=key,
             identity=checkpoint.manifest.identity,
+            signature=checkpoint.manifest.signature,
             written_ns=max(tensor_times(checkpoint.manifest.members), default=0),
         )
         run.state.write(annotation)

@@ -109,6 +109,7 @@ class ManagedRun:
             return "observer", None
         try:
             self.run.state.create()
+            documents.unshare(self.run.state.path / OWNER_LOCK)
             self._lock = Lock(self.run.state.path / OWNER_LOCK)
             self._lock.sign(self._clash.signature)
         except LockBusy:

@@ -45,7 +45,7 @@ class Reader:
 
     def probe(self, run: Run) -> RunSnapshot:
         """Read the structure of every checkpoint that has not been opened yet."""
-        return self._read_all(run, probe_task, lambda checkpoint: not checkpoint.probed)
+        return self._read_all(run, probe_task, lambda checkpoint: checkpoint.needs_probing)
 
     def verify(self, run: Run) -> RunSnapshot:
         """Give a verdict to every checkpoint that lacks one."""

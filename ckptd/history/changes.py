@@ -1,46 +1,48 @@
-"""Keeps manifests in step with the disk, and gives each new save its place in the order of writing."""
+"""Keeps manifests in step with the disk, and gives each new checkpoint its place in the order of writing."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ckptd.layouts.names import is_temporary, is_tensor_file
+from ckptd.history.selection import CLEAR_GAP_S
+from ckptd.layouts.names import dating_members, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import State
 from ckptd.model.records import Manifest, WriteOrder
 
-# Hosts that share a volume may disagree about the time by this much.
-_CLOCK_SKEW_S = 60.0
 # How many of the newest checkpoints show the rate at which a series grows.
 RECENT_WRITES = 4
 
 
 def tensor_times(members: Iterable[Member]) -> list[int]:
-    """The mtimes that date a save. A note that someone drops in beside the weights does not."""
-    lasting = [member for member in members if not is_temporary(member.name)]
-    return [m.mtime_ns for m in lasting if is_tensor_file(m.name)] or [m.mtime_ns for m in lasting]
+    return [member.mtime_ns for member in dating_members(members)]
 
 
 def written_at(manifest: Manifest) -> float:
-    """Never later than it was seen: one mtime in the future must not make every later save look old."""
+    """Return when it was saved. For a copy that is known as one, that is when its original was."""
+    if manifest.sighting and manifest.sighting.signature == manifest.signature:
+        return manifest.sighting.written
     times = tensor_times(manifest.members)
+    # Never later than it was seen: one mtime in the future must not make every later checkpoint look old.
     return min(max(times) / 1e9, manifest.quiet_since) if times else manifest.quiet_since
 
 
 def restored_at(manifest: Manifest) -> float | None:
-    """A save that was touched keeps no such mark: it is unknown until it has been read again."""
+    """Return when it came back from a backup. For one that was touched, that is unknown until it is read."""
     is_decided = manifest.baseline is None or manifest.baseline.place == manifest.place
     return manifest.place.restored_at if is_decided else None
 
 
 def sequence_of(manifest: Manifest) -> int:
+    """Return its sequence, or 0 if it was restored, since the time of its return says nothing."""
     return manifest.place.sequence if restored_at(manifest) is None else 0
 
 
 def detect_changes(
     candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float, used: int = 0
 ) -> list[Manifest]:
-    """The manifests that must change. Everything that is new in one call was found together, after `used`."""
+    """Return the manifests that must change. All that is new in one call gets one sequence, above `used`."""
     changes = [
         replace(manifest, missing_since=None if key in candidates else now)
         for key, manifest in manifests.items()
@@ -54,34 +56,51 @@ def detect_changes(
     if not changed:
         return changes
 
-    latest: dict[str, Candidate] = {}
-    for candidate in sorted(unchanged, key=lambda c: (sequence_of(manifests[c.key]), _numbers(c))):
-        if candidate.name.naming is not Naming.FIXED:
-            latest[candidate.name.series] = candidate
-    sequence = 1 + max([used, *(manifest.place.sequence for manifest in manifests.values())])
+    in_order = sorted(unchanged, key=lambda each: (sequence_of(manifests[each.key]), _numbers(each)))
+    latest = {each.name.series: each for each in in_order if each.name.naming is not Naming.FIXED}
+    copied = _copied_together(changed, manifests) - latest.keys()
+    sequence = 1 + max([used, *(max(each.place.sequence, each.found_in) for each in manifests.values())])
     for candidate in changed:
-        old = manifests.get(candidate.key)
-        new = Manifest(
-            candidate.key,
-            candidate.name.series,
-            candidate.members,
-            quiet_since=min(candidate.changed, now),
-            place=WriteOrder(sequence),
-            baseline=old.baseline if old else None,
-            files_agreed=bool(old and old.files_agreed and _names(old.members) <= _names(candidate.members)),
-            went_nonfinite=old.went_nonfinite if old else (),
-            was_nonfinite=bool(
-                old
-                and (old.reading.nonfinite if old.reading and old.reading.verified_at else old.was_nonfinite)
-            ),
-        )
-        head = latest.get(candidate.name.series)
-        if old and not _was_saved_again(old, candidate):
+        old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
+        new = _manifest_for(candidate, old, sequence, now)
+        if old and not _was_saved_again(old, candidate, candidate.name.series in copied):
             new = replace(new, place=old.place)
-        elif head and _is_from_before(candidate, new, head, manifests[head.key]):
-            new = replace(new, place=WriteOrder(sequence, restored_at=now))
+        elif head and candidate.name.naming is not Naming.FIXED:
+            new = replace(
+                new, place=_place_beside(new, _numbers(candidate) > _numbers(head), manifests[head.key], now)
+            )
         changes.append(new)
     return changes
+
+
+def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now: float) -> Manifest:
+    """Return a manifest for new files, with all that outlasts a change of fingerprint."""
+    since, place = min(candidate.changed, now), WriteOrder(sequence)
+    new = Manifest(candidate.key, candidate.name.series, candidate.members, since, place, found_in=sequence)
+    if old is None:
+        return new
+    return replace(
+        new,
+        baseline=old.baseline,
+        sighting=old.sighting,
+        files_agreed=old.files_agreed and _names(old.members) <= _names(candidate.members),
+        went_nonfinite=old.went_nonfinite,
+        was_nonfinite=bool(old.reading.nonfinite) if old.reading and old.verified_at else old.was_nonfinite,
+    )
+
+
+def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:
+    """Return the series in which several checkpoints have changed at once, and kept their names and sizes."""
+    counts = Counter(
+        each.name.series
+        for each in changed
+        if each.key in manifests and _sizes(each.members) == _sizes(manifests[each.key].members)
+    )
+    return {series for series, count in counts.items() if count > 1}
+
+
+def _sizes(members: Iterable[Member]) -> list[tuple[str, int]]:
+    return [(member.name, member.size) for member in members]
 
 
 def _names(members: Iterable[Member]) -> set[str]:
@@ -92,27 +111,30 @@ def _numbers(candidate: Candidate) -> tuple[int, ...]:
     return candidate.name.epoch or 0, candidate.name.step or 0, candidate.name.number or 0
 
 
-def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
-    """Provisional where there is a baseline: equal digests put the save back in its old place."""
-    before, after = tensor_times(old.members), tensor_times(candidate.members)
+def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bool:
+    """Whether it counts as newly written. If its bytes then prove the same, it gets its old place back."""
     if old.baseline:
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}
         return any(
-            is_tensor_file(m.name) and m.name in names and (m.name, m.mtime_ns) not in kept
-            for m in candidate.members
+            is_tensor_file(member.name)
+            and member.name in names
+            and (member.name, member.mtime_ns) not in kept
+            for member in candidate.members
         )
-    # A slow rank that adds its file late has not begun a new save.
-    return min(before, default=0) != min(after, default=0)
+    if is_copied and not old.sighting:
+        return False  # no bytes are known to compare with
+    # A slow rank that adds its file late has not begun a new checkpoint.
+    return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
 
 
-def _is_from_before(
-    candidate: Candidate, manifest: Manifest, head: Candidate, head_manifest: Manifest
-) -> bool:
-    if candidate.name.naming is Naming.FIXED:
-        return False
-    slack = _CLOCK_SKEW_S if _numbers(candidate) > _numbers(head) else 0.0
-    return written_at(manifest) + slack < written_at(head_manifest)
+def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: float) -> WriteOrder:
+    """Return the place of a checkpoint that has appeared after `head`, which was the latest."""
+    older_by = written_at(head) - written_at(new)
+    if has_higher_step:
+        # The writer's clock may be behind. So the two count as found together, and their steps decide.
+        return WriteOrder(head.place.sequence) if older_by > CLEAR_GAP_S else new.place
+    return replace(new.place, restored_at=now) if older_by > 0 else new.place
 
 
 def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:

@@ -1,67 +1,96 @@
-"""Compares a new reading with the save's own past: the same save, a new one, or half of each."""
+"""Compares a new reading with the checkpoint's own past: the same one, a new one, or half of each."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import xxhash
 
+from ckptd.history.changes import written_at
+from ckptd.layouts.names import dating_members
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.records import Baseline, Manifest, VerifyResult, WriteOrder
+from ckptd.model.records import Baseline, Manifest, Sighting, VerifyResult, WriteOrder
 
 
 def expected_digests(manifest: Manifest) -> dict[str, str]:
-    """The members that nobody has saved again, so that other bytes in them can only be damage."""
-    if not manifest.baseline:
+    """Return the digests of the members that nobody has saved again. Other bytes there are damage."""
+    if not (baseline := manifest.baseline):
         return {}
-    before = {member.name: member for member in manifest.baseline.members}
-    known = [member for member in manifest.members if member.name in manifest.baseline.digests]
-    same = [m for m in known if (m.size, m.mtime_ns) == (before[m.name].size, before[m.name].mtime_ns)]
-    changed = [member for member in known if member not in same] if len(known) == len(same) + 1 else []
-    # safetensors files are replaced when saved, so one that alone changed in place was scribbled on.
-    for member in changed if same else ():
-        if member.name.endswith(".safetensors") and member.inode == before[member.name].inode:
-            same += [member] if member.size == before[member.name].size and len(same) > 1 else []
-    return {member.name: manifest.baseline.digests[member.name] for member in same}
+    before = {(member.name, member.size, member.mtime_ns) for member in baseline.members}
+    same = (
+        member.name for member in manifest.members if (member.name, member.size, member.mtime_ns) in before
+    )
+    return {name: baseline.digests[name] for name in same if name in baseline.digests}
 
 
 def apply_result(
-    manifest: Manifest, reading: VerifyResult, is_back: Callable[[str], bool], now: float
+    manifest: Manifest, reading: VerifyResult, is_restored: Callable[[str], bool], now: float
 ) -> Manifest:
-    """`is_back` says whether an identity is that of a save which was pruned and has been restored."""
-    if reading.verified_at is None:
-        has_better = manifest.reading and manifest.reading.verified_at and not reading.findings
-        return manifest if has_better else replace(manifest, reading=reading)
-    stored = replace(reading, digests={})
-    if not reading.has_sound_bytes:
-        return replace(manifest, reading=stored)
+    """Return the manifest with a new reading in it, and with the place in the order that this shows.
 
-    description, old = reading.description, manifest.baseline
+    `is_restored` says whether a signature or identity is that of a pruned checkpoint which has come back.
+    """
+    is_copy = manifest.sighting is not None and manifest.sighting.signature == reading.signature
+    if manifest.sighting and is_copy:
+        manifest = replace(manifest, place=manifest.sighting.place)
+    elif reading.signature and not manifest.reading and is_restored(reading.signature):
+        manifest = replace(manifest, place=replace(manifest.place, restored_at=now))
+
+    if reading.has_sound_bytes:
+        manifest = _compare_digests(manifest, reading, is_restored, now)
+    elif reading.verified_at or reading.findings or not (manifest.reading and manifest.verified_at):
+        manifest = replace(manifest, reading=replace(reading, digests={}))
+    else:  # a probe must not replace a verdict
+        probed = replace(manifest.reading, description=reading.description, signature=reading.signature)
+        manifest = replace(manifest, reading=probed)
+    return _with_sighting(manifest)
+
+
+def _with_sighting(manifest: Manifest) -> Manifest:
+    """Record where this signature stands. A copy that is still arriving must not replace the whole."""
+    old, files, reading = manifest.sighting, len(dating_members(manifest.members)), manifest.reading
+    if not reading or not reading.signature:
+        return manifest
+    if old and old.signature != reading.signature and (reading.findings or files < old.files):
+        return manifest
+    return replace(
+        manifest, sighting=Sighting(reading.signature, files, manifest.place, written_at(manifest))
+    )
+
+
+def _compare_digests(
+    manifest: Manifest, reading: VerifyResult, is_restored: Callable[[str], bool], now: float
+) -> Manifest:
+    description, old, stored = reading.description, manifest.baseline, replace(reading, digests={})
     payload = {*description.weight_files, *description.moment_files} & reading.digests.keys()
     shared = payload & old.digests.keys() if old else set()
     differing = sorted(file for file in shared if old and old.digests[file] != reading.digests[file])
     identity = xxhash.xxh3_128_hexdigest("".join(sorted(reading.digests[file] for file in payload)).encode())
+
+    def incomplete(code: FindingCode, file: str, message: str) -> Manifest:
+        findings = (*stored.findings, Finding(code, file, message, State.INCOMPLETE))
+        return replace(manifest, reading=replace(stored, findings=findings))
+
     if old and shared and not differing:
         if description.is_opaque and (lost := old.digests.keys() - reading.digests.keys()):
-            finding = Finding(
-                FindingCode.MISSING, min(lost), "is gone since the save was verified", State.INCOMPLETE
-            )
-            return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
+            return incomplete(FindingCode.MISSING, min(lost), "is gone since the save was verified")
         baseline = Baseline(manifest.members, reading.digests, identity, old.place)
         return replace(manifest, reading=stored, baseline=baseline, place=old.place)
 
+    is_sighted = manifest.sighting is not None and manifest.sighting.signature == reading.signature
     leftover = _leftover(manifest, old, reading, payload) if old and differing else None
     if leftover or (description.looks_mixed and not differing):
         newer = differing[0] if differing else "the weights"
         message = f"is from an earlier save than {newer}: a second save under this name stopped halfway"
-        finding = Finding(FindingCode.MIXED, leftover or description.marker or "", message, State.INCOMPLETE)
-        return replace(manifest, reading=replace(stored, findings=(*stored.findings, finding)))
-    place = WriteOrder(manifest.place.sequence, now) if is_back(identity) else manifest.place
+        return incomplete(FindingCode.MIXED, leftover or description.marker or "", message)
+    if differing and is_sighted:  # saved again, with changes that the signature's samples missed
+        manifest = replace(manifest, place=WriteOrder(manifest.found_in), sighting=None)
+    place = WriteOrder(manifest.place.sequence, now) if is_restored(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
     return replace(manifest, reading=stored, baseline=baseline, place=place, went_nonfinite=())
 
 
 def _leftover(manifest: Manifest, old: Baseline, reading: VerifyResult, payload: set[str]) -> str | None:
-    """A file that should have changed along with the others, and has not."""
+    """Return a file that should have changed along with the others, and has not."""
     description = reading.description
     before = {(member.name, member.size, member.mtime_ns) for member in old.members}
     untouched = {m.name for m in manifest.members if (m.name, m.size, m.mtime_ns) in before}

@@ -42,11 +42,23 @@ class Evidence:
     @property
     def annotation(self) -> Annotation | None:
         """The annotation about this very checkpoint, and not about an earlier one of the same name."""
-        for each in self.annotations:
-            is_same_bytes = each.identity is not None and each.identity == self.manifest.identity
-            if is_same_bytes or each.written_ns == max(tensor_times(self.manifest.members), default=0):
-                return each
-        return None
+        return next(filter(self._is_subject_of, self.annotations), None)
+
+    @property
+    def awaits_digest(self) -> bool:
+        """Whether only its digest can tell if an annotation is about it, as after a copy."""
+        if self.annotation or self.manifest.verified_at:
+            return False
+        return any(
+            each.identity and not (each.signature and self.manifest.signature) for each in self.annotations
+        )
+
+    def _is_subject_of(self, annotation: Annotation) -> bool:
+        if annotation.written_ns == max(tensor_times(self.manifest.members), default=0):
+            return True
+        if annotation.identity and self.manifest.identity:
+            return annotation.identity == self.manifest.identity
+        return annotation.signature is not None and annotation.signature == self.manifest.signature
 
     def name_in_run(self, file: str) -> str:
         """Return the name that one of its files has in the run or, for a copy, had there."""

@@ -17,7 +17,7 @@ def is_on_current_branch(checkpoint: Checkpoint) -> bool:
     """Whether it is one of the step-named checkpoints that training has led through to its present state."""
     if checkpoint.has_fixed_name or checkpoint.location is Location.QUARANTINE:
         return False
-    return not checkpoint.superseded_by and checkpoint.restored_at is None
+    return not checkpoint.superseded_by
 
 
 def resume_order(series: Series) -> list[Checkpoint]:

@@ -1,7 +1,8 @@
 """Puts a series in the order of writing, judges it, and marks what a rollback left behind."""
 
+import bisect
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptd.history.changes import restored_at, sequence_of, written_at
@@ -32,16 +33,25 @@ def judge_series(
     A checkpoint's manifest may differ from the one in its evidence. The caller should then store it.
     """
     positions = _positions(found)
+    sequences = _sequences(found, positions)
     oldest_first = sorted(
         found,
         key=lambda each: (
-            *_order(sequence_of(each.manifest), positions[each.key], written_at(each.manifest)),
+            *_order(sequences[each.key], positions[each.key], written_at(each.manifest)),
             each.candidate.name.number or 0,
         ),
     )
     is_unconfirmed = _number_is_unconfirmed(found)
     checkpoints = [
-        _checkpoint(evidence, verdict, positions[evidence.key], logged_scores, settled_before, is_unconfirmed)
+        _checkpoint(
+            evidence,
+            verdict,
+            sequences[evidence.key],
+            positions[evidence.key],
+            logged_scores,
+            settled_before,
+            is_unconfirmed,
+        )
         for evidence, verdict in zip(
             oldest_first, verdicts(oldest_first, excused, settled_before), strict=True
         )
@@ -92,6 +102,24 @@ def _positions(found: Sequence[Evidence]) -> dict[str, Position | None]:
     return positions | {key: (step,) for key, step in steps.items() if step is not None}
 
 
+def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | None]) -> dict[str, int]:
+    """Return each one's sequence. A restored one goes back in just before the next higher step."""
+    sequences = {each.key: sequence_of(each.manifest) for each in found}
+    placed = {key: position for key, position in positions.items() if position is not None}
+    if not (restored := [key for key in placed if not sequences[key]]):
+        return sequences
+    branch: list[tuple[Position, int]] = []  # the current one, from its highest step down
+    for sequence, position in sorted(((sequences[key], placed[key]) for key in placed), reverse=True):
+        if sequence and (not branch or position < branch[-1][0]):
+            branch.append((position, sequence))
+    branch.reverse()
+    for key in restored:
+        index = bisect.bisect_left(branch, (placed[key], 0))
+        if index < len(branch) and branch[index][0] > placed[key]:
+            sequences[key] = branch[index][1]
+    return sequences
+
+
 def _number_is_unconfirmed(found: Sequence[Evidence]) -> bool:
     """Whether fewer than two call their number a step. `model_3.pt` may be the third of an ensemble."""
     confirmed = 0
@@ -108,6 +136,7 @@ def _number_is_unconfirmed(found: Sequence[Evidence]) -> bool:
 def _checkpoint(
     evidence: Evidence,
     verdict: Verdict,
+    sequence: int,
     position: Position | None,
     logged_scores: ScoreLookup,
     settled_before: float,
@@ -135,12 +164,13 @@ def _checkpoint(
         | (annotation.scores if annotation else {}),
         findings=verdict.findings,
         written=written,
-        sequence=sequence_of(manifest),
+        sequence=sequence,
         position=position,
         settled=manifest.quiet_since <= settled_before,
         restored_at=restored_at(manifest),
         ever_whole=_was_ever_whole(evidence, verdict),
         annotation=annotation,
+        awaits_digest=evidence.awaits_digest and verdict.state is State.UNVERIFIED,
         holds=evidence.holds,
         protections=(*evidence.protections, *_doubts(evidence, verdict, is_unconfirmed)),
     )
@@ -150,6 +180,8 @@ def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Itera
     """Yield the reasons to keep files in a run that may not be what their name suggests."""
     if evidence.location is not Location.RUN:
         return
+    if evidence.awaits_digest and verdict.state is State.UNVERIFIED:
+        yield Why.NOT_READ.reason("has a score or other note that applies once it is verified again")
     if evidence.candidate.name.naming is Naming.NUMBERED and is_unconfirmed:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("nothing in it says that its number is a step")
     if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
@@ -179,11 +211,7 @@ def _mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
     lowest: dict[bool, tuple[Position, str]] = {}
     for checkpoint in newest_first:
         position = checkpoint.position
-        if (
-            position is None
-            or checkpoint.restored_at is not None
-            or checkpoint.location is Location.QUARANTINE
-        ):
+        if position is None or checkpoint.location is Location.QUARANTINE:
             yield checkpoint
             continue
         is_weights_only = checkpoint.description.has_weights and not checkpoint.resumable

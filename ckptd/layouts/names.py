@@ -3,9 +3,10 @@
 import functools
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptd.model.files import Candidate, CheckpointName, Naming
+from ckptd.model.files import Candidate, CheckpointName, Member, Naming
 
 DEFAULT_SERIES = "checkpoint"
 
@@ -58,6 +59,12 @@ def is_tensor_file(name: str) -> bool:
 
 def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name) is not None
+
+
+def dating_members(members: Iterable[Member]) -> list[Member]:
+    """Return the files that make a checkpoint what it is. A note that is put beside them does not."""
+    lasting = [member for member in members if not is_temporary(member.name)]
+    return [member for member in lasting if is_tensor_file(member.name)] or lasting
 
 
 def stem_of(name: str) -> str:

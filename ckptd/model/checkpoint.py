@@ -51,6 +51,7 @@ class Checkpoint:
     superseded_by: str | None = None
     ever_whole: bool = False
     annotation: Annotation | None = None
+    awaits_digest: bool = False  # an annotation may be about it, and only verifying it can tell
     holds: tuple[str, ...] = ()
     protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
 
@@ -92,6 +93,13 @@ class Checkpoint:
     def probed(self) -> bool:
         """Whether at least its structure has been read."""
         return self.manifest.reading is not None
+
+    @property
+    def needs_probing(self) -> bool:
+        """Whether its structure is unread, or was read by a release that recorded less of it."""
+        reading = self.manifest.reading
+        is_outdated = reading is not None and reading.signature is None and not reading.findings
+        return (reading is None or is_outdated) and self.location is not Location.QUARANTINE
 
     @property
     def checks(self) -> tuple[str, ...]:

@@ -78,6 +78,8 @@ class VerifyResult:
     nonfinite: tuple[Nonfinite, ...] = ()
     digests: dict[str, str] = field(default_factory=dict)
     verified_at: float | None = None
+    # A hash of a few samples of its bytes, by which a copy is known before it has been verified.
+    signature: str | None = None
 
     @property
     def has_sound_bytes(self) -> bool:
@@ -109,6 +111,16 @@ class Baseline:
 
 
 @dataclass(frozen=True, slots=True)
+class Sighting:
+    """Where in the order a checkpoint with this signature stood. A copy of it takes that place again."""
+
+    signature: str
+    files: int
+    place: WriteOrder
+    written: float
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     """What ckptd remembers of one checkpoint. `reading` holds for `members` and no other fingerprint."""
 
@@ -124,6 +136,12 @@ class Manifest:
     went_nonfinite: tuple[str, ...] = ()
     was_nonfinite: bool = False  # under an earlier fingerprint
     missing_since: float | None = None
+    sighting: Sighting | None = None
+    found_in: int = 0  # the sequence in which its present files were found
+
+    @property
+    def signature(self) -> str | None:
+        return self.reading.signature if self.reading else None
 
     @property
     def identity(self) -> str | None:
@@ -146,3 +164,4 @@ class Annotation:
     accepted: tuple[str, ...] = ()  # the findings overruled, so that a later one still counts
     scores: Metrics = field(default_factory=dict)
     excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
+    signature: str | None = None

@@ -40,6 +40,8 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
     """
     has_good = any(each.usable for each in series.checkpoints)
     for rank, checkpoint in enumerate(series.available):
+        if checkpoint.probed and checkpoint.needs_probing:
+            yield probe_task(checkpoint, (1, rank))
         if not checkpoint.needs_verifying:
             continue
         place, is_urgent, is_old = (rank, -checkpoint.written), rank < _URGENT, rank > _LIKELY_KEPT

@@ -12,6 +12,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate, relist
@@ -97,10 +98,11 @@ def delete_checkpoint(
                 _trash_own_folder(state, victim.origin.folder)
             else:
                 _trash_entries(state, holding, victim.candidate, last_check)
-    # Losing a guard copy says nothing of the checkpoint itself, which may still be in the run.
-    is_copy = victim.location is Location.GUARD
-    event, identity = ("deleted-copy", None) if is_copy else ("deleted", victim.manifest.identity)
-    entry = JournalEntry(time.time(), event, victim.names, reason, victim.step, victim.size, identity)
+    entry = JournalEntry(time.time(), "deleted", victim.names, reason, victim.step, victim.size)
+    if victim.location is Location.GUARD:  # the checkpoint itself may still be in the run
+        entry = replace(entry, event="deleted-copy")
+    else:
+        entry = replace(entry, identity=victim.manifest.identity, signature=victim.manifest.signature)
     is_journalled = journal.append(state, entry)
     with suppress(OSError):  # the deletion stands, and `empty_trash` tries again
         _empty(state, holding)

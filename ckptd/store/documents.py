@@ -83,6 +83,13 @@ def replace_if_different(path: Path, content: bytes) -> None:
     replace_file(path, content)
 
 
+def unshare(path: Path) -> None:
+    """Give a file an inode of its own, if `cp -al` has linked it into another run."""
+    with suppress(FileNotFoundError):
+        if os.lstat(path).st_nlink > 1:
+            replace_file(path, path.read_bytes(), sync=False)
+
+
 def sync_path(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

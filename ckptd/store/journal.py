@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from ckptd.store import documents
+from ckptd.store.documents import unshare
 from ckptd.store.state import StateFolder
 
 _CAP_BYTES = 2 << 20
@@ -22,12 +23,14 @@ class JournalEntry:
     step: int | None = None
     bytes: int = 0
     identity: str | None = None
+    signature: str | None = None
 
 
 def append(state: StateFolder, entry: JournalEntry) -> bool:
     """Return False if it cannot be written. What it tells of has happened all the same."""
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     try:
+        unshare(state.path / _CURRENT)
         with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             # A full disk may have cut the last line short.

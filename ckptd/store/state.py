@@ -97,8 +97,8 @@ class StateFolder:
         path = self.file_of(record.key, ANNOTATION if is_note else MANIFEST)
         documents.replace_file(path, documents.encode(record), sync=is_note)
 
-    def forget(self, key: str) -> None:
-        for suffix in (ANNOTATION, MANIFEST):
+    def forget(self, key: str, and_annotation: bool = True) -> None:
+        for suffix in (ANNOTATION, MANIFEST) if and_annotation else (MANIFEST,):
             with suppress(FileNotFoundError):
                 os.unlink(self.file_of(key, suffix))
 

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadab
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
+from ckptd.verify.signature import signature_of
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 
 _MOST_LISTED = 500
@@ -43,6 +45,9 @@ def examine(
         if not agree and any(finding.state is State.CORRUPT for finding in again.findings):
             return unreadable(again.description, FindingCode.IO_ERROR, "gave different bytes on two reads")
         reading = again
+    if not request.loose:
+        with suppress(OSError):  # then the reading has a finding that says so, or the listing has changed
+            reading = replace(reading, signature=signature_of(request.candidate))
     if relist(request.candidate).members != request.candidate.members:
         return unreadable(reading.description, FindingCode.CHANGED, "changed while it was being read")
     return reading

@@ -261,7 +261,7 @@ def weights_only_saves_fill_resumable_slots(monkeypatch):
 
 
 def the_highest_step_is_the_latest(monkeypatch):
-    monkeypatch.setattr("ckptd.history.series.sequence_of", lambda manifest: 0)
+    monkeypatch.setattr("ckptd.history.series.sequence_of", lambda manifest: 1)
 
 
 BREAKS = {

@@ -1,0 +1,35 @@
+"""A checkpoint's signature: a hash of a few small samples, which costs the same at any size."""
+
+import os
+from pathlib import Path
+
+import xxhash
+
+from ckptd.formats.window import opened
+from ckptd.layouts.names import dating_members
+from ckptd.model.files import Candidate
+
+_EDGE_BYTES = 8 << 10
+_SAMPLE_BYTES = 512
+_SAMPLES = 16
+
+
+def signature_of(candidate: Candidate) -> str:
+    """Raises OSError. Equal signatures make equal bytes likely; only digests prove it."""
+    members = dating_members(candidate.members)
+    samples = max(1, _SAMPLES // max(1, len(members)))
+    hashes = sorted(_hash_of(candidate.run / member.name, member.size, samples) for member in members)
+    return xxhash.xxh3_64_hexdigest(b"".join(hashes))
+
+
+def _hash_of(path: Path, size: int, samples: int) -> bytes:
+    """Hash both ends, where a zip file has its pickle and its CRCs, and evenly spaced samples between."""
+    hasher = xxhash.xxh3_64(seed=size)
+    ranges = [(0, _EDGE_BYTES)]
+    if size > _EDGE_BYTES:
+        ranges += [(size * (2 * n + 1) // (2 * samples), _SAMPLE_BYTES) for n in range(samples)]
+        ranges.append((size - _EDGE_BYTES, _EDGE_BYTES))
+    with opened(path) as fd:
+        for start, length in ranges:
+            hasher.update(os.pread(fd, length, start))
+    return hasher.digest()
