@@ -98,7 +98,7 @@ class StateCache:
         for manifest in missing:
             is_old = time.time() - (manifest.missing_since or 0) > _TOMBSTONE_S
             if run_is_empty and manifest.baseline:
-                self.put(replace(manifest, reading=None, baseline=None))
+                self.put(replace(manifest, reading=None, baseline=None, reference=None))
             elif is_old and last_whole.get(manifest.series) is not manifest:
                 self.forget(manifest.key, and_annotation=False)
 

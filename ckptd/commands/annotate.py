@@ -1,5 +1,6 @@
 """What people say about checkpoints: pin, reject, accept and score."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,7 @@ from ckptd.planner.reads import verify_task
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
 from ckptd.store.locks import move_lock
+from ckptd.units import format_list
 
 
 def pin(target: Target, reader: Reader, reason: str | None) -> Path:
@@ -78,8 +80,9 @@ def accept(target: Target, reader: Reader) -> str | None:
     overruled = describe_findings(checkpoint)
     if not checkpoint.verdict_codes <= ACCEPTABLE or not checkpoint.description.has_weights:
         raise UsageError(f"{target.path} cannot be accepted, since it cannot be loaded: {overruled}")
+    released = _release_fuller_ones(target, run, checkpoint)
     if not overruled:
-        return None
+        return f"that {format_list(released)} holds more, and so had to stay" if released else None
     if FindingCode.NONFINITE in checkpoint.verdict_codes:
         _excuse_nonfinite(run, checkpoint)
     labels = [each.label for each in checkpoint.findings if each.state and each.code != FindingCode.NONFINITE]
@@ -134,6 +137,20 @@ def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> 
         reader.probe(target.catalog.runs[ref.run])
     every = (each for view in views_of(target, groups[0]) for each in view.series.available)
     return [each for each in every if (each.step_or_epoch or 0) > step]
+
+
+def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list[str]:
+    """Leave to the keep rules what stays because the series, up to `accepted`, came to hold less."""
+    series = run.snapshot().series_named(accepted.candidate.name.series)
+    every = series.available if series else []
+    since = list(itertools.dropwhile(lambda each: each.key != accepted.key, every))
+    keys = {each.smaller_than for each in since} | ({accepted.key} & {each.smaller_than for each in every})
+    fuller = [
+        each for each in every if each.key in keys and not (each.annotation and each.annotation.released)
+    ]
+    for each in fuller:
+        _annotate(target, each, lambda annotation: replace(annotation, released=True))
+    return [each.path for each in fuller]
 
 
 def _excuse_nonfinite(run: Run, checkpoint: Checkpoint) -> None:

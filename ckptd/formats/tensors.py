@@ -69,6 +69,7 @@ class OpaqueTensor:
 
     what: str
     parts: tuple[Tensor, ...] = ()
+    has_no_data: bool = False
 
 
 AnyTensor = Tensor | ShardedTensor | OpaqueTensor
@@ -95,6 +96,17 @@ def parts_of(tensor: AnyTensor) -> tuple[Tensor, ...]:
     if isinstance(tensor, Tensor):
         return (tensor,)
     return tensor.parts if isinstance(tensor, OpaqueTensor) else tuple(piece for _, piece in tensor.pieces)
+
+
+def item_count(tensor: AnyTensor) -> int:
+    """Return how many values the file holds for it."""
+    shapes = [part.shape for part in tensor.parts] if isinstance(tensor, OpaqueTensor) else [tensor.shape]
+    return sum(map(math.prod, shapes))
+
+
+def is_empty(tensor: AnyTensor) -> bool:
+    """Whether it is known to have no values."""
+    return tensor.has_no_data if isinstance(tensor, OpaqueTensor) else 0 in tensor.shape
 
 
 def byte_count(tensor: Tensor | ShardedTensor) -> int:

@@ -11,6 +11,7 @@ from ckptd.formats.pickles import Global, Instance, read_pickle
 from ckptd.formats.tensors import OpaqueTensor, Record, Shape, Tensor
 from ckptd.formats.values import tensors_under
 
+_META = "_rebuild_meta_tensor_no_storage"
 _STRIDED = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
 _WRAPPERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor"}
 _IRREGULAR = {
@@ -18,7 +19,7 @@ _IRREGULAR = {
     "_rebuild_sparse_tensor": "a sparse tensor",
     "_rebuild_nested_tensor": "a nested tensor",
     "_rebuild_njt": "a nested tensor",
-    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
+    _META: "a meta tensor, which has no data",
     "_rebuild_device_tensor_from_numpy": "a tensor held inside the pickle",
     "_rebuild_xla_tensor": "a tensor held inside the pickle",
     "_rebuild_wrapper_subclass": "a tensor subclass",
@@ -81,7 +82,9 @@ class TorchPickle:
         if name.startswith("_rebuild_from_type"):
             return self._subclass(*args)
         if name in _IRREGULAR:
-            return OpaqueTensor(_IRREGULAR[name], tensors_under(args, self._budget))
+            return OpaqueTensor(
+                _IRREGULAR[name], tensors_under(args, self._budget), has_no_data=name == _META
+            )
         return Instance(maker, args)
 
     def _subclass(self, inner: Global, cls: object, args: tuple[Any, ...], state: object) -> object:

@@ -83,6 +83,8 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
         new,
         baseline=old.baseline,
         sighting=old.sighting,
+        reference=old.reference,
+        smaller_versions=old.smaller_versions,
         files_agreed=old.files_agreed and _names(old.members) <= _names(candidate.members),
         went_nonfinite=old.went_nonfinite,
         was_nonfinite=bool(old.reading.nonfinite) if old.reading and old.verified_at else old.was_nonfinite,

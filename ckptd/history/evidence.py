@@ -1,6 +1,6 @@
 """All that is known about one checkpoint before it is judged."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptd.history.changes import tensor_times
 from ckptd.model.checkpoint import Location, Origin
@@ -59,6 +59,13 @@ class Evidence:
         if annotation.identity and self.manifest.identity:
             return annotation.identity == self.manifest.identity
         return annotation.signature is not None and annotation.signature == self.manifest.signature
+
+    def is_accepted(self, finding: Finding) -> bool:
+        """Whether someone has overruled this finding, here or in the original of this copy."""
+        if not any(each.accepted for each in self.annotations) or not (annotation := self.annotation):
+            return False
+        in_original = replace(finding, file=self.name_in_run(finding.file))
+        return finding.label in annotation.accepted or in_original.label in annotation.accepted
 
     def name_in_run(self, file: str) -> str:
         """Return the name that one of its files has in the run or, for a copy, had there."""

@@ -163,6 +163,7 @@ def _checkpoint(
         | description.metrics
         | (annotation.scores if annotation else {}),
         findings=verdict.findings,
+        smaller_than=verdict.smaller_than,
         written=written,
         sequence=sequence,
         position=position,

@@ -1,134 +1,141 @@
-"""The state of each save in a series: its own reading, and how it compares with the last good one."""
+"""The state of each checkpoint in a series: its own reading, and how it compares with the last good one."""
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.history.contents import (
+    SAVES_TO_AGREE,
+    agreeing,
+    file_kinds,
+    lacking_files,
+    lacking_tensors,
+    why_hollow,
+)
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.names import SHARD_NUMBER, is_temporary, is_tensor_file
-from ckptd.model.files import Naming
-from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.records import Manifest, Nonfinite, VerifyResult
+from ckptd.model.findings import SMALLER, Finding, FindingCode, State
+from ckptd.model.records import Manifest, Nonfinite, TensorCounts
 
-SAVES_TO_AGREE = 3
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """A checkpoint's state. Its manifest records what must outlast the pruning of its neighbours."""
+
     state: State
     findings: tuple[Finding, ...]
     manifest: Manifest
+    smaller_than: str | None = None  # the key of the last good checkpoint, if this one holds less
 
 
 def verdicts(
-    oldest_first: list[Evidence], excused: Collection[str], settled_before: float
+    oldest_first: Sequence[Evidence], excused: Collection[str], settled_before: float
 ) -> Iterator[Verdict]:
-    files = [_file_kinds(each) for each in oldest_first]
-    agreed = _agreed(oldest_first, files)
-    expected: dict[str, str] | None = None
-    doubtful_before: set[str] | None = None
-    previous_unread = follows_agreement = False
+    """Judge each in turn. `excused` names the tensors that may be non-finite."""
+    files = list(map(file_kinds, oldest_first))
+    agreed, judge = agreeing(oldest_first, files), _Judge(excused, settled_before)
     for index, evidence in enumerate(oldest_first):
-        manifest, reading = evidence.manifest, evidence.manifest.reading
-        in_line = evidence.candidate.name.naming is not Naming.FIXED
-        if reading is None:
-            yield Verdict(State.UNVERIFIED, (), manifest)
-            previous_unread = previous_unread or in_line
-            continue
-        findings = [*reading.findings, *evidence.findings]
-        if not findings and not reading.description.has_weights:
-            findings.append(
-                Finding(
-                    FindingCode.MISSING, evidence.candidate.entries[0], "holds no weights", State.INCOMPLETE
-                )
-            )
-        if in_line and not findings and not reading.description.knows_its_files and not manifest.files_agreed:
-            lacking = _lacking(files[index], expected, reading)
-            # Those that follow an agreed save must stay good once it is pruned.
-            if (lacking and index in agreed) or (not lacking and follows_agreement):
-                manifest = replace(manifest, files_agreed=True)
-            elif lacking:
-                model = "the last good save" if expected else "its kind"
-                message = f"lacks {', '.join(lacking)}, which {model} has"
-                findings.append(
-                    Finding(FindingCode.FEWER_FILES, evidence.candidate.entries[0], message, State.INCOMPLETE)
-                )
+        yield judge.next(evidence, files[index], is_agreed=index in agreed)
 
-        nonfinite = [each for each in reading.nonfinite if each.tensor not in excused]
+
+class _Judge:
+    """Remembers what the last good step-named checkpoint was like."""
+
+    def __init__(self, excused: Collection[str], settled_before: float) -> None:
+        self._excused, self._settled_before = excused, settled_before
+        self._key: str | None = None
+        self._files: set[str] | None = None
+        # Apart for resumable checkpoints and weights-only ones, which rightly differ: the key and counts.
+        self._counts: dict[bool, tuple[str, TensorCounts]] = {}
+        self._was_agreed = False
+        self._doubtful: set[str] | None = None  # its tensors that had an Inf
+        self._is_unread = False  # then nobody knows yet which those are
+
+    def next(self, evidence: Evidence, files: set[str], is_agreed: bool) -> Verdict:
+        manifest, reading = evidence.manifest, evidence.manifest.reading
+        if reading is None:
+            self._is_unread |= not evidence.has_fixed_name
+            return Verdict(State.UNVERIFIED, (), manifest)
+        findings, smaller_than = [*reading.findings, *evidence.findings], None
+        if not findings:
+            findings, manifest, smaller_than = self._check_contents(evidence, files, is_agreed)
+        nonfinite = [each for each in reading.nonfinite if each.tensor not in self._excused]
         doubtful = {each.tensor for each in nonfinite if not each.certain}
-        if doubtful_before is not None and (new := doubtful - doubtful_before) and not previous_unread:
+        known = doubtful if self._doubtful is None or self._is_unread else self._doubtful
+        if new := doubtful - known - set(manifest.went_nonfinite):
             manifest = replace(manifest, went_nonfinite=tuple(sorted({*manifest.went_nonfinite, *new})))
         findings += _nonfinite_findings(nonfinite, manifest.went_nonfinite)
+        findings = [replace(each, state=None) if evidence.is_accepted(each) else each for each in findings]
 
-        accepted = evidence.annotation.accepted if evidence.annotation else ()
-        findings = [replace(f, state=None) if f.label in accepted else f for f in findings]
-        state = next((state for state in _WORST_FIRST if any(f.state is state for f in findings)), State.GOOD)
-        is_sound = state is State.GOOD
-        # Whether an Inf is new cannot be told before the save ahead of it has been read.
-        if is_sound and (reading.verified_at is None or (doubtful and previous_unread)):
-            state = State.UNVERIFIED
-        if state is State.INCOMPLETE and manifest.quiet_since > settled_before:
-            state = State.WRITING
-        if is_sound and in_line:
-            expected = files[index]
-            follows_agreement = manifest.files_agreed or any(
-                f.code == FindingCode.FEWER_FILES for f in findings
-            )
-            previous_unread = reading.verified_at is None
-            doubtful_before = doubtful_before if previous_unread else doubtful
-        yield Verdict(state, tuple(findings), manifest)
-
-
-def _file_kinds(evidence: Evidence) -> dict[str, str]:
-    """The save's tensor files and end marker, by what stays the same in their names from step to step."""
-    candidate, reading = evidence.candidate, evidence.manifest.reading
-    if reading is None or reading.description.knows_its_files:
-        return {}
-    own = {str(number) for number in (candidate.name.step, candidate.name.epoch, candidate.name.number)}
-    wanted = {
-        reading.description.marker,
-        *(f"{candidate.entries[0]}/{f}" for f in reading.description.usual_files),
-    }
-    kinds = {}
-    for member in candidate.members:
-        if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
-            name = evidence.name_in_run(member.name)
-            name = name.partition("/")[2] if candidate.is_folder else name
-            kind = SHARD_NUMBER.sub("", name)
-            if not candidate.is_folder:
-                kind = re.sub(r"\d+\.\d+|(?<!rank)(?<!rank_)(?<!\d)\d+", "#", kind)
-            elif "/" not in name and re.search(r"step|epoch|iter", name):
-                kind = re.sub(r"\d+", lambda digits: "#" if str(int(digits[0])) in own else digits[0], kind)
-            kinds[kind] = name
-    return kinds
-
-
-def _agreed(saves: list[Evidence], files: list[dict[str, str]]) -> set[int]:
-    """The saves that stand in a long enough row of whole ones with the same files."""
-    agreed: set[int] = set()
-    row: list[int] = []
-    for index, evidence in enumerate(saves):
-        reading = evidence.manifest.reading
-        if evidence.candidate.name.naming is Naming.FIXED:
-            continue
-        if not reading or reading.findings or not reading.description.has_weights:
-            row = []
-            continue
-        row = (
-            [*row[-SAVES_TO_AGREE:], index]
-            if row and files[row[-1]].keys() == files[index].keys()
-            else [index]
+        state = next(
+            (state for state in _WORST_FIRST if any(each.state is state for each in findings)), State.GOOD
         )
-        if len(row) >= SAVES_TO_AGREE:
-            agreed.update(row)
-    return agreed
+        is_sound = state is State.GOOD
+        # Whether an Inf is new is unknown until the checkpoint before it has been read.
+        if is_sound and (reading.verified_at is None or (doubtful and self._is_unread)):
+            state = State.UNVERIFIED
+        if state is State.INCOMPLETE and manifest.quiet_since > self._settled_before:
+            state = State.WRITING
+        counts = reading.description.counts
+        if (
+            is_sound
+            and evidence.has_fixed_name
+            and (manifest.reference != counts or manifest.smaller_versions)
+        ):
+            manifest = replace(manifest, reference=counts, smaller_versions=())
+        elif is_sound and not evidence.has_fixed_name:
+            self._key, self._files = evidence.key, files
+            if counts:
+                self._counts[reading.description.resumable] = evidence.key, counts
+            self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
+            self._is_unread = reading.verified_at is None
+            self._doubtful = self._doubtful if self._is_unread else doubtful
+        return Verdict(state, tuple(findings), manifest, smaller_than)
+
+    def _check_contents(
+        self, evidence: Evidence, files: set[str], is_agreed: bool
+    ) -> tuple[list[Finding], Manifest, str | None]:
+        """Return what it lacks, its manifest, and the key of the checkpoint that it is smaller than."""
+        manifest, description = evidence.manifest, evidence.description
+
+        def incomplete(code: FindingCode, message: str) -> list[Finding]:
+            return [Finding(code, evidence.candidate.entries[0], message, State.INCOMPLETE)]
+
+        if not description.has_weights:
+            return incomplete(FindingCode.MISSING, "holds no weights"), manifest, None
+        key, reference = self._reference_for(evidence)
+        if hollow := why_hollow(description.counts, reference):
+            return incomplete(FindingCode.HOLLOW, hollow), _with_reference(manifest, reference), None
+        code, lack = FindingCode.FEWER_TENSORS, lacking_tensors(description.counts, reference)
+        if not evidence.has_fixed_name and (lacking := lacking_files(description, files, self._files)):
+            code, lack, key = FindingCode.FEWER_FILES, lacking, self._key
+        if evidence.has_fixed_name:
+            if lack and manifest.signature and manifest.signature not in manifest.smaller_versions:
+                manifest = replace(
+                    manifest, smaller_versions=(*manifest.smaller_versions, manifest.signature)
+                )
+            is_norm = len(manifest.smaller_versions) >= SAVES_TO_AGREE
+            return incomplete(code, lack) if lack and not is_norm else [], manifest, None
+        # Those that follow an agreed checkpoint must stay good once it is pruned.
+        if not manifest.files_agreed and (is_agreed if lack else self._was_agreed):
+            manifest = replace(manifest, files_agreed=True)
+        if lack and not manifest.files_agreed:
+            return incomplete(code, lack), _with_reference(manifest, reference), key
+        return [], manifest, key if lack else None
+
+    def _reference_for(self, evidence: Evidence) -> tuple[str | None, TensorCounts | None]:
+        """Return what to compare it with: the counts, and their checkpoint's key if it is still there."""
+        description, stored = evidence.description, evidence.manifest.reference
+        if stored and (stored.moments is not None) != description.resumable:
+            stored = None
+        if evidence.has_fixed_name and (stored or not description.resumable):
+            return None, stored
+        return self._counts.get(description.resumable, (None, stored))
 
 
-def _lacking(files: dict[str, str], expected: dict[str, str] | None, reading: VerifyResult) -> list[str]:
-    if expected is None:
-        return [name for name in reading.description.usual_files if name not in files]
-    return [kind for kind in expected if kind not in files] if files.keys() < expected.keys() else []
+def _with_reference(manifest: Manifest, reference: TensorCounts | None) -> Manifest:
+    """Keep the verdict in force even after the trainer's rotation has removed the last good checkpoint."""
+    return manifest if manifest.reference == reference else replace(manifest, reference=reference)
 
 
 def _nonfinite_findings(found: list[Nonfinite], went_nonfinite: Collection[str]) -> Iterator[Finding]:
@@ -138,7 +145,6 @@ def _nonfinite_findings(found: list[Nonfinite], went_nonfinite: Collection[str])
         counts = " and ".join(
             f"{count} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count
         )
-        message = f"{first.tensor} has {counts}" + (
-            f" (one of {len(shown)} such tensors)" if shown[1:] else ""
-        )
-        yield Finding(FindingCode.NONFINITE, first.file, message, State.NONFINITE if counting else None)
+        others = f" (one of {len(shown)} such tensors)" if shown[1:] else ""
+        state = State.NONFINITE if counting else None
+        yield Finding(FindingCode.NONFINITE, first.file, f"{first.tensor} has {counts}{others}", state)

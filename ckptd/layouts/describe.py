@@ -1,10 +1,11 @@
 """From a candidate to its description: the generic reading, corrected by the trainer's layout."""
 
+import re
 from dataclasses import dataclass, replace
 
 from ckptd.errors import UsageError
 from ckptd.formats.defects import Defect, io_finding
-from ckptd.formats.tensors import OpaqueTensor, byte_count
+from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
@@ -12,13 +13,14 @@ from ckptd.layouts.names import words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
 from ckptd.model.files import Candidate
-from ckptd.model.records import CheckpointInfo
+from ckptd.model.records import CheckpointInfo, TensorCounts
 
 # Dumps that can look just like a state dict.
 _NOT_MODELS = {
     "activations", "batch", "buffer", "cache", "embeddings", "features", "grad", "gradients", "grads",
     "latents", "logits", "output", "outputs", "pred", "predictions", "preds", "rollouts", "sample", "samples",
 }  # fmt: skip
+_LAYER_WEIGHT = re.compile(r"(weight|kernel|embedding)s?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,23 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             parsed, [f for f, r in parsed.roles.items() if r.moments and not r.weights]
         ),
     )
+    if sets and not description.is_opaque:
+        description = replace(description, counts=_counts(parsed, sets, description.resumable))
     return Described(parsed, _with_export(description, parsed, sets), sets)
+
+
+def _counts(parsed: ParsedCheckpoint, sets: list[WeightSet], is_resumable: bool) -> TensorCounts:
+    weights = [(name, tensor) for each in sets for name, tensor in each.tensors.items()]
+    moments = [tensor for roles in parsed.roles.values() for tensor in roles.moments.values()]
+    filled = [tensor for _, tensor in weights if not is_empty(tensor)]
+    return TensorCounts(
+        weights=len(filled),
+        weight_items=sum(map(item_count, filled)),
+        # Observers and extra state are empty by design. A layer's weight hardly ever is.
+        empty=sum(is_empty(tensor) and _LAYER_WEIGHT.search(name) is not None for name, tensor in weights),
+        moments=len(moments) if is_resumable else None,
+        moment_items=sum(map(item_count, moments)),
+    )
 
 
 def _members_holding(parsed: ParsedCheckpoint, files: list[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, mapping, number, text
-from ckptd.layouts.names import SCORE_NAME
+from ckptd.layouts.names import SCORE_NAME, is_bookkeeping
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metrics
@@ -84,7 +84,7 @@ def _progress_records(parsed: ParsedCheckpoint) -> Iterator[dict[Any, Any]]:
     roots = [parsed.document(file, needed=False) for file in (*_MARKERS[:3], *sidecars)]
     for file, contents in parsed.contents.items():
         # These have a `step` that counts something else, or settings that read like scores.
-        if not re.search(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$", file):
+        if not is_bookkeeping(file):
             root = mapping(contents.tree)
             weights = parsed.roles[file].weights.get("", {})
             roots.append(

@@ -22,6 +22,7 @@ _CHECKPOINT_NUMBER = re.compile(_START + r"(?i:checkpoint|ckpt|chkpt|snapshot)" 
 _BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(?![\d.A-Za-z])")
 # Where an index lists the shards, their number may change from one checkpoint to the next.
 SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
+_BOOKKEEPING = re.compile(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$")
 _VERSION = re.compile(r"-v\d+$")
 _PART = re.compile(r"[-_.](?:(?:rank|shard)[-_]?\d+|\d+-of-\d+)(?![A-Za-z\d])", re.IGNORECASE)
 _FLOAT = r"(-?\d+\.\d+(?:e-?\d+)?|nan|inf)(?![A-Za-z\d])"
@@ -59,6 +60,11 @@ def is_tensor_file(name: str) -> bool:
 
 def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name) is not None
+
+
+def is_bookkeeping(file: str) -> bool:
+    """Whether a file of a checkpoint holds random state, a scheduler or settings, and so no weights."""
+    return _BOOKKEEPING.search(file) is not None
 
 
 def dating_members(members: Iterable[Member]) -> list[Member]:

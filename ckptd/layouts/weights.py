@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ckptd.errors import UsageError
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
-from ckptd.layouts.names import MODEL_WORDS, stem_of, words_of
+from ckptd.layouts.names import MODEL_WORDS, is_bookkeeping, stem_of, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.findings import FindingCode
 
@@ -51,7 +51,8 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
 
     for file, roles in parsed.roles.items():
         contents = parsed.contents[file]
-        for path, tensors in (roles.weights | (roles.loose if loose else {})).items():
+        takes_any = loose and not (is_bookkeeping(file) and len(parsed.files) > 1)
+        for path, tensors in (roles.weights | (roles.loose if takes_any else {})).items():
             if file in in_shards:
                 continue
             # safetensors' own save_model drops tied names, and notes them in the metadata.

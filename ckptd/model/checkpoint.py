@@ -49,6 +49,7 @@ class Checkpoint:
     settled: bool = True
     restored_at: float | None = None
     superseded_by: str | None = None
+    smaller_than: str | None = None  # the key of the last good checkpoint before it, if it holds less
     ever_whole: bool = False
     annotation: Annotation | None = None
     awaits_digest: bool = False  # an annotation may be about it, and only verifying it can tell

@@ -26,6 +26,8 @@ class FindingCode(StrEnum):
     CRC = "crc"
     DIGEST = "digest"
     FEWER_FILES = "fewer-files"
+    FEWER_TENSORS = "fewer-tensors"
+    HOLLOW = "hollow"
     IO_ERROR = "io-error"
     MALFORMED = "malformed"
     MISSING = "missing"
@@ -45,10 +47,15 @@ class FindingCode(StrEnum):
 TRANSIENT = frozenset(
     {FindingCode.CHANGED, FindingCode.IO_ERROR, FindingCode.PERMISSION, FindingCode.WORKER_DIED}
 )
+# It holds less than the last good checkpoint, which may be the series' new way.
+SMALLER = frozenset({FindingCode.FEWER_FILES, FindingCode.FEWER_TENSORS})
 # The checkpoint may be just as its trainer meant it to be.
-MAY_BE_INTENDED = frozenset(
-    {FindingCode.FEWER_FILES, FindingCode.MISSING, FindingCode.MIXED, FindingCode.NONFINITE}
-)
+MAY_BE_INTENDED = SMALLER | {
+    FindingCode.HOLLOW,
+    FindingCode.MISSING,
+    FindingCode.MIXED,
+    FindingCode.NONFINITE,
+}
 # `ckptd accept` can overrule these. With any other, the checkpoint cannot be read to its end.
 ACCEPTABLE = MAY_BE_INTENDED | {FindingCode.CRC, FindingCode.DIGEST, FindingCode.PLACEHOLDER}
 

@@ -29,6 +29,7 @@ class Why(Enum):
     UNREADABLE = "could not be read"
     UNSETTLED = "changed too recently"
     DAMAGE_EVIDENCE = "bad, but among the newest"
+    LAST_FULL = "the last save with all files and tensors; stays until `ckptd accept`"
     SUPERSEDED = "superseded; stays until training passes its step"
     NO_GOOD_CHECKPOINT = "the series has no good save"
     SCORES_UNKNOWN = "its scores cannot be read"

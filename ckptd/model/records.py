@@ -13,6 +13,17 @@ from ckptd.model.scores import Metric, Metrics
 
 
 @dataclass(frozen=True, slots=True)
+class TensorCounts:
+    """How much a checkpoint holds. `weights` counts the tensors that have values, and `empty` the others."""
+
+    weights: int
+    weight_items: int
+    empty: int
+    moments: int | None  # None where it holds no optimizer
+    moment_items: int
+
+
+@dataclass(frozen=True, slots=True)
 class CheckpointInfo:
     """What a layout makes of a candidate's contents. Paths are relative to the run."""
 
@@ -40,6 +51,7 @@ class CheckpointInfo:
     export_bytes: int | None = None  # None if the weights cannot be exported
     is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
     tested: bool = True  # False where ckptd knows the layout only from its documentation
+    counts: TensorCounts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +149,10 @@ class Manifest:
     was_nonfinite: bool = False  # under an earlier fingerprint
     missing_since: float | None = None
     sighting: Sighting | None = None
+    # What the last good checkpoint held: of the series if this one has less, or else of this fixed name.
+    reference: TensorCounts | None = None
+    # For a fixed name, the signatures of the versions in a row that had less than the reference.
+    smaller_versions: tuple[str, ...] = ()
     found_in: int = 0  # the sequence in which its present files were found
 
     @property
@@ -164,4 +180,5 @@ class Annotation:
     accepted: tuple[str, ...] = ()  # the findings overruled, so that a later one still counts
     scores: Metrics = field(default_factory=dict)
     excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
+    released: bool = False  # it need no longer stay as the last checkpoint with all files and tensors
     signature: str | None = None

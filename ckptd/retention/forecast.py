@@ -4,24 +4,20 @@ from dataclasses import replace
 
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch
-from ckptd.model.checkpoint import Series
+from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import State
 from ckptd.retention.space import SaveRate
 
 
 def once_settled(series: Series, and_verified: bool = False) -> Series:
-    """The series as it will be if nothing in it changes. For previews: never delete by it."""
-    checkpoints = (
-        replace(
-            each,
-            settled=True,
-            state=State.GOOD if and_verified and each.state is State.UNVERIFIED else each.state,
-        )
-        if each.state is not State.WRITING and (not each.settled or each.state is State.UNVERIFIED)
-        else each
-        for each in series.checkpoints
-    )
-    return replace(series, checkpoints=tuple(checkpoints))
+    """Return the series as it will be if nothing in it changes. This is for previews: never delete by it."""
+
+    def settled(checkpoint: Checkpoint) -> Checkpoint:
+        if and_verified and checkpoint.state is State.UNVERIFIED:
+            return replace(checkpoint, settled=True, state=State.GOOD)
+        return checkpoint if checkpoint.settled else replace(checkpoint, settled=True)
+
+    return replace(series, checkpoints=tuple(map(settled, series.checkpoints)))
 
 
 def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:

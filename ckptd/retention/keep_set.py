@@ -4,6 +4,7 @@ import itertools
 
 from ckptd.config.settings import Keep, Policy
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention import rules, safeguards
 from ckptd.retention.guard_copies import keep_guard_copies
@@ -23,6 +24,7 @@ def reasons_to_keep(
     sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
     if scores_unknown:
         sources.append((each, Why.SCORES_UNKNOWN.reason()) for each in own.checkpoints)
+    sources.append(safeguards.last_full(series))
     sources.append(keep_guard_copies(series, policy))
     reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):
@@ -39,7 +41,8 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
     if checkpoint.rejected:
         return "rejected, and not among the newest"
     if not checkpoint.may_be_usable:
-        return f"{checkpoint.state}, and not among the newest"
+        state = State.INCOMPLETE if checkpoint.state is State.WRITING else checkpoint.state
+        return f"{state}, and not among the newest"
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
     why = "no rule keeps it" if keep.every_steps or keep.every or keep.within else "neither latest nor best"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ckptd.config.settings import Keep
 from ckptd.history.selection import by_mtime_if_it_disagrees, by_score, is_on_current_branch, ranking_metrics
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.findings import FindingCode
+from ckptd.model.findings import SMALLER
 from ckptd.model.reasons import Reason, Why
 from ckptd.units import format_duration
 
@@ -13,8 +13,9 @@ Reasons = Iterator[tuple[Checkpoint, Reason]]
 
 
 def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
-    """Whether all that is wrong is that it has fewer files, which may be the series' new way."""
-    return checkpoint.verdict_codes == {FindingCode.FEWER_FILES} and not checkpoint.is_set_aside
+    """Whether all that is wrong is that it holds less than the last good one, as later ones may too."""
+    codes = checkpoint.verdict_codes
+    return bool(codes) and codes <= SMALLER and not checkpoint.is_set_aside
 
 
 def _contenders(series: Series) -> list[Checkpoint]:

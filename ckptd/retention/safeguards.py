@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from ckptd.config.settings import Policy
+from ckptd.history.contents import SAVES_TO_AGREE
 from ckptd.history.selection import is_on_current_branch, newest_good, ranking_metrics, resume_point
-from ckptd.history.verdicts import SAVES_TO_AGREE
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.reasons import Why
@@ -25,6 +25,14 @@ def anchors(series: Series) -> Reasons:
     for checkpoint in series.at(Location.RUN):
         if checkpoint.path.partition("/")[0] in recorded:
             yield checkpoint, Why.TRAINERS_BEST.reason()
+
+
+def last_full(series: Series) -> Reasons:
+    """Keep the last checkpoint from before a series came to hold less. The later ones may all be wrong."""
+    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
+    for checkpoint in series.available:
+        if checkpoint.key in keys and not (checkpoint.annotation and checkpoint.annotation.released):
+            yield checkpoint, Why.LAST_FULL.reason()
 
 
 def held_or_protected(checkpoint: Checkpoint) -> Reasons:
@@ -65,8 +73,10 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
     for checkpoint in stepped[: policy.keep.latest or 1]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
+        elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
+            yield checkpoint, Why.UNSETTLED.reason()
     for checkpoint in filter(may_be_agreed_on, stepped[:SAVES_TO_AGREE]):
-        yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its files")
+        yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its contents")
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")
         # Divergence lasts, so it is enough to read back as far as the first checkpoint that is finite.

@@ -13,12 +13,20 @@ from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
+_SENTINEL = "checkpoint-is-incomplete.txt"
 _FIRST_FILES = ("config.json", "README.md", "adapter_config.json")
 _NOT_SCORES = ("learning_rate", "grad_norm", "num_input_tokens_seen", "total_flos")
 
 
+def _is_the_trainers(parsed: ParsedCheckpoint) -> bool:
+    """Whether it has a file that only the Trainer writes. A sharded checkpoint gets no arguments file."""
+    is_sharded = parsed.candidate.entries[0].startswith("checkpoint-") and parsed.find("pytorch_model_fsdp*")
+    is_accelerates = parsed.find("random_states_*")
+    return bool(parsed.files.keys() & {_STATE, _ARGUMENTS, _SENTINEL} or (is_sharded and not is_accelerates))
+
+
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    if _STATE in parsed.files or _ARGUMENTS in parsed.files:
+    if _is_the_trainers(parsed):
         return True
     # The first half of a save, or else a loop that only calls save_pretrained.
     has_optimizer = any(roles.has_optimizer for roles in parsed.roles.values())
@@ -29,15 +37,13 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     if "adapter_config.json" in parsed.files and "config.json" not in parsed.files:
         parsed.not_exported.add("config.json")  # beside an adapter, it would pass for a whole model's
-    if _STATE not in parsed.files and _ARGUMENTS not in parsed.files:
+    if not _is_the_trainers(parsed):
         return replace(description, usual_files=(_ARGUMENTS, _STATE))
     if parsed.candidate.name.number is None and not description.resumable:
         return description  # a final bundle, which has no state of its own
     parsed.require(_STATE)
-    if "checkpoint-is-incomplete.txt" in parsed.files:
-        parsed.report(
-            FindingCode.MISSING, "checkpoint-is-incomplete.txt", "says that the save is not finished"
-        )
+    if _SENTINEL in parsed.files:
+        parsed.report(FindingCode.MISSING, _SENTINEL, "says that the save is not finished")
     arguments, state = parsed.tree(_ARGUMENTS), parsed.document(_STATE)
     only_model = dig(arguments, "save_only_model")
     training_files = parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")
