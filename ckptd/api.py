@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 
+from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
 from ckptd.commands.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.commands.resume import choose, resume
@@ -66,20 +67,29 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
 
 def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequence[str] = ()) -> float | None:
-    """The score of the best good checkpoint by `metric`, such as "eval_loss:min". None before the first."""
+    """The score of the best good checkpoint by `metric`, such as "eval_loss:min". None before the first.
+
+    If there are saves and none is usable, raises `Damaged`.
+    """
     ranked_by: Metric | None = None
+    is_unscored = False
 
     def order(views: Sequence[SeriesView]) -> list[model.Checkpoint]:
-        nonlocal ranked_by
-        ranked_by = metric_of(views)
-        return best_first(views) if any(each.metrics for each in newest_first(views)) else []
+        nonlocal ranked_by, is_unscored
+        ranked_by, usable = metric_of(views), [each for each in newest_first(views) if each.may_be_usable]
+        is_unscored = bool(usable) and not any(each.metrics for each in usable)
+        return [] if is_unscored else best_first(views)
 
     options, reader = options_for(metric), reader_from_environment()
     query = Query(order=order, series=_names(series), quick=True, lease=0, options=options, reader=reader)
     try:
         choice = choose(locate(path, options), query)
-    except (NoCheckpoints, Damaged):
+    except NoCheckpoints:
         return None
+    except Damaged as error:
+        if is_unscored and not isinstance(error, RecordsLost):
+            return None
+        raise
     return ranked_by.score(choice.checkpoint.metrics) if ranked_by else None
 
 

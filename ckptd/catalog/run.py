@@ -111,7 +111,8 @@ class Run:
         ]
         changes = detect_changes(candidates, manifests, time.time(), max(elsewhere, default=0))
         for manifest in changes:
-            self.cache.put(manifest)
+            is_lost = records.damaged_manifests and hashed_id(manifest.key) in records.damaged_manifests
+            self.cache.put(replace(manifest, order_lost=True) if is_lost else manifest)
         return bool(changes)
 
     def _is_restored(self, candidate: Candidate, identity: str) -> bool:
@@ -230,6 +231,7 @@ class Run:
             annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
             holds=records.holds.get(key, ()),
             protections=self._protections(key),
+            findings=self._damaged_annotation(candidate),
         )
         index = self.listing.trainer_index
         if copy or not index or index.finished is None:
@@ -237,7 +239,19 @@ class Run:
         if (entry := candidate.entries[0]) in index.finished:
             return replace(evidence, scores=index.finished[entry])
         message = "is not in the trainer's list of finished saves"
-        return replace(evidence, findings=(Finding(FindingCode.MISSING, entry, message, State.INCOMPLETE),))
+        unlisted = Finding(FindingCode.MISSING, entry, message, State.INCOMPLETE)
+        return replace(evidence, findings=(*evidence.findings, unlisted))
+
+    def _damaged_annotation(self, candidate: Candidate) -> tuple[Finding, ...]:
+        """Return a finding if what someone said about this checkpoint, or its series, cannot be read."""
+        if not (damaged := self.cache.records.damaged_annotations):
+            return ()
+        for key in (candidate.key, series_annotation_key(candidate.name.series)):
+            if hashed_id(key) in damaged:
+                file = self.state.relative(self.state.file_of(key, ANNOTATION))
+                message = "cannot be read, and may hold a rejection, an acceptance or a score"
+                return (Finding(FindingCode.NOTE_DAMAGED, file, message, State.UNREADABLE),)
+        return ()
 
     def _protections(self, key: str) -> tuple[Reason, ...]:
         records, reasons = self.cache.records, []
@@ -245,6 +259,4 @@ class Run:
             reasons.append(Why.POINTED_AT.reason(self._pointed_at[key][0]))
         if why := records.error or (None if is_guard_key(key) else self.listing.read_only_reason):
             reasons.append(Why.READ_ONLY.reason(why))
-        if records.damaged_annotations and hashed_id(key) in records.damaged_annotations:
-            reasons.append(Why.UNREADABLE.reason("a note about it cannot be read"))
         return tuple(reasons)

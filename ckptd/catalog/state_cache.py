@@ -23,6 +23,7 @@ class RunRecords:
 
     annotations: dict[str, Annotation] = field(default_factory=dict)
     damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
+    damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
@@ -116,6 +117,7 @@ class StateCache:
         records = RunRecords(
             annotations=stored.annotations,
             damaged_annotations=stored.damaged_annotations,
+            damaged_manifests=stored.damaged_manifests,
             holds=self._holds([key for key in keys if hashed_id(key) in stored.held]),
             quarantined=list(list_quarantined(self.state)),
             copies=copies,

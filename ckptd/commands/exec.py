@@ -12,6 +12,7 @@ from typing import Protocol
 
 from ckptd.commands.acquire import Choice
 from ckptd.commands.child_process import ChildProcess
+from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import Query
 from ckptd.commands.repair import Repair
 from ckptd.commands.results import HeldCheckpoint
@@ -105,6 +106,8 @@ def _choose_and_repair(target: Target, request: ExecRequest) -> Choice | None:
         choice = choose(target, request.query)
     except NoCheckpoints:
         pass
+    except RecordsLost:
+        raise
     except Damaged as error:
         if not request.allow_fresh_start:
             raise Damaged(f"{error}\nTo start from scratch all the same, pass --allow-fresh-start") from None

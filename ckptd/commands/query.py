@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ckptd.commands.doubts import check_annotations_readable
 from ckptd.commands.select_series import SeriesView
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
@@ -31,6 +32,7 @@ def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
     """Raises UsageError if there are good checkpoints and none has a score to rank by."""
     checkpoints = [each for view in views for each in view.series.available]
+    check_annotations_readable(checkpoints)  # a lost score may have been the best
     metric = metric_of(views)
     ranked = by_score(checkpoints, metric) if metric else []
     if not ranked and any(each.may_be_usable for each in checkpoints):
@@ -64,3 +66,7 @@ class Query:
     purpose: str = "resume"
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)
+
+    @property
+    def wants_latest(self) -> bool:
+        return self.order in (to_resume, newest_first)

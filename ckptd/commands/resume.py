@@ -6,9 +6,15 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.doubts import (
+    RecordsLost,
+    check_annotations_readable,
+    check_order_known,
+    check_state_readable,
+)
 from ckptd.commands.query import Query
 from ckptd.commands.results import HeldCheckpoint, fields_of
-from ckptd.commands.select_series import select_groups, views_of
+from ckptd.commands.select_series import SeriesView, select_groups, views_of
 from ckptd.commands.target import StrPath, Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
@@ -43,8 +49,17 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
         raise UsageError(f"{target.path} is a file, and no save of a run; give the run's folder")
     acquirer, tried = Acquirer(target, query), []
     for group in select_groups(target, query.series, query.reader):
+        if not target.key:
+            check_state_readable(views_of(target, group))
         choice = acquirer.acquire(group)
         tried.append(views_of(target, group))
+        try:
+            if not target.key:
+                _check_choice(tried[-1], query, choice.checkpoint if choice else None)
+        except RecordsLost:
+            if choice and choice.hold:
+                choice.hold.release()
+            raise
         if choice:
             if not (target.key or is_quiet):
                 _warn_of_skipped([each for views in tried for each in query.order(views)], choice.checkpoint)
@@ -77,6 +92,14 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     if choice.hold:
         choice.hold.stop_renewing()
     return replace(result, weights=weights)
+
+
+def _check_choice(views: list[SeriesView], query: Query, chosen: Checkpoint | None) -> None:
+    order = query.order(views)
+    check_annotations_readable(takewhile(lambda each: each is not chosen, order))
+    if chosen and query.wants_latest:
+        for view in views:
+            check_order_known(view, order, chosen)
 
 
 def _warn_of_skipped(order: list[Checkpoint], chosen: Checkpoint) -> None:

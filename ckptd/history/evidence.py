@@ -22,7 +22,7 @@ class Evidence:
     annotations: tuple[Annotation, ...] = ()
     holds: tuple[str, ...] = ()
     protections: tuple[Reason, ...] = ()
-    # From the trainer's own list of its checkpoints:
+    # From outside its files, such as the trainer's own list of its checkpoints:
     findings: tuple[Finding, ...] = ()
     scores: Metrics = field(default_factory=dict)
 

@@ -29,6 +29,8 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
     codes = {finding.code for finding in checkpoint.findings if finding.state}
     if FindingCode.PERMISSION in codes:
         return "run ckptd as the user who trains"
+    if FindingCode.NOTE_DAMAGED in codes:
+        return "remove that note, and give its `reject`, `accept` or `score` command again"
     if checkpoint.state is State.UNREADABLE:
         return (
             "check the storage; it is kept and read again"

@@ -33,6 +33,7 @@ class FindingCode(StrEnum):
     MISSING = "missing"
     MIXED = "mixed"
     NONFINITE = "nonfinite"
+    NOTE_DAMAGED = "note-damaged"
     OVER_LIMIT = "over-limit"
     PERMISSION = "permission"
     PLACEHOLDER = "placeholder"
@@ -57,7 +58,12 @@ MAY_BE_INTENDED = SMALLER | {
     FindingCode.NONFINITE,
 }
 # `ckptd accept` can overrule these. With any other, the checkpoint cannot be read to its end.
-ACCEPTABLE = MAY_BE_INTENDED | {FindingCode.CRC, FindingCode.DIGEST, FindingCode.PLACEHOLDER}
+ACCEPTABLE = MAY_BE_INTENDED | {
+    FindingCode.CRC,
+    FindingCode.DIGEST,
+    FindingCode.NOTE_DAMAGED,
+    FindingCode.PLACEHOLDER,
+}
 
 
 @dataclass(frozen=True, slots=True)

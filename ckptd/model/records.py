@@ -154,6 +154,7 @@ class Manifest:
     # For a fixed name, the signatures of the versions in a row that had less than the reference.
     smaller_versions: tuple[str, ...] = ()
     found_in: int = 0  # the sequence in which its present files were found
+    order_lost: bool = False  # it replaces a manifest that could not be read
 
     @property
     def signature(self) -> str | None:

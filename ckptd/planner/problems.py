@@ -48,7 +48,8 @@ def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Iterat
 def _needs_attention(checkpoint: Checkpoint) -> bool:
     is_changing = checkpoint.verdict_codes == {FindingCode.CHANGED} or not checkpoint.settled
     is_bad = checkpoint.state in DAMAGED or (checkpoint.state is State.UNREADABLE and not is_changing)
-    return is_bad and not checkpoint.is_set_aside
+    has_own_problem = checkpoint.verdict_codes == {FindingCode.NOTE_DAMAGED}
+    return is_bad and not checkpoint.is_set_aside and not has_own_problem
 
 
 def _series_problems(

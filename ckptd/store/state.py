@@ -34,6 +34,7 @@ class StoredRecords:
     # By hashed key:
     held: set[str] = field(default_factory=set)
     damaged_annotations: set[str] = field(default_factory=set)
+    damaged_manifests: set[str] = field(default_factory=set)
 
 
 class StateFolder:
@@ -80,9 +81,11 @@ class StateFolder:
             identifier, dot, suffix = name.partition(".")
             if dot + suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
                 records.manifests[manifest.key] = manifest
+            elif dot + suffix == MANIFEST and os.path.lexists(self.saves / name):
+                records.damaged_manifests.add(identifier)
             elif dot + suffix == ANNOTATION and (note := self._parse(name, Annotation)):
                 records.annotations[note.key] = note
-            elif dot + suffix == ANNOTATION:
+            elif dot + suffix == ANNOTATION and os.path.lexists(self.saves / name):
                 records.damaged_annotations.add(identifier)
             elif dot + suffix == HOLDS:
                 records.held.add(identifier)

@@ -1,0 +1,43 @@
+"""The cases in which a command refuses to choose a checkpoint, because ckptd's own records are lost."""
+
+from collections.abc import Iterable, Sequence
+
+from ckptd.commands.select_series import SeriesView
+from ckptd.errors import Damaged, TryAgain
+from ckptd.history.selection import by_mtime_if_it_disagrees
+from ckptd.history.wording import describe_findings, next_step
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.findings import FindingCode
+
+
+class RecordsLost(Damaged):
+    """The answer depends on a record that cannot be read. Good checkpoints may well exist."""
+
+
+def check_state_readable(views: Sequence[SeriesView]) -> None:
+    """Raise TryAgain if a state folder cannot be read, since it may hold rejections and rollbacks."""
+    for snapshot, _ in views:
+        if snapshot.state_error:
+            raise TryAgain(
+                f"the rejections and the order of the saves in {snapshot.path} are unknown, because "
+                f"{snapshot.state_error}; upgrade this ckptd, run it as the user who trains, "
+                "or name the checkpoint itself"
+            )
+
+
+def check_annotations_readable(rivals: Iterable[Checkpoint]) -> None:
+    """Raise RecordsLost if one of them is out of the running only because its annotation is damaged."""
+    for each in rivals:
+        if each.verdict_codes == {FindingCode.NOTE_DAMAGED}:
+            path = each.full_path
+            raise RecordsLost(f"{path}: {describe_findings(each)}; {next_step(each, path)}")
+
+
+def check_order_known(view: SeriesView, order: Sequence[Checkpoint], chosen: Checkpoint) -> None:
+    """Raise RecordsLost if a damaged manifest may have recorded a rollback away from `chosen`."""
+    by_mtime = [c for c in by_mtime_if_it_disagrees(view.series) if c.may_be_usable and c in order]
+    if chosen in by_mtime[1:] and (chosen.manifest.order_lost or by_mtime[0].manifest.order_lost):
+        raise RecordsLost(
+            f"the recorded order of the saves in {view.snapshot.path} is damaged: {chosen.path} has the "
+            f"highest step, but {by_mtime[0].path} is newer by its mtime; `ckptd reject` the stale one"
+        )
