@@ -29,12 +29,13 @@ def pin(target: Target, reader: Reader, reason: str | None) -> Path:
     run, checkpoint = _the_checkpoint(target, reader)
     with _writing(run):
         recover(run.state)
+        was_pinned = holds.is_pinned(run.state, checkpoint.key)
         try:
             holds.Hold(run.state, checkpoint.key, f"pinned: {reason}" if reason else "pinned", None)
             is_there = target.rescan(run) and checkpoint.key in run.snapshot().candidates
         except holds.BeingMoved:
             is_there = False
-        if not is_there:
+        if not is_there and not was_pinned:
             holds.unpin(run.state, checkpoint.key)
             raise TryAgain(f"{target.path} was being deleted or moved, and is not pinned")
     journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)

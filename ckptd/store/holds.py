@@ -48,8 +48,10 @@ class Hold:
         name = PIN if seconds is None else os.urandom(8).hex()
         self._file = state.file_of(key, HOLDS) / name
         self._stopped, self._changing, self._is_released = threading.Event(), threading.Lock(), False
+        was_pinned = os.path.lexists(self._file)
         self.renew()
-        if os.path.lexists(state.file_of(key, DELETION_MARKER)):
+        # A mover sees an earlier pin for certain, and giving way would remove that pin.
+        if os.path.lexists(state.file_of(key, DELETION_MARKER)) and not was_pinned:
             self.release()
             raise BeingMoved
 
@@ -95,6 +97,10 @@ class Hold:
 
 def holder(purpose: str) -> str:
     return f"held by {purpose} on {socket.gethostname()}"
+
+
+def is_pinned(state: StateFolder, key: str) -> bool:
+    return os.path.lexists(state.file_of(key, HOLDS) / PIN)
 
 
 def unpin(state: StateFolder, key: str) -> bool:
@@ -154,7 +160,7 @@ def deletion_marker(state: StateFolder, key: str, despite_leases: bool = False) 
     try:
         if not despite_leases:
             check_not_held(state, key)
-        elif os.path.lexists(state.file_of(key, HOLDS) / PIN):
+        elif is_pinned(state, key):
             raise Refused("it is pinned")
         yield
     finally:
