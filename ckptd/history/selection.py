@@ -75,12 +75,19 @@ def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metri
     return tuple(configured) or next(((metric,) for metric in own if metric), ())
 
 
-def by_score(newest_first: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    """Return them best first. Missing and NaN scores do not rank, and the later one wins a tie."""
+def by_score(
+    newest_first: Iterable[Checkpoint], metric: Metric, with_zeros: bool = False
+) -> list[Checkpoint]:
+    """Return them best first. Missing and NaN scores do not rank, and the later one wins a tie.
+
+    With `with_zeros`, a 0 in a name counts as a score.
+    """
     sign = 1 if metric.mode == "min" else -1
-    scored = [
-        (sign * score, each) for each in newest_first if (score := metric.score(each.metrics)) is not None
-    ]
+    scored = []
+    for each in newest_first:
+        score = metric.score(each.zero_scores | each.metrics if with_zeros else each.metrics)
+        if score is not None:
+            scored.append((sign * score, each))
     scored.sort(key=lambda pair: (pair[0], pair[1].has_fixed_name, not pair[1].resumable))
     return [checkpoint for _, checkpoint in scored]
 

@@ -91,6 +91,11 @@ class Checkpoint:
         return self.epoch if self.step is None else self.step
 
     @property
+    def zero_scores(self) -> Metrics:
+        """The scores known only as a 0 in its name, which may be rounded or may never have been logged."""
+        return {name: 0.0 for name, v in self.candidate.name.metrics if v == 0 and name not in self.metrics}
+
+    @property
     def probed(self) -> bool:
         """Whether at least its structure has been read."""
         return self.manifest.reading is not None

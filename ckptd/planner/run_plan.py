@@ -28,7 +28,7 @@ from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.retention.forecast import once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
-from ckptd.retention.safeguards import RESTORED_KEPT_S
+from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
 
 
@@ -124,7 +124,14 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
 
 
 def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reason]]:
-    return reasons_to_keep(series, run.policy, now, scores_unknown=bool(run.snapshot.score_error))
+    snapshot = run.snapshot
+    # With two Lightning callbacks, a checkpoint of one series names the best of the other.
+    others = (each for each in snapshot.series if each.name != series.name and _records_a_best(each))
+    return reasons_to_keep(series, run.policy, now, bool(snapshot.score_error), recorded_best(others))
+
+
+def _records_a_best(series: Series) -> bool:
+    return any(each.description.own_best for each in series.checkpoints)
 
 
 def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]) -> Iterator[Surplus]:

@@ -1,6 +1,7 @@
 """One series' keep set: the union of the safeguards and the user's rules."""
 
 import itertools
+from collections.abc import Collection
 
 from ckptd.config.settings import Keep, Policy
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -13,12 +14,19 @@ _NO_KEEP_RULE = Why.NO_KEEP_RULE.reason()
 
 
 def reasons_to_keep(
-    series: Series, policy: Policy, now: float, scores_unknown: bool = False
+    series: Series,
+    policy: Policy,
+    now: float,
+    scores_unknown: bool = False,
+    trainers_best: Collection[str] = (),
 ) -> dict[str, list[Reason]]:
-    """Return the reasons by checkpoint key. A checkpoint that has none is surplus."""
+    """Return the reasons by checkpoint key. A checkpoint that has none is surplus.
+
+    `trainers_best` has the names that checkpoints of the run's other series have recorded as the best.
+    """
     # A copy takes no slot, since it goes as soon as its successor is guarded.
     own = Series(series.name, tuple(series.at(Location.RUN, Location.QUARANTINE)))
-    sources = [safeguards.anchors(series)]
+    sources = [safeguards.anchors(series, trainers_best)]
     if policy.keep.prunes:
         sources += [rule(own, policy.keep) for rule in rules.RULES]
     sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
@@ -59,5 +67,6 @@ def to_archive(series: Series, policy: Policy) -> set[str]:
     if not (archive.every_steps or archive.best):
         return {checkpoint.key for checkpoint in own.checkpoints if checkpoint.may_be_usable}
     chosen = policy.keep.model_copy(update={"every_steps": archive.every_steps, "best": archive.best or 0})
-    matches = (*rules.keep_every_steps(own, chosen), *rules.keep_best(own, chosen))
+    choosing = (rules.keep_every_steps, rules.keep_best, rules.keep_best_if_zero)
+    matches = (match for rule in choosing for match in rule(own, chosen))
     return {checkpoint.key for checkpoint, _ in matches if checkpoint.may_be_usable}

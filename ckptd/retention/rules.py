@@ -82,6 +82,17 @@ def keep_best(series: Series, keep: Keep) -> Reasons:
         yield from fill_slots(by_score(_contenders(series), metric), keep.best_count, Why.BEST, suffix)
 
 
+def keep_best_if_zero(series: Series, keep: Keep) -> Reasons:
+    """Keep those that are among the best if the 0 in their name is a real score. They take no slot."""
+    if not any(each.zero_scores for each in series.checkpoints):
+        return
+    for metric in ranking_metrics(series, keep.metric):
+        ranked = by_score(_contenders(series), metric, with_zeros=True)
+        for checkpoint, _ in fill_slots(ranked, keep.best_count, Why.BEST):
+            if metric.key_in(checkpoint.zero_scores):
+                yield checkpoint, Why.BEST.reason(f"may be the best: its name rounds {metric.name} to 0")
+
+
 def keep_every_steps(series: Series, keep: Keep) -> Reasons:
     if not keep.every_steps:
         return
@@ -129,6 +140,7 @@ def keep_unscored(series: Series, keep: Keep) -> Reasons:
 RULES: tuple[Callable[[Series, Keep], Reasons], ...] = (
     keep_latest,
     keep_best,
+    keep_best_if_zero,
     keep_every_steps,
     keep_one_per_period,
     keep_within,

@@ -1,11 +1,17 @@
 """What is never deleted, whatever the user's rules say. docs/retention.md states each as a promise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from itertools import takewhile
 
 from ckptd.config.settings import Policy
 from ckptd.history.contents import SAVES_TO_AGREE
-from ckptd.history.selection import is_on_current_branch, newest_good, ranking_metrics, resume_point
+from ckptd.history.selection import (
+    anchors_of,
+    is_on_current_branch,
+    newest_good,
+    ranking_metrics,
+    resume_point,
+)
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.reasons import Why
@@ -14,14 +20,22 @@ from ckptd.retention.rules import Reasons, fill_slots, may_be_agreed_on
 RESTORED_KEPT_S = 86400.0
 
 
-def anchors(series: Series) -> Reasons:
+def recorded_best(every: Iterable[Series]) -> set[str]:
+    """Return the names that the trainer calls its best in each resume point and newest good checkpoint."""
+    return {name for series in every for each in anchors_of(series) for name in each.description.own_best}
+
+
+def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
     """Keep the resume point, the newest good checkpoint, and the best that either of them has recorded."""
     resume, newest = resume_point(series), newest_good(series)
     if resume:
         yield resume, Why.RESUME_POINT.reason()
     if newest and newest is not resume:
         yield newest, Why.NEWEST_GOOD.reason()
-    recorded = {name for each in (resume, newest) if each for name in each.description.own_best}
+    recorded = {
+        *trainers_best,
+        *(name for each in (resume, newest) if each for name in each.description.own_best),
+    }
     for checkpoint in series.at(Location.RUN):
         if checkpoint.path.partition("/")[0] in recorded:
             yield checkpoint, Why.TRAINERS_BEST.reason()
