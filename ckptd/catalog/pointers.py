@@ -23,18 +23,35 @@ def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
     return linked
 
 
+def linked_in_run(listing: Listing, linked: dict[Path, dict[str, str]]) -> dict[str, str]:
+    """Return a run's part of `linked_entries`, with the folders in its state under names like `guard/ID`."""
+    if not linked:
+        return {}
+    found = dict(linked.get(listing.path, {}))
+    if listing.state in linked:
+        for kind in linked[listing.state]:
+            found |= {f"{kind}/{name}": why for name, why in linked.get(listing.state / kind, {}).items()}
+    return found
+
+
 def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
     """Return, by key, the reason to keep each checkpoint that something names."""
-    reasons: dict[str, str] = {}
+    # Guard copies, quarantined checkpoints and exports come under their keys already.
+    reasons = {key: why for key, why in linked.items() if "/" in key}
+    best = listing.trainer_index.best if listing.trainer_index else ()
     # In a copy of a run, an absolute link still leads to the original.
     outward = {
         os.path.basename(link): target
         for link, target in listing.links
         if os.path.dirname(link) == str(listing.path) and not target.startswith(f"{listing.path}/")
     }
-    if not (linked or listing.pointers or outward):
+    if not (linked or listing.pointers or outward) and best == ():
         return reasons
     for candidate in listing.candidates:
+        if best is None:
+            reasons[candidate.key] = "the trainer's index cannot be read, and may call it best"
+        elif candidate.entries[0] in best:
+            reasons[candidate.key] = "the trainer's index calls it best"
         for entry in linked.keys() & candidate.entries:
             reasons[candidate.key] = linked[entry]
         for file, content in (outward | listing.pointers).items():

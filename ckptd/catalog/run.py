@@ -156,6 +156,9 @@ class Run:
             series=tuple(series for series in every if series not in others),
             other_series=others,
             exports=records.exports,
+            linked_exports=frozenset(
+                each for each in records.exports if f"exports/{each.name}" in self._pointed_at
+            ),
             unfinished_copies=records.unfinished_copies,
             state_error=records.error,
             damaged_annotations=tuple(

@@ -1,14 +1,15 @@
 """The runs under some folders, kept up to date by listing them again."""
 
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.catalog.pointers import linked_entries
+from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.run import Run
-from ckptd.layouts.scan import list_folder
+from ckptd.layouts.scan import list_folder, list_links
 from ckptd.model.files import Listing, ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
@@ -20,6 +21,7 @@ class Catalog:
 
     `roots` are resolved paths. With `inherit`, a run's stored options fill in what its root's leave unset.
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
+    With `all_links`, hidden and temporary folders are searched for symlinks too, as deleting requires.
     """
 
     def __init__(
@@ -29,13 +31,16 @@ class Catalog:
         elsewhere: Collection[Path] = (),
         deep: bool = True,
         progress: Callable[[], None] = lambda: None,
+        all_links: bool = False,
     ) -> None:
+        self._all_links = all_links
         self.roots, self._inherit, self._deep, self._progress = dict(roots), inherit, deep, progress
         self._not_below = {*roots, *elsewhere}
         self.listings: dict[Path, Listing] = {}
         self.runs: dict[Path, Run] = {}
         self._linked: dict[Path, dict[str, str]] = {}
         self._settle_by_device: dict[int, float] = {}
+        self._modified: dict[Path, int | None] = {}
 
     def root_of(self, path: Path) -> Path | None:
         return next((folder for folder in (path, *path.parents) if folder in self.roots), None)
@@ -56,9 +61,9 @@ class Catalog:
                 old if old and old == listing and not (old.error or listing.error) else listing
             )
             links_changed |= listing.links != (old.links if old else ())
-            for name in set(old.subfolders if old else ()).difference(listing.subfolders):
+            for name in set(self._folders_in(old) if old else ()).difference(self._folders_in(listing)):
                 links_changed |= self._drop(folder / name)
-            below = (folder / name for name in listing.subfolders if self._deep)
+            below = (folder / name for name in self._folders_in(listing) if self._deep)
             waiting += [
                 p for p in below if p not in self._not_below and (hints is None or p not in self.listings)
             ]
@@ -71,8 +76,16 @@ class Catalog:
         if not links_changed:
             return
         for path, run in self.runs.items():
-            if path not in listed and before.get(path) != self._linked.get(path):
-                run.refresh(run.listing, run.listed_at, self._linked.get(path, {}))
+            linked = linked_in_run(run.listing, self._linked)
+            if path not in listed and linked != linked_in_run(run.listing, before):
+                run.refresh(run.listing, run.listed_at, linked)
+
+    def changed_folders(self) -> set[Path]:
+        """Return the folders in which an entry has come or gone since they were listed."""
+        return {folder for folder in self.listings if _modified(folder) != self._modified.get(folder)}
+
+    def _folders_in(self, listing: Listing) -> tuple[str, ...]:
+        return listing.subfolders + listing.link_folders if self._all_links else listing.subfolders
 
     def _folders_of(self, hints: set[Path]) -> set[Path]:
         folders = {path for path, run in self.runs.items() if not hints.isdisjoint(run.scores.stamps)}
@@ -87,6 +100,10 @@ class Catalog:
 
     def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
         options = self.roots[self.root_of(folder) or folder]
+        self._modified[folder] = _modified(folder)
+        parent = self.listings.get(folder.parent)
+        if parent and folder.name in parent.link_folders and folder not in self.roots:
+            return list_links(folder), options
         listing = list_folder(folder, options.layouts, self.listings.get(folder))
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
@@ -110,7 +127,7 @@ class Catalog:
             self._settle_by_device[listing.device] = mount_of(folder).settle
         if folder not in self.runs or self.runs[folder].options != options:
             self.runs[folder] = Run(listing, options, self._settle_by_device[listing.device])
-        self.runs[folder].refresh(listing, listed_at, self._linked.get(folder, {}))
+        self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
         self._progress()
 
     def _drop(self, folder: Path) -> bool:
@@ -118,5 +135,13 @@ class Catalog:
         if folder in self.roots or not (listing := self.listings.pop(folder, None)):
             return False
         self.runs.pop(folder, None)
-        below = [self._drop(folder / name) for name in listing.subfolders]
+        self._modified.pop(folder, None)
+        below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)
+
+
+def _modified(folder: Path) -> int | None:
+    try:
+        return os.stat(folder).st_ctime_ns
+    except OSError:
+        return None

@@ -186,7 +186,8 @@ class Reconciler:
             with suppress(OSError):  # the pruner tries again, and reports it
                 self._pruner.sync_keepers(self.plan.runs[path])
         # The plan may rest on a listing as old as `rescan`, so only what survives a new one is done.
-        self._rescan(due)
+        # A link from any other folder may have come to protect a checkpoint, too.
+        self._rescan(due | self.volume.catalog.changed_folders())
         owned = {path for path, managed in self._managed.items() if managed.role == "owner"}
         runs = {path: self._managed[path].run for path in due & owned}
         leaving: dict[Path, set[str]] = defaultdict(set)

@@ -58,7 +58,7 @@ class Volume:
             if (roots := self.resolve_roots()).keys() != self.policies.keys():
                 options = {root: entry.read_options for root, entry in roots.items()}
                 self.catalog = Catalog(
-                    options, self._inherit, self._watched_anywhere, progress=self._progress
+                    options, self._inherit, self._watched_anywhere, progress=self._progress, all_links=True
                 )
                 self.policies, self._roots = roots, {}
         elif not hints:

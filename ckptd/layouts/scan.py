@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -24,6 +24,7 @@ from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Listing
 
 STATE_FOLDER = ".ckptd"
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
+_NEVER_LISTED = _NO_RUNS_BELOW | {".git", ".snapshot", ".snapshots", ".snap", ".zfs"}
 _POINTERS = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
 
@@ -75,6 +76,30 @@ def list_folder(
         state,
         state.is_dir() if state.name != STATE_FOLDER else STATE_FOLDER in kinds,
         trainer_index,
+        link_folders=_may_hold_links(
+            name for name, kind in kinds.items() if kind == "folder" and name not in folders
+        ),
+    )
+
+
+def list_links(path: Path) -> Listing:
+    """List only the symlinks and subfolders of a folder that holds no runs. One that is closed has none."""
+    try:
+        with os.scandir(path) as found:
+            kinds = {entry.name: _kind_of(entry) for entry in found}
+    except OSError:
+        return Listing(path)
+    links = sorted(f"{path}/{name}" for name, kind in kinds.items() if kind == "link")
+    return Listing(
+        path,
+        links=tuple((link, os.path.realpath(link)) for link in links),
+        link_folders=_may_hold_links(name for name, kind in kinds.items() if kind == "folder"),
+    )
+
+
+def _may_hold_links(folders: Iterable[str]) -> tuple[str, ...]:
+    return tuple(
+        sorted(name for name in folders if name not in _NEVER_LISTED and not name.startswith(STATE_FOLDER))
     )
 
 
@@ -108,7 +133,7 @@ def _real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> 
     marker_files = tuple(f"/{sign}" for layout in layouts() for sign in layout.marker_files)
     remnants = [layout.is_remnant for layout in layouts() if layout.is_remnant]
     listed = [c for c in listed if c.changed and not any(is_remnant(c) for is_remnant in remnants)]
-    if trainer_index:
+    if trainer_index and trainer_index.read_only_reason:
         return listed
     listed = [c for c in listed if not (c.is_folder and _holds_a_run(c))]
     filled = {

@@ -115,9 +115,11 @@ class TrainerIndex:
     """A trainer's own list of its checkpoints."""
 
     # Set where the trainer breaks if a listed checkpoint is taken away.
-    read_only_reason: str
+    read_only_reason: str | None = None
     # The finished checkpoints with their scores. None if the list cannot be read just now.
     finished: dict[str, Metrics] | None = None
+    # The entries that it calls its best. None if the list cannot be read just now.
+    best: tuple[str, ...] | None = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +138,8 @@ class Listing:
     has_state: bool = False
     trainer_index: TrainerIndex | None = None
     error: OSError | None = field(default=None, compare=False)
+    # Hidden and temporary folders. They hold no runs, but a link in them protects its target.
+    link_folders: tuple[str, ...] = ()
 
     @property
     def is_run(self) -> bool:

@@ -1,10 +1,17 @@
 """A home-made layout: an EMA export, `training_state.pt`, and `metadata.json` to mark the end."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
+from ckptd.formats import limits
+from ckptd.formats.values import dig, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model.files import TrainerIndex
 from ckptd.model.records import CheckpointInfo
+
+_INDEX = "checkpoint_index.json"
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -17,4 +24,15 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     )
 
 
-LAYOUT = Layout("indexed-folder", _claims, _refine)
+def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
+    if _INDEX not in files:
+        return None
+    try:
+        with (run / _INDEX).open("rb") as file:
+            entries = mapping(dig(json.loads(file.read(limits.JSON_BYTES)), "checkpoints"))
+    except (OSError, ValueError, RecursionError):  # it is rewritten in place
+        return TrainerIndex(best=None)
+    return TrainerIndex(best=tuple(name for name, entry in entries.items() if dig(entry, "is_best")))
+
+
+LAYOUT = Layout("indexed-folder", _claims, _refine, trainer_index=_trainer_index)
