@@ -3,9 +3,11 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ckptd.catalog.pointers import pointed_at
 from ckptd.catalog.scores import LoggedScores
@@ -15,6 +17,7 @@ from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
 from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.history.series import holds_no_model, judge_series
+from ckptd.layouts.unread_logs import find_unread_log
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
@@ -64,6 +67,8 @@ class Run:
         self._pointed_at = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
         self.scores.locate(self.options.scores, self.cache.manifests.values())
         has_changed |= before != (listing, self.scores.stamps, self._pointed_at.keys())
+        if self._snapshot and not has_changed:
+            has_changed = self._snapshot.unread_log != self._unread_log(self._snapshot.series)
         if has_changed or self.scores.error or (self._snapshot and listed_at >= self._snapshot.changes_at):
             self._snapshot = None
 
@@ -145,6 +150,7 @@ class Run:
             self._series(name, by_series[name], duplicates, settled_before) for name in sorted(by_series)
         ]
         others = tuple(filter(holds_no_model, every))
+        models = tuple(series for series in every if series not in others)
         unsettled = (
             each.manifest.quiet_since for each in found if each.manifest.quiet_since > settled_before
         )
@@ -153,7 +159,7 @@ class Run:
             state_folder=self.state.path,
             options=self.options,
             settle=self._settle,
-            series=tuple(series for series in every if series not in others),
+            series=models,
             other_series=others,
             exports=records.exports,
             linked_exports=frozenset(
@@ -165,8 +171,13 @@ class Run:
                 self.state.saves / f"{name}{ANNOTATION}" for name in sorted(records.damaged_annotations)
             ),
             score_error=self.scores.error,
+            unread_log=self._unread_log(models),
             changes_at=min(unsettled, default=math.inf) + self._settle,
         )
+
+    def _unread_log(self, every: Sequence[Series]) -> Path | None:
+        lacks_scores = any(not any(each.metrics for each in series.checkpoints) for series in every)
+        return find_unread_log(self.path) if lacks_scores else None
 
     def _series(
         self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float

@@ -13,7 +13,7 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.model.files import Listing
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun
+from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun, watched_runs
 from ckptd.store.deletion import pause_files
 from ckptd.store.volumes import Mount, bytes_under, disk_usage, mount_of
 
@@ -79,10 +79,12 @@ class Volume:
             if not (listing := self.catalog.listings[root]).error:
                 roots[DiskKey(listing.device, policy.disk)].append(root)
         members: dict[DiskKey, list[WatchedRun]] = {key: [] for key in roots}
+        by_root: dict[Path, list[tuple[RunSnapshot, Role]]] = defaultdict(list)
         for snapshot, role in runs:
-            root = self._roots[snapshot.path]
-            run = WatchedRun(snapshot, self.policies[root], root, role)
-            members.setdefault(DiskKey(snapshot.listing.device, run.policy.disk), []).append(run)
+            by_root[self._roots[snapshot.path]].append((snapshot, role))
+        for root, found in by_root.items():
+            for run in watched_runs(root, self.policies[root], found):
+                members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
         disks = (
             # A key without a root is that of a filesystem which is mounted below a watched path.
             self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found, stalls.get(key))

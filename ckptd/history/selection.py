@@ -69,8 +69,17 @@ def is_resume_point_known(series: Series) -> bool:
     return first is None or first.usable
 
 
+def has_score(series: Series, metric: Metric) -> bool:
+    return any(metric.key_in(each.metrics) or metric.key_in(each.zero_scores) for each in series.checkpoints)
+
+
 def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metric, ...]:
-    """Return the configured metrics, or else the one that the trainer itself ranks by."""
+    """Return the configured metrics that the series has, or all of them if it has none.
+
+    With none configured, return the one that the trainer itself ranks by.
+    """
+    if len(configured) > 1:
+        return tuple(metric for metric in configured if has_score(series, metric)) or tuple(configured)
     own = (checkpoint.description.own_metric for checkpoint in series.checkpoints)
     return tuple(configured) or next(((metric,) for metric in own if metric), ())
 

@@ -32,7 +32,7 @@ class Why(Enum):
     LAST_FULL = "the last save with all files and tensors; stays until `ckptd accept`"
     SUPERSEDED = "superseded; stays until training passes its step"
     NO_GOOD_CHECKPOINT = "the series has no good save"
-    SCORES_UNKNOWN = "its scores cannot be read"
+    SCORES_UNKNOWN = "the best is unknown, since scores are missing"
 
     def reason(self, text: str | None = None) -> "Reason":
         """Return a reason of this kind, worded as `text` or else as the kind's own name."""

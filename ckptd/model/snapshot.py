@@ -38,6 +38,8 @@ class RunSnapshot:
     state_error: str | None = None
     damaged_annotations: tuple[Path, ...] = ()
     score_error: str | None = None
+    # A log in or beside the run that probably holds scores. Looked for only where a series has none.
+    unread_log: Path | None = None
     # When the next checkpoint will have settled, if a listing then shows it unchanged.
     changes_at: float = math.inf
 
@@ -54,6 +56,16 @@ class RunSnapshot:
     def candidates(self) -> dict[str, Checkpoint]:
         """Everything outside quarantine that is named like a checkpoint, by key, model or not."""
         return {each.key: each for series in (*self.series, *self.other_series) for each in series.available}
+
+    @cached_property
+    def score_names(self) -> frozenset[str]:
+        return frozenset(
+            name for each in self.checkpoints.values() for name in each.zero_scores | each.metrics
+        )
+
+    @cached_property
+    def is_probed(self) -> bool:
+        return all(each.probed for series in self.series for each in series.available)
 
     def series_named(self, name: str) -> Series | None:
         return next((each for each in self.series if each.name == name), None)

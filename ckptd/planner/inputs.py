@@ -1,6 +1,6 @@
 """What the planner is given: the snapshots of a volume's runs, with their policies and their disks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ckptd.config.settings import Disk, Watch
 from ckptd.model.files import DiskUsage
 from ckptd.model.problems import Problem
+from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
 
 Role = Literal["owner", "follower", "observer"]
@@ -21,6 +22,19 @@ class WatchedRun:
     policy: Watch
     root: Path  # the watched folder that it lies in
     role: Role
+    # Of several configured metrics, those that no run under `root` has.
+    absent_metrics: tuple[Metric, ...] = ()
+    awaits_other_runs: bool = False  # a checkpoint that is still unread may have them
+
+
+def watched_runs(root: Path, policy: Watch, runs: Sequence[tuple[RunSnapshot, Role]]) -> list[WatchedRun]:
+    """Return the runs under one watched folder, each with what it must know of the others."""
+    absent: tuple[Metric, ...] = ()
+    if len(policy.keep.metric) > 1:
+        names = {name.casefold() for snapshot, _ in runs for name in snapshot.score_names}
+        absent = tuple(metric for metric in policy.keep.metric if metric.name.casefold() not in names)
+    awaits = bool(absent) and not all(snapshot.is_probed for snapshot, _ in runs)
+    return [WatchedRun(snapshot, policy, root, role, absent, awaits) for snapshot, role in runs]
 
 
 @dataclass(frozen=True)

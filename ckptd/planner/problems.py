@@ -13,7 +13,7 @@ from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
-from ckptd.retention.safeguards import missing_metric
+from ckptd.planner.missing_scores import why_best_is_unknown
 
 _MOST_PER_SERIES = 10
 # Checkpoints that vanish on this many separate occasions are no one's tidying by hand.
@@ -62,9 +62,9 @@ def _series_problems(
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
     has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error
-    if has_all_scores and (message := missing_metric(series, policy)):
-        fix = "set keep.metric to a score that the saves have; nothing in this series is deleted until then"
-        yield ProblemCode.METRIC_MISSING, message, fix
+    if has_all_scores and not run.awaits_other_runs and (missing := why_best_is_unknown(run, series)):
+        fix = f"{missing.fix}; nothing in this series is deleted until then"
+        yield ProblemCode.METRIC_MISSING, missing.message, fix
     if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
         yield (
@@ -81,10 +81,10 @@ def _series_problems(
                 message,
                 "the step decides; if that is wrong, reject the stale saves",
             )
-    if policy.keep.prunes and not policy.guard and (message := _competing_rotation(series)):
+    if policy.keep.prunes and not policy.guard and (rotation := _competing_rotation(series)):
         yield (
             ProblemCode.ROTATION_COMPETES,
-            message,
+            rotation,
             "turn the trainer's own rotation off, or set `guard: true`",
         )
 

@@ -23,6 +23,7 @@ from ckptd.planner.copies import (
     unfinished_copies,
 )
 from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
@@ -127,7 +128,8 @@ def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reas
     snapshot = run.snapshot
     # With two Lightning callbacks, a checkpoint of one series names the best of the other.
     others = (each for each in snapshot.series if each.name != series.name and _records_a_best(each))
-    return reasons_to_keep(series, run.policy, now, bool(snapshot.score_error), recorded_best(others))
+    scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
+    return reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
 
 
 def _records_a_best(series: Series) -> bool:

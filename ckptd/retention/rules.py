@@ -131,7 +131,7 @@ def keep_within(series: Series, keep: Keep) -> Reasons:
 def keep_unscored(series: Series, keep: Keep) -> Reasons:
     if not keep.unscored:
         return
-    metrics = ranking_metrics(series, keep.metric)
+    metrics = keep.metric or ranking_metrics(series, ())
     for checkpoint in _contenders(series):
         if not checkpoint.metrics or any(metric.key_in(checkpoint.metrics) is None for metric in metrics):
             yield checkpoint, Why.UNSCORED.reason()

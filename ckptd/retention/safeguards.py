@@ -9,7 +9,6 @@ from ckptd.history.selection import (
     anchors_of,
     is_on_current_branch,
     newest_good,
-    ranking_metrics,
     resume_point,
 )
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -120,22 +119,6 @@ def can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:
     return later.resumable or (earlier.probed and not earlier.resumable)
 
 
-def missing_metric(series: Series, policy: Policy) -> str | None:
-    """Say why the best is unknown, in a series that has scores or a log that should give them."""
-    keep = policy.keep
-    if not (keep.best_count or keep.metric):
-        return None
-    found = sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics})
-    if not found:
-        is_expected = policy.scores and keep.best_count
-        return f"no row of {policy.scores} has a save's step and a number" if is_expected else None
-    metrics = ranking_metrics(series, keep.metric)
-    if not metrics:
-        return f"keep.best has no metric to rank by; found: {', '.join(found)}"
-    absent = [m.name for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
-    return f"no save has a score called {absent[0]}; found: {', '.join(found)}" if absent else None
-
-
 def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep everything while nothing in the series can justify a deletion."""
     kept = series.checkpoints
@@ -145,8 +128,6 @@ def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
         yield from (
             (each, Why.UNSETTLED.reason("no good save has settled yet")) for each in kept if each.settled
         )
-    elif missing_metric(series, policy):
-        yield from ((each, Why.SCORES_UNKNOWN.reason("the best is unknown")) for each in kept)
 
 
 SAFEGUARDS: tuple[Callable[[Series, Policy, float], Reasons], ...] = (

@@ -99,7 +99,7 @@ def test_the_plan_and_the_doctor_say_when_the_best_has_no_score_to_go_by(run):
     flags = ["--keep-latest", "1", "--metric", "loss:min"]
     assert listed(run, *flags)["checkpoints"][1]["why"] == "neither latest nor best; it has no score"
     assert listed(run, *flags[:2])["checkpoints"][1]["why"] == "neither latest nor best"
-    assert "no scores found, so no save is kept as the best" in cli("doctor", run, *flags).out
+    assert f"FIX  {run}: no scores found" in cli("doctor", run, *flags).out
 
 
 def test_ls_and_a_dry_run_write_nothing_and_show_the_plan_that_is_carried_out(run):
