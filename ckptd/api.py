@@ -8,7 +8,7 @@ from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
 from ckptd.commands.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.commands.resume import choose, resume
-from ckptd.commands.select_series import SeriesView
+from ckptd.commands.select_series import SeriesView, UnknownSeries
 from ckptd.commands.target import StrPath, locate
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
@@ -54,7 +54,7 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
 
     Without `verify`, saves that have no verdict yet are listed as "unverified" instead of being read.
     """
-    target, reader = locate(path, ReadOptions()), reader_from_environment()
+    target, reader = locate(path, options_for(None)), reader_from_environment()
     target.check_listable(target.path)
     snapshots = [reader.verify(run) if verify else reader.probe(run) for run in target.runs]
     return [
@@ -121,11 +121,12 @@ def wait_for_checkpoint(
         quick=True,
         lease=hold,
         purpose="a Python caller",
+        options=options_for(None),
         reader=reader_from_environment(),
     )
     try:
         return resume(path, query, math.inf if timeout is None else timeout)
-    except (NoCheckpoints, Damaged):
+    except (NoCheckpoints, UnknownSeries, Damaged):
         return None
 
 
@@ -134,8 +135,14 @@ def _names(series: str | Sequence[str]) -> Sequence[str]:
 
 
 def options_for(metric: str | None) -> ReadOptions:
+    """Return how a Python call reads a run. Of the settings, only CKPTD_IGNORE applies."""
+    ignore: tuple[str, ...] = ()
+    if patterns := os.environ.get("CKPTD_IGNORE"):
+        from ckptd.config.loading import load_settings
+
+        ignore = load_settings(environment={"CKPTD_IGNORE": patterns}).ignore
     try:
-        return ReadOptions(metrics=(Metric.parse(metric),) if metric else ())
+        return ReadOptions(metrics=(Metric.parse(metric),) if metric else (), ignore=ignore)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

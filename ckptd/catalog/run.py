@@ -94,7 +94,7 @@ class Run:
     def try_flush(self, create: bool = False) -> None:
         """Flush if there is a state folder, or `create` one. A run that cannot be written to is no error."""
         with suppress(OSError):
-            if create and self.snapshot().series and not self.cache.records.error:
+            if create and self.snapshot().has_own_checkpoints and not self.cache.records.error:
                 self.state.create()
             if self.state.exists():
                 self.flush()
@@ -237,10 +237,11 @@ class Run:
                 )
             )
         keys = (key, copy.record.key) if copy else (key,)
+        location = Location.GUARD if copy else Location.LINK if candidate.is_link else Location.RUN
         evidence = Evidence(
             candidate,
             self.cache.manifests[key],
-            Location.GUARD if copy else Location.RUN,
+            location,
             copy.origin if copy else None,
             annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
             holds=records.holds.get(key, ()),

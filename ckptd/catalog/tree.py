@@ -42,6 +42,12 @@ class Catalog:
         self._settle_by_device: dict[int, float] = {}
         self._modified: dict[Path, int | None] = {}
 
+    def add_root(self, root: Path, options: ReadOptions) -> None:
+        """List another tree as well."""
+        self.roots[root] = options
+        self._not_below.add(root)
+        self.scan([root])
+
     def root_of(self, path: Path) -> Path | None:
         return next((folder for folder in (path, *path.parents) if folder in self.roots), None)
 
@@ -104,18 +110,19 @@ class Catalog:
         parent = self.listings.get(folder.parent)
         if parent and folder.name in parent.link_folders and folder not in self.roots:
             return list_links(folder), options
-        listing = list_folder(folder, options.layouts, self.listings.get(folder))
+        listing = list_folder(folder, options, self.listings.get(folder))
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
                 stored = documents.read(StateFolder(folder, listing.state).options, ReadOptions)
-                if stored.layouts and not options.layouts:
-                    listing = list_folder(folder, stored.layouts)
                 given = {
                     name: value
                     for name in ReadOptions.__slots__
                     if (value := getattr(options, name)) not in (None, ())
                 }
-                options = replace(stored, **given)
+                merged = replace(stored, **given)
+                if (merged.layouts, merged.ignore) != (options.layouts, options.ignore):
+                    listing = list_folder(folder, merged)
+                options = merged
         return listing, options
 
     def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions) -> None:

@@ -25,8 +25,9 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
         print_json(
             {"schema": 1, "passed": [each for each in results if isinstance(each, str)], "problems": problems}
         )
-    for each in results if not as_json else ():
-        say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
-        if isinstance(each, Problem):
-            say(f"     {each.fix}")
+    else:
+        for each in results:
+            say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
+            if isinstance(each, Problem):
+                say(f"     {each.fix}")
     sys.exit(2 if problems else 0)

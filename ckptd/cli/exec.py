@@ -22,12 +22,14 @@ from ckptd.store.holds import RENEWED_LEASE_S
 @click.argument("trainer", metavar="-- COMMAND...", nargs=-1, required=True)
 @value("--resume-flag", "FLAG", "Added with the path, if there is one. End it in = to join the two.")
 @flag("--watch", "Run the daemon for the life of the job.")
+@flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
 @options.together(options.allow_fresh_start, options.series, options.daemon)
 def command(
     path: Path,
     trainer: tuple[str, ...],
     resume_flag: str | None,
     watch: bool,
+    require_resume: bool,
     allow_fresh_start: bool,
     series: tuple[str, ...],
     **flags: Any,
@@ -35,6 +37,8 @@ def command(
     """Start a trainer from its resume point, if it has one."""
     if not watch and any(flags[name] for name in options.PRUNING):
         raise UsageError("keep and disk flags need --watch, since only the daemon prunes")
+    if require_resume and allow_fresh_start:
+        raise UsageError("give only one of --require-resume and --allow-fresh-start")
     load = partial(options.settings_from, [path], **flags)
     settings, service = load(), None
     if watch:
@@ -51,4 +55,5 @@ def command(
         options=settings.watch[0].read_options,
         reader=reader,
     )
-    sys.exit(run_trainer(ExecRequest(path, trainer, query, resume_flag, allow_fresh_start), service))
+    request = ExecRequest(path, trainer, query, resume_flag, allow_fresh_start, require_resume)
+    sys.exit(run_trainer(request, service))

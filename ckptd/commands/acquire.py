@@ -12,7 +12,7 @@ from ckptd.commands.target import Target
 from ckptd.engine.events import log
 from ckptd.errors import TryAgain
 from ckptd.history.wording import describe_findings
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
@@ -84,7 +84,7 @@ class Acquirer:
         return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]
 
     def _hold(self, run: Run, checkpoint: Checkpoint) -> Hold | None:
-        if not self._query.lease:
+        if not self._query.lease or checkpoint.location is Location.LINK:
             return None
         try:
             hold = Hold(run.state, checkpoint.key, holder(self._query.purpose), self._query.lease)

@@ -11,6 +11,7 @@ from ckptd.catalog.tree import Catalog
 from ckptd.commands.preview import preview
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.reader import Reader
+from ckptd.history.wording import describe_passed_over
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
@@ -31,6 +32,7 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
     for root, entry in result.volume.policies.items():
         if root.is_dir():
             yield from _of_root(root, entry, [run.snapshot for run in runs if run.root == root])
+    yield from describe_passed_over(result.plan.snapshot.passed_over)
     yield from _of_watches(result.volume.catalog)
     for name, file in (
         ("status_file", settings.status_file or default_path()),

@@ -17,7 +17,7 @@ from ckptd.commands.query import Query
 from ckptd.commands.repair import Repair
 from ckptd.commands.results import HeldCheckpoint
 from ckptd.commands.resume import choose, held
-from ckptd.commands.select_series import select_groups
+from ckptd.commands.select_series import UnknownSeries, select_groups
 from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints
@@ -48,6 +48,7 @@ class ExecRequest:
     query: Query
     resume_flag: str | None = None
     allow_fresh_start: bool = False
+    require_resume: bool = False
 
 
 def run_trainer(request: ExecRequest, companion: Companion | None) -> int:
@@ -104,13 +105,18 @@ def _choose_and_repair(target: Target, request: ExecRequest) -> Choice | None:
     choice = None
     try:
         choice = choose(target, request.query)
-    except NoCheckpoints:
-        pass
+    except NoCheckpoints as error:
+        if request.require_resume:
+            raise NoCheckpoints(f"{error}, and --require-resume forbids a start from scratch") from None
     except RecordsLost:
         raise
-    except Damaged as error:
+    except (Damaged, UnknownSeries) as error:
+        if request.require_resume:
+            raise
         if not request.allow_fresh_start:
-            raise Damaged(f"{error}\nTo start from scratch all the same, pass --allow-fresh-start") from None
+            raise type(error)(
+                f"{error}\nTo start from scratch all the same, pass --allow-fresh-start"
+            ) from None
     if choice and choice.hold:
         choice.hold.keep_alive()
     try:

@@ -1,10 +1,13 @@
 """`ckptd resume`: the checkpoint that answers a query, or the reason why there is none."""
 
+import glob
 import os
+import shlex
 import time
 from dataclasses import replace
 from itertools import takewhile
 
+from ckptd.catalog.passed_over import HOW_TO_DECLARE, passed_over
 from ckptd.commands.acquire import Acquirer, Choice
 from ckptd.commands.doubts import (
     RecordsLost,
@@ -14,12 +17,13 @@ from ckptd.commands.doubts import (
 )
 from ckptd.commands.query import Query
 from ckptd.commands.results import HeldCheckpoint, fields_of
-from ckptd.commands.select_series import SeriesView, select_groups, views_of
+from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
+from ckptd.commands.skipped import describe_unusable, warn_of_skipped
 from ckptd.commands.target import StrPath, Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.history.selection import never_finished
-from ckptd.history.wording import describe_findings
+from ckptd.history.wording import describe_passed_over
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.planner.reads import export_task
 
@@ -34,7 +38,7 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
     while True:
         try:
             return held(choose(locate(path, query.options), query, is_quiet=attempt > 0), query)
-        except (NoCheckpoints, Damaged, TryAgain) as error:
+        except (NoCheckpoints, UnknownSeries, Damaged, TryAgain) as error:
             if time.monotonic() >= deadline:
                 raise
             if attempt == 0:
@@ -62,7 +66,7 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
             raise
         if choice:
             if not (target.key or is_quiet):
-                _warn_of_skipped([each for views in tried for each in query.order(views)], choice.checkpoint)
+                warn_of_skipped(target, tried, query, choice.checkpoint)
             return choice
     target.check_listable()
     for run in target.runs:
@@ -102,31 +106,29 @@ def _check_choice(views: list[SeriesView], query: Query, chosen: Checkpoint | No
             check_order_known(view, order, chosen)
 
 
-def _warn_of_skipped(order: list[Checkpoint], chosen: Checkpoint) -> None:
-    ahead = takewhile(lambda each: each is not chosen, order)
-    for each in [each for each in ahead if not each.may_be_usable][:_MOST_LISTED]:
-        log.warning(f"skipped {_line(each)}")
-
-
-def _line(checkpoint: Checkpoint) -> str:
-    why = describe_findings(checkpoint) or "it holds weights only"
-    return f"{checkpoint.full_path}: {checkpoint.state}: {why}"
-
-
 def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
-    if all(map(never_finished, tried)) and not target.key:
-        names = sorted({series.name for run in target.runs for series in run.snapshot().series})
-        wanted = f" in the series {' or '.join(query.series)}; found: {', '.join(names) or 'none'}"
-        unfinished = "; its first save never finished" if tried else ""
-        return NoCheckpoints(
-            f"{target.path} has no checkpoints yet{wanted if query.series else ''}{unfinished}"
+    """Return the error for a query without an answer. Only NoCheckpoints lets a trainer start afresh."""
+    if target.key or not all(map(never_finished, tried)):
+        return _none_is_usable(target, tried)
+    every = [series for run in target.runs for series in query.reader.probe(run).series]
+    if query.series and not tried and (names := {each.name for each in every if not never_finished(each)}):
+        wanted, found = " or ".join(query.series), ", ".join(sorted(names))
+        return UnknownSeries(f"{target.path} has no series called {wanted}; found: {found}")
+    if unknown := [each for each in passed_over(target.catalog) if not each.is_leftover]:
+        listed = "".join(f"\n  {line}" for line in describe_passed_over(unknown))
+        example = shlex.quote(glob.escape(unknown[0].path.name))
+        return Damaged(
+            f"{target.path} has no checkpoint that ckptd recognises, but it has what could be some:{listed}\n"
+            f"To go on, {HOW_TO_DECLARE}, as in CKPTD_IGNORE={example}"
         )
+    unfinished = "; its first save never finished" if tried else ""
+    return NoCheckpoints(f"{target.path} has no checkpoints yet{unfinished}")
+
+
+def _none_is_usable(target: Target, tried: list[Series]) -> Damaged:
     found = [each for series in tried for each in series.checkpoints if target.key in (None, each.key)]
-    has_weights = any(each.may_be_usable for each in found)
-    advice = (
-        "--weights accepts a save that holds weights only"
-        if has_weights
-        else "see `ckptd ls` and `ckptd why`"
-    )
-    listed = "".join(f"\n  {_line(each)}" for each in found[:_MOST_LISTED])
+    advice = "see `ckptd ls` and `ckptd why`"
+    if any(each.may_be_usable for each in found):
+        advice = "--weights accepts a save that holds weights only"
+    listed = "".join(f"\n  {describe_unusable(each)}" for each in found[:_MOST_LISTED])
     return Damaged(f"no checkpoint in {target.path} is usable; {advice}{listed}")

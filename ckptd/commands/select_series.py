@@ -9,13 +9,17 @@ from ckptd.catalog.run import Run
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.selection import main_series
-from ckptd.layouts.layout import Launch, launch_of
+from ckptd.history.selection import CLEAR_GAP_S, has_trained_longer, main_series, resume_order
+from ckptd.layouts.layout import Launch, is_occasional, launch_of
 from ckptd.layouts.names import parse_name
-from ckptd.model.checkpoint import Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.snapshot import RunSnapshot
 
 _MOST_LISTED = 20
+
+
+class UnknownSeries(UsageError):
+    """No series has the name that was asked for, though others exist. It may be mistyped, or yet to come."""
 
 
 class SeriesRef(NamedTuple):
@@ -37,21 +41,53 @@ Group = list[SeriesRef]
 
 
 def select_groups(target: Target, names: Sequence[str], reader: Reader) -> list[Group]:
-    """Raises UsageError if several unrelated series could be meant and `names` is empty."""
+    """Return the groups to try. Raises UsageError if several could be meant and `names` is empty."""
     if target.key:
         run, key = target.the_checkpoint()
         return [[SeriesRef(run.path, run.snapshot().candidates[key].candidate.name.series)]]
     if names:
         return _grouped(_by_name(target, names))
     own = target.catalog.runs.get(target.path)
-    runs = [own] if own and reader.probe(own).series else target.runs
-    launches = _grouped([SeriesRef(run.path, "") for run in runs])
-    if len(launches) == 1:
-        newest_first = [target.catalog.runs[each.run] for each in launches[0]]
-        group = [ref for run in newest_first for ref in _only_series(target, [run], reader)]
+    if not (own and reader.probe(own).series):
+        group = _only_group(target, target.runs, reader)
     else:
-        group = _only_series(target, runs, reader)
+        group = _only_group(target, [own], reader)
+        if not _has_regular_saves(own.snapshot()):
+            group = _with_the_run_below(target, group, reader)
     return [group] if group else []
+
+
+def _only_group(target: Target, runs: list[Run], reader: Reader) -> Group:
+    launches = _grouped([SeriesRef(run.path, "") for run in runs])
+    if len(launches) != 1:
+        return _only_series(target, runs, reader)
+    newest_first = [target.catalog.runs[each.run] for each in launches[0]]
+    return [ref for run in newest_first for ref in _only_series(target, [run], reader)]
+
+
+def _has_regular_saves(snapshot: RunSnapshot) -> bool:
+    own = (each for each in snapshot.checkpoints.values() if each.location is not Location.LINK)
+    return any(not (each.has_fixed_name or is_occasional(each.candidate)) for each in own)
+
+
+def _with_the_run_below(target: Target, own: Group, reader: Reader) -> Group:
+    """Join the likes of `RUN/best.pt` with the series in `RUN/checkpoints/`. The one ahead comes first."""
+    try:
+        below = _only_group(target, [run for run in target.runs if run.path != target.path], reader)
+    except UsageError:
+        return own  # and `resume` names any of them that has come further
+    upper, lower = (_first_to_try(views_of(target, group)) for group in (own, below))
+    if not (upper and lower):
+        return [*own, *below] if upper or not lower else [*below, *own]
+    # An old copy in a subfolder may have a higher step, and is not where training went on.
+    is_below_ahead = has_trained_longer(lower, upper) and lower.written > upper.written - CLEAR_GAP_S
+    is_below_ahead |= lower.resumable and not upper.resumable
+    return [*below, *own] if is_below_ahead else [*own, *below]
+
+
+def _first_to_try(views: list[SeriesView]) -> Checkpoint | None:
+    hopeful = [each for view in views for each in resume_order(view.series) if each.may_be_usable]
+    return next((each for each in hopeful if each.resumable), hopeful[0] if hopeful else None)
 
 
 def views_of(target: Target, group: Group) -> list[SeriesView]:

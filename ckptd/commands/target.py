@@ -8,7 +8,9 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.errors import TryAgain, UsageError
-from ckptd.layouts.scan import STATE_FOLDER, parse_entry
+from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.scan import parse_entry
+from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.files import ReadOptions
 from ckptd.model.snapshot import RunSnapshot
 
@@ -61,9 +63,12 @@ def resolved(path: StrPath) -> Path:
 
 
 def has_state(folder: Path) -> bool:
-    return os.path.isdir(folder / STATE_FOLDER) or os.path.isdir(
-        folder.parent / f"{STATE_FOLDER}-{folder.name}"
+    places = (
+        folder / STATE_FOLDER,
+        folder / UNPUBLISHED_STATE_FOLDER,
+        folder.parent / f"{STATE_FOLDER}-{folder.name}",
     )
+    return any(map(os.path.isdir, places))
 
 
 def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
@@ -81,6 +86,13 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
 def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
     catalog = Catalog({folder: options}, inherit=True, deep=deep)
     catalog.scan()
+    # Reading follows a link such as `checkpoints`. Any other may lead to the run that this one started from.
+    links = [
+        each.path for listing in catalog.listings.values() for each in listing.passed_over if each.is_link
+    ]
+    for target in [resolved(link) for link in links if deep and is_folder_of_saves(link.name)]:
+        if not (catalog.root_of(target) or folder.is_relative_to(target)):
+            catalog.add_root(target, options)
     return catalog
 
 

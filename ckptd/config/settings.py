@@ -1,5 +1,6 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
+from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -34,6 +35,13 @@ def _with_a_counter(pattern: str) -> str:
             f"{pattern!r} must be one name with {{step}} or {{epoch}} in it, such as snap-{{step}}"
         )
     return pattern
+
+
+def _patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        if not PurePath(pattern).name or ".." in PurePath(pattern).parts:
+            raise ValueError(f"{pattern!r} names nothing; write patterns like data/ or *.npz")
+    return patterns
 
 
 class Section(BaseModel):
@@ -111,12 +119,13 @@ class Policy(Section):
     scrub: PeriodOrNever = 7 * 86400.0
     owner: bool = False
     layouts: tuple[OwnLayout, ...] = ()
+    ignore: Annotated[Names, AfterValidator(_patterns)] = ()
     hooks: tuple[Hook, ...] = ()
 
     @property
     def read_options(self) -> ReadOptions:
         layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
-        return ReadOptions(self.keep.metric, self.scores, self.settle, layouts)
+        return ReadOptions(self.keep.metric, self.scores, self.settle, layouts, self.ignore)
 
 
 class Watch(Policy):

@@ -9,7 +9,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from ckptd.layouts.scan import STATE_FOLDER
+from ckptd.layouts.names import STATE_FOLDER
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.state import ANNOTATION, HOLDS
 

@@ -11,6 +11,7 @@ from ckptd.catalog.index import build_index, encode_index
 from ckptd.catalog.run import Run
 from ckptd.config.settings import Watch
 from ckptd.engine.policy_clash import OWNER_LOCK, PolicyClash
+from ckptd.model.checkpoint import Location
 from ckptd.model.findings import DAMAGED
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
@@ -151,7 +152,7 @@ class ManagedRun:
 
 def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
     """Whether the run deserves a state folder. Names alone are not enough."""
-    checkpoints = snapshot.checkpoints.values()
+    checkpoints = (each for each in snapshot.checkpoints.values() if each.location is not Location.LINK)
     return any(each.description.has_weights or (each.state in DAMAGED and each.size) for each in checkpoints)
 
 

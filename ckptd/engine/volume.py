@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ckptd.catalog.passed_over import passed_over, unrecognised_problems
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.config.settings import Settings, Watch
@@ -90,7 +91,9 @@ class Volume:
             self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found, stalls.get(key))
             for key, found in members.items()
         )
-        return VolumeSnapshot(tuple(disks), self.scanned_at, self._problems)
+        unknown = passed_over(self.catalog)
+        problems = (*self._problems, *unrecognised_problems(self.catalog, unknown))
+        return VolumeSnapshot(tuple(disks), self.scanned_at, problems, tuple(unknown))
 
     def _measure(
         self, key: DiskKey, roots: list[Path], runs: list[WatchedRun], stall: Stall | None

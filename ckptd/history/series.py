@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.verdicts import Verdict, verdicts
-from ckptd.layouts.names import is_temporary, is_tensor_file
+from ckptd.layouts.names import has_event_file, is_temporary, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
@@ -187,6 +187,8 @@ def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Itera
         yield Why.MAY_BE_NO_CHECKPOINT.reason("nothing in it says that its number is a step")
     if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
         yield Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
+    if has_event_file(evidence.candidate):
+        yield Why.MAY_BE_NO_CHECKPOINT.reason("holds a TensorBoard log, which may be the only copy")
     names = [member.name for member in evidence.candidate.members]
     has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names)
     if names and not evidence.description.has_weights and not has_model_files:

@@ -1,12 +1,15 @@
 """How a verdict is put to a person: the evidence, and the next step."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import PassedOver
 from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
 
 _MOST_FINDINGS = 3
+_MOST_PASSED_OVER = 20
 
 
 def describe_findings(checkpoint: Checkpoint) -> str:
@@ -40,3 +43,11 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
     if codes <= MAY_BE_INTENDED:
         return f"resume skips it; if it is as it should be, run `ckptd accept {quoted}`"
     return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to close this"
+
+
+def describe_passed_over(found: Sequence[PassedOver]) -> list[str]:
+    """Return a line for each of the first few, and one that counts the rest."""
+    lines = [f"passed over {each.path}: {each.why}" for each in found[:_MOST_PASSED_OVER]]
+    if rest := found[_MOST_PASSED_OVER:]:
+        lines.append(f"passed over {len(rest)} more, which `ckptd ls --json` lists")
+    return lines

@@ -61,12 +61,18 @@ class Layout:
     trainer_index: Callable[[Path, set[str]], TrainerIndex | None] | None = None
     # From a run: the trainer's own logs, in which a checkpoint's `log_step` finds its scores.
     score_logs: Callable[[Path], list[Path]] | None = None
+    # Whether the trainer writes this checkpoint only now and then, above the folder of its usual ones.
+    is_occasional: Callable[[Candidate], bool] | None = None
     # From a run's folder: which launch it is, if the trainer opens a new folder for each.
     launch: Callable[[Path], Launch | None] | None = None
 
 
 def is_part_of_a_model(file: str) -> bool:
     return any(fnmatch.fnmatchcase(file, pattern) for layout in layouts() for pattern in layout.model_files)
+
+
+def is_occasional(candidate: Candidate) -> bool:
+    return any(layout.is_occasional(candidate) for layout in layouts() if layout.is_occasional)
 
 
 def launch_of(run: Path) -> Launch | None:

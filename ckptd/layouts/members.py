@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -37,15 +38,42 @@ def list_candidate(
     return Candidate(run, key, name, entries, tally.is_folder, members, tally.changed, footprint, tally.error)
 
 
+def list_linked(run: Path, key: str, name: CheckpointName, entries: tuple[str, ...]) -> Candidate:
+    """Stat what the symlinks `entries` lead to. None of that takes room in the run."""
+    tally = _Tally()
+    for entry in entries:
+        _visit(os.fspath(run), entry, tally, [], depth=0, stat_of=os.stat)
+    members = tuple(sorted(tally.members))
+    return Candidate(
+        run,
+        key,
+        name,
+        entries,
+        tally.is_folder,
+        members,
+        tally.changed,
+        listing_error=tally.error,
+        is_link=True,
+    )
+
+
 def relist(candidate: Candidate) -> Candidate:
-    listed = list_candidate(candidate.run, candidate.key, candidate.name, candidate.entries)
+    list_entries = list_linked if candidate.is_link else list_candidate
+    listed = list_entries(candidate.run, candidate.key, candidate.name, candidate.entries)
     return replace(listed, declared=candidate.declared) if candidate.declared else listed
 
 
-def _visit(run: str, name: str, tally: _Tally, links: list[str], depth: int) -> None:
+def _visit(
+    run: str,
+    name: str,
+    tally: _Tally,
+    links: list[str],
+    depth: int,
+    stat_of: Callable[[str], os.stat_result] = os.lstat,
+) -> None:
     path = f"{run}/{name}"
     try:
-        info = os.lstat(path)
+        info = stat_of(path)
         if info.st_ctime > tally.changed:
             tally.changed = info.st_ctime
         is_folder = stat.S_ISDIR(info.st_mode)

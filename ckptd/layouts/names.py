@@ -9,6 +9,9 @@ from typing import NamedTuple
 from ckptd.model.files import Candidate, CheckpointName, Member, Naming
 
 DEFAULT_SERIES = "checkpoint"
+STATE_FOLDER = ".ckptd"
+# For a trainer that publishes everything in its run except names that start with an underscore.
+UNPUBLISHED_STATE_FOLDER = "_ckptd"
 
 _SAVE_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|(pt|pth|ckpt)\.tar)$", re.IGNORECASE)
 _TENSOR_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl", ".distcp", ".metadata")
@@ -43,6 +46,7 @@ MODEL_WORDS = _CHECKPOINT_WORDS | {"model", "weights", "state", "dict", "full", 
 OPTIMIZER_WORDS = {"optimizer", "optim", "opt"}
 # Words that say which part of a save a file is, not which model.
 _ROLE_WORDS = MODEL_WORDS | OPTIMIZER_WORDS | {"ema", "rng", "scaler", "scheduler", "trainer"}
+_STATE_WORDS = OPTIMIZER_WORDS | {"rng", "scaler", "scheduler"}
 _FIXED_WORDS = {"best", "final", "last", "latest"}
 _STAGING_WORDS = {"tmp", "temp", "partial"}
 _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator", "g", "d", "steps"}
@@ -60,6 +64,22 @@ def is_tensor_file(name: str) -> bool:
 
 def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name) is not None
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file is called `optimizer.ckpt`, `last_rng.pt` or the like, and so holds no weights."""
+    words = words_of(name)
+    return bool(words & _STATE_WORDS) and words <= _STATE_WORDS | _FIXED_WORDS | {
+        "state",
+        "states",
+        "dict",
+        "lr",
+    }
+
+
+def has_event_file(candidate: Candidate) -> bool:
+    """Whether a TensorBoard log lies in it."""
+    return candidate.is_folder and any("/events.out.tfevents" in member.name for member in candidate.members)
 
 
 def is_bookkeeping(file: str) -> bool:
@@ -97,7 +117,13 @@ def pointer_names(content: str, candidate: Candidate) -> bool:
 
 
 def is_staging(parsed: ParsedName) -> bool:
+    """Whether a word in the name, such as `tmp`, may mark a save that is still being written."""
     return bool(parsed.words & _STAGING_WORDS)
+
+
+def is_only_staging(parsed: ParsedName) -> bool:
+    """Whether the name says nothing else: `tmp-checkpoint-5`, but not `partial_finetune_step_5.pt`."""
+    return parsed.words <= _STAGING_WORDS | _ROLE_WORDS | _FIXED_WORDS
 
 
 @functools.lru_cache(maxsize=32768)
@@ -138,6 +164,8 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
         return None
     plain = _CHECKPOINT_WORDS if is_folder and naming is not Naming.FIXED else _ROLE_WORDS
     series = "_".join(word for word in words if word.lower() not in plain | _FIXED_WORDS)
+    if naming is Naming.FIXED and is_ckpt and is_training_state(entry):
+        series = stem  # it is no later version of `model.ckpt`
     labels = sorted(lower & _FIXED_WORDS)
     # Each .ckpt file is a whole save, so two with one step are twins and not parts.
     key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))

@@ -18,6 +18,7 @@ class Location(Enum):
     RUN = "run"
     GUARD = "guard"
     QUARANTINE = "quarantine"
+    LINK = "link"  # anywhere else, with a symlink in the run
 
 
 @dataclass(frozen=True, slots=True)

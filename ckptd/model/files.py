@@ -88,6 +88,7 @@ class ReadOptions:
     scores: str | None = None
     settle: float | None = None
     layouts: tuple[DeclaredLayout, ...] = ()
+    ignore: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +105,22 @@ class Candidate:
     footprint: Footprint = Footprint()
     listing_error: Finding | None = None
     declared: DeclaredLayout | None = None
+    is_link: bool = False  # its entries are symlinks to a checkpoint that lies elsewhere
 
     @property
     def size(self) -> int:
         return sum(member.size for member in self.members)
+
+
+@dataclass(frozen=True, slots=True)
+class PassedOver:
+    """Something that could be a checkpoint, but that ckptd neither resumes from nor deletes."""
+
+    path: Path
+    why: str
+    step: int | None = None  # the number in its name that probably counts steps
+    is_leftover: bool = False  # of a first save that never finished, so that starting afresh loses nothing
+    is_link: bool = False  # to a folder
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,7 @@ class Listing:
     error: OSError | None = field(default=None, compare=False)
     # Hidden and temporary folders. They hold no runs, but a link in them protects its target.
     link_folders: tuple[str, ...] = ()
+    passed_over: tuple[PassedOver, ...] = ()
 
     @property
     def is_run(self) -> bool:

@@ -38,6 +38,7 @@ class ProblemCode(StrEnum):
     SPACE_NOT_RETURNED = "space-not-returned"
     STATE_UNUSABLE = "state-unusable"
     TRACKER_STALE = "tracker-stale"
+    UNRECOGNISED = "unrecognised"
     VOLUME_STUCK = "volume-stuck"
 
 

@@ -20,6 +20,7 @@ class Why(Enum):
     HELD = "pinned or held"
     POINTED_AT = "a link or pointer names it"
     FIXED_NAME = "fixed name"
+    LINK = "a symlink, which is never deleted"
     GUARD_COPY = "guarded copy"
     RESTORED = "restored less than a day ago"
     UNTESTED_LAYOUT = "needs prune_untested"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
 
 
@@ -56,6 +56,11 @@ class RunSnapshot:
     def candidates(self) -> dict[str, Checkpoint]:
         """Everything outside quarantine that is named like a checkpoint, by key, model or not."""
         return {each.key: each for series in (*self.series, *self.other_series) for each in series.available}
+
+    @property
+    def has_own_checkpoints(self) -> bool:
+        """Whether it is more than a folder of links to checkpoints that lie elsewhere."""
+        return any(each.location is not Location.LINK for each in self.checkpoints.values())
 
     @cached_property
     def score_names(self) -> frozenset[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ckptd.config.settings import Disk, Watch
-from ckptd.model.files import DiskUsage
+from ckptd.model.files import DiskUsage, PassedOver
 from ckptd.model.problems import Problem
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
@@ -86,3 +86,4 @@ class VolumeSnapshot:
     disks: tuple[DiskSnapshot, ...]
     scanned_at: float  # when the last full scan began
     problems: tuple[Problem, ...] = ()
+    passed_over: tuple[PassedOver, ...] = ()

@@ -32,6 +32,7 @@ def reasons_to_keep(
     sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
     if scores_unknown:
         sources.append((each, Why.SCORES_UNKNOWN.reason()) for each in own.checkpoints)
+    sources.append((each, Why.LINK.reason()) for each in series.at(Location.LINK))
     sources.append(safeguards.last_full(series))
     sources.append(keep_guard_copies(series, policy))
     reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}

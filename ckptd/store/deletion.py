@@ -63,6 +63,8 @@ def folder_fd(path: Path) -> Iterator[int]:
 
 
 def check_movable(candidate: Candidate) -> None:
+    if candidate.is_link:
+        raise Refused("it is a link to a save that lies elsewhere")
     if any(entry.startswith(".") or "/" in entry for entry in candidate.entries):
         raise Refused("it is no entry of the run")
     if os.path.realpath(candidate.run) != str(candidate.run):

@@ -10,6 +10,7 @@ from ckptd.catalog.index import build_index
 from ckptd.cli.render.tables import console, problem_lines, table, text, word
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.selection import ranking_metrics
+from ckptd.history.wording import describe_passed_over
 from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
@@ -34,6 +35,7 @@ def listing_document(preview: Preview) -> dict[str, Any]:
         "runs": documents,
         "volumes": preview.report.volumes,
         "problems": preview.report.problems,
+        "passed_over": [{"path": each.path, "why": each.why} for each in preview.plan.snapshot.passed_over],
     }
 
 
@@ -46,6 +48,8 @@ def print_listing(preview: Preview) -> None:
             out.print(text(f"{path}{name}", "bold"), *_series(snapshot, series, planned), "", sep="\n")
     everything = [each for planned in preview.planned.values() for each in planned.values()]
     out.print(text(_totals(everything) if everything else "no checkpoints"))
+    for line in describe_passed_over(preview.plan.snapshot.passed_over):
+        out.print(text(line), soft_wrap=True)
     # What is wrong with a single save stands in its row.
     for problem in (each for each in preview.report.problems if each.code not in set(State)):
         out.print(problem_lines(problem.code, problem.path, problem.message, problem.fix))

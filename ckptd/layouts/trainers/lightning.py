@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
 from ckptd.layouts.layout import Launch, Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
@@ -56,6 +57,7 @@ def refine_lightning(parsed: ParsedCheckpoint, description: CheckpointInfo) -> C
         log_step=_log_step(root, step),
         resumable=bool(sequence(root.get("optimizer_states"))) or (not is_whole and description.resumable),
         knows_its_files=is_whole,
+        name_counts_saves=_is_requeue_save(parsed.candidate),
     )
 
 
@@ -91,4 +93,11 @@ def _launch(run: Path) -> Launch | None:
     return Launch(f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
 
 
-LAYOUT = Layout("lightning", _claims, _refine, score_logs=_score_logs, launch=_launch)
+def _is_requeue_save(candidate: Candidate) -> bool:
+    """Whether it is what Lightning saves into the root folder when Slurm pre-empts the job."""
+    return re.fullmatch(r"hpc_ckpt_\d+\.ckpt", candidate.entries[0]) is not None
+
+
+LAYOUT = Layout(
+    "lightning", _claims, _refine, score_logs=_score_logs, is_occasional=_is_requeue_save, launch=_launch
+)

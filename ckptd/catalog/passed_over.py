@@ -1,0 +1,67 @@
+"""Everything under a catalog's roots that could be a checkpoint, and is not treated as one."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ckptd.catalog.tree import Catalog
+from ckptd.layouts import unrecognised
+from ckptd.layouts.names import is_training_state, stem_of
+from ckptd.layouts.passed_over import MOST_PER_FOLDER
+from ckptd.model.files import Naming, PassedOver
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.units import format_list
+
+HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is no save to `ignore`"
+
+
+def passed_over(catalog: Catalog) -> list[PassedOver]:
+    """Return them by folder, each folder's highest step first."""
+    found = [each for listing in catalog.listings.values() for each in listing.passed_over]
+    found += [each for run in catalog.runs.values() for each in _without_a_model(run.snapshot())]
+    folders = {each.path for each in found}
+
+    def counts(item: PassedOver) -> bool:
+        root = catalog.root_of(item.path.parent) or item.path.parent
+        between = item.path.relative_to(root).parts[:-1]
+        if any(map(unrecognised.is_data_folder, between)):
+            return False
+        # What a link leads to needs no mention if it is listed anyway.
+        if item.is_link and catalog.root_of(Path(os.path.realpath(item.path))):
+            return False
+        return folders.isdisjoint(item.path.parents)
+
+    return sorted(filter(counts, found), key=lambda each: each.path.parent)
+
+
+def _without_a_model(snapshot: RunSnapshot) -> Iterator[PassedOver]:
+    for series in snapshot.other_series:
+        for each in series.checkpoints[:MOST_PER_FOLDER]:
+            candidate, name = each.candidate, each.names[0]
+            is_cached_item = not candidate.is_folder and stem_of(name).isdigit()
+            is_part = candidate.name.naming is Naming.FIXED and is_training_state(name)
+            if not (is_cached_item or is_part or unrecognised.is_named_as_data(name)):
+                yield PassedOver(snapshot.path / name, "ckptd finds no model in it", each.step_or_epoch)
+
+
+def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iterator[Problem]:
+    """Yield a problem for each folder in which saves seem to pile up that nothing verifies or prunes."""
+    by_folder: dict[Path, list[PassedOver]] = defaultdict(list)
+    for each in found:
+        if not each.is_leftover:
+            by_folder[each.path.parent].append(each)
+    looked_after = (
+        {catalog.root_of(path) for path, run in catalog.runs.items() if run.snapshot().series}
+        if found
+        else set()
+    )
+    for folder, items in by_folder.items():
+        links = [each for each in items if each.is_link and unrecognised.is_folder_of_saves(each.path.name)]
+        stepped = [each for each in items if unrecognised.counts_steps(each.path.name)]
+        is_all_there_is = catalog.root_of(folder) not in looked_after
+        if shown := links or (stepped if len(stepped) > 1 else items if is_all_there_is else []):
+            names = format_list([each.path.name for each in shown])
+            message = f"{names} may be saves, and nothing verifies or prunes them: {shown[0].why}"
+            yield Problem(ProblemCode.UNRECOGNISED, str(folder), message, HOW_TO_DECLARE)

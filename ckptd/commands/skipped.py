@@ -1,0 +1,111 @@
+"""Names on stderr whatever looks like a better answer than the one that `resume` gives."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import chain, takewhile
+from pathlib import Path
+
+from ckptd.catalog.passed_over import passed_over
+from ckptd.commands.query import Query, best_first, metric_of
+from ckptd.commands.select_series import SeriesView
+from ckptd.commands.target import Target
+from ckptd.history.selection import CLEAR_GAP_S, by_score
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.findings import State
+
+_MOST_LISTED = 10
+
+log = logging.getLogger("ckptd")
+
+
+def describe_unusable(checkpoint: Checkpoint) -> str:
+    why = describe_findings(checkpoint) or "it holds weights only"
+    state = "" if checkpoint.may_be_usable or checkpoint.state is State.GOOD else f"{checkpoint.state}: "
+    return f"{checkpoint.full_path}: {state}{why}"
+
+
+def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query, chosen: Checkpoint) -> None:
+    """Log a line for each. `tried` has the groups that were searched, that of `chosen` last."""
+    order = [each for views in tried for each in query.order(views)]
+    ahead = takewhile(lambda each: each is not chosen, order)
+    lines = {each.full_path: describe_unusable(each) for each in ahead if not each.may_be_usable}
+    others: Iterable[tuple[Path, str]] = ()
+    if query.wants_latest:
+        others = chain(
+            _in_its_group(tried[-1], chosen),
+            _in_other_series(target, tried, query, chosen),
+            _unrecognised(target, chosen),
+        )
+    elif query.order is best_first:
+        others = _rounded_to_zero(tried[-1], chosen)
+    for path, why in others:
+        lines.setdefault(path, f"{path}: {why}")
+    for line in list(lines.values())[:_MOST_LISTED]:
+        log.warning(f"skipped {line}")
+    if len(lines) > _MOST_LISTED:
+        log.warning(f"skipped {len(lines) - _MOST_LISTED} more; `ckptd ls` shows them")
+
+
+def _has_higher_step(one: Checkpoint, chosen: Checkpoint) -> bool:
+    for own, others in ((one.step, chosen.step), (one.epoch, chosen.epoch)):
+        if own is not None and others is not None:
+            return own > others
+    return False
+
+
+def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
+    for each in (each for view in views for each in view.series.available):
+        is_higher = _has_higher_step(each, chosen)
+        is_later = each.written > chosen.written + CLEAR_GAP_S and not each.has_fixed_name
+        if not (is_higher or is_later) or each.location is Location.GUARD:
+            continue
+        if not each.may_be_usable:
+            yield each.full_path, describe_findings(each)
+        elif chosen.resumable and not each.resumable:
+            yield each.full_path, "it holds weights only"
+        elif is_higher:
+            yield (
+                each.full_path,
+                f"it has a higher step, but {chosen.path} came after it; reject that to go back",
+            )
+        elif each.restored_at is None:
+            yield each.full_path, f"its files are newer, but {chosen.path} has come further in training"
+
+
+def _in_other_series(
+    target: Target, tried: list[list[SeriesView]], query: Query, chosen: Checkpoint
+) -> Iterator[tuple[Path, str]]:
+    if query.series:
+        return
+    searched = {(view.snapshot.path, view.series.name) for views in tried for view in views}
+    for run in target.runs:
+        for series in run.snapshot().series:
+            higher = [each for each in series.available if _has_higher_step(each, chosen)]
+            if higher and (run.path, series.name) not in searched:
+                how = (
+                    f"--series {series.name}" if run.path == chosen.candidate.run else f"the path {run.path}"
+                )
+                yield higher[0].full_path, f"it has a higher step, in another series; {how} chooses that one"
+
+
+def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
+    for each in passed_over(target.catalog):
+        is_higher = each.step is not None and each.step > (chosen.step_or_epoch or 0)
+        if is_higher or _modified(each.path) > chosen.written + CLEAR_GAP_S:
+            yield each.path, f"it may be a later save, but {each.why}"
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
+    if metric := metric_of(views):
+        hopeful = (each for view in views for each in view.series.available if each.may_be_usable)
+        for each in takewhile(lambda each: each is not chosen, by_score(hopeful, metric, with_zeros=True)):
+            why = f"its name rounds {metric.name} to 0, which may be no score; `ckptd score` can give it one"
+            yield each.full_path, why

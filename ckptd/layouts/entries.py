@@ -1,0 +1,64 @@
+"""The names in one folder, sorted by what they are. Those that the user ignores are left out."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Literal
+
+from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
+
+Kind = Literal["link", "folder", "file", "other"]
+
+
+def kinds_in(folder: Path) -> dict[str, Kind]:
+    """Return what each entry is. Pipes and devices are "other", since opening one could wait for ever."""
+    with os.scandir(folder) as found:
+        return {entry.name: _kind_of(entry) for entry in found}
+
+
+def _kind_of(entry: os.DirEntry[str]) -> Kind:
+    if entry.is_symlink():
+        return "link"
+    return "folder" if entry.is_dir() else "file" if entry.is_file() else "other"
+
+
+def is_ignored(path: PurePath, is_folder: bool, patterns: Sequence[str]) -> bool:
+    """Whether the end of `path` matches a pattern. One that ends in a slash matches only folders."""
+    return any(path.match(pattern) for pattern in patterns if is_folder or not pattern.endswith("/"))
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A folder's entries. The links are only those that lead out of it."""
+
+    folder: Path
+    ignore: Sequence[str]
+    files: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)
+    hidden_folders: set[str] = field(default_factory=set)
+    linked_files: set[str] = field(default_factory=set)
+    linked_folders: set[str] = field(default_factory=set)
+    broken_links: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def of(
+        folder: Path, kinds: Mapping[str, Kind], targets: Mapping[str, str], ignore: Sequence[str]
+    ) -> "Entries":
+        """Sort `kinds`. `targets` has, by its full path, where each link leads."""
+        entries = Entries(folder, ignore)
+        for name, kind in kinds.items():
+            if kind == "file":
+                names, is_folder = entries.files, False
+            elif kind == "folder" and name != UNPUBLISHED_STATE_FOLDER:
+                names, is_folder = entries.hidden_folders if name.startswith(".") else entries.folders, True
+            elif kind == "link" and not Path(target := targets[f"{folder}/{name}"]).is_relative_to(folder):
+                is_folder = not os.path.isfile(target)
+                names = entries.linked_folders if is_folder else entries.linked_files
+                if is_folder and not os.path.isdir(target):
+                    names = entries.broken_links
+            else:
+                continue
+            if not (ignore and is_ignored(folder / name, is_folder, ignore)):
+                names.add(name)
+        return entries

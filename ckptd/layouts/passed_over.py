@@ -1,0 +1,76 @@
+"""What in one folder could be a checkpoint, though the scan has not taken it for one."""
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.layouts import unrecognised
+from ckptd.layouts.entries import Entries, is_ignored
+from ckptd.layouts.names import ParsedName, is_only_staging
+from ckptd.layouts.real_saves import holds_a_run, is_remnant
+from ckptd.model.files import Candidate, Naming, PassedOver
+
+# A folder may hold millions of files, and a few say enough.
+MOST_PER_FOLDER = 20
+
+
+def passed_over_in(
+    entries: Entries, taken: set[str], named_as_saves: Sequence[Candidate], staging: Mapping[str, ParsedName]
+) -> tuple[PassedOver, ...]:
+    """Return those with the highest steps. `taken` has the entries that belong to checkpoints."""
+    found = [
+        *_files(entries, taken | staging.keys()),
+        *_folders(entries, (each for each in named_as_saves if each.entries[0] not in taken)),
+        *_staging(entries.folder, staging),
+        *_links(entries, taken),
+    ]
+    return tuple(sorted(found, key=lambda each: (-(each.step or 0), each.path))[:MOST_PER_FOLDER])
+
+
+def _files(entries: Entries, known: set[str]) -> Iterator[PassedOver]:
+    names = filter(unrecognised.could_be_a_save, entries.files - known)
+    for name in heapq.nlargest(MOST_PER_FOLDER, names, key=lambda name: (len(name), name)):
+        why = "its name or format is not one that ckptd knows"
+        yield PassedOver(entries.folder / name, why, unrecognised.step_in(name))
+
+
+def _folders(entries: Entries, refused: Iterable[Candidate]) -> Iterator[PassedOver]:
+    for candidate in refused:
+        name = candidate.entries[0]
+        if candidate.name.naming is Naming.NUMBERED or unrecognised.is_named_as_data(name):
+            continue
+        files = (member.name for member in candidate.members if not unrecognised.is_harmless(member.name))
+        has_content = any(not is_ignored(entries.folder / file, False, entries.ignore) for file in files)
+        if has_content and not holds_a_run(candidate) and not is_remnant(candidate):
+            why = "it is named like a save, but ckptd does not know the files in it"
+            yield PassedOver(entries.folder / name, why, unrecognised.step_in(name))
+    for name in filter(unrecognised.is_folder_of_saves, entries.hidden_folders):
+        with suppress(OSError):
+            if os.listdir(entries.folder / name):
+                yield PassedOver(entries.folder / name, "hidden folders are not searched; give its own path")
+
+
+def _staging(folder: Path, staging: Mapping[str, ParsedName]) -> Iterator[PassedOver]:
+    is_only_one = len({parsed.key for parsed in staging.values()}) == 1
+    for name, parsed in staging.items():
+        if not unrecognised.is_named_as_data(name):
+            why = "a word in its name, such as tmp or partial, marks it as unfinished"
+            is_leftover = is_only_one and is_only_staging(parsed)
+            yield PassedOver(folder / name, why, unrecognised.step_in(name), is_leftover)
+
+
+def _links(entries: Entries, taken: set[str]) -> Iterator[PassedOver]:
+    folder = entries.folder
+    for name in filter(unrecognised.could_be_a_save, entries.linked_files - taken):
+        yield PassedOver(folder / name, "it links to a file elsewhere, which may be another run's")
+    for name in entries.broken_links:
+        if unrecognised.could_be_a_save(name) or unrecognised.is_folder_of_saves(name):
+            why = "it is a link whose target is missing; check its mount"
+            yield PassedOver(folder / name, why, unrecognised.step_in(name))
+    for name in entries.linked_folders - taken:
+        is_other = unrecognised.is_named_as_data(name) or unrecognised.is_log_folder(name)
+        if not (is_other or name.startswith(".")):
+            why = f"it links to {os.path.realpath(folder / name)}; give that path to have it looked after"
+            yield PassedOver(folder / name, why, is_link=True)

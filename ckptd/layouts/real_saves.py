@@ -1,0 +1,81 @@
+"""Which of the entries that are named like checkpoints are some, by the names of the files in them."""
+
+from ckptd.layouts.layout import is_part_of_a_model, layouts
+from ckptd.layouts.names import (
+    STATE_FOLDER,
+    UNPUBLISHED_STATE_FOLDER,
+    has_event_file,
+    is_temporary,
+    is_tensor_file,
+    parse_name,
+)
+from ckptd.model.files import Candidate, Naming, TrainerIndex
+
+_TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
+
+
+def real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> list[Candidate]:
+    """Return the checkpoints. A folder may instead hold pictures, or be a run named after its length."""
+    marker_files = tuple(f"/{sign}" for layout in layouts() for sign in layout.marker_files)
+    listed = [c for c in listed if c.changed and not is_remnant(c)]
+    if trainer_index and trainer_index.read_only_reason:
+        return listed
+    listed = [c for c in listed if not (c.is_folder and holds_a_run(c))]
+    # An event file is the sign of a run, unless the folder is plainly a save into which a logger strayed.
+    plain_series = {c.name.series for c in listed if not has_event_file(c) and _has_tensor_file(c)}
+    listed = [c for c in listed if not has_event_file(c) or _is_a_save_all_the_same(c, plain_series)]
+    filled = {
+        c.key
+        for c in listed
+        if any(is_tensor_file(m.name) or m.name.endswith(marker_files) for m in c.members)
+    }
+    known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
+
+    def is_unfinished_save(candidate: Candidate) -> bool:
+        if candidate.name.naming is not Naming.STEPPED:
+            return False
+        only_text = all(is_temporary(m.name) or m.name.endswith(_TEXT_SUFFIXES) for m in candidate.members)
+        return candidate.name.series in known_series or (only_text and candidate.name.number is not None)
+
+    return [c for c in listed if c.key in filled or is_unfinished_save(c)]
+
+
+def is_remnant(candidate: Candidate) -> bool:
+    """Whether it is only what a trainer's own rotation has left of a checkpoint."""
+    return any(layout.is_remnant(candidate) for layout in layouts() if layout.is_remnant)
+
+
+def _has_tensor_file(candidate: Candidate) -> bool:
+    return any(is_tensor_file(member.name) for member in candidate.members)
+
+
+def _is_a_save_all_the_same(folder: Candidate, plain_series: set[str]) -> bool:
+    if folder.name.naming is not Naming.STEPPED or not _has_tensor_file(folder):
+        return False
+    files = (member.name.partition("/")[2] for member in folder.members)
+    return folder.name.series in plain_series or any(map(is_part_of_a_model, files))
+
+
+def holds_a_run(folder: Candidate) -> bool:
+    """Whether a folder has checkpoints or a state folder of its own inside."""
+    inner_folders = tuple(start for layout in layouts() for start in layout.inner_folders)
+    own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
+    for member in folder.members:
+        *parents, file = member.name.split("/")[1:] or [""]
+        if STATE_FOLDER in parents or UNPUBLISHED_STATE_FOLDER in parents:
+            return True
+        if not is_tensor_file(file):
+            continue
+        for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
+            inner = parse_name(name, is_folder)
+            # A storage layout may count steps in its own way inside another trainer's checkpoint.
+            if inner is None or (name.startswith(inner_folders) and folder.name.number is not None):
+                continue
+            numbers = {inner.name.step, inner.name.epoch, inner.name.number}
+            if inner.words & {"best", "last", "latest"} or (
+                inner.name.naming is Naming.STEPPED and not own & numbers
+            ):
+                return True
+            if inner.name.naming is not Naming.NUMBERED and folder.name.naming is Naming.NUMBERED:
+                return True
+    return False

@@ -1,0 +1,109 @@
+"""Tells, by name alone, whether something that ckptd does not recognise could still be a checkpoint.
+
+A wrong yes makes someone add an `ignore` pattern. A wrong no could start a trainer from scratch.
+"""
+
+import re
+
+from ckptd.layouts.names import is_bookkeeping, is_temporary, stem_of
+
+# Hardly anything but a model is stored under these.
+_MODEL_SUFFIX = re.compile(
+    r"\.((pt|pth|ckpt|chkpt)(\.\w+)?|safetensors|keras|msgpack|pdparams|pdopt|distcp|nemo|caffemodel|solverstate"
+    r"|eqx|flax|weights\.h5|data-\d+-of-\d+)$"
+)
+# These hold models and data alike.
+_CONTAINER_SUFFIX = re.compile(
+    r"\.(pkl|pickle|dill|joblib|np[yz]|bin|h5|hdf5|zip|tar|tgz|gz|zst|xz|index|params)$"
+)
+_HARMLESS = re.compile(
+    r"^events\.out\.|\.(log|out|err|txt|md|rst|json|jsonl|ndjson|ya?ml|toml|cfg|ini|conf|gin|csv|tsv|xml|html?|pdf"
+    r"|png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp3|flac|mp4|webm|py|pyc|ipynb|sh|sbatch|jinja|lock|pid|done|wandb"
+    r"|parquet|arrow|tfrecords?|[oe]\d+)(\.(\d+|gz|bak|old))*$"
+)
+_NUMBER = re.compile(r"(?<![a-z\d])\d{1,18}(?!\d)|(?<=[a-z])\d{2,18}(?!\d)")
+_STEP = re.compile(r"(?:step|iter|iteration|update|epoch|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d{1,18})")
+
+_CHECKPOINT_WORDS = {"checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt"}
+_MODEL_WORDS = _CHECKPOINT_WORDS | {"model", "weights", "snapshot"}
+_SAVE_WORDS = _MODEL_WORDS | {
+    "actor", "agent", "critic", "discriminator", "epoch", "generator", "iter", "iteration", "net", "network",
+    "optim", "optimizer", "params", "policy", "state", "step", "steps",
+}  # fmt: skip
+_FIXED_WORDS = {"best", "final", "last", "latest"}
+_DATA_WORDS = {
+    "activations", "assets", "batch", "buffer", "cache", "cached", "chunk", "corpus", "data", "dataset",
+    "datasets", "embeddings", "features", "grad", "gradients", "grads", "images", "labels", "latents",
+    "logits", "pred", "predictions", "preds", "rollouts", "sample", "samples", "shard", "shards", "stats",
+    "tokenized", "tokenizer", "tokens", "vocab",
+}  # fmt: skip
+_SPLIT_WORDS = {"eval", "test", "train", "val", "valid", "validation"}
+_LOG_WORDS = {
+    "code", "config", "configs", "core", "err", "job", "log", "logs", "metrics", "out", "slurm", "src",
+    "stderr", "stdout", "tb", "tensorboard", "venv", "wandb",
+}  # fmt: skip
+# What training starts from was not saved by it.
+_INPUT_WORDS = {"init", "pretrained"}
+_SAVE_FOLDER_WORDS = _CHECKPOINT_WORDS | {"saves", "saved", "snapshots"}
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a file is a log, a picture, a config or the like, or is still being written."""
+    return _HARMLESS.search(name.lower().rpartition("/")[2]) is not None or is_temporary(name)
+
+
+def is_named_as_data(name: str) -> bool:
+    """Whether a name speaks of samples, features or a starting point, and not of a trained model."""
+    words = _words(stem_of(name))
+    return bool(words & _INPUT_WORDS) or (bool(words & _DATA_WORDS) and not words & _MODEL_WORDS)
+
+
+def is_data_folder(name: str) -> bool:
+    """Whether a folder's whole name says so. `data_augmentation` may be a run."""
+    words = _words(name)
+    return bool(words & (_DATA_WORDS | _INPUT_WORDS)) and words <= _DATA_WORDS | _INPUT_WORDS | _SPLIT_WORDS
+
+
+def is_log_folder(name: str) -> bool:
+    return bool(words := _words(name)) and words <= _LOG_WORDS | _SPLIT_WORDS
+
+
+def is_folder_of_saves(name: str) -> bool:
+    """Whether a folder is called `checkpoints`, `lightning_logs` or the like."""
+    words = _words(name)
+    is_named_so = bool(words & _SAVE_FOLDER_WORDS) or name == "lightning_logs"
+    return is_named_so and name not in (".ipynb_checkpoints", ".snapshots")
+
+
+def could_be_a_save(file: str) -> bool:
+    lower = file.lower()
+    if lower.startswith(".") or is_harmless(lower):
+        return False
+    suffix = _MODEL_SUFFIX.search(lower) or _CONTAINER_SUFFIX.search(lower)
+    stem = file[: suffix.start()] if suffix else file.rpartition(".")[0] or file
+    words = _words(stem)
+    if is_named_as_data(stem) or (is_bookkeeping(lower) and not words & _MODEL_WORDS):
+        return False
+    if words & _SAVE_WORDS or (suffix and words & _FIXED_WORDS):
+        return True
+    if words & _SPLIT_WORDS:
+        return False
+    if _MODEL_SUFFIX.search(lower):
+        return True
+    return bool(_NUMBER.search(stem.lower()) and (suffix or "." not in file) and not words & _LOG_WORDS)
+
+
+def step_in(name: str) -> int | None:
+    """Return the number in a name that probably counts steps."""
+    stem = name.lower().rpartition(".")[0] if re.search(r"\.[a-zA-Z]\w*$", name) else name.lower()
+    numbers = _STEP.findall(stem) or _NUMBER.findall(stem)
+    return int(numbers[-1]) if numbers else None
+
+
+def counts_steps(name: str) -> bool:
+    """Whether a word in the name says that its number is a step, an epoch or a checkpoint's."""
+    return _STEP.search(name.lower()) is not None
