@@ -1,0 +1,228 @@
+"""What ckptd does not recognise is never taken for nothing."""
+
+import os
+import pickle
+import shutil
+import time
+
+import numpy
+import pytest
+import torch
+from support.driving import cli, codes, listed, resumed, spawn, tend
+from support.saves import save_file_at, save_folder_at, set_mtime, snapshot, steps_in, write_run
+
+import ckptd
+
+
+def touch(run, *names):
+    for name in names:
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).write_bytes(b"some bytes")
+    return run
+
+
+def started(run, *flags):
+    return spawn("exec", run, *flags, "--resume-flag=--resume", "--", "echo", "started")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model_100.h5", "weights.00012.hdf5", "g_00005000", "rl_model_10000_steps.zip", "100/params.msgpack",
+        "ckpt-5.data-00000-of-00001", "train_state_100.npz", "checkpoint-100/blob.xyz", "fold_2.pt",
+        "model.safetensors", "logs/model.keras", "partial_finetune_step_100.pt", ".checkpoints/step_5.pt",
+        "data_augmentation/net_100.pkl", "network-snapshot-000100.pkl", "Best.PKL", "step_100.pt.gz",
+    ],
+)  # fmt: skip
+def test_what_could_be_a_save_stops_a_first_start(run, name):
+    refused = cli("resume", touch(run, name))
+    assert refused.code == 4 and name.split("/")[0] in refused.err and "ignore" in refused.err
+    with pytest.raises(ckptd.Damaged):
+        ckptd.resume_point(run)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "logs/rank_0.log", "train.log.1", "config.yaml", "model_config.json", "slurm-123.out", "job.o1234",
+        "sample_100.png", "samples/step_100.npy", "shard_0001.pt", "train_000.bin", "data/000001.npz",
+        "events.out.tfevents.1.host.2", "tokenizer.model", "training_args.bin", "pretrained_model.pt",
+        "step_100.pt.tmp", "tmp-checkpoint-5/model.safetensors", "step_100/grid.png", "core.1234", "Makefile",
+        ".ipynb_checkpoints/a.ipynb", "wandb/run-20250101_000000-abc/run-abc.wandb", "cache/x/model.bin",
+    ],
+)  # fmt: skip
+def test_logs_samples_configs_and_data_do_not(run, name):
+    assert cli("resume", touch(run, name)).code == 3
+
+
+def test_whole_files_without_a_model_stop_a_first_start_unless_they_are_data(run):
+    run.mkdir(parents=True)
+    for name in ("000001.pt", "samples_step_5.pt", "shard_0001.pt"):
+        torch.save(torch.arange(99), run / name)
+    assert cli("resume", run).code == 3
+    for step in (100, 200):
+        (run / f"checkpoint-{step}").mkdir()
+        (run / f"checkpoint-{step}/state.pkl").write_bytes(pickle.dumps({"params": numpy.ones(99)}))
+    before, refused = snapshot(run), started(run)
+    assert (refused.code, refused.out) == (4, "") and "checkpoint-200" in refused.err
+    assert codes(tend(run, latest=1)) == {"unrecognised"} and snapshot(run) == before
+    assert started(run, "--allow-fresh-start").out == "started\n"
+
+
+@pytest.mark.parametrize("pattern", ["*.h5", "old/", "old", "old/*.h5", "run/old/", "{run}/old"])
+def test_ignore_allows_a_first_start(run, pattern, monkeypatch):
+    monkeypatch.setenv("CKPTD_IGNORE", pattern.format(run=touch(run, "old/model_100.h5")))
+    assert cli("resume", run).code == 3 and ckptd.resume_point(run) is None
+
+
+@pytest.mark.parametrize("pattern", ["*.h5/", "ld/", "other/old"])
+def test_ignore_matches_only_whole_names_of_the_right_kind(run, pattern, monkeypatch):
+    monkeypatch.setenv("CKPTD_IGNORE", pattern)
+    assert cli("resume", touch(run, "old/model_100.h5")).code == 4
+
+
+@pytest.mark.parametrize("pattern", ["/", ".", "../a"])
+def test_a_pattern_that_names_nothing_is_refused(run, pattern):
+    assert cli("ls", touch(run, "a"), "--set", f"ignore={pattern}").code == 2
+
+
+def test_ignored_saves_are_neither_pruned_nor_resumed_from(run):
+    write_run(write_run(run, "1 2") / "old", "7 8 9")
+    save_file_at(run, 50, name="other_step_{}.pt")
+    tend(run, latest=1, ignore=["old/", "other_*"])
+    assert (steps_in(run), steps_in(run / "old")) == ([2, 50], [7, 8, 9])
+    chosen = cli("resume", run)
+    assert (chosen.path.name, chosen.err) == ("step_2.pt", ""), "by the stored setting"
+
+
+def test_ls_and_doctor_list_what_was_passed_over(run):
+    touch(write_run(run, "1"), "model_100.h5")
+    assert [each["path"] for each in cli("ls", run, "--json").json["passed_over"]] == [f"{run}/model_100.h5"]
+    for command in ("ls", "doctor"):
+        assert f"passed over {run}/model_100.h5: its name or format" in cli(command, run).out
+
+
+def test_only_saves_that_pile_up_unrecognised_are_a_problem(run):
+    assert codes(tend(touch(write_run(run, "1"), "model.h5", "fold_1.pt", "fold_2.pt"))) == set()
+    assert codes(tend(touch(run, "epoch_1.h5", "epoch_2.h5"))) == {"unrecognised"}
+
+
+def test_a_mistyped_series_is_no_first_start(run):
+    assert cli("resume", run, "--series", "chekpoint").code == 3
+    refused = started(write_run(run, "1"), "--series", "chekpoint")
+    assert (refused.code, refused.out) == (2, "") and "found: checkpoint" in refused.err
+    assert started(run, "--series", "stage2", "--allow-fresh-start").out == "started\n"
+    assert ckptd.wait_for_checkpoint(run, series="stage2", timeout=0) is None
+
+
+def test_require_resume_starts_nothing_without_a_checkpoint(run):
+    refused = started(run, "--require-resume")
+    assert (refused.code, refused.out) == (3, "")
+    assert started(write_run(run, "1"), "--require-resume").out == f"started --resume {run}/step_1.pt\n"
+    assert cli("exec", run, "--require-resume", "--allow-fresh-start", "--", "true").code == 2
+
+
+def test_a_linked_folder_of_checkpoints_is_read_and_never_pruned(run, tmp_path):
+    scratch = write_run(tmp_path / "scratch", "1 2")
+    run.mkdir(parents=True)
+    (run / "checkpoints").symlink_to(scratch)
+    assert cli("resume", run, "--hold", 0).path == scratch / "step_2.pt"
+    assert codes(tend(run, latest=1)) == {"unrecognised"} and steps_in(scratch) == [1, 2]
+    shutil.rmtree(scratch)
+    assert cli("resume", run).code == 4, "its mount may be missing"
+
+
+@pytest.mark.parametrize("name, code", [("base", 4), ("best", 4), ("data", 3), ("logs", 3)])
+def test_any_other_link_to_a_folder_is_not_followed(run, tmp_path, name, code):
+    run.mkdir(parents=True)
+    (run / name).symlink_to(write_run(tmp_path / "other", "1"))
+    assert cli("resume", run).code == code
+
+
+@pytest.mark.parametrize("save", [save_file_at, save_folder_at])
+def test_a_linked_save_is_resumed_from_and_takes_no_slot(run, tmp_path, save):
+    write_run(run, "1 2", save)
+    target = save(tmp_path / "scratch", 3)
+    (run / target.name).symlink_to(target)
+    assert cli("resume", run).path == run / target.name
+    tend(run, latest=1, guard=True)
+    assert steps_in(run) == [2, 3] and listed(run)["resume"] == target.name
+    tend(write_run(run, "4 5", save), latest=1)
+    assert steps_in(run) == [3, 5] and os.listdir(target.parent) == [target.name] and target.exists()
+
+
+def test_a_folder_of_links_is_no_second_run(run):
+    (deploy := write_run(run, "1 2").parent / "deploy").mkdir()
+    (deploy / "step_1.pt").symlink_to(run / "step_1.pt")
+    tend(run.parent, latest=1)
+    assert cli("resume", run.parent).path == run / "step_2.pt"
+    assert resumed(deploy) == "step_1.pt" and os.listdir(deploy) == ["step_1.pt"]
+
+
+def test_an_event_file_does_not_hide_a_save_and_is_not_deleted_with_it(real_run):
+    run = touch(
+        real_run("hf_trainer plain"),
+        "checkpoint-12/events.out.tfevents.1",
+        "checkpoint-2/events.out.tfevents.1",
+    )
+    assert resumed(run) == "checkpoint-12"
+    tend(run, latest=1, best=0)
+    assert {2, 12} <= set(steps_in(run)) and 4 not in steps_in(run)
+
+
+@pytest.mark.parametrize("epoch, wins", [(0, False), (5, True)])
+def test_lightnings_requeue_save_counts_by_its_step(real_run, epoch, wins):
+    root = real_run("lightning_run")
+    (source,) = root.glob(f"lightning_logs/version_0/checkpoints/epoch={epoch}-*")
+    shutil.copy2(source, root / "hpc_ckpt_1.ckpt")
+    if wins:
+        source.unlink(), source.with_name("last.ckpt").unlink()
+    assert (resumed(root) == "hpc_ckpt_1.ckpt") == wins
+
+
+def test_a_fixed_name_does_not_hide_the_series_below_it(run):
+    save_file_at(run, 100, name="best_model.pt")
+    write_run(run / "checkpoints", "900")
+    assert resumed(run) == "step_900.pt"
+    set_mtime(run / "checkpoints/step_900.pt", time.time() - 600)
+    shutil.rmtree(run / "checkpoints/.ckptd")
+    chosen = cli("resume", run)
+    assert chosen.path.name == "best_model.pt" and "step_900.pt" in chosen.err
+
+
+def roll_back(run):
+    tend(write_run(run, "900"))
+    save_file_at(run, 100)
+
+
+@pytest.mark.parametrize(
+    "prepare, named",
+    [
+        (roll_back, "step_900.pt"),
+        (lambda run: write_run(run, "100 900:weights"), "step_900.pt"),
+        (lambda run: touch(write_run(run, "100"), "step_900.h5"), "step_900.h5"),
+        (lambda run: touch(write_run(run, "100"), "tmp_step_900.pt"), "tmp_step_900.pt"),
+        (lambda run: write_run(write_run(run, "100") / "more", "900"), "more/step_900.pt"),
+        (lambda run: set_mtime(write_run(run, "50 100") / "step_100.pt", time.time() - 60), "step_50.pt"),
+        (
+            lambda run: set_mtime(touch(write_run(run, "100"), "net.h5") / "net.h5", time.time() + 60),
+            "net.h5",
+        ),
+    ],
+)
+def test_resume_names_whatever_looks_later_than_its_answer(run, prepare, named):
+    prepare(run)
+    chosen = cli("resume", run)
+    assert chosen.path.name == "step_100.pt" and f"skipped {run / named}: " in chosen.err
+
+
+def test_resume_says_nothing_where_nothing_looks_later(run):
+    touch(run, "step_50.h5", "log.txt")
+    assert cli("resume", write_run(run, "10:weights 20:nan 100")).err == ""
+
+
+def test_the_best_names_a_score_that_rounds_to_zero(run):
+    for step, loss in enumerate((0.001, 0.02), 1):
+        save_file_at(run, step, name=f"step_{{}}-loss={loss:.2f}.pt")
+    chosen = cli("resume", run, "--best", "--metric", "loss:min")
+    assert chosen.path.name == "step_2-loss=0.02.pt" and "step_1-loss=0.00.pt" in chosen.err
