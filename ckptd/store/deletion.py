@@ -18,15 +18,17 @@ from pathlib import Path
 from ckptd.layouts.members import list_candidate, relist
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id
+from ckptd.model.records import Manifest
 from ckptd.store import documents, journal
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
 from ckptd.store.journal import JournalEntry
 from ckptd.store.locks import move_lock
-from ckptd.store.state import DELETION_MARKER, StateFolder, entries_of
+from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
 from ckptd.store.volumes import mounts
 
 PAUSE_FILE = ".ckptd-pause"
 _ASIDE, _TRASH = "aside", "trash"
+_LONGEST_NAME = 255
 
 
 def encode_name(name: str) -> str:
@@ -131,6 +133,8 @@ def _trash_entries(
     """Move a checkpoint out of its run, check everything once more, and commit."""
     check_movable(victim)
     aside = {entry: _name(state, _ASIDE, hashed_id(victim.key), entry) for entry in victim.entries}
+    if any(_entry_of(state, name) != entry for entry, name in aside.items()):
+        raise Refused("its name is too long to be moved while its manifest cannot be written")
     before = _own_files(state.run, victim, victim.entries)
     with folder_fd(state.run) as run, folder_fd(holding) as hold:
         try:
@@ -216,7 +220,26 @@ def _prefix(state: StateFolder, stage: str) -> str:
 
 
 def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
-    return f"{_prefix(state, stage)}{identifier}.{encode_name(entry)}"
+    """Return what an entry is called while it is deleted. A name that is too long gives way to its hash."""
+    name = f"{_prefix(state, stage)}{identifier}.{encode_name(entry)}"
+    return (
+        name
+        if len(os.fsencode(name)) <= _LONGEST_NAME
+        else f"{_prefix(state, stage)}{identifier}..{hashed_id(entry)}"
+    )
+
+
+def _entry_of(state: StateFolder, name: str) -> str | None:
+    """Undo `_name`. A hash is looked up in the checkpoint's manifest, which may be lost."""
+    identifier, encoded = name.split(".", 5)[4:]
+    if not encoded.startswith("."):
+        return encode_name(encoded)
+    for suffix in (MANIFEST, DELETION_MARKER):  # on a full disk, the manifest serves as the marker
+        with suppress(OSError, ValueError, documents.NewerSchema):
+            manifest = documents.read(state.saves / f"{identifier}{suffix}", Manifest)
+            entries = (manifest.key, *(member.name.partition("/")[0] for member in manifest.members))
+            return {f".{hashed_id(entry)}": entry for entry in entries}.get(encoded)
+    return None
 
 
 def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
@@ -227,12 +250,13 @@ def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
 def _resolve(state: StateFolder, holding: Path) -> None:
     committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _TRASH)}
     for path in _leftovers(state, holding, _ASIDE):
-        identifier, entry = path.name.split(".", 5)[4:]
-        home = state.run / encode_name(entry)
+        identifier, encoded = path.name.split(".", 5)[4:]
+        entry = _entry_of(state, path.name)
         if identifier in committed:
             os.rename(path, holding / path.name.replace(_ASIDE, _TRASH, 1))
-        elif os.path.lexists(home):
+        elif entry is None or os.path.lexists(state.run / entry):
             # The trainer has saved under this name since. Neither may be lost.
-            os.rename(path, state.run / f".ckptd-displaced-{os.lstat(path).st_ino}-{entry}")
+            displaced = f".ckptd-displaced-{os.lstat(path).st_ino}-{encoded}"
+            os.rename(path, state.run / os.fsdecode(os.fsencode(displaced)[:_LONGEST_NAME]))
         else:
-            os.rename(path, home)
+            os.rename(path, state.run / entry)
