@@ -3,18 +3,22 @@
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+
+from ckptd.commands import orphan_killer
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class ChildProcess:
-    """Once the trainer has ended, a request to stop calls `hurry` instead."""
+    """The trainer's process. Once it has ended, a request to stop calls `hurry` instead."""
 
     def __init__(self, hurry: Callable[[], object]) -> None:
         self._hurry = hurry
         self._child: subprocess.Popen[bytes] | None = None
+        self._killer: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
         self.was_terminated = False
 
@@ -22,14 +26,36 @@ class ChildProcess:
         for number in _FORWARDED:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
+        job = os.urandom(8).hex()
+        # In a session of its own, so that a signal for the whole job does not end it first.
+        self._killer = subprocess.Popen(
+            [sys.executable, "-P", orphan_killer.__file__, job],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
         # Launchers hand their trainers open descriptors, as MPI's do.
-        self._child = subprocess.Popen(command, env=environment, close_fds=False)
+        self._child = subprocess.Popen(
+            command, env=environment | {orphan_killer.MARKER: job}, close_fds=False
+        )
+        self._tell_killer(str(self._child.pid))
         for early in self._early:
             self._child.send_signal(early)
 
     def wait(self) -> int:
         assert self._child
-        return self._child.wait()
+        code = self._child.wait()
+        self._tell_killer("ended")
+        if self._killer:
+            self._killer.communicate()
+        return code
+
+    def _tell_killer(self, line: str) -> None:
+        with suppress(OSError):
+            if self._killer and self._killer.stdin:
+                self._killer.stdin.write(f"{line}\n".encode())
 
     def _on_signal(self, number: int, _: object) -> None:
         self.was_terminated |= number == signal.SIGTERM and not (

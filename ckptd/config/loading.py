@@ -16,7 +16,7 @@ from ckptd.errors import UsageError
 _PREFIX = "CKPTD_"
 # The flags' short names work as variables too.
 _SHORT_NAMES = {"metric": "keep.metric", "min_free": "disk.min_free", "budget": "disk.budget"}
-_NOT_SETTINGS = {"config", "resume", "event", "checkpoint", "run", "step", "message"}
+_NOT_SETTINGS = {"config", "resume", "exec_id", "event", "checkpoint", "run", "step", "message"}
 
 _LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 
