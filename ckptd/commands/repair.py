@@ -20,7 +20,7 @@ from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import never_finished, resume_order
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.names import is_named_best, words_of
+from ckptd.layouts.names import MODEL_WORDS, is_named_best, is_tensor_file, role_words, words_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
@@ -78,6 +78,7 @@ class Repair:
             )
         if reason := snapshot.listing.read_only_reason or snapshot.state_error:
             raise Damaged(f"{ref.run} cannot be repaired: {reason}")
+        self._check_replaceable(bad, point)
         if self.dry_run:
             return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
         run = self.target.catalog.runs[ref.run]
@@ -93,6 +94,20 @@ class Repair:
             if self.target.rescan(run):
                 correct_index(run)
         return changes
+
+    def _check_replaceable(self, bad: list[Checkpoint], point: Checkpoint | None) -> None:
+        """Raise Damaged if a trainer would miss one of `bad`, and `point` cannot take its name."""
+        for each in bad:
+            if each.location is Location.LINK:
+                raise Damaged(
+                    f"{each.full_path} links to a bad save ({describe_findings(each)}); remove the link"
+                )
+            is_missed = point and self.stand_ins and each.has_fixed_name and not self.allow_fresh_start
+            if point and is_missed and not _can_stand_in(point, each) and not _is_copy_of(point, each):
+                raise Damaged(
+                    f"{each.full_path} is bad ({describe_findings(each)}). {point.path} may hold something "
+                    "else, so it cannot take its name; put a good save there, or use exec --resume-flag"
+                )
 
     def _acquire(self, ref: SeriesRef, order: Order) -> Choice | None:
         return Acquirer(self.target, Query(order=order, lease=0, reader=self.reader)).acquire([ref])
@@ -153,11 +168,23 @@ def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
 
     def would_be_picked(each: Checkpoint) -> bool:
         if each.has_fixed_name:
-            return not is_named_best(each.path) and "final" not in words_of(each.path)
+            return _is_looked_for(each, has_successor=point is not None)
         return each in newer or bool(point and point.position and (each.position or ()) > point.position)
 
     bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
-    return [each for each in bad if each.location is Location.RUN and would_be_picked(each)]
+    return [each for each in bad if each.location is not Location.GUARD and would_be_picked(each)]
+
+
+def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
+    """Whether a trainer would resume from a bad checkpoint under this fixed name."""
+    reading, words = fixed.manifest.reading, words_of(fixed.path)
+    is_whole = reading is not None and not reading.findings
+    if is_whole and not (fixed.description.has_weights or fixed.candidate.is_folder or fixed.ever_whole):
+        return False  # such as an optimizer's own file
+    if is_named_best(fixed.path) or "final" in words:
+        return False
+    # Alone, `counter.ckpt` may be any object of a save that ckptd does not understand.
+    return has_successor or fixed.ever_whole or bool(words & (MODEL_WORDS | {"last", "latest"}))
 
 
 def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
@@ -180,13 +207,34 @@ def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Cha
     return [Change("quarantined", bad.full_path, describe_findings(bad)), *changes]
 
 
+def _is_copy_of(point: Checkpoint, bad: Checkpoint) -> bool:
+    return point.origin is not None and point.origin.key == bad.key
+
+
+def _can_stand_in(point: Checkpoint, bad: Checkpoint) -> bool:
+    """Whether `point` holds what a trainer expects under the name of `bad`."""
+    name = point.origin.names.get(point.path, point.path) if point.origin else point.path
+    has_parts = sum(map(is_tensor_file, bad.names)) > 1
+    if has_parts or point.candidate.is_folder != bad.candidate.is_folder:
+        return False
+    if not point.candidate.is_folder and Path(name).suffix.lower() != Path(bad.path).suffix.lower():
+        return False
+    held = bad.manifest.reference or bad.description.counts
+    if held and (held.moments is not None) != point.resumable:
+        return False
+    unmatched = role_words(bad.path) - role_words(name)
+    return not unmatched or (held is not None and unmatched <= MODEL_WORDS)
+
+
 def _put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Iterator[Change]:
     """Copy the resume point to where a trainer looks for it: out of guard, and to a name like `last.ckpt`.
 
     Without that file some trainers start from scratch. A link would let them overwrite the good checkpoint.
     """
     wanted = [dict(point.origin.names)] if point.origin else []
-    wanted += [{point.path: each.path} for each in moved if each.has_fixed_name]
+    wanted += [
+        {point.path: each.path} for each in moved if each.has_fixed_name and _can_stand_in(point, each)
+    ]
     for names in wanted:
         if not any(os.path.lexists(run.path / name) for name in names.values()):
             copy_into_run(run.state, point.candidate, names)

@@ -66,6 +66,11 @@ def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name) is not None
 
 
+def role_words(name: str) -> set[str]:
+    """Return the words that say which part of a checkpoint a file holds, such as `ema` or `optimizer`."""
+    return words_of(name) & (_ROLE_WORDS - _CHECKPOINT_WORDS)
+
+
 def is_training_state(name: str) -> bool:
     """Whether a file is called `optimizer.ckpt`, `last_rng.pt` or the like, and so holds no weights."""
     words = words_of(name)
