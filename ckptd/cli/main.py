@@ -4,7 +4,9 @@ import atexit
 import gc
 import importlib
 import logging
+import os
 import sys
+import traceback
 from collections import UserDict
 from typing import Any
 
@@ -61,4 +63,9 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(error.exit_code)
     except OSError as error:
         complain(error)
+        sys.exit(1)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(place.filename)}:{place.lineno}, version {__version__}"
+        complain(f"internal error: {type(error).__name__}: {error} ({where}); please report it")
         sys.exit(1)

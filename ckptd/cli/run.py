@@ -19,7 +19,7 @@ from ckptd.errors import UsageError
 
 @click.command("run")
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
-@flag("--once", "Settle everything that is there, then exit.")
+@flag("--once", "Verify, export and prune what is there now, then exit.")
 @flag("--dry-run", "Say what would be deleted. Write nothing.")
 @options.daemon
 def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> None:
