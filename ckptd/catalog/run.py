@@ -26,6 +26,7 @@ from ckptd.model.records import Annotation, Manifest, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.guard import GuardCopy, is_guard_key
 from ckptd.store.state import ANNOTATION, StateFolder
+from ckptd.store.unpublished import move_out_of_upload
 
 # Trainers move a symlink by removing it and making it anew, and a scan can fall in between.
 _POINTER_LINGERS_S = 5.0
@@ -46,6 +47,7 @@ class Run:
         self.scores = LoggedScores(self.path)
         self._settle = usual_settle if options.settle is None else options.settle
         self._pointed_at: dict[str, tuple[str, float]] = {}  # by key: the reason, and until when it holds
+        self._linked: dict[str, str] = {}
         self._recent_writes: dict[str, dict[str, float]] = defaultdict(dict)
         self._snapshot: RunSnapshot | None = None
 
@@ -59,7 +61,7 @@ class Run:
         if listing.state != self.state.path:
             self.cache = StateCache(StateFolder(self.path, listing.state))
         before = self.listing, self.scores.stamps, self._pointed_at.keys()
-        self.listing, self.listed_at = listing, listed_at
+        self.listing, self.listed_at, self._linked = listing, listed_at, linked
         has_changed = self.cache.load({candidate.key for candidate in listing.candidates})
         has_changed |= self._detect_changes()
         lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
@@ -95,9 +97,19 @@ class Run:
         """Flush if there is a state folder, or `create` one. A run that cannot be written to is no error."""
         with suppress(OSError):
             if create and self.snapshot().has_own_checkpoints and not self.cache.records.error:
-                self.state.create()
+                self.create_state()
             if self.state.exists():
                 self.flush()
+
+    def create_state(self) -> None:
+        """Make the state folder, or move it to where the trainer does not publish it. Raises OSError."""
+        if not self.snapshot().would_publish_state:
+            self.state.create()
+            return
+        self.cache.state = move_out_of_upload(self.state)
+        self.refresh(
+            replace(self.listing, state=self.state.path, has_state=True), self.listed_at, self._linked
+        )
 
     def forget(self, checkpoint: Checkpoint) -> None:
         """Drop the records of a checkpoint that ckptd has deleted."""

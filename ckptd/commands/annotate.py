@@ -189,7 +189,7 @@ def _writing(run: Run) -> Iterator[None]:
     if error := run.cache.records.error:
         raise UsageError(f"{run.path} cannot be changed, because {error}")
     try:
-        run.state.create()
+        run.create_state()
         run.try_flush()
         yield
     except OSError as failure:

@@ -9,7 +9,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from ckptd.layouts.names import STATE_FOLDER
+from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.state import ANNOTATION, HOLDS
 
@@ -71,7 +71,8 @@ class Watcher(events.FileSystemEventHandler):
         if isinstance(event, events.EventsLostEvent):
             self._hint(None)
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
-            outside, is_ours, inside = path.partition(f"/{STATE_FOLDER}")
+            in_usual_place = path.replace(f"/{UNPUBLISHED_STATE_FOLDER}/", f"/{STATE_FOLDER}/", 1)
+            outside, is_ours, inside = in_usual_place.partition(f"/{STATE_FOLDER}")
             # Of the state folder, only what other processes write matters: notes, holds and the index.
             if (
                 not is_ours

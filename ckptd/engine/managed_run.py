@@ -50,7 +50,7 @@ class ManagedRun:
         if snapshot is self._claimed_for and not is_full_scan and self.role != "follower":
             return self.role
         self._claimed_for, was_owner = snapshot, self.role == "owner"
-        if self._lock and not self._lock.is_intact():
+        if self._lock and (snapshot.would_publish_state or not self._lock.is_intact()):
             self.release()
         if not self._lock and (snapshot.listing.has_state or _has_a_checkpoint(snapshot)):
             self.role, self._claim_problem = self._take_lock(snapshot)
@@ -109,7 +109,8 @@ class ManagedRun:
         if snapshot.state_error:
             return "observer", None
         try:
-            self.run.state.create()
+            with suppress(LockBusy):  # a move of the state folder can wait for the next scan
+                self.run.create_state()
             documents.unshare(self.run.state.path / OWNER_LOCK)
             self._lock = Lock(self.run.state.path / OWNER_LOCK)
             self._lock.sign(self._clash.signature)

@@ -170,8 +170,8 @@ class Reconciler:
                 self._managed[path] = ManagedRun(
                     run, self.volume.policy_of(run), self.volume.mount_of(run.listing)
                 )
-            snapshot = run.snapshot()
-            yield snapshot, self._managed[path].claim(snapshot, is_full_scan)
+            role = self._managed[path].claim(run.snapshot(), is_full_scan)
+            yield run.snapshot(), role  # claiming may have moved the state folder
 
     def _apply(self, seconds: float) -> None:
         self._rescan(self._announce(self.plan))

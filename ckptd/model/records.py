@@ -52,6 +52,7 @@ class CheckpointInfo:
     is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
     tested: bool = True  # False where ckptd knows the layout only from its documentation
     counts: TensorCounts | None = None
+    publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import posixpath
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -55,9 +56,29 @@ def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
 def list_guard_copies(state: StateFolder) -> Iterator[GuardCopy]:
     for name in entries_of(state.guard):
         with suppress(OSError, ValueError):
-            record = documents.read(state.guard / name / _RECORD, GuardRecord)
+            stored = documents.read(state.guard / name / _RECORD, GuardRecord)
+            record = _rebased(stored, state.relative(state.guard / name))
             if (candidate := _candidate(state, state.guard / name, record.name, record.declared)).members:
                 yield GuardCopy(state.guard / name, record, candidate)
+
+
+def _rebased(record: GuardRecord, folder: str) -> GuardRecord:
+    """Return the record with its paths in `folder`, since the state folder may have been renamed."""
+    old = posixpath.dirname(next(iter(record.names), ""))
+    if old == folder:
+        return record
+
+    def moved(path: str) -> str:
+        return folder + path.removeprefix(old)
+
+    baseline = replace(
+        record.baseline,
+        members=tuple(each._replace(name=moved(each.name)) for each in record.baseline.members),
+        digests={moved(name): digest for name, digest in record.baseline.digests.items()},
+    )
+    return replace(
+        record, names={moved(entry): name for entry, name in record.names.items()}, baseline=baseline
+    )
 
 
 def list_unfinished_copies(state: StateFolder) -> tuple[Path, ...]:

@@ -41,6 +41,7 @@ def cli(*arguments):
         except SystemExit as ended:
             code = ended.code or 0
     out.flush(), err.flush()
+    assert b"internal error" not in err.buffer.getvalue(), err.buffer.getvalue()
     return Result(code, os.fsdecode(out.buffer.getvalue()), os.fsdecode(err.buffer.getvalue()))
 
 
@@ -64,7 +65,11 @@ def states(run, *flags):
 
 
 def index_of(run):
-    for path in (run / ".ckptd/index.json", run.parent / f".ckptd-{run.name}/index.json"):
+    for path in (
+        run / ".ckptd/index.json",
+        run / "_ckptd/index.json",
+        run.parent / f".ckptd-{run.name}/index.json",
+    ):
         with contextlib.suppress(FileNotFoundError):
             return json.loads(path.read_text())
     return {"resume": None, "best": None, "weights": None, "checkpoints": []}

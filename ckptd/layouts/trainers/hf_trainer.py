@@ -1,9 +1,12 @@
 """Hugging Face Trainer: `checkpoint-N/`, filled in place, with `trainer_state.json` written last."""
 
 import posixpath
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ckptd.formats.defects import Defect
+from ckptd.formats.detect import read_contents
 from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
@@ -70,7 +73,17 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         knows_its_files=True,
         marker=parsed.in_run(_STATE),
         looks_mixed=parsed.looks_mixed(_STATE, first),
+        publishes_run=_pushes_to_the_hub(parsed),
     )
+
+
+def _pushes_to_the_hub(parsed: ParsedCheckpoint) -> bool:
+    """Whether `push_to_hub` is set. For a sharded checkpoint, only the run's own arguments file can say."""
+    arguments, file = parsed.tree(_ARGUMENTS), parsed.candidate.run / _ARGUMENTS
+    if arguments is None and file.is_file():
+        with suppress(Defect, OSError):
+            arguments = read_contents(file).tree
+    return dig(arguments, "push_to_hub") is True
 
 
 def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None:
