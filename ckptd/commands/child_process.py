@@ -47,7 +47,7 @@ class ChildProcess:
     def wait(self) -> int:
         assert self._child
         code = self._child.wait()
-        self._tell_killer("ended")
+        self._tell_killer(orphan_killer.ENDED)
         if self._killer:
             self._killer.communicate()
         return code

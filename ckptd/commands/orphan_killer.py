@@ -1,19 +1,20 @@
 """A small process that ends the trainer if `ckptd exec` is killed. It is run as a script.
 
 Left running, the trainer would write into the run beside the one that its scheduler starts next.
-Its input is the trainer's process id on one line, and then a second line if all ends well.
+Its input is the trainer's process id once that is known, and then `ENDED` if all ends well.
 """
 
 import sys
 from contextlib import suppress
 
 MARKER = "CKPTD_EXEC_ID"
+ENDED = "ended"
 # Time to save on SIGTERM, as long as Slurm and Kubernetes give by default.
 _GRACE_S = 30.0
 
 
-def _end_job(pid: int, job: str) -> None:
-    """End the process `pid`, all that carry the job's marker in their environment, and their children."""
+def _end_job(pids: list[int], job: str) -> None:
+    """End the processes `pids`, all that carry the job's marker in their environment, and their children."""
     import psutil
 
     def members() -> list[psutil.Process]:
@@ -25,8 +26,9 @@ def _end_job(pid: int, job: str) -> None:
         return list(found)
 
     known: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        known.append(psutil.Process(pid))
+    for pid in pids:
+        with suppress(psutil.Error):
+            known.append(psutil.Process(pid))
     known = members()
     for process in known:
         with suppress(psutil.Error):
@@ -39,5 +41,5 @@ def _end_job(pid: int, job: str) -> None:
 
 if __name__ == "__main__":
     lines = sys.stdin.read().split()
-    if len(lines) == 1:
-        _end_job(int(lines[0]), sys.argv[1])
+    if ENDED not in lines:
+        _end_job(list(map(int, lines)), sys.argv[1])

@@ -79,7 +79,7 @@ def test_weights_that_are_saved_again_in_place_are_good(run):
         "echo $$ > pid; exec sleep 300",
         "sleep 300 & echo $! > pid; wait",
         "(setsid sleep 300 & echo $! > pid); sleep 300",
-        "echo $$ > pid; exec env -i sleep 300",
+        "sleep 1; exec env -i sh -c 'echo $$ > pid; exec sleep 300'",
     ],
 )
 def test_the_trainer_ends_when_exec_is_killed(run, tmp_path, script):
