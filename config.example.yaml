@@ -24,6 +24,7 @@ disk:
 
 # guard: true                     # keep the last good save out of reach of the trainer's own rotation
 # archive: {to: /data/archive, every_steps: 10000}
+# ignore: [data/, "*.npz"]        # never scanned, and no reason to refuse a first start
 # scores: eval.csv                # a CSV or JSON Lines log in each run
 
 # hooks:

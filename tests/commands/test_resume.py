@@ -154,7 +154,7 @@ def test_a_series_is_found_by_any_name_in_the_newest_run_that_has_a_usable_one(t
     assert resumed(tmp_path, "--series", "lam", "--series", "latent_actions") == "my_latent_actions_step_2"
     assert resumed(tmp_path, "--series", "LAM") == "lam_step_50"
     unknown, unrelated = cli("resume", tmp_path, "--series", "lamb"), cli("resume", tmp_path)
-    assert unknown.code == 3 and "found: lam, my_latent_actions, slam" in unknown.err
+    assert unknown.code == 2 and "found: lam, my_latent_actions, slam" in unknown.err
     assert unrelated.code == 2 and str(tmp_path / "b/checkpoints") in unrelated.err
 
 
