@@ -96,21 +96,22 @@ class InlineRunner:
         return {task.id for task, _ in self.results}
 
 
-def reconciler_of(*roots, **settings):
+def reconciler_of(*roots, kind=Reconciler, **settings):
     """Settings go by their names with `__` for the dot. `latest`, `best` and `metric` need no prefix."""
     short = {"latest": "keep.latest", "best": "keep.best", "metric": "keep.metric"}
     flags = {"settle": "0"} | {
         short.get(name, name.replace("__", ".")): value for name, value in settings.items()
     }
     loaded, runner = load_settings(None, flags, roots, {}), InlineRunner()
-    reconciler = Reconciler(loaded.watch, loaded, runner)
+    reconciler = kind(loaded.watch, loaded, runner)
     reconciler.runner = runner
     return reconciler
 
 
-def settle(reconciler):
+def settle(reconciler, hints=(None,)):
     """Makes passes, and finishes every task after each, until nothing is left to do. Returns the report."""
-    reconciler.hint(None)
+    for path in hints:
+        reconciler.hint(path)
     for _ in range(200):
         reconciler.reconcile()
         if not reconciler.has_work:
