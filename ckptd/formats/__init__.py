@@ -1,1 +1,1 @@
-"""Bytes to a table of tensors and byte ranges. Knows nothing of runs, and executes no pickle."""
+"""Parses checkpoint files into tensors and their byte ranges, without executing any pickle."""

@@ -1,4 +1,4 @@
-"""A tensor's bytes in row-major, little-endian order, a bounded block at a time, whatever its strides."""
+"""Reads a tensor's bytes in row-major, little-endian order, in blocks of bounded size."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ Array = NDArray[Any]
 
 
 class TensorReader(ExitStack):
-    """Keeps files open from one tensor to the next. A block is valid until the next one is asked for."""
+    """Reads tensors of any strides, and keeps their files open from one tensor to the next."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class TensorReader(ExitStack):
         self._scratch = np.frombuffer(page_aligned(_SCRATCH_BYTES), np.uint8)
 
     def blocks(self, tensor: Tensor | ShardedTensor) -> Iterator[Array]:
-        """Flat arrays of bytes that, joined, are the tensor."""
+        """Yield the tensor's bytes as flat arrays. Each is overwritten when the next one is read."""
         item = tensor.dtype.size
         grid = tensor.shape if isinstance(tensor, Tensor) else tensor.grid
         pieces = [((0,) * len(grid), tensor)] if isinstance(tensor, Tensor) else tensor.pieces
@@ -50,6 +50,7 @@ class TensorReader(ExitStack):
             yield self._block[:size]
 
     def _copy_overlap(self, piece: Tensor, origin: Shape, block: Array, corner: Shape) -> None:
+        """Copy the items that `piece`, which starts at `origin`, shares with `block`, at `corner`."""
         start = piece.start
         where: list[Any] = []
         for axis in range(block.ndim):
@@ -115,7 +116,7 @@ def _is_row_major(shape: Shape, stride: Shape, item: int = 1) -> bool:
 
 
 def _boxes(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """The corners and shapes of boxes of at most `most` items that follow one another in row-major order."""
+    """Split a shape into boxes of at most `most` items. Yield each corner and shape, in row-major order."""
     if 0 in shape:
         return
     if math.prod(shape) <= most:
@@ -130,7 +131,7 @@ def _boxes(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
 
 
 def _resolve(piece: Tensor, target: Array) -> None:
-    """Turn stored bytes into values: torch saves lazy negation and conjugation as flags."""
+    """Apply the byte order, negation and conjugation in place. Torch saves the last two as flags."""
     dtype = piece.dtype
     words = np.array(target, order="C").reshape(-1).view(f"<u{dtype.word}").reshape(-1, dtype.floats)
     if piece.record.big_endian:

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: a `.metadata` pickle that points at small torch zips inside shard files."""
+"""Reads torch.distributed.checkpoint: a `.metadata` pickle that points at torch zips inside shard files."""
 
 import io
 import itertools
@@ -21,6 +21,8 @@ _SPLIT_AXES = 8
 
 
 class _Item(NamedTuple):
+    """One torch zip in a shard file. `corner` is where it starts in its tensor, or None for other values."""
+
     offset: int
     length: int
     name: str
@@ -28,6 +30,8 @@ class _Item(NamedTuple):
 
 
 class _Table:
+    """What the metadata files list: the items of each shard, and the shape and key path of each name."""
+
     def __init__(self) -> None:
         self.items: dict[str, set[_Item]] = defaultdict(set)
         self.shapes: dict[str, Shape | None] = {}
@@ -35,9 +39,10 @@ class _Table:
 
 
 def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
-    """`present` names the files beside the metadata: no other path in it is ever opened.
+    """Parse a distributed checkpoint from its metadata files.
 
-    There is one metadata file, or one for each rank where the save used no collectives.
+    There is one metadata file, or one for each rank where the save used no collectives. `present` names the
+    files beside the metadata. No other path that the metadata names is ever opened.
     """
     table = _Table()
     for path in metadata_files:
@@ -67,6 +72,7 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
+    """Attribute to `path` any defect that is raised inside and has no path yet."""
     try:
         yield
     except Defect as defect:
@@ -75,6 +81,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _enter(metadata: object, table: _Table) -> None:
+    """Add the contents of one metadata file to `table`."""
     fields = attributes(metadata)
     try:
         for name, entry in fields["state_dict_metadata"].items():
@@ -130,7 +137,10 @@ def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) 
 
 
 def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
-    """Boxes tile a shape exactly when their corners, counted with alternating signs, cancel its own."""
+    """Return True if the boxes cover the shape with no gap and no overlap.
+
+    That is so exactly when their corners, counted with alternating signs, cancel those of the shape.
+    """
     boxes = [(corner, sizes) for corner, sizes in boxes if 0 not in sizes]
     if 0 in shape:
         return not boxes
@@ -146,6 +156,7 @@ def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
 
 
 def _plant(tree: dict[Any, Any], keys: tuple[str | int, ...], value: object) -> None:
+    """Set `value` at the path `keys` in a tree of dictionaries."""
     for key in keys[:-1]:
         tree = tree.setdefault(key, {})
         if not isinstance(tree, dict):

@@ -1,4 +1,4 @@
-"""Tells the formats apart by their bytes. Suffixes mean little: most `.pth.tar` files are zips."""
+"""Detects a file's format from its bytes. Suffixes are unreliable: most `.pth.tar` files are zips."""
 
 import os
 from pathlib import Path

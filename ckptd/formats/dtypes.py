@@ -1,10 +1,12 @@
-"""Every dtype that torch can save, with its safetensors name and its non-finite bit patterns."""
+"""Lists every dtype that torch can save, with its safetensors name and its non-finite bit patterns."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class DType:
+    """A torch dtype. `size` is in bytes, and `storage` is the prefix of its storage class in a pickle."""
+
     name: str
     size: int
     safetensors: str | None = None
@@ -18,7 +20,7 @@ class DType:
 
     @property
     def word(self) -> int:
-        """Bytes in one float of a complex number, or else in one item."""
+        """The size in bytes of one float of a complex number, or else of one item."""
         return self.size // self.floats
 
     @property

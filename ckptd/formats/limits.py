@@ -1,9 +1,9 @@
-"""Bounds on what a file may ask of the parsers. docs/formats.md lists them for users."""
+"""Bounds the memory and time that parsing a file may take. docs/formats.md lists the limits for users."""
 
 PICKLE_OPCODES = 20_000_000
 PICKLE_OBJECTS = 4_000_000
 PICKLE_LINE = 4096
-# Longer strings and byte strings (NumPy arrays, mostly) are stepped over, not loaded.
+# Longer strings and byte strings (NumPy arrays, mostly) are skipped, not loaded.
 PICKLE_VALUE_BYTES = 1 << 20
 PICKLE_TOTAL_BYTES = 256 << 20
 INFLATED_PICKLE_BYTES = 1 << 30

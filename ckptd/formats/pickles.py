@@ -1,7 +1,7 @@
-"""An inert pickle reader: it imports nothing and calls nothing that a pickle names.
+"""Reads a pickle without importing or calling anything that it names.
 
-A name becomes a `Global` and a call becomes an `Instance`. The standard unpickler will not do even
-with `find_class` overridden: a few bytes can make it allocate gigabytes, hash for ever or crash.
+A name becomes a `Global` and a call becomes an `Instance`. The standard unpickler is unsafe even with
+`find_class` overridden: a few bytes can make it allocate gigabytes, hash for ever or crash.
 """
 
 import struct
@@ -15,13 +15,15 @@ from ckptd.formats.defects import Malformed, OverLimit, Truncated, Unsupported
 
 
 class Global(NamedTuple):
+    """The name of a class or function that a pickle refers to. It is never imported."""
+
     module: str
     name: str
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Instance:
-    """The call `maker(*args)`, with all that the pickle went on to put into its result."""
+    """Records the call `maker(*args)`, and the state and items that the pickle put into its result."""
 
     maker: object
     args: tuple[Any, ...] = ()
@@ -36,7 +38,7 @@ class Instance:
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """A string too long to be worth loading."""
+    """Stands for a string that was too long to load."""
 
     size: int
 
@@ -60,7 +62,10 @@ _STRINGS = {
 def read_pickle(
     stream: IO[bytes], end: int, call: Call = Instance, persistent: Callable[[Any], object] | None = None
 ) -> Any:
-    """Read one pickle, up to byte `end` of `stream`. `call` and `persistent` choose the stand-ins."""
+    """Read one pickle from `stream`, which ends at byte `end`.
+
+    `call` returns the value that replaces a call, and `persistent` the one that replaces a persistent id.
+    """
     try:
         return _Machine(stream, end, call, persistent or (lambda key: Instance(None, (key,)))).run()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
@@ -70,13 +75,18 @@ def read_pickle(
 
 
 def _key(value: Any) -> Any:
-    """Hashing a nested tuple can crash the interpreter, and huge numbers can be made to collide."""
+    """Return a dictionary key for `value` that is safe to hash.
+
+    Hashing a nested tuple can crash the interpreter, and huge numbers can be made to collide.
+    """
     if type(value) in _SIMPLE_KEYS or (type(value) is int and abs(value) < 1 << 60):
         return value
     return Instance(None, (value,))
 
 
 class _Machine:
+    """Interprets the opcodes of one pickle."""
+
     def __init__(self, stream: IO[bytes], end: int, call: Call, persistent: Callable[[Any], object]) -> None:
         self.stream, self.end, self.call, self.persistent = stream, end, call, persistent
         self.stack: list[Any] = []
@@ -85,7 +95,7 @@ class _Machine:
         self.loaded = 0
 
     def run(self) -> Any:
-        """The opcodes that make up nearly all of a checkpoint are inline, the most frequent first."""
+        """Return the pickle's value. For speed the usual opcodes are inline, the most frequent first."""
         read, stack, memo, marks, take = self.stream.read, self.stack, self.memo, self.marks, self.take
         push, number = stack.append, int.from_bytes
         for _ in range(limits.PICKLE_OPCODES // 10_000):
@@ -125,6 +135,7 @@ class _Machine:
         raise OverLimit(f"its pickle has more than {limits.PICKLE_OPCODES} opcodes")
 
     def rarer(self, op: bytes) -> None:
+        """Interpret an opcode that `run` does not handle itself."""
         if not op:
             raise Truncated("is cut short inside its pickle")
         stack, push = self.stack, self.stack.append

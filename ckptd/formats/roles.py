@@ -1,4 +1,4 @@
-"""Which tensors in a file are weights, which are optimizer moments, and which are neither."""
+"""Sorts the tensors of a file into weights, optimizer moments and others."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,9 +25,10 @@ _PARAMETER = re.compile(r"(^|[._/])(weight|bias|kernel|embedding|running_mean)($
 
 @dataclass(slots=True)
 class Roles:
-    """Weight sets by their dotted key in the file ("" for the file itself), and moments by name.
+    """The tensors of one file, sorted by what they are for.
 
-    `loose` holds sets that nothing marks as a model's: samples, or the tensors of a test file.
+    Weight sets go by their dotted key in the file, which is "" for the file itself, and moments by name.
+    `loose` holds the sets that nothing marks as a model's, such as samples or test data.
     """
 
     weights: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
@@ -39,12 +40,16 @@ class Roles:
 
 
 def join(prefix: str, name: object) -> str:
+    """Append a key to a dotted path."""
     label = str(name) if isinstance(name, str | int) else "?"
     return f"{prefix}.{label}" if prefix and label else prefix or label
 
 
 def find_roles(tree: object, named_as: Literal["model", "optimizer"] | None = None) -> Roles:
-    """`named_as` is what the file's name says. It decides only where the file's own keys do not."""
+    """Sort the tensors of a parsed file by role.
+
+    `named_as` is the role that the file's name suggests. It counts only where the keys do not decide.
+    """
     finder = _Finder()
     if isinstance(tree, _TENSORS):
         finder.roles.loose[""] = {"tensor": tree}
@@ -69,13 +74,18 @@ def _is_module(value: object) -> bool:
 
 
 class _Finder:
+    """Walks a parsed file and fills in `roles`, within the limits on nesting and paths."""
+
     def __init__(self) -> None:
         self.roles = Roles()
         self.budget = [limits.PATHS]
         self.ancestors: set[int] = set()
 
     def enter(self, value: object) -> bool:
-        """False for a cycle, such as OmegaConf's parent links."""
+        """Mark a container as being visited. Return False for other values, and for a cycle.
+
+        OmegaConf's parent links are such a cycle.
+        """
         if id(value) in self.ancestors or not isinstance(value, dict | list | tuple | Instance):
             return False
         if len(self.ancestors) >= limits.NESTING:
@@ -122,13 +132,16 @@ class _Finder:
         self.ancestors.remove(id(value))
 
     def holds_state(self, value: object, path: str) -> bool:
-        """A key `optimizer` may also hold the optimizer's name or its settings."""
+        """Return True if `value` is optimizer state, and not just an optimizer's name or settings."""
         found: dict[str, AnyTensor] = {}
         self.collect(value, path, found)
         return bool(found) or any("param_groups" in mapping(item) for _, item in self.children(value))
 
     def packed(self, below: list[tuple[object, object]]) -> dict[str, AnyTensor]:
-        """Quantized layers keep their weights in a tuple. An export without them would be no model."""
+        """Return placeholders for the weights that quantized layers keep in a tuple.
+
+        They make an export fail, which would otherwise leave those weights out.
+        """
         names = [name for name, _ in below if type(name) is str and name.endswith("_packed_params")]
         return {name: OpaqueTensor("a set of packed quantized weights") for name in names}
 
@@ -141,14 +154,14 @@ class _Finder:
             self.ancestors.remove(id(value))
 
     def as_tensor(self, value: object) -> object:
-        """Stand in for a parameter of an unknown class, so that no export leaves it out unnoticed."""
+        """Return a placeholder for a parameter of an unknown class, so that no export omits it silently."""
         if not isinstance(value, Instance):
             return value
         parts = tensors_under(value, self.budget)
         return OpaqueTensor(f"a {value.class_name or 'parameter'}, which ckptd cannot convert", parts)
 
     def module_state(self, module: object, prefix: str) -> dict[str, AnyTensor]:
-        """What `state_dict()` would give for a pickled module, short of custom hooks."""
+        """Return what `state_dict()` would give for a pickled module, ignoring custom hooks."""
         if not self.enter(module):
             return {}
         state = attributes(module)

@@ -1,4 +1,4 @@
-"""The safetensors container: a length, a JSON header, and data that the header must tile exactly."""
+"""Reads a safetensors file: a length, a JSON header, and data that the header must cover exactly."""
 
 import json
 import math
@@ -17,7 +17,10 @@ _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def read_safetensors(path: Path, window: Window) -> Contents:
-    """Trainers load it with the library, so there is a verdict only where the library agrees."""
+    """Parse a safetensors file, and check the outcome against the safetensors library.
+
+    Trainers load the file with that library, so it counts as unsupported wherever the two disagree.
+    """
     try:
         contents = _parse(path, window)
     except Malformed as defect:
@@ -30,6 +33,7 @@ def read_safetensors(path: Path, window: Window) -> Contents:
 
 
 def _library_objects(path: Path) -> str | None:
+    """Return the error with which the safetensors library refuses the file, or None if it opens it."""
     try:
         with safe_open(path, "numpy", backend="pread"):
             return None

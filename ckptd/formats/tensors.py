@@ -1,4 +1,4 @@
-"""Tensors as byte ranges: where their values lie, never the values themselves."""
+"""Describes tensors by where their bytes lie in a file, without loading their values."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 @dataclass(slots=True, eq=False)
 class Record:
-    """A run of bytes in a file. A pickle names a storage before its container says where it lies."""
+    """A range of bytes in a file. It is mutable because a pickle names it before its offset is known."""
 
     name: str
     size: int
@@ -36,7 +36,7 @@ class Tensor:
 
     @property
     def span(self) -> int:
-        """Bytes from the first item to the end of the last."""
+        """The number of bytes from the first item to the end of the last."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
@@ -55,7 +55,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ShardedTensor:
-    """A tensor that ranks saved in pieces. They tile `grid`, which is `shape` or its flattening."""
+    """A tensor that ranks saved in pieces. They cover `grid`, which is `shape` or its flattened form."""
 
     dtype: DType
     shape: Shape
@@ -65,7 +65,7 @@ class ShardedTensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OpaqueTensor:
-    """A tensor that can be checked through its parts, but that no safetensors entry can stand for."""
+    """A tensor whose parts can be verified, but which cannot be exported. `what` describes it in errors."""
 
     what: str
     parts: tuple[Tensor, ...] = ()
@@ -86,6 +86,7 @@ class Contents:
 
 
 def row_major(shape: Shape) -> Shape:
+    """Return the strides, in items, of a contiguous tensor of this shape."""
     stride = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         stride[axis - 1] = stride[axis] * shape[axis]
@@ -93,6 +94,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 def parts_of(tensor: AnyTensor) -> tuple[Tensor, ...]:
+    """Return the plain tensors that hold a tensor's values."""
     if isinstance(tensor, Tensor):
         return (tensor,)
     return tensor.parts if isinstance(tensor, OpaqueTensor) else tuple(piece for _, piece in tensor.pieces)
@@ -105,7 +107,7 @@ def item_count(tensor: AnyTensor) -> int:
 
 
 def is_empty(tensor: AnyTensor) -> bool:
-    """Whether it is known to have no values."""
+    """Return True if the tensor is known to have no values."""
     return tensor.has_no_data if isinstance(tensor, OpaqueTensor) else 0 in tensor.shape
 
 

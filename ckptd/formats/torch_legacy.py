@@ -1,4 +1,4 @@
-"""The container that torch wrote before 1.6, and plain pickles."""
+"""Reads plain pickles, and the format that torch wrote before version 1.6."""
 
 import io
 from pathlib import Path
@@ -15,6 +15,7 @@ TEXT_MAGIC = b"L%d" % _MAGIC  # how protocols 0 and 1 spell it
 
 
 def read_pickled(path: Path, window: Window) -> Contents:
+    """Parse a file that starts like a pickle."""
     stream = io.BufferedReader(window)
     pickle = TorchPickle(path)
     try:
@@ -42,6 +43,6 @@ def read_pickled(path: Path, window: Window) -> Contents:
             raise Malformed(f"the length of storage {key} does not match its tensors")
         position = record.offset + record.size
     if position != window.size:
-        # No verdict: torch.load ignores what follows, and some programs save several objects in a row.
+        # Not damage: torch.load ignores what follows, and some programs save several objects in a row.
         raise Unsupported(f"has {window.size - position} bytes after its last storage")
     return Contents("torch-legacy", tree, [pickle.storages[key].record for key in keys])

@@ -1,4 +1,4 @@
-"""The part of a torch file that both containers share: a pickle whose tensors point at storages."""
+"""Reads the pickle inside a torch file, zip or legacy, whose tensors point at storages."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,8 @@ _IRREGULAR = {
 
 
 class Storage(NamedTuple):
+    """A torch storage, or a view of one that begins `start` bytes into its record."""
+
     record: Record
     dtype: DType
     start: int = 0
@@ -46,6 +48,7 @@ class TorchPickle:
         return read_pickle(stream, end, self._call, self._persistent)
 
     def _persistent(self, identifier: Any) -> object:
+        """Return the storage or class that a persistent id refers to."""
         if type(identifier) is not tuple or identifier[0] != "storage":
             # Legacy files name the class of a pickled module this way, together with its source.
             is_class = type(identifier) is tuple and identifier[0] == "module"
@@ -65,6 +68,7 @@ class TorchPickle:
         return Storage(self.storages[key].record, dtype, start * dtype.size)
 
     def _call(self, maker: object, args: tuple[Any, ...]) -> object:
+        """Return a tensor for a call that would rebuild one, and an `Instance` for any other call."""
         if type(maker) is not Global:
             return Instance(maker, args)
         module, name = maker
@@ -106,6 +110,7 @@ def _is_count(value: object) -> bool:
 
 
 def checked_shape(values: Any) -> Shape:
+    """Return `values` as a tuple of counts. Raises a `Defect` if it is too long or holds anything else."""
     if len(values) > limits.DIMENSIONS:
         raise OverLimit(f"has a tensor of more than {limits.DIMENSIONS} dimensions")
     if not all(map(_is_count, values)):

@@ -1,4 +1,4 @@
-"""The zip container of torch.save and TorchScript."""
+"""Reads the zip format of torch.save and TorchScript."""
 
 import io
 import struct
@@ -19,6 +19,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def read_torch_zip(path: Path, window: Window) -> Contents:
+    """Parse the torch zip in `window`, which is all or part of the file at `path`."""
     records = _records(path, window)
     if "data.pkl" not in records:
         # An exception inside torch.save leaves a well-formed zip.
@@ -96,7 +97,7 @@ def _records(path: Path, window: Window) -> dict[str, Record]:
 
 
 def _data_offset(window: Window, header: int, name: str) -> int:
-    """Torch pads the local header alone, so the directory cannot say where the data starts."""
+    """Return where a record's data starts. Torch pads only the local header, so that must be read."""
     if 0 <= header <= window.size - _LOCAL_HEADER.size:
         data = read_at(window.fd, window.start + header, _LOCAL_HEADER.size)
         magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(data)

@@ -1,4 +1,4 @@
-"""Plain values out of a pickle's stand-ins: mappings, numbers and text, however they were wrapped."""
+"""Extracts mappings, numbers and text from a parsed pickle, whichever classes they were wrapped in."""
 
 import math
 import struct
@@ -15,6 +15,7 @@ _TORCH_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "i
 
 
 def attributes(value: object) -> dict[Any, Any]:
+    """Return the attributes of a pickled object, or an empty dict for any other value."""
     state = value.state if isinstance(value, Instance) else None
     if type(state) is tuple and len(state) == 2:  # a class with slots
         state = state[1] or state[0]
@@ -22,7 +23,7 @@ def attributes(value: object) -> dict[Any, Any]:
 
 
 def mapping(value: object) -> dict[Any, Any]:
-    """The items of a dict or its subclass, or the attributes of an object. Empty for anything else."""
+    """Return the items of a dict or its subclass, the attributes of an object, or else an empty dict."""
     if isinstance(value, dict):
         return value
     if not isinstance(value, Instance):
@@ -38,6 +39,7 @@ def mapping(value: object) -> dict[Any, Any]:
 
 
 def sequence(value: object) -> list[Any] | tuple[Any, ...]:
+    """Return the items of a list, a tuple or an object that acts as a list, or else an empty tuple."""
     if type(value) is list or type(value) is tuple:
         return value
     if not isinstance(value, Instance):
@@ -47,13 +49,14 @@ def sequence(value: object) -> list[Any] | tuple[Any, ...]:
 
 
 def dig(value: object, *keys: object) -> Any:
+    """Return the value at the path `keys` in nested mappings, or None if there is none."""
     for key in keys:
         value = mapping(value).get(key)
     return attributes(value).get("_val", value)
 
 
 def text(value: object) -> str | None:
-    """A string, a path, or the value of an enum."""
+    """Return a string, a path or the value of an enum as text, or None for any other value."""
     value = attributes(value).get("_val", value)
     if isinstance(value, Instance) and value.args and all(type(part) is str for part in value.args):
         is_path = value.class_name.endswith("Path")
@@ -62,7 +65,7 @@ def text(value: object) -> str | None:
 
 
 def number(value: object) -> int | float | None:
-    """A Python number, a NumPy scalar, or an array or tensor of one item."""
+    """Return the value of a number, a NumPy scalar, or an array or tensor of one item, or else None."""
     value = attributes(value).get("_val", value)
     if type(value) is float or (type(value) is int and abs(value) < 1 << 63):
         return value
@@ -78,6 +81,7 @@ def number(value: object) -> int | float | None:
 
 
 def count(value: object) -> int | None:
+    """Return `value` as a non-negative integer, or None if it is negative, too large or not a number."""
     found = number(value)
     return int(found) if found is not None and 0 <= found < 1 << 63 else None
 
@@ -108,13 +112,14 @@ def _tensor_number(tensor: Tensor) -> int | float | None:
 
 
 def spend(budget: list[int], amount: int) -> None:
+    """Subtract `amount` from the paths that may still be followed. Raises OverLimit if too few are left."""
     budget[0] -= amount
     if budget[0] < 0:
         raise OverLimit(f"its pickle has more than {limits.PATHS} paths to follow")
 
 
 def tensors_under(root: object, budget: list[int]) -> tuple[Tensor, ...]:
-    """Every strided tensor that can be reached from `root`."""
+    """Return every strided tensor that can be reached from `root`."""
     found: list[Tensor] = []
     seen, waiting = set(), [root]
     while waiting:

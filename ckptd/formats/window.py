@@ -1,4 +1,4 @@
-"""Reading by position. A mapped file that a trainer truncates would kill the process; pread cannot."""
+"""Reads byte ranges with pread. With mmap, a trainer that truncates the file would crash this process."""
 
 import io
 import mmap
@@ -18,6 +18,7 @@ _CHUNK = 1 << 16
 
 @contextmanager
 def opened(path: Path | str) -> Iterator[int]:
+    """Open a file for reading, and yield its descriptor."""
     # O_NONBLOCK: opening a FIFO that has taken a file's name must not hang.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -27,11 +28,15 @@ def opened(path: Path | str) -> Iterator[int]:
 
 
 def page_aligned(size: int) -> memoryview:
-    """On AMD processors the kernel copies four times slower into a buffer that malloc has aligned."""
+    """Return a buffer that starts at a page boundary.
+
+    On AMD processors the kernel copies four times slower into a buffer that malloc has aligned.
+    """
     return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
 
 
 def read_into(fd: int, buffer: memoryview, offset: int) -> None:
+    """Fill `buffer` from `offset` on. Raises Truncated if the file ends first."""
     done = 0
     while done < len(buffer):
         count = os.preadv(fd, [buffer[done:]], offset + done)
@@ -47,7 +52,7 @@ def read_at(fd: int, offset: int, size: int) -> bytes:
 
 
 class Window(io.RawIOBase):
-    """A byte range of an open file, as a file of its own."""
+    """Presents a byte range of an open file as a file of its own."""
 
     def __init__(self, fd: int, start: int, size: int) -> None:
         self.fd, self.start, self.size = fd, start, size
@@ -82,7 +87,7 @@ class Window(io.RawIOBase):
 
 
 class _Inflated(Window):
-    """A deflated record as if it were stored. Going back means inflating again from the start."""
+    """Presents a deflated record uncompressed. Seeking backwards inflates it again from the start."""
 
     def __init__(self, fd: int, record: Record) -> None:
         super().__init__(fd, record.offset, record.size)
@@ -120,4 +125,5 @@ class _Inflated(Window):
 
 
 def window_on(fd: int, record: Record) -> Window:
+    """Return a window on the record's uncompressed bytes."""
     return Window(fd, record.offset, record.size) if record.deflated_size is None else _Inflated(fd, record)

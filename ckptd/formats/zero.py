@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO: whole weights as lists of byte ranges in the ranks' flat master copies."""
+"""Reassembles DeepSpeed ZeRO weights as lists of byte ranges in the ranks' flat master copies."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ckptd.formats.values import count, dig, mapping, sequence
 
 
 class _Flat:
-    """Flat tensors, read as one long one."""
+    """Treats several one-dimensional tensors as one long one."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         if not all(isinstance(part, Tensor) and len(part.shape) == 1 for part in parts):
@@ -21,6 +21,7 @@ class _Flat:
         self.length = sum(part.shape[0] for part in parts)
 
     def cut(self, start: int, length: int) -> list[Tensor]:
+        """Return the pieces that hold `length` items from item `start` on."""
         pieces = []
         for part in self._parts:
             low, high = max(start, 0), min(start + length, part.shape[0])
@@ -32,7 +33,10 @@ class _Flat:
 
 
 def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str, AnyTensor], set[str]]:
-    """Both lists are by rank. Also returns the names of the buffers, which DeepSpeed widens to float32."""
+    """Return the whole weights, and the names of the buffers, which DeepSpeed casts to float32.
+
+    `models` and `optimizers` hold the parsed files in the order of their ranks.
+    """
     root, states = mapping(models[0]), [mapping(dig(each, "optimizer_state_dict")) for each in optimizers]
     module = mapping(root.get("module"))
     names = [name for name in sequence(root.get("buffer_names")) if type(name) is str]
@@ -57,7 +61,7 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
             if type(alias) is str and source in merged:
                 merged[alias] = merged[source]
     except (KeyError, IndexError, TypeError, ValueError) as error:
-        # The files may be whole all the same, so this refuses the export and is no verdict.
+        # The files may still be sound, so this only prevents the export and does not count as damage.
         parts = tuple(each for each in module.values() if isinstance(each, Tensor))
         return {"the model": OpaqueTensor(f"in ZeRO partitions that do not add up ({error})", parts)}, set()
     return merged, set(buffers)
