@@ -1,1 +1,1 @@
-"""Weights to safetensors, streamed and bit-exact."""
+"""Exports weights to safetensors, as a stream and bit for bit."""

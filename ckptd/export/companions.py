@@ -1,4 +1,4 @@
-"""What rebuilds a model from its weights: config, tokenizer and vocabulary."""
+"""Finds the files that a loader needs besides the weights: config, tokenizer and vocabulary."""
 
 import json
 import math
@@ -47,7 +47,7 @@ def companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, P
 
 
 def with_dtype(config: bytes, dtype: DType) -> bytes:
-    """`from_pretrained` would cast the weights back to the dtype that the config names."""
+    """Return the config with its dtype changed, or `from_pretrained` would cast the weights back."""
     try:
         fields = json.loads(config)
     except ValueError:
@@ -57,6 +57,7 @@ def with_dtype(config: bytes, dtype: DType) -> bytes:
 
 
 def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | None:
+    """Return as JSON the config that is stored inside the checkpoint's tensor files, if there is one."""
     trees = [parsed.tree(file) for file in (weights.file, *parsed.contents)]
     for config in (dig(tree, key) for tree in trees for key in _CONFIG_KEYS):
         if mapping(config):
@@ -65,6 +66,7 @@ def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | Non
 
 
 def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
+    """Convert a parsed value to JSON types, and remove whatever looks like a secret."""
     spend(budget, 1)
     value = attributes(value).get("_val", value)
     if value is None or isinstance(value, bool):

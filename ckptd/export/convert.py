@@ -1,4 +1,4 @@
-"""One checkpoint's weights into a folder: named for their loader, sharded if large, published last."""
+"""Exports one checkpoint's weights to a folder, under the names that their loader expects."""
 
 import json
 import os
@@ -127,6 +127,7 @@ def _cast_target(spelling: str | None) -> dtypes.DType | None:
 
 
 def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, TensorEntry]:
+    """Return each tensor under its exported name, with the dtype to write it in."""
     tensors = _unwrapped(weights.tensors)
     if not tensors:
         raise UsageError(f"{weights.key} holds no tensors")
@@ -146,7 +147,10 @@ def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -
 
 
 def _unwrapped(tensors: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
-    """`module.` goes only if every name has it: otherwise it is some layer's own name."""
+    """Remove the prefixes that wrappers such as DDP add to names, unless two names would then clash.
+
+    `module.` is removed only if every name starts with it. Otherwise it is a layer's own name.
+    """
     names = [_WRAPPER.sub("", name) for name in tensors]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
@@ -196,6 +200,7 @@ def _write(
 
 
 def _shard(entries: dict[str, TensorEntry], most: int) -> list[dict[str, TensorEntry]]:
+    """Split the entries, in order, into groups of at most `most` bytes. A larger tensor goes alone."""
     groups: list[dict[str, TensorEntry]] = [{}]
     size = 0
     for name, entry in entries.items():

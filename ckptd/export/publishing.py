@@ -1,4 +1,4 @@
-"""How an export appears in its folder: never half done, and never mixed with an earlier one."""
+"""Moves an export into its folder, so that a loader never sees it half done or mixed with an earlier one."""
 
 import json
 import os
@@ -51,11 +51,12 @@ def is_weights_file(name: str) -> bool:
 
 
 def is_entry_point(name: str) -> bool:
-    """Whether a loader starts with this file: whole weights, or the index of their shards."""
+    """Return True if a loader starts with this file: whole weights, or the index of their shards."""
     return is_weights_file(name) and "-of-" not in name
 
 
 def finished_export(folder: Path) -> Path | None:
+    """Return the file that a loader opens first, or None if the folder holds no finished export."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return next((folder / name for name in sorted(os.listdir(folder)) if is_entry_point(name)), None)
     return None

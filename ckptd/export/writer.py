@@ -1,4 +1,4 @@
-"""A streaming safetensors writer. The library's own needs every tensor in memory at once."""
+"""Writes safetensors files as a stream. The library's own writer needs every tensor in memory at once."""
 
 import json
 import math
@@ -26,7 +26,7 @@ def entry_bytes(entry: TensorEntry) -> int:
 
 
 def write_safetensors(path: Path, entries: dict[str, TensorEntry], mode: int, progress: Progress) -> None:
-    """Write, sync and reopen a new file. Publishing it is the caller's job."""
+    """Write and sync a new file, and check that the safetensors library opens it."""
     # Wider dtypes first, after a header padded to 8 bytes, keeps every tensor aligned.
     names = sorted(entries, key=lambda name: -entries[name][1].size)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -60,6 +60,7 @@ def write_safetensors(path: Path, entries: dict[str, TensorEntry], mode: int, pr
 
 
 def _cast(name: str, block: Array, source: DType, target: DType) -> Array:
+    """Return a block's bytes in another float dtype. Raises UsageError if a finite value overflows."""
     values = _values(block, source)
     with np.errstate(over="ignore", invalid="ignore"):
         single = values.astype(np.float32, copy=False)  # torch too rounds twice
@@ -75,14 +76,17 @@ def _cast(name: str, block: Array, source: DType, target: DType) -> Array:
 
 
 def _values(raw: Array, dtype: DType) -> Array:
-    """NumPy has no bfloat16, and the library that adds it takes over a second to import."""
+    """Return raw bytes as floats, with bfloat16 widened to float32.
+
+    NumPy has no bfloat16, and the library that adds it takes over a second to import.
+    """
     if dtype.name != "bfloat16":
         return raw.view(dtype.name)
     return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _to_bfloat16(single: Array) -> Array:
-    """The upper half of each float, rounded to the nearest and on a tie to even."""
+    """Return the bits of float32 values as bfloat16, rounded to the nearest and on a tie to even."""
     bits = single.view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)

@@ -1,1 +1,1 @@
-"""Structure, checksums and the non-finite scan, in one pass over a checkpoint's bytes."""
+"""Checks a checkpoint's structure and checksums, and scans it for NaN and Inf, in one pass."""

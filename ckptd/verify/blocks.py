@@ -1,6 +1,6 @@
-"""The read job: one block of one file in, its hash, CRCs and non-finite counts out.
+"""Reads one block of one file, and returns its hash, its CRCs and its counts of NaN and Inf.
 
-It is a plain function of plain values, so a thread, a process or another machine can run it.
+`read_block` takes and returns plain values, so a thread, a process or another machine can run it.
 """
 
 import threading
@@ -16,11 +16,11 @@ from ckptd.verify.nonfinite import count_nonfinite
 
 # Stored digests depend on this size: a file's digest is the hash of its blocks' hashes.
 BLOCK_BYTES = 16 << 20
-# Small enough to stay in the CPU's cache while it is checked, and large enough to hide the interpreter.
+# Small enough to stay in the CPU's cache while it is checked, and large enough that Python adds little.
 _CHUNK_BYTES = 2 << 20
 _LONGEST_ITEM = 8
 
-# With this many small tensors, threads would spend their time handing the interpreter to each other.
+# With this many small tensors, threads would spend most of their time waiting for the GIL.
 _MANY_SPANS = 1000
 
 _buffers = threading.local()
@@ -28,7 +28,11 @@ _one_at_a_time = threading.Lock()
 
 
 class Span(NamedTuple):
-    """Bytes to sum, or to scan as `dtype`. A scan's last item may reach into the next block."""
+    """A byte range to compute a CRC of or, if `dtype` is set, to scan for NaN and Inf.
+
+    `owner` is the index of the record or tensor that it belongs to. The last item of a scan may reach into
+    the next block.
+    """
 
     start: int
     end: int
@@ -39,6 +43,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """A part of a file that is read as one job, with the spans that overlap it."""
+
     path: str
     file_size: int
     start: int
@@ -51,12 +57,15 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class BlockResult:
+    """The hash of one block, with the CRCs and the non-finite counts of its spans."""
+
     digest: bytes
     crcs: dict[int, tuple[int, int]]  # owner -> (CRC, bytes)
     nonfinite: dict[int, tuple[int, int]]  # owner -> (NaN, Inf)
 
 
 def read_block(block: Block) -> BlockResult:
+    """Read a block once, and compute its hash and the results of all its spans."""
     with opened(block.path) as fd:
         if len(block.spans) < _MANY_SPANS:
             return _read(fd, block)
@@ -92,7 +101,7 @@ def _read(fd: int, block: Block) -> BlockResult:
 def _scan(
     span: Span, chunk: memoryview, offset: int, low: int, high: int, counts: dict[int, tuple[int, int]]
 ) -> None:
-    """An item belongs to the chunk that holds its first byte."""
+    """Add the NaN and Inf of one chunk to `counts`. An item belongs to the chunk with its first byte."""
     dtype = dtypes.BY_NAME[span.dtype]
     low += (span.start - offset - low) % dtype.word
     high += (span.start - offset - high) % dtype.word

@@ -1,6 +1,6 @@
-"""The Ray executor: the same read jobs, spread over the nodes that share the storage.
+"""Reads blocks on a Ray cluster whose nodes share the storage.
 
-Whatever goes wrong out there is done again here, so a lost node or cluster is never a verdict.
+Whatever fails on the cluster is read again on this host, so a lost node never counts as damage.
 """
 
 import functools
@@ -27,14 +27,14 @@ log = logging.getLogger("ckptd")
 
 
 def read_batch(blocks: list[Block], stamps: dict[str, tuple[int, int]]) -> list[BlockResult]:
-    """Runs on a node. Its path may lead to another file, or to a stale view of this one."""
+    """Read blocks on a node. Raises FileNotFoundError if it sees other files, or a stale view of these."""
     if any(_stamp(path) != stamp for path, stamp in stamps.items()):
         raise FileNotFoundError(f"{socket.gethostname()} does not see the same files")
     return list(in_threads(blocks))
 
 
 def executor_for(address: str | None) -> Executor:
-    """The cluster at `address` or, without one, this host's threads."""
+    """Return an executor for the cluster at `address` or, without one, for this host's threads."""
     if not address:
         return in_threads
 
@@ -54,6 +54,7 @@ def _stamp(path: str) -> tuple[int, int]:
 
 
 def _connect(address: str) -> Any:
+    """Return the `ray` module once it is connected, or log a warning and return None."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -75,6 +76,7 @@ def _connect(address: str) -> Any:
 
 
 def _spread(ray: Any, blocks: Iterator[Block]) -> Iterator[BlockResult]:
+    """Yield the blocks' results in order. If Ray fails, read the remaining blocks on this host."""
     sent: deque[tuple[list[Block], Any]] = deque()
     unsent: list[Block] = []
     try:

@@ -1,4 +1,4 @@
-"""Reads one candidate and reports what is there. Comparing it with other saves is `history`'s job."""
+"""Reads one candidate and reports what it finds. `ckptd.history` compares that with other checkpoints."""
 
 import hashlib
 import time
@@ -27,6 +27,8 @@ _MOST_LISTED = 500
 
 
 class _Judged(NamedTuple):
+    """A weight or an optimizer moment that is to be scanned for NaN and Inf."""
+
     name: str
     file: str
     tensor: AnyTensor
@@ -36,9 +38,10 @@ class _Judged(NamedTuple):
 def examine(
     request: VerifyRequest, executor: Executor = in_threads, progress: Progress = lambda _: None
 ) -> VerifyResult:
+    """Read a checkpoint and return the result. It counts as corrupt only if two reads agree."""
     reading = _examine_once(request, executor, progress)
     if any(finding.state is State.CORRUPT for finding in reading.findings):
-        # One bad read may be the network's or the page cache's doing.
+        # The network or the page cache may have caused one bad read.
         drop_from_cache(request.candidate, {finding.file for finding in reading.findings})
         again = _examine_once(request, executor, lambda _: progress(0))
         agree = again.findings == reading.findings and again.digests == reading.digests
@@ -78,7 +81,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
             for part in parts_of(tensor)
         )
         records = list(dict.fromkeys(part.record for part in parts))
-        # Where there is no CRC, only a whole file's digest can vouch for its weights.
+        # Where there is no CRC, only the digest of the whole file can show damage to its weights.
         whole = {record.path for record in records if record.crc is None}
     try:
         swept = sweep(
@@ -125,7 +128,11 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
 def _sha256_findings(
     parsed: ParsedCheckpoint, known: Mapping[str, str], progress: Progress
 ) -> Iterator[Finding]:
-    """SHA-256 cannot be split into blocks, so it costs a pass of its own. After that, our digest serves."""
+    """Yield a finding for each file whose SHA-256 is not the one that the trainer recorded.
+
+    SHA-256 cannot be computed in parallel blocks, so it takes a pass of its own. Files in `known` are
+    skipped, since ckptd's own digest checks them from then on.
+    """
     for file, wanted in parsed.sha256.items():
         name = parsed.in_run(file)
         if file not in parsed.files or name in known:
@@ -149,6 +156,7 @@ def _sha256_findings(
 
 
 def _judged(described: Described) -> Iterator[_Judged]:
+    """Yield the tensors that are to be scanned for NaN and Inf."""
     parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
     for weights in (each for each in described.weights if each.key != ASSEMBLED):
@@ -164,6 +172,7 @@ def _judged(described: Described) -> Iterator[_Judged]:
 
 
 def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:
+    """List the tensors with NaN or Inf, the certain ones first. A long list ends with a total."""
     found = []
     for name, file, tensor, is_moment in judged if swept.nonfinite else ():
         counts = [swept.nonfinite[part] for part in parts_of(tensor) if part in swept.nonfinite]

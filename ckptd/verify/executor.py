@@ -1,4 +1,4 @@
-"""Where read jobs run."""
+"""Defines the type of an executor, and the one that reads blocks in this process's threads."""
 
 import os
 from collections import deque
@@ -14,12 +14,13 @@ _MOST_THREADS = 16
 
 
 def thread_count() -> int:
-    """More threads than cores, so that some wait for the disk while the others check."""
+    """Return the number of threads. It exceeds the cores, because some threads wait for the disk."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores + (cores + 1) // 2, _MOST_THREADS)
 
 
 def in_threads(blocks: Iterable[Block]) -> Iterator[BlockResult]:
+    """Read the blocks in a pool of threads, and yield their results in order."""
     threads = thread_count()
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[BlockResult]] = deque()

@@ -1,4 +1,4 @@
-"""Counting NaN and Inf in raw bytes, and deciding which tensors that can condemn."""
+"""Counts NaN and Inf in raw bytes, and decides in which tensors they mean damage."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _PLACEHOLDER_ITEMS = 16
 
 
 def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) -> tuple[int, int]:
-    """(NaN, Inf). Clean data, the usual case, costs two integer maximums and no allocation."""
+    """Return the counts of NaN and of Inf. Finite data costs two integer maximums and no allocation."""
     order = ">" if big_endian else "<"
     bits = np.frombuffer(data, f"{order}u{dtype.word}")
     if dtype.nan_from is None:
@@ -32,7 +32,7 @@ def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) ->
 
 
 def packed_names(weights: dict[str, AnyTensor]) -> set[str]:
-    """bitsandbytes keeps 4-bit weights in a float dtype, where any bit pattern is fine."""
+    """Return the names of bitsandbytes' 4-bit weights, in whose float dtype any bit pattern is valid."""
     return {
         name.partition(".quant_state.bitsandbytes__")[0]
         for name in weights
@@ -41,7 +41,11 @@ def packed_names(weights: dict[str, AnyTensor]) -> set[str]:
 
 
 def is_certain(name: str, tensor: AnyTensor, nan: int) -> bool | None:
-    """For a weight with NaN or Inf: True if that condemns it, False if only when new, None if never."""
+    """Decide whether the NaN or Inf in a weight means damage.
+
+    Return True if it always does, False if it does only when the weight was finite in the last good
+    checkpoint, and None if it never does.
+    """
     if not nan:
         return None if _MAY_BE_INFINITE.search(name) else False
     items = _PLACEHOLDER_ITEMS + 1 if isinstance(tensor, OpaqueTensor) else math.prod(tensor.shape)

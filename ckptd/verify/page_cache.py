@@ -1,4 +1,4 @@
-"""Working beside a trainer, whose data must not be pushed out of the page cache by ours."""
+"""Keeps ckptd's reads and writes from pushing a trainer's data out of the page cache."""
 
 import ctypes
 import mmap
@@ -23,14 +23,18 @@ _LIBC = ctypes.CDLL(None)
 def sparing_the_cache(
     candidate: Candidate, progress: Callable[[int], None]
 ) -> Iterator[Callable[[int], None]]:
-    """What is not cached of `candidate` now is dropped again as the work advances, and when it ends."""
+    """Drop from the page cache what the enclosed work brings into it of `candidate`.
+
+    It yields a wrapper of `progress`, which drops pages as the work advances. The rest go when the work
+    ends. Parts that were cached beforehand stay.
+    """
     files = {
         candidate.run / member.name: member.size
         for member in candidate.members
         if member.size >= _LEAST_BYTES
     }
     cold = {path: stretches for path, size in files.items() if (stretches := _uncached(path, size))}
-    # Each round opens every file, which must stay cheap beside the reading.
+    # Dropping opens every file, so with many files it is done less often.
     between, unswept = max(_DROP_EVERY_BYTES, len(cold) * _LEAST_BYTES), 0
 
     def drop() -> None:
@@ -52,13 +56,14 @@ def sparing_the_cache(
 
 
 def drop_from_cache(candidate: Candidate, only: Collection[str] | None = None) -> None:
+    """Drop the candidate's files from the page cache, or those of them that `only` names."""
     for member in candidate.members:
         if only is None or member.name in only:
             _drop_stretches(candidate.run / member.name, [(0, member.size)])
 
 
 class WriteBehind:
-    """Starts the write-back early, so that the disk works while we read and little stays cached."""
+    """Writes a file and starts its write-back early, so that the disk stays busy and little is cached."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._pending = file, 0
@@ -78,6 +83,7 @@ class WriteBehind:
 
 
 def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
+    """Return the byte ranges of a file that are not in the page cache, judged by one page in each."""
     stretches: list[tuple[int, int]] = []
     with suppress(OSError), opened(path) as fd:
         for start in range(0, size, _STRETCH_BYTES):
@@ -89,7 +95,10 @@ def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
 
 
 def _is_cached(fd: int, offset: int) -> bool:
-    """By mincore, since conda's Pythons lack RWF_NOWAIT. The mapped page is never touched."""
+    """Return True if the page at `offset` is cached, without reading it.
+
+    It uses mincore, because conda's builds of Python lack RWF_NOWAIT.
+    """
     flags = ctypes.c_ubyte()
     with (
         suppress(OSError, ValueError),  # this filesystem cannot map, or the file has shrunk

@@ -1,4 +1,4 @@
-"""A checkpoint's signature: a hash of a few small samples, which costs the same at any size."""
+"""Computes a checkpoint's signature: a hash of a few small samples, which costs the same at any size."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,10 @@ _SAMPLES = 16
 
 
 def signature_of(candidate: Candidate) -> str:
-    """Raises OSError. Equal signatures make equal bytes likely; only digests prove it."""
+    """Return the candidate's signature. Raises OSError.
+
+    Equal signatures make equal bytes likely, but only digests prove it.
+    """
     members = dating_members(candidate.members)
     samples = max(1, _SAMPLES // max(1, len(members)))
     hashes = sorted(_hash_of(candidate.run / member.name, member.size, samples) for member in members)

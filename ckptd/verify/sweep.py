@@ -1,4 +1,4 @@
-"""One pass over every byte of a save: cuts its files into read jobs and adds the results up."""
+"""Reads a checkpoint's files in one pass: splits them into blocks and combines the blocks' results."""
 
 import itertools
 from collections import defaultdict
@@ -19,18 +19,22 @@ from ckptd.verify.nonfinite import count_nonfinite
 
 Progress = Callable[[int], None]
 
-# Less is read sooner than a thread is started.
+# Below this size, starting threads takes longer than reading.
 _WORTH_SHARING_BYTES = 1 << 20
 
 
 @dataclass
 class Sweep:
+    """The result of a pass: each file's digest, the records with a bad CRC, and counts of NaN and Inf."""
+
     digests: dict[Path, str] = field(default_factory=dict)
     bad_records: list[Record] = field(default_factory=list)
     nonfinite: dict[Tensor, tuple[int, int]] = field(default_factory=dict)
 
 
 class SweepFailed(Exception):
+    """The file at `path` could not be read to its end."""
+
     def __init__(self, path: Path, cause: OSError | Defect) -> None:
         self.path, self.cause = path, cause
 
@@ -43,7 +47,10 @@ def sweep(
     progress: Progress,
     whole: Collection[Path] | None = None,
 ) -> Sweep:
-    """Files that are not among `whole` get no digest, and are read only where records and tensors lie."""
+    """Digest the files in `sizes`, check the CRCs of `records`, and scan `tensors` for NaN and Inf.
+
+    If `whole` is given, other files get no digest, and are read only where records and tensors lie.
+    """
     whole = sizes if whole is None else whole
     summed = [record for record in records if record.crc is not None and record.size]
     # Tied tensors cover the same bytes, which are scanned once.
@@ -123,7 +130,7 @@ def _inflated_crc(record: Record) -> int:
 
 
 def _count_exactly(tensor: Tensor) -> tuple[int, int]:
-    """A view can skip over items of its storage, and what it skips is no part of the model."""
+    """Count NaN and Inf in the tensor's own items, and not in those of its storage that it skips."""
     # An expanded axis repeats the same items, and may be far longer than the file.
     shape = tuple(size if step else 1 for size, step in zip(tensor.shape, tensor.stride, strict=True))
     stored = Tensor(tensor.dtype, shape, tensor.stride, tensor.record, tensor.start)
