@@ -1,4 +1,4 @@
-"""Sizes, durations and names, as people type and read them."""
+"""Parses and formats sizes, durations and names for people."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _SECONDS = {
 
 
 def parse_size(text: str) -> int:
-    """GB is 1000^3 bytes. GiB, Gi (as in Kubernetes) and G (as in df) are 1024^3."""
+    """Return a size in bytes. GB is 1000^3; GiB, Gi (as in Kubernetes) and G (as in df) are 1024^3."""
     spelling = _spelling(text)
     if re.fullmatch(_NUMBER, spelling):
         if float(spelling) == 0:
@@ -37,7 +37,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `1h30m` or `2 days`. A bare number counts seconds."""
+    """Return the seconds in text such as `90s`, `1h30m` or `2 days`. A bare number counts seconds."""
     spelling = _spelling(text)
     if re.fullmatch(_NUMBER, spelling):
         spelling += "s"
@@ -82,7 +82,7 @@ def format_list(names: Sequence[str], most: int = 10) -> str:
 
 
 def printable(text: object) -> str:
-    """Users' text on one line, with nothing in it that a terminal would obey or fail to encode."""
+    """Return the text on one line, with control characters and undecodable bytes escaped."""
     return "".join(char if char.isprintable() else _escaped(char) for char in str(text))
 
 

@@ -1,4 +1,4 @@
-"""The types of setting that people spell in more than one way."""
+"""Defines the types of setting that can be written in more than one way, such as sizes and durations."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ckptd.units import parse_duration, parse_size
 
 @dataclass(frozen=True)
 class Floor:
-    """An amount that must stay free: absolute, or a share of the whole."""
+    """An amount that must stay free, given either as a number or as a percentage of the total."""
 
     amount: int = 0
     percent: float = 0.0
@@ -22,10 +22,12 @@ class Floor:
         return f"{self.percent:g}%" if self.percent else str(self.amount)
 
     def of(self, total: int) -> int:
+        """Return the amount for a filesystem of this total."""
         return self.amount + int(total * self.percent / 100)
 
 
 def _percent(text: str) -> Floor | None:
+    """Parse a percentage. Return None if the text does not end with `%`."""
     if not text.strip().endswith("%"):
         return None
     number = text.strip().removesuffix("%").strip()
@@ -51,6 +53,7 @@ def _path(value: Any) -> Path:
 
 
 def _listed(value: Any) -> Any:
+    """Split comma-separated text into a list. Return any other value as it is."""
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -65,6 +68,7 @@ def _metrics(value: Any) -> tuple[Metric, ...]:
 
 
 def _whole(value: Any) -> Any:
+    """Reject a boolean, which pydantic would accept as 0 or 1."""
     if isinstance(value, bool):
         raise ValueError(f"{value!r} is not a count")
     return value
@@ -100,6 +104,7 @@ def _command(value: Any) -> Any:
 
 
 def _spelled(*examples: str) -> WithJsonSchema:
+    """Return the JSON schema of a value that may be text or a number, with examples."""
     return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
 
 

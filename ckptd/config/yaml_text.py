@@ -1,4 +1,4 @@
-"""YAML, read more strictly than the library would, with its faults put in plain words."""
+"""Reads YAML more strictly than the library does, and reports its errors in plain words."""
 
 import re
 from pathlib import Path
@@ -13,14 +13,21 @@ MAX_VALUES = 200_000
 
 
 def key_spelling(key: object) -> str:
+    """Return a key in lower case, with underscores in place of hyphens and spaces."""
     return re.sub(r"[-\s]+", "_", str(key).strip().lower())
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """YAML would let a repeated key win silently, and read `010` as 8 and `1:30` as 90."""
+    """Rejects repeated keys, and leaves numbers and dates as text.
+
+    The library would let the last of two keys win silently, and read `010` as 8 and `1:30` as 90.
+    """
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases let a few lines stand for billions of values, so they are counted as they would unfold."""
+        """Reject a document that holds a NUL character or too many values.
+
+        An alias is counted each time it is used, since a few lines can expand to billions of values.
+        """
         unfolded = [node]
         for each in unfolded:
             if isinstance(each, yaml.MappingNode):
@@ -50,6 +57,7 @@ for _kind in ("int", "float", "timestamp"):
 
 
 def parse_yaml(content: bytes | str, source: object) -> Any:
+    """Parse YAML text. Raises UsageError, with `source` as the name of the text."""
     try:
         return yaml.load(content, _StrictLoader)
     except yaml.MarkedYAMLError as error:
@@ -66,6 +74,7 @@ def parse_yaml(content: bytes | str, source: object) -> Any:
 
 
 def read_yaml(file: Path) -> dict[Any, Any]:
+    """Return the mapping in a config file, which may be empty. Raises UsageError."""
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_CONFIG_BYTES + 1)

@@ -1,4 +1,4 @@
-"""Saving and loading for a hand-written training loop. docs/python.md describes these names."""
+"""Saves and loads checkpoints for a hand-written training loop. docs/python.md describes these names."""
 
 from ckptd.torch.loading import Loaded, load
 from ckptd.torch.saving import save

@@ -1,4 +1,4 @@
-"""Steps that all ranks take together: they all go on, or they all raise."""
+"""Runs a function on the ranks of a job, so that either all of them go on or all of them raise."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,7 +23,10 @@ def world_size() -> int:
 
 
 def on_every_rank(step: Callable[[], Result]) -> list[Result]:
-    """A rank that raised alone would leave the others waiting at their next collective."""
+    """Call `step` on every rank, and return the results by rank. If it raises on one, raise on all.
+
+    A rank that raised alone would leave the others waiting at their next collective.
+    """
     if not is_distributed():
         return [step()]
     own: tuple[Result | None, CkptdError | None]
@@ -41,6 +44,7 @@ def on_every_rank(step: Callable[[], Result]) -> list[Result]:
 
 
 def on_rank_zero(step: Callable[[], Result]) -> Result:
+    """Call `step` on rank 0, and return its result on every rank. Every rank must call this."""
     results: list[Any] = on_every_rank(lambda: step() if rank() == 0 else None)
     first: Result = results[0]
     return first

@@ -1,4 +1,4 @@
-"""Every random generator's state, in types that restricted loading accepts."""
+"""Captures and restores the state of the random generators of Python, NumPy, torch and CUDA."""
 
 import random
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 
 
 def capture() -> dict[str, Any]:
+    """Return every generator's state, in types that `torch.load(weights_only=True)` accepts."""
     return {
         "python": random.getstate(),
         "numpy": _plain(np.random.get_state(legacy=False)),

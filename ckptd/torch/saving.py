@@ -1,4 +1,4 @@
-"""Writes one save: into a hidden folder, synced, and then renamed into view."""
+"""Writes a checkpoint into a hidden folder, syncs it, and then renames it to its final name."""
 
 import dataclasses
 import itertools
@@ -41,6 +41,8 @@ _SMALL_FILES_BYTES = 64 << 10
 
 
 class Stateful(Protocol):
+    """An object whose state can be saved and loaded, such as a scheduler or a sampler."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
@@ -51,6 +53,7 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def listed(optimizer: Optimizers) -> list[torch.optim.Optimizer]:
+    """Return the `optimizer` argument as a list."""
     return [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
 
 
@@ -148,6 +151,7 @@ def _tensors(
 
 
 def _prepare(staging: Path, needed: int) -> None:
+    """Create an empty staging folder. Raises NoRoom if fewer than `needed` bytes are free."""
     with _full_disk_as_no_room(staging):
         staging.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
@@ -169,7 +173,7 @@ def _full_disk_as_no_room(staging: Path) -> Iterator[None]:
 
 
 def _gathered(weights: Weights) -> dict[str, Any]:
-    """Whole tensors on rank 0, under the names that the model has without its wrappers."""
+    """Return whole tensors on rank 0, under the names that the model has without its wrappers."""
     if not isinstance(weights, torch.nn.Module):
         return {name: (t.full_tensor() if isinstance(t, DTensor) else t).cpu() for name, t in weights.items()}
     is_sharded = sharded.is_sharded(weights)
@@ -179,7 +183,10 @@ def _gathered(weights: Weights) -> dict[str, Any]:
 
 
 def _write_weights(path: Path, state: dict[str, Any]) -> dict[str, Any]:
-    """Returns what is no tensor. Tied weights are written under both names, so any loader finds them."""
+    """Write the tensors of `state` as safetensors, and return its other entries.
+
+    Tied weights are written under both names, so that any loader finds them.
+    """
     tensors, seen = {}, set()
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
@@ -191,7 +198,7 @@ def _write_weights(path: Path, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pickle(path: Path, content: dict[str, Any]) -> Path:
-    """Refuses now what `load` would refuse weeks later."""
+    """Write `content` with torch.save. Raises UsageError if `load` would later refuse it as unsafe."""
     try:
         with path.open("wb") as file:
             torch.save(content, file)
@@ -217,6 +224,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def _synced_digests(staging: Path, files: list[Path]) -> dict[str, str]:
+    """Sync the files and their folders, and return each file's digest."""
     digests = sweep({file: file.stat().st_size for file in files}, [], [], in_threads, lambda _: None).digests
     for path in (*files, *{file.parent for file in files}):
         documents.sync_path(path)
@@ -224,7 +232,10 @@ def _synced_digests(staging: Path, files: list[Path]) -> dict[str, str]:
 
 
 def _publish(staging: Path, step: int, record: dict[str, Any]) -> Path:
-    """A step that is saved again gets a new name, so the earlier save is never at risk."""
+    """Write the record, rename the staging folder, and return its new path.
+
+    A step that is saved again gets a new name, so the earlier checkpoint is never overwritten.
+    """
     documents.replace_file(staging / RECORD, documents.encode(record, indent=1))
     names = (f"step-{step:08d}" + (f"-v{again}" if again else "") for again in itertools.count())
     target = next(staging.parent / name for name in names if not os.path.lexists(staging.parent / name))

@@ -1,4 +1,8 @@
-"""A sharded optimizer, through torch.distributed.checkpoint, with its two unrestricted pickles closed."""
+"""Saves and loads sharded optimizers with torch.distributed.checkpoint.
+
+That library unpickles its metadata and its non-tensor values without restriction. The classes here replace
+both steps with restricted ones.
+"""
 
 import io
 import pickle
@@ -52,7 +56,10 @@ def load_optimizers(
 
 
 def _enum_member(owner: object, name: str) -> Enum:
-    """Early releases of Python 3.11, such as Debian 12's, pickle an enum's member as a `getattr`."""
+    """Replace `getattr` in a pickle, allowing only the members of an enum.
+
+    Early releases of Python 3.11, such as Debian 12's, pickle a member as a call of `getattr`.
+    """
     if not isinstance(owner, EnumType) or name not in owner.__members__:
         raise Damaged(f"the optimizer's .metadata asks for the attribute {name!r}, which ckptd will not get")
     member: Enum = owner[name]
@@ -60,6 +67,8 @@ def _enum_member(owner: object, name: str) -> Enum:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Unpickles only the names that torch's own metadata uses."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):
             return _enum_member
@@ -69,6 +78,8 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Reader(FileSystemReader):
+    """Reads `.metadata` with the restricted unpickler."""
+
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             metadata: Metadata = _MetadataUnpickler(file).load()
@@ -78,6 +89,8 @@ class _Reader(FileSystemReader):
 
 
 class _Planner(DefaultLoadPlanner):
+    """Loads non-tensor values with `weights_only`."""
+
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         *parents, last = self.mappings[read_item.dest_index.fqn]
         container: Any = self.original_state_dict
