@@ -1,1 +1,1 @@
-"""The service: one thread for each volume decides, and worker processes read."""
+"""Runs ckptd as a service: one thread for each volume decides, and worker processes read."""

@@ -14,6 +14,8 @@ _TAIL_BYTES = 300
 
 
 class HookRunner:
+    """Starts hook commands, and keeps track of the running ones so that they can be killed."""
+
     def __init__(self) -> None:
         self._processes: set[subprocess.Popen[bytes]] = set()
 
@@ -22,7 +24,7 @@ class HookRunner:
             _kill(process)
 
     def run(self, hook: Hook, values: dict[str, str]) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Run the hook's command to its end. Return what went wrong, or None if it succeeded."""
         # In one pass, so that a run called `{step}` stays as it is.
         words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in hook.run]
         environment = os.environ | {f"CKPTD_{name.upper()}": value for name, value in values.items()}
@@ -54,6 +56,7 @@ class HookRunner:
 
 
 def _keep_tail(process: subprocess.Popen[bytes], tail: bytearray) -> None:
+    """Read the process's output to its end, and keep the last bytes in `tail`."""
     assert process.stdout
     with process.stdout:
         while chunk := os.read(process.stdout.fileno(), 1 << 16):

@@ -1,4 +1,4 @@
-"""Which hooks run on which events. What has been announced is remembered, so a restart repeats nothing."""
+"""Runs hooks on events. Handled events are stored, so that a restart does not repeat them."""
 
 import queue
 import threading
@@ -36,6 +36,8 @@ class Announced:
 
 @dataclass(eq=False)
 class _Call:
+    """One run of one hook for one event. `token` identifies the event in `Announced`."""
+
     hook: Hook
     values: dict[str, str]
     run: Path
@@ -101,6 +103,7 @@ class Hooks:
                 call.hold.release()
 
     def _disk_calls(self, plan: Plan) -> Iterator[_Call]:
+        """Yield the calls for each disk that has become blocked since the last plan."""
         problems = list(filter(None, map(disk_problem, plan.disks)))
         hooks = {hook for entry in self._entries for hook in entry.hooks if "blocked" in hook.when}
         for problem in (each for each in problems if each.path not in self._blocked):
@@ -115,6 +118,7 @@ class Hooks:
         self._blocked = {problem.path for problem in problems}
 
     def _checkpoint_calls(self, plan: RunPlan) -> Iterator[_Call]:
+        """Yield the calls for a run's new events. A good checkpoint is held until its call ends."""
         run, state = plan.snapshot.path, StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
         if run not in self._done:
             self._done[run] = set()
@@ -135,6 +139,7 @@ class Hooks:
                     yield call
 
     def _collect(self, call: _Call, plan: Plan) -> None:
+        """Record a call that has ended: as a problem if it failed, and otherwise as handled."""
         self._open.pop(call.id, None)
         where, program = call.values["checkpoint"] or call.values["run"], call.hook.run[0]
         if call.error:
@@ -176,7 +181,7 @@ def _events(plan: RunPlan, started: float) -> Iterator[tuple[str, Checkpoint, st
     """Yield each event that holds now, with its checkpoint and message."""
     for series in plan.snapshot.series:
         own = series.at(Location.RUN)[::-1]
-        # A layout that cannot tell its own end may still be adding files.
+        # Unless its layout knows which files to expect, an unsettled checkpoint may still gain some.
         final = {each for each in own if each.settled or each.description.knows_its_files}
         for each in own:
             if each.usable and each in final and (plan.reasons[each.key] or each.written >= started):

@@ -1,4 +1,4 @@
-"""The log: one line for each event, for people or as JSON."""
+"""Writes the log, with one line for each event, as text or as JSON."""
 
 import json
 import logging
@@ -32,10 +32,11 @@ class _Lines(logging.Formatter):
 
 
 def start_logging(log_format: str) -> None:
+    """Send ckptd's log, watchdog's log and Python's warnings to stderr, in one format."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(log_format == "json"))
     logging.captureWarnings(True)
-    # A folder that moves into a new one is met twice, and is watched once all the same.
+    # A folder that moves into a new one is reported twice. That is harmless: it is watched once.
     warnings.filterwarnings("ignore", "Callback with id .* already exists", RuntimeWarning)
     # watchdog warns when it runs out of watches or loses events, and would do so in a form of its own.
     for logger in (log, logging.getLogger("watchdog"), logging.getLogger("py.warnings")):

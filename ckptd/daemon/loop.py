@@ -1,4 +1,4 @@
-"""A volume's thread: when to reconcile, and when to stop."""
+"""Runs the thread of one volume, which decides when to reconcile and when to stop."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from ckptd.units import format_duration
 # Free space is measured this often, since others write to the disk too.
 _TICK_S = 5.0
 _MISSING_ROOT_TICK_S = 0.5
-# One checkpoint is a burst of events.
+# Saving a checkpoint causes a burst of events, so wait this long for the rest.
 _GATHER_S = 0.05
 # Rest this many times as long as a pass took, so that a large tree costs a bounded share of a core.
 _REST = 3.0
@@ -52,6 +52,7 @@ class Loop:
         self.thread = threading.Thread(target=self._serve, daemon=True)
 
     def hint(self, path: Path | None) -> None:
+        """Ask for a pass, because something may have changed at `path` or, with None, anywhere."""
         self.reconciler.hint(path)
         self._wake.set()
 
@@ -62,6 +63,7 @@ class Loop:
         self._wake.set()
 
     def stop(self) -> None:
+        """End now, and cancel the running tasks and hooks."""
         self._stopping.set()
         self._wake.set()
         self.reconciler.stop()
@@ -101,6 +103,7 @@ class Loop:
             self._changed()
 
     def _pass(self, is_finishing: bool) -> None:
+        """Reconcile once and update the report. An exception becomes a problem in the report."""
         try:
             if not is_finishing:
                 self._watch()

@@ -1,4 +1,4 @@
-"""The status as Prometheus metrics. Labels name runs and never steps, so their number stays bounded."""
+"""Exports the status as Prometheus metrics. Labels name runs and never steps, to bound their number."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,7 @@ Rows = Sequence[tuple[Sequence[str], float | None]]
 
 
 def _family(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    """Return one metric with a sample for each row that has a value."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"ckptd_{name}", meaning, labels=labels)
     for values, number in rows:
@@ -26,6 +27,7 @@ def _family(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metri
 
 
 def families(status: Status) -> Iterator[Metric]:
+    """Yield every metric of a status."""
     yield _family("heartbeat_timestamp_seconds", "When the daemon last reported.", [], [([], status.updated)])
     yield _family(
         "memory_bytes", "Resident memory of the daemon and its workers.", [], [([], status.daemon.memory)]
@@ -69,6 +71,8 @@ def families(status: Status) -> Iterator[Metric]:
 
 
 class MetricsExporter(Collector):
+    """Writes the current status as metrics to a file, or serves it over HTTP."""
+
     def __init__(self, status: Callable[[], Status | None]) -> None:
         self._status = status
         self._registry = CollectorRegistry(auto_describe=False)
@@ -81,7 +85,7 @@ class MetricsExporter(Collector):
         documents.replace_file(path, generate_latest(self._registry), sync=False, mode=0o644)
 
     def serve(self, host: str, port: int) -> Callable[[], None]:
-        """Returns the call that stops the server."""
+        """Start the HTTP server, and return a function that stops it."""
         server, _ = start_http_server(port, host, self._registry)
 
         def stop() -> None:

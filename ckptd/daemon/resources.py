@@ -1,4 +1,4 @@
-"""The host's memory, its GPUs' memory, and the daemon's own use."""
+"""Measures the host's memory, its GPUs' memory, and the daemon's own use."""
 
 import functools
 import os
@@ -18,7 +18,10 @@ def host() -> Host:
 
 
 def own_use(started: float, workers: list[int]) -> Process:
-    """Not all children: under `exec` the trainer is one too."""
+    """Return the memory and CPU time of the daemon and its workers.
+
+    Other child processes are left out, because under `exec` the trainer is one of them.
+    """
     memory, cpu = 0, 0.0
     for pid in (os.getpid(), *workers):
         with suppress(psutil.Error):
@@ -43,7 +46,10 @@ def _gpus() -> tuple[Gpu, ...]:
 
 @functools.cache
 def _nvml() -> Any:
-    """NVML comes with the driver. Unlike CUDA it opens no context, so it takes no GPU memory."""
+    """Return the initialised NVML module, or None if there is no NVIDIA driver.
+
+    Unlike CUDA, NVML opens no context, so it takes no GPU memory.
+    """
     import pynvml
 
     try:

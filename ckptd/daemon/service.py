@@ -1,4 +1,4 @@
-"""The main thread: signals, the heartbeat and reloading. It never touches a watched volume."""
+"""Runs the main thread, which handles signals, the heartbeat and reloading, and touches no volume."""
 
 import math
 import os
@@ -41,9 +41,9 @@ Request = Literal["changed", "reload", "finish", "terminate"]
 
 
 class Service:
-    """The daemon: a `Loop` for each volume, and the status that they add up to.
+    """Runs a `Loop` for each volume, and publishes their combined status.
 
-    `embedded` is for `exec --watch`, where signals, systemd and the default status file are not ours.
+    `embedded` is for `exec --watch`, where signals, systemd and the default status file are left alone.
     """
 
     def __init__(self, load: Callable[[], Settings], dry_run: bool = False, embedded: bool = False) -> None:
@@ -61,12 +61,15 @@ class Service:
         self._rejected: Problem | None = None
 
     def command(self, command: Request) -> None:
+        """Queue a request for the main thread. A signal handler or any thread may call this."""
         self._commands.put(command)
 
     def finish(self) -> None:
+        """Ask the daemon to finish its work, apart from scrubbing, and then exit."""
         self.command("finish")
 
     def terminate(self) -> None:
+        """Ask the daemon to exit within the `drain` time or, on a second call, at once."""
         self.command("terminate")
 
     def handle_signals(self) -> None:
@@ -75,7 +78,7 @@ class Service:
         signal.signal(signal.SIGHUP, lambda *_: self.command("reload"))
 
     def run(self, once: bool = False) -> int:
-        """Returns the exit code."""
+        """Run until told to stop or, with `once`, until the work is done. Return the exit code."""
         _allow_many_files()
         self._finishing = once
         self._beat()
@@ -103,6 +106,7 @@ class Service:
         return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes else 0
 
     def _obey(self) -> None:
+        """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
         period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
         commands = []
         with suppress(queue.Empty):
@@ -155,7 +159,7 @@ class Service:
             loop.thread.start()
 
     def _stop_loops(self) -> None:
-        """A thread that hangs is left behind. Whatever it was doing is safe to abandon."""
+        """Stop the loops, and wait a second for their threads. The work of a hung one is safe to abandon."""
         for loop in self.loops:
             loop.stop()
         deadline = time.monotonic() + 1
@@ -163,6 +167,7 @@ class Service:
             loop.thread.join(max(0.0, deadline - time.monotonic()))
 
     def _stuck(self) -> list[Problem]:
+        """Return a problem for each volume that has made no progress for too long."""
         fix = "check the mount; other volumes are not affected"
         idle = {loop.path: time.monotonic() - loop.reconciler.last_progress for loop in self.loops}
         return [
@@ -174,6 +179,7 @@ class Service:
         ]
 
     def _beat(self) -> None:
+        """Publish the status, and send it to systemd with the watchdog's ping."""
         status = self._status()
         self._publisher.publish(status)
         saves = sum(sum(run.states.values()) for run in status.runs)
@@ -212,7 +218,7 @@ class Service:
 
 
 def _by_mount(entries: Sequence[Watch]) -> list[list[Watch]]:
-    """Resolving a path can hang, and then that entry gets a thread to itself."""
+    """Group the entries by filesystem. One whose path hangs or fails to resolve gets its own group."""
     devices: dict[Path, int] = {}
 
     def resolve(path: Path) -> None:
@@ -232,7 +238,7 @@ def _by_mount(entries: Sequence[Watch]) -> list[list[Watch]]:
 
 
 def _allow_many_files() -> None:
-    """Each owned run keeps a lock file open."""
+    """Raise the limit on open files, because each owned run keeps a lock file open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

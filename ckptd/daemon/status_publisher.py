@@ -1,4 +1,4 @@
-"""Where the status goes: its file, the metrics file, the metrics port and the log."""
+"""Publishes the daemon's status."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +14,8 @@ from ckptd.store.status_file import StatusWriter, default_path
 
 
 class StatusPublisher:
+    """Sends each status to the status file, the metrics file and the metrics port, and logs problems."""
+
     def __init__(self, use_files: bool, use_default: bool) -> None:
         self._use_files, self._use_default = use_files, use_default
         self.status: Status | None = None
@@ -25,7 +27,7 @@ class StatusPublisher:
         self._unwritable: set[Path] = set()
 
     def configure(self, settings: Settings) -> None:
-        """On a UsageError nothing has changed."""
+        """Apply the settings for the files and the port. If it raises UsageError, nothing has changed."""
         if not self._use_files:
             return
         old = self._listening
@@ -62,6 +64,7 @@ class StatusPublisher:
             self._listening[1]()
 
     def _attempt(self, path: Path, write: Callable[[], None]) -> None:
+        """Call `write`, and log a failure only once until the file can be written again."""
         try:
             write()
             self._unwritable.discard(path)
@@ -76,7 +79,10 @@ class StatusPublisher:
             self._unwritable.add(path)
 
     def _log(self, problems: tuple[Problem, ...], is_last: bool) -> None:
-        """Figures in a message may change at every pass, so it is repeated only on the way out."""
+        """Log each new problem.
+
+        Figures in a message may change at every pass, so a changed message is logged again only at exit.
+        """
         before, self._logged = self._logged, {}
         for problem in problems:
             logged = self._logged[problem.code, problem.path] = before.get(

@@ -1,4 +1,4 @@
-"""systemd's notify protocol: datagrams to the socket that NOTIFY_SOCKET names."""
+"""Implements systemd's notify protocol, which is datagrams to the socket that NOTIFY_SOCKET names."""
 
 import os
 import socket
@@ -7,8 +7,10 @@ from contextlib import suppress
 
 
 class Notifier:
+    """Tells systemd the daemon's state. It does nothing if systemd has not asked for that."""
+
     def __init__(self, enabled: bool = True) -> None:
-        """Takes the variables out of the environment, so that no hook can speak for the daemon."""
+        """Read systemd's variables and remove them, so that no hook can notify in the daemon's name."""
         names = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
         address, watchdog, pid = (os.environ.pop(name, "") if enabled else "" for name in names)
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -25,5 +27,5 @@ class Notifier:
         self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def stopping(self, within: float) -> None:
-        """Otherwise the unit's TimeoutStopSec would cut a longer `drain` short."""
+        """Announce the stop and ask for `within` seconds, or TimeoutStopSec would cut `drain` short."""
         self.send("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round(within * 1e6)}")

@@ -1,4 +1,4 @@
-"""A worker process: runs the tasks that come over its socket, one at a time, at low priority."""
+"""Runs a worker process, which performs the tasks that come over its socket, at low priority."""
 
 import gc
 import logging
@@ -18,7 +18,7 @@ _REPORT_S = 0.5
 
 
 class _Cancelled(BaseException):
-    pass
+    """The daemon has cancelled the task. It is a BaseException so that no task catches it."""
 
 
 class _Progress:
@@ -41,6 +41,8 @@ class _Progress:
 
 
 class _Forward(logging.Handler):
+    """Sends the worker's log messages to the daemon."""
+
     def __init__(self, daemon: Connection) -> None:
         super().__init__()
         self._daemon = daemon
@@ -50,6 +52,7 @@ class _Forward(logging.Handler):
 
 
 def serve(daemon: Connection) -> None:
+    """Perform tasks one at a time until the connection closes. A cancelled task is answered with None."""
     logging.getLogger("ckptd").addHandler(_Forward(daemon))
     progress = _Progress(daemon)
     while True:

@@ -20,7 +20,7 @@ _IDLE_S = 30.0
 
 
 class Throttle:
-    """A limit in bytes a second, shared by all who call it."""
+    """Limits the bytes a second that all its callers read together."""
 
     def __init__(self, rate: int | None) -> None:
         self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
@@ -36,6 +36,8 @@ class Throttle:
 
 
 class _Worker:
+    """A worker process, and the connection to it."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -115,7 +117,7 @@ class _Queue:
 
 
 class WorkerPool:
-    """The daemon's `TaskRunner`. It calls `wake` whenever a task has ended."""
+    """Runs tasks in worker processes, as the daemon's `TaskRunner`. It calls `wake` when one has ended."""
 
     def __init__(
         self, wake: Callable[[], None], limit: Throttle, scrub_limit: Throttle, ray: str | None
@@ -170,6 +172,7 @@ class WorkerPool:
 
 
 def _queue_for(task: Task) -> str:
+    """Return the name of the queue that the task belongs in."""
     if isinstance(task, Scrub):
         return "scrub"
     is_instant = isinstance(task, Probe) or (isinstance(task, Guard) and not task.bytes_needed)
