@@ -1,4 +1,4 @@
-"""One module for each trainer. Each defines `LAYOUT`; see `ckptd.layouts.layout.Layout`."""
+"""Holds one module for each trainer. Each defines `LAYOUT`; see `ckptd.layouts.layout.Layout`."""
 
 # Where two layouts claim a checkpoint, the earlier one wins.
 MODULES = (

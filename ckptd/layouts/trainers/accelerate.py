@@ -1,4 +1,4 @@
-"""Accelerate's `save_state`. It has no end marker, and its automatic names count saves, not steps."""
+"""Recognises Accelerate's `save_state`. It has no end marker, and its automatic names count saves."""
 
 import re
 from dataclasses import replace
@@ -15,7 +15,7 @@ LAST_FILE = "random_states_0.pkl"
 
 
 def _is_named_automatically(candidate: Candidate) -> bool:
-    """Also true of a save that has got no further than its weights."""
+    """Return True if Accelerate named this checkpoint, even if only its weights are written so far."""
     if candidate.run.name != "checkpoints" or not re.fullmatch(r"checkpoint_\d+", candidate.entries[0]):
         return False
     files = [member.name.partition("/")[2] for member in candidate.members if not is_temporary(member.name)]
@@ -23,6 +23,7 @@ def _is_named_automatically(candidate: Candidate) -> bool:
 
 
 def has_its_files(parsed: ParsedCheckpoint) -> bool:
+    """Return True if the checkpoint has a file that only Accelerate writes."""
     return any(map(_OWN_FILE.fullmatch, parsed.files))
 
 

@@ -1,4 +1,4 @@
-"""What `ckptd.torch.parsed` writes: a folder whose `ckptd.json` lists every file with its digest."""
+"""Recognises what `ckptd.torch.save` writes: a folder whose `ckptd.json` lists each file's digest."""
 
 import re
 from dataclasses import replace
@@ -20,6 +20,7 @@ def rank_file(rank: int) -> str:
 
 
 def _saved_again(entry: str, is_folder: bool) -> ParsedName | None:
+    """Parse a name such as `step-00000100-v1`, which a step gets when it is saved again."""
     match = re.fullmatch(r"step-(\d{8,18})-v\d+", entry) if is_folder else None
     return (
         ParsedName(CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())

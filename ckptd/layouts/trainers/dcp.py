@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, in its own format and through its Hugging Face writer."""
+"""Recognises torch.distributed.checkpoint, in its own format and in that of its Hugging Face writer."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""DeepSpeed: a tag folder with model files and, under ZeRO, an optimizer file for each rank."""
+"""Recognises DeepSpeed: a tag folder with model files and, under ZeRO, an optimizer file for each rank."""
 
 import posixpath
 import re
@@ -16,6 +16,7 @@ _MOST_RANKS = 100_000
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    """Require the files of every rank, and reassemble the weights if only ZeRO has split them."""
     matches = [match for file in parsed.files if (match := _FILE.fullmatch(file))]
     folder = matches[0][1] or ""
     found = {(m[5], int(m[4]), int(m[3] or 0)): m for m in matches if (m[1] or "") == folder}

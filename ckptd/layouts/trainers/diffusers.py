@@ -1,4 +1,4 @@
-"""The diffusers training examples: a folder for each model, then Accelerate's state files."""
+"""Recognises the diffusers training examples: a folder for each model, then Accelerate's state files."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""fairseq: `checkpoint<epoch>.pt`, `checkpoint_<epoch>_<updates>.pt`, and copies under fixed names."""
+"""Recognises fairseq: `checkpoint<epoch>.pt`, `checkpoint_<epoch>_<updates>.pt`, and fixed names."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Megatron-LM: `iter_N/` with a folder for each model-parallel rank, or DCP files and `metadata.json`."""
+"""Recognises Megatron-LM: `iter_N/` with a folder for each rank, or with DCP files and `metadata.json`."""
 
 from dataclasses import replace
 
@@ -26,6 +26,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 
 def check_distributed(parsed: ParsedCheckpoint) -> None:
+    """Require the files of a distributed checkpoint, and note the SHA-256 sums that it records."""
     parsed.require("metadata.json")
     integrity = parsed.document("integrity.json")
     if integrity.get("algorithm", "sha256") == "sha256":

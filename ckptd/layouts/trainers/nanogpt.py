@@ -1,4 +1,4 @@
-"""nanoGPT: one `ckpt.pt`, overwritten in place."""
+"""Recognises nanoGPT: one `ckpt.pt`, which is overwritten in place."""
 
 from dataclasses import replace
 
@@ -16,7 +16,10 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
-    """It sets `best_val_loss` to this step's loss just before every save. Its forks may not."""
+    """Use `best_val_loss` as the checkpoint's `val_loss`.
+
+    nanoGPT sets it to the current step's loss just before every save. Its forks may not.
+    """
     scores = scores_in({"val_loss": dig(parsed.sole_tree, "best_val_loss")})
     return replace(description, metrics=scores | description.metrics, knows_its_files=True)
 

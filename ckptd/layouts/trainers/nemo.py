@@ -1,4 +1,4 @@
-"""NeMo: Lightning saves with the score in the name, and an `-unfinished` file beside one in progress."""
+"""Recognises NeMo: Lightning checkpoints with the score in the name, and an `-unfinished` marker file."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfini
 
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
-    """A save, its EMA twin and its marker share one key."""
+    """Parse a NeMo name. A checkpoint, its EMA file and its marker get the same key."""
     match = _NAME.fullmatch(entry) if "--" in entry else None
     if not match or is_folder == bool(match[3]):
         return None
@@ -41,7 +41,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     for file in twins if len(parsed.contents) > 1 else ():
         parsed.contents[file] = parsed.contents.pop(file)  # last, so that it is not taken for the main file
         parsed.roles[file].weights = {f"ema.{key}": each for key, each in parsed.roles[file].weights.items()}
-    # Its twin comes later, so only the last good save can say whether one is lacking.
+    # The EMA file is written later, so only the last good checkpoint can show that it is missing.
     return replace(refine_lightning(parsed, description), knows_its_files=False)
 
 

@@ -1,4 +1,4 @@
-"""Orbax: a folder for each item, holding TensorStore data that ckptd digests but does not parse."""
+"""Recognises Orbax: a folder for each item, with TensorStore data that ckptd digests but does not parse."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Ray Train: folders of the user's own files, listed in a snapshot that fails a restart if one is gone."""
+"""Recognises Ray Train: folders of the user's own files, which Ray lists and needs in order to restart."""
 
 import json
 import re
@@ -28,8 +28,9 @@ def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
 
 
 def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
+    """Return Ray's list of the run's checkpoints, or None if the run is not Ray Train's."""
     if _SNAPSHOT not in files:
-        # Its first version keeps the list in a pickle further up.
+        # Ray Train V1 keeps the list in a pickle in a parent folder, which is not read.
         return (
             TrainerIndex(_WHY)
             if ".validate_storage_marker" in files or {"params.json", "result.json"} <= files

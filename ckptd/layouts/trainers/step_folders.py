@@ -1,4 +1,4 @@
-"""A home-made layout: `model_state_dict.pt`, `optim_state_dict.pt`, and `state.pt` to mark the end."""
+"""Recognises folders of `model_state_dict.pt`, `optim_state_dict.pt` and, written last, `state.pt`."""
 
 from dataclasses import replace
 

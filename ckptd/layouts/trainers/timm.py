@@ -1,4 +1,4 @@
-"""timm: `last.pth.tar`, hard-linked as `checkpoint-<epoch>.pth.tar` and `model_best.pth.tar`."""
+"""Recognises timm: `last.pth.tar`, hard-linked as `checkpoint-<epoch>.pth.tar` and `model_best.pth.tar`."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
-    """The file calls its score `metric`. The arguments say what was measured, and so which way is better."""
+    """Name the score, which the file calls `metric`, after the `eval_metric` in its arguments."""
     name = text(dig(parsed.sole_tree, "args", "eval_metric"))
     if not name or "metric" not in description.metrics:
         return replace(description, knows_its_files=True)

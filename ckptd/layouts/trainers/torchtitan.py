@@ -1,4 +1,4 @@
-"""torchtitan: DCP folders called `step-N`, with the model's tensors at the top level."""
+"""Recognises torchtitan: DCP folders called `step-N`, with the model's tensors at the top level."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""ultralytics: `last.pt`, `best.pt` and `epochN.pt`, each with a whole pickled module."""
+"""Recognises ultralytics: `last.pt`, `best.pt` and `epochN.pt`, each with a whole pickled module."""
 
 from dataclasses import replace
 

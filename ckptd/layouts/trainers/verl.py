@@ -1,4 +1,4 @@
-"""verl: `global_step_N/` with a folder for each role, three files for each rank, and `data.pt` last."""
+"""Recognises verl: `global_step_N/` with a folder for each role, files for each rank, and `data.pt` last."""
 
 import re
 from dataclasses import replace
@@ -28,7 +28,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
 
 
 def _is_remnant(candidate: Candidate) -> bool:
-    """Its rotation removes only the roles' folders."""
+    """Return True if only `data.pt` is left. verl's own rotation removes only the roles' folders."""
     entry = candidate.entries[0]
     return entry.startswith("global_step_") and [member.name for member in candidate.members] == [
         f"{entry}/{_MARKER}"
