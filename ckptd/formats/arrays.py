@@ -37,8 +37,12 @@ class TensorReader(ExitStack):
     def blocks(self, tensor: Tensor | ShardedTensor) -> Iterator[Array]:
         """Yield the tensor's bytes as flat arrays. Each is overwritten when the next one is read."""
         item = tensor.dtype.size
-        grid = tensor.shape if isinstance(tensor, Tensor) else tensor.grid
-        pieces = [((0,) * len(grid), tensor)] if isinstance(tensor, Tensor) else tensor.pieces
+        pieces: tuple[tuple[Shape, Tensor], ...]
+        if isinstance(tensor, Tensor):
+            origin = (0,) * len(tensor.shape)
+            grid, pieces = tensor.shape, ((origin, tensor),)
+        else:
+            grid, pieces = tensor.grid, tensor.pieces
         plain = all(_is_row_major(piece.shape, piece.stride) for _, piece in pieces)
         for corner, shape in _boxes(grid, (_BLOCK_BYTES if plain else _STRIDED_BLOCK_BYTES) // item):
             size = math.prod(shape) * item

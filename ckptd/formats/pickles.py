@@ -157,7 +157,8 @@ class _Machine:
                 push(self.since_mark())
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = [stack.pop()] if name == "APPEND" else self.since_mark()
-                (stack[-1].items if type(stack[-1]) is Instance else stack[-1]).extend(items)
+                target = stack[-1].items if type(stack[-1]) is Instance else stack[-1]
+                target.extend(items)
             case "TUPLE3":
                 stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
             case "BUILD":
@@ -192,7 +193,10 @@ class _Machine:
             case "PROTO" | "FRAME":
                 self.take(1 if name == "PROTO" else 8)
             case "POP":
-                (self.marks if self.marks and self.marks[-1] == len(stack) else stack).pop()
+                if self.marks and self.marks[-1] == len(stack):
+                    self.marks.pop()
+                else:
+                    stack.pop()
             case "POP_MARK":
                 self.since_mark()
             case "DUP":

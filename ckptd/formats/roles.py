@@ -42,7 +42,9 @@ class Roles:
 def join(prefix: str, name: object) -> str:
     """Append a key to a dotted path."""
     label = str(name) if isinstance(name, str | int) else "?"
-    return f"{prefix}.{label}" if prefix and label else prefix or label
+    if prefix and label:
+        return f"{prefix}.{label}"
+    return prefix or label
 
 
 def find_roles(tree: object, named_as: Literal["model", "optimizer"] | None = None) -> Roles:
@@ -96,7 +98,9 @@ class _Finder:
     def children(self, value: object) -> list[tuple[object, object]]:
         items = sequence(value)
         # Lists of numbers can be very long (a sampler's order, a loss history) and hold no tensor.
-        found = [] if items and type(items[0]) is type(items[-1]) in (int, float, str) else _children(value)
+        end_types = {type(items[0]), type(items[-1])} if items else set()
+        holds_scalars = end_types in ({int}, {float}, {str})
+        found = [] if holds_scalars else _children(value)
         spend(self.budget, len(found) + 1)
         return found
 

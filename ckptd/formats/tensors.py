@@ -97,7 +97,9 @@ def parts_of(tensor: AnyTensor) -> tuple[Tensor, ...]:
     """Return the plain tensors that hold a tensor's values."""
     if isinstance(tensor, Tensor):
         return (tensor,)
-    return tensor.parts if isinstance(tensor, OpaqueTensor) else tuple(piece for _, piece in tensor.pieces)
+    if isinstance(tensor, OpaqueTensor):
+        return tensor.parts
+    return tuple(piece for _, piece in tensor.pieces)
 
 
 def item_count(tensor: AnyTensor) -> int:

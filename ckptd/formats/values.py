@@ -29,11 +29,12 @@ def mapping(value: object) -> dict[Any, Any]:
     if not isinstance(value, Instance):
         return {}
     if value.class_name == "OrderedDict":
+        if value.pairs:
+            return value.pairs
         # Python 2 passed the items as an argument.
         listed = value.args[0] if value.args and type(value.args[0]) is list else []
-        return value.pairs or {
-            p[0]: p[1] for p in listed if type(p) is list and len(p) == 2 and type(p[0]) is str
-        }
+        pairs = (pair for pair in listed if type(pair) is list and len(pair) == 2)
+        return {key: item for key, item in pairs if type(key) is str}
     content = attributes(value).get("_content")  # OmegaConf
     return value.pairs or (content if isinstance(content, dict) else attributes(value))
 
@@ -91,8 +92,10 @@ def _numpy_number(dtype: object, data: object) -> int | float | None:
         data = data.args[0]
     if isinstance(data, str):
         data = data.encode("latin-1", "replace")
-    code = _NUMPY_CODES.get(text(dtype.args[0]) or "") if isinstance(dtype, Instance) and dtype.args else None
-    if not isinstance(dtype, Instance) or not code or type(data) is not bytes:
+    if not isinstance(dtype, Instance) or not dtype.args:
+        return None
+    code = _NUMPY_CODES.get(text(dtype.args[0]) or "")
+    if not code or type(data) is not bytes:
         return None
     code = (">" if ">" in sequence(dtype.state)[1:2] else "<") + code
     return struct.unpack(code, data)[0] if len(data) == struct.calcsize(code) else None
@@ -132,7 +135,8 @@ def tensors_under(root: object, budget: list[int]) -> tuple[Tensor, ...]:
             found += parts_of(value)
             continue
         below = [*mapping(value).values(), *sequence(value)]
-        below += value.args if isinstance(value, Instance) else ()
+        if isinstance(value, Instance):
+            below += value.args
         spend(budget, len(below))
         waiting += below
     return tuple(found)

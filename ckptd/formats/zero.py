@@ -67,6 +67,10 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
     return merged, set(buffers)
 
 
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
 def _shapes(group: object) -> dict[str, Shape]:
     return {str.__str__(name): checked_shape(shape) for name, shape in mapping(group).items()}
 
@@ -80,7 +84,7 @@ def _stages_1_and_2(groups: list[dict[str, Shape]], states: list[dict[Any, Any]]
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
             weights[name] = _joined(shape, flat.cut(offset, math.prod(shape)))
             offset += math.prod(shape) + (count(gap) or 0)
-        if -(-offset // alignment) != -(-flat.length // alignment):
+        if _divide_rounding_up(offset, alignment) != _divide_rounding_up(flat.length, alignment):
             raise ValueError(f"{offset} of {flat.length} items are used")
     return weights
 
@@ -89,7 +93,7 @@ def _stage_3(groups: list[dict[str, Shape]], states: list[dict[Any, Any]]) -> di
     weights: dict[str, AnyTensor] = {}
     flats, offset = [_Flat(sequence(state["fp32_flat_groups"])) for state in states], 0
     for name, shape in (pair for shapes in groups for pair in shapes.items()):
-        share = -(-math.prod(shape) // len(flats))
+        share = _divide_rounding_up(math.prod(shape), len(flats))
         padded = _Flat([piece for flat in flats for piece in flat.cut(offset, share)])
         weights[name] = _joined(shape, padded.cut(0, math.prod(shape)))
         offset += share
