@@ -89,9 +89,7 @@ def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
         for key, item in mapping(value).items()
         if type(key) in (str, int)
     }
-    return {
-        key: "<removed>"
-        if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key)
-        else item
-        for key, item in fields.items()
-    }
+    for key, item in fields.items():
+        if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key):
+            fields[key] = "<removed>"
+    return fields

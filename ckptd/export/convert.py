@@ -84,10 +84,10 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Expor
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
     keys = dict.fromkeys(each.key for each in described.weights)
-    is_joined = weights.key not in keys  # then the sets below its key are all part of it
-    others = [
-        key for key in keys if not (key.startswith(f"{weights.key}.") if is_joined else key == weights.key)
-    ]
+    if weights.key in keys:
+        others = [key for key in keys if key != weights.key]
+    else:  # it was joined from the sets below its key
+        others = [key for key in keys if not key.startswith(f"{weights.key}.")]
     return Exported(folder / files[-1], weights, others, replaced, foreign)
 
 
@@ -105,7 +105,11 @@ def _check_neighbours(folder: Path, files: list[str]) -> tuple[list[str], list[s
         for name in staying
         if is_tensor_file(name.removesuffix(".index.json")) and _stem(name) in loader_names
     ]
-    if mixed := rivals or (configs if any(map(is_weights_file, theirs & set(files))) else []):
+    replaces_their_weights = any(map(is_weights_file, theirs & set(files)))
+    mixed = rivals
+    if not mixed and replaces_their_weights:
+        mixed = configs
+    if mixed:
         raise UsageError(
             f"{folder} holds files of another model that ckptd did not write ({', '.join(mixed[:5])}); "
             "remove them, or choose another -o"
@@ -140,9 +144,15 @@ def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -
             raise UsageError(f"{name} is {tensor.dtype.name}, which safetensors has no dtype for")
         if name == "__metadata__" or re.search("[\ud800-\udfff]", name):
             raise UsageError(f"safetensors does not allow a tensor to be called {name!r}")
-        is_widened = weights.key == ASSEMBLED and stored_as in widened
-        target = cast or (dtypes.BY_NAME["float32"] if is_widened else tensor.dtype)
-        entries[name] = tensor, target if tensor.dtype.name in FLOATS and name not in packed else tensor.dtype
+        if tensor.dtype.name not in FLOATS or name in packed:
+            target = tensor.dtype
+        elif cast:
+            target = cast
+        elif weights.key == ASSEMBLED and stored_as in widened:
+            target = dtypes.BY_NAME["float32"]
+        else:
+            target = tensor.dtype
+        entries[name] = tensor, target
     return entries
 
 
@@ -154,7 +164,9 @@ def _unwrapped(tensors: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
     names = [_WRAPPER.sub("", name) for name in tensors]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
-    return dict(zip(names, tensors.values(), strict=True)) if len(set(names)) == len(names) else tensors
+    if len(set(names)) < len(names):
+        return tensors
+    return dict(zip(names, tensors.values(), strict=True))
 
 
 def _lay_out(

@@ -60,12 +60,10 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     described = describe(request.candidate, request.loose)
     parsed, description = described.parsed, described.description
     reading = VerifyResult(description, tuple(parsed.findings), ("structure",))
-    verdicts = {finding.code for finding in parsed.findings if finding.state}
-    if (
-        not request.every_byte
-        or not (description.has_weights or request.loose)
-        or verdicts - ({FindingCode.MISSING} if request.despite_missing else set())
-    ):
+    damage = {finding.code for finding in parsed.findings if finding.state}
+    if request.despite_missing:
+        damage.discard(FindingCode.MISSING)
+    if damage or not request.every_byte or not (description.has_weights or request.loose):
         return reading
 
     run = request.candidate.run
@@ -115,14 +113,17 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
                         State.CORRUPT,
                     )
                 )
-    findings += _sha256_findings(parsed, request.expected, progress) if not request.only_weights else []
-    checks = (
-        "structure",
-        *(["crc"] if any(record.crc is not None for record in records) else []),
-        *(["digest"] if request.expected or promised or parsed.sha256 else []),
-        *(["finite"] if judged else []),
-    )
-    return VerifyResult(description, tuple(findings), checks, _nonfinite(judged, swept), digests, time.time())
+    if not request.only_weights:
+        findings += _sha256_findings(parsed, request.expected, progress)
+    checks = ["structure"]
+    if any(record.crc is not None for record in records):
+        checks.append("crc")
+    if request.expected or promised or parsed.sha256:
+        checks.append("digest")
+    if judged:
+        checks.append("finite")
+    nonfinite = _nonfinite(judged, swept)
+    return VerifyResult(description, tuple(findings), tuple(checks), nonfinite, digests, time.time())
 
 
 def _sha256_findings(
@@ -173,11 +174,16 @@ def _judged(described: Described) -> Iterator[_Judged]:
 
 def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:
     """List the tensors with NaN or Inf, the certain ones first. A long list ends with a total."""
+    if not swept.nonfinite:
+        return ()
     found = []
-    for name, file, tensor, is_moment in judged if swept.nonfinite else ():
+    for name, file, tensor, is_moment in judged:
         counts = [swept.nonfinite[part] for part in parts_of(tensor) if part in swept.nonfinite]
+        if not counts:
+            continue
         nan, inf = sum(nan for nan, _ in counts), sum(inf for _, inf in counts)
-        if counts and (certain := is_moment or is_certain(name, tensor, nan)) is not None:
+        certain = True if is_moment else is_certain(name, tensor, nan)
+        if certain is not None:
             found.append(Nonfinite(name, file, nan, inf, certain))
     found.sort(key=lambda each: not each.certain)
     if rest := found[_MOST_LISTED:]:

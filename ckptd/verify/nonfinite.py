@@ -48,6 +48,10 @@ def is_certain(name: str, tensor: AnyTensor, nan: int) -> bool | None:
     """
     if not nan:
         return None if _MAY_BE_INFINITE.search(name) else False
-    items = _PLACEHOLDER_ITEMS + 1 if isinstance(tensor, OpaqueTensor) else math.prod(tensor.shape)
+    if isinstance(tensor, OpaqueTensor):
+        return True
+    items = math.prod(tensor.shape)
     # Small all-NaN buffers stand for "not calibrated yet".
-    return not (nan == items <= _PLACEHOLDER_ITEMS and not _PARAMETER.search(name.rpartition(".")[2]))
+    is_small_and_all_nan = items <= _PLACEHOLDER_ITEMS and nan == items
+    is_parameter = _PARAMETER.search(name.rpartition(".")[2]) is not None
+    return is_parameter or not is_small_and_all_nan

@@ -88,9 +88,12 @@ def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
     with suppress(OSError), opened(path) as fd:
         for start in range(0, size, _STRETCH_BYTES):
             end = min(start + _STRETCH_BYTES, size)
-            if not _is_cached(fd, (start + end) // 2):
-                follows_on = stretches and stretches[-1][1] == start
-                stretches.append((stretches.pop()[0] if follows_on else start, end))
+            if _is_cached(fd, (start + end) // 2):
+                continue
+            if stretches and stretches[-1][1] == start:
+                stretches[-1] = stretches[-1][0], end
+            else:
+                stretches.append((start, end))
     return stretches
 
 

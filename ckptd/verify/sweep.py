@@ -80,11 +80,14 @@ def sweep(
 
     outcome = Sweep({path: hashers[str(path)].hexdigest() for path in whole})
     for record, crc in zip(summed, crcs, strict=True):
-        if record.crc != (crc if record.deflated_size is None else _inflated_crc(record)):
+        actual = crc if record.deflated_size is None else _inflated_crc(record)
+        if actual != record.crc:
             outcome.bad_records.append(record)
     for owner, group in enumerate(scanned):
         is_deflated = group[0].record.deflated_size is not None
-        for tensor in group if is_deflated or owner in counts else ():
+        if not is_deflated and owner not in counts:
+            continue
+        for tensor in group:
             found = _count_exactly(tensor) if is_deflated or tensor.has_gaps else counts[owner]
             if any(found):
                 outcome.nonfinite[tensor] = found
