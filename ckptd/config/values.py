@@ -58,13 +58,17 @@ def _listed(value: Any) -> Any:
 
 
 def _metrics(value: Any) -> tuple[Metric, ...]:
+    if value is None:
+        return ()
     value = _listed(value)
     items = value if isinstance(value, list | tuple) else [value]
-    # YAML reads an unquoted `eval_loss: min` as a mapping.
-    pairs = [
-        [f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)] for item in items
-    ]
-    return tuple(Metric.parse(text) for texts in pairs for text in texts if value is not None)
+    texts = []
+    for item in items:
+        if isinstance(item, dict):  # YAML reads an unquoted `eval_loss: min` as a mapping
+            texts += [f"{name}:{mode}" for name, mode in item.items()]
+        else:
+            texts.append(str(item))
+    return tuple(map(Metric.parse, texts))
 
 
 def _whole(value: Any) -> Any:

@@ -54,7 +54,9 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 def listed(optimizer: Optimizers) -> list[torch.optim.Optimizer]:
     """Return the `optimizer` argument as a list."""
-    return [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    if optimizer is None:
+        return []
+    return list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
 
 
 def save(
@@ -105,11 +107,8 @@ def save(
                 files += [*(staging / name for name in weights), _pickle(staging / STATE, shared)]
                 files += staging.glob(f"{SHARDED}/.metadata")
                 if optimizers and not is_sharded:
-                    files.append(
-                        _pickle(
-                            staging / OPTIMIZER, {"optimizer": [each.state_dict() for each in optimizers]}
-                        )
-                    )
+                    states = {"optimizer": [each.state_dict() for each in optimizers]}
+                    files.append(_pickle(staging / OPTIMIZER, states))
                 if config is not None:
                     (staging / CONFIG).write_text(json.dumps(config, indent=2, default=_jsonable))
                     documents.sync_path(staging / CONFIG)
@@ -137,9 +136,11 @@ def save(
 
 
 def _state_of(part: Stateful | None) -> Any:
-    if part is not None and not hasattr(part, "state_dict"):
+    if part is None:
+        return None
+    if not hasattr(part, "state_dict"):
         raise UsageError(f"{type(part).__name__} has no state_dict(); save what it needs through `extra`")
-    return None if part is None else part.state_dict()
+    return part.state_dict()
 
 
 def _tensors(
@@ -204,7 +205,9 @@ def _pickle(path: Path, content: dict[str, Any]) -> Path:
             torch.save(content, file)
     except RuntimeError as error:
         # torch answers a failed write with "unexpected pos".
-        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise error from None
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         raise UsageError(
             f"{path.name} would hold {', '.join(sorted(unsafe))}, which cannot be loaded safely; "
@@ -216,8 +219,10 @@ def _pickle(path: Path, content: dict[str, Any]) -> Path:
 def _jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    if isinstance(value, Mapping | Sequence) and not isinstance(value, bytes):
-        return dict(value) if isinstance(value, Mapping) else list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
     if convert := getattr(value, "to_dict", None) or getattr(value, "tolist", None):
         return convert()
     return vars(value) if type(value).__name__.endswith("Namespace") else str(value)
