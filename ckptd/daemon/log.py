@@ -24,11 +24,12 @@ class _Lines(logging.Formatter):
             head = {"time": round(record.created, 3), "level": "warning" if is_warning else "info"}
             return json.dumps(head | fields | {"message": message})
         # journald adds the time itself, and reads the level from a prefix.
-        clock = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created))
-        start = ("<4>" if is_warning else "<6>") if self._to_journal else clock
-        return printable(
-            f"{start}{fields['event']} {fields['path']}{': ' if fields['path'] else ''}{message}"
-        )
+        if self._to_journal:
+            start = "<4>" if is_warning else "<6>"
+        else:
+            start = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created))
+        separator = ": " if fields["path"] else ""
+        return printable(f"{start}{fields['event']} {fields['path']}{separator}{message}")
 
 
 def start_logging(log_format: str) -> None:

@@ -1,6 +1,5 @@
 """Runs the thread of one volume, which decides when to reconcile and when to stop."""
 
-import math
 import os
 import threading
 import time
@@ -116,10 +115,15 @@ class Loop:
             message = " ".join(traceback.format_exc(limit=-3).split())
             fix = "it is tried again at the next pass; please report this as a bug"
             self.crash = Problem(ProblemCode.INTERNAL_ERROR, str(self.path), message, fix)
-            self._stopping.wait(0 if is_finishing else _TICK_S)
+            if not is_finishing:
+                self._stopping.wait(_TICK_S)
         report = self.reconciler.report
-        own = (*self._hooks.problems, *(self._watcher.problems.values() if self._watcher else ()), self.crash)
-        before, self.report = self.report, replace(report, problems=(*report.problems, *filter(None, own)))
+        problems = [*report.problems, *self._hooks.problems]
+        if self._watcher:
+            problems += self._watcher.problems.values()
+        if self.crash:
+            problems.append(self.crash)
+        before, self.report = self.report, replace(report, problems=tuple(problems))
         if replace(before, volumes=()) != replace(self.report, volumes=()):
             self._changed()
 
@@ -136,7 +140,8 @@ class Loop:
         if self.reconciler.has_hints:
             return 0.0
         is_missing = any(not os.path.isdir(root) for root in volume.policies)
-        due = min(
-            self.reconciler.changes_at, math.inf if self._is_finishing else volume.scanned_at + self._rescan
-        )
-        return max(0.01, min(due - time.time(), _MISSING_ROOT_TICK_S if is_missing else _TICK_S))
+        due = self.reconciler.changes_at
+        if not self._is_finishing:
+            due = min(due, volume.scanned_at + self._rescan)
+        tick = _MISSING_ROOT_TICK_S if is_missing else _TICK_S
+        return max(0.01, min(due - time.time(), tick))

@@ -187,7 +187,10 @@ class Service:
         line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"
         # A restart cannot cure one hung mount, and would interrupt the work on the others.
         is_moving = len(self._stuck()) < max(1, len(self.loops))
-        self._notifier.send(line, *(["WATCHDOG=1"] if is_moving and self._notifier.ping_every else []))
+        if is_moving and self._notifier.ping_every:
+            self._notifier.send(line, "WATCHDOG=1")
+        else:
+            self._notifier.send(line)
 
     def _status(self, stopped: bool = False) -> Status:
         reports = [loop.report for loop in self.loops]
@@ -197,17 +200,20 @@ class Service:
             *stuck,
             *(each for report in reports for each in report.problems),
         )
-        self._was_ready = ready = self._was_ready or (
-            bool(reports) and all(report.ready for report in reports)
-        )
-        state: Health = "degraded" if problems else "ok"
-        if stopped or not (ready or stuck):
-            state = "stopped" if stopped else "starting"
+        if reports and all(report.ready for report in reports):
+            self._was_ready = True
+        state: Health
+        if stopped:
+            state = "stopped"
+        elif not self._was_ready and not stuck:
+            state = "starting"
+        else:
+            state = "degraded" if problems else "ok"
         return Status(
             state,
             round(time.time(), 3),
             STALE_AFTER_S,
-            ready and not stopped,
+            self._was_ready and not stopped,
             kernel_id(),
             resources.host(),
             resources.own_use(self._started, [pid for loop in self.loops for pid in loop.workers.pids()]),

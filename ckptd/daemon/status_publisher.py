@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptd.config.settings import Settings
 from ckptd.daemon.metrics import MetricsExporter
@@ -13,6 +14,13 @@ from ckptd.store import documents
 from ckptd.store.status_file import StatusWriter, default_path
 
 
+class _Server(NamedTuple):
+    """The running metrics server."""
+
+    address: tuple[str, int]
+    stop: Callable[[], None]
+
+
 class StatusPublisher:
     """Sends each status to the status file, the metrics file and the metrics port, and logs problems."""
 
@@ -22,7 +30,7 @@ class StatusPublisher:
         self._metrics = MetricsExporter(lambda: self.status)
         self._writer: StatusWriter | None = None
         self._metrics_file: Path | None = None
-        self._listening: tuple[tuple[str, int], Callable[[], None]] | None = None
+        self._listening: _Server | None = None
         self._logged: dict[tuple[str, str], str] = {}
         self._unwritable: set[Path] = set()
 
@@ -31,22 +39,16 @@ class StatusPublisher:
         if not self._use_files:
             return
         old = self._listening
-        if settings.listen != (old[0] if old else None):
-            try:
-                self._listening = (
-                    (settings.listen, self._metrics.serve(*settings.listen)) if settings.listen else None
-                )
-            except OSError as error:
-                raise UsageError(
-                    f"listen: cannot serve metrics on {settings.listen}: {error.strerror}"
-                ) from None
+        if settings.listen != (old.address if old else None):
+            self._listening = self._start_server(settings.listen) if settings.listen else None
             if old:
-                old[1]()
+                old.stop()
         path = settings.status_file or (default_path() if self._use_default else None)
         if self._writer and self._writer.path != path:
             self._writer.close()
             self._writer = None
-        self._writer = self._writer or (StatusWriter(path) if path else None)
+        if path and not self._writer:
+            self._writer = StatusWriter(path)
         self._metrics_file = settings.metrics_file
 
     def publish(self, status: Status) -> None:
@@ -61,7 +63,13 @@ class StatusPublisher:
         if self._writer:
             self._writer.close()
         if self._listening:
-            self._listening[1]()
+            self._listening.stop()
+
+    def _start_server(self, address: tuple[str, int]) -> _Server:
+        try:
+            return _Server(address, self._metrics.serve(*address))
+        except OSError as error:
+            raise UsageError(f"listen: cannot serve metrics on {address}: {error.strerror}") from None
 
     def _attempt(self, path: Path, write: Callable[[], None]) -> None:
         """Call `write`, and log a failure only once until the file can be written again."""
@@ -85,14 +93,8 @@ class StatusPublisher:
         """
         before, self._logged = self._logged, {}
         for problem in problems:
-            logged = self._logged[problem.code, problem.path] = before.get(
-                (problem.code, problem.path), problem.message
-            )
-            if (problem.code, problem.path) not in before or (is_last and logged != problem.message):
-                log_event(
-                    "problem",
-                    problem.path,
-                    f"{problem.code}: {problem.message}. Fix: {problem.fix}",
-                    True,
-                    code=problem.code,
-                )
+            key = problem.code, problem.path
+            self._logged[key] = before.get(key, problem.message)
+            if key not in before or (is_last and before[key] != problem.message):
+                message = f"{problem.code}: {problem.message}. Fix: {problem.fix}"
+                log_event("problem", problem.path, message, warning=True, code=problem.code)

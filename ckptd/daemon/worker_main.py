@@ -34,7 +34,8 @@ class _Progress:
 
     def report(self) -> None:
         self._daemon.send(self._bytes)
-        self._bytes, goes_on = 0, self._daemon.recv()
+        goes_on = self._daemon.recv()
+        self._bytes = 0
         self._reported = time.monotonic()
         if not goes_on:
             raise _Cancelled

@@ -73,9 +73,8 @@ class _Queue:
         pool = self._pool
         while not pool.is_closed:
             with pool.changed:
-                if not pool.changed.wait_for(
-                    lambda: self.waiting or pool.is_closed, _IDLE_S if self.worker else None
-                ):
+                timeout = _IDLE_S if self.worker else None
+                if not pool.changed.wait_for(lambda: self.waiting or pool.is_closed, timeout):
                     self._stop_worker()
                 if not self.waiting:
                     continue
@@ -83,7 +82,8 @@ class _Queue:
                 self.cancel.clear()
             result = self._run(task)
             with pool.changed:
-                pool.results += [(task, result)] if result else []
+                if result:
+                    pool.results.append((task, result))
                 self.running = None
             pool.wake()
         self._stop_worker()
@@ -97,7 +97,9 @@ class _Queue:
             while channel.poll(HUNG_S):
                 match channel.recv():
                     case int(size):  # progress; the answer says whether to go on
-                        channel.send(not self.cancel.wait(max(each.delay(size) for each in self._throttles)))
+                        delay = max(each.delay(size) for each in self._throttles)
+                        is_cancelled = self.cancel.wait(delay)
+                        channel.send(not is_cancelled)
                     case str(warning):
                         log_event("warning", task.candidate.run, warning, warning=True)
                     case TaskResult() as result:
