@@ -22,11 +22,9 @@ def rank_file(rank: int) -> str:
 def _saved_again(entry: str, is_folder: bool) -> ParsedName | None:
     """Parse a name such as `step-00000100-v1`, which a step gets when it is saved again."""
     match = re.fullmatch(r"step-(\d{8,18})-v\d+", entry) if is_folder else None
-    return (
-        ParsedName(CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
-        if match
-        else None
-    )
+    if not match:
+        return None
+    return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:

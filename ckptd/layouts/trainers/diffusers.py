@@ -11,9 +11,8 @@ from ckptd.model.records import CheckpointInfo
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
     models = parsed.find("*/diffusion_pytorch_model*", "pytorch_lora_weights.safetensors")
-    is_half_done = parsed.candidate.entries[0].startswith("checkpoint-") and set(models) >= set(
-        filter(is_tensor_file, parsed.files)
-    )
+    has_only_models = set(filter(is_tensor_file, parsed.files)) <= set(models)
+    is_half_done = has_only_models and parsed.candidate.entries[0].startswith("checkpoint-")
     return bool(models) and (has_its_files(parsed) or is_half_done)
 
 

@@ -30,13 +30,12 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     root = parsed.sole_tree
     history = sequence(dig(root, "optimizer_history"))
     is_maximised = dig(root, "cfg", "checkpoint", "maximize_best_checkpoint_metric") is True
+    # fairseq calls its score `val_loss`, whatever it has measured.
+    metric = Metric("val_loss", "max" if is_maximised else "min")
     return replace(
         description,
         step=count(dig(history[-1], "num_updates")) if history else None,
-        # Whatever was measured goes by the name `val_loss`.
-        own_metric=Metric("val_loss", "max" if is_maximised else "min")
-        if "val_loss" in description.metrics
-        else None,
+        own_metric=metric if "val_loss" in description.metrics else None,
         knows_its_files=True,
     )
 

@@ -13,10 +13,8 @@ _MOST_RANKS = 1000
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    is_named_so = (
-        parsed.candidate.entries[0].startswith("iter_")
-        and len(parsed.candidate.entries[0]) == len("iter_") + 7
-    )
+    entry = parsed.candidate.entries[0]
+    is_named_so = entry.startswith("iter_") and len(entry) == len("iter_0000100")
     is_distributed = "sharded_backend" in parsed.document("metadata.json", needed=False)
     return (
         bool(parsed.find(f"mp_rank_*/{_RANK_FILE}"))
@@ -44,7 +42,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         min(count(dig(arguments, f"{kind}_model_parallel_size")) or 1, _MOST_RANKS)
         for kind in ("tensor", "pipeline", "expert")
     )
-    folders = {"_".join(file.split("/")[0].split("_")[: 4 if pipeline > 1 else 3]) for file in files}
+    # A folder is `mp_rank_<tensor>[_<pipeline>][_<expert>]`. The expert's number is not checked.
+    name_parts = 4 if pipeline > 1 else 3
+    folders = {"_".join(file.split("/")[0].split("_")[:name_parts]) for file in files}
     wanted = (
         f"mp_rank_{t:02d}" + (f"_{p:03d}" if pipeline > 1 else "")
         for t in range(tensor)

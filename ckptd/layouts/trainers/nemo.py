@@ -18,7 +18,10 @@ _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfini
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     """Parse a NeMo name. A checkpoint, its EMA file and its marker get the same key."""
     match = _NAME.fullmatch(entry) if "--" in entry else None
-    if not match or is_folder == bool(match[3]):
+    if not match:
+        return None
+    has_suffix = bool(match[3])
+    if has_suffix == is_folder:  # a file must have the suffix, and a folder must not
         return None
     name_parts = parse_name(match[1], True)
     return name_parts._replace(key=match[1]) if name_parts else None
@@ -37,10 +40,12 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         if parsed.find("__*.distcp"):
             check_distributed(parsed)
         return description
-    twins = [file for file in parsed.contents if file.endswith("-EMA.ckpt")]
-    for file in twins if len(parsed.contents) > 1 else ():
-        parsed.contents[file] = parsed.contents.pop(file)  # last, so that it is not taken for the main file
-        parsed.roles[file].weights = {f"ema.{key}": each for key, each in parsed.roles[file].weights.items()}
+    if len(parsed.contents) > 1:
+        for file in [file for file in parsed.contents if file.endswith("-EMA.ckpt")]:
+            # Move it to the end, so that it is not taken for the main file.
+            parsed.contents[file] = parsed.contents.pop(file)
+            roles = parsed.roles[file]
+            roles.weights = {f"ema.{key}": each for key, each in roles.weights.items()}
     # The EMA file is written later, so only the last good checkpoint can show that it is missing.
     return replace(refine_lightning(parsed, description), knows_its_files=False)
 

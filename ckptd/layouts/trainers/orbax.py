@@ -34,11 +34,10 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
             head = stream.read(12)
         if head != _MANIFEST_MAGIC + parsed.files[file].size.to_bytes(8, "little"):
             parsed.report(FindingCode.TRUNCATED, file, "is not as long as its header says")
+    own_name = parsed.candidate.name
     return replace(
         description,
-        step=parsed.candidate.name.number
-        if parsed.candidate.name.step is None
-        else parsed.candidate.name.step,
+        step=own_name.number if own_name.step is None else own_name.step,
         metrics=scores_in(mapping(metadata.get("metrics")) | parsed.document("metrics/metrics")),
         has_weights=True,
         resumable=any("opt" in name.lower() for name in names),

@@ -21,21 +21,19 @@ _WHY = "Ray Train fails to restart if a checkpoint that it lists is gone; use it
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     match = _DATED.fullmatch(entry) if is_folder else None
-    name = (
-        CheckpointName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups()))) if match else None
-    )
-    return ParsedName(name, entry, frozenset()) if name else None
+    if not match:
+        return None
+    name = CheckpointName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups())))
+    return ParsedName(name, entry, frozenset())
 
 
 def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
     """Return Ray's list of the run's checkpoints, or None if the run is not Ray Train's."""
     if _SNAPSHOT not in files:
         # Ray Train V1 keeps the list in a pickle in a parent folder, which is not read.
-        return (
-            TrainerIndex(_WHY)
-            if ".validate_storage_marker" in files or {"params.json", "result.json"} <= files
-            else None
-        )
+        if ".validate_storage_marker" in files or {"params.json", "result.json"} <= files:
+            return TrainerIndex(_WHY)
+        return None
     try:
         with (run / _SNAPSHOT).open("rb") as file:
             snapshot = json.loads(file.read(limits.JSON_BYTES))
@@ -57,7 +55,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
         run / ".validate_storage_marker",
         run.parent / ".validate_storage_marker",
     )
-    return parsed.candidate.is_folder and any(sign.exists() for sign in marker_files)
+    return parsed.candidate.is_folder and any(file.exists() for file in marker_files)
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:

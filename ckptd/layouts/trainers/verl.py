@@ -30,9 +30,8 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
 def _is_remnant(candidate: Candidate) -> bool:
     """Return True if only `data.pt` is left. verl's own rotation removes only the roles' folders."""
     entry = candidate.entries[0]
-    return entry.startswith("global_step_") and [member.name for member in candidate.members] == [
-        f"{entry}/{_MARKER}"
-    ]
+    names = [member.name for member in candidate.members]
+    return entry.startswith("global_step_") and names == [f"{entry}/{_MARKER}"]
 
 
 LAYOUT = Layout(
