@@ -71,7 +71,7 @@ def _metrics(value: Any) -> tuple[Metric, ...]:
     return tuple(map(Metric.parse, texts))
 
 
-def _whole(value: Any) -> Any:
+def _not_boolean(value: Any) -> Any:
     """Reject a boolean, which pydantic would accept as 0 or 1."""
     if isinstance(value, bool):
         raise ValueError(f"{value!r} is not a count")
@@ -107,26 +107,32 @@ def _command(value: Any) -> Any:
     return value
 
 
-def _spelled(*examples: str) -> WithJsonSchema:
+def _schema_with_examples(*examples: str) -> WithJsonSchema:
     """Return the JSON schema of a value that may be text or a number, with examples."""
     return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
 
 
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-Positive = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-Size = Annotated[int, PlainValidator(lambda value: parse_size(str(value))), _spelled("100GiB")]
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Positive = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
+Size = Annotated[int, PlainValidator(lambda value: parse_size(str(value))), _schema_with_examples("100GiB")]
 Rate = Annotated[
-    int, PlainValidator(lambda value: parse_size(str(value).lower().removesuffix("/s"))), _spelled("200MB/s")
+    int,
+    PlainValidator(lambda value: parse_size(str(value).lower().removesuffix("/s"))),
+    _schema_with_examples("200MB/s"),
 ]
-Duration = Annotated[float, PlainValidator(lambda value: parse_duration(str(value))), _spelled("30s")]
-Period = Annotated[float, PlainValidator(_period), _spelled("1m", "6h")]
-PeriodOrNever = Annotated[float | None, PlainValidator(_period_or_never), _spelled("7d", "never")]
+Duration = Annotated[
+    float, PlainValidator(lambda value: parse_duration(str(value))), _schema_with_examples("30s")
+]
+Period = Annotated[float, PlainValidator(_period), _schema_with_examples("1m", "6h")]
+PeriodOrNever = Annotated[
+    float | None, PlainValidator(_period_or_never), _schema_with_examples("7d", "never")
+]
 SpaceFloor = Annotated[
     Floor,
     PlainValidator(lambda value: _percent(str(value)) or Floor(parse_size(str(value)))),
-    _spelled("100GiB", "10%"),
+    _schema_with_examples("100GiB", "10%"),
 ]
-InodeFloor = Annotated[Floor, PlainValidator(_inodes), _spelled("10000", "5%")]
+InodeFloor = Annotated[Floor, PlainValidator(_inodes), _schema_with_examples("10000", "5%")]
 FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
 MetricList = Annotated[
     tuple[Metric, ...],
@@ -134,7 +140,7 @@ MetricList = Annotated[
     PlainSerializer(lambda metrics: list(map(str, metrics))),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}, "examples": ["eval_loss:min"]}),
 ]
-Address = Annotated[tuple[str, int], PlainValidator(_address), _spelled("9184", "0.0.0.0:9184")]
+Address = Annotated[tuple[str, int], PlainValidator(_address), _schema_with_examples("9184", "0.0.0.0:9184")]
 Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
 Listed = BeforeValidator(_listed)
 Names = Annotated[tuple[str, ...], Listed]

@@ -11,7 +11,7 @@ from ckptd.engine.events import log
 from ckptd.units import printable
 
 
-class _Lines(logging.Formatter):
+class _LineFormatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -35,7 +35,7 @@ class _Lines(logging.Formatter):
 def start_logging(log_format: str) -> None:
     """Send ckptd's log, watchdog's log and Python's warnings to stderr, in one format."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(log_format == "json"))
+    handler.setFormatter(_LineFormatter(log_format == "json"))
     logging.captureWarnings(True)
     # A folder that moves into a new one is reported twice. That is harmless: it is watched once.
     warnings.filterwarnings("ignore", "Callback with id .* already exists", RuntimeWarning)

@@ -74,7 +74,7 @@ class Loop:
         return self._stopping.is_set()
 
     def _serve(self) -> None:
-        reconciler, has_told = self.reconciler, False
+        reconciler, has_logged_wait = self.reconciler, False
         try:
             while not self._stopping.is_set():
                 began, was_finishing = time.monotonic(), self._is_finishing
@@ -83,8 +83,8 @@ class Loop:
                 is_busy = self._hooks.is_busy or reconciler.has_work
                 if was_finishing and (self.crash or not (is_busy or reconciler.awaits_settling)):
                     break
-                if was_finishing and not is_busy and not has_told:
-                    has_told = True
+                if was_finishing and not is_busy and not has_logged_wait:
+                    has_logged_wait = True
                     seconds = max(0.0, reconciler.changes_at - time.time())
                     log_event(
                         "waiting", self.path, f"{format_duration(seconds)} for its newest saves to settle"

@@ -81,7 +81,7 @@ class Service:
         """Run until told to stop or, with `once`, until the work is done. Return the exit code."""
         _allow_many_files()
         self._finishing = once
-        self._beat()
+        self._send_heartbeat()
         self._start_loops()
         self._notifier.send("READY=1")
         if not once:
@@ -90,8 +90,8 @@ class Service:
             )
         try:
             while not all(loop.has_ended for loop in self.loops) and time.monotonic() < self._deadline:
-                self._obey()
-                self._beat()
+                self._handle_requests()
+                self._send_heartbeat()
         finally:
             self._stop_loops()
             self._publisher.publish(self._status(stopped=True))
@@ -105,7 +105,7 @@ class Service:
         codes = {problem.code for loop in self.loops for problem in loop.report.problems}
         return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes else 0
 
-    def _obey(self) -> None:
+    def _handle_requests(self) -> None:
         """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
         period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
         commands = []
@@ -166,7 +166,7 @@ class Service:
         for loop in self.loops:
             loop.thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _stuck(self) -> list[Problem]:
+    def _stuck_problems(self) -> list[Problem]:
         """Return a problem for each volume that has made no progress for too long."""
         fix = "check the mount; other volumes are not affected"
         idle = {loop.path: time.monotonic() - loop.reconciler.last_progress for loop in self.loops}
@@ -178,7 +178,7 @@ class Service:
             if seconds > STUCK_S
         ]
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         """Publish the status, and send it to systemd with the watchdog's ping."""
         status = self._status()
         self._publisher.publish(status)
@@ -186,15 +186,15 @@ class Service:
         counts = {"run": len(status.runs), "checkpoint": saves, "problem": len(status.problems)}
         line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"
         # A restart cannot cure one hung mount, and would interrupt the work on the others.
-        is_moving = len(self._stuck()) < max(1, len(self.loops))
-        if is_moving and self._notifier.ping_every:
+        is_any_progressing = len(self._stuck_problems()) < max(1, len(self.loops))
+        if is_any_progressing and self._notifier.ping_every:
             self._notifier.send(line, "WATCHDOG=1")
         else:
             self._notifier.send(line)
 
     def _status(self, stopped: bool = False) -> Status:
         reports = [loop.report for loop in self.loops]
-        stuck = self._stuck()
+        stuck = self._stuck_problems()
         problems = (
             *filter(None, [self._rejected]),
             *stuck,

@@ -41,7 +41,7 @@ class _Progress:
             raise _Cancelled
 
 
-class _Forward(logging.Handler):
+class _ForwardingHandler(logging.Handler):
     """Sends the worker's log messages to the daemon."""
 
     def __init__(self, daemon: Connection) -> None:
@@ -54,7 +54,7 @@ class _Forward(logging.Handler):
 
 def serve(daemon: Connection) -> None:
     """Perform tasks one at a time until the connection closes. A cancelled task is answered with None."""
-    logging.getLogger("ckptd").addHandler(_Forward(daemon))
+    logging.getLogger("ckptd").addHandler(_ForwardingHandler(daemon))
     progress = _Progress(daemon)
     while True:
         task, ray = daemon.recv()

@@ -61,11 +61,11 @@ def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | Non
     trees = [parsed.tree(file) for file in (weights.file, *parsed.contents)]
     for config in (dig(tree, key) for tree in trees for key in _CONFIG_KEYS):
         if mapping(config):
-            return json.dumps(_plain(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"
+            return json.dumps(_as_json_value(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"
     return None
 
 
-def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
+def _as_json_value(value: object, ancestors: set[int], budget: list[int]) -> object:
     """Convert a parsed value to JSON types, and remove whatever looks like a secret."""
     spend(budget, 1)
     value = attributes(value).get("_val", value)
@@ -81,11 +81,11 @@ def _plain(value: object, ancestors: set[int], budget: list[int]) -> object:
         return None
     inside = ancestors | {id(value)}
     if isinstance(value, list | tuple) or sequence(value):
-        return [_plain(item, inside, budget) for item in sequence(value)]
+        return [_as_json_value(item, inside, budget) for item in sequence(value)]
     if not isinstance(value, dict | Instance):
         return None
     fields = {
-        str(key): _plain(item, inside, budget)
+        str(key): _as_json_value(item, inside, budget)
         for key, item in mapping(value).items()
         if type(key) in (str, int)
     }

@@ -66,11 +66,11 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Expor
     try:
         weights = choose_weights(described.weights, request.key or parsed.weights_key, candidate.name.series)
         entries = _entries(weights, _cast_target(request.dtype), parsed.widened)
-        shards, small_files = _lay_out(parsed, weights, entries, request)
+        shards, small_files = _plan_files(parsed, weights, entries, request)
         # The file that a loader opens first comes last.
         files = sorted([*small_files, *shards], key=is_entry_point)
         folder.mkdir(parents=True, exist_ok=True)
-        replaced, foreign = _check_neighbours(folder, files)
+        replaced, foreign = _check_existing_files(folder, files)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
             raise NoRoom(f"{folder} has {format_size(free)} free and the export needs {format_size(needed)}")
@@ -91,7 +91,7 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Expor
     return Exported(folder / files[-1], weights, others, replaced, foreign)
 
 
-def _check_neighbours(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
+def _check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
     """Return the user's files that the export will replace, and the config files that will stay beside it.
 
     Raises UsageError if the folder holds another model, which a loader would mix with this one.
@@ -100,13 +100,13 @@ def _check_neighbours(folder: Path, files: list[str]) -> tuple[list[str], list[s
     staying = sorted(theirs.difference(files))
     configs = [name for name in staying if COMPANION.fullmatch(name)]
     loader_names = {"model", "pytorch_model", *(stem for layout in layouts() for stem in layout.weight_stems)}
-    rivals = [
+    other_weights = [
         name
         for name in staying
         if is_tensor_file(name.removesuffix(".index.json")) and _stem(name) in loader_names
     ]
     replaces_their_weights = any(map(is_weights_file, theirs & set(files)))
-    mixed = rivals
+    mixed = other_weights
     if not mixed and replaces_their_weights:
         mixed = configs
     if mixed:
@@ -169,7 +169,7 @@ def _unwrapped(tensors: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
     return dict(zip(names, tensors.values(), strict=True))
 
 
-def _lay_out(
+def _plan_files(
     parsed: ParsedCheckpoint, weights: WeightSet, entries: dict[str, TensorEntry], request: ExportRequest
 ) -> tuple[dict[str, dict[str, TensorEntry]], dict[str, bytes]]:
     """Return, by file name, the tensors of each weights file and the content of each other file."""

@@ -48,7 +48,7 @@ class TensorReader(ExitStack):
             size = math.prod(shape) * item
             if size > len(self._block):
                 self._block = np.frombuffer(page_aligned(size), np.uint8)
-            block = self._block[:size].view(_raw(item)).reshape(shape)
+            block = self._block[:size].view(_raw_dtype(item)).reshape(shape)
             for origin, piece in pieces:
                 self._copy_overlap(piece, origin, block, corner)
             yield self._block[:size]
@@ -68,7 +68,7 @@ class TensorReader(ExitStack):
         stride = tuple(step * piece.dtype.size for step in piece.stride)
         self._gather(self._window(piece.record), start, stride, target)
         if piece.record.big_endian or piece.negated or piece.conjugated:
-            _resolve(piece, target)
+            _apply_flags(piece, target)
 
     def _gather(self, window: Window, start: int, stride: Shape, target: Array) -> None:
         """Fill `target` from the view at `start` whose strides are given in bytes."""
@@ -110,7 +110,7 @@ class TensorReader(ExitStack):
         return self._last[1]
 
 
-def _raw(item: int) -> np.dtype[Any]:
+def _raw_dtype(item: int) -> np.dtype[Any]:
     return np.dtype(f"<u{item}" if item <= 8 else f"V{item}")
 
 
@@ -134,7 +134,7 @@ def _boxes(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
             yield (*outer, row, *(0,) * len(inner)), (*(1,) * axis, min(rows, shape[axis] - row), *inner)
 
 
-def _resolve(piece: Tensor, target: Array) -> None:
+def _apply_flags(piece: Tensor, target: Array) -> None:
     """Apply the byte order, negation and conjugation in place. Torch saves the last two as flags."""
     dtype = piece.dtype
     words = np.array(target, order="C").reshape(-1).view(f"<u{dtype.word}").reshape(-1, dtype.floats)

@@ -46,9 +46,9 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
     """
     table = _Table()
     for path in metadata_files:
-        with _blaming(path), opened(path) as fd:
+        with _defects_attributed_to(path), opened(path) as fd:
             size = os.fstat(fd).st_size
-            _enter(TorchPickle(path).read(io.BufferedReader(Window(fd, 0, size)), size), table)
+            _add_metadata(TorchPickle(path).read(io.BufferedReader(Window(fd, 0, size)), size), table)
 
     records: list[Record] = []
     pieces: dict[str, dict[Shape | None, object]] = defaultdict(dict)
@@ -56,7 +56,7 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
         path = metadata_files[0].parent / shard
         if "/" in shard:
             raise Unsupported(f"keeps a shard outside its own folder: {shard!r}")
-        with _blaming(path):
+        with _defects_attributed_to(path):
             if shard not in present:
                 raise Missing("is missing, though .metadata names it")
             for item, contents in _read_shard(path, sorted(items, key=lambda item: item.offset)):
@@ -66,12 +66,12 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
     tree: dict[Any, Any] = {}
     for name, shape in table.shapes.items():
         value = pieces[name].get(None) if shape is None else _sharded_tensor(name, shape, pieces[name])
-        _plant(tree, table.key_paths.get(name) or (name,), value)
+        _set_nested(tree, table.key_paths.get(name) or (name,), value)
     return Contents("dcp", tree, records)
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _defects_attributed_to(path: Path) -> Iterator[None]:
     """Attribute to `path` any defect that is raised inside and has no path yet."""
     try:
         yield
@@ -80,7 +80,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise
 
 
-def _enter(metadata: object, table: _Table) -> None:
+def _add_metadata(metadata: object, table: _Table) -> None:
     """Add the contents of one metadata file to `table`."""
     fields = attributes(metadata)
     try:
@@ -127,7 +127,7 @@ def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) 
         raise Unsupported(f"has pieces of {name} that are no plain tensors")
     if any(len(corner) != len(shape) or len(piece.shape) != len(shape) for corner, piece in pieces):
         raise Malformed(f"has pieces of {name} with the wrong number of dimensions")
-    if not pieces or not _tiles(shape, [(corner, piece.shape) for corner, piece in pieces]):
+    if not pieces or not _cover_exactly(shape, [(corner, piece.shape) for corner, piece in pieces]):
         raise Missing(f"lists pieces of {name} that do not tile it: a rank is missing, or from another save")
     if len({piece.dtype for _, piece in pieces}) > 1:
         raise Malformed(f"has pieces of {name} with different dtypes")
@@ -136,7 +136,7 @@ def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) 
     return ShardedTensor(pieces[0][1].dtype, shape, shape, tuple(pieces))
 
 
-def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
+def _cover_exactly(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
     """Return True if the boxes cover the shape with no gap and no overlap.
 
     That is so exactly when their corners, counted with alternating signs, cancel those of the shape.
@@ -155,7 +155,7 @@ def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
     return not any(signs.values())
 
 
-def _plant(tree: dict[Any, Any], keys: tuple[str | int, ...], value: object) -> None:
+def _set_nested(tree: dict[Any, Any], keys: tuple[str | int, ...], value: object) -> None:
     """Set `value` at the path `keys` in a tree of dictionaries."""
     for key in keys[:-1]:
         tree = tree.setdefault(key, {})

@@ -67,14 +67,14 @@ def read_pickle(
     `call` returns the value that replaces a call, and `persistent` the one that replaces a persistent id.
     """
     try:
-        return _Machine(stream, end, call, persistent or (lambda key: Instance(None, (key,)))).run()
+        return _Interpreter(stream, end, call, persistent or (lambda key: Instance(None, (key,)))).run()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise Malformed(
             f"its pickle is malformed near byte {stream.tell()} ({type(error).__name__})"
         ) from None
 
 
-def _key(value: Any) -> Any:
+def _safe_key(value: Any) -> Any:
     """Return a dictionary key for `value` that is safe to hash.
 
     Hashing a nested tuple can crash the interpreter, and huge numbers can be made to collide.
@@ -84,7 +84,7 @@ def _key(value: Any) -> Any:
     return Instance(None, (value,))
 
 
-class _Machine:
+class _Interpreter:
     """Interprets the opcodes of one pickle."""
 
     def __init__(self, stream: IO[bytes], end: int, call: Call, persistent: Callable[[Any], object]) -> None:
@@ -129,12 +129,12 @@ class _Machine:
                 elif op == b".":  # STOP
                     return stack.pop()
                 else:
-                    self.rarer(op)
+                    self.run_rare_opcode(op)
             if len(memo) + len(stack) + len(marks) > limits.PICKLE_OBJECTS:
                 raise OverLimit(f"its pickle holds more than {limits.PICKLE_OBJECTS} objects")
         raise OverLimit(f"its pickle has more than {limits.PICKLE_OPCODES} opcodes")
 
-    def rarer(self, op: bytes) -> None:
+    def run_rare_opcode(self, op: bytes) -> None:
         """Interpret an opcode that `run` does not handle itself."""
         if not op:
             raise Truncated("is cut short inside its pickle")
@@ -241,4 +241,4 @@ class _Machine:
     def set_items(self, items: list[Any]) -> None:
         target = self.stack[-1]
         pairs = target.pairs if type(target) is Instance else target
-        dict.update(pairs, zip(map(_key, items[::2]), items[1::2], strict=True))
+        dict.update(pairs, zip(map(_safe_key, items[::2]), items[1::2], strict=True))

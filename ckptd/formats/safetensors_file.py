@@ -24,15 +24,15 @@ def read_safetensors(path: Path, window: Window) -> Contents:
     try:
         contents = _parse(path, window)
     except Malformed as defect:
-        if _library_objects(path):
+        if _library_error(path):
             raise
         raise Unsupported(f"opens in the safetensors library, but {defect}") from None
-    if objection := _library_objects(path):
-        raise Unsupported(f"is refused by the safetensors library: {objection}")
+    if refusal := _library_error(path):
+        raise Unsupported(f"is refused by the safetensors library: {refusal}")
     return contents
 
 
-def _library_objects(path: Path) -> str | None:
+def _library_error(path: Path) -> str | None:
     """Return the error with which the safetensors library refuses the file, or None if it opens it."""
     try:
         with safe_open(path, "numpy", backend="pread"):

@@ -21,7 +21,7 @@ _BLOCKS_IN_A_TASK = 16
 _TASKS_FOR_EACH_CPU = 2
 _CONNECT_S = 3.0
 # A cluster that is full of training may never schedule a task.
-_PATIENCE_S = 120.0
+_TASK_TIMEOUT_S = 120.0
 
 log = logging.getLogger("ckptd")
 
@@ -43,7 +43,7 @@ def executor_for(address: str | None) -> Executor:
         head = list(itertools.islice(remaining, _BLOCKS_IN_A_TASK))
         everything = itertools.chain(head, remaining)
         ray = _connect(address) if len(head) == _BLOCKS_IN_A_TASK else None
-        return _spread(ray, everything) if ray else in_threads(everything)
+        return _read_on_cluster(ray, everything) if ray else in_threads(everything)
 
     return execute
 
@@ -75,7 +75,7 @@ def _connect(address: str) -> Any:
     return None
 
 
-def _spread(ray: Any, blocks: Iterator[Block]) -> Iterator[BlockResult]:
+def _read_on_cluster(ray: Any, blocks: Iterator[Block]) -> Iterator[BlockResult]:
     """Yield the blocks' results in order. If Ray fails, read the remaining blocks on this host."""
     sent: deque[tuple[list[Block], Any]] = deque()
     unsent: list[Block] = []
@@ -90,7 +90,7 @@ def _spread(ray: Any, blocks: Iterator[Block]) -> Iterator[BlockResult]:
                 )
             is_last, unsent = not unsent, []
             if is_last or len(sent) >= window:
-                results = ray.get(sent[0][1], timeout=_PATIENCE_S)
+                results = ray.get(sent[0][1], timeout=_TASK_TIMEOUT_S)
                 sent.popleft()
                 yield from results
     except Exception as error:

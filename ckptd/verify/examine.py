@@ -26,7 +26,7 @@ from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 _MOST_LISTED = 500
 
 
-class _Judged(NamedTuple):
+class _TensorToScan(NamedTuple):
     """A weight or an optimizer moment that is to be scanned for NaN and Inf."""
 
     name: str
@@ -69,7 +69,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     run = request.candidate.run
     sizes = {run / member.name: member.size for member in parsed.files.values()}
     records = [record for contents in parsed.contents.values() for record in contents.records]
-    judged = [each for each in _judged(described) if not (each.is_moment and request.only_weights)]
+    to_scan = [each for each in _tensors_to_scan(described) if not (each.is_moment and request.only_weights)]
     whole = set(sizes)
     if request.only_weights:
         parts = (
@@ -85,7 +85,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
         swept = sweep(
             sizes,
             records,
-            [part for each in judged for part in parts_of(each.tensor)],
+            [part for each in to_scan for part in parts_of(each.tensor)],
             executor,
             progress,
             whole,
@@ -101,8 +101,8 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
 
     digests = {str(path.relative_to(run)): digest for path, digest in swept.digests.items()}
     findings = [*reading.findings, *_crc_findings(swept.bad_records, run)]
-    promised = {parsed.in_run(file): digest for file, digest in parsed.digests.items()}
-    for since, expected in (("written", promised), ("verified", request.expected)):
+    recorded_digests = {parsed.in_run(file): digest for file, digest in parsed.digests.items()}
+    for since, expected in (("written", recorded_digests), ("verified", request.expected)):
         for file, digest in expected.items():
             if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
                 findings.append(
@@ -118,11 +118,11 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     checks = ["structure"]
     if any(record.crc is not None for record in records):
         checks.append("crc")
-    if request.expected or promised or parsed.sha256:
+    if request.expected or recorded_digests or parsed.sha256:
         checks.append("digest")
-    if judged:
+    if to_scan:
         checks.append("finite")
-    nonfinite = _nonfinite(judged, swept)
+    nonfinite = _nonfinite(to_scan, swept)
     return VerifyResult(description, tuple(findings), tuple(checks), nonfinite, digests, time.time())
 
 
@@ -156,7 +156,7 @@ def _sha256_findings(
                 )
 
 
-def _judged(described: Described) -> Iterator[_Judged]:
+def _tensors_to_scan(described: Described) -> Iterator[_TensorToScan]:
     """Yield the tensors that are to be scanned for NaN and Inf."""
     parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
@@ -166,18 +166,18 @@ def _judged(described: Described) -> Iterator[_Judged]:
         prefix = "" if not parsed.candidate.is_folder and weights.key in weights.file else weights.key
         for name, tensor in weights.tensors.items():
             if name not in packed:
-                yield _Judged(join(prefix, name), parsed.in_run(weights.file), tensor, False)
+                yield _TensorToScan(join(prefix, name), parsed.in_run(weights.file), tensor, False)
     for file, roles in parsed.roles.items():
         for name, tensor in roles.moments.items():
-            yield _Judged(name, parsed.in_run(file), tensor, True)
+            yield _TensorToScan(name, parsed.in_run(file), tensor, True)
 
 
-def _nonfinite(judged: list[_Judged], swept: Sweep) -> tuple[Nonfinite, ...]:
+def _nonfinite(to_scan: list[_TensorToScan], swept: Sweep) -> tuple[Nonfinite, ...]:
     """List the tensors with NaN or Inf, the certain ones first. A long list ends with a total."""
     if not swept.nonfinite:
         return ()
     found = []
-    for name, file, tensor, is_moment in judged:
+    for name, file, tensor, is_moment in to_scan:
         counts = [swept.nonfinite[part] for part in parts_of(tensor) if part in swept.nonfinite]
         if not counts:
             continue

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from ckptd.formats.window import opened
 from ckptd.model.files import Candidate
 
-_STRETCH_BYTES = 16 << 20
+_RANGE_BYTES = 16 << 20
 # Smaller files cost more to ask about than to leave cached.
 _LEAST_BYTES = 1 << 20
 _DROP_EVERY_BYTES = 256 << 20
@@ -33,20 +33,20 @@ def sparing_the_cache(
         for member in candidate.members
         if member.size >= _LEAST_BYTES
     }
-    cold = {path: stretches for path, size in files.items() if (stretches := _uncached(path, size))}
+    cold = {path: ranges for path, size in files.items() if (ranges := _uncached(path, size))}
     # Dropping opens every file, so with many files it is done less often.
-    between, unswept = max(_DROP_EVERY_BYTES, len(cold) * _LEAST_BYTES), 0
+    drop_every, since_drop = max(_DROP_EVERY_BYTES, len(cold) * _LEAST_BYTES), 0
 
     def drop() -> None:
-        for path, stretches in cold.items():
-            _drop_stretches(path, stretches)
+        for path, ranges in cold.items():
+            _drop_ranges(path, ranges)
 
     def advance(count: int) -> None:
-        nonlocal unswept
+        nonlocal since_drop
         progress(count)
-        unswept += count
-        if unswept >= between:
-            unswept = 0
+        since_drop += count
+        if since_drop >= drop_every:
+            since_drop = 0
             drop()
 
     try:
@@ -59,7 +59,7 @@ def drop_from_cache(candidate: Candidate, only: Collection[str] | None = None) -
     """Drop the candidate's files from the page cache, or those of them that `only` names."""
     for member in candidate.members:
         if only is None or member.name in only:
-            _drop_stretches(candidate.run / member.name, [(0, member.size)])
+            _drop_ranges(candidate.run / member.name, [(0, member.size)])
 
 
 class WriteBehind:
@@ -84,17 +84,17 @@ class WriteBehind:
 
 def _uncached(path: Path, size: int) -> list[tuple[int, int]]:
     """Return the byte ranges of a file that are not in the page cache, judged by one page in each."""
-    stretches: list[tuple[int, int]] = []
+    ranges: list[tuple[int, int]] = []
     with suppress(OSError), opened(path) as fd:
-        for start in range(0, size, _STRETCH_BYTES):
-            end = min(start + _STRETCH_BYTES, size)
+        for start in range(0, size, _RANGE_BYTES):
+            end = min(start + _RANGE_BYTES, size)
             if _is_cached(fd, (start + end) // 2):
                 continue
-            if stretches and stretches[-1][1] == start:
-                stretches[-1] = stretches[-1][0], end
+            if ranges and ranges[-1][1] == start:
+                ranges[-1] = ranges[-1][0], end
             else:
-                stretches.append((start, end))
-    return stretches
+                ranges.append((start, end))
+    return ranges
 
 
 def _is_cached(fd: int, offset: int) -> bool:
@@ -112,9 +112,9 @@ def _is_cached(fd: int, offset: int) -> bool:
     return bool(flags.value & 1)
 
 
-def _drop_stretches(path: Path, stretches: list[tuple[int, int]]) -> None:
+def _drop_ranges(path: Path, ranges: list[tuple[int, int]]) -> None:
     with suppress(OSError), opened(path) as fd:
-        for start, end in stretches:
+        for start, end in ranges:
             _drop(fd, start, end - start)
 
 

@@ -20,7 +20,7 @@ from ckptd.verify.nonfinite import count_nonfinite
 Progress = Callable[[int], None]
 
 # Below this size, starting threads takes longer than reading.
-_WORTH_SHARING_BYTES = 1 << 20
+_PARALLEL_ABOVE_BYTES = 1 << 20
 
 
 @dataclass
@@ -52,7 +52,7 @@ def sweep(
     If `whole` is given, other files get no digest, and are read only where records and tensors lie.
     """
     whole = sizes if whole is None else whole
-    summed = [record for record in records if record.crc is not None and record.size]
+    with_crc = [record for record in records if record.crc is not None and record.size]
     # Tied tensors cover the same bytes, which are scanned once.
     alike: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
@@ -60,11 +60,11 @@ def sweep(
             alike[id(tensor.record), tensor.start, span, tensor.dtype.name].append(tensor)
     scanned = list(alike.values())
 
-    jobs, sent = itertools.tee(_blocks(sizes, _spans(summed, scanned), whole))
+    jobs, sent = itertools.tee(_blocks(sizes, _spans(with_crc, scanned), whole))
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}
-    crcs = [0] * len(summed)
+    crcs = [0] * len(with_crc)
     counts: dict[int, tuple[int, int]] = {}
-    results = executor(sent) if sum(sizes.values()) > _WORTH_SHARING_BYTES else map(read_block, sent)
+    results = executor(sent) if sum(sizes.values()) > _PARALLEL_ABOVE_BYTES else map(read_block, sent)
     for block in jobs:
         try:
             result = next(results)
@@ -79,7 +79,7 @@ def sweep(
         progress(block.end - block.start)
 
     outcome = Sweep({path: hashers[str(path)].hexdigest() for path in whole})
-    for record, crc in zip(summed, crcs, strict=True):
+    for record, crc in zip(with_crc, crcs, strict=True):
         actual = crc if record.deflated_size is None else _inflated_crc(record)
         if actual != record.crc:
             outcome.bad_records.append(record)
@@ -94,9 +94,9 @@ def sweep(
     return outcome
 
 
-def _spans(summed: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list[Span]]:
+def _spans(with_crc: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list[Span]]:
     spans: dict[Path, list[Span]] = defaultdict(list)
-    for owner, record in enumerate(summed):
+    for owner, record in enumerate(with_crc):
         if record.deflated_size is None:
             spans[record.path].append(Span(record.offset, record.offset + record.size, owner))
     for owner, (tensor, *_) in enumerate(scanned):

@@ -14,12 +14,12 @@ _MOST_RANKS = 1000
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
     entry = parsed.candidate.entries[0]
-    is_named_so = entry.startswith("iter_") and len(entry) == len("iter_0000100")
+    has_megatron_name = entry.startswith("iter_") and len(entry) == len("iter_0000100")
     is_distributed = "sharded_backend" in parsed.document("metadata.json", needed=False)
     return (
         bool(parsed.find(f"mp_rank_*/{_RANK_FILE}"))
         or is_distributed
-        or (is_named_so and bool(parsed.find("*.distcp")))
+        or (has_megatron_name and bool(parsed.find("*.distcp")))
     )
 
 

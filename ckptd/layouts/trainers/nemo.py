@@ -23,11 +23,11 @@ def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     has_suffix = bool(match[3])
     if has_suffix == is_folder:  # a file must have the suffix, and a folder must not
         return None
-    name_parts = parse_name(match[1], True)
-    return name_parts._replace(key=match[1]) if name_parts else None
+    parsed_name = parse_name(match[1], True)
+    return parsed_name._replace(key=match[1]) if parsed_name else None
 
 
-def _is_nemos(candidate: Candidate) -> bool:
+def _has_nemo_name(candidate: Candidate) -> bool:
     return _parse_name(candidate.entries[0], candidate.is_folder) is not None
 
 
@@ -52,9 +52,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
 
 LAYOUT = Layout(
     "nemo",
-    lambda parsed: _is_nemos(parsed.candidate),
+    lambda parsed: _has_nemo_name(parsed.candidate),
     _refine,
     tested=False,
     parse_name=_parse_name,
-    needs_state_outside=_is_nemos,
+    needs_state_outside=_has_nemo_name,
 )

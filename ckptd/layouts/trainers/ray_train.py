@@ -16,7 +16,7 @@ from ckptd.model.records import CheckpointInfo
 
 _SNAPSHOT = "checkpoint_manager_snapshot.json"
 _DATED = re.compile(r"checkpoint_(\d{4})-(\d\d)-(\d\d)_(\d\d)-(\d\d)-(\d\d)\.(\d{4})\d\d")
-_WHY = "Ray Train fails to restart if a checkpoint that it lists is gone; use its num_to_keep"
+_READ_ONLY_REASON = "Ray Train fails to restart if a checkpoint that it lists is gone; use its num_to_keep"
 
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
@@ -32,7 +32,7 @@ def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
     if _SNAPSHOT not in files:
         # Ray Train V1 keeps the list in a pickle in a parent folder, which is not read.
         if ".validate_storage_marker" in files or {"params.json", "result.json"} <= files:
-            return TrainerIndex(_WHY)
+            return TrainerIndex(_READ_ONLY_REASON)
         return None
     try:
         with (run / _SNAPSHOT).open("rb") as file:
@@ -42,10 +42,11 @@ def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
             *sequence(snapshot.get("pending_training_results")),
         ]
         return TrainerIndex(
-            _WHY, {str(each["checkpoint_dir_name"]): scores_in(mapping(each["metrics"])) for each in results}
+            _READ_ONLY_REASON,
+            {str(each["checkpoint_dir_name"]): scores_in(mapping(each["metrics"])) for each in results},
         )
     except (OSError, ValueError, KeyError, TypeError, RecursionError):  # it is rewritten in place
-        return TrainerIndex(_WHY)
+        return TrainerIndex(_READ_ONLY_REASON)
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
