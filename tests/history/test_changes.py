@@ -111,3 +111,23 @@ def test_the_first_reading_recognises_a_pruned_checkpoint_that_came_back(was_pru
     probed = evidence("100:probed").manifest
     manifest = apply_result(replace(probed, reading=None), probed.reading, lambda _: was_pruned, NOW)
     assert manifest.place.restored_at == restored_at
+
+
+@pytest.mark.parametrize("files", ["model.pt optim.pt notes.txt@9", "model.pt optim.pt ema.pt@9"])
+def test_a_file_that_is_added_does_not_make_a_checkpoint_newly_written(files):
+    _, manifest = verified_and_changed(files)
+    assert manifest.place.sequence == 1
+
+
+@pytest.mark.parametrize("is_opaque, codes", [(True, ["missing"]), (False, [])])
+def test_a_lost_file_is_damage_in_a_format_that_cannot_be_parsed(is_opaque, codes):
+    found, manifest = verified_and_changed("model.pt")
+    reading = full_reading(found, "model.pt=a", is_opaque=is_opaque)
+    manifest = apply_result(manifest, reading, lambda _: False, NOW)
+    assert [each.code for each in manifest.reading.findings] == codes
+
+
+def test_a_copy_that_is_still_arriving_does_not_replace_the_record_of_the_whole():
+    found, before = verified_and_changed("model.pt@9")
+    probe = replace(full_reading(found, "model.pt=a"), verified_at=None)
+    assert apply_result(before, probe, lambda _: False, NOW).sighting == before.sighting

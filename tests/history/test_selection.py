@@ -24,6 +24,7 @@ from ckptd.model.scores import Metric
         ("900:seq=1 100:seq=1 200:seq=1", "100 200 900"),
         ("100 300 200:restored", "100 200 300"),
         ("200 300 100:restored", "100 200 300"),
+        ("100 200 300:restored", "300 100 200"),
         ("100 200:quarantined 300", "100 200 300"),
     ],
 )

@@ -60,6 +60,7 @@ def test_only_the_excused_tensor_may_be_nonfinite():
         ("100 200:weights", "good good"),
         ("100:weights 200 300:weights:fewer", "good good incomplete"),
         ("100 last.ckpt:fewer", "good incomplete"),
+        ("100:weights last.ckpt:weights:fewer", "good good"),
         ("100:hollow", "incomplete"),
         ("100 200:hollow 300:hollow 400:hollow", "good incomplete incomplete incomplete"),
     ],
@@ -111,6 +112,7 @@ def test_an_agreement_outlasts_the_checkpoints_that_agreed():
         ("100", {"identity": "other", "signature": "signature of step_100.pt"}, False, False),
         ("100:probed", {"identity": "100", "signature": "signature of step_100.pt"}, True, False),
         ("100:probed", {"identity": "100", "signature": "other"}, False, False),
+        ("100", {"identity": "other"}, False, False),
         ("100:probed", {"identity": "100"}, False, True),
         ("100:unread", {"identity": "100", "signature": "signature of step_100.pt"}, False, True),
     ],
@@ -139,3 +141,27 @@ def test_a_verdict_is_worded_with_its_evidence_and_the_next_step(word, descripti
     (checkpoint,) = series(word).checkpoints
     assert describe_findings(checkpoint) == description
     assert advice in next_step(checkpoint, checkpoint.full_path)
+
+
+def test_a_fixed_name_is_compared_with_its_last_good_version_until_three_smaller_ones_agree():
+    stored, seen = series("last.ckpt").checkpoints[0].manifest, []
+    for version in "abc":
+        found = evidence("last.ckpt:fewer")
+        manifest = replace(stored, reading=replace(found.manifest.reading, signature=version))
+        (checkpoint,) = judged([replace(found, manifest=manifest)]).checkpoints
+        stored = checkpoint.manifest
+        seen.append(checkpoint.state)
+    assert seen == ["incomplete", "incomplete", "good"]
+
+
+@pytest.mark.parametrize(
+    "word, metrics",
+    [
+        ("step=1-loss=0.25.ckpt", {"loss": 0.25}),
+        ("step=1-loss=0.25.ckpt:0.2549", {"loss": 0.2549}),
+        ("step=1-loss=0.00.ckpt", {}),  # how a score that was never logged appears in a name
+        ("step=1-loss=nan.ckpt", {"loss": None}),
+    ],
+)
+def test_a_score_in_the_name_counts_unless_the_contents_have_it(word, metrics):
+    assert series(word).checkpoints[0].metrics == metrics

@@ -186,3 +186,40 @@ def test_the_status_of_a_run():
 @pytest.mark.xfail(strict=True, reason="the mtime of a restored checkpoint is taken for its time of writing")
 def test_a_checkpoint_known_to_be_restored_does_not_make_the_order_unclear():
     assert plan_run(watched("200:at=0 100:restored:at=600"), NOW).problems == ()
+
+
+@pytest.mark.parametrize(
+    "saves, role, is_ready",
+    [
+        ("100:unread 200", "owner", True),
+        ("100 200:unread", "owner", False),
+        ("100 200:unread", "follower", True),
+    ],
+)
+def test_a_run_is_ready_once_its_resume_point_is_known(saves, role, is_ready):
+    assert plan_run(watched(saves, role=role), NOW).is_ready == is_ready
+
+
+@pytest.mark.parametrize("later, is_live", [(0, True), (7200, False)])
+def test_the_status_says_whether_a_series_is_live(later, is_live):
+    assert plan_run(watched("100 200"), NOW + later).status.series[0].live == is_live
+
+
+@pytest.mark.parametrize("saves, kinds", [("100", set()), ("100 200", {"delete", "lock"})])
+def test_a_deletion_and_its_lock_count_as_work(saves, kinds):
+    assert {each.kind for each in plan_run(watched(saves, {"latest": 1}), NOW).work} == kinds
+
+
+@pytest.mark.parametrize(
+    "saves, settings, score_error, surplus",
+    [
+        ("100:0.1 200:0.5 300:0.3", {"metric": "loss:min"}, None, "200"),
+        ("100:0.1 200:0.5 300:0.3", {"metric": "loss:min"}, "no such log", ""),
+        ("100:0.1 200:0.5 300:0.3", {"metric": "acc:max"}, None, ""),
+        ("100:0.1 200:0.5 300:0.3", {"best": 1}, None, ""),
+        ("100 200 300", {"metric": "loss:min", "scores": "log.csv"}, None, ""),
+    ],
+)
+def test_nothing_is_surplus_while_the_best_is_unknown(saves, settings, score_error, surplus):
+    plan = plan_run(watched(saves, {"latest": 1} | settings, score_error=score_error), NOW)
+    assert labels(each.checkpoint for each in plan.surplus) == surplus

@@ -11,9 +11,9 @@ from ckptd.retention.keep_set import reasons_to_keep, to_archive, why_surplus
 from ckptd.retention.safeguards import RESTORED_KEPT_S
 
 
-def kept(found, rules, because=None, now=NOW, **options):
+def kept(found, rules, because=None, now=NOW):
     """Return those kept for one kind of reason or else for any, oldest first, and duplicates last."""
-    reasons = reasons_to_keep(found, rules, now, **options)
+    reasons = reasons_to_keep(found, rules, now)
     every = (*reversed(found.checkpoints), *reversed(found.duplicates))
     return labels(each for each in every if any(because in (None, r.code) for r in reasons[each.key]))
 
@@ -42,6 +42,7 @@ def test_survivors(saves, settings, survivors):
     [
         (Why.RESUME_POINT, "100 200 300:weights 400:nan", "200"),
         (Why.NEWEST_GOOD, "100 200 300:weights 400:nan", "300"),
+        (Why.NEWEST_GOOD, "100 200", ""),
         (Why.HELD, "100:pinned 200:flip:pinned 300 400", "100 200"),
         (Why.FIXED_NAME, "best.ckpt:flip 100 200", "best.ckpt"),
         (Why.FIXED_NAME, "best.ckpt:flip:quarantined 100 200", ""),
@@ -94,19 +95,6 @@ def test_a_bare_number_is_pruned_only_if_the_contents_call_it_a_step(saves, surv
     assert kept(series(saves), policy(latest=1)) == survivors
 
 
-@pytest.mark.parametrize(
-    "saves, settings, options",
-    [
-        ("100:0.1 200:0.5 300:0.3", {"metric": "acc:max"}, {}),
-        ("100:0.1 200:0.5 300:0.3", {"best": 1}, {}),
-        ("100 200 300", {"metric": "loss:min", "scores": "log.csv"}, {}),
-        ("100 200 300", {}, {"scores_unknown": True}),
-    ],
-)
-def test_everything_is_kept_while_the_best_is_unknown(saves, settings, options):
-    assert kept(series(saves), policy(latest=1, **settings), Why.SCORES_UNKNOWN, **options) == "100 200 300"
-
-
 def test_adding_a_rule_loses_no_checkpoint():
     found = series("100:0.4 200:0.1:weights 300:nan 400 900:0.2 500:0.6 600:0.7 700:0.9 800:probed")
     every = {"latest": 2, "best": 2, "keep__every_steps": 400, "keep__every": "5m", "keep__within": "2m"}
@@ -138,6 +126,7 @@ def test_which_checkpoints_get_a_guard_copy(saves, expected):
         ("100:guarded 200:guarded", {"guard": True}, "+200"),
         ("100:guarded 200:guarded:fresh", {"guard": True}, "+100 +200"),
         ("100:copy 200:nan", {"guard": True}, "+100"),
+        ("100:copy 200:guarded:fresh", {"guard": True}, "+100 +200"),
         ("100:copy 200:guarded", {"guard": True}, "+200"),
         ("100:copy 200:guarded:weights", {"guard": True}, "+100 +200"),
         ("900:copy 200:guarded", {"guard": True}, "+900 +200"),

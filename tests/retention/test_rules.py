@@ -127,3 +127,12 @@ def test_unscored(saves, metric, kept):
 def test_a_reason_says_which_slot_a_checkpoint_has(saves, texts):
     kept = rules.keep_latest(series(saves), policy(latest=1).keep)
     assert {label(each): reason.text for each, reason in kept} == texts
+
+
+@pytest.mark.parametrize(
+    "metric, texts",
+    [("loss:min", ["best 1 of 1"]), ("loss:min,acc:max", ["best 1 of 1 by loss", "best 1 of 1 by acc"])],
+)
+def test_a_reason_names_its_metric_if_there_are_several(metric, texts):
+    kept = rules.keep_best(series("100:0.5:acc=0.5"), policy(metric=metric).keep)
+    assert [reason.text for _, reason in kept] == texts
