@@ -129,7 +129,8 @@ def is_behind(series: Series, checkpoint: Checkpoint) -> bool:
 
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:
     """Return the current branch in the order of its mtimes, if that clearly differs from its steps'."""
-    branch = list(filter(is_on_current_branch, series.checkpoints))
+    # The mtime of a restored checkpoint tells only when it came back.
+    branch = [each for each in series.checkpoints if is_on_current_branch(each) and each.restored_at is None]
     if not any(
         new.sequence == old.sequence and old.written > new.written + CLEAR_GAP_S
         for new, old in pairwise(branch)

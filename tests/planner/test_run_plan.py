@@ -183,7 +183,6 @@ def test_the_status_of_a_run():
     assert status.states == {"good": 2, "quarantined": 1, "unverified": 1}
 
 
-@pytest.mark.xfail(strict=True, reason="the mtime of a restored checkpoint is taken for its time of writing")
 def test_a_checkpoint_known_to_be_restored_does_not_make_the_order_unclear():
     assert plan_run(watched("200:at=0 100:restored:at=600"), NOW).problems == ()
 
