@@ -45,7 +45,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Choices:
-    """`weights` are those of the newest good save."""
+    """The paths that a trainer would ask for. `weights` are those of the newest good save."""
 
     resume: str | None = None
     best: str | None = None
@@ -55,7 +55,7 @@ class Choices:
 
 @dataclass(frozen=True)
 class Index(Choices):
-    """Where several series could be meant, the choices at the top are null. Checkpoints are newest first."""
+    """A run's checkpoints, newest first. Where several series could be meant, the choices are null."""
 
     series: dict[str, Choices] = field(default_factory=dict)
     checkpoints: tuple[Entry, ...] = ()
@@ -64,7 +64,7 @@ class Index(Choices):
 def build_index(
     snapshot: RunSnapshot, keep: Mapping[str, Sequence[str]], leaving: Collection[str] = ()
 ) -> Index:
-    """`keep` has each checkpoint's reasons, and `leaving` the keys of those that are about to go."""
+    """Build the index. `keep` has the reasons by key, and `leaving` the keys that are about to go."""
 
     def choices(series: Series) -> Choices:
         resume, newest, best, metric = summarise(series, snapshot.options.metrics)

@@ -20,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _not_empty(text: str) -> Path:
-    """An unset shell variable must not stand for the current folder."""
+    """Refuse an empty path, so that an unset shell variable cannot stand for the current folder."""
     if not text:
         raise ValueError("the path is empty")
     return Path(text)

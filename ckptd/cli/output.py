@@ -22,7 +22,7 @@ def complain(text: object) -> None:
 
 
 def print_path(path: os.PathLike[str]) -> None:
-    """Its very bytes, since a script will open it."""
+    """Print the very bytes of a path, since a script will open it."""
     sys.stdout.flush()
     sys.stdout.buffer.write(os.fsencode(path) + b"\n")
     sys.stdout.buffer.flush()
@@ -36,7 +36,7 @@ def print_json(document: object) -> None:
 
 @contextmanager
 def progress_bar(label: str, size: int) -> Iterator[Callable[[int], None]]:
-    """A bar appears only on a terminal, and only once a read proves to be long."""
+    """Show a progress bar, but only on a terminal and only once a read proves to be long."""
     began, done = time.monotonic(), 0
     update: Callable[[int], None] | None = None
     is_wanted = size and sys.stderr.isatty()

@@ -30,9 +30,9 @@ def command(path: Path, undo: bool, dry_run: bool, allow_fresh_start: bool, **fl
     if not target.path.is_dir() or target.key:
         raise UsageError(f"{target.path} is no run's folder")
     codes = []
-    for outcome in (
-        move_back(target) if undo else Repair(target, reader, allow_fresh_start, dry_run).of_every_series()
-    ):
+    repair = Repair(target, reader, allow_fresh_start, dry_run)
+    outcomes = move_back(target) if undo else repair.of_every_series()
+    for outcome in outcomes:
         if isinstance(outcome, (Damaged, TryAgain)):
             complain(outcome)
             codes.append(outcome.exit_code)

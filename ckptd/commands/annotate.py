@@ -43,7 +43,7 @@ def pin(target: Target, reader: Reader, reason: str | None) -> Path:
 
 
 def unpin(target: Target, reader: Reader) -> bool:
-    """Return False if it was not pinned."""
+    """Remove the pin. Return False if there was none."""
     run, checkpoint = _the_checkpoint(target, reader)
     with _writing(run):
         was_pinned = holds.unpin(run.state, checkpoint.key)
@@ -125,10 +125,10 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
     """Return the named checkpoint and any of its step under a fixed name, which would bring it back."""
     run, named = _the_checkpoint(target, reader)
     series = run.snapshot().series_named(named.candidate.name.series)
-    twins = (
-        each for each in (series.available if series else ()) if each.has_fixed_name and each is not named
-    )
-    return [named, *(each for each in twins if named.step is not None and each.step == named.step)]
+    if series is None or named.step is None:
+        return [named]
+    fixed = (each for each in series.available if each.has_fixed_name and each is not named)
+    return [named, *(each for each in fixed if each.step == named.step)]
 
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:

@@ -72,7 +72,7 @@ class ChildProcess:
 
 
 def _is_in_the_foreground() -> bool:
-    """Then the terminal has sent its Ctrl-C to the trainer too, and a second one would cut its save short."""
+    """Whether the terminal sends its Ctrl-C to the trainer too. A second one would cut its save short."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

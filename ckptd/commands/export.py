@@ -21,7 +21,7 @@ from ckptd.units import format_count, format_list
 
 
 def export_to(target: Target, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
-    """Return the weights file, or the index of its shards."""
+    """Export the checkpoint that answers the query. Return the weights file, or the index of its shards."""
     if not os.path.exists(target.path):
         raise UsageError(f"{target.path} does not exist")
     hold: Hold | None = None

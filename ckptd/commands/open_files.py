@@ -8,7 +8,7 @@ from ckptd.model.files import Candidate
 
 
 def writer_of(candidate: Candidate) -> int | None:
-    """Return a process id. psutil would stat every open file on the host, and so hang on any dead mount."""
+    """Return the id of a writer. psutil would stat every open file, and so hang on any dead mount."""
     paths = {f"{candidate.run}/{member.name}" for member in candidate.members}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

@@ -30,7 +30,7 @@ def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
 
 
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    """Raises UsageError if there are good checkpoints and none has a score to rank by."""
+    """Rank by score. Raises UsageError if there are good checkpoints and none has a score to rank by."""
     checkpoints = [each for view in views for each in view.series.available]
     check_annotations_readable(checkpoints)  # a lost score may have been the best
     metric = metric_of(views)
@@ -50,7 +50,7 @@ def metric_of(views: Sequence[SeriesView]) -> Metric | None:
 
 
 def order_for(best: bool, weights: bool) -> Order:
-    """With `weights`, any good checkpoint will do, and not only a resumable one."""
+    """Return the order for these flags. With `weights`, a checkpoint need not be resumable."""
     return best_first if best else newest_first if weights else to_resume
 
 

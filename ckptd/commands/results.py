@@ -14,7 +14,7 @@ from ckptd.store.holds import Hold
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Works as a path. `weights` is a safetensors file or the index of its shards, where there is one."""
+    """One checkpoint. It works as a path, and `weights` is its safetensors file or index, if it has one."""
 
     path: Path
     run: Path
@@ -39,7 +39,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class HeldCheckpoint(Checkpoint):
-    """ckptd leaves it alone for the length of a lease or, inside `with`, until the block ends."""
+    """A checkpoint that ckptd leaves alone for the length of a lease or, inside `with`, of the block."""
 
     _hold: Hold | None = field(default=None, repr=False, compare=False)
 

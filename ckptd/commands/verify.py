@@ -142,7 +142,7 @@ def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterat
 
 
 def _as_it_is_now(checkpoint: Checkpoint) -> Checkpoint:
-    """The question is whether it is whole now, so only a writer that can be seen excuses it."""
+    """Return it as `incomplete`, and not as `writing`, unless a process can be seen writing it."""
     if checkpoint.state not in (State.WRITING, State.INCOMPLETE):
         return checkpoint
     return replace(checkpoint, state=State.WRITING if writer_of(checkpoint.candidate) else State.INCOMPLETE)

@@ -37,7 +37,10 @@ def load_settings(
     paths: Sequence[Path] = (),
     environment: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """`flags` is keyed by dotted name. `paths` replace `watch`, but inherit from an entry above them."""
+    """Load and check the settings. Raises UsageError.
+
+    `flags` is keyed by dotted name. `paths` replace `watch`, but inherit from an entry above them.
+    """
     file = file or (Path(environment["CKPTD_CONFIG"]) if environment.get("CKPTD_CONFIG") else None)
     raw = _normalised(read_yaml(Path(os.path.expanduser(file)))) if file else {}
     sources = {}
@@ -59,7 +62,7 @@ def load_settings(
 
 
 def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:
-    """Keys in one spelling, with `keep.latest` unfolded. Values, such as metric names, stay as typed."""
+    """Return the keys in one spelling, with `keep.latest` unfolded. Values stay as typed."""
     result: Raw = {}
     for key, value in raw.items():
         name, _, rest = key_spelling(key).partition(".")
@@ -81,7 +84,7 @@ def _merged(base: Raw, over: Raw) -> Raw:
 
 
 def _without_nulls(raw: Raw) -> Raw:
-    """An empty value stands for the default, so an entry can turn off what it would inherit."""
+    """Drop empty values. They stand for the default, so an entry can turn off what it would inherit."""
     return {
         name: {key: item for key, item in value.items() if item is not None}
         if isinstance(value, dict)
@@ -131,7 +134,7 @@ def _from_text(name: str, text: str, source: str) -> Any:
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """The `--set NAME=VALUE` flags."""
+    """Parse the `--set NAME=VALUE` flags."""
     parsed = {}
     for assignment in assignments:
         name, is_pair, value = assignment.partition("=")

@@ -45,10 +45,14 @@ def _patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Section(BaseModel):
+    """A group of settings. It never changes, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Keep(Section):
+    """The rules that say which checkpoints to keep."""
+
     latest: Positive | None = None
     best: Count | None = None
     metric: MetricList = ()
@@ -59,7 +63,7 @@ class Keep(Section):
 
     @property
     def prunes(self) -> bool:
-        """A metric alone only ranks: it takes a rule that keeps something to allow any deletion."""
+        """Whether a rule is set, which any deletion requires. A metric alone only ranks."""
         return any((self.latest, self.best, self.every_steps, self.every, self.within))
 
     @property
@@ -68,6 +72,8 @@ class Keep(Section):
 
 
 class Disk(Section):
+    """The thresholds that say when room is needed."""
+
     min_free: SpaceFloor | None = None
     min_free_inodes: InodeFloor | None = None
     budget: Size | None = None
@@ -78,6 +84,8 @@ class Disk(Section):
 
 
 class Archive(Section):
+    """Where the weights of pruned checkpoints go, and of which ones."""
+
     to: FilePath | None = None
     every_steps: Positive | None = None
     best: Positive | None = None
@@ -90,6 +98,8 @@ class Archive(Section):
 
 
 class OwnLayout(Section):
+    """An entry of `layouts`, which describes checkpoints that ckptd does not recognise by itself."""
+
     name: str
     pattern: Annotated[str, AfterValidator(_with_a_counter)]
     files: Names = ()
@@ -99,6 +109,8 @@ class OwnLayout(Section):
 
 
 class Hook(Section):
+    """A command to run on some events."""
+
     when: Annotated[tuple[Annotated[Event, Word], ...], Listed, Field(min_length=1)]
     run: Command
     timeout: Period = 600.0
@@ -129,10 +141,14 @@ class Policy(Section):
 
 
 class Watch(Policy):
+    """One watched path, with its policy."""
+
     path: FilePath
 
 
 class Settings(Policy):
+    """All settings: the default policy, the watched paths, and those of the daemon."""
+
     watch: tuple[Watch, ...] = ()
     rescan: Period = 60.0
     drain: Duration = 10.0

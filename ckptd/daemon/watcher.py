@@ -37,7 +37,7 @@ class Watcher(events.FileSystemEventHandler):
         self.problems: dict[Path, Problem] = {}
 
     def follow(self, root: Path) -> bool:
-        """Whether `root` is another folder than before. A watch stays with a folder, not with its name."""
+        """Watch `root`. Return True if it is another folder than before."""
         try:
             info = os.stat(root)
             folder = info.st_dev, info.st_ino

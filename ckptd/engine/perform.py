@@ -19,7 +19,7 @@ from ckptd.verify.sweep import Progress
 
 
 def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
-    """Raises CkptdError or OSError if it fails. With `ray`, a large reading is spread over that cluster."""
+    """Perform a task, with `ray` on that cluster if it is large. Raises CkptdError or OSError."""
     match task:
         case Probe() | Verify():
             return TaskResult(reading=examine(task.request, executor_for(ray), progress))

@@ -15,7 +15,7 @@ _FOLLOWER_LOCK = "clash.lock"
 
 
 class PolicyClash:
-    """The owner signs its lock with its policy. A follower that disagrees signs and holds a second lock."""
+    """Compares two daemons' policies. The owner signs its lock, and a follower that differs signs one too."""
 
     def __init__(self, run: Path, policy: Watch) -> None:
         self._run, self.signature = run, _signature(policy)

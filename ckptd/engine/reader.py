@@ -58,7 +58,7 @@ class Reader:
         task_for: Callable[[Checkpoint], Probe | Verify],
         is_wanted: Callable[[Checkpoint], bool],
     ) -> RunSnapshot:
-        """Goes on until none is left, since a bad verdict can bring a guard copy into the series."""
+        """Read each wanted checkpoint. This repeats, since a bad verdict can bring in a guard copy."""
         done: set[TaskId] = set()
         while True:
             snapshot = run.snapshot()

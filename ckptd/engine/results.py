@@ -42,7 +42,7 @@ _COPIES = {
 
 
 def take_result(run: Run, task: Task, result: TaskResult, attempts: Attempts, plan: RunPlan | None) -> None:
-    """`plan` is the one that asked for the task."""
+    """Record how a task ended. `plan` is the one that asked for it."""
     candidate = task.candidate
     checkpoint = plan.snapshot.checkpoints.get(candidate.key) if plan else None
     description = checkpoint.description if checkpoint else CheckpointInfo("unknown", candidate.entries[0])

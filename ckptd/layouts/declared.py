@@ -38,9 +38,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     layout = parsed.candidate.declared
     assert layout
     marker = layout.marker if parsed.candidate.is_folder else None
-    for pattern in (*layout.files, *filter(None, [marker])) if parsed.candidate.is_folder else ():
-        if not parsed.find(pattern):
-            parsed.require(pattern)
+    if parsed.candidate.is_folder:
+        needed = filter(None, (*layout.files, marker))
+        parsed.require(*(pattern for pattern in needed if not parsed.find(pattern)))
     parsed.weights_key = layout.weights
     return replace(
         description,
@@ -53,7 +53,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
 
 
 def _scores(parsed: ParsedCheckpoint, place: str) -> Metrics:
-    """`place` is a file, a dotted key in a save of one file, or `file:key`."""
+    """Return the scores at `place`: a file, a dotted key in a save of one file, or `file:key`."""
     file, _, key = place.partition(":")
     if not parsed.candidate.is_folder and place:
         file, key = next(iter(parsed.files), ""), key or file

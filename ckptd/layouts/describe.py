@@ -25,13 +25,15 @@ _LAYER_WEIGHT = re.compile(r"(weight|kernel|embedding)s?$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Described:
+    """A candidate's parsed files, its description, and the sets of weights in it."""
+
     parsed: ParsedCheckpoint
     description: CheckpointInfo
     weights: list[WeightSet]
 
 
 def describe(candidate: Candidate, loose: bool = False) -> Described:
-    """With `loose`, any tensors count as weights: the user has named this very file."""
+    """Parse and describe a candidate. With `loose`, any tensors count as weights."""
     parsed = ParsedCheckpoint(candidate)
     description = CheckpointInfo("unknown", candidate.entries[0])
     layout, sets = None, []
@@ -81,7 +83,7 @@ def _counts(parsed: ParsedCheckpoint, sets: list[WeightSet], is_resumable: bool)
 
 
 def _members_holding(parsed: ParsedCheckpoint, files: list[str]) -> tuple[str, ...]:
-    """A DCP `.metadata` stands for its shards."""
+    """Return the members that hold these files' tensors. For a DCP `.metadata`, those are its shards."""
     shards = {
         record.path
         for file in set(files)

@@ -66,7 +66,7 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
 
 
 def scores_in(record: dict[Any, Any], named_as_scores: bool = False) -> Metrics:
-    """The numbers in `record` that measure this step. With `named_as_scores`, only the likely names."""
+    """Return the numbers that measure this step. With `named_as_scores`, only those with likely names."""
     scores: Metrics = {}
     for name, value in record.items():
         if type(name) is not str or name in (*_STEP_KEYS, *_EPOCH_KEYS) or _NOT_A_SCORE.search(name):
@@ -79,7 +79,7 @@ def scores_in(record: dict[Any, Any], named_as_scores: bool = False) -> Metrics:
 
 
 def _progress_records(parsed: ParsedCheckpoint) -> Iterator[dict[Any, Any]]:
-    """The mappings where trainers note their step and scores, the most trusted first."""
+    """Yield the mappings in which trainers note their step and scores, the most trusted first."""
     sidecars = [file for file in parsed.files if file.endswith(".json") and not parsed.candidate.is_folder]
     roots = [parsed.document(file, needed=False) for file in (*_MARKERS[:3], *sidecars)]
     for file, contents in parsed.contents.items():
@@ -113,7 +113,7 @@ def _first_count(records: list[dict[Any, Any]], keys: tuple[str, ...]) -> int | 
 
 
 def _main_file(parsed: ParsedCheckpoint) -> str:
-    """Among sibling files, the one that a trainer would load."""
+    """Return the one of several sibling files that a trainer would load."""
 
     def merit(file: str) -> tuple[bool, ...]:
         roles = parsed.roles.get(file)

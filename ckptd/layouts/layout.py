@@ -26,10 +26,10 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A module under `trainers/` defines one as `LAYOUT`. `MODULES` lists them.
+    """What ckptd knows of one trainer. Each module that `MODULES` lists defines one as `LAYOUT`.
 
-    `refine` corrects the generic description of a save that the layout `claims`, and reports what is
-    missing through `ParsedCheckpoint.require`. The other hooks see names alone, and run on every scan.
+    `refine` corrects the generic description of a save that the layout `claims`, and reports what is missing
+    through `ParsedCheckpoint.require`. The other hooks see names alone, and run on every scan.
     """
 
     name: str

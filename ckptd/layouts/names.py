@@ -53,6 +53,8 @@ _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator
 
 
 class ParsedName(NamedTuple):
+    """What one entry's name says, and which checkpoint the entry belongs to."""
+
     name: CheckpointName
     key: str  # sibling files of one save share it
     words: frozenset[str]
@@ -103,7 +105,7 @@ def stem_of(name: str) -> str:
 
 
 def words_of(name: str) -> set[str]:
-    """The lower-case words of a file's name, without its step, epoch or part number."""
+    """Return the lower-case words of a file's name, without its step, epoch or part number."""
     stem = _EPOCH.sub("", _STEP.sub("", _PART.sub("", stem_of(name))))
     return set(re.findall(r"[a-z]+", stem.lower()))
 
@@ -133,7 +135,7 @@ def is_only_staging(parsed: ParsedName) -> bool:
 
 @functools.lru_cache(maxsize=32768)
 def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
-    """None for a name that is no save's. A number alone is not enough: `fold_2.pt`, `shard_0001.pt`."""
+    """Parse a checkpoint's name, or return None. A number alone is not enough, as in `fold_2.pt`."""
     stem = _SAVE_SUFFIX.sub("", entry)
     if entry.startswith(".") or (stem == entry and not is_folder):
         return None
@@ -185,7 +187,7 @@ def _only_roles(words: frozenset[str]) -> bool:
 
 
 def _take(pattern: re.Pattern[str], text: str) -> tuple[int | None, str]:
-    """The last match is the one that counts: a run's own name comes first."""
+    """Return the number in the last match, and the text without that match. A run's own name comes first."""
     matches = list(pattern.finditer(text))
     if not matches:
         return None, text

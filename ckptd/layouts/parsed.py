@@ -29,7 +29,7 @@ _RESTART_S = 2.0
 
 
 class ParsedCheckpoint:
-    """Files go by their names inside the save; `in_run` turns one into a member's name."""
+    """A candidate's parsed files, by their names inside it. `in_run` gives the name of a member."""
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate = candidate
@@ -62,7 +62,7 @@ class ParsedCheckpoint:
         return self.candidate.run / self.in_run(file)
 
     def find(self, *patterns: str) -> list[str]:
-        """The files that match any shell pattern. A `*` also matches slashes."""
+        """Return the files that match any of the shell patterns. A `*` also matches slashes."""
         return [file for file in self.files if any(fnmatch.fnmatchcase(file, each) for each in patterns)]
 
     def tree(self, file: str) -> object:
@@ -74,7 +74,7 @@ class ParsedCheckpoint:
         return self.tree(self.candidate.entries[0]) if len(self.files) == 1 else None
 
     def document(self, file: str, needed: bool = True) -> dict[str, Any]:
-        """A JSON object, or an empty one. If it is `needed`, not parsing makes the save incomplete."""
+        """Return a JSON object, or an empty one. If it is `needed` and does not parse, report that."""
         if file in self.files and file not in self._documents:
             self._documents[file] = self._attempt(file, lambda: self._read_json(file), report=needed)
         document = self._documents.get(file)
@@ -126,9 +126,8 @@ class ParsedCheckpoint:
 
     def _parse_distributed(self, folder: str, names: list[str]) -> None:
         by_rank = [name for name in names if name.endswith(".metadata")]
-        tables = [
-            posixpath.join(folder, name) for name in ([".metadata"] if ".metadata" in names else by_rank)
-        ]
+        chosen = [".metadata"] if ".metadata" in names else by_rank
+        tables = [posixpath.join(folder, name) for name in chosen]
         if not tables:
             self.require(posixpath.join(folder, ".metadata"))
         else:

@@ -155,7 +155,7 @@ def _candidate(
 
 
 def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:
-    """`last.ckpt` names no series, so it belongs to the run's only one."""
+    """Put names like `last.ckpt`, which name no series, into the run's series if it has only one."""
     series = {c.name.series for c in candidates if c.name.naming is not Naming.FIXED}
     if len(series) != 1:
         return candidates

@@ -21,7 +21,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.'\u2019\s]\d{3})+")
 
 @dataclass
 class ScoreLog:
-    """Rows are keyed by step or, in a log with no step column, by epoch."""
+    """The rows of one log, by step or, if it has no step column, by epoch."""
 
     by_step: dict[int, Metrics] = field(default_factory=dict)
     by_epoch: dict[int, Metrics] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class ScoreLog:
 
 
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
-    """Keeps only the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
+    """Read the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise UsageError(f"{path} is no ordinary file; write the scores to one")
     if path.stat().st_size > MAX_LOG_BYTES:
@@ -39,7 +39,8 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
     try:
         with path.open(encoding="utf-8-sig", newline="") as lines:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-            for line, row in _json_rows(lines) if is_json else _csv_rows(lines):
+            rows = _json_rows(lines) if is_json else _csv_rows(lines)
+            for line, row in rows:
                 _enter(log, row, steps, epochs, line)
         for scores in (*log.by_step.values(), *log.by_epoch.values()):
             for column in scores.keys() & log.garbled.keys():
@@ -83,7 +84,7 @@ def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[i
 
 
 def _position(value: object, column: str, line: int) -> float | None:
-    """A misread step would quietly take the score from its save. An epoch of `1.000` is a fraction."""
+    """Parse a row's step or epoch. `1.000` is refused as a step, since a misread one loses the score."""
     if column.casefold() != "epoch" and isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
         raise ValueError(f"line {line}: {column} is {value!r}; write steps with no point and no separators")
     return _number(value, column, line)
@@ -119,7 +120,7 @@ def _json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
 
 
 def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
-    """The header is the first row with a step or epoch column, under whichever delimiter shows one."""
+    """Yield the rows below the header, which is the first row with a step or epoch column."""
     lines, skipped = iter(lines), 0
     for skipped, line in enumerate(lines, 1):
         for delimiter in ",;\t|":

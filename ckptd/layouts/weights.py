@@ -20,6 +20,8 @@ _PLAIN_WORDS = MODEL_WORDS | {"adapter", "diffusion", "module", "net", "network"
 
 @dataclass(frozen=True)
 class WeightSet:
+    """The tensors of one model in a checkpoint, such as the model itself or its EMA copy."""
+
     key: str
     file: str  # where a loader starts: the file itself, or the index of its shards
     files: tuple[str, ...]
@@ -33,7 +35,7 @@ class WeightSet:
 
 
 def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet]:
-    """With `loose`, also tensors that nothing marks as weights. Reports shards that are missing."""
+    """Return the sets of weights, and report missing shards. With `loose`, any tensors count."""
     sets: list[WeightSet] = []
     shards: dict[str, list[str]] = defaultdict(list)
     for file in parsed.files:
@@ -67,7 +69,7 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
 
 
 def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
-    """The set called `key` or, without one, the model itself rather than its EMA copy or a helper."""
+    """Return the set called `key` or, without one, the model itself and not its EMA copy or a helper."""
     names = ", ".join(dict.fromkeys(each.key for each in sets))
     if not sets:
         raise UsageError("it holds no tensors")
@@ -145,7 +147,7 @@ def _top_level(parsed: ParsedCheckpoint, file: str) -> dict[str, AnyTensor]:
 
 
 def _mark_slices(sets: list[WeightSet], reason: str | None) -> list[WeightSet]:
-    """Plain tensors in one file for each rank may be slices, and only the model's code knows."""
+    """Mark tensors that lie in one file for each rank as opaque, since they may be slices of larger ones."""
     ranks: dict[str, set[str]] = defaultdict(set)
     for each in sets:
         ranks[_RANK.sub("", each.file)].add(each.file)

@@ -10,6 +10,8 @@ Health = Literal["starting", "ok", "degraded", "stopped"]
 
 @dataclass(frozen=True)
 class SeriesStatus:
+    """One series' resume point, best checkpoint and rate of saving."""
+
     name: str
     resume: str | None
     resume_step: int | None
@@ -23,7 +25,7 @@ class SeriesStatus:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """`backlog` counts the saves that wait to be verified."""
+    """One run. `backlog` counts the saves that wait to be verified."""
 
     path: str
     role: Literal["owner", "follower", "observer"]
@@ -37,7 +39,7 @@ class RunStatus:
 
 @dataclass(frozen=True)
 class VolumeStatus:
-    """`reserved` is the next save of each live series. `missing` is what pruning cannot free."""
+    """One disk. `reserved` is the next save of each live series, and `missing` what pruning cannot free."""
 
     path: str
     filesystem: str
@@ -58,6 +60,8 @@ class VolumeStatus:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU of the host."""
+
     name: str
     memory_total: int
     memory_used: int
@@ -65,6 +69,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Host:
+    """The machine on which the daemon runs."""
+
     name: str
     memory_total: int
     memory_available: int
@@ -94,7 +100,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Status:
-    """`ready`: this process has indexed the resume point of every run that it owns."""
+    """The status file. `ready` says that the resume point of every run that it owns is indexed."""
 
     state: Health
     updated: float

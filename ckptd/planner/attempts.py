@@ -37,7 +37,7 @@ class Attempt:
 
 
 class Attempts:
-    """Even work that went well gets a pause, so a plan that still asks for it cannot cause a busy loop."""
+    """The latest attempt at each piece of work. Even success gets a pause, to rule out busy loops."""
 
     def __init__(self) -> None:
         self._latest: dict[TaskId, Attempt] = {}

@@ -13,7 +13,7 @@ from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_n
 
 @dataclass(frozen=True)
 class DiskPlan:
-    """`deletions` is what a dry run shows. Some of them may have to wait, as for their archive."""
+    """The plan for one disk. A dry run shows `deletions`, of which some may wait, as for their archive."""
 
     disk: DiskSnapshot
     runs: tuple[RunPlan, ...]

@@ -42,7 +42,7 @@ def make_plan(
     now: float,
     previous: Plan | None = None,
 ) -> Plan:
-    """`previous` only saves time: the plans of runs that have not changed are taken from it."""
+    """Plan one volume. `previous` only saves time: the plans of unchanged runs are taken from it."""
     runs = {}
     for run in (run for disk in snapshot.disks for run in disk.runs):
         known = previous.runs.get(run.snapshot.path) if previous else None

@@ -35,7 +35,7 @@ from ckptd.retention.space import SaveRate, Surplus, save_rate
 
 @dataclass(frozen=True, eq=False)
 class RunPlan:
-    """Follows from `run` and the time alone, so it serves until either `run` changes or `valid_until`."""
+    """The plan for one run. It holds until `run` changes, and at most until `valid_until`."""
 
     run: WatchedRun
     planned_at: float

@@ -16,7 +16,7 @@ _RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
 
 
 def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
-    """The folder for these weights, and whether they are in it already."""
+    """Return the folder for these weights, and whether they are in it already."""
     name = stem_of(receipt.source)
     for folder in (archive_dir / name, archive_dir / f"{name}-{receipt.identity[:8]}"):
         try:

@@ -32,7 +32,7 @@ _LONGEST_NAME = 255
 
 
 def encode_name(name: str) -> str:
-    """Its own inverse. The result matches no trainer's pattern, and needs no record to be undone."""
+    """Scramble a name so that it matches no trainer's pattern. Calling this again undoes it."""
     return codecs.encode(name, "rot13")
 
 
@@ -49,7 +49,7 @@ def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
 
 
 def sync_checkpoint(candidate: Candidate) -> None:
-    """Trainers do not sync, so a keeper may exist only in the page cache."""
+    """Force a checkpoint to disk. Trainers do not sync, so it may exist only in the page cache."""
     files = [candidate.run / member.name for member in candidate.members]
     for path in (*files, *{file.parent for file in files}, candidate.run):
         documents.sync_path(path)
@@ -161,7 +161,7 @@ def _trash_own_folder(state: StateFolder, folder: Path) -> Path:
 
 
 def _own_files(folder: Path, candidate: Candidate, entries: tuple[str, ...]) -> list[tuple[int, int, int]]:
-    """Without symlinks, since a relative one leads elsewhere once it has moved."""
+    """Return the stamps of its files. Symlinks are left out, since a relative one breaks when it moves."""
     links: list[str] = []
     members = list_candidate(folder, candidate.key, candidate.name, entries, links).members
     return sorted(member[1:] for member in members if f"{folder}/{member.name}" not in links)
@@ -188,7 +188,7 @@ def recover(state: StateFolder, is_daemon: bool = False) -> None:
 
 
 def empty_trash(state: StateFolder) -> None:
-    """Raises OSError if something stays, as a file that is open over NFS does. Try again later."""
+    """Remove what has been deleted. Raises OSError if something stays, as an open file on NFS does."""
     for holding in _holding_folders(state):
         _empty(state, holding)
 
@@ -201,7 +201,7 @@ def _empty(state: StateFolder, holding: Path) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    """Follows no symlink."""
+    """Remove a file or a folder, if it is there. This follows no symlink."""
     with suppress(FileNotFoundError), folder_fd(path.parent) as parent:
         if stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode):
             shutil.rmtree(path.name, dir_fd=parent)
@@ -210,7 +210,7 @@ def remove_tree(path: Path) -> None:
 
 
 def _holding_folders(state: StateFolder) -> list[Path]:
-    """On a full disk there may be no state folder yet. Then the place where it would be must serve."""
+    """Return where entries wait while they are deleted. A full disk may have no state folder yet."""
     is_folder = os.path.isdir(state.path) and not os.path.islink(state.path)
     return [state.path, state.path.parent] if is_folder else [state.path.parent]
 
@@ -248,6 +248,7 @@ def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
 
 
 def _resolve(state: StateFolder, holding: Path) -> None:
+    """Finish each deletion that was committed, and undo the others."""
     committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _TRASH)}
     for path in _leftovers(state, holding, _ASIDE):
         identifier, encoded = path.name.split(".", 5)[4:]

@@ -16,7 +16,7 @@ Document = TypeVar("Document")
 
 
 class NewerSchema(Exception):
-    """Written by a later ckptd, so this one must neither trust it nor replace it."""
+    """A later ckptd wrote the document, so this one must neither trust it nor replace it."""
 
 
 def encode(record: object, indent: int | None = None) -> bytes:
@@ -26,7 +26,7 @@ def encode(record: object, indent: int | None = None) -> bytes:
 
 
 def decode(content: bytes, kind: type[Document]) -> Document:
-    """Raises ValueError for anything that is not a whole `kind`."""
+    """Parse a document. Raises ValueError for anything that is not a whole `kind`."""
     try:
         document = json.loads(content)
         if document["schema"] > SCHEMA:
@@ -37,7 +37,7 @@ def decode(content: bytes, kind: type[Document]) -> Document:
 
 
 def _with_shared_text(value: Any) -> Any:
-    """A manifest names each file four times, and a daemon may hold ten thousand manifests."""
+    """Make equal strings one object. A manifest names each file four times, and there may be thousands."""
     if type(value) is dict:
         return {_shared(key): _with_shared_text(item) for key, item in value.items()}
     if type(value) is list:
@@ -47,7 +47,7 @@ def _with_shared_text(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _shared(text: str) -> str:
-    """Not sys.intern, whose strings Python 3.12 never frees."""
+    """Return an equal string that was seen before. Python 3.12 would never free those of sys.intern."""
     return text
 
 

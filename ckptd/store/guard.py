@@ -27,6 +27,8 @@ _FICLONE = 0x40049409
 
 @dataclass(frozen=True)
 class GuardRecord:
+    """What a guard copy was made from. It is written last, and so commits the copy."""
+
     key: str  # of the original
     name: CheckpointName
     names: dict[str, str]  # the original's entries, by those of the copy
@@ -36,6 +38,8 @@ class GuardRecord:
 
 @dataclass(frozen=True)
 class GuardCopy:
+    """A guard copy, with its record and its files."""
+
     folder: Path
     record: GuardRecord
     candidate: Candidate
@@ -89,7 +93,7 @@ def list_unfinished_copies(state: StateFolder) -> tuple[Path, ...]:
 def make_copy(
     state: StateFolder, original: Candidate, baseline: Baseline, progress: Callable[[int], None]
 ) -> GuardCopy:
-    """The copy counts only once it is checked and `commit` has run."""
+    """Copy or link a checkpoint into the state folder. It counts only once `commit` has run."""
     folder = guard_folder(state, original.key, baseline.identity)
     state.make_folder(state.guard)
     remove_tree(folder)

@@ -32,18 +32,22 @@ class Refused(Exception):
 
 
 class Overtaken(Refused):
-    """The reason arose after the plan was made."""
+    """A save stays for a reason that arose after the plan was made."""
 
 
 @dataclass(frozen=True)
 class HoldRecord:
+    """The contents of a hold's file."""
+
     reason: str
     until: float | None = None  # a pin has no end
 
 
 class Hold:
+    """A lease or a pin on one checkpoint, which stops its deletion."""
+
     def __init__(self, state: StateFolder, key: str, reason: str, seconds: float | None) -> None:
-        """Takes a lease of `seconds`, or a pin. The caller must then check that the save is still there."""
+        """Take a lease of `seconds`, or a pin. The caller must then check that the save is still there."""
         self._state, self._key, self._reason, self.seconds = state, key, reason, seconds
         name = PIN if seconds is None else os.urandom(8).hex()
         self._file = state.file_of(key, HOLDS) / name
@@ -83,7 +87,7 @@ class Hold:
             threading.Thread(target=renew_until, args=(self._stopped, period), daemon=True).start()
 
     def stop_renewing(self) -> None:
-        """One whole lease is left."""
+        """Renew one last time, so that a whole lease is left."""
         with self._changing, suppress(OSError):
             self._stopped.set()
             self.renew()
@@ -133,7 +137,7 @@ def drop_expired(state: StateFolder, key: str) -> None:
 
 
 def check_not_held(state: StateFolder, key: str) -> None:
-    """rmdir asks the server whether the folder is empty, where a listing could come from a cache."""
+    """Raise Overtaken if it is held. rmdir asks the server, where a listing could come from a cache."""
     drop_expired(state, key)
     try:
         os.rmdir(state.file_of(key, HOLDS))
@@ -147,7 +151,10 @@ def check_not_held(state: StateFolder, key: str) -> None:
 
 @contextmanager
 def deletion_marker(state: StateFolder, key: str, despite_leases: bool = False) -> Iterator[None]:
-    """Inside, no reader holds the save and none can begin to. Needs `move_lock`, and no free space."""
+    """Mark a checkpoint, so that no reader can take a hold on it. Raises Refused if one has.
+
+    The caller must have `move_lock`. This needs no free space.
+    """
     mark = state.file_of(key, DELETION_MARKER)
     try:
         os.close(os.open(mark, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))

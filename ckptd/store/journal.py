@@ -27,7 +27,7 @@ class JournalEntry:
 
 
 def append(state: StateFolder, entry: JournalEntry) -> bool:
-    """Return False if it cannot be written. What it tells of has happened all the same."""
+    """Add an entry to the journal. Return False if it cannot be written."""
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     try:
         unshare(state.path / _CURRENT)

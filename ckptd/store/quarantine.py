@@ -122,7 +122,7 @@ def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) ->
 
 
 def release(state: StateFolder, item: Quarantined) -> None:
-    """Pointers go back too, unless the trainer has saved since."""
+    """Move a checkpoint back into its run. Pointers go back too, unless the trainer has saved since."""
     key = item.record.manifest.key
     with move_lock(state):
         if taken := [name for name in item.checkpoint.names if os.path.lexists(state.run / name)]:

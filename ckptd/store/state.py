@@ -55,7 +55,7 @@ class StateFolder:
         return os.path.isdir(self.saves)
 
     def create(self) -> None:
-        """Never its parents: a run that has vanished must stay so."""
+        """Make the folder, but never its parents, since a run that has vanished must stay so."""
         for folder in (self.path, self.saves):
             self.make_folder(folder)
 
@@ -74,7 +74,7 @@ class StateFolder:
         return self.saves / f"{hashed_id(key)}{suffix}"
 
     def load(self) -> StoredRecords:
-        """Parses only the files that have changed since the last call."""
+        """Read the `saves` folder. Only the files that have changed since the last call are parsed."""
         records, names = StoredRecords(), entries_of(self.saves)
         self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
         for name in names:
@@ -101,9 +101,9 @@ class StateFolder:
         documents.replace_file(path, documents.encode(record), sync=is_note)
 
     def forget(self, key: str, and_annotation: bool = True) -> None:
-        for suffix in (ANNOTATION, MANIFEST) if and_annotation else (MANIFEST,):
-            with suppress(FileNotFoundError):
-                os.unlink(self.file_of(key, suffix))
+        if and_annotation:
+            self.file_of(key, ANNOTATION).unlink(missing_ok=True)
+        self.file_of(key, MANIFEST).unlink(missing_ok=True)
 
     def remove_stale_temporaries(self, older_than: float) -> None:
         for folder in (self.path, self.saves):

@@ -13,6 +13,8 @@ _FIELDS = {"schema", "state", "updated", "stale_after_s", "daemon", "host", "vol
 
 
 class StatusSnapshot(NamedTuple):
+    """The status file as a reader found it."""
+
     document: dict[str, Any]
     is_locked: bool
     age: float
@@ -29,13 +31,13 @@ class StatusSnapshot(NamedTuple):
 
 
 def default_path() -> Path:
-    """Not XDG_RUNTIME_DIR, which a login shell has and cron or a batch job lacks."""
+    """Return the default status file. It is not in XDG_RUNTIME_DIR, which cron and batch jobs lack."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "ckptd", f"status-{socket.gethostname()}.json")
 
 
 def kernel_id() -> str:
-    """The same in all containers of one host, which therefore see each other's locks."""
+    """Return an id that all containers of one host share, as they share their locks."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -43,7 +45,7 @@ def kernel_id() -> str:
 
 
 def read_status(path: Path) -> StatusSnapshot:
-    """Raises OSError or ValueError."""
+    """Read the status file. Raises OSError or ValueError."""
     while True:
         with path.open("rb") as file:
             document = json.load(file)
@@ -65,12 +67,14 @@ def _is_locked(fd: int) -> bool:
 
 
 class StatusWriter:
+    """Writes the status file, and keeps it locked."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._fd: int | None = None
 
     def write(self, content: bytes) -> None:
-        """Raises BlockingIOError if another live daemon reports to this file."""
+        """Replace the file. Raises BlockingIOError if another live daemon reports to it."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._check_it_is_ours()
         temporary = self.path.with_name(f".{self.path.name}.{os.getpid()}")

@@ -20,6 +20,8 @@ _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "n
 
 @dataclass(frozen=True)
 class Mount:
+    """A mounted filesystem."""
+
     point: Path
     kind: str = ""
     options: frozenset[str] = frozenset()
@@ -53,13 +55,13 @@ def mounts() -> list[Mount]:
 
 
 def mount_of(path: Path) -> Mount:
-    """The last mount wins, since it covers any earlier one at the same point."""
+    """Return the mount that holds `path`. Of two at one point, the later covers the earlier."""
     above = [mount for mount in reversed(mounts()) if path.is_relative_to(mount.point)]
     return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/")))
 
 
 def bytes_under(roots: list[Path]) -> int:
-    """What a quota counts: every block under `roots`, once, whoever wrote it."""
+    """Return what a quota counts: every block under `roots`, once, whoever wrote it."""
     total, seen, waiting = 0, set(), [os.fspath(root) for root in roots]
     while waiting:
         path = waiting.pop()

@@ -34,6 +34,8 @@ from ckptd.torch.saving import Optimizers, Stateful, Weights, listed
 
 @dataclass(frozen=True)
 class Loaded:
+    """What `load` has restored: the folder, and the small values that were saved with the model."""
+
     path: Path
     step: int
     epoch: int | None
@@ -111,7 +113,9 @@ def _read_small_files(folder: Path, parts: dict[str, Stateful | None], wants_ema
     record |= _unpickle(folder / STATE) | _unpickle(folder / rank_file(ranks.rank() % record["ranks"]))
     record["config"] = json.loads((folder / CONFIG).read_bytes()) if (folder / CONFIG).exists() else None
     absent = [name for name, part in parts.items() if part is not None and record[name] is None]
-    if absent := absent + ["ema"] * (wants_ema and EMA not in record["digests"]):
+    if wants_ema and EMA not in record["digests"]:
+        absent.append("ema")
+    if absent:
         raise UsageError(
             f"{folder} was saved without {' and '.join(absent)}; leave it out of load() this once"
         )

@@ -11,7 +11,7 @@ from ckptd.cli.render.tables import console, problem_lines, table, text, word
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.selection import ranking_metrics
 from ckptd.history.wording import describe_passed_over
-from ckptd.model.checkpoint import Location, Series
+from ckptd.model.checkpoint import Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.units import format_size
@@ -66,18 +66,15 @@ def _series(snapshot: RunSnapshot, series: Series, planned: dict[str, Planned]) 
     shown = table(
         ">EPOCH" if by_epoch else ">STEP", "STATE", ">SIZE", *(f">{name}" for name in names), "PLAN", "WHY~"
     )
+    has_resumable = any(each.resumable for each in series.checkpoints)
     for row in rows:
         save = row.checkpoint
         scores = [_score(save.metrics[name]) if name in save.metrics else None for name in names]
-        is_unnamed = (
-            save.has_fixed_name
-            and save.location is not Location.GUARD
-            and save.location is not Location.QUARANTINE
-        )
-        is_weights_only = (
-            save.may_be_usable and not save.resumable and any(each.resumable for each in series.checkpoints)
-        )
-        notes = [save.path] * is_unnamed + ["weights only"] * is_weights_only
+        notes = []
+        if save.has_fixed_name and save.origin is None:
+            notes.append(save.path)
+        if save.may_be_usable and not save.resumable and has_resumable:
+            notes.append("weights only")
         shown.add_row(
             text(save.epoch if by_epoch else save.step),
             word("rejected" if save.rejected else save.state),

@@ -87,7 +87,7 @@ def _pushes_to_the_hub(parsed: ParsedCheckpoint) -> bool:
 
 
 def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None:
-    """Without any one of these the Trainer resumes all the same, with fresh state and no error."""
+    """Report missing training state. The Trainer would resume without it, and give no error."""
     if not parsed.find("global_step*/*"):  # DeepSpeed keeps the optimizer, and may keep the scheduler
         parsed.require("scheduler.pt")
         if not parsed.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):

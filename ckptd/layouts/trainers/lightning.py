@@ -75,7 +75,10 @@ def _entry_of(path: str, folder: str) -> str:
 
 
 def _log_step(root: dict[object, object], step: int | None) -> int:
-    """Loggers count batches from 0. With several optimizers, `global_step` runs ahead of them."""
+    """Return the checkpoint's row in the logs, or -1 if that is unknown.
+
+    Loggers count batches from 0. With several optimizers, `global_step` runs ahead of them.
+    """
     batches = count(dig(root, "loops", "fit_loop", "epoch_loop.state_dict", "_batches_that_stepped"))
     return step - 1 if step is not None and (batches is None or abs(step - batches) <= 1) else -1
 
@@ -88,7 +91,7 @@ def _score_logs(run: Path) -> list[Path]:
 
 
 def _launch(run: Path) -> Launch | None:
-    """Each launch of a script opens a new `version_N` folder."""
+    """Return which launch a folder belongs to. Each opens a new `version_N` folder."""
     match = re.fullmatch(r"(.*/version_)(\d+)(/.*)?", str(run), re.DOTALL)
     return Launch(f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
 
