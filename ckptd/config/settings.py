@@ -1,5 +1,6 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
+import os
 from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
@@ -38,10 +39,11 @@ def _with_a_counter(pattern: str) -> str:
 
 
 def _patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """Check the patterns of `ignore`, and expand a `~` in them."""
     for pattern in patterns:
         if not PurePath(pattern).name or ".." in PurePath(pattern).parts:
             raise ValueError(f"{pattern!r} names nothing; write patterns like data/ or *.npz")
-    return patterns
+    return tuple(map(os.path.expanduser, patterns))
 
 
 class Section(BaseModel):

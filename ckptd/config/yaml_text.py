@@ -65,8 +65,10 @@ def parse_yaml(content: bytes | str, source: object) -> Any:
         problem = (
             f"{error.context} {error.problem}" if str(error.problem).startswith("but") else error.problem
         )
-        tabs = "; indent with spaces, not tabs" if "'\\t'" in str(problem) else ""
-        raise UsageError(f"{source}{line}: {problem}{tabs}") from None
+        advice = "; indent with spaces, not tabs" if "'\\t'" in str(problem) else ""
+        if "alias" in f"{error.context} {problem}":
+            advice = '; a pattern that starts with * needs quotes, as in "*.npz"'
+        raise UsageError(f"{source}{line}: {problem}{advice}") from None
     except yaml.YAMLError:
         raise UsageError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except RecursionError:

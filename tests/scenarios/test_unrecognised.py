@@ -69,8 +69,11 @@ def test_whole_files_without_a_model_stop_a_first_start_unless_they_are_data(run
     assert started(run, "--allow-fresh-start").out == "started\n"
 
 
-@pytest.mark.parametrize("pattern", ["*.h5", "old/", "old", "old/*.h5", "run/old/", "{run}/old"])
+@pytest.mark.parametrize(
+    "pattern", ["*.h5", "old/", "old", "old/*.h5", "run/old/", "{run}/old", "./old/", "~/run/old/"]
+)
 def test_ignore_allows_a_first_start(run, pattern, monkeypatch):
+    monkeypatch.setenv("HOME", str(run.parent))
     monkeypatch.setenv("CKPTD_IGNORE", pattern.format(run=touch(run, "old/model_100.h5")))
     assert cli("resume", run).code == 3 and ckptd.resume_point(run) is None
 
@@ -84,6 +87,12 @@ def test_ignore_matches_only_whole_names_of_the_right_kind(run, pattern, monkeyp
 @pytest.mark.parametrize("pattern", ["/", ".", "../a"])
 def test_a_pattern_that_names_nothing_is_refused(run, pattern):
     assert cli("ls", touch(run, "a"), "--set", f"ignore={pattern}").code == 2
+
+
+def test_a_pattern_without_quotes_is_explained(run):
+    (touch(run, "a") / "config.yaml").write_text("ignore: [data/, *.npz]")
+    refused = cli("ls", run, "-c", run / "config.yaml")
+    assert refused.code == 2 and "needs quotes" in refused.err
 
 
 def test_ignored_saves_are_neither_pruned_nor_resumed_from(run):
