@@ -9,7 +9,7 @@ from ckptd.model.records import Annotation, Manifest
 from ckptd.model.snapshot import CachedExport
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
-from ckptd.store.guard import GuardCopy, list_guard_copies, list_unfinished_copies
+from ckptd.store.guard import GuardCopy, list_guard_copies
 from ckptd.store.holds import read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.state import StateFolder
@@ -112,7 +112,7 @@ class StateCache:
 
     def _read(self, keys: set[str]) -> tuple[RunRecords, dict[str, Manifest]]:
         stored = self.state.load()
-        copies = list(list_guard_copies(self.state))
+        copies, unfinished = list_guard_copies(self.state)
         keys = keys | {copy.candidate.key for copy in copies} if stored.held else set()
         records = RunRecords(
             annotations=stored.annotations,
@@ -121,8 +121,8 @@ class StateCache:
             holds=self._holds([key for key in keys if hashed_id(key) in stored.held]),
             quarantined=list(list_quarantined(self.state)),
             copies=copies,
-            unfinished_copies=list_unfinished_copies(self.state),
-            exports=list_exports(self.state),
+            unfinished_copies=unfinished,
+            exports=list_exports(self.state, self.records.exports),
         )
         return records, stored.manifests
 

@@ -40,6 +40,7 @@ class Catalog:
         self.runs: dict[Path, Run] = {}
         self._linked: dict[Path, dict[str, str]] = {}
         self._settle_by_device: dict[int, float] = {}
+        self._root_of_listed: dict[Path, Path] = {}
         self._modified: dict[Path, int | None] = {}
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
@@ -61,6 +62,8 @@ class Catalog:
             if folder in listed:
                 continue
             listed_at, old = time.time(), self.listings.get(folder)
+            if old:
+                folder = old.path  # comparing every candidate's run is much quicker if it is the same object
             listing, options = self._list(folder)
             listed[folder] = listed_at, options
             self.listings[folder] = (
@@ -105,9 +108,11 @@ class Catalog:
         return folders
 
     def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
-        options = self.roots[self.root_of(folder) or folder]
+        if folder not in self._root_of_listed:
+            self._root_of_listed[folder] = self.root_of(folder) or folder
+        options = self.roots[self._root_of_listed[folder]]
         self._modified[folder] = _modified(folder)
-        parent = self.listings.get(folder.parent)
+        parent = self.listings.get(folder.parent) if self._all_links else None
         if parent and folder.name in parent.link_folders and folder not in self.roots:
             return list_links(folder), options
         listing = list_folder(folder, options, self.listings.get(folder))
@@ -142,7 +147,7 @@ class Catalog:
         if folder in self.roots or not (listing := self.listings.pop(folder, None)):
             return False
         self.runs.pop(folder, None)
-        self._modified.pop(folder, None)
+        del self._modified[folder], self._root_of_listed[folder]
         below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)
 

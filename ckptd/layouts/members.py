@@ -3,8 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.defects import io_finding
@@ -13,90 +12,66 @@ from ckptd.model.findings import Finding, FindingCode, State
 
 MAX_MEMBERS = 200_000
 _MAX_DEPTH = 16
-
-
-@dataclass(slots=True)
-class _Tally:
-    members: list[Member] = field(default_factory=list)
-    shared: list[SharedInode] = field(default_factory=list)
-    bytes: int = 0
-    inodes: int = 0
-    changed: float = 0.0
-    is_folder: bool = False
-    error: Finding | None = None
+_OVER_LIMIT = f"has more than {MAX_MEMBERS} files, or folders more than {_MAX_DEPTH} deep"
 
 
 def list_candidate(
-    run: Path, key: str, name: CheckpointName, entries: tuple[str, ...], links: list[str] | None = None
+    run: Path,
+    key: str,
+    name: CheckpointName,
+    entries: tuple[str, ...],
+    links: list[str] | None = None,
+    is_link: bool = False,
 ) -> Candidate:
-    """Stat everything under `entries`. The symlinks met on the way are added to `links`."""
-    tally = _Tally()
-    for entry in entries:
-        _visit(os.fspath(run), entry, tally, [] if links is None else links, depth=0)
-    footprint = Footprint(tally.bytes, tally.inodes, tuple(tally.shared))
-    members = tuple(sorted(tally.members))
-    return Candidate(run, key, name, entries, tally.is_folder, members, tally.changed, footprint, tally.error)
+    """Stat everything under `entries`. The symlinks met on the way are added to `links`.
 
-
-def list_linked(run: Path, key: str, name: CheckpointName, entries: tuple[str, ...]) -> Candidate:
-    """Stat what the symlinks `entries` lead to. None of that takes room in the run."""
-    tally = _Tally()
-    for entry in entries:
-        _visit(os.fspath(run), entry, tally, [], depth=0, stat_of=os.stat)
-    members = tuple(sorted(tally.members))
+    With `is_link`, the entries themselves are symlinks, and what they lead to takes no room in the run.
+    This is most of the cost of a scan, so it is one loop over local variables.
+    """
+    members, shared, prefix = [], [], f"{run}/"
+    size = inodes = 0
+    changed, is_folder, problem = 0.0, False, None
+    waiting = list(entries)
+    while waiting:
+        file = waiting.pop()
+        try:
+            info = os.stat(prefix + file) if is_link and file in entries else os.lstat(prefix + file)
+            kind = stat.S_IFMT(info.st_mode)
+            if info.st_ctime > changed:
+                changed = info.st_ctime
+            if info.st_nlink > 1 and kind != stat.S_IFDIR:
+                shared.append(SharedInode(info.st_ino, info.st_nlink, info.st_blocks * 512))
+            else:
+                size += info.st_blocks * 512
+                inodes += 1
+            if kind == stat.S_IFLNK:
+                if links is not None:
+                    links.append(prefix + file)
+                info = os.stat(prefix + file)
+            if stat.S_ISREG(info.st_mode):
+                members.append(Member(file, info.st_size, info.st_mtime_ns, info.st_ino))
+            elif kind == stat.S_IFDIR:
+                is_folder, children = True, os.listdir(prefix + file)
+                if (
+                    file.count("/") - entries[0].count("/") > _MAX_DEPTH
+                    or inodes + len(children) > MAX_MEMBERS
+                ):
+                    problem = Finding(FindingCode.OVER_LIMIT, file, _OVER_LIMIT, State.UNREADABLE)
+                else:
+                    waiting += [f"{file}/{child}" for child in children]
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                problem = io_finding(file, error)
+    members.sort()
+    footprint = Footprint() if is_link else Footprint(size, inodes, tuple(shared))
     return Candidate(
-        run,
-        key,
-        name,
-        entries,
-        tally.is_folder,
-        members,
-        tally.changed,
-        listing_error=tally.error,
-        is_link=True,
+        run, key, name, entries, is_folder, tuple(members), changed, footprint, problem, None, is_link
     )
 
 
 def relist(candidate: Candidate) -> Candidate:
-    list_entries = list_linked if candidate.is_link else list_candidate
-    listed = list_entries(candidate.run, candidate.key, candidate.name, candidate.entries)
+    """Return the candidate with its files as they are now."""
+    listed = list_candidate(
+        candidate.run, candidate.key, candidate.name, candidate.entries, is_link=candidate.is_link
+    )
     return replace(listed, declared=candidate.declared) if candidate.declared else listed
-
-
-def _visit(
-    run: str,
-    name: str,
-    tally: _Tally,
-    links: list[str],
-    depth: int,
-    stat_of: Callable[[str], os.stat_result] = os.lstat,
-) -> None:
-    path = f"{run}/{name}"
-    try:
-        info = stat_of(path)
-        if info.st_ctime > tally.changed:
-            tally.changed = info.st_ctime
-        is_folder = stat.S_ISDIR(info.st_mode)
-        if info.st_nlink > 1 and not is_folder:
-            tally.shared.append(SharedInode(info.st_ino, info.st_nlink, info.st_blocks * 512))
-        else:
-            tally.bytes += info.st_blocks * 512
-            tally.inodes += 1
-        if is_folder:
-            tally.is_folder = True
-            children = os.listdir(path)
-            if depth > _MAX_DEPTH or tally.inodes + len(children) > MAX_MEMBERS:
-                message = f"has more than {MAX_MEMBERS} files, or folders more than {_MAX_DEPTH} deep"
-                tally.error = Finding(FindingCode.OVER_LIMIT, name, message, State.UNREADABLE)
-                return
-            for child in children:
-                _visit(run, f"{name}/{child}", tally, links, depth + 1)
-            return
-        if stat.S_ISLNK(info.st_mode):
-            links.append(path)
-            info = os.stat(path)
-        if stat.S_ISREG(info.st_mode):
-            tally.members.append(Member(name, info.st_size, info.st_mtime_ns, info.st_ino))
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            tally.error = io_finding(name, error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.entries import Entries, kinds_in
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.members import list_candidate, list_linked
+from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
     STATE_FOLDER,
@@ -91,11 +91,8 @@ def _by_name(
     linked = entries.linked_files | entries.linked_folders
     for name in sorted(entries.folders | entries.files | linked):
         parsed = parse_entry(name, name in entries.folders or name in entries.linked_folders)
-        if match := parse_declared(name, declared_layouts):
-            if name in linked:
-                candidate = list_linked(run, name, match[0], (name,))
-            else:
-                candidate = list_candidate(run, name, match[0], (name,), links)
+        if declared_layouts and (match := parse_declared(name, declared_layouts)):
+            candidate = list_candidate(run, name, match[0], (name,), links, is_link=name in linked)
             declared.append(replace(candidate, declared=match[1]))
         elif parsed and name in linked:
             # A link like `best` or `latest` may lead to another run's checkpoint.
@@ -145,13 +142,18 @@ def parse_entry(name: str, is_folder: bool) -> ParsedName | None:
 def _candidate(
     entries: Entries, key: str, group: list[tuple[str, ParsedName]], links: list[str]
 ) -> Candidate:
-    names, files = [name for name, _ in group], entries.files
-    scores = tuple(score for _, parsed in group for score in parsed.name.metrics)
-    name = group[0][1].name if len(group) == 1 else replace(group[0][1].name, metrics=scores)
-    if names[0] in entries.linked_files or names[0] in entries.linked_folders:
-        return list_linked(entries.folder, key, name, tuple(names))
-    sidecars = {f"{stem_of(each)}.json" for each in names if each in files} & files
-    return list_candidate(entries.folder, key, name, (*names, *sorted(sidecars)), links)
+    """List the entries in `group`, which belong together, with any JSON file of the same stem."""
+    first, name = group[0][0], group[0][1].name
+    names: tuple[str, ...] = (first,)
+    if len(group) > 1:
+        names = tuple(each for each, _ in group)
+        name = replace(name, metrics=tuple(score for _, parsed in group for score in parsed.name.metrics))
+    if not entries.files.isdisjoint(names):
+        names += tuple(
+            sorted({f"{stem_of(each)}.json" for each in names if each in entries.files} & entries.files)
+        )
+    is_link = first in entries.linked_files or first in entries.linked_folders
+    return list_candidate(entries.folder, key, name, names, links, is_link)
 
 
 def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:

@@ -3,6 +3,7 @@
 A wrong yes makes someone add an `ignore` pattern. A wrong no could start a trainer from scratch.
 """
 
+import functools
 import re
 
 from ckptd.layouts.names import is_bookkeeping, is_temporary, stem_of
@@ -72,6 +73,7 @@ def is_log_folder(name: str) -> bool:
     return bool(words := _words(name)) and words <= _LOG_WORDS | _SPLIT_WORDS
 
 
+@functools.lru_cache(maxsize=256)
 def is_folder_of_saves(name: str) -> bool:
     """Whether a folder is called `checkpoints`, `lightning_logs` or the like."""
     words = _words(name)
@@ -79,6 +81,7 @@ def is_folder_of_saves(name: str) -> bool:
     return is_named_so and name not in (".ipynb_checkpoints", ".snapshots")
 
 
+@functools.lru_cache(maxsize=32768)
 def could_be_a_save(file: str) -> bool:
     lower = file.lower()
     if lower.startswith(".") or is_harmless(lower):

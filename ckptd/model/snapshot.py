@@ -62,7 +62,7 @@ class RunSnapshot:
         """Whether it is more than a folder of links to checkpoints that lie elsewhere."""
         return any(each.location is not Location.LINK for each in self.checkpoints.values())
 
-    @property
+    @cached_property
     def would_publish_state(self) -> bool:
         """Whether the trainer would upload the state folder from where it is now."""
         is_exposed = self.state_folder.parent == self.path and not self.state_folder.name.startswith("_")

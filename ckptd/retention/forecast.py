@@ -26,6 +26,8 @@ def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
         return 0.0
     keep, share = policy.keep, 1.0
     if keep.prunes and policy.prune != "never":
+        if not (keep.every or keep.every_steps):
+            return 0.0
         steps = [
             each.step for each in series.checkpoints if is_on_current_branch(each) and each.step is not None
         ][:2]

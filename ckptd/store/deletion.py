@@ -170,8 +170,11 @@ def _own_files(folder: Path, candidate: Candidate, entries: tuple[str, ...]) -> 
 def has_leftovers(state: StateFolder) -> bool:
     """Whether a deletion or a write was cut short, or is under way. It lists each folder once."""
     starts = _prefix(state, _ASIDE), _prefix(state, _TRASH), documents.TEMPORARY_PREFIX
-    names = (name for folder in (state.path.parent, state.path, state.saves) for name in entries_of(folder))
-    return any(name.startswith(starts) or name.endswith(DELETION_MARKER) for name in names)
+    # One search of all names is much quicker than a test of each, and no name holds a slash.
+    names = "/".join(
+        ["", *entries_of(state.path.parent), *entries_of(state.path), *entries_of(state.saves), ""]
+    )
+    return any(f"/{start}" in names for start in starts) or f"{DELETION_MARKER}/" in names
 
 
 def recover(state: StateFolder, is_daemon: bool = False) -> None:

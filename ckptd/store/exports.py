@@ -1,7 +1,7 @@
 """The cache of converted weights. An export is named after its source's bytes, so it cannot go stale."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ckptd.export.publishing import finished_export
@@ -27,10 +27,15 @@ def fill_export(state: StateFolder, folder: Path, write: Callable[[Callable[[], 
         return write(lock.beat)
 
 
-def list_exports(state: StateFolder) -> dict[Path, CachedExport]:
+def list_exports(state: StateFolder, known: Mapping[Path, CachedExport]) -> dict[Path, CachedExport]:
+    """List the cache. A finished export never changes, so one in `known` is not measured again."""
     exports = {}
     for name in entries_of(state.exports):
         folder = state.exports / name
+        before = known.get(folder)
+        if before and before.weights and os.path.exists(f"{state.run}/{before.weights}"):
+            exports[folder] = before
+            continue
         weights = finished_export(folder)
         exports[folder] = CachedExport(
             folder, state.relative(weights) if weights else None, bytes_under([folder])

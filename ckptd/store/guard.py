@@ -4,7 +4,7 @@ import fcntl
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,13 +57,18 @@ def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
     return state.guard / hashed_id(f"{key}/{identity}")
 
 
-def list_guard_copies(state: StateFolder) -> Iterator[GuardCopy]:
-    for name in entries_of(state.guard):
+def list_guard_copies(state: StateFolder) -> tuple[list[GuardCopy], tuple[Path, ...]]:
+    """Return the committed copies, and the folders of those that never were."""
+    copies, unfinished = [], []
+    for folder in (state.guard / name for name in entries_of(state.guard)):
+        if _RECORD not in entries_of(folder):
+            unfinished.append(folder)
+            continue
         with suppress(OSError, ValueError):
-            stored = documents.read(state.guard / name / _RECORD, GuardRecord)
-            record = _rebased(stored, state.relative(state.guard / name))
-            if (candidate := _candidate(state, state.guard / name, record.name, record.declared)).members:
-                yield GuardCopy(state.guard / name, record, candidate)
+            record = _rebased(documents.read(folder / _RECORD, GuardRecord), state.relative(folder))
+            if (candidate := _candidate(state, folder, record.name, record.declared)).members:
+                copies.append(GuardCopy(folder, record, candidate))
+    return copies, tuple(unfinished)
 
 
 def _rebased(record: GuardRecord, folder: str) -> GuardRecord:
@@ -83,11 +88,6 @@ def _rebased(record: GuardRecord, folder: str) -> GuardRecord:
     return replace(
         record, names={moved(entry): name for entry, name in record.names.items()}, baseline=baseline
     )
-
-
-def list_unfinished_copies(state: StateFolder) -> tuple[Path, ...]:
-    folders = (state.guard / name for name in entries_of(state.guard))
-    return tuple(folder for folder in folders if _RECORD not in entries_of(folder))
 
 
 def make_copy(

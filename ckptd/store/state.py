@@ -49,6 +49,7 @@ class StateFolder:
         self.exports = path / "exports"
         self.quarantine = path / "quarantine"
         self.guard = path / "guard"
+        self._saves_prefix = f"{self.saves}/"
         self._parsed: dict[str, tuple[tuple[int, int, int], Any]] = {}
 
     def exists(self) -> bool:
@@ -78,16 +79,17 @@ class StateFolder:
         records, names = StoredRecords(), entries_of(self.saves)
         self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
         for name in names:
-            identifier, dot, suffix = name.partition(".")
-            if dot + suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
+            identifier, dot, ending = name.partition(".")
+            suffix = dot + ending
+            if suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
                 records.manifests[manifest.key] = manifest
-            elif dot + suffix == MANIFEST and os.path.lexists(self.saves / name):
+            elif suffix == MANIFEST and os.path.lexists(self.saves / name):
                 records.damaged_manifests.add(identifier)
-            elif dot + suffix == ANNOTATION and (note := self._parse(name, Annotation)):
+            elif suffix == ANNOTATION and (note := self._parse(name, Annotation)):
                 records.annotations[note.key] = note
-            elif dot + suffix == ANNOTATION and os.path.lexists(self.saves / name):
+            elif suffix == ANNOTATION and os.path.lexists(self.saves / name):
                 records.damaged_annotations.add(identifier)
-            elif dot + suffix == HOLDS:
+            elif suffix == HOLDS:
                 records.held.add(identifier)
         return records
 
@@ -114,7 +116,7 @@ class StateFolder:
                             os.unlink(folder / name)
 
     def _parse(self, name: str, kind: type[documents.Document]) -> documents.Document | None:
-        path = f"{self.saves}/{name}"
+        path = self._saves_prefix + name
         try:
             info = os.stat(path)
             stamp = info.st_ino, info.st_mtime_ns, info.st_size
