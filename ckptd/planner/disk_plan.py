@@ -59,8 +59,10 @@ def plan_disk(
     deletions = _make_room(surplus, lacking, tasks, free)
     left = plan_space(surplus, lacking).missing if max(lacking) > 0 else Amount()
     missing = _still_missing(runs, left)
+    expendable = [each for run in owned for each in run.expendable]
     if missing.bytes and not deletions:
-        discards += [each for run in owned for each in run.expendable]
+        discards += expendable
+    missing = Amount(max(0, missing.bytes - sum(each.bytes for each in expendable)), missing.inodes)
     return DiskPlan(
         disk=disk,
         runs=runs,
