@@ -1,0 +1,179 @@
+"""Over random runs and policies, every kind of dry run shows the deletions that `run --once` then makes."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import strategies as st
+from support.driving import InlineRunner, cli, settle, spawn, tend
+from support.saves import save_file_at, save_folder_at, snapshot, write_run
+
+from ckptd.config.loading import load_settings
+from ckptd.engine.dry_run import DryRun
+from ckptd.engine.reconciler import Finish, Reconciler
+from ckptd.model.checkpoint import Location
+from ckptd.planner.report import is_blocked
+
+# A budget also counts ckptd's own records, which a dry run does not write. Every save and export takes a
+# whole number of units and a little more, so a budget just short of a whole number has room for the records.
+UNIT = 512 << 10
+BUDGETS = st.integers(1, 24).map(lambda units: f"{units * UNIT - 4096}B")
+
+
+class Save(NamedTuple):
+    series: tuple[str, str]  # the run, and the pattern of its names
+    kind: str
+    loss: float | None
+    then: str  # what happens before the next save
+
+
+SAVES = st.builds(
+    Save,
+    series=st.sampled_from(
+        [("a", "step_{}.pt")] * 3 + [("a", "critic_step_{}.pt"), ("b", "step_{}"), ("b", "step_{}")]
+    ),
+    kind=st.sampled_from(["good"] * 6 + ["nan", "torn", "flip", "weights"]),
+    loss=st.sampled_from([0.3, 0.1, 0.2, 0.4, None]),
+    then=st.sampled_from(["nothing"] * 8 + ["read", "guard", "pin", "score", "reject", "roll back"]),
+)
+POLICIES = st.fixed_dictionaries(
+    {"keep.latest": st.integers(1, 2)},
+    optional={
+        "keep.best": st.integers(0, 2),
+        "keep.metric": st.sampled_from(["loss:min", "loss:max"]),
+        "keep.every_steps": st.just(40),
+        "keep.unscored": st.just("true"),
+        "disk.budget": BUDGETS,
+        "export": st.sampled_from(["none", "all"]),
+        "guard": st.just("true"),
+    },
+)
+
+
+def write_runs(root, saves):
+    steps = {}
+    for serial, ((run, name), kind, loss, then) in enumerate(saves):
+        step = steps[run, name] = steps.get((run, name), 0) + 10
+        path, save = root / run / name.format(step), save_file_at if name.endswith(".pt") else save_folder_at
+        write_run(root / run, f"{step}:{kind}:{loss}", save, name=name, size=UNIT // 4, seed=serial)
+        if then in ("read", "guard"):
+            tend(root / run, guard=then == "guard")
+        elif then == "roll back":
+            tend(root / run)
+            steps[run, name] = max(0, step - 30) + serial % 9 + 1
+        elif then != "nothing" and kind != "torn":
+            result = cli(then, path, *(["loss=0.05"] if then == "score" else []))
+            assert result.code == 0, result
+
+
+def flags_for(policy):
+    return ["--settle", "0", *(f"--set={name}={value}" for name, value in policy.items())]
+
+
+def saves_in(root):
+    return set(root.glob("*/*step_*"))
+
+
+def deleted_by_ls(root, policy):
+    runs = cli("ls", root, "--json", *flags_for(policy)).json["runs"]
+    entries = ((Path(run["path"], each["path"]), each["plan"]) for run in runs for each in run["checkpoints"])
+    return {path for path, plan in entries if plan == "delete"}
+
+
+def work_off(kind, root, policy, finish=None):
+    """Run the daemon's engine in this process until it has nothing left to do, and return its last plan."""
+    loaded, runner = load_settings(None, {"settle": "0"} | policy, [root], {}), InlineRunner()
+    engine = kind(loaded.watch, loaded, runner)
+    engine.runner = runner
+    if finish:
+        engine.finish(finish)
+    try:
+        settle(engine)
+    finally:
+        engine.close()
+    return engine.plan
+
+
+def once_in_this_process(root, policy):
+    return 5 if is_blocked(work_off(Reconciler, root, policy, Finish.EVERYTHING)) else 0
+
+
+def once_as_a_command(root, policy):
+    return spawn("run", root, "--once", *flags_for(policy)).code
+
+
+def compare(root, policy, run_once):
+    """Return the saves that were deleted."""
+    saves, before = saves_in(root), snapshot(root, with_state=True)
+    by_ls = deleted_by_ls(root, policy)
+    table = cli("run", root, "--once", "--dry-run", *flags_for(policy))
+    planned = (each.checkpoint for each in work_off(DryRun, root, policy).deletions)
+    by_daemon = {each.full_path for each in planned if each.location is not Location.GUARD}
+    assert snapshot(root, with_state=True) == before, "a dry run wrote something"
+
+    code = run_once(root, policy)
+    deleted = saves - saves_in(root)
+    assert by_ls == deleted
+    assert by_daemon == deleted
+    steps = [int(re.search(r"\d+", path.name)[0]) for path in deleted]
+    assert sorted(map(int, re.findall(r"^ *(\d+) .* delete ", table.out, re.MULTILINE))) == sorted(steps)
+    assert table.code == code
+    return deleted
+
+
+@pytest.mark.parametrize(
+    ("examples", "with_seed"), [(30, 0), pytest.param(1000, 1, marks=pytest.mark.campaign)]
+)
+def test_a_dry_run_shows_what_is_then_deleted(examples, with_seed):
+    with_deletions = set()
+
+    @seed(with_seed)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.lists(SAVES, min_size=4, max_size=14), POLICIES)
+    def check(saves, policy):
+        # See test_a_dry_run_foresees_that_a_guard_copy_is_replaced.
+        assume(not ({"guard", "disk.budget"} <= policy.keys() and any(s.then == "guard" for s in saves)))
+        with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as root:
+            write_runs(Path(root), saves)
+            if compare(Path(root), policy, once_in_this_process):
+                with_deletions.add("disk.budget" in policy)
+
+    check()
+    assert with_deletions == {False, True}, "the examples must delete something, with a budget and without"
+
+
+def test_the_command_deletes_the_same(tmp_path):
+    kinds = ["good", "nan", "good", "good", "torn", "good", "good"]
+    series = [("a", "step_{}.pt"), ("b", "step_{}")]
+    write_runs(tmp_path, [Save(each, kind, 0.3, "nothing") for kind in kinds for each in series])
+    policy = {"keep.latest": 1, "disk.budget": f"{26 * UNIT - 4096}B"}
+    deleted = compare(tmp_path, policy, once_as_a_command)
+    assert deleted and deleted_by_ls(tmp_path, {"keep.latest": 1}), (
+        "the budget must spare some of the surplus"
+    )
+
+
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="a save that its copy links to seems to free nothing"
+)
+def test_a_dry_run_foresees_that_a_guard_copy_is_replaced(tmp_path):
+    write_runs(tmp_path, [Save(("a", "step_{}.pt"), "good", None, then) for then in ("guard", "nothing")])
+    policy = {"keep.latest": 1, "guard": "true", "disk.budget": f"{6 * UNIT - 4096}B", "export": "none"}
+    compare(tmp_path, policy, once_in_this_process)
+
+
+def test_a_dry_run_does_not_fail_for_room_that_an_export_will_give_up(tmp_path):
+    write_runs(tmp_path, [Save(("a", "step_{}.pt"), "good", None, then) for then in ("nothing", "read")])
+    policy = {"keep.latest": 1, "disk.budget": f"{5 * UNIT - 4096}B"}
+    assert compare(tmp_path, policy, once_in_this_process) == {tmp_path / "a/step_10.pt"}
+    assert not list(tmp_path.glob("a/.ckptd/exports/*"))
