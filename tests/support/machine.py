@@ -158,6 +158,8 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         scores = {entry["path"]: entry["metrics"].get("loss") for entry in index["checkpoints"]}
         for save in filter(trainer.is_good, trainer.in_run):
             assert scores[save.name] == (save.score or save.loss), f"another score for {save}"
+        if self.budget:  # the records that the last pass wrote count too, and only the next one sees them
+            catch_up(self.daemon, self.make_pass)
         before = snapshot(self.home, with_state=True)
         self.daemon.make_pass()
         assert snapshot(self.home, with_state=True) == before, "a second pass changed something"
@@ -279,6 +281,12 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         result = self.command(command, self.run / save.name, *arguments)
         assert result.code == 0, result
 
+    def give_a_rejection(self, *arguments):
+        result = self.command("reject", *arguments)
+        if result.code == 75 and self.guard:  # see test_a_guarded_save_can_be_rejected_after_a_copy
+            result = self.command("reject", *arguments)
+        assert result.code == 0, result
+
     def whole_saves(self):
         return [save for save in self.trainer.in_run if save.kind in ("good", "nan") and not save.unwritten]
 
@@ -298,7 +306,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @precondition(whole_saves)
     @rule(which=WHICH, then=THEN)
     def reject(self, which, then):
-        self.annotate("reject", save := pick(self.whole_saves(), which))
+        self.give_a_rejection(self.run / (save := pick(self.whole_saves(), which)).name)
         save.rejected = True
         self.go_on(then)
 
@@ -307,7 +315,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     def reject_all_after_a_step(self, which, then):
         trainer = self.trainer
         trainer.unfinished, step = None, pick(trainer.in_run, which).step - 1
-        assert self.command("reject", self.run, "--after", step).code == 0
+        self.give_a_rejection(self.run, "--after", step)
         for save in trainer.among(trainer.in_run, trainer.guarded):
             save.rejected |= save.step > step
         self.go_on(then)
@@ -329,6 +337,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     def repair(self, then):
         trainer, point = self.trainer, self.trainer.resume_point
         trainer.unfinished = None
+        self.is_unread_copy |= point not in trainer.in_run  # it is copied back from guard
         result = self.command("repair", self.run, "--settle", "0")
         newer = trainer.history[: trainer.history.index(point)]
         in_the_way = [save for save in trainer.in_run if save in newer or save.step > point.step]
@@ -371,7 +380,8 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         prepare(twin)
         # With more room an export may fit, and is then paid for with surplus.
         daemon = SteppedDaemon(twin, self.settings | {"export": "none"} | changes)
-        catch_up(daemon, daemon.make_pass)
+        for _ in range(2):  # the second time, its own records count towards the budget
+            catch_up(daemon, daemon.make_pass)
         daemon.close()
         names = set(os.listdir(twin))
         shutil.rmtree(twin.parent)

@@ -1,0 +1,61 @@
+"""Faults that the state machine has found. It steers around them until they are fixed."""
+
+import os
+import shutil
+
+import pytest
+from support.driving import cli, index_of, reconciler_of, tend
+from support.saves import save_file_at, steps_in, write_run
+from support.stepping import SteppedDaemon
+
+
+def copy_of(run):
+    return shutil.copytree(run, run.with_name("copy"), copy_function=shutil.copyfile)
+
+
+@pytest.mark.xfail(strict=True, raises=ValueError, reason="tensors are scanned beyond the listed size")
+def test_a_save_that_grew_since_it_was_listed_is_not_a_crash(run):
+    os.truncate(save_file_at(run, 1), 3001)
+    daemon = reconciler_of(run)
+    try:
+        daemon.reconcile()
+        save_file_at(run, 1)
+        daemon.runner.finish()
+    finally:
+        daemon.close()
+    ((_, result),) = daemon.runner.results
+    assert [finding.code for finding in result.reading.findings] == ["changed"]
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="saves that are not read yet count as newer")
+def test_the_newest_bad_save_outlives_a_copy(run):
+    tend(write_run(run, "1 2 3:nan 4:nan"), latest=1, prune="never")
+    daemon = SteppedDaemon(copy := copy_of(run), {"keep.latest": 1})
+    try:
+        for name in ("step_4.pt", "step_3.pt", "step_2.pt"):
+            daemon.make_pass()
+            daemon.finish(daemon.pending.index(f"verify {name}"))
+        daemon.make_pass()
+    finally:
+        daemon.close()
+    assert 4 in steps_in(copy)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="it has no digests to check a copy against")
+def test_an_accepted_save_with_a_bad_checksum_is_guarded(run):
+    save = write_run(run, "1:flip") / "step_1.pt"
+    cli("accept", save)
+    tend(run, guard=True)
+    assert index_of(run)["resume"] == save.name
+    save.unlink()
+    assert cli("resume", run).code == 0
+
+
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="the guard copy turns into a duplicate meanwhile"
+)
+def test_a_guarded_save_can_be_rejected_after_a_copy(run):
+    save_file_at(run, 1, name="ckpt.pt")
+    tend(run, guard=True)
+    result = cli("reject", copy_of(run) / "ckpt.pt")
+    assert result.code == 0, result.err
