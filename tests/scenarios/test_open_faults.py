@@ -59,3 +59,17 @@ def test_a_guarded_save_can_be_rejected_after_a_copy(run):
     tend(run, guard=True)
     result = cli("reject", copy_of(run) / "ckpt.pt")
     assert result.code == 0, result.err
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="only the guard copy still has the note")
+def test_a_score_comes_back_from_guard_with_its_save(run):
+    save = save_file_at(run, 1, 0.5)
+    cli("score", save, "loss=0.1")
+    tend(run, guard=True)
+    save.unlink()
+    tend(write_run(run, "1:nan"), guard=True)
+    cli("repair", run, "--settle", "0")
+    tend(run, guard=True)
+    assert [(each["path"], each["metrics"]) for each in index_of(run)["checkpoints"]] == [
+        (save.name, {"loss": 0.1})
+    ]

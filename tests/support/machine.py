@@ -336,6 +336,8 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(then=THEN)
     def repair(self, then):
         trainer, point = self.trainer, self.trainer.resume_point
+        if point.score and point not in trainer.in_run:
+            return  # see test_a_score_comes_back_from_guard_with_its_save
         trainer.unfinished = None
         self.is_unread_copy |= point not in trainer.in_run  # it is copied back from guard
         result = self.command("repair", self.run, "--settle", "0")
