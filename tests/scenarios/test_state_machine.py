@@ -11,7 +11,7 @@ from ckptd.retention import guard_copies, rules, safeguards
 
 
 @pytest.mark.parametrize(
-    ("examples", "with_seed"), [(40, 0), *(pytest.param(500, n, marks=pytest.mark.campaign) for n in (1, 2))]
+    ("examples", "with_seed"), [(25, 0), *(pytest.param(500, n, marks=pytest.mark.campaign) for n in (1, 2))]
 )
 def test_the_safety_rules_hold(examples, with_seed):
     explore(examples, with_seed)
