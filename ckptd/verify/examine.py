@@ -65,6 +65,8 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
         damage.discard(FindingCode.MISSING)
     if damage or not request.every_byte or not (description.has_weights or request.loose):
         return reading
+    if relist(request.candidate).members != request.candidate.members:
+        return reading  # its structure may not fit the listed sizes, and the caller reports the change
 
     run = request.candidate.run
     sizes = {run / member.name: member.size for member in parsed.files.values()}
