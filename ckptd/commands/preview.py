@@ -17,7 +17,7 @@ from ckptd.planner.attempts import Attempts
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
 from ckptd.planner.run_plan import RunPlan
-from ckptd.retention.forecast import once_settled
+from ckptd.retention.forecast import once_guarded, once_settled
 from ckptd.retention.keep_set import why_surplus
 
 
@@ -45,8 +45,12 @@ def preview(settings: Settings, reader: Reader, quick: bool, inherit: bool = Tru
     """Plan as the runs' owner would once their checkpoints had settled. `quick` only probes them."""
     volume = Volume(settings.watch, settings, inherit)
     volume.scan()
-    snapshots = [reader.probe(run) if quick else reader.verify(run) for run in volume.catalog.runs.values()]
-    settled = (replace(each, series=tuple(map(once_settled, each.series))) for each in snapshots)
+    settled = []
+    for found in volume.catalog.runs.values():
+        snapshot = reader.probe(found) if quick else reader.verify(found)
+        policy = volume.policy_of(found)
+        series = tuple(once_guarded(once_settled(each), policy) for each in snapshot.series)
+        settled.append(replace(snapshot, series=series))
     plan = make_plan(volume.snapshot((each, "owner") for each in settled), Attempts(), (), time.time())
     deleted = {each.checkpoint for each in plan.deletions}
     paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}

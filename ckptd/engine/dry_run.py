@@ -1,12 +1,14 @@
 """`ckptd run --dry-run` without `--once`: the same passes, with the plan logged and not applied."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Reconciler
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Probe, Task, TaskId, Verify
 from ckptd.planner.inputs import Role
+from ckptd.retention.forecast import once_guarded
 from ckptd.retention.keep_set import why_surplus
 
 
@@ -16,7 +18,11 @@ class DryRun(Reconciler):
     _logged: frozenset[TaskId] = frozenset()
 
     def _claim_runs(self, is_full_scan: bool) -> Iterator[tuple[RunSnapshot, Role]]:
-        return ((run.snapshot(), "owner") for run in self.volume.catalog.runs.values())
+        for run in self.volume.catalog.runs.values():
+            snapshot, policy = run.snapshot(), self.volume.policy_of(run)
+            if policy.guard:
+                snapshot = replace(snapshot, series=tuple(once_guarded(s, policy) for s in snapshot.series))
+            yield snapshot, "owner"
 
     def _apply(self, seconds: float) -> None:
         for deletion in self.plan.deletions:

@@ -66,8 +66,11 @@ def _backlog_problem(plan: DiskPlan) -> Problem | None:
 
 def _what_holds_the_bytes(plan: DiskPlan) -> str:
     sizes: Counter[str] = Counter()
+    leaving = {each.checkpoint for each in plan.deletions}
     for run in plan.runs:
         for key, checkpoint in run.snapshot.checkpoints.items():
+            if checkpoint in leaving:
+                continue
             reasons = (*checkpoint.holds, *(reason.code.value for reason in run.reasons[key]))
             sizes[next(iter(reasons), "surplus that cannot go")] += checkpoint.size
     return ", ".join(f"{format_size(size)} ({reason})" for reason, size in sizes.most_common(4)) or "nothing"

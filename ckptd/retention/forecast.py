@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
+from ckptd.model.files import Footprint
 from ckptd.model.findings import State
+from ckptd.retention.guard_copies import guarded_keys, worth_guarding
 from ckptd.retention.space import SaveRate
 
 
@@ -34,3 +36,19 @@ def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
         share = pace.interval / keep.every if keep.every else 0.0
         share += abs(steps[0] - steps[1]) / keep.every_steps if keep.every_steps and len(steps) == 2 else 0.0
     return min(share, 1.0) * pace.next_save.bytes / pace.interval
+
+
+def once_guarded(series: Series, policy: Policy) -> Series:
+    """Return the series as it will be once its new hard-linked guard copies exist. This is for previews.
+
+    Until then an old copy stays, and the checkpoint that it is linked to would seem to free no room.
+    """
+    if not policy.guard:
+        return series
+    done, planned = guarded_keys(series), []
+    for each in worth_guarding(series):
+        if each.key not in done and each.manifest.identity and not each.has_fixed_name:
+            candidate = replace(each.candidate, key=f"guard/planned/{each.key}", footprint=Footprint())
+            origin = Origin(each.candidate.run, each.key, {entry: entry for entry in each.names})
+            planned.append(replace(each, candidate=candidate, location=Location.GUARD, origin=origin))
+    return replace(series, duplicates=(*series.duplicates, *planned))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from support.driving import InlineRunner, cli, settle, spawn, tend
 from support.saves import save_file_at, save_folder_at, snapshot, write_run
@@ -141,8 +141,6 @@ def test_a_dry_run_shows_what_is_then_deleted(examples, with_seed):
     )
     @given(st.lists(SAVES, min_size=4, max_size=14), POLICIES)
     def check(saves, policy):
-        # See test_a_dry_run_foresees_that_a_guard_copy_is_replaced.
-        assume(not ({"guard", "disk.budget"} <= policy.keys() and any(s.then == "guard" for s in saves)))
         with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as root:
             write_runs(Path(root), saves)
             if compare(Path(root), policy, once_in_this_process):
@@ -163,9 +161,6 @@ def test_the_command_deletes_the_same(tmp_path):
     )
 
 
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="a save that its copy links to seems to free nothing"
-)
 def test_a_dry_run_foresees_that_a_guard_copy_is_replaced(tmp_path):
     write_runs(tmp_path, [Save(("a", "step_{}.pt"), "good", None, then) for then in ("guard", "nothing")])
     policy = {"keep.latest": 1, "guard": "true", "disk.budget": f"{6 * UNIT - 4096}B", "export": "none"}
