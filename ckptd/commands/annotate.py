@@ -116,6 +116,9 @@ def _current(target: Target, checkpoint: Checkpoint) -> Checkpoint:
     path = checkpoint.candidate.run
     run = target.rescan(target.catalog.runs[path]) if path in target.catalog.runs else None
     current = run.snapshot().candidates.get(checkpoint.key) if run else None
+    if run and not current:  # a guard copy leaves its series once its original is verified
+        copies = (copy for series in run.snapshot().series for copy in series.duplicates)
+        current = next((copy for copy in copies if copy.key == checkpoint.key), None)
     if not current or current.candidate.members != checkpoint.candidate.members:
         raise TryAgain(f"a save in {path} changed or vanished meanwhile; look at `ckptd ls` and try again")
     return current

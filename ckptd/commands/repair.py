@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -237,6 +237,8 @@ def _put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Iter
     ]
     for names in wanted:
         if not any(os.path.lexists(run.path / name) for name in names.values()):
+            if point.origin and point.annotation and names == point.origin.names:
+                run.state.write(replace(point.annotation, key=point.origin.key))
             copy_into_run(run.state, point.candidate, names)
             for source, name in names.items():
                 journal.record(run.state, "copied", (name,), f"from {source}")

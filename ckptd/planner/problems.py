@@ -14,6 +14,7 @@ from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.missing_scores import why_best_is_unknown
+from ckptd.retention.guard_copies import worth_guarding
 
 _MOST_PER_SERIES = 10
 # Checkpoints that vanish on this many separate occasions are no one's tidying by hand.
@@ -81,6 +82,13 @@ def _series_problems(
                 message,
                 "the step decides; if that is wrong, reject the stale saves",
             )
+    if policy.guard and (unguarded := [c for c in worth_guarding(series) if not c.manifest.identity]):
+        message = f"{unguarded[0].path} is good only because it was accepted, so no copy of it can be checked"
+        yield (
+            ProblemCode.GUARD_FAILED,
+            message,
+            "copy it to a safe place yourself; the next good save is guarded",
+        )
     if policy.keep.prunes and not policy.guard and (rotation := _competing_rotation(series)):
         yield (
             ProblemCode.ROTATION_COMPETES,

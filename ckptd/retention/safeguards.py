@@ -83,12 +83,14 @@ def undecided(series: Series, policy: Policy, now: float) -> Reasons:
 def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep the newest bad checkpoints, since a verdict may be wrong and they show what happened."""
     stepped = [c for c in series.checkpoints if not c.has_fixed_name or c.location is Location.QUARANTINE]
-    for checkpoint in stepped[: policy.keep.latest or 1]:
+    # An unread checkpoint may prove to be a copy of an old one, so it pushes no other out.
+    read = [each for each in stepped if each.probed]
+    for checkpoint in read[: policy.keep.latest or 1]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
         elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
             yield checkpoint, Why.UNSETTLED.reason()
-    for checkpoint in filter(may_be_agreed_on, stepped[:SAVES_TO_AGREE]):
+    for checkpoint in filter(may_be_agreed_on, read[:SAVES_TO_AGREE]):
         yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its contents")
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")

@@ -96,7 +96,6 @@ class TrainerAndDaemon(RuleBasedStateMachine):
             "disk.budget": budget and f"{budget}B",
             "guard": guard,
         } | ({} if export else {"export": "none"})
-        self.is_unread_copy = False
         self.trainer = ModelTrainer(self.run, layout)
         self.daemon = SteppedDaemon(self.run, self.settings)
         self.save(saves, False, then)
@@ -117,8 +116,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         """Around all that ckptd does. These checks only look, so that they cannot win a race for it."""
         trainer = self.trainer
         trainer.look()
-        # See test_the_newest_bad_save_outlives_a_copy.
-        point, evidence = trainer.resume_point, set() if self.is_unread_copy else trainer.evidence()
+        point, evidence = trainer.resume_point, trainer.evidence()
         needed = trainer.must_stay_in_the_run(self.latest, self.best)
         guarded = trainer.first_good(trainer.guarded)
         yield
@@ -152,7 +150,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         trainer, index = self.trainer, index_of(self.run)
         offered = index["resume"] and trainer.save_at(self.run / index["resume"])
         assert offered is trainer.resume_point, f"the index has {offered} for {trainer.resume_point}"
-        # See test_an_accepted_save_with_a_bad_checksum_is_guarded.
+        # An accepted save with a bad checksum has no digests to check a copy against, and is reported.
         if self.guard and offered and offered.kind != "flipped":
             assert offered in trainer.guarded, f"the resume point has no guard copy: {offered}"
         scores = {entry["path"]: entry["metrics"].get("loss") for entry in index["checkpoints"]}
@@ -171,7 +169,6 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         if then in ("catch up", "catch up slowly"):
             catch_up(self.daemon, self.make_pass, 1 if then == "catch up slowly" else 100)
             self.check_with_nothing_left_to_do()
-            self.is_unread_copy = False
             for save in self.trainer.in_run:
                 save.was_read = not save.unwritten
         elif then == "resume":
@@ -283,8 +280,6 @@ class TrainerAndDaemon(RuleBasedStateMachine):
 
     def give_a_rejection(self, *arguments):
         result = self.command("reject", *arguments)
-        if result.code == 75 and self.guard:  # see test_a_guarded_save_can_be_rejected_after_a_copy
-            result = self.command("reject", *arguments)
         assert result.code == 0, result
 
     def whole_saves(self):
@@ -336,15 +331,12 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(then=THEN)
     def repair(self, then):
         trainer, point = self.trainer, self.trainer.resume_point
-        if point.score and point not in trainer.in_run:
-            return  # see test_a_score_comes_back_from_guard_with_its_save
         trainer.unfinished = None
-        self.is_unread_copy |= point not in trainer.in_run  # it is copied back from guard
         result = self.command("repair", self.run, "--settle", "0")
         newer = trainer.history[: trainer.history.index(point)]
         in_the_way = [save for save in trainer.in_run if save in newer or save.step > point.step]
         if result.code:
-            assert "pinned" in result.err, result
+            assert "pinned" in result.err or "links to a bad save" in result.err, result
         else:
             assert not any(map(trainer.is_bad, in_the_way)), f"a trainer would pick one of {in_the_way}"
             assert (self.run / point.name).exists(), f"a trainer would not find {point}"
@@ -354,7 +346,6 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(backwards=st.booleans(), then=THEN)
     def copy_the_run(self, backwards, then):
         self.move_to_a_copy(backwards)
-        self.is_unread_copy = True
         self.go_on(then)
 
     @precondition(has_saves)
