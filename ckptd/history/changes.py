@@ -13,6 +13,7 @@ from ckptd.model.records import Manifest, WriteOrder
 
 # How many of the newest checkpoints show the rate at which a series grows.
 RECENT_WRITES = 4
+_PAUSE_S, _SLOW_BYTES_PER_S = 60.0, 10e6
 
 
 def tensor_times(members: Iterable[Member]) -> list[int]:
@@ -63,6 +64,9 @@ def detect_changes(
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         new = _manifest_for(candidate, old, sequence, now)
+        if old:
+            has_successor = bool(head and _numbers(head) > _numbers(candidate))
+            new = replace(new, additions=_additions(old, candidate, has_successor))
         if old and not _was_saved_again(old, candidate, candidate.name.series in copied):
             new = replace(new, place=old.place)
         elif head and candidate.name.naming is not Naming.FIXED:
@@ -89,6 +93,23 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
         went_nonfinite=old.went_nonfinite,
         was_nonfinite=bool(old.reading.nonfinite) if old.reading and old.verified_at else old.was_nonfinite,
     )
+
+
+def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tuple[str, ...]:
+    """Return the members that someone has added to a finished checkpoint, such as converted weights."""
+    known = _names(old.members)
+    new = [each for each in candidate.members if each.name not in known and is_tensor_file(each.name)]
+    added = set(old.additions) & _names(candidate.members)
+    if old.baseline and new and set(dating_members(old.members)) <= set(candidate.members):
+        first = min(new, key=lambda member: member.mtime_ns)
+        if has_successor or is_long_after(first, max(tensor_times(old.members), default=0)):
+            added |= _names(new)
+    return tuple(sorted(added))
+
+
+def is_long_after(member: Member, mtime_ns: int) -> bool:
+    """Whether a file ended too long after `mtime_ns` to be part of the same save, even on a slow disk."""
+    return (member.mtime_ns - mtime_ns) / 1e9 > _PAUSE_S + member.size / _SLOW_BYTES_PER_S
 
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:

@@ -1,10 +1,11 @@
 """Compares what a checkpoint holds, in files and in tensors, with what the last good one held."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from ckptd.history.changes import is_long_after
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.names import SHARD_NUMBER, is_temporary, is_tensor_file
+from ckptd.layouts.names import SHARD_NUMBER, dating_members, is_temporary, is_tensor_file
 from ckptd.model.records import CheckpointInfo, TensorCounts
 
 # This many whole checkpoints in a row with the same contents make those the norm.
@@ -13,13 +14,31 @@ SAVES_TO_AGREE = 3
 _HOLLOW_SHARE = 0.25
 
 
-def file_kinds(evidence: Evidence) -> set[str]:
-    """Return the names of its tensor files and end marker, without what changes from step to step."""
+def later_additions(evidence: Evidence) -> set[str]:
+    """Return the members that were added after the save, as ckptd saw it or as the mtimes show."""
+    added = set(evidence.manifest.additions)
+    if evidence.candidate.is_folder:  # a copy of sibling files would leave such gaps between them too
+        by_time = sorted(dating_members(evidence.candidate.members), key=lambda member: member.mtime_ns)
+        for index in range(1, len(by_time)):
+            if is_long_after(by_time[index], by_time[index - 1].mtime_ns):
+                added |= {member.name for member in by_time[index:]}
+                break
+    # Nobody adds an optimizer or an end marker afterwards. Those were only slow to come.
+    return added - {evidence.description.marker, *evidence.description.moment_files}
+
+
+def file_kinds(evidence: Evidence, only: Collection[str] | None = None) -> set[str]:
+    """Return the names of its tensor files and end marker, without what changes from step to step.
+
+    With `only`, just those members count.
+    """
     candidate, description = evidence.candidate, evidence.description
     own = {str(number) for number in (candidate.name.step, candidate.name.epoch, candidate.name.number)}
     wanted = {description.marker, *(f"{candidate.entries[0]}/{file}" for file in description.usual_files)}
     kinds = set()
     for member in candidate.members:
+        if only is not None and member.name not in only:
+            continue
         if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
             name = evidence.name_in_run(member.name)
             kind = SHARD_NUMBER.sub("", name.partition("/")[2] if candidate.is_folder else name)

@@ -1,5 +1,6 @@
 """The state of each checkpoint in a series: its own reading, and how it compares with the last good one."""
 
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from ckptd.history.contents import (
     file_kinds,
     lacking_files,
     lacking_tensors,
+    later_additions,
     why_hollow,
 )
 from ckptd.history.evidence import Evidence
@@ -44,9 +46,10 @@ class _Judge:
     def __init__(self, excused: Collection[str], settled_before: float) -> None:
         self._excused, self._settled_before = excused, settled_before
         self._key: str | None = None
-        self._files: set[str] | None = None
-        # Apart for resumable checkpoints and weights-only ones, which rightly differ: the key and counts.
-        self._counts: dict[bool, tuple[str, TensorCounts]] = {}
+        self._files: set[str] | None = None  # the kinds of file that the next one must have too
+        self._all_files: set[str] = set()
+        # The last good ones. Resumable checkpoints and weights-only ones rightly differ, so they are apart.
+        self._references: dict[bool, deque[Evidence]] = defaultdict(lambda: deque(maxlen=SAVES_TO_AGREE))
         self._was_agreed = False
         self._doubtful: set[str] | None = None  # its tensors that had an Inf
         self._is_unread = False  # then nobody knows yet which those are
@@ -84,9 +87,12 @@ class _Judge:
         ):
             manifest = replace(manifest, reference=counts, smaller_versions=())
         elif is_sound and not evidence.has_fixed_name:
-            self._key, self._files = evidence.key, files
+            added = later_additions(evidence)
+            # A file that comes late in two checkpoints in a row is one that the trainer writes late.
+            extra = file_kinds(evidence, only=added) - self._all_files if added else set()
+            self._key, self._files, self._all_files = evidence.key, files - extra, files
             if counts:
-                self._counts[reading.description.resumable] = evidence.key, counts
+                self._references[reading.description.resumable].appendleft(evidence)
             self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
             self._is_unread = reading.verified_at is None
             self._doubtful = self._doubtful if self._is_unread else doubtful
@@ -130,7 +136,18 @@ class _Judge:
             stored = None
         if evidence.has_fixed_name and (stored or not description.resumable):
             return None, stored
-        return self._counts.get(description.resumable, (None, stored))
+        for earlier in self._references[description.resumable]:
+            # Whether more files of weights are needed is for the layout or `lacking_files` to say.
+            if evidence.has_fixed_name or not _has_more_weight_files(earlier, evidence):
+                return earlier.key, earlier.description.counts
+        return None, stored
+
+
+def _has_more_weight_files(one: Evidence, other: Evidence) -> bool:
+    if len(one.description.weight_files) <= len(other.description.weight_files):
+        return False
+    own, others = (file_kinds(each, only=set(each.description.weight_files)) for each in (one, other))
+    return own > others
 
 
 def _with_reference(manifest: Manifest, reference: TensorCounts | None) -> Manifest:

@@ -155,6 +155,7 @@ class Manifest:
     # For a fixed name, the signatures of the versions in a row that had less than the reference.
     smaller_versions: tuple[str, ...] = ()
     found_in: int = 0  # the sequence in which its present files were found
+    additions: tuple[str, ...] = ()  # members that were put into it after it was finished
     order_lost: bool = False  # it replaces a manifest that could not be read
 
     @property
