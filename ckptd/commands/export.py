@@ -12,6 +12,7 @@ from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import Exported, ExportRequest, export
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
@@ -55,7 +56,7 @@ def _report(checkpoint: Checkpoint, exported: Exported) -> None:
     for names, text in (
         (exported.other_sets, "left out these other weights, which --key chooses"),
         (weights.not_tensors, "left out these entries, which are no tensors"),
-        (exported.replaced, f"replaced these files in {folder}"),
+        (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (
             exported.foreign,
             f"these files in {folder} are not from this checkpoint, and a loader will use them",
@@ -86,7 +87,7 @@ def _check_folder(folder: Path, source: Candidate, query: Query) -> None:
     around = locate(
         next(path for path in (folder, *folder.parents) if path.exists()), query.options, deep=False
     )
-    is_in_another = around.key and not around.runs[0].snapshot().candidates[around.key].has_fixed_name
+    is_in_another = around.key and not _may_be_an_export(around.runs[0].snapshot().candidates[around.key])
     is_in_the_source = any(folder.is_relative_to(source.run / entry) for entry in source.entries)
     is_beside_the_source = folder == source.run and any(
         name.endswith((".safetensors", ".json")) for name in source.entries
@@ -95,3 +96,10 @@ def _check_folder(folder: Path, source: Candidate, query: Query) -> None:
         raise UsageError(
             f"{folder} is, or lies in, a checkpoint, which ckptd never writes into; choose another -o"
         )
+
+
+def _may_be_an_export(checkpoint: Checkpoint) -> bool:
+    """Whether a folder such as `RUN/best` may be written to again: it has no hold, and only safetensors."""
+    files = [member.name for member in checkpoint.candidate.members if is_tensor_file(member.name)]
+    is_plain = all(name.endswith(".safetensors") for name in files)
+    return checkpoint.has_fixed_name and is_plain and not checkpoint.holds

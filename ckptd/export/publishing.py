@@ -1,5 +1,7 @@
 """Moves an export into its folder, so that a loader never sees it half done or mixed with an earlier one."""
 
+import filecmp
+import itertools
 import json
 import os
 import re
@@ -11,6 +13,7 @@ import xxhash
 STAGING_PREFIX = ".ckptd-export-"
 # Lists what ckptd has put in the folder, so that the next export removes those files and no others.
 _RECORD = ".ckptd-exported.json"
+REPLACED = ".replaced"
 _WEIGHTS = re.compile(r"[^.].*\.safetensors(\.index\.json)?")
 _LONGEST_DIGESTED = 64 << 20
 
@@ -34,6 +37,8 @@ def publish(staging: Path, folder: Path, files: list[str]) -> None:
     (staging / _RECORD).write_text(json.dumps({"schema": 1, "files": stamps}))
     (staging / _RECORD).replace(folder / _RECORD)
     # The earlier weights go first, and their index before its shards, so that no loader sees a mixture.
+    for name in set(files) - earlier:
+        _keep_aside(folder / name, staging / name)
     outgoing = earlier | {name for name in files if _WEIGHTS.fullmatch(name)}
     for name in sorted(outgoing, key=lambda name: not is_entry_point(name)):
         (folder / name).unlink(missing_ok=True)
@@ -44,6 +49,13 @@ def publish(staging: Path, folder: Path, files: list[str]) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def _keep_aside(file: Path, successor: Path) -> None:
+    """Rename a file that no export is known to have written, unless its successor has the same bytes."""
+    if os.path.lexists(file) and not (file.is_file() and filecmp.cmp(file, successor, shallow=False)):
+        names = (f"{file}{REPLACED}{number or ''}" for number in itertools.count())
+        file.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def is_weights_file(name: str) -> bool:
@@ -63,7 +75,8 @@ def finished_export(folder: Path) -> Path | None:
 
 
 def _stamp(path: Path) -> str:
-    """Return the size, with a digest of the start, which for all but the weights is the whole file."""
-    with path.open("rb") as file:
-        length = 1 << 20 if is_weights_file(path.name) else _LONGEST_DIGESTED
-        return f"{os.fstat(file.fileno()).st_size}:{xxhash.xxh3_64_hexdigest(file.read(length))}"
+    """Return what shows a change: a small file's digest, or the mtime of weights or another large file."""
+    info = path.stat()
+    if is_weights_file(path.name) or info.st_size > _LONGEST_DIGESTED:
+        return f"{info.st_size}:{info.st_mtime_ns}"
+    return f"{info.st_size}:{xxhash.xxh3_64_hexdigest(path.read_bytes())}"

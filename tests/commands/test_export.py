@@ -166,8 +166,10 @@ def test_a_checkpoint_that_is_named_is_exported_without_reading_its_moments(run,
 
 def test_an_export_never_goes_into_a_checkpoint(real_run):
     run = real_run("hf_trainer plain")
+    shutil.copytree(run / "checkpoint-12", run / "last-checkpoint")
+    cli("export", run / "checkpoint-2", "-o", run / "best"), cli("pin", run / "best")
     before = snapshot(run)
-    for target in ("checkpoint-12", "checkpoint-2/new"):
+    for target in ("checkpoint-12", "checkpoint-2/new", "last-checkpoint", "best"):
         assert cli("export", run, "-o", run / target).code == 2
     assert snapshot(run) == before
 
@@ -287,6 +289,16 @@ def test_a_folder_that_holds_another_model_is_refused(run, out, theirs):
     result = cli("export", write_run(run, "1"), "-o", out)
     assert result.code == 2 and theirs.split()[-1] in result.err
     assert snapshot(out, with_state=True) == before
+
+
+def test_weights_that_no_export_wrote_are_kept_when_they_are_replaced(run, out):
+    out.mkdir()
+    for attempt in ("trained", "trained again"):
+        (out / "model.safetensors").write_text(attempt)
+        assert "NAME.replaced" in cli("export", write_run(run, "1"), "-o", out).err
+    cli("export", write_run(run, "2"), "-o", out)
+    assert [path.read_text() for path in sorted(out.glob("*.replaced*"))] == ["trained", "trained again"]
+    assert_same_bits(out / "model.safetensors", state_at(2)["model"])
 
 
 def test_it_says_what_it_chose_and_what_it_left_out(run, out):
