@@ -51,10 +51,10 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
 
 def _of_unscored_series(run: WatchedRun) -> Iterator[Problem]:
     """Yield a problem for each series that is pruned as if no best were wanted, for lack of any score."""
-    if not run.policy.keep.best_count or run.snapshot.score_error:
+    if not run.policy.wants_best or run.snapshot.score_error:
         return
     for series in run.snapshot.series:
-        is_scored = any(each.metrics for each in series.checkpoints)
+        is_scored = any(each.metrics for each in series.checkpoints if not each.has_fixed_name)
         is_pruned = any(not each.has_fixed_name for each in series.checkpoints)
         if is_pruned and not is_scored and not why_best_is_unknown(run, series):
             message = f"no scores found in the series {series.name}, so no save is kept as the best"

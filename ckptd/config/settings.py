@@ -137,6 +137,11 @@ class Policy(Section):
     hooks: tuple[Hook, ...] = ()
 
     @property
+    def wants_best(self) -> bool:
+        """Whether the best checkpoints are to be kept or archived."""
+        return bool(self.keep.best_count or self.archive.best)
+
+    @property
     def read_options(self) -> ReadOptions:
         layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
         return ReadOptions(self.keep.metric, self.scores, self.settle, layouts, self.ignore)

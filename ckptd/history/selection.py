@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptd.layouts.names import DEFAULT_SERIES, is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.findings import State
+from ckptd.model.findings import FindingCode, State
 from ckptd.model.scores import Metric
 
 # Times closer than this do not clearly say which of two checkpoints came first.
@@ -71,6 +71,15 @@ def is_resume_point_known(series: Series) -> bool:
 
 def has_score(series: Series, metric: Metric) -> bool:
     return any(metric.key_in(each.metrics) or metric.key_in(each.zero_scores) for each in series.checkpoints)
+
+
+def lacks_scores(series: Series) -> bool:
+    """Whether its step-named checkpoints have no score, or lack one that a fixed name has."""
+    stepped: set[str] = set()
+    fixed: set[str] = set()
+    for each in series.checkpoints:
+        (fixed if each.has_fixed_name else stepped).update(each.metrics)
+    return not stepped or not fixed <= stepped
 
 
 def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metric, ...]:
@@ -166,7 +175,8 @@ def never_finished(series: Series) -> bool:
     return all(
         each.state in (State.WRITING, State.INCOMPLETE)
         and not each.ever_whole
-        and not each.rejected
+        and not (each.rejected or each.holds)
+        and FindingCode.HOLLOW not in each.verdict_codes
         # A fixed name is overwritten in place, so a torn one may have been the last of many.
         and not each.has_fixed_name
         for each in series.checkpoints

@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import time
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.driving import cli, codes, resumed, states, tend
-from support.saves import state_at, steps_in
+from support.saves import save_file_at, save_folder_at, set_mtime, state_at, steps_in
 
 
 def rewrite(path, change):
@@ -163,3 +164,40 @@ def test_a_sharded_trainer_save_that_was_killed_before_its_state_file(run, steps
             torch.save({"cpu": torch.get_rng_state()}, folder / "rng_state.pth")
             (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
     assert states(run) == dict.fromkeys(steps, "good") | {30: "incomplete"}
+
+
+@pytest.mark.parametrize("name", ["merged/model.safetensors", "model_fp16.safetensors"])
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_weights_that_are_added_to_a_trainers_save_condemn_no_later_one(real_run, name, seen_before):
+    run = real_run("hf_trainer plain")
+    if seen_before:
+        tend(run)
+    (added := run / "checkpoint-10" / name).parent.mkdir(exist_ok=True)
+    shutil.copy(run / "checkpoint-10/model.safetensors", added)
+    assert resumed(run) == "checkpoint-12" and set(states(run).values()) == {"good"}
+
+
+@pytest.mark.parametrize(
+    "save, name, seen_before",
+    [
+        (save_file_at, "model_step_{}.safetensors", True),
+        (save_folder_at, "step_{}/model.safetensors", True),
+        (save_folder_at, "step_{}/model.safetensors", False),
+    ],
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_converted_weights_are_not_expected_of_later_saves(run, save, name, seen_before, step):
+    for each in (1, 2):
+        set_mtime(save(run, each), time.time() - 900 + 100 * each)
+    if seen_before:
+        tend(run)
+    save_file(state_at(step)["model"], run / name.format(step))
+    tend(run)
+    save(run, 3)
+    assert states(run) == {1: "good", 2: "good", 3: "good"}
+
+
+def test_a_lone_hollow_save_is_no_first_start(run):
+    run.mkdir(parents=True)
+    torch.save(state_at(5) | {"model": {f"{n}.weight": torch.empty(0) for n in "abc"}}, run / "step_5.pt")
+    assert cli("resume", run).code == 4

@@ -85,3 +85,15 @@ def test_a_dry_run_shows_what_will_be_deleted(run, guard, budget):
     shown = [each["step"] for each in listed(run, *flags)["checkpoints"] if each["plan"] != "delete"]
     spawn("run", run, "--once", "--settle", 0, *flags)
     assert steps_in(run) == sorted(shown)
+
+
+def test_a_best_that_is_to_be_archived_must_be_known_too(run, tmp_path):
+    report = tend(write_run(run, "1:0.1 2:0.5 3:0.6"), latest=1, archive__to=tmp_path / "a", archive__best=1)
+    assert codes(report) == {"metric-missing"} and steps_in(run) == [1, 2, 3]
+
+
+def test_a_score_in_a_fixed_name_alone_does_not_hide_an_unread_log(run):
+    save_file_at(write_run(run, "1 2 3"), 3, 0.5, name="last.pt")
+    (run / "results.csv").write_text("step,loss")
+    assert codes(tend(run, latest=1, metric="loss:min")) == {"metric-missing"}
+    assert steps_in(run) == [1, 2, 3]
