@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckptd.catalog.tree import Catalog
 from ckptd.layouts import unrecognised
+from ckptd.layouts.entries import is_scanned
 from ckptd.layouts.names import is_training_state, stem_of
 from ckptd.layouts.passed_over import MOST_PER_FOLDER
 from ckptd.model.files import Naming, PassedOver
@@ -29,11 +30,17 @@ def passed_over(catalog: Catalog) -> list[PassedOver]:
         if any(map(unrecognised.is_data_folder, between)):
             return False
         # What a link leads to needs no mention if it is listed anyway.
-        if item.is_link and catalog.root_of(Path(os.path.realpath(item.path))):
+        if item.is_link and is_listed(catalog, Path(os.path.realpath(item.path))):
             return False
         return folders.isdisjoint(item.path.parents)
 
     return sorted(filter(counts, found), key=lambda each: each.path.parent)
+
+
+def is_listed(catalog: Catalog, path: Path) -> bool:
+    """Whether the catalog's scans reach `path`."""
+    root = catalog.root_of(path)
+    return root is not None and is_scanned(path, root)
 
 
 def _without_a_model(snapshot: RunSnapshot) -> Iterator[PassedOver]:

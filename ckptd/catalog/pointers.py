@@ -45,13 +45,15 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
         for link, target in listing.links
         if os.path.dirname(link) == str(listing.path) and not target.startswith(f"{listing.path}/")
     }
-    if not (linked or listing.pointers or outward) and best == ():
+    if not (linked or listing.pointers or outward or listing.ignored_entries) and best == ():
         return reasons
     for candidate in listing.candidates:
         if best is None:
             reasons[candidate.key] = "the trainer's index cannot be read, and may call it best"
         elif candidate.entries[0] in best:
             reasons[candidate.key] = "the trainer's index calls it best"
+        for entry in set(listing.ignored_entries).intersection(candidate.entries):
+            reasons[candidate.key] = f"its file {entry} is ignored"
         for entry in linked.keys() & candidate.entries:
             reasons[candidate.key] = linked[entry]
         for file, content in (outward | listing.pointers).items():
@@ -71,6 +73,7 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
             Path(link).parent == run
             and not is_named_best(name)
             and os.path.relpath(target, run) in bad.entries
+            and name not in listing.pointers
         ):
             pointers[name] = os.readlink(link), path
     for name, content in listing.pointers.items():

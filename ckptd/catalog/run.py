@@ -15,7 +15,7 @@ from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes, recent_writes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
-from ckptd.history.selection import CLEAR_GAP_S, is_behind
+from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.unread_logs import find_unread_log
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -106,9 +106,11 @@ class Run:
         if not self.snapshot().would_publish_state:
             self.state.create()
             return
-        self.cache.state = move_out_of_upload(self.state)
+        self.cache.state = move_out_of_upload(self.path)
         self.refresh(
-            replace(self.listing, state=self.state.path, has_state=True), self.listed_at, self._linked
+            replace(self.listing, state=self.state.path, has_state=True, has_second_state=False),
+            self.listed_at,
+            self._linked,
         )
 
     def forget(self, checkpoint: Checkpoint) -> None:
@@ -188,8 +190,7 @@ class Run:
         )
 
     def _unread_log(self, every: Sequence[Series]) -> Path | None:
-        lacks_scores = any(not any(each.metrics for each in series.checkpoints) for series in every)
-        return find_unread_log(self.path) if lacks_scores else None
+        return find_unread_log(self.path) if any(map(lacks_scores, every)) else None
 
     def _series(
         self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float
@@ -284,6 +285,8 @@ class Run:
         records, reasons = self.cache.records, []
         if key in self._pointed_at:
             reasons.append(Why.POINTED_AT.reason(self._pointed_at[key][0]))
+        if self.listing.has_second_state:
+            reasons.append(Why.READ_ONLY.reason("an older ckptd's pins have not been taken over yet"))
         if why := records.error or (None if is_guard_key(key) else self.listing.read_only_reason):
             reasons.append(Why.READ_ONLY.reason(why))
         return tuple(reasons)

@@ -81,12 +81,14 @@ def _in_other_series(
     searched = {(view.snapshot.path, view.series.name) for views in tried for view in views}
     for run in target.runs:
         for series in run.snapshot().series:
-            higher = [each for each in series.available if _has_higher_step(each, chosen)]
-            if higher and (run.path, series.name) not in searched:
-                how = (
-                    f"--series {series.name}" if run.path == chosen.candidate.run else f"the path {run.path}"
-                )
-                yield higher[0].full_path, f"it has a higher step, in another series; {how} chooses that one"
+            if (run.path, series.name) in searched:
+                continue
+            how = f"--series {series.name}" if run.path == chosen.candidate.run else f"the path {run.path}"
+            for each in series.available:
+                is_later = each.written > chosen.written + CLEAR_GAP_S and each.step != chosen.step
+                if _has_higher_step(each, chosen) or (is_later and not each.has_fixed_name):
+                    yield each.full_path, f"it looks later, but is in another series; {how} chooses that one"
+                    break
 
 
 def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, str]]:

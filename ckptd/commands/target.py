@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from ckptd.catalog.passed_over import is_listed
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.errors import TryAgain, UsageError
@@ -74,6 +75,8 @@ def has_state(folder: Path) -> bool:
 def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
     """Find what a path stands for. Without `deep`, the folders below it are not searched for runs."""
     path = resolved(typed)
+    if not os.path.lexists(path):
+        _check_links_lead_somewhere(Path(os.path.abspath(os.path.expanduser(typed))))
     if os.path.lexists(path) and not has_state(path):
         for inner, folder in pairwise((path, *path.parents[:_LEVELS_UP])):
             if has_state(folder) or options.layouts or parse_entry(inner.name, os.path.isdir(inner)):
@@ -81,6 +84,13 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
                 if folder in catalog.runs and (key := _key_of(path, catalog.runs[folder].snapshot())):
                     return Target(path, catalog, key)
     return Target(path, _scanned(path, options, deep))
+
+
+def _check_links_lead_somewhere(path: Path) -> None:
+    """Raise TryAgain if a link on the way is broken, so that an absent mount cannot pass for a new run."""
+    for each in (path, *path.parents):
+        if os.path.islink(each) and not os.path.exists(each):
+            raise TryAgain(f"{each} links to {os.path.realpath(each)}, which is missing; check its mount")
 
 
 def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
@@ -91,7 +101,7 @@ def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
         each.path for listing in catalog.listings.values() for each in listing.passed_over if each.is_link
     ]
     for target in [resolved(link) for link in links if deep and is_folder_of_saves(link.name)]:
-        if not (catalog.root_of(target) or folder.is_relative_to(target)):
+        if not (is_listed(catalog, target) or folder.is_relative_to(target)):
             catalog.add_root(target, options)
     return catalog
 

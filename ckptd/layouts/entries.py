@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Literal
 
-from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 
 Kind = Literal["link", "folder", "file", "other"]
 
@@ -30,7 +30,7 @@ def is_ignored(path: PurePath, is_folder: bool, patterns: Sequence[str]) -> bool
 
 @dataclass(frozen=True)
 class Entries:
-    """A folder's entries. The links are only those that lead out of it."""
+    """A folder's entries. The links are only those that lead to something which no scan of it finds."""
 
     folder: Path
     ignore: Sequence[str]
@@ -39,6 +39,7 @@ class Entries:
     hidden_folders: set[str] = field(default_factory=set)
     linked_files: set[str] = field(default_factory=set)
     linked_folders: set[str] = field(default_factory=set)
+    ignored_files: set[str] = field(default_factory=set)
     broken_links: set[str] = field(default_factory=set)
 
     @staticmethod
@@ -49,16 +50,26 @@ class Entries:
         entries = Entries(folder, ignore)
         for name, kind in kinds.items():
             if kind == "file":
-                names, is_folder = entries.files, False
+                names = entries.files
             elif kind == "folder" and name != UNPUBLISHED_STATE_FOLDER:
-                names, is_folder = entries.hidden_folders if name.startswith(".") else entries.folders, True
-            elif kind == "link" and not Path(target := targets[f"{folder}/{name}"]).is_relative_to(folder):
-                is_folder = not os.path.isfile(target)
-                names = entries.linked_folders if is_folder else entries.linked_files
-                if is_folder and not os.path.isdir(target):
+                names = entries.hidden_folders if name.startswith(".") else entries.folders
+            elif kind == "link" and not is_scanned(target := Path(targets[f"{folder}/{name}"]), folder):
+                names = entries.linked_folders if os.path.isdir(target) else entries.linked_files
+                if not os.path.exists(target):
                     names = entries.broken_links
             else:
                 continue
-            if not (ignore and is_ignored(folder / name, is_folder, ignore)):
+            is_file = names is entries.files or names is entries.linked_files
+            if not (ignore and is_ignored(folder / name, not is_file, ignore)):
                 names.add(name)
+            elif kind == "file":
+                entries.ignored_files.add(name)
         return entries
+
+
+def is_scanned(target: Path, root: Path) -> bool:
+    """Whether a link's target exists, and is ckptd's own or would be found by a scan of `root`."""
+    if not target.is_relative_to(root) or not os.path.exists(target):
+        return False
+    parts = target.relative_to(root).parts
+    return any(part.startswith(STATE_FOLDER) for part in parts) or not any(p.startswith(".") for p in parts)

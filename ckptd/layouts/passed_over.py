@@ -66,11 +66,17 @@ def _links(entries: Entries, taken: set[str]) -> Iterator[PassedOver]:
     for name in filter(unrecognised.could_be_a_save, entries.linked_files - taken):
         yield PassedOver(folder / name, "it links to a file elsewhere, which may be another run's")
     for name in entries.broken_links:
-        if unrecognised.could_be_a_save(name) or unrecognised.is_folder_of_saves(name):
+        is_inward = Path(os.path.realpath(folder / name)).is_relative_to(folder)
+        is_named_so = unrecognised.could_be_a_save(name) or unrecognised.is_folder_of_saves(name)
+        if is_named_so or (not is_inward and "." not in name and _may_hold_saves(name)):
             why = "it is a link whose target is missing; check its mount"
             yield PassedOver(folder / name, why, unrecognised.step_in(name))
-    for name in entries.linked_folders - taken:
-        is_other = unrecognised.is_named_as_data(name) or unrecognised.is_log_folder(name)
-        if not (is_other or name.startswith(".")):
-            why = f"it links to {os.path.realpath(folder / name)}; give that path to have it looked after"
-            yield PassedOver(folder / name, why, is_link=True)
+    for name in filter(_may_hold_saves, entries.linked_folders - taken):
+        why = f"it links to {os.path.realpath(folder / name)}; give that path to have it looked after"
+        yield PassedOver(folder / name, why, is_link=True)
+
+
+def _may_hold_saves(name: str) -> bool:
+    return not (
+        name.startswith(".") or unrecognised.is_named_as_data(name) or unrecognised.is_log_folder(name)
+    )

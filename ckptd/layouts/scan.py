@@ -22,6 +22,7 @@ from ckptd.layouts.names import (
 )
 from ckptd.layouts.passed_over import passed_over_in
 from ckptd.layouts.real_saves import real_saves
+from ckptd.layouts.references import link_targets, pointer_targets
 from ckptd.model.files import (
     Candidate,
     CheckpointName,
@@ -62,19 +63,22 @@ def list_folder(path: Path, options: ReadOptions, before: Listing | None = None)
             [*real_saves(listed, trainer_index), *(c for c in declared if c.changed)]
         )
     taken = {entry for candidate in candidates for entry in candidate.entries}
-    pointers = _POINTERS.union(*(layout.pointers for layout in layouts())) if candidates else set()
+    subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
+    pointers = {name: _read_pointer(path / name) for name in _pointer_names() if kinds.get(name) == "file"}
     state, has_state = _state_folder(path, candidates, kinds)
     return Listing(
         path=path,
         device=device,
         candidates=tuple(candidates),
-        subfolders=tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW)),
-        links=tuple((link, targets.get(link) or os.path.realpath(link)) for link in sorted(set(links))),
-        pointers={name: _read_pointer(path / name) for name in sorted(pointers) if kinds.get(name) == "file"},
+        subfolders=subfolders,
+        links=(*link_targets(links), *pointer_targets(path, pointers, subfolders)),
+        pointers=pointers,
         state=state,
         has_state=has_state,
+        has_second_state=UNPUBLISHED_STATE_FOLDER in kinds and kinds.get(STATE_FOLDER) == "folder",
         trainer_index=trainer_index,
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & staging.keys())),
+        ignored_entries=tuple(sorted(entries.ignored_files & taken)),
         passed_over=passed_over_in(entries, taken, listed, staging),
     )
 
@@ -97,11 +101,14 @@ def _by_name(
         elif parsed and name in linked:
             # A link like `best` or `latest` may lead to another run's checkpoint.
             if parsed.name.naming is not Naming.FIXED:
-                groups[f"link/{parsed.key}"].append((name, parsed))
+                groups[parsed.key].append((name, parsed))
         elif parsed and is_staging(parsed):
             staging[name] = parsed
         elif parsed:
             groups[parsed.key].append((name, parsed))
+    for name in sorted(entries.ignored_files):  # without it, the rest of its checkpoint would look torn
+        if (parsed := parse_entry(name, False)) and parsed.key in groups:
+            groups[parsed.key] = sorted([*groups[parsed.key], (name, parsed)], key=lambda pair: pair[0])
     listed = [_candidate(entries, key, group, links) for key, group in groups.items()]
     return listed, declared, staging
 
@@ -120,7 +127,7 @@ def list_links(path: Path) -> Listing:
     links = sorted(f"{path}/{name}" for name, kind in kinds.items() if kind == "link")
     return Listing(
         path,
-        links=tuple((link, os.path.realpath(link)) for link in links),
+        links=tuple(link_targets(links)),
         link_folders=_may_hold_links(name for name, kind in kinds.items() if kind == "folder"),
     )
 
@@ -152,7 +159,7 @@ def _candidate(
         names += tuple(
             sorted({f"{stem_of(each)}.json" for each in names if each in entries.files} & entries.files)
         )
-    is_link = first in entries.linked_files or first in entries.linked_folders
+    is_link = first in entries.linked_folders or not entries.linked_files.isdisjoint(names)
     return list_candidate(entries.folder, key, name, names, links, is_link)
 
 
@@ -184,6 +191,11 @@ def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]
     checks = [layout.needs_state_outside for layout in layouts() if layout.needs_state_outside]
     is_outside = any(check(candidate) for check in checks for candidate in candidates)
     return beside if is_outside else run / STATE_FOLDER, False
+
+
+@functools.cache
+def _pointer_names() -> list[str]:
+    return sorted(_POINTERS.union(*(layout.pointers for layout in layouts())))
 
 
 def _read_pointer(path: Path) -> str | None:

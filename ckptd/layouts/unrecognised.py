@@ -11,16 +11,16 @@ from ckptd.layouts.names import is_bookkeeping, is_temporary, stem_of
 # Hardly anything but a model is stored under these.
 _MODEL_SUFFIX = re.compile(
     r"\.((pt|pth|ckpt|chkpt)(\.\w+)?|safetensors|keras|msgpack|pdparams|pdopt|distcp|nemo|caffemodel|solverstate"
-    r"|eqx|flax|weights\.h5|data-\d+-of-\d+)$"
+    r"|eqx|flax|h5|hdf5|data-\d+-of-\d+)$"
 )
 # These hold models and data alike.
-_CONTAINER_SUFFIX = re.compile(
-    r"\.(pkl|pickle|dill|joblib|np[yz]|bin|h5|hdf5|zip|tar|tgz|gz|zst|xz|index|params)$"
-)
+_CONTAINER_SUFFIX = re.compile(r"\.(pkl|pickle|dill|joblib|np[yz]|bin|zip|tar|tgz|gz|zst|xz|index|params)$")
+# Numbered files with these are datasets, unless a word says otherwise.
+_SHARD_SUFFIXES = (".bin", ".npy", ".tar", ".gz", ".zst")
 _HARMLESS = re.compile(
     r"^events\.out\.|\.(log|out|err|txt|md|rst|json|jsonl|ndjson|ya?ml|toml|cfg|ini|conf|gin|csv|tsv|xml|html?|pdf"
     r"|png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp3|flac|mp4|webm|py|pyc|ipynb|sh|sbatch|jinja|lock|pid|done|wandb"
-    r"|parquet|arrow|tfrecords?|[oe]\d+)(\.(\d+|gz|bak|old))*$"
+    r"|dot|parquet|arrow|tfrecords?|[oe]\d+)(\.(\d+|gz|bak|old))*$"
 )
 _NUMBER = re.compile(r"(?<![a-z\d])\d{1,18}(?!\d)|(?<=[a-z])\d{2,18}(?!\d)")
 _STEP = re.compile(r"(?:step|iter|iteration|update|epoch|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d{1,18})")
@@ -33,15 +33,17 @@ _SAVE_WORDS = _MODEL_WORDS | {
 }  # fmt: skip
 _FIXED_WORDS = {"best", "final", "last", "latest"}
 _DATA_WORDS = {
-    "activations", "assets", "batch", "buffer", "cache", "cached", "chunk", "corpus", "data", "dataset",
-    "datasets", "embeddings", "features", "grad", "gradients", "grads", "images", "labels", "latents",
-    "logits", "pred", "predictions", "preds", "rollouts", "sample", "samples", "shard", "shards", "stats",
-    "tokenized", "tokenizer", "tokens", "vocab",
+    "activations", "assets", "buffer", "cache", "cached", "chunk", "corpus", "dataset", "datasets",
+    "embeddings", "features", "gradients", "grads", "latents", "logits", "mlruns", "pred", "predictions",
+    "preds", "rollouts", "sample", "samples", "shard", "shards", "stats", "tokenized", "vocab",
 }  # fmt: skip
+# These also turn up in the settings that a model's name lists, as in `gpt_batch32.pt`.
+_LOOSE_DATA_WORDS = {"batch", "data", "grad", "images", "labels", "tokens"}
+_STEP_WORDS = {"epoch", "iter", "iteration", "step", "steps"}
 _SPLIT_WORDS = {"eval", "test", "train", "val", "valid", "validation"}
 _LOG_WORDS = {
     "code", "config", "configs", "core", "err", "job", "log", "logs", "metrics", "out", "slurm", "src",
-    "stderr", "stdout", "tb", "tensorboard", "venv", "wandb",
+    "stderr", "stdout", "tb", "tensorboard", "tokenizer", "venv", "wandb",
 }  # fmt: skip
 # What training starts from was not saved by it.
 _INPUT_WORDS = {"init", "pretrained"}
@@ -60,13 +62,17 @@ def is_harmless(name: str) -> bool:
 def is_named_as_data(name: str) -> bool:
     """Whether a name speaks of samples, features or a starting point, and not of a trained model."""
     words = _words(stem_of(name))
-    return bool(words & _INPUT_WORDS) or (bool(words & _DATA_WORDS) and not words & _MODEL_WORDS)
+    if words & _INPUT_WORDS:
+        return not words & (_STEP_WORDS | {"ft", "finetune", "finetuned"})
+    if words & _DATA_WORDS:
+        return not words & _MODEL_WORDS
+    return bool(words & _LOOSE_DATA_WORDS) and words <= _LOOSE_DATA_WORDS | _SPLIT_WORDS | _STEP_WORDS
 
 
 def is_data_folder(name: str) -> bool:
     """Whether a folder's whole name says so. `data_augmentation` may be a run."""
-    words = _words(name)
-    return bool(words & (_DATA_WORDS | _INPUT_WORDS)) and words <= _DATA_WORDS | _INPUT_WORDS | _SPLIT_WORDS
+    words, telling = _words(name), _DATA_WORDS | _LOOSE_DATA_WORDS | _INPUT_WORDS
+    return bool(words & telling) and words <= telling | _SPLIT_WORDS
 
 
 def is_log_folder(name: str) -> bool:
@@ -75,10 +81,10 @@ def is_log_folder(name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def is_folder_of_saves(name: str) -> bool:
-    """Whether a folder is called `checkpoints`, `lightning_logs` or the like."""
+    """Whether a folder is called just `checkpoints` or the like. `teacher_checkpoints` is another run's."""
     words = _words(name)
-    is_named_so = bool(words & _SAVE_FOLDER_WORDS) or name == "lightning_logs"
-    return is_named_so and name not in (".ipynb_checkpoints", ".snapshots")
+    is_named_so = bool(words & _SAVE_FOLDER_WORDS) and words <= _SAVE_FOLDER_WORDS | {"model", "models"}
+    return (is_named_so and name != ".snapshots") or name == "lightning_logs"
 
 
 @functools.lru_cache(maxsize=32768)
@@ -91,13 +97,16 @@ def could_be_a_save(file: str) -> bool:
     words = _words(stem)
     if is_named_as_data(stem) or (is_bookkeeping(lower) and not words & _MODEL_WORDS):
         return False
-    if words & _SAVE_WORDS or (suffix and words & _FIXED_WORDS):
-        return True
-    if words & _SPLIT_WORDS:
-        return False
     if _MODEL_SUFFIX.search(lower):
+        return not (words and words <= _SPLIT_WORDS)
+    has_number = _NUMBER.search(stem.lower()) is not None
+    if words & _SAVE_WORDS:
+        return bool(suffix or has_number or words & (_FIXED_WORDS | _CHECKPOINT_WORDS))
+    if suffix and words & _FIXED_WORDS:
         return True
-    return bool(_NUMBER.search(stem.lower()) and (suffix or "." not in file) and not words & _LOG_WORDS)
+    if words & (_SPLIT_WORDS | _LOG_WORDS | _LOOSE_DATA_WORDS) or lower.endswith(_SHARD_SUFFIXES):
+        return False
+    return has_number and bool(suffix or "." not in file)
 
 
 def step_in(name: str) -> int | None:

@@ -143,16 +143,18 @@ class Listing:
     device: int = 0
     candidates: tuple[Candidate, ...] = ()
     subfolders: tuple[str, ...] = ()
-    # Each symlink in the folder or in its checkpoints, as (link, resolved target).
+    # As (source, target): each symlink in the folder or its checkpoints, and each pointer to another folder.
     links: tuple[tuple[str, str], ...] = ()
     # Pointer files, with what they hold. None if one could not be read.
     pointers: dict[str, str | None] = field(default_factory=dict)
     state: Path | None = None
     has_state: bool = False
+    has_second_state: bool = False  # an older ckptd has made a `.ckptd` beside `_ckptd`
     trainer_index: TrainerIndex | None = None
     error: OSError | None = field(default=None, compare=False)
     # Hidden and temporary folders. They hold no runs, but a link in them protects its target.
     link_folders: tuple[str, ...] = ()
+    ignored_entries: tuple[str, ...] = ()  # ignored files that belong to a checkpoint with other files
     passed_over: tuple[PassedOver, ...] = ()
 
     @property

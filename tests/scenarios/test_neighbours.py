@@ -62,6 +62,19 @@ def test_a_state_folder_that_would_be_published_moves_with_all_that_it_knows(rea
     assert point["step"] == 10 and "/_ckptd/guard/" in point["path"]
 
 
+def test_what_an_older_release_records_beside_it_is_taken_over(real_run):
+    run = real_run("hf_trainer plain")
+    set_push_to_hub(run)
+    before = uploaded(run)
+    cli("pin", run / "checkpoint-2"), cli("reject", run / "checkpoint-12")
+    (run / "_ckptd").rename(run.parent / "older")
+    cli("pin", run / "checkpoint-4")
+    (run.parent / "older").rename(run / ".ckptd")
+    assert resumed(run) == "checkpoint-10"
+    tend(run, latest=1)
+    assert {2, 4} <= set(steps_in(run)) and 8 not in steps_in(run) and uploaded(run) == before
+
+
 def test_weights_that_are_saved_again_in_place_are_good(run):
     (run / "best").mkdir(parents=True)
     for name in ("config.json", "tokenizer.json"):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.driving import cli, index_of, reconciler_of, settle, tend
-from support.saves import save_file_at, steps_in, write_run
+from support.saves import save_file_at, save_folder_at, steps_in, write_run
 
 
 def names_in(run):
@@ -128,3 +128,19 @@ def test_no_deletion_follows_a_request_to_stop(run, monkeypatch):
             daemon.runner.finish()
     daemon.close()
     assert len(steps_in(run)) == 5
+
+
+@pytest.mark.parametrize("content", ["step_1.pt", "checkpoints/step_1.pt\n", "{run}/checkpoints/step_1.pt"])
+def test_a_pointer_above_the_folder_of_saves_protects_its_target(run, content):
+    write_run(run / "checkpoints", "1 2 3")
+    (run / "best.txt").write_text(content.format(run=run))
+    tend(run, latest=1)
+    assert steps_in(run / "checkpoints") == [1, 3]
+
+
+def test_a_link_protects_the_save_that_it_passes_through(run, tmp_path):
+    weights = write_run(run, "1 2 3", save_folder_at) / "step_1/model_state_dict.pt"
+    weights.symlink_to(shutil.move(weights, tmp_path / "elsewhere.pt"))
+    (link := run.parent / "served.pt").symlink_to("run/step_1/model_state_dict.pt")
+    tend(run.parent, latest=1)
+    assert link.exists() and steps_in(run) == [1, 3]

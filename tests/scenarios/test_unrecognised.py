@@ -3,13 +3,23 @@
 import os
 import pickle
 import shutil
+import subprocess
 import time
 
 import numpy
 import pytest
 import torch
 from support.driving import cli, codes, listed, resumed, spawn, tend
-from support.saves import save_file_at, save_folder_at, set_mtime, snapshot, steps_in, write_run
+from support.saves import (
+    save_file_at,
+    save_folder_at,
+    set_mtime,
+    snapshot,
+    state_at,
+    steps_in,
+    truncate,
+    write_run,
+)
 
 import ckptd
 
@@ -32,6 +42,8 @@ def started(run, *flags):
         "ckpt-5.data-00000-of-00001", "train_state_100.npz", "checkpoint-100/blob.xyz", "fold_2.pt",
         "model.safetensors", "logs/model.keras", "partial_finetune_step_100.pt", ".checkpoints/step_5.pt",
         "data_augmentation/net_100.pkl", "network-snapshot-000100.pkl", "Best.PKL", "step_100.pt.gz",
+        "resnet18_val_acc_0.91.pth", "gpt_batch32.pt", "step_10_tokens_2B.msgpack", "vit_pretrained_ft.pt",
+        "tokenizer_10.pt", "mnist_cnn.h5",
     ],
 )  # fmt: skip
 def test_what_could_be_a_save_stops_a_first_start(run, name):
@@ -49,6 +61,8 @@ def test_what_could_be_a_save_stops_a_first_start(run, name):
         "events.out.tfevents.1.host.2", "tokenizer.model", "training_args.bin", "pretrained_model.pt",
         "step_100.pt.tmp", "tmp-checkpoint-5/model.safetensors", "step_100/grid.png", "core.1234", "Makefile",
         ".ipynb_checkpoints/a.ipynb", "wandb/run-20250101_000000-abc/run-abc.wandb", "cache/x/model.bin",
+        "mlruns/0/a1/metrics/top10", "params/optimizer", "fineweb_000001.bin", "model.dot", "model_summary",
+        "train.h5", "batch_0.pt", "tokenizer/tokenizer.model",
     ],
 )  # fmt: skip
 def test_logs_samples_configs_and_data_do_not(run, name):
@@ -141,7 +155,9 @@ def test_a_linked_folder_of_checkpoints_is_read_and_never_pruned(run, tmp_path):
     assert cli("resume", run).code == 4, "its mount may be missing"
 
 
-@pytest.mark.parametrize("name, code", [("base", 4), ("best", 4), ("data", 3), ("logs", 3)])
+@pytest.mark.parametrize(
+    "name, code", [("base", 4), ("teacher_checkpoints", 4), ("best", 4), ("data", 3), ("logs", 3)]
+)
 def test_any_other_link_to_a_folder_is_not_followed(run, tmp_path, name, code):
     run.mkdir(parents=True)
     (run / name).symlink_to(write_run(tmp_path / "other", "1"))
@@ -158,6 +174,50 @@ def test_a_linked_save_is_resumed_from_and_takes_no_slot(run, tmp_path, save):
     assert steps_in(run) == [2, 3] and listed(run)["resume"] == target.name
     tend(write_run(run, "4 5", save), latest=1)
     assert steps_in(run) == [3, 5] and os.listdir(target.parent) == [target.name] and target.exists()
+
+
+def test_a_broken_link_is_no_first_start(run, tmp_path):
+    (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
+    assert cli("resume", run).code == cli("resume", run.parent).code == 75
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/outputs").symlink_to(tmp_path / "unmounted")
+    assert cli("resume", tmp_path / "other").code == 4
+
+
+def test_links_into_a_hidden_store_are_followed(run):
+    save_file_at(run / ".dvc/cache", 2, name="ab12")
+    (write_run(run, "1") / "step_2.pt").symlink_to(".dvc/cache/ab12")
+    assert resumed(run) == "step_2.pt"
+    other = write_run(run.with_name("other") / ".store", "5").parent
+    (other / "checkpoints").symlink_to(".store")
+    assert resumed(other) == "step_5.pt"
+
+
+@pytest.mark.parametrize("save", [save_file_at, save_folder_at])
+def test_a_save_that_is_moved_away_and_linked_back_keeps_its_rejection_and_place(run, tmp_path, save):
+    tend(write_run(run, "1 2 3", save))
+    first, _, last = sorted(run.glob("step_*"))
+    cli("reject", last)
+    for path in (first, last):
+        subprocess.run(["cp", "-r", path, tmp_path], check=True)
+        subprocess.run(["rm", "-r", path], check=True)
+        path.symlink_to(tmp_path / path.name)
+    assert cli("resume", run, "--json").json["step"] == 2
+
+
+def test_a_save_of_which_one_file_is_ignored_is_kept_whole(run):
+    run.mkdir(parents=True)
+    for step in (1, 2, 3):
+        for part in ("model", "optimizer"):
+            torch.save(state_at(step)[part], run / f"{part}_step_{step}.pt")
+    assert codes(tend(run, latest=1, ignore="model_step_1.pt")) == set()
+    assert len(list(run.glob("*_step_1.pt"))) == 2 and steps_in(run) == [1, 3]
+
+
+def test_a_lone_save_that_was_pinned_and_then_torn_is_no_first_start(run):
+    cli("pin", save := save_file_at(run, 5))
+    truncate(save)
+    assert cli("resume", run).code == 4
 
 
 def test_a_folder_of_links_is_no_second_run(run):
@@ -199,6 +259,11 @@ def test_a_fixed_name_does_not_hide_the_series_below_it(run):
     assert chosen.path.name == "best_model.pt" and "step_900.pt" in chosen.err
 
 
+def go_on_in_a_second_stage(run):
+    set_mtime(save_file_at(run, 100), time.time() - 60)
+    save_file_at(run / "stage2", 20)
+
+
 def roll_back(run):
     tend(write_run(run, "900"))
     save_file_at(run, 100)
@@ -209,6 +274,7 @@ def roll_back(run):
     [
         (roll_back, "step_900.pt"),
         (lambda run: write_run(run, "100 900:weights"), "step_900.pt"),
+        (go_on_in_a_second_stage, "stage2/step_20.pt"),
         (lambda run: touch(write_run(run, "100"), "step_900.h5"), "step_900.h5"),
         (lambda run: touch(write_run(run, "100"), "tmp_step_900.pt"), "tmp_step_900.pt"),
         (lambda run: write_run(write_run(run, "100") / "more", "900"), "more/step_900.pt"),
