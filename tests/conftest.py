@@ -29,13 +29,13 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def real_run(tmp_path, tmp_path_factory):
-    """A copy of what `runs/SCRIPT.py` writes, given "SCRIPT" or "SCRIPT VARIANT". Each is trained once."""
+def trained(tmp_path_factory):
+    """What `runs/SCRIPT.py` writes, given "SCRIPT" or "SCRIPT VARIANT". All tests share it: do not write."""
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "real-runs"
     cache.mkdir(exist_ok=True)
 
-    def copy(which):
+    def train_once(which):
         script, *arguments = which.split()
         source = cache / which.replace(" ", "-")
         with (cache / f"{source.name}.lock").open("a+") as lock:
@@ -46,6 +46,17 @@ def real_run(tmp_path, tmp_path_factory):
                 importlib.import_module(f"runs.{script}").main(source, *arguments)
                 lock.write("done")
                 lock.flush()
+        return source
+
+    return train_once
+
+
+@pytest.fixture
+def real_run(tmp_path, trained):
+    """A copy of what `runs/SCRIPT.py` writes, given "SCRIPT" or "SCRIPT VARIANT". Each is trained once."""
+
+    def copy(which):
+        source = trained(which)
         return Path(shutil.copytree(source, tmp_path / source.name, symlinks=True))
 
     return copy
