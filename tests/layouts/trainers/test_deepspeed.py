@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import sys
 from collections import OrderedDict
 
 import pytest
 import torch
+from runs.deepspeed_ranks import engine_of, on_the_cpu, train_with_trainer
 from safetensors.torch import load_file
 from support.driving import cli, index_of, resumed, tend
 from support.processes import on_ranks
@@ -64,43 +64,6 @@ def test_tensor_parallel_parts_are_verified_but_not_merged(run, tmp_path):
     assert result.code == 2 and "cannot be merged without knowing the model" in result.err
 
 
-def on_the_cpu():
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
-    import deepspeed.comm.torch
-
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: (
-        None
-    )  # a faster all-reduce, which takes minutes to compile
-    return deepspeed
-
-
-def engine_of(stage, dtype):
-    deepspeed = on_the_cpu()
-
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(
-        torch.nn.Linear(7, 7), torch.nn.Linear(7, 7), torch.nn.Linear(7, 5), torch.nn.Linear(5, 3)
-    )
-    model[1].weight = model[0].weight
-    model[2].requires_grad_(False)
-    model.register_buffer("table", torch.randn(3))
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [{"params": [p for p in trainable if (p.ndim > 1) == is_matrix]} for is_matrix in (True, False)]
-    zero = {
-        "stage": stage,
-        "stage3_param_persistence_threshold": 0,
-        "reduce_bucket_size": 1000,
-        "allgather_bucket_size": 1000,
-    }
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "zero_optimization": zero,
-        "bf16": {"enabled": dtype is torch.bfloat16},
-    }
-    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
-
-
 def train(run, stage, dtype, steps):
     engine = engine_of(stage, dtype)
     if run.exists():
@@ -148,25 +111,9 @@ def test_real_deepspeed(run, tmp_path, stage, ranks, dtype):
     assert resumed(run) == "global_step3"
 
 
-def train_with_trainer(run, stage):
-    on_the_cpu()
-    from runs.hf_trainer import build_model, build_trainer
-
-    zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-    config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
-    settings = {
-        "deepspeed": config,
-        "max_steps": 4,
-        "load_best_model_at_end": False,
-        "use_cpu": False,
-        "ddp_backend": "gloo",
-    }
-    build_trainer(run, build_model(), **settings).train()
-
-
 @pytest.mark.integration
 def test_real_trainer_with_deepspeed(run):
-    on_ranks(1, train_with_trainer, run, 2)
+    on_ranks(1, train_with_trainer, run, 4)
     assert list(run.glob("checkpoint-4/global_step4/*optim_states.pt"))
     assert resumed(run) == "checkpoint-4"
     next(run.glob("checkpoint-4/global_step4/*rank_0_*optim_states.pt")).unlink()

@@ -9,26 +9,10 @@ from support.saves import assert_same_bits, steps_in
 
 
 def test_real_diffusers(run, tmp_path):
-    from accelerate import Accelerator
     from diffusers import UNet2DModel
-    from diffusers.training_utils import EMAModel
+    from runs.diffusers_unet import build
 
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [4]}
-    unet = UNet2DModel(8, layers_per_block=1, norm_num_groups=2, add_attention=False, **blocks)
-    ema = EMAModel(unet.parameters(), model_cls=UNet2DModel, model_config=unet.config)
-    accelerator = Accelerator(cpu=True)
-
-    def save_parts(models, weights, folder):
-        ema.save_pretrained(f"{folder}/unet_ema")
-        models[0].save_pretrained(f"{folder}/unet")
-        weights.clear()
-
-    def load_parts(models, folder):
-        models.pop().load_state_dict(UNet2DModel.from_pretrained(folder, subfolder="unet").state_dict())
-
-    accelerator.register_save_state_pre_hook(save_parts)
-    accelerator.register_load_state_pre_hook(load_parts)
-    unet, optimizer = accelerator.prepare(unet, torch.optim.AdamW(unet.parameters()))
+    accelerator, unet, ema, optimizer = build()
     for step in (5, 10, 15):
         accelerator.backward(unet(torch.randn(1, 3, 8, 8), 1).sample.sum())
         optimizer.step()

@@ -2,27 +2,16 @@
 
 import argparse
 import os
-import sys
-from unittest.mock import MagicMock
 
 import torch
+from runs.timm_saver import import_timm
 from support.driving import cli, index_of, tend
 from support.processes import forked
 from support.saves import assert_same_bits, steps_in
 
 
 def scenario(run, out):
-    for name in (
-        "",
-        ".ops",
-        ".ops.misc",
-        ".transforms",
-        ".transforms.functional",
-        ".datasets",
-        ".models.feature_extraction",
-    ):
-        sys.modules[f"torchvision{name}"] = MagicMock(__spec__=None, FrozenBatchNorm2d=type("Frozen", (), {}))
-    import timm
+    timm = import_timm()
     from timm.utils import CheckpointSaver, ModelEmaV3
 
     model = timm.create_model("test_resnet", num_classes=2)
