@@ -220,12 +220,19 @@ class Reconciler:
         return started or any(isinstance(task, Probe | Verify) for task in self._tasks_to_start())
 
     def _tasks_to_start(self) -> list[Task]:
-        tasks = (task for task in self.plan.tasks if task.candidate.changed <= self._not_after)
+        tasks = (task for task in self.plan.tasks if not self._came_too_late(task))
         if self._finish is Finish.NEWEST_ONLY:
             return [task for task in tasks if task.is_urgent]
         return [
             task for task in tasks if self._finish is not Finish.NO_SCRUBBING or not isinstance(task, Scrub)
         ]
+
+    def _came_too_late(self, task: Task) -> bool:
+        """Whether its checkpoint was written while finishing. A new ctime may be only a guard link's."""
+        if task.candidate.changed <= self._not_after:
+            return False
+        checkpoint = self.plan.runs[task.candidate.run].snapshot.candidates[task.candidate.key]
+        return checkpoint.manifest.quiet_since > self._not_after
 
     def _is_wanted(self, task: TaskId) -> bool:
         if self._finish is Finish.NEWEST_ONLY:

@@ -4,9 +4,11 @@ import shutil
 import sys
 
 import torch
-from support.driving import Daemon, cli, codes, index_of, spawn, tend
+from support.driving import Daemon, cli, codes, index_of, reconciler_of, settle, spawn, tend
 from support.processes import until
 from support.saves import assert_same_bits, save_file_at, save_folder_at, state_at, steps_in, write_run
+
+from ckptd.engine.reconciler import Finish
 
 
 def copies(run):
@@ -99,3 +101,17 @@ def test_the_trainers_own_limit_is_reported_at_once(run):
 
     build_trainer(run, build_model(), max_steps=2, save_total_limit=2).train()
     assert codes(tend(run, latest=3)) == {"rotation-competes"}
+
+
+def test_once_archives_and_prunes_a_save_whose_guard_link_it_has_just_dropped(run, tmp_path):
+    tend(write_run(run, "1"), guard=True)
+    once = reconciler_of(write_run(run, "2"), latest=1, guard=True, archive__to=tmp_path / "archive")
+    once.finish(Finish.EVERYTHING)
+    once.hint(None)
+    for _ in range(20):  # archiving comes last, as it does when the workers are busy
+        once.reconcile()
+        if quick := [n for n, task in enumerate(once.runner.waiting) if task.kind != "archive"]:
+            once.runner.finish(quick[0])
+    settle(once)
+    once.close()
+    assert steps_in(run) == [2] and list(tmp_path.glob("archive/**/step_1/model.safetensors"))
