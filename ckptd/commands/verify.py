@@ -15,7 +15,14 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.layout import is_part_of_a_model
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import DEFAULT_SERIES, SHARD_NUMBER, is_temporary, is_tensor_file, parse_name
+from ckptd.layouts.names import (
+    DEFAULT_SERIES,
+    SHARD_NUMBER,
+    is_named_temporary,
+    is_temporary,
+    is_tensor_file,
+    parse_name,
+)
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.findings import FindingCode, State
@@ -131,7 +138,12 @@ def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterat
             (".distcp", ".metadata")
         )
         is_own_file = os.path.isfile(folder / name) and not (run and os.path.islink(folder / name))
-        if is_weights and is_own_file and name not in taken and not is_temporary(name):
+        if (
+            is_weights
+            and is_own_file
+            and name not in taken
+            and not (is_temporary(name) or is_named_temporary(name))
+        ):
             groups[_model_of(name)].append(name)
     for key, group in groups.items():
         candidate = list_candidate(folder, key, CheckpointName(DEFAULT_SERIES, Naming.FIXED), tuple(group))

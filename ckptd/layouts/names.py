@@ -128,6 +128,12 @@ def is_staging(parsed: ParsedName) -> bool:
     return bool(parsed.words & _STAGING_WORDS)
 
 
+def is_named_temporary(name: str) -> bool:
+    """Whether a file is called just `tmp.pth.tar`, `temp_model.pt` or the like."""
+    words = words_of(name)
+    return bool(words & _STAGING_WORDS) and words <= _STAGING_WORDS | _ROLE_WORDS
+
+
 def is_only_staging(parsed: ParsedName) -> bool:
     """Whether the name says nothing else: `tmp-checkpoint-5`, but not `partial_finetune_step_5.pt`."""
     return parsed.words <= _STAGING_WORDS | _ROLE_WORDS | _FIXED_WORDS

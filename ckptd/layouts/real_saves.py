@@ -5,6 +5,7 @@ from ckptd.layouts.names import (
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     has_event_file,
+    is_named_temporary,
     is_temporary,
     is_tensor_file,
     parse_name,
@@ -28,6 +29,7 @@ def real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> l
         c.key
         for c in listed
         if any(is_tensor_file(m.name) or m.name.endswith(marker_files) for m in c.members)
+        and not _is_a_new_run(c)
     }
     known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
 
@@ -43,6 +45,18 @@ def real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> l
 def is_remnant(candidate: Candidate) -> bool:
     """Whether it is only what a trainer's own rotation has left of a checkpoint."""
     return any(layout.is_remnant(candidate) for layout in layouts() if layout.is_remnant)
+
+
+def _is_a_new_run(folder: Candidate) -> bool:
+    """Whether it has only a number for a name, and no tensors but those of a save that is being written."""
+    if not folder.is_folder or folder.name.naming is not Naming.NUMBERED:
+        return False
+    inner = [member.name.split("/")[1] for member in folder.members if is_tensor_file(member.name)]
+    return (
+        bool(inner)
+        and all(name.startswith(".") or is_named_temporary(name) for name in inner)
+        and ".metadata" not in inner
+    )
 
 
 def _has_tensor_file(candidate: Candidate) -> bool:
@@ -68,10 +82,14 @@ def holds_a_run(folder: Candidate) -> bool:
             continue
         for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
             inner = parse_name(name, is_folder)
-            # A storage layout may count steps in its own way inside another trainer's checkpoint.
-            if inner is None or (name.startswith(inner_folders) and folder.name.number is not None):
+            if inner is None:
                 continue
             numbers = {inner.name.step, inner.name.epoch, inner.name.number}
+            # A storage layout may count steps in its own way inside another trainer's checkpoint. But a
+            # folder with only a number for its name may be a run that is called after its job.
+            is_checkpoint = folder.name.naming is Naming.STEPPED or own & numbers
+            if name.startswith(inner_folders) and folder.name.number is not None and is_checkpoint:
+                continue
             if inner.words & {"best", "last", "latest"} or (
                 inner.name.naming is Naming.STEPPED and not own & numbers
             ):

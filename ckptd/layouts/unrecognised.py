@@ -6,7 +6,7 @@ A wrong yes makes someone add an `ignore` pattern. A wrong no could start a trai
 import functools
 import re
 
-from ckptd.layouts.names import is_bookkeeping, is_temporary, stem_of
+from ckptd.layouts.names import is_bookkeeping, is_named_temporary, is_temporary, stem_of
 
 # Hardly anything but a model is stored under these.
 _MODEL_SUFFIX = re.compile(
@@ -90,7 +90,7 @@ def is_folder_of_saves(name: str) -> bool:
 @functools.lru_cache(maxsize=32768)
 def could_be_a_save(file: str) -> bool:
     lower = file.lower()
-    if lower.startswith(".") or is_harmless(lower):
+    if lower.startswith(".") or is_harmless(lower) or is_named_temporary(lower):
         return False
     suffix = _MODEL_SUFFIX.search(lower) or _CONTAINER_SUFFIX.search(lower)
     stem = file[: suffix.start()] if suffix else file.rpartition(".")[0] or file
