@@ -149,7 +149,7 @@ def uninterrupted(tmp_path_factory):
 @pytest.mark.parametrize(
     ("script", "save", "before"),
     [
-        (HF, "checkpoint-2", None),
+        pytest.param(HF, "checkpoint-2", None, marks=pytest.mark.integration),
         pytest.param(HF, "checkpoint-4", "checkpoint-2", marks=pytest.mark.integration),
         (LIGHTNING, "epoch=0-step=4.ckpt", None),
         (LIGHTNING, "epoch=1-step=8.ckpt", "epoch=0-step=4.ckpt"),
