@@ -30,15 +30,16 @@ class _Progress:
     def __call__(self, size: int) -> None:
         self._bytes += size
         if self._bytes >= _REPORT_BYTES or time.monotonic() - self._reported > _REPORT_S:
-            self.report()
+            self._daemon.send(self.take_unreported())
+            goes_on = self._daemon.recv()
+            self._reported = time.monotonic()
+            if not goes_on:
+                raise _Cancelled
 
-    def report(self) -> None:
-        self._daemon.send(self._bytes)
-        goes_on = self._daemon.recv()
-        self._bytes = 0
-        self._reported = time.monotonic()
-        if not goes_on:
-            raise _Cancelled
+    def take_unreported(self) -> int:
+        """Return the number of bytes read since the last report."""
+        size, self._bytes = self._bytes, 0
+        return size
 
 
 class _ForwardingHandler(logging.Handler):
@@ -53,20 +54,21 @@ class _ForwardingHandler(logging.Handler):
 
 
 def serve(daemon: Connection) -> None:
-    """Perform tasks one at a time until the connection closes. A cancelled task is answered with None."""
+    """Perform tasks one at a time until the connection closes.
+
+    Each is answered with its result, or None if it was cancelled, and the bytes not yet reported.
+    """
     logging.getLogger("ckptd").addHandler(_ForwardingHandler(daemon))
-    progress = _Progress(daemon)
     while True:
         task, ray = daemon.recv()
+        progress = _Progress(daemon)
         try:
             result = perform_in_background(task, progress, ray)
-            with suppress(_Cancelled):
-                progress.report()  # or many small tasks would pass the throttle in one burst
-            daemon.send(result)
         except _Cancelled:
-            daemon.send(None)
+            result = None
         except Exception as error:
-            daemon.send(TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug"))
+            result = TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug")
+        daemon.send((result, progress.take_unreported()))
 
 
 def _lower_priority() -> None:

@@ -97,20 +97,21 @@ class _Queue:
             while channel.poll(HUNG_S):
                 match channel.recv():
                     case int(size):  # progress; the answer says whether to go on
-                        delay = max(each.delay(size) for each in self._throttles)
-                        is_cancelled = self.cancel.wait(delay)
-                        channel.send(not is_cancelled)
+                        self._wait_for_throttles(size)
+                        channel.send(not self.cancel.is_set())
                     case str(warning):
                         log_event("warning", task.candidate.run, warning, warning=True)
-                    case TaskResult() as result:
+                    case (TaskResult() | None as result, int(size)):
+                        self._wait_for_throttles(size)  # or many small tasks would pass in one burst
                         return result
-                    case _:
-                        return None
             reason = f"no byte came for {HUNG_S:g} s"
         except (EOFError, OSError) as error:
             reason = f"its worker process died ({str(error) or 'killed, perhaps for lack of memory'})"
         self._stop_worker()
         return TaskResult(error=reason)
+
+    def _wait_for_throttles(self, size: int) -> None:
+        self.cancel.wait(max(each.delay(size) for each in self._throttles))
 
     def _stop_worker(self) -> None:
         if self.worker:
