@@ -17,6 +17,7 @@ from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
 from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores
 from ckptd.history.series import holds_no_model, judge_series
+from ckptd.layouts.scan import keys_of
 from ckptd.layouts.unread_logs import find_unread_log
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
@@ -62,7 +63,7 @@ class Run:
             self.cache = StateCache(StateFolder(self.path, listing.state))
         before = self.listing, self.scores.stamps, self._pointed_at.keys()
         self.listing, self.listed_at, self._linked = listing, listed_at, linked
-        has_changed = self.cache.load({candidate.key for candidate in listing.candidates})
+        has_changed = self.cache.load()
         has_changed |= self._detect_changes()
         lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
         until = listed_at + min(self._settle, _POINTER_LINGERS_S)
@@ -235,7 +236,7 @@ class Run:
             description=replace(original.description, path=copy.candidate.entries[0]),
             location=Location.GUARD,
             origin=copy.origin,
-            holds=self.cache.records.holds.get(copy.candidate.key, ()),
+            holds=self.cache.records.holds_on(copy.candidate.key),
             protections=self._protections(copy.candidate.key),
         )
 
@@ -249,7 +250,7 @@ class Run:
                     key, candidate.name.series, candidate.members, since, baseline.place, baseline=baseline
                 )
             )
-        keys = (key, copy.record.key) if copy else (key,)
+        keys = (key, copy.record.key) if copy else keys_of(candidate)
         location = Location.GUARD if copy else Location.LINK if candidate.is_link else Location.RUN
         evidence = Evidence(
             candidate,
@@ -257,7 +258,7 @@ class Run:
             location,
             copy.origin if copy else None,
             annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
-            holds=records.holds.get(key, ()),
+            holds=records.holds_on(key) if copy else records.holds_on(*keys),
             protections=self._protections(key),
             findings=self._damaged_annotation(candidate),
         )

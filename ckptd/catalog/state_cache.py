@@ -12,7 +12,7 @@ from ckptd.store.exports import list_exports
 from ckptd.store.guard import GuardCopy, list_guard_copies
 from ckptd.store.holds import read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
-from ckptd.store.state import StateFolder
+from ckptd.store.state import HOLDS, StateFolder
 
 _TOMBSTONE_S = 86400.0
 
@@ -24,12 +24,18 @@ class RunRecords:
     annotations: dict[str, Annotation] = field(default_factory=dict)
     damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
     damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
-    holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    holds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by hashed key
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
     exports: dict[Path, CachedExport] = field(default_factory=dict)
     error: str | None = None  # why the state folder cannot be trusted
+
+    def holds_on(self, *keys: str) -> tuple[str, ...]:
+        """Return the reasons of the live holds on any of these keys."""
+        if not self.holds:
+            return ()
+        return tuple(sorted({reason for key in keys for reason in self.holds.get(hashed_id(key), ())}))
 
 
 class StateCache:
@@ -39,15 +45,15 @@ class StateCache:
         self.state = state
         self.manifests: dict[str, Manifest] = {}
         self.records = RunRecords()
-        self.has_expired_holds = False
+        self.with_expired_holds: list[Path] = []
         self._stored: dict[str, Manifest] = {}
         self._unsaved: dict[str, Manifest] = {}
         self._pruned: dict[str, float] | None = None
 
-    def load(self, keys: set[str]) -> bool:
-        """Read the folder again, for the checkpoints with these keys. Return True if anything has changed."""
+    def load(self) -> bool:
+        """Read the folder again. Return True if anything has changed."""
         try:
-            records, stored = self._read(keys)
+            records, stored = self._read()
         except documents.NewerSchema:
             records, stored = RunRecords(error="a later version of ckptd has written its state"), {}
         except OSError as error:
@@ -110,15 +116,14 @@ class StateCache:
             self._pruned = {name: e.time for e in deleted for name in (e.identity, e.signature) if name}
         return self._pruned
 
-    def _read(self, keys: set[str]) -> tuple[RunRecords, dict[str, Manifest]]:
+    def _read(self) -> tuple[RunRecords, dict[str, Manifest]]:
         stored = self.state.load()
         copies, unfinished = list_guard_copies(self.state)
-        keys = keys | {copy.candidate.key for copy in copies} if stored.held else set()
         records = RunRecords(
             annotations=stored.annotations,
             damaged_annotations=stored.damaged_annotations,
             damaged_manifests=stored.damaged_manifests,
-            holds=self._holds([key for key in keys if hashed_id(key) in stored.held]),
+            holds=self._holds(stored.held),
             quarantined=list(list_quarantined(self.state)),
             copies=copies,
             unfinished_copies=unfinished,
@@ -126,15 +131,17 @@ class StateCache:
         )
         return records, stored.manifests
 
-    def _holds(self, keys: list[str]) -> dict[str, tuple[str, ...]]:
+    def _holds(self, identifiers: set[str]) -> dict[str, tuple[str, ...]]:
         holds, now = {}, time.time()
-        self.has_expired_holds = False
-        for key in keys:
-            found = read_holds(self.state, key).values()
+        self.with_expired_holds = []
+        for identifier in identifiers:
+            folder = self.state.saves / f"{identifier}{HOLDS}"
+            found = read_holds(self.state, folder).values()
             live = [hold.reason for hold in found if hold.until is None or hold.until >= now]
-            self.has_expired_holds |= len(live) < len(found)
+            if len(live) < len(found):
+                self.with_expired_holds.append(folder)
             if live:
-                holds[key] = tuple(sorted(set(live)))
+                holds[identifier] = tuple(sorted(set(live)))
         return holds
 
 

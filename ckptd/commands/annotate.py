@@ -14,6 +14,7 @@ from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.records import Annotation
@@ -46,7 +47,8 @@ def unpin(target: Target, reader: Reader) -> bool:
     """Remove the pin. Return False if there was none."""
     run, checkpoint = _the_checkpoint(target, reader)
     with _writing(run):
-        was_pinned = holds.unpin(run.state, checkpoint.key)
+        removed = [holds.unpin(run.state, key) for key in keys_of(checkpoint.candidate)]
+    was_pinned = any(removed)
     if was_pinned:
         journal.record(run.state, "unpinned", checkpoint.names, "", checkpoint.step)
     return was_pinned
@@ -178,6 +180,9 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
             written_ns=max(tensor_times(checkpoint.manifest.members), default=0),
         )
         run.state.write(annotation)
+        # An outdated one would count again if the layouts changed back.
+        if checkpoint.annotation and checkpoint.annotation.key in keys_of(checkpoint.candidate)[1:]:
+            run.state.write(replace(annotation, key=checkpoint.annotation.key))
         # A guard copy outlives its original, and so must what was said about it.
         for copy in run.cache.records.copies:
             if copy.record.key == key and copy.record.baseline.identity == annotation.identity:

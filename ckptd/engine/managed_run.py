@@ -134,9 +134,8 @@ class ManagedRun:
                 recover(state, is_daemon=True)
                 empty_trash(state)
                 state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
-            if self.run.cache.has_expired_holds:
-                for key in self.run.cache.manifests:
-                    drop_expired(state, key)
+            for folder in self.run.cache.with_expired_holds:
+                drop_expired(state, folder)
             self._cleanup_problem = None
         except LockBusy:
             pass  # what looks left behind is that process's work in progress

@@ -146,6 +146,14 @@ def parse_entry(name: str, is_folder: bool) -> ParsedName | None:
     return parse_name(name, is_folder)
 
 
+def keys_of(candidate: Candidate) -> tuple[str, ...]:
+    """Return its key, and then any that it had before a declared layout was added or removed."""
+    if not candidate.declared:
+        return tuple(dict.fromkeys((candidate.key, *candidate.entries)))
+    parsed = parse_entry(candidate.key, candidate.is_folder)
+    return (candidate.key, parsed.key) if parsed and parsed.key != candidate.key else (candidate.key,)
+
+
 def _candidate(
     entries: Entries, key: str, group: list[tuple[str, ParsedName]], links: list[str]
 ) -> Candidate:

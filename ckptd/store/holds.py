@@ -115,9 +115,8 @@ def unpin(state: StateFolder, key: str) -> bool:
     return was_pinned
 
 
-def read_holds(state: StateFolder, key: str) -> dict[Path, HoldRecord]:
+def read_holds(state: StateFolder, folder: Path) -> dict[Path, HoldRecord]:
     holds = {}
-    folder = state.file_of(key, HOLDS)
     for name in entries_of(folder):
         try:
             holds[folder / name] = documents.read(folder / name, HoldRecord)
@@ -130,17 +129,18 @@ def read_holds(state: StateFolder, key: str) -> dict[Path, HoldRecord]:
     return holds
 
 
-def drop_expired(state: StateFolder, key: str) -> None:
-    for file, hold in read_holds(state, key).items():
+def drop_expired(state: StateFolder, folder: Path) -> None:
+    for file, hold in read_holds(state, folder).items():
         if hold.until is not None and hold.until < time.time():
             _remove(file)
 
 
 def check_not_held(state: StateFolder, key: str) -> None:
     """Raise Overtaken if it is held. rmdir asks the server, where a listing could come from a cache."""
-    drop_expired(state, key)
+    folder = state.file_of(key, HOLDS)
+    drop_expired(state, folder)
     try:
-        os.rmdir(state.file_of(key, HOLDS))
+        os.rmdir(folder)
     except FileNotFoundError:
         pass
     except OSError as error:

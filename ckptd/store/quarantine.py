@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
+from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
 from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable, encode_name, folder_fd, remove_tree
-from ckptd.store.holds import Refused, deletion_marker
+from ckptd.store.holds import Refused, deletion_marker, is_pinned
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 
@@ -72,6 +73,8 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
         check_movable(candidate)
+        if any(is_pinned(state, key) for key in keys_of(candidate)[1:]):
+            raise Refused("it is pinned")
         # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
         with deletion_marker(state, candidate.key, despite_leases=True):
             state.make_folder(state.quarantine)

@@ -144,3 +144,23 @@ def test_a_link_protects_the_save_that_it_passes_through(run, tmp_path):
     (link := run.parent / "served.pt").symlink_to("run/step_1/model_state_dict.pt")
     tend(run.parent, latest=1)
     assert link.exists() and steps_in(run) == [1, 3]
+
+
+DECLARED = {"layouts": [{"name": "mine", "pattern": "step_{step}.pt", "weights": "model"}]}
+
+
+@pytest.mark.parametrize("before, after", [({}, DECLARED), (DECLARED, {})])
+def test_pins_and_rejections_outlast_a_change_of_layouts(run, before, after):
+    tend(write_run(run, "1 2 3 4"), **before)
+    assert cli("pin", run / "step_1.pt").code == cli("reject", run / "step_4.pt").code == 0
+    tend(run, latest=1, **after)
+    assert steps_in(run) == [1, 3, 4] and index_of(run)["resume"] == "step_3.pt"
+    assert cli("unpin", run / "step_1.pt").code == cli("accept", run / "step_4.pt").code == 0
+    tend(run, latest=1, **before)
+    assert steps_in(run) == [4] and index_of(run)["resume"] == "step_4.pt"
+
+
+def test_repair_leaves_a_bad_save_that_was_pinned_under_other_layouts(run):
+    assert cli("pin", write_run(run, "1 2:nan") / "step_2.pt").code == 0
+    tend(run, **DECLARED)
+    assert "pinned" in cli("repair", run).err and steps_in(run) == [1, 2]
