@@ -19,8 +19,8 @@ from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.scan import keys_of
 from ckptd.layouts.unread_logs import find_unread_log
-from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
+from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
+from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.records import Annotation, Manifest, VerifyResult
@@ -35,6 +35,14 @@ _POINTER_LINGERS_S = 5.0
 
 def series_annotation_key(series: str) -> str:
     return f"series:{series}"
+
+
+def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
+    """Return the keys whose holds cover a checkpoint. A guard copy takes over those of its original."""
+    if origin is None:
+        return keys_of(candidate)
+    # A hold on a fixed name is on its present version, and would keep the copies of all earlier ones.
+    return (candidate.key,) if candidate.name.naming is Naming.FIXED else (candidate.key, origin.key)
 
 
 class Run:
@@ -236,7 +244,7 @@ class Run:
             description=replace(original.description, path=copy.candidate.entries[0]),
             location=Location.GUARD,
             origin=copy.origin,
-            holds=self.cache.records.holds_on(copy.candidate.key),
+            holds=self.cache.records.holds_on(*hold_keys(copy.candidate, copy.origin)),
             protections=self._protections(copy.candidate.key),
         )
 
@@ -258,7 +266,7 @@ class Run:
             location,
             copy.origin if copy else None,
             annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
-            holds=records.holds_on(key) if copy else records.holds_on(*keys),
+            holds=records.holds_on(*hold_keys(candidate, copy.origin if copy else None)),
             protections=self._protections(key),
             findings=self._damaged_annotation(candidate),
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.run import Run, series_annotation_key
+from ckptd.catalog.run import Run, hold_keys, series_annotation_key
 from ckptd.commands.select_series import select_groups, views_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
@@ -47,7 +47,7 @@ def unpin(target: Target, reader: Reader) -> bool:
     """Remove the pin. Return False if there was none."""
     run, checkpoint = _the_checkpoint(target, reader)
     with _writing(run):
-        removed = [holds.unpin(run.state, key) for key in keys_of(checkpoint.candidate)]
+        removed = [holds.unpin(run.state, key) for key in hold_keys(checkpoint.candidate, checkpoint.origin)]
     was_pinned = any(removed)
     if was_pinned:
         journal.record(run.state, "unpinned", checkpoint.names, "", checkpoint.step)

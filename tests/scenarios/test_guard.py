@@ -115,3 +115,23 @@ def test_once_archives_and_prunes_a_save_whose_guard_link_it_has_just_dropped(ru
     settle(once)
     once.close()
     assert steps_in(run) == [2] and list(tmp_path.glob("archive/**/step_1/model.safetensors"))
+
+
+def test_the_copy_of_a_pinned_save_stays_when_the_trainer_removes_the_original(run):
+    tend(write_run(run, "1"), latest=1, guard=True)
+    (copy,) = run.glob(".ckptd/guard/*/save.pt")
+    assert cli("pin", run / "step_1.pt").code == 0
+    tend(write_run(run, "2"), latest=1, guard=True)
+    (run / "step_1.pt").unlink()
+    tend(write_run(run, "3"), latest=1, guard=True)
+    assert torch.load(copy)["step"] == 1
+    assert cli("unpin", copy).code == 0
+    tend(run, latest=1, guard=True)
+    assert not copy.exists()
+
+
+def test_a_pin_on_a_fixed_name_does_not_keep_a_copy_of_each_version(run):
+    assert cli("pin", save_file_at(run, 1, name="ckpt.pt")).code == 0
+    for step in (2, 3, 4):
+        tend(save_file_at(run, step, name="ckpt.pt").parent, guard=True)
+    assert copies(run) == 1
