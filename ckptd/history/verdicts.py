@@ -50,9 +50,10 @@ class _Judge:
         self._all_files: set[str] = set()
         # The last good ones. Resumable checkpoints and weights-only ones rightly differ, so they are apart.
         self._references: dict[bool, deque[Evidence]] = defaultdict(lambda: deque(maxlen=SAVES_TO_AGREE))
+        self._fixed_copies: list[Evidence] = []  # the sound guard copies of fixed names
         self._was_agreed = False
-        self._doubtful: set[str] | None = None  # its tensors that had an Inf
-        self._is_unread = False  # then nobody knows yet which those are
+        self._with_inf: set[str] | None = None  # the tensors in which the last good one had an Inf
+        self._is_unread = False  # the last one has not been verified, so `_with_inf` is not known yet
 
     def next(self, evidence: Evidence, files: set[str], is_agreed: bool) -> Verdict:
         manifest, reading = evidence.manifest, evidence.manifest.reading
@@ -64,7 +65,7 @@ class _Judge:
             findings, manifest, smaller_than = self._check_contents(evidence, files, is_agreed)
         nonfinite = [each for each in reading.nonfinite if each.tensor not in self._excused]
         doubtful = {each.tensor for each in nonfinite if not each.certain}
-        known = doubtful if self._doubtful is None or self._is_unread else self._doubtful
+        known = doubtful if self._with_inf is None or self._is_unread else self._with_inf
         if new := doubtful - known - set(manifest.went_nonfinite):
             manifest = replace(manifest, went_nonfinite=tuple(sorted({*manifest.went_nonfinite, *new})))
         findings += _nonfinite_findings(nonfinite, manifest.went_nonfinite)
@@ -80,6 +81,8 @@ class _Judge:
         if state is State.INCOMPLETE and manifest.quiet_since > self._settled_before:
             state = State.WRITING
         counts = reading.description.counts
+        if is_sound and evidence.has_fixed_name and evidence.origin:
+            self._fixed_copies.append(evidence)
         if (
             is_sound
             and evidence.has_fixed_name
@@ -95,7 +98,7 @@ class _Judge:
                 self._references[reading.description.resumable].appendleft(evidence)
             self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
             self._is_unread = reading.verified_at is None
-            self._doubtful = self._doubtful if self._is_unread else doubtful
+            self._with_inf = self._with_inf if self._is_unread else doubtful
         return Verdict(state, tuple(findings), manifest, smaller_than)
 
     def _check_contents(
@@ -121,13 +124,22 @@ class _Judge:
                     manifest, smaller_versions=(*manifest.smaller_versions, manifest.signature)
                 )
             is_norm = len(manifest.smaller_versions) >= SAVES_TO_AGREE
-            return incomplete(code, lack) if lack and not is_norm else [], manifest, None
+            findings = incomplete(code, lack) if lack and not is_norm else []
+            return findings, manifest, self._fuller_copy_of(evidence)
         # Those that follow an agreed checkpoint must stay good once it is pruned.
         if not manifest.files_agreed and (is_agreed if lack else self._was_agreed):
             manifest = replace(manifest, files_agreed=True)
         if lack and not manifest.files_agreed:
             return incomplete(code, lack), _with_reference(manifest, reference), key
         return [], manifest, key if lack else None
+
+    def _fuller_copy_of(self, evidence: Evidence) -> str | None:
+        """Return the key of the last guard copy of this fixed name that holds more than it does now."""
+        for copy in reversed(self._fixed_copies):
+            is_own = copy.origin is not None and copy.origin.key == evidence.key
+            if is_own and lacking_tensors(evidence.description.counts, copy.description.counts):
+                return copy.key
+        return None
 
     def _reference_for(self, evidence: Evidence) -> tuple[str | None, TensorCounts | None]:
         """Return what to compare it with: the counts, and their checkpoint's key if it is still there."""

@@ -135,3 +135,14 @@ def test_a_pin_on_a_fixed_name_does_not_keep_a_copy_of_each_version(run):
     for step in (2, 3, 4):
         tend(save_file_at(run, step, name="ckpt.pt").parent, guard=True)
     assert copies(run) == 1
+
+
+def test_the_last_full_copy_of_a_fixed_name_stays_until_a_smaller_version_is_accepted(run):
+    tend(save_file_at(run, 1, name="ckpt.pt").parent, guard=True)
+    (full,) = run.glob(".ckptd/guard/*/save.pt")
+    for step in range(2, 7):
+        tend(save_file_at(run, step, name="ckpt.pt", size=100).parent, guard=True)
+    assert full.exists() and copies(run) == 2 and index_of(run)["resume"] == "ckpt.pt"
+    assert cli("accept", run / "ckpt.pt").code == 0
+    tend(run, guard=True)
+    assert not full.exists() and copies(run) == 1
