@@ -35,7 +35,11 @@ def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
         *trainers_best,
         *(name for each in (resume, newest) if each for name in each.description.own_best),
     }
-    for checkpoint in series.at(Location.RUN):
+    yield from _named_as_best(series, recorded)
+
+
+def _named_as_best(series: Series, recorded: Collection[str]) -> Reasons:
+    for checkpoint in series.at(Location.RUN) if recorded else ():
         if checkpoint.path.partition("/")[0] in recorded:
             yield checkpoint, Why.TRAINERS_BEST.reason()
 
@@ -109,11 +113,18 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
                 branches.append([])
             branches[-1].append(checkpoint)
     current = [c for c in series.checkpoints if is_on_current_branch(c) and c.is_verified_and_settled]
+    recorded: set[str] = set()
     for branch in branches:
-        for checkpoint, _ in fill_slots(branch, policy.keep.latest or 1, Why.LATEST):
+        kept = [each for each, _ in fill_slots(branch, policy.keep.latest or 1, Why.LATEST)]
+        if policy.keep.within:
+            kept += [each for each in branch if each.written >= branch[0].written - policy.keep.within]
+        for checkpoint in kept:
             reached = next((each.position for each in current if can_replace(each, checkpoint)), None)
             if (checkpoint.position or ()) >= (reached or ()):
                 yield checkpoint, Why.SUPERSEDED.reason()
+                if checkpoint is branch[0]:
+                    recorded.update(checkpoint.description.own_best)
+    yield from _named_as_best(series, recorded)
 
 
 def can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:

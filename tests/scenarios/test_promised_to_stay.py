@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import time
 
 import pytest
 from support.driving import cli, index_of, reconciler_of, settle, tend
-from support.saves import save_file_at, save_folder_at, steps_in, write_run
+from support.saves import save_file_at, save_folder_at, set_mtime, steps_in, write_run
 
 
 def names_in(run):
@@ -164,3 +165,24 @@ def test_repair_leaves_a_bad_save_that_was_pinned_under_other_layouts(run):
     assert cli("pin", write_run(run, "1 2:nan") / "step_2.pt").code == 0
     tend(run, **DECLARED)
     assert "pinned" in cli("repair", run).err and steps_in(run) == [1, 2]
+
+
+def test_a_restart_from_scratch_spares_the_best_that_the_abandoned_line_recorded(real_run):
+    run = real_run("hf_trainer")
+    first = shutil.move(run / "checkpoint-2", run.parent / "first")
+    tend(run, latest=1)
+    assert steps_in(run) == [6, 12]
+    shutil.copytree(first, run / "checkpoint-2", copy_function=shutil.copy)
+    tend(run, latest=1)
+    assert index_of(run)["resume"] == "checkpoint-2" and steps_in(run) == [2, 6, 12]
+
+
+def test_a_restart_a_day_later_spares_the_abandoned_lines_window_until_it_passes_each(run):
+    for step in (10, 20, 30, 40):
+        set_mtime(save_file_at(run, step), time.time() - 86400 + step * 60)
+    tend(run, keep__within="25m")
+    assert steps_in(run) == [20, 30, 40]
+    tend(write_run(run, "1"), keep__within="25m")
+    assert steps_in(run) == [1, 20, 30, 40]
+    tend(write_run(run, "21"), keep__within="25m")
+    assert steps_in(run) == [1, 21, 30, 40]
