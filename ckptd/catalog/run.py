@@ -211,7 +211,9 @@ class Run:
             if item.record.manifest.series == name
         ]
         excused = records.annotations.get(series_annotation_key(name), Annotation(name)).excused
-        checkpoints = judge_series(found, settled_before, quarantined, excused, self.scores.lookup)
+        checkpoints = judge_series(
+            found, settled_before, quarantined, excused, self.scores.lookup, self.options.scores or ""
+        )
         for each in checkpoints:
             if each.key in manifests and each.manifest is not manifests[each.key]:
                 self.cache.put(each.manifest)

@@ -52,8 +52,9 @@ def _with_sighting(manifest: Manifest) -> Manifest:
         return manifest
     if old and old.signature != reading.signature and (reading.findings or files < old.files):
         return manifest
+    scores = old.logged_scores if old and old.signature == reading.signature else {}
     return replace(
-        manifest, sighting=Sighting(reading.signature, files, manifest.place, written_at(manifest))
+        manifest, sighting=Sighting(reading.signature, files, manifest.place, written_at(manifest), scores)
     )
 
 

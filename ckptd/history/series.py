@@ -13,7 +13,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import Reason, Why
-from ckptd.model.records import CheckpointInfo
+from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
@@ -27,6 +27,7 @@ def judge_series(
     quarantined: Sequence[Checkpoint] = (),
     excused: Collection[str] = (),
     logged_scores: ScoreLookup = lambda *_: {},
+    scores_setting: str = "",
 ) -> tuple[Checkpoint, ...]:
     """Return the checkpoints, the last written first.
 
@@ -49,6 +50,7 @@ def judge_series(
             sequences[evidence.key],
             positions[evidence.key],
             logged_scores,
+            scores_setting,
             settled_before,
             is_unconfirmed,
         )
@@ -139,6 +141,7 @@ def _checkpoint(
     sequence: int,
     position: Position | None,
     logged_scores: ScoreLookup,
+    scores_setting: str,
     settled_before: float,
     is_unconfirmed: bool,
 ) -> Checkpoint:
@@ -147,7 +150,7 @@ def _checkpoint(
     epoch = candidate.name.epoch if description.epoch is None else description.epoch
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
-    logged = logged_scores(description, step, epoch, written)
+    manifest, logged = _remember(manifest, logged_scores(description, step, epoch, written), scores_setting)
     return Checkpoint(
         candidate=candidate,
         manifest=manifest,
@@ -175,6 +178,17 @@ def _checkpoint(
         holds=evidence.holds,
         protections=(*evidence.protections, *_doubts(evidence, verdict, is_unconfirmed)),
     )
+
+
+def _remember(manifest: Manifest, logged: Metrics, setting: str) -> tuple[Manifest, Metrics]:
+    """Return the manifest with these logged scores in it, and them with any that the log has since lost."""
+    if not (sighting := manifest.sighting) or sighting.signature != manifest.signature:
+        return manifest, logged
+    known = sighting.logged_scores.get(setting, {})
+    if logged.items() <= known.items():
+        return manifest, known
+    sighting = replace(sighting, logged_scores=sighting.logged_scores | {setting: known | logged})
+    return replace(manifest, sighting=sighting), known | logged
 
 
 def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Iterator[Reason]:

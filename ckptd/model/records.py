@@ -131,6 +131,8 @@ class Sighting:
     files: int
     place: WriteOrder
     written: float
+    # What logs have said of it, since a restart may empty them. By the `scores` setting that was in force.
+    logged_scores: dict[str, Metrics] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """A best that cannot be known blocks pruning, and one that can be known does not."""
 
+import shutil
+
 import pytest
 from support.driving import cli, codes, listed, reconciler_of, resumed, settle, spawn, tend
 from support.saves import save_file_at, steps_in, write_run
@@ -97,3 +99,28 @@ def test_a_score_in_a_fixed_name_alone_does_not_hide_an_unread_log(run):
     (run / "results.csv").write_text("step,loss")
     assert codes(tend(run, latest=1, metric="loss:min")) == {"metric-missing"}
     assert steps_in(run) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_log_that_starts_afresh_does_not_lose_the_known_best(run, is_copied):
+    settings = {"latest": 1, "metric": "loss:min", "scores": "eval.csv"}
+    (write_run(run, "1 2 3") / "eval.csv").write_text("step,loss\n1,0.9\n2,0.1\n3,0.5\n")
+    tend(run, **settings)
+    (write_run(run, "4 5") / "eval.csv").write_text("step,loss\n4,0.7\n5,0.8\n")
+    if is_copied:
+        run = shutil.copytree(run, run.with_name("copy"), copy_function=shutil.copy)
+    assert codes(tend(run, **settings)) == set()
+    assert steps_in(run) == [2, 5] and resumed(run, "--best") == "step_2.pt"
+
+
+def test_a_corrected_row_another_log_or_another_save_replaces_a_remembered_score(run):
+    settings = {"metric": "loss:min", "scores": "eval.csv"}
+    (log := write_run(run, "1 2 3") / "eval.csv").write_text("step,loss\n1,0.1\n2,0.2\n3,0.05\n")
+    tend(run, **settings)
+    log.write_text("step,loss\n1,0.9\n")
+    save_file_at(run, 3, seed=99)
+    tend(run, **settings)
+    assert resumed(run, "--best") == "step_2.pt"
+    (run / "other.csv").write_text("step,loss\n1,0.9\n")
+    tend(run, **settings | {"scores": "other.csv"})
+    assert resumed(run, "--best") == "step_1.pt"
