@@ -29,9 +29,10 @@ from ckptd.store.state import StateFolder
 
 @dataclass(frozen=True)
 class Announced:
-    """The events of a run that hooks have handled, as they are stored."""
+    """The events of a run that hooks have handled, and those that still wait, as they are stored."""
 
     tokens: tuple[str, ...] = ()
+    pending: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -65,6 +66,7 @@ class Hooks:
         self._attempts = Attempts()
         self._seen: dict[Path, RunPlan] = {}
         self._done: dict[Path, set[str]] = {}
+        self._pending: dict[Path, set[str]] = {}
         self._blocked: set[str] = set()
         self._problems: dict[Hook, Problem] = {}
         self._is_closed = False
@@ -86,8 +88,10 @@ class Hooks:
             path: run for path, run in plan.runs.items() if run.run.policy.hooks and run.run.role == "owner"
         }
         for path, run in with_hooks.items():
-            if run is not self._seen.get(path):
-                calls += self._checkpoint_calls(run)
+            if run is not self._seen.get(path) and (new := list(self._checkpoint_calls(run))):
+                calls += new
+                self._pending[path] |= {call.token for call in new if call.token}
+                self._store(run)
         self._seen = with_hooks
         for call in calls:
             self._enqueue(call)
@@ -121,10 +125,12 @@ class Hooks:
         """Yield the calls for a run's new events. A good checkpoint is held until its call ends."""
         run, state = plan.snapshot.path, StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
         if run not in self._done:
-            self._done[run] = set()
+            stored = Announced()
             with suppress(OSError, ValueError, documents.NewerSchema):
-                self._done[run] = set(documents.read(state.announced, Announced).tokens)
-        for event, checkpoint, message in _events(plan, self._started):
+                stored = documents.read(state.announced, Announced)
+            self._done[run], self._pending[run] = set(stored.tokens), set(stored.pending)
+        pending = set(map(_checkpoint_of, self._pending[run]))
+        for event, checkpoint, message in _events(plan, self._started, pending):
             for hook in (hook for hook in plan.run.policy.hooks if event in hook.when):
                 which = checkpoint.manifest.identity or checkpoint.written
                 token = f"{hashed_id(checkpoint.key)}.{hashed_id(f'{event} {which} {hook.run}')}"
@@ -152,12 +158,17 @@ class Hooks:
         self._problems.pop(call.hook, None)
         log_event("hook", where, f"{program} has run for `{call.values['event']}`")
         if call.token and (run := plan.runs.get(call.run)):
-            present = {hashed_id(key) for key in run.snapshot.checkpoints}
-            tokens = self._done[call.run] | {call.token}
-            self._done[call.run] = {token for token in tokens if token.partition(".")[0] in present}
-            with suppress(OSError):
-                content = documents.encode(Announced(tuple(sorted(self._done[call.run]))))
-                documents.replace_file(StateFolder(call.run, run.snapshot.state_folder).announced, content)
+            self._done[call.run].add(call.token)
+            self._store(run)
+
+    def _store(self, plan: RunPlan) -> None:
+        """Write a run's handled and pending events, without those of checkpoints that are gone."""
+        run, present = plan.snapshot.path, set(map(hashed_id, plan.snapshot.checkpoints))
+        done = self._done[run] = {each for each in self._done[run] if _checkpoint_of(each) in present}
+        self._pending[run] = {each for each in self._pending[run] - done if _checkpoint_of(each) in present}
+        content = documents.encode(Announced(tuple(sorted(done)), tuple(sorted(self._pending[run]))))
+        with suppress(OSError):
+            documents.replace_file(StateFolder(run, plan.snapshot.state_folder).announced, content)
 
     def _enqueue(self, call: _Call) -> None:
         if call.hold:
@@ -177,14 +188,23 @@ class Hooks:
             self._hint(call.run)
 
 
-def _events(plan: RunPlan, started: float) -> Iterator[tuple[str, Checkpoint, str]]:
-    """Yield each event that holds now, with its checkpoint and message."""
+def _checkpoint_of(token: str) -> str:
+    """Return the hashed key of the checkpoint that a token is about."""
+    return token.partition(".")[0]
+
+
+def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[str, Checkpoint, str]]:
+    """Yield each event that holds now, with its checkpoint and message.
+
+    Surplus from before the start has none, unless its hashed key is in `pending` because a call was cut off.
+    """
     for series in plan.snapshot.series:
         own = series.at(Location.RUN)[::-1]
         # Unless its layout knows which files to expect, an unsettled checkpoint may still gain some.
         final = {each for each in own if each.settled or each.description.knows_its_files}
         for each in own:
-            if each.usable and each in final and (plan.reasons[each.key] or each.written >= started):
+            is_due = plan.reasons[each.key] or each.written >= started or hashed_id(each.key) in pending
+            if each.usable and each in final and is_due:
                 yield "good", each, "a new good checkpoint"
             elif each.state in DAMAGED and not each.rejected:
                 yield "damage", each, f"{each.state}: {describe_findings(each)}"

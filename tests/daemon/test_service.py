@@ -212,6 +212,28 @@ def test_a_checkpoint_is_held_while_its_hook_runs(run, tmp_path):
         assert not daemon.problems
 
 
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_hooks_that_a_reload_or_a_stop_cuts_off_run_before_their_saves_go(run, tmp_path, number):
+    (uploads := tmp_path / "uploads").mkdir()
+    script = 'while [ ! -e "$0/go" ]; do sleep 0.02; done; cp "$CKPTD_CHECKPOINT" "$0"'
+    hook = {"when": "good", "run": ["sh", "-c", script, str(uploads)]}
+    config = configured(tmp_path, hooks=[hook], keep={"latest": 1}, drain="100ms")
+    with Daemon(tmp_path, write_run(run, "1"), "-c", config) as daemon:
+        for step in (2, 3, 4):
+            write_run(run, str(step))
+            until(lambda n=step: sum(each["held"] for each in index_of(run)["checkpoints"]) == n)
+        daemon.process.send_signal(number)
+        if number == signal.SIGHUP:
+            until(lambda: " reloaded" in daemon.log)
+            (uploads / "go").touch()
+            until(lambda: steps_in(run) == [4] and 4 in steps_in(uploads))
+        else:
+            assert daemon.process.wait(60) == 0
+            (uploads / "go").touch()
+            assert spawn("run", run, "-c", config, "--once").code == 0
+    assert (steps_in(run), steps_in(uploads)) == ([4], [1, 2, 3, 4])
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
