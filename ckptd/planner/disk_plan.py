@@ -22,9 +22,10 @@ class DiskPlan:
     due_deletions: tuple[Deletion, ...]
     discards: tuple[Discard, ...]
     tasks: tuple[Task, ...]  # those that may start now
+    guards_without_room: tuple[Guard, ...]
     is_stalled: bool
-    lacking: Amount  # the room that is lacking after these deletions
-    missing: Amount  # of that, what no later plan will free either
+    short_now: Amount  # the room that is still lacking after these deletions
+    missing: Amount  # the part of `short_now` that no later plan will free either
 
 
 def plan_disk(
@@ -63,6 +64,8 @@ def plan_disk(
     if missing.bytes and not deletions:
         discards += expendable
     missing = Amount(max(0, missing.bytes - sum(each.bytes for each in expendable)), missing.inodes)
+    fitting = tuple(_that_fit(tasks, spare=-needed.bytes, free=free))
+    guards = [] if deletions or discards else [task for task in tasks if isinstance(task, Guard)]
     return DiskPlan(
         disk=disk,
         runs=runs,
@@ -70,9 +73,10 @@ def plan_disk(
         deletions=deletions,
         due_deletions=tuple(each for each in deletions if _is_due(each.surplus, attempts, now)),
         discards=tuple(each for each in discards if attempts.is_due(lock_id(each.run), now)),
-        tasks=tuple(_that_fit(tasks, spare=-needed.bytes, free=free)),
+        tasks=fitting,
+        guards_without_room=tuple(task for task in guards if task not in fitting),
         is_stalled=is_stalled,
-        lacking=left,
+        short_now=left,
         missing=missing,
     )
 

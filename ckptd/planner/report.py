@@ -5,6 +5,7 @@ from collections import Counter
 from ckptd.model.files import DiskUsage
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report, VolumeStatus
+from ckptd.model.tasks import Guard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.plan import Plan
 from ckptd.retention.forecast import lasting_growth
@@ -16,7 +17,8 @@ _BACKLOG = 3
 
 def build_report(plan: Plan) -> Report:
     runs = [plan.runs[path] for path in sorted(plan.runs)]
-    disk_problems = filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks))
+    disk_problems = list(filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks)))
+    disk_problems += [_no_room_for(guard) for disk in plan.disks for guard in disk.guards_without_room]
     return Report(
         ready=all(run.is_ready for run in runs),
         volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
@@ -52,16 +54,24 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
 
 def _backlog_problem(plan: DiskPlan) -> Problem | None:
     """Report room that is lacking only because checkpoints arrive faster than they are verified."""
-    if max(plan.lacking) <= 0:
+    if max(plan.short_now) <= 0:
         return None
     every = (series for run in plan.runs for series in run.snapshot.series)
     unread = [sum(each.needs_verifying for each in series.checkpoints) for series in every]
     if max(unread, default=0) < _BACKLOG:
         return None
-    lack = format_size(max(0, plan.lacking.bytes))
+    lack = format_size(max(0, plan.short_now.bytes))
     message = f"{lack} short of room while {sum(unread)} saves wait to be verified"
     fix = "if this lasts, raise read_limit or save less often; only a verified save lets earlier ones go"
     return Problem(ProblemCode.BACKLOG, str(plan.disk.path), message, fix)
+
+
+def _no_room_for(guard: Guard) -> Problem:
+    path = guard.candidate.run / guard.candidate.entries[0]
+    message = (
+        f"there is no room for its guard copy of {format_size(guard.bytes_needed)} beside the next saves"
+    )
+    return Problem(ProblemCode.GUARD_FAILED, str(path), message, "the save itself is unharmed; make room")
 
 
 def _what_holds_the_bytes(plan: DiskPlan) -> str:

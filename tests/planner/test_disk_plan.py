@@ -173,3 +173,9 @@ def test_the_status_of_a_disk(settings, free, reclaimable, next_save_fits, full_
         next_save_fits,
         full_in_s,
     )
+
+
+@pytest.mark.parametrize("free, tasks, codes", [(2000, ["guard"], ""), (1999, [], "guard-failed")])
+def test_a_guard_copy_that_does_not_fit_is_a_problem(free, tasks, codes):
+    plan = plan_of(volume(watched("last.ckpt", {"guard": True}), free=free))
+    assert ([task.kind for task in plan.tasks], problems(plan)) == (tasks, codes)
