@@ -185,8 +185,10 @@ class Run:
             series=models,
             other_series=others,
             exports=records.exports,
-            linked_exports=frozenset(
-                each for each in records.exports if f"exports/{each.name}" in self._pointed_at
+            exports_in_use=frozenset(
+                each
+                for each in records.exports
+                if f"exports/{each.name}" in self._pointed_at or records.holds_on(each.name)
             ),
             unfinished_copies=records.unfinished_copies,
             state_error=records.error,

@@ -4,6 +4,7 @@ import glob
 import os
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
@@ -78,9 +79,12 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     """Return the choice as a Python caller gets it. Its weights are converted first if the query asks."""
     snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
     result = HeldCheckpoint(**fields_of(snapshot, checkpoint), _hold=choice.hold)
+    task = export_task(snapshot, checkpoint)
+    if choice.hold and not checkpoint.description.safetensors and (result.weights or query.weights):
+        with suppress(OSError):  # the hold on the checkpoint covers the export for as long as that stays
+            choice.hold.extend_to(task.folder.name)
     if result.weights or not query.weights:
         return result
-    task = export_task(snapshot, checkpoint)
     try:
         if choice.hold:
             choice.hold.keep_alive()

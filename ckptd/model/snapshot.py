@@ -31,7 +31,7 @@ class RunSnapshot:
     # Files that are named like checkpoints, but hold no model.
     other_series: tuple[Series, ...] = ()
     exports: Mapping[Path, CachedExport] = field(default_factory=dict)
-    linked_exports: frozenset[Path] = frozenset()  # those that a symlink leads into
+    exports_in_use: frozenset[Path] = frozenset()  # those that are held, or that a symlink leads into
     # Folders of guard copies that were never committed.
     unfinished_copies: tuple[Path, ...] = ()
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.

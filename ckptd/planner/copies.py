@@ -83,11 +83,11 @@ def plan_exports(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Export
             cached = unclaimed.pop(folder, None)
             if checkpoint in wanted and checkpoint not in premature and not (cached and cached.weights):
                 plan.tasks.append(export_task(snapshot, checkpoint))
-            elif cached and not checkpoint.holds and folder not in snapshot.linked_exports:
+            elif cached and not checkpoint.holds and folder not in snapshot.exports_in_use:
                 is_wanted = checkpoint in wanted or (exports_all and checkpoint.usable)
                 discard = Discard(snapshot.path, folder, cached.bytes, checkpoint.key)
                 (plan.expendable if is_wanted else plan.unwanted).append(discard)
-    for folder in sorted(unclaimed.keys() - snapshot.linked_exports):
+    for folder in sorted(unclaimed.keys() - snapshot.exports_in_use):
         plan.unwanted.append(Discard(snapshot.path, folder, unclaimed[folder].bytes))
     return plan
 

@@ -48,24 +48,34 @@ class Hold:
 
     def __init__(self, state: StateFolder, key: str, reason: str, seconds: float | None) -> None:
         """Take a lease of `seconds`, or a pin. The caller must then check that the save is still there."""
-        self._state, self._key, self._reason, self.seconds = state, key, reason, seconds
-        name = PIN if seconds is None else os.urandom(8).hex()
-        self._file = state.file_of(key, HOLDS) / name
+        self._state, self._reason, self.seconds = state, reason, seconds
+        self._name = PIN if seconds is None else os.urandom(8).hex()
+        self._files = [state.file_of(key, HOLDS) / self._name]
         self._stopped, self._changing, self._is_released = threading.Event(), threading.Lock(), False
-        was_pinned = os.path.lexists(self._file)
+        was_pinned = os.path.lexists(self._files[0])
         self.renew()
         # A mover sees an earlier pin for certain, and giving way would remove that pin.
         if os.path.lexists(state.file_of(key, DELETION_MARKER)) and not was_pinned:
             self.release()
             raise BeingMoved
 
+    def extend_to(self, key: str) -> None:
+        """Hold a folder that was made from the checkpoint as well, since it may have to outlast that."""
+        with self._changing:
+            self._files.append(self._state.file_of(key, HOLDS) / self._name)
+            self._write(self._files[-1])
+
     def renew(self) -> None:
+        for file in self._files:
+            self._write(file)
+
+    def _write(self, file: Path) -> None:
         until = None if self.seconds is None else time.time() + self.seconds
         content = documents.encode(HoldRecord(self._reason, until))
         for tries_left in reversed(range(100)):
             try:
-                self._state.make_folder(self._file.parent)
-                documents.replace_file(self._file, content, sync=until is None, staging=self._state.saves)
+                self._state.make_folder(file.parent)
+                documents.replace_file(file, content, sync=until is None, staging=self._state.saves)
                 return
             except FileNotFoundError:  # a mover, or another reader's release, removed the empty folder
                 if not tries_left or not self._state.exists():
@@ -96,7 +106,8 @@ class Hold:
         with self._changing:
             self._stopped.set()
             self._is_released = True
-            _remove(self._file)
+            for file in self._files:
+                _remove(file)
 
 
 def holder(purpose: str) -> str:

@@ -6,7 +6,17 @@ import time
 
 import pytest
 from support.driving import cli, index_of, reconciler_of, settle, tend
-from support.saves import save_file_at, save_folder_at, set_mtime, steps_in, write_run
+from support.saves import (
+    assert_same_bits,
+    save_file_at,
+    save_folder_at,
+    set_mtime,
+    state_at,
+    steps_in,
+    write_run,
+)
+
+import ckptd
 
 
 def names_in(run):
@@ -186,3 +196,16 @@ def test_a_restart_a_day_later_spares_the_abandoned_lines_window_until_it_passes
     assert steps_in(run) == [1, 20, 30, 40]
     tend(write_run(run, "21"), keep__within="25m")
     assert steps_in(run) == [1, 21, 30, 40]
+
+
+@pytest.mark.parametrize("name", ["ckpt.pt", "step_{}.pt"])
+@pytest.mark.parametrize("export", ["none", "newest-and-best"])
+def test_held_weights_outlast_the_trainers_removing_their_source(run, name, export):
+    source = save_file_at(run, 1, name=name)
+    tend(run, export=export)
+    with ckptd.resume_point(run, weights=True) as point:
+        source.unlink()
+        tend(save_file_at(run, 2, name=name).parent, export=export)
+        assert_same_bits(point.weights, state_at(1)["model"])
+    tend(run, export=export)
+    assert not point.weights.exists() and not list(run.glob(".ckptd/saves/*.holds"))
