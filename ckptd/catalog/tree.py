@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.run import Run
-from ckptd.layouts.scan import list_folder, list_links
+from ckptd.layouts.scan import list_folder, list_links, read_pointer
 from ckptd.model.files import Listing, ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
@@ -90,8 +90,13 @@ class Catalog:
                 run.refresh(run.listing, run.listed_at, linked)
 
     def changed_folders(self) -> set[Path]:
-        """Return the folders in which an entry has come or gone since they were listed."""
-        return {folder for folder in self.listings if _modified(folder) != self._modified.get(folder)}
+        """Return the folders whose entries or pointer files have changed since they were listed."""
+        return {
+            folder
+            for folder, listing in self.listings.items()
+            if _modified(folder) != self._modified.get(folder)
+            or any(read_pointer(folder / name) != content for name, content in listing.pointers.items())
+        }
 
     def _folders_in(self, listing: Listing) -> tuple[str, ...]:
         return listing.subfolders + listing.link_folders if self._all_links else listing.subfolders

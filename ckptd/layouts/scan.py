@@ -64,7 +64,7 @@ def list_folder(path: Path, options: ReadOptions, before: Listing | None = None)
         )
     taken = {entry for candidate in candidates for entry in candidate.entries}
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
-    pointers = {name: _read_pointer(path / name) for name in _pointer_names() if kinds.get(name) == "file"}
+    pointers = {name: read_pointer(path / name) for name in _pointer_names() if kinds.get(name) == "file"}
     state, has_state = _state_folder(path, candidates, kinds)
     return Listing(
         path=path,
@@ -206,7 +206,8 @@ def _pointer_names() -> list[str]:
     return sorted(_POINTERS.union(*(layout.pointers for layout in layouts())))
 
 
-def _read_pointer(path: Path) -> str | None:
+def read_pointer(path: Path) -> str | None:
+    """Return what a pointer file says, or None if it cannot be read."""
     try:
         with path.open("rb") as file:
             return os.fsdecode(file.read(4096).removeprefix(b"\xef\xbb\xbf")).strip()

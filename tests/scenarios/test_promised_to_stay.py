@@ -209,3 +209,13 @@ def test_held_weights_outlast_the_trainers_removing_their_source(run, name, expo
         assert_same_bits(point.weights, state_at(1)["model"])
     tend(run, export=export)
     assert not point.weights.exists() and not list(run.glob(".ckptd/saves/*.holds"))
+
+
+def test_a_pointer_above_the_run_that_is_rewritten_in_place_protects_its_new_target(run):
+    (pointer := write_run(run, "1 2").parent / "best.txt").write_text("run/step_1.pt")
+    daemon = reconciler_of(run.parent, latest=1)
+    settle(daemon)
+    pointer.write_text("run/step_2.pt")
+    settle(daemon, hints=[save_file_at(run, 3)])
+    daemon.close()
+    assert {2, 3} <= set(steps_in(run))
