@@ -60,7 +60,7 @@ def take_result(run: Run, task: Task, result: TaskResult, attempts: Attempts, pl
         problem = Problem(
             wording.problem, str(path), result.error, wording.fix.format(path=shlex.quote(str(path)))
         )
-    elif result.output:
+    elif result.output and not (isinstance(task, Archive) and attempts.has_succeeded(task.id)):
         log_event(wording.event, path, f"to {result.output}")
         if isinstance(task, Archive):
             journal.record(run.state, wording.event, candidate.entries, str(result.output))

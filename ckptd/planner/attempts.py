@@ -31,6 +31,7 @@ class Attempt:
     """The latest of `count` attempts at one piece of work."""
 
     count: int
+    ended_at: float
     next_at: float
     succeeded: bool = False
     problem: Problem | None = None
@@ -52,7 +53,7 @@ class Attempts:
     ) -> None:
         earlier = self.count(task)
         pause = min(backoff.first * 2 ** min(earlier, 30), backoff.longest)
-        self._latest[task] = Attempt(earlier + 1, now + pause, succeeded, problem)
+        self._latest[task] = Attempt(earlier + 1, now, now + pause, succeeded, problem)
 
     def forget(self, task: TaskId) -> None:
         self._latest.pop(task, None)
@@ -70,8 +71,9 @@ class Attempts:
         """Whether it has failed with a problem, and is not due again yet."""
         return self.has_failed(task) and not self.is_due(task, now)
 
-    def has_succeeded(self, task: TaskId) -> bool:
-        return task in self._latest and self._latest[task].succeeded
+    def has_succeeded(self, task: TaskId, since: float = 0.0) -> bool:
+        attempt = self._latest.get(task)
+        return attempt is not None and attempt.succeeded and attempt.ended_at >= since
 
     def has_failed(self, task: TaskId) -> bool:
         return task in self._latest and self._latest[task].problem is not None

@@ -10,6 +10,9 @@ from ckptd.planner.inputs import DiskSnapshot
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_needed
 
+# Surplus may wait for days once it is archived. After this long, the archive is checked again.
+_ARCHIVE_TRUSTED_S = 300.0
+
 
 @dataclass(frozen=True)
 class DiskPlan:
@@ -64,6 +67,7 @@ def plan_disk(
     if missing.bytes and not deletions:
         discards += expendable
     missing = Amount(max(0, missing.bytes - sum(each.bytes for each in expendable)), missing.inodes)
+    tasks += _archives_to_check(runs, deletions, attempts, running, now)
     fitting = tuple(_that_fit(tasks, spare=-needed.bytes, free=free))
     guards = [] if deletions or discards else [task for task in tasks if isinstance(task, Guard)]
     return DiskPlan(
@@ -91,6 +95,23 @@ def _archive_id(surplus: Surplus) -> TaskId:
     return TaskId.of(Archive.kind, surplus.checkpoint.candidate)
 
 
+def _archives_to_check(
+    runs: tuple[RunPlan, ...],
+    deletions: tuple[Deletion, ...],
+    attempts: Attempts,
+    running: Collection[TaskId],
+    now: float,
+) -> list[Task]:
+    """Return the archive tasks of these deletions that succeeded too long ago. Repeating one is quick."""
+    ids = (_archive_id(each.surplus) for each in deletions if each.surplus.needs_archive)
+    old = {each for each in ids if attempts.has_succeeded(each) and not _is_archived(each, attempts, now)}
+    return [task for run in runs if old for task in run.tasks if task.id in old and task.id not in running]
+
+
+def _is_archived(archive: TaskId, attempts: Attempts, now: float) -> bool:
+    return attempts.has_succeeded(archive, since=now - _ARCHIVE_TRUSTED_S)
+
+
 def _work_of(surplus: Surplus) -> tuple[TaskId, TaskId]:
     return surplus.deletion_id, lock_id(surplus.checkpoint.candidate.run)
 
@@ -103,7 +124,7 @@ def _may_go(surplus: Surplus, attempts: Attempts, now: float) -> bool:
 
 
 def _is_due(surplus: Surplus, attempts: Attempts, now: float) -> bool:
-    is_archived = not surplus.needs_archive or attempts.has_succeeded(_archive_id(surplus))
+    is_archived = not surplus.needs_archive or _is_archived(_archive_id(surplus), attempts, now)
     return is_archived and all(attempts.is_due(work, now) for work in _work_of(surplus))
 
 

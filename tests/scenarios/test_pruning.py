@@ -278,3 +278,17 @@ def test_scrubbing_finds_rot_and_moves_the_resume_point(run):
     assert (problem.code, problem.path) == ("corrupt", str(run / "step_2.pt"))
     assert index_of(run)["resume"] == "step_1.pt"
     volume.close()
+
+
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_the_archive_is_checked_again_when_room_is_needed_much_later(run, tmp_path, monkeypatch, is_emptied):
+    archive = tmp_path / "archive"
+    daemon = reconciler_of(write_run(run, "1 2"), latest=1, archive__to=archive, disk__budget="1MB")
+    assert codes(settle(daemon)) == set() and steps_in(archive / "run") == [1]
+    if is_emptied:
+        shutil.rmtree(archive / "run")
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3600)
+    (run / "train.log").write_bytes(bytes(1_000_000))
+    assert ("archive-failed" in codes(settle(daemon))) == is_emptied
+    daemon.close()
+    assert steps_in(run) == ([1, 2] if is_emptied else [2])
