@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.verdicts import Verdict, verdicts
-from ckptd.layouts.names import has_event_file, is_temporary, is_tensor_file
+from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
@@ -204,6 +204,8 @@ def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Itera
     if has_event_file(evidence.candidate):
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds a TensorBoard log, which may be the only copy")
     names = [member.name for member in evidence.candidate.members]
+    if f"{evidence.candidate.entries[0]}/{ARCHIVE_RECEIPT}" in names:
+        yield Why.MAY_BE_NO_CHECKPOINT.reason("is in an archive")
     has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names)
     if names and not evidence.description.has_weights and not has_model_files:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds only files that are no part of a model")

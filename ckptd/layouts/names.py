@@ -12,6 +12,7 @@ DEFAULT_SERIES = "checkpoint"
 STATE_FOLDER = ".ckptd"
 # For a trainer that publishes everything in its run except names that start with an underscore.
 UNPUBLISHED_STATE_FOLDER = "_ckptd"
+ARCHIVE_RECEIPT = "ckptd-archive.json"
 
 _SAVE_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|(pt|pth|ckpt)\.tar)$", re.IGNORECASE)
 _TENSOR_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl", ".distcp", ".metadata")

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from ckptd.errors import TryAgain
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
-from ckptd.layouts.names import stem_of
+from ckptd.layouts.names import ARCHIVE_RECEIPT, stem_of
 from ckptd.model.tasks import Receipt
 from ckptd.store import documents, journal
 from ckptd.store.deletion import remove_tree
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.volumes import absent_mount_above
 
-_RECEIPT, _UNFINISHED = "ckptd-archive.json", ".ckptd-unfinished"
+_UNFINISHED = ".ckptd-unfinished"
 
 
 def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
@@ -20,9 +20,9 @@ def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
     name = stem_of(receipt.source)
     for folder in (archive_dir / name, archive_dir / f"{name}-{receipt.identity[:8]}"):
         try:
-            if documents.read(folder / _RECEIPT, Receipt).identity == receipt.identity and finished_export(
-                folder
-            ):
+            if documents.read(
+                folder / ARCHIVE_RECEIPT, Receipt
+            ).identity == receipt.identity and finished_export(folder):
                 return folder, True
         except (FileNotFoundError, ValueError):
             if not os.path.lexists(folder) or (folder / _UNFINISHED).exists() or not os.listdir(folder):
@@ -54,7 +54,7 @@ def begin(folder: Path) -> None:
 
 
 def commit(folder: Path, receipt: Receipt) -> None:
-    documents.replace_file(folder / _RECEIPT, documents.encode(receipt, indent=1))
+    documents.replace_file(folder / ARCHIVE_RECEIPT, documents.encode(receipt, indent=1))
     (folder / _UNFINISHED).unlink()
     for parent in folder.parents:
         if os.access(parent, os.W_OK):  # one that we may just have made

@@ -292,3 +292,10 @@ def test_the_archive_is_checked_again_when_room_is_needed_much_later(run, tmp_pa
     assert ("archive-failed" in codes(settle(daemon))) == is_emptied
     daemon.close()
     assert steps_in(run) == ([1, 2] if is_emptied else [2])
+
+
+def test_an_archive_that_a_link_puts_under_the_watched_path_is_not_pruned(run, tmp_path):
+    (watched := tmp_path / "link").symlink_to(write_run(run, "1 2 3 4").parent)
+    tend(watched, latest=1, archive__to=run.parent / "archive")
+    assert (steps_in(run), steps_in(run.parent / "archive/runs/run")) == ([4], [1, 2, 3])
+    assert os.listdir(run.parent / "archive/runs") == ["run"]
