@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ckptd.errors import CkptdError, Damaged
+from ckptd.engine.events import log
+from ckptd.errors import CkptdError, Damaged, UsageError
 from ckptd.export.convert import ExportRequest, export
+from ckptd.layouts.weights import are_one_model
 from ckptd.model.files import Candidate
 from ckptd.model.records import VerifyRequest
 from ckptd.model.tasks import Archive, Export, Guard, Probe, Scrub, Task, TaskResult, Verify
@@ -64,9 +66,19 @@ def _archive(task: Archive, progress: Progress) -> TaskResult:
             return TaskResult(reading=reading)
         archive.check_mounted(task.to, StateFolder(task.candidate.run, task.state_folder))
         archive.begin(folder)
-        export(ExportRequest(task.candidate, folder), progress)
+        _export_every_set(task.candidate, folder, progress)
         archive.commit(folder, task.receipt)
     return TaskResult(output=folder)
+
+
+def _export_every_set(candidate: Candidate, folder: Path, progress: Progress) -> None:
+    """Export the model and its other sets of weights, since it may be of no use without its projector."""
+    exported = export(ExportRequest(candidate, folder), progress)
+    for key in (each for each in exported.other_sets if not are_one_model(exported.weights.key, each)):
+        try:
+            export(ExportRequest(candidate, archive.folder_of_set(folder, key), key), progress)
+        except UsageError as error:
+            log.warning(f"the weights called {key} are not archived: {error}")
 
 
 def _guard(task: Guard, progress: Progress) -> Path:

@@ -95,6 +95,11 @@ def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> Weigh
     return models[0]
 
 
+def are_one_model(chosen: str, other: str) -> bool:
+    """Whether two keys stand for a model's own weights and for those assembled from its optimizer."""
+    return other == ASSEMBLED or (chosen == ASSEMBLED and words_of(other) <= _PLAIN_WORDS)
+
+
 def _assembled(parsed: ParsedCheckpoint) -> list[WeightSet]:
     paths = {part.record.path for tensor in parsed.assembled.values() for part in parts_of(tensor)}
     files = tuple(file for file in parsed.files if parsed.path(file) in paths)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
 
 from ckptd.errors import TryAgain
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
@@ -28,6 +29,11 @@ def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
             if not os.path.lexists(folder) or (folder / _UNFINISHED).exists() or not os.listdir(folder):
                 return folder, False
     raise FileExistsError(f"{folder} holds something else")
+
+
+def folder_of_set(folder: Path, key: str) -> Path:
+    """Return the folder for a set of weights other than the model's own."""
+    return folder / f"weights-{quote(os.fsencode(key), safe='')}"
 
 
 def check_mounted(archive: Path, state: StateFolder) -> None:

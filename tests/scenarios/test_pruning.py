@@ -299,3 +299,15 @@ def test_an_archive_that_a_link_puts_under_the_watched_path_is_not_pruned(run, t
     tend(watched, latest=1, archive__to=run.parent / "archive")
     assert (steps_in(run), steps_in(run.parent / "archive/runs/run")) == ([4], [1, 2, 3])
     assert os.listdir(run.parent / "archive/runs") == ["run"]
+
+
+def test_the_archive_gets_every_set_of_weights(run, tmp_path):
+    sets = {"ema": state_at(8)["model"], "../projector": state_at(9)["model"]}
+    for step in (1, 2):
+        torch.save(state_at(step) | sets, save_file_at(run, step))
+    tend(run, latest=1, archive__to=tmp_path / "archive")
+    folder = tmp_path / "archive/run/step_1"
+    assert steps_in(run) == [2]
+    assert_same_bits(folder / "model.safetensors", state_at(1)["model"])
+    assert_same_bits(folder / "weights-ema/model.safetensors", sets["ema"])
+    assert_same_bits(folder / "weights-..%2Fprojector/model.safetensors", sets["../projector"])
