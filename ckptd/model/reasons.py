@@ -32,6 +32,7 @@ class Why(Enum):
     DAMAGE_EVIDENCE = "bad, but among the newest"
     LAST_FULL = "the last save with all files and tensors; stays until `ckptd accept`"
     SUPERSEDED = "superseded; stays until training passes its step"
+    CANNOT_ARCHIVE = "accepted with damaged bytes, so it cannot be archived"
     NO_GOOD_CHECKPOINT = "the series has no good save"
     SCORES_UNKNOWN = "the best is unknown, since scores are missing"
 

@@ -89,6 +89,11 @@ def _series_problems(
             message,
             "copy it to a safe place yourself; the next good save is guarded",
         )
+    if stuck := [c for c in checkpoints if any(r.code is Why.CANNOT_ARCHIVE for r in reasons[c.key])]:
+        message = (
+            f"{stuck[0].path} is good only because it was accepted, so it cannot be verified and archived"
+        )
+        yield ProblemCode.ARCHIVE_FAILED, message, "it stays; move it away yourself, or `ckptd reject` it"
     if policy.keep.prunes and not policy.guard and (rotation := _competing_rotation(series)):
         yield (
             ProblemCode.ROTATION_COMPETES,

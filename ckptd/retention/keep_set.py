@@ -41,6 +41,9 @@ def reasons_to_keep(
             reasons[checkpoint.key].append(reason)
     if not policy.keep.prunes:
         reasons |= {each.key: [_NO_KEEP_RULE] for each in own.checkpoints if not reasons[each.key]}
+    if unchecked := [c for c in own.checkpoints if c.usable and not (c.manifest.identity or reasons[c.key])]:
+        archived = to_archive(series, policy)
+        reasons |= {each.key: [Why.CANNOT_ARCHIVE.reason()] for each in unchecked if each.key in archived}
     return reasons
 
 

@@ -311,3 +311,11 @@ def test_the_archive_gets_every_set_of_weights(run, tmp_path):
     assert_same_bits(folder / "model.safetensors", state_at(1)["model"])
     assert_same_bits(folder / "weights-ema/model.safetensors", sets["ema"])
     assert_same_bits(folder / "weights-..%2Fprojector/model.safetensors", sets["../projector"])
+
+
+def test_an_accepted_save_that_cannot_be_archived_is_kept_and_reported(run, tmp_path):
+    assert cli("accept", write_run(run, "1:flip 2 3") / "step_1.pt").code == 0
+    assert codes(tend(run, latest=1, archive__to=tmp_path / "archive")) == {"archive-failed"}
+    assert steps_in(run) == [1, 3] and "cannot be archived" in index_of(run)["checkpoints"][1]["keep"][0]
+    assert cli("reject", run / "step_1.pt").code == 0
+    assert codes(tend(run, latest=1, archive__to=tmp_path / "archive")) == set() and steps_in(run) == [3]
