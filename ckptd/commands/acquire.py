@@ -8,11 +8,12 @@ from typing import NamedTuple
 from ckptd.catalog.run import Run
 from ckptd.commands.query import Query
 from ckptd.commands.select_series import Group, views_of
-from ckptd.commands.target import Target
+from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import TryAgain
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
@@ -84,10 +85,16 @@ class Acquirer:
         return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]
 
     def _hold(self, run: Run, checkpoint: Checkpoint) -> Hold | None:
-        if not self._query.lease or checkpoint.location is Location.LINK:
+        key = checkpoint.key
+        if not self._query.lease:
             return None
+        if checkpoint.location is Location.LINK:  # only the run that it lies in can prune it
+            source = locate(checkpoint.full_path, ReadOptions(), deep=False)
+            if not source.key or not source.runs[0].state.exists():
+                return None
+            run, key = source.the_checkpoint()
         try:
-            hold = Hold(run.state, checkpoint.key, holder(self._query.purpose), self._query.lease)
+            hold = Hold(run.state, key, holder(self._query.purpose), self._query.lease)
         except OSError as error:
             log.warning(
                 f"no hold could be written in {run.state.path} ({error.strerror}), so pruning may not wait"

@@ -219,3 +219,15 @@ def test_a_pointer_above_the_run_that_is_rewritten_in_place_protects_its_new_tar
     settle(daemon, hints=[save_file_at(run, 3)])
     daemon.close()
     assert {2, 3} <= set(steps_in(run))
+
+
+@pytest.mark.parametrize("save", [save_file_at, save_folder_at])
+def test_resuming_through_a_link_holds_the_save_in_its_own_run(run, tmp_path, save):
+    tend((source := save(run, 1)).parent)
+    (tuning := tmp_path / "tuning").mkdir()
+    (tuning / source.name).symlink_to(source)
+    with ckptd.resume_point(tuning) as point:
+        tend(save(run, 2).parent, latest=1)
+        assert point.path.exists()
+    tend(run, latest=1)
+    assert steps_in(run) == [2]
