@@ -16,7 +16,7 @@ from ckptd.commands.why import explain
 @options.together(options.as_json, options.config)
 def command(path: Path, as_json: bool, config: Path | None) -> None:
     """Say why a checkpoint is kept, or why it went."""
-    explanation = explain(path, lambda run: options.settings_from([run], config))
+    explanation = explain(path, config)
     if as_json:
         print_json({"schema": 1, **explanation._asdict()})
         return

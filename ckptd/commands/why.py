@@ -1,12 +1,12 @@
 """`ckptd why`: a checkpoint's present plan, and its past from the journal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.commands.preview import preview
+from ckptd.commands.preview import Planned, preview
 from ckptd.commands.target import has_state, locate, resolved
-from ckptd.config.settings import Settings
+from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.wording import next_step
@@ -28,19 +28,17 @@ class Explanation(NamedTuple):
     journal: Sequence[JournalEntry] = ()
 
 
-def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Explanation:
+def explain(typed: Path, config: Path | None) -> Explanation:
+    """Say what the plan does with the checkpoint at `typed`, or what became of it."""
     path = resolved(typed)
     target = locate(path, ReadOptions(), deep=False)
     if target.key:
         run = target.runs[0]
-        if (
-            planned := preview(settings_for(run.path), Reader(), quick=True)
-            .planned.get(run.path, {})
-            .get(target.key)
-        ):
+        in_run = _plan_of(run.path, config)
+        if planned := in_run.get(target.key):
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
-            advice = next_step(checkpoint, path) if is_bad else None
+            advice = next_step(checkpoint, path) if is_bad else _unverified_advice(in_run.values())
             past = [entry for entry in journal.read(run.state) if set(checkpoint.names) & set(entry.names)]
             return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
     if path.exists():
@@ -48,6 +46,21 @@ def explain(typed: Path, settings_for: Callable[[Path], Settings]) -> Explanatio
             path, "not a checkpoint", "keep", "ckptd deletes only what it recognises as a save"
         )
     return _explain_absent(path)
+
+
+def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
+    """Plan the run along with the other watched ones, since they share its disk threshold and its metrics."""
+    watched = load_settings(config)
+    is_watched = any(run.is_relative_to(resolved(entry.path)) for entry in watched.watch)
+    if is_watched and (found := preview(watched, Reader(), quick=True).planned.get(run)):
+        return found
+    return preview(load_settings(config, paths=[run]), Reader(), quick=True).planned.get(run, {})
+
+
+def _unverified_advice(in_run: Iterable[Planned]) -> str | None:
+    if any(each.plan == "keep" and each.checkpoint.state is State.UNVERIFIED for each in in_run):
+        return "saves of this run are not verified yet, so the plan may change; `ckptd ls` verifies them"
+    return None
 
 
 def _explain_absent(path: Path) -> Explanation:

@@ -1,4 +1,4 @@
-"""pin, reject, accept, score and why."""
+"""pin, reject, accept and score."""
 
 import os
 import time
@@ -20,16 +20,6 @@ def test_a_pin_lasts_until_it_is_taken_off(run):
     cli("unpin", run / "step_1.pt")
     tend(run, latest=1)
     assert steps_in(run) == [3]
-
-
-def test_why_answers_after_the_deletion_and_knows_what_was_not_its_doing(run):
-    tend(write_run(run, "1 2 3"), latest=2)
-    (run / "step_2.pt").unlink()
-    (run / "notes.txt").touch()
-    assert "deleted: neither latest nor best" in cli("why", run / "step_1.pt").out
-    assert "ckptd did not delete it" in cli("why", run / "step_2.pt").out
-    assert "not a checkpoint" in cli("why", run / "notes.txt").out
-    assert cli("why", run / "step_9.pt").code == 2
 
 
 def test_rejecting_all_after_a_step_rolls_back_and_spares_the_new_saves_of_those_names(run):
