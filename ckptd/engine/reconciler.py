@@ -175,7 +175,7 @@ class Reconciler:
 
     def _apply(self, seconds: float) -> None:
         self._rescan(self._announce(self.plan))
-        # `run --once` reads everything first, as its dry run does, and so deletes exactly what that showed.
+        # `run --once` reads everything first, as its dry run does, so that both make the same plan.
         if self._finish is Finish.EVERYTHING and (self._is_reading() or self.awaits_settling):
             return
         self._discard([each for disk in self.plan.disks for each in disk.discards])
