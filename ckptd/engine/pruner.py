@@ -124,7 +124,7 @@ class Pruner:
         earlier = self.stalls.pop(disk.key, None)
         if (gained if promised >= _UNMISTAKABLE_BYTES else abs(gained)) >= promised / 4:
             return False
-        before = disk.free_and_listed
+        before = disk.free_plus_checkpoint_bytes
         last_pause = earlier.pause if earlier and not earlier.has_come_back(before) else 0.0
         pause = min(max(4 * last_pause, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
         self.stalls[disk.key] = Stall(promised, before, pause, time.time() + pause)

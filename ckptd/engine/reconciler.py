@@ -77,7 +77,7 @@ class Reconciler:
         self._hints_lock = threading.Lock()
         self._tasks: list[Task] = []
         self._finish: Finish | None = None
-        self._not_after = math.inf  # while finishing: checkpoints that change later are left for next time
+        self._cutoff_time = math.inf  # while finishing: checkpoints that change later are left for next time
         self._is_stopped = False
 
     def hint(self, path: Path | None) -> None:
@@ -114,7 +114,7 @@ class Reconciler:
     @property
     def awaits_settling(self) -> bool:
         """Whether finishing should wait, because checkpoints that settle soon will change what is done."""
-        if self._finish is Finish.NEWEST_ONLY or self.changes_at > self._not_after:
+        if self._finish is Finish.NEWEST_ONLY or self.changes_at > self._cutoff_time:
             return False
         return any(
             run.soon_surplus
@@ -140,8 +140,8 @@ class Reconciler:
                 take_result(run, task, result, self._attempts, self.plan.runs.get(run.path))
         self._replan(is_full_scan=None in hints)
         log_verified(self.plan, (task for task, _ in results))
-        if is_finishing and self._not_after == math.inf:
-            self._not_after = time.time() + max(
+        if is_finishing and self._cutoff_time == math.inf:
+            self._cutoff_time = time.time() + max(
                 (run.snapshot.settle for run in self.plan.runs.values()), default=0
             )
         self._apply(max(_PRUNING_SLICE_S, _SCANS_IN_A_SLICE * (time.monotonic() - began)))
@@ -229,10 +229,10 @@ class Reconciler:
 
     def _came_too_late(self, task: Task) -> bool:
         """Whether its checkpoint was written while finishing. A new ctime may be only a guard link's."""
-        if task.candidate.changed <= self._not_after:
+        if task.candidate.changed <= self._cutoff_time:
             return False
         checkpoint = self.plan.runs[task.candidate.run].snapshot.candidates[task.candidate.key]
-        return checkpoint.manifest.quiet_since > self._not_after
+        return checkpoint.manifest.quiet_since > self._cutoff_time
 
     def _is_wanted(self, task: TaskId) -> bool:
         if self._finish is Finish.NEWEST_ONLY:

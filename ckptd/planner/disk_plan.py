@@ -40,7 +40,9 @@ def plan_disk(
     now: float,
 ) -> DiskPlan:
     stall = disk.stall
-    is_stalled = bool(stall and now < stall.until and not stall.has_come_back(disk.free_and_listed))
+    is_stalled = bool(
+        stall and now < stall.until and not stall.has_come_back(disk.free_plus_checkpoint_bytes)
+    )
     needed = space_needed(disk.key.limits, disk.usage, reserve) if disk.usage else Amount()
     free = disk.usage.free - reserve.bytes if disk.usage else 0
     owned = [run for run in runs if run.run.role == "owner" and run.snapshot.path not in disk.paused]

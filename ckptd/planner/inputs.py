@@ -42,12 +42,12 @@ class Stall:
     """Deletions gave no space back, so no more are made for room until `until` or until it shows up."""
 
     promised: int
-    free_and_listed: int  # before those deletions
+    free_plus_checkpoint_bytes: int  # before those deletions
     pause: float
     until: float
 
-    def has_come_back(self, free_and_listed: int) -> bool:
-        return free_and_listed >= self.free_and_listed - 0.75 * self.promised
+    def has_come_back(self, free_plus_checkpoint_bytes: int) -> bool:
+        return free_plus_checkpoint_bytes >= self.free_plus_checkpoint_bytes - 0.75 * self.promised
 
 
 class DiskKey(NamedTuple):
@@ -71,7 +71,7 @@ class DiskSnapshot:
     stall: Stall | None = None
 
     @property
-    def free_and_listed(self) -> int:
+    def free_plus_checkpoint_bytes(self) -> int:
         """Free space plus the checkpoints' own. Only a deletion that gives no space back lowers this sum."""
         listed = (
             each.candidate.footprint.bytes for run in self.runs for each in run.snapshot.checkpoints.values()

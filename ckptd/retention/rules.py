@@ -12,7 +12,7 @@ from ckptd.units import format_duration
 Reasons = Iterator[tuple[Checkpoint, Reason]]
 
 
-def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
+def only_holds_less(checkpoint: Checkpoint) -> bool:
     """Whether all that is wrong is that it holds less than the last good one, as later ones may too."""
     codes = checkpoint.verdict_codes
     return bool(codes) and codes <= SMALLER and not checkpoint.is_set_aside
@@ -21,7 +21,7 @@ def may_be_agreed_on(checkpoint: Checkpoint) -> bool:
 def _contenders(series: Series) -> list[Checkpoint]:
     """Return those that are good or may yet turn out so. Fixed names stay anyway, and take no slot."""
     stepped = (each for each in series.checkpoints if not each.has_fixed_name)
-    return [each for each in stepped if each.may_be_usable or may_be_agreed_on(each)]
+    return [each for each in stepped if each.may_be_usable or only_holds_less(each)]
 
 
 def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str = "") -> Reasons:

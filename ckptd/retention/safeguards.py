@@ -14,7 +14,7 @@ from ckptd.history.selection import (
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.reasons import Why
-from ckptd.retention.rules import Reasons, fill_slots, may_be_agreed_on
+from ckptd.retention.rules import Reasons, fill_slots, only_holds_less
 
 RESTORED_KEPT_S = 86400.0
 
@@ -94,7 +94,7 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
         elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
             yield checkpoint, Why.UNSETTLED.reason()
-    for checkpoint in filter(may_be_agreed_on, read[:SAVES_TO_AGREE]):
+    for checkpoint in filter(only_holds_less, read[:SAVES_TO_AGREE]):
         yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its contents")
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")

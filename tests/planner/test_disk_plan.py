@@ -74,7 +74,7 @@ def test_a_pause_file_stops_deletion_in_its_run_alone():
 def test_after_a_deletion_that_freed_nothing_the_next_waits_for_the_space_or_the_time(
     free, later, deletions, codes
 ):
-    stall = Stall(promised=1000, free_and_listed=8000, pause=60, until=NOW + 60)
+    stall = Stall(promised=1000, free_plus_checkpoint_bytes=8000, pause=60, until=NOW + 60)
     plan = plan_of(volume(watched("100 200", FLOOR), free=free, stall=stall), now=NOW + later)
     assert (deleted(plan), problems(plan)) == (deletions, codes)
 
