@@ -33,10 +33,11 @@ def verify_task(checkpoint: Checkpoint, priority: tuple[float, ...] = (), is_urg
     return Verify(candidate=checkpoint.candidate, request=request, priority=priority, is_urgent=is_urgent)
 
 
-def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
+def read_tasks(series: Series, latest: int | None) -> Iterator[Task]:
     """Yield what the daemon must read of a series. The newest of every series come before older ones.
 
     Probes go ahead of verifying, so that pruning goes on when checkpoints arrive faster than they are read.
+    `latest` is how many of the newest are sure to be kept, or None if all are.
     """
     has_good = any(each.usable for each in series.checkpoints)
     for rank, checkpoint in enumerate(series.available):
@@ -47,7 +48,8 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
         place, is_urgent, is_old = (rank, -checkpoint.written), rank < _URGENT, rank > _LIKELY_KEPT
         is_large = checkpoint.size > SMALL_BYTES
         # An old checkpoint may turn out to be surplus, and then its bytes need never be read.
-        if not checkpoint.probed and (is_large or (is_old and prunes)):
+        may_be_surplus = is_old and latest is not None and rank >= latest
+        if not checkpoint.probed and (is_large or may_be_surplus):
             yield probe_task(checkpoint, (1, *place), is_urgent)
         if checkpoint.probed or not is_large:
             yield verify_task(checkpoint, (3 if is_old else 2 if has_good else 0, *place), is_urgent)

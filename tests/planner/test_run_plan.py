@@ -51,6 +51,8 @@ def test_surplus(saves, settings, at_once, when_needed):
         (f"200:unread:{LARGE} 300:probed:{LARGE}", {}, "verify 300, probe 200"),
         # An old one is probed too, since it may then be deleted unread.
         ("1:unread 2 3 4 5", {"latest": 1}, "probe 1, verify 1"),
+        ("1:unread 2 3 4 5", {"latest": 4}, "probe 1, verify 1"),
+        ("1:unread 2 3 4 5", {"latest": 5}, "verify 1"),
         ("1:unread 2 3 4 5", {}, "verify 1"),
         ("100 200 300:nan", {"guard": True}, "guard 200"),
         ("100 200:guarded", {"guard": True}, ""),
