@@ -24,7 +24,7 @@ from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, 
 from ckptd.store.journal import JournalEntry
 from ckptd.store.locks import move_lock
 from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
-from ckptd.store.volumes import mounts
+from ckptd.store.volumes import mount_point_in
 
 PAUSE_FILE = ".ckptd-pause"
 _ASIDE, _TRASH = "aside", "trash"
@@ -71,9 +71,8 @@ def check_movable(candidate: Candidate) -> None:
         raise Refused("it is no entry of the run")
     if os.path.realpath(candidate.run) != str(candidate.run):
         raise Refused("its run has been replaced by a symlink")
-    inside = [candidate.run / entry for entry in candidate.entries]
-    if mounted := [mount.point for mount in mounts() if any(map(mount.point.is_relative_to, inside))]:
-        raise Refused(f"{mounted[0]} is a mount point")
+    if mounted := mount_point_in(candidate.run / entry for entry in candidate.entries):
+        raise Refused(f"{mounted} is a mount point")
     if relist(candidate).members != candidate.members:
         raise Overtaken("it has changed")
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,13 @@ class Mount:
 def mounts() -> list[Mount]:
     found = psutil.disk_partitions(all=True)
     return [Mount(Path(m.mountpoint), m.fstype, frozenset(m.opts.split(",")), m.device) for m in found]
+
+
+def mount_point_in(paths: Iterable[Path]) -> str | None:
+    """Return a mount point at or below one of `paths`. It compares text, since each deletion asks."""
+    starts = tuple(f"{path}/" for path in paths)
+    points = (each.mountpoint for each in psutil.disk_partitions(all=True))
+    return next((point for point in points if f"{point}/".startswith(starts)), None)
 
 
 def mount_of(path: Path) -> Mount:
