@@ -136,6 +136,8 @@ def _numbers(candidate: Candidate) -> tuple[int, ...]:
 
 def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bool:
     """Whether it counts as newly written. If its bytes then prove the same, it gets its old place back."""
+    if is_copied and not _has_known_bytes(old):
+        return False
     if old.baseline:
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}
@@ -145,10 +147,14 @@ def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bo
             and (member.name, member.mtime_ns) not in kept
             for member in candidate.members
         )
-    if is_copied and not old.sighting:
-        return False  # no bytes are known to compare with
     # A slow rank that adds its file late has not begun a new checkpoint.
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
+
+
+def _has_known_bytes(manifest: Manifest) -> bool:
+    """Whether a copy of its present files can be recognised. A record of earlier files is of no use."""
+    is_sighted = manifest.sighting is not None and manifest.sighting.signature == manifest.signature
+    return is_sighted or manifest.identity is not None
 
 
 def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: float) -> WriteOrder:

@@ -3,7 +3,8 @@
 import os
 import shutil
 
-from support.driving import cli, codes, index_of, reconciler_of, tend
+import pytest
+from support.driving import cli, codes, index_of, reconciler_of, resumed, tend
 from support.saves import save_file_at, steps_in, write_run
 from support.stepping import SteppedDaemon
 
@@ -62,3 +63,14 @@ def test_a_score_comes_back_from_guard_with_its_save(run):
     assert [(each["path"], each["metrics"]) for each in index_of(run)["checkpoints"]] == [
         (save.name, {"loss": 0.1})
     ]
+
+
+@pytest.mark.parametrize("first", ["1:torn", "1"])
+def test_a_copy_keeps_the_order_of_a_save_that_was_rewritten_after_it_was_read(run, first):
+    tend(write_run(run, f"0 {first}"))
+    (run / "step_0.pt").unlink()
+    write_run(run, "1 2", seed=7)
+    daemon = SteppedDaemon(run, {})
+    daemon.make_pass()  # it sees both saves, and reads neither
+    daemon.close()
+    assert resumed(copy_of(run)) == "step_2.pt"
