@@ -19,7 +19,7 @@ from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Report
-from ckptd.model.tasks import Probe, Scrub, Task, TaskId, TaskResult, Verify
+from ckptd.model.tasks import Guard, Probe, Scrub, Task, TaskId, TaskResult, Verify
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import Role, VolumeSnapshot
@@ -175,8 +175,8 @@ class Reconciler:
 
     def _apply(self, seconds: float) -> None:
         self._rescan(self._announce(self.plan))
-        # `run --once` reads everything first, as its dry run does, so that both make the same plan.
-        if self._finish is Finish.EVERYTHING and (self._is_reading() or self.awaits_settling):
+        # `run --once` reads and guards everything first, so that it makes the same plan as its dry run.
+        if self._finish is Finish.EVERYTHING and (self._is_reading_or_guarding() or self.awaits_settling):
             return
         self._discard([each for disk in self.plan.disks for each in disk.discards])
         due = {each.checkpoint.candidate.run for disk in self.plan.disks for each in disk.due_deletions}
@@ -215,9 +215,11 @@ class Reconciler:
             changed |= {path for each in found if self._pruner.discard(managed.run.state, each)}
         self._rescan(changed)
 
-    def _is_reading(self) -> bool:
-        started = any(task.kind in (Probe.kind, Verify.kind) for task in self._runner.running())
-        return started or any(isinstance(task, Probe | Verify) for task in self._tasks_to_start())
+    def _is_reading_or_guarding(self) -> bool:
+        kinds = {task.kind for task in self._runner.running()} | {
+            task.kind for task in self._tasks_to_start()
+        }
+        return not kinds.isdisjoint((Probe.kind, Verify.kind, Guard.kind))
 
     def _tasks_to_start(self) -> list[Task]:
         tasks = (task for task in self.plan.tasks if not self._came_too_late(task))

@@ -172,3 +172,10 @@ def test_a_dry_run_does_not_fail_for_room_that_an_export_will_give_up(tmp_path):
     policy = {"keep.latest": 1, "disk.budget": f"{5 * UNIT - 4096}B"}
     assert compare(tmp_path, policy, once_in_this_process) == {tmp_path / "a/step_10.pt"}
     assert not list(tmp_path.glob("a/.ckptd/exports/*"))
+
+
+def test_the_real_run_replaces_a_guard_copy_before_it_chooses_what_to_delete(tmp_path):
+    thens = "nothing", "read", "nothing", "nothing"
+    write_runs(tmp_path, [Save(("a", "step_{}.pt"), "good", 0.3, then) for then in thens])
+    policy = {"keep.latest": 1, "guard": "true", "disk.budget": f"{7 * UNIT - 4096}B", "export": "none"}
+    assert compare(tmp_path, policy, once_in_this_process) == {tmp_path / f"a/step_{n}0.pt" for n in (1, 2)}
