@@ -1,9 +1,9 @@
 """The plan for one disk: which surplus goes now, and which copies there is room for."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ckptd.model.tasks import Archive, Guard, Task, TaskId
+from ckptd.model.tasks import Archive, Export, Guard, Task, TaskId
 from ckptd.planner.attempts import Attempts, lock_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import DiskSnapshot
@@ -47,7 +47,7 @@ def plan_disk(
     free = disk.usage.free - reserve.bytes if disk.usage else 0
     owned = [run for run in runs if run.run.role == "owner" and run.snapshot.path not in disk.paused]
     tasks = [
-        task
+        _with_margin(task, attempts)
         for run in runs
         for task in run.tasks
         if task.id not in running and _may_start(task, attempts, now)
@@ -91,6 +91,12 @@ def _may_start(task: Task, attempts: Attempts, now: float) -> bool:
     return attempts.is_due(task.id, now) and not (
         isinstance(task, Archive) and attempts.has_succeeded(task.id)
     )
+
+
+def _with_margin(task: Task, attempts: Attempts) -> Task:
+    """Ask twice the room for an export that was made and dropped, since its size leaves out small files."""
+    was_dropped = isinstance(task, Export) and attempts.has_succeeded(task.id)
+    return replace(task, bytes_needed=2 * task.bytes_needed) if was_dropped else task
 
 
 def _archive_id(surplus: Surplus) -> TaskId:

@@ -12,7 +12,7 @@ from ckptd.model.problems import Problem
 from ckptd.model.reasons import Reason
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
-from ckptd.model.tasks import Task, TaskId
+from ckptd.model.tasks import Export, Task, TaskId
 from ckptd.planner.attempts import lock_id
 from ckptd.planner.copies import (
     Discard,
@@ -58,10 +58,12 @@ class RunPlan:
 
     @cached_property
     def work(self) -> frozenset[TaskId]:
-        """The ids of all its tasks and possible deletions."""
+        """The ids of all its tasks and possible deletions, and of the exports that it may drop and redo."""
+        sources = (self.snapshot.checkpoints[each.key] for each in self.expendable if each.key)
+        exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
         deletions = [each.deletion_id for each in self.surplus]
         lock = [lock_id(self.snapshot.path)] if self.surplus or self.unwanted or self.expendable else []
-        return frozenset((*(task.id for task in self.tasks), *deletions, *lock))
+        return frozenset((*(task.id for task in self.tasks), *deletions, *exports, *lock))
 
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:

@@ -98,6 +98,16 @@ def test_a_copy_starts_only_once_there_is_room_for_it(saves, settings, free, del
     assert (deleted(plan), [task.kind for task in plan.tasks]) == (deletions, tasks)
 
 
+@pytest.mark.parametrize("free, later, tasks", [(6600, 60, 1), (6599, 60, 0), (6600, 59, 0)])
+def test_an_export_that_was_dropped_is_made_again_after_a_pause_and_with_room_to_spare(free, later, tasks):
+    settings, attempts = FLOOR | {"export": "all"}, Attempts()
+    (task,) = plan_of(volume(watched("200", settings), free=6300)).tasks
+    attempts.record(task.id, NOW, MINUTE, succeeded=True)
+    attempts.forget_unless(plan_of(volume(watched("200", settings, exported="200"))).wants)
+    plan = plan_of(volume(watched("200", settings), free=free), attempts, now=NOW + later)
+    assert len(plan.tasks) == tasks
+
+
 @pytest.mark.parametrize(
     "saves, free, discards", [("200", 6000, ""), ("200", 5999, "200"), ("100 200", 0, "")]
 )

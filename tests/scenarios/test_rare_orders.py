@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support.driving import cli, codes, index_of, reconciler_of, resumed, tend
+from support.machine import play
 from support.saves import save_file_at, steps_in, write_run
 from support.stepping import SteppedDaemon
 
@@ -74,3 +75,8 @@ def test_a_copy_keeps_the_order_of_a_save_that_was_rewritten_after_it_was_read(r
     daemon.make_pass()  # it sees both saves, and reads neither
     daemon.close()
     assert resumed(copy_of(run)) == "step_2.pt"
+
+
+def test_an_export_that_only_seems_to_fit_is_not_made_and_dropped_without_end():
+    saves = [(kind, 0.4, None) for kind in ["good"] * 4 + ["nan"] * 2]
+    play(lambda machine: machine.save(saves, False, "catch up"), latest=3, budget=180_000, export=True)
