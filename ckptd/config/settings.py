@@ -69,6 +69,10 @@ class Keep(Section):
         return any((self.latest, self.best, self.every_steps, self.every, self.within))
 
     @property
+    def latest_count(self) -> int:
+        return self.latest or 1
+
+    @property
     def best_count(self) -> int:
         return self.best if self.best is not None else int(bool(self.metric))
 

@@ -1,12 +1,16 @@
 """The tasks that read checkpoints, which the daemon and the one-shot commands share."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ckptd.history.digests import expected_digests
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.records import VerifyRequest
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Export, Probe, Scrub, Task, Verify
+
+if TYPE_CHECKING:  # `resume` imports this module, and pydantic would slow its start
+    from ckptd.config.settings import Keep
 
 # Up to this size, reading every byte costs little more than reading the structure.
 SMALL_BYTES = 64 << 20
@@ -33,11 +37,10 @@ def verify_task(checkpoint: Checkpoint, priority: tuple[float, ...] = (), is_urg
     return Verify(candidate=checkpoint.candidate, request=request, priority=priority, is_urgent=is_urgent)
 
 
-def read_tasks(series: Series, latest: int | None) -> Iterator[Task]:
+def read_tasks(series: Series, keep: "Keep") -> Iterator[Task]:
     """Yield what the daemon must read of a series. The newest of every series come before older ones.
 
     Probes go ahead of verifying, so that pruning goes on when checkpoints arrive faster than they are read.
-    `latest` is how many of the newest are sure to be kept, or None if all are.
     """
     has_good = any(each.usable for each in series.checkpoints)
     for rank, checkpoint in enumerate(series.available):
@@ -48,7 +51,7 @@ def read_tasks(series: Series, latest: int | None) -> Iterator[Task]:
         place, is_urgent, is_old = (rank, -checkpoint.written), rank < _URGENT, rank > _LIKELY_KEPT
         is_large = checkpoint.size > SMALL_BYTES
         # An old checkpoint may turn out to be surplus, and then its bytes need never be read.
-        may_be_surplus = is_old and latest is not None and rank >= latest
+        may_be_surplus = is_old and keep.prunes and rank >= keep.latest_count
         if not checkpoint.probed and (is_large or may_be_surplus):
             yield probe_task(checkpoint, (1, *place), is_urgent)
         if checkpoint.probed or not is_large:

@@ -99,8 +99,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     tasks: list[Task] = []
     exports = ExportPlan([], [], [])
     if run.role != "follower":
-        latest = (policy.keep.latest or 1) if policy.keep.prunes else None
-        tasks += [task for series in snapshot.series for task in read_tasks(series, latest)]
+        tasks += [task for series in snapshot.series for task in read_tasks(series, policy.keep)]
         # The newest of these may hold a model after all.
         newest = (series.checkpoints[0] for series in snapshot.other_series)
         tasks += [probe_task(each, (6,)) for each in newest if not each.probed]

@@ -53,7 +53,7 @@ def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str 
 
 def keep_latest(series: Series, keep: Keep) -> Reasons:
     """Keep the latest, and also those that would be the latest if the order turned out otherwise."""
-    slots = keep.latest or 1
+    slots = keep.latest_count
     branch = [each for each in series.checkpoints if is_on_current_branch(each) and each.may_be_usable]
     kept = dict(fill_slots(branch, slots, Why.LATEST))
     for checkpoint, _ in fill_slots(_if_all_are_good(branch), slots, Why.LATEST):

@@ -89,7 +89,7 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
     stepped = [c for c in series.checkpoints if not c.has_fixed_name or c.location is Location.QUARANTINE]
     # An unread checkpoint may prove to be a copy of an old one, so it pushes no other out.
     read = [each for each in stepped if each.probed]
-    for checkpoint in read[: policy.keep.latest or 1]:
+    for checkpoint in read[: policy.keep.latest_count]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
         elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
@@ -115,7 +115,7 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     current = [c for c in series.checkpoints if is_on_current_branch(c) and c.is_verified_and_settled]
     recorded: set[str] = set()
     for branch in branches:
-        kept = [each for each, _ in fill_slots(branch, policy.keep.latest or 1, Why.LATEST)]
+        kept = [each for each, _ in fill_slots(branch, policy.keep.latest_count, Why.LATEST)]
         if policy.keep.within:
             kept += [each for each in branch if each.written >= branch[0].written - policy.keep.within]
         for checkpoint in kept:
