@@ -22,8 +22,8 @@ def tensor_times(members: Iterable[Member]) -> list[int]:
 
 def written_at(manifest: Manifest) -> float:
     """Return when it was saved. For a copy that is known as one, that is when its original was."""
-    if manifest.sighting and manifest.sighting.signature == manifest.signature:
-        return manifest.sighting.written
+    if sighting := manifest.current_sighting:
+        return sighting.written
     times = tensor_times(manifest.members)
     # Never later than it was seen: one mtime in the future must not make every later checkpoint look old.
     return min(max(times) / 1e9, manifest.quiet_since) if times else manifest.quiet_since
@@ -136,8 +136,8 @@ def _numbers(candidate: Candidate) -> tuple[int, ...]:
 
 def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bool:
     """Whether it counts as newly written. If its bytes then prove the same, it gets its old place back."""
-    if is_copied and not _has_known_bytes(old):
-        return False
+    if is_copied and old.current_sighting is None and old.identity is None:
+        return False  # no bytes are known to compare with
     if old.baseline:
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}
@@ -149,12 +149,6 @@ def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bo
         )
     # A slow rank that adds its file late has not begun a new checkpoint.
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
-
-
-def _has_known_bytes(manifest: Manifest) -> bool:
-    """Whether a copy of its present files can be recognised. A record of earlier files is of no use."""
-    is_sighted = manifest.sighting is not None and manifest.sighting.signature == manifest.signature
-    return is_sighted or manifest.identity is not None
 
 
 def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: float) -> WriteOrder:

@@ -182,7 +182,7 @@ def _checkpoint(
 
 def _remember(manifest: Manifest, logged: Metrics, setting: str) -> tuple[Manifest, Metrics]:
     """Return the manifest with these logged scores in it, and them with any that the log has since lost."""
-    if not (sighting := manifest.sighting) or sighting.signature != manifest.signature:
+    if not (sighting := manifest.current_sighting):
         return manifest, logged
     known = sighting.logged_scores.get(setting, {})
     if logged.items() <= known.items():

@@ -165,6 +165,11 @@ class Manifest:
         return self.reading.signature if self.reading else None
 
     @property
+    def current_sighting(self) -> Sighting | None:
+        """Its sighting, if that is of its files as they are now."""
+        return self.sighting if self.sighting and self.sighting.signature == self.signature else None
+
+    @property
     def identity(self) -> str | None:
         """The digest of its weights and optimizer, if they have been verified as they are now."""
         return self.baseline.identity if self.baseline and self.baseline.members == self.members else None
