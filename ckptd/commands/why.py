@@ -38,7 +38,7 @@ def explain(typed: Path, config: Path | None) -> Explanation:
         if planned := in_run.get(target.key):
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
-            advice = next_step(checkpoint, path) if is_bad else _unverified_advice(in_run.values())
+            advice = next_step(checkpoint, path) if is_bad else _advice_if_unverified(in_run.values())
             past = [entry for entry in journal.read(run.state) if set(checkpoint.names) & set(entry.names)]
             return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
     if path.exists():
@@ -57,7 +57,7 @@ def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
     return preview(load_settings(config, paths=[run]), Reader(), quick=True).planned.get(run, {})
 
 
-def _unverified_advice(in_run: Iterable[Planned]) -> str | None:
+def _advice_if_unverified(in_run: Iterable[Planned]) -> str | None:
     if any(each.plan == "keep" and each.checkpoint.state is State.UNVERIFIED for each in in_run):
         return "saves of this run are not verified yet, so the plan may change; `ckptd ls` verifies them"
     return None

@@ -216,10 +216,8 @@ class Reconciler:
         self._rescan(changed)
 
     def _is_reading_or_guarding(self) -> bool:
-        kinds = {task.kind for task in self._runner.running()} | {
-            task.kind for task in self._tasks_to_start()
-        }
-        return not kinds.isdisjoint((Probe.kind, Verify.kind, Guard.kind))
+        tasks = (*self._runner.running(), *(task.id for task in self._tasks_to_start()))
+        return any(task.kind in (Probe.kind, Verify.kind, Guard.kind) for task in tasks)
 
     def _tasks_to_start(self) -> list[Task]:
         tasks = (task for task in self.plan.tasks if not self._came_too_late(task))

@@ -94,7 +94,10 @@ def _may_start(task: Task, attempts: Attempts, now: float) -> bool:
 
 
 def _with_margin(task: Task, attempts: Attempts) -> Task:
-    """Ask twice the room for an export that was made and dropped, since its size leaves out small files."""
+    """Double the room needed by an export that was made and then dropped.
+
+    Its estimate counts only the tensors, so with no margin it could be made and dropped again.
+    """
     was_dropped = isinstance(task, Export) and attempts.has_succeeded(task.id)
     return replace(task, bytes_needed=2 * task.bytes_needed) if was_dropped else task
 

@@ -58,7 +58,8 @@ class RunPlan:
 
     @cached_property
     def work(self) -> frozenset[TaskId]:
-        """The ids of all its tasks and possible deletions, and of the exports that it may drop and redo."""
+        """The ids of all its tasks, possible deletions and expendable exports."""
+        # A finished export is included so that its attempt is remembered if it is dropped.
         sources = (self.snapshot.checkpoints[each.key] for each in self.expendable if each.key)
         exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
         deletions = [each.deletion_id for each in self.surplus]

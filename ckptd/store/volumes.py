@@ -56,7 +56,8 @@ def mounts() -> list[Mount]:
 
 
 def mount_point_in(paths: Iterable[Path]) -> str | None:
-    """Return a mount point at or below one of `paths`. It compares text, since each deletion asks."""
+    """Return a mount point at or below one of `paths`."""
+    # Every deletion calls this, and strings compare much faster than paths.
     starts = tuple(f"{path}/" for path in paths)
     points = (each.mountpoint for each in psutil.disk_partitions(all=True))
     return next((point for point in points if f"{point}/".startswith(starts)), None)
