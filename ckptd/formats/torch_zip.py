@@ -1,8 +1,6 @@
 """Reads the zip format of torch.save and TorchScript."""
 
 import io
-import struct
-import zipfile
 import zlib
 from pathlib import Path
 
@@ -10,22 +8,30 @@ from ckptd.formats import limits
 from ckptd.formats.defects import Malformed, OverLimit, Truncated, UnknownFormat, Unsupported
 from ckptd.formats.tensors import Contents, Record
 from ckptd.formats.torch_pickle import TorchPickle
-from ckptd.formats.window import Window, read_at, window_on
+from ckptd.formats.window import Window, window_on
+from ckptd.formats.zip_records import zip_records
 
-MAGIC = b"PK\x03\x04"
-END_MAGIC = b"PK\x05\x06"
-END_BYTES = 22
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_FIRST_RECORDS = {"version", ".data/version", ".data/serialization_id", "byteorder"}
 
 
 def read_torch_zip(path: Path, window: Window) -> Contents:
     """Parse the torch zip in `window`, which is all or part of the file at `path`."""
-    records = _records(path, window)
+    if contents := torch_contents(path, window, zip_records(path, window)):
+        return contents
+    raise UnknownFormat("is a zip file, but not one that torch.save wrote")
+
+
+def torch_contents(path: Path, window: Window, found: dict[str, Record]) -> Contents | None:
+    """Parse a zip whose directory has been read. Return None if torch.save did not write it."""
+    folder = next(iter(found)).partition("/")[0] + "/"
+    records = {name.removeprefix(folder): record for name, record in found.items()}
     if "data.pkl" not in records:
         # An exception inside torch.save leaves a well-formed zip.
-        if records.keys() <= {"version", ".data/version", ".data/serialization_id", "byteorder"}:
+        if records.keys() <= _FIRST_RECORDS:
             raise Truncated("has no data.pkl: the save failed before it wrote anything")
-        raise UnknownFormat("is a zip file, but not one that torch.save wrote")
+        return None
+    for name, record in records.items():
+        record.name = name
     pickle = TorchPickle(path)
     tree = _read_tree(pickle, window.fd, records["data.pkl"])
     order = records.get("byteorder")
@@ -67,40 +73,3 @@ def _read_tree(pickle: TorchPickle, fd: int, record: Record) -> object:
             raise
         # These are the bytes that torch wrote, so the fault may be this reader's.
         raise Unsupported(f"passes its CRC, but {defect}") from None
-
-
-def _records(path: Path, window: Window) -> dict[str, Record]:
-    try:
-        entries = [entry for entry in zipfile.ZipFile(window).infolist() if not entry.filename.endswith("/")]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
-        # zipfile reports some I/O errors as a bad file; reading the tail again lets them out.
-        window.seek(-END_BYTES, io.SEEK_END)
-        if window.read().startswith(END_MAGIC):
-            raise Malformed(f"its zip directory is damaged ({error})") from None
-        raise Truncated(f"is cut short: {window.size} bytes and no zip directory") from None
-    if not entries:
-        raise Truncated("is an empty zip file")
-    folder = entries[0].filename.partition("/")[0] + "/"
-    records = {}
-    for entry in entries:
-        name = entry.filename.removeprefix(folder)
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
-            raise Unsupported(f"record {name} is encrypted, or compressed in a way that torch does not read")
-        deflated = entry.compress_size if entry.compress_type == zipfile.ZIP_DEFLATED else None
-        offset = _data_offset(window, entry.header_offset, name)
-        if offset + (entry.file_size if deflated is None else deflated) > window.size:
-            raise Malformed(f"record {name} reaches past the end of the file")
-        records[name] = Record(name, entry.file_size, path, window.start + offset, entry.CRC, deflated)
-    if sum(record.deflated_size or record.size for record in records.values()) > window.size:
-        raise Malformed("its zip records overlap")
-    return records
-
-
-def _data_offset(window: Window, header: int, name: str) -> int:
-    """Return where a record's data starts. Torch pads only the local header, so that must be read."""
-    if 0 <= header <= window.size - _LOCAL_HEADER.size:
-        data = read_at(window.fd, window.start + header, _LOCAL_HEADER.size)
-        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(data)
-        if magic == MAGIC:
-            return int(header + _LOCAL_HEADER.size + name_bytes + extra_bytes)
-    raise Malformed(f"the zip header of record {name} is damaged")
