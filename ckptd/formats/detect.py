@@ -3,13 +3,17 @@
 import os
 from pathlib import Path
 
-from ckptd.formats import torch_legacy, torch_zip
+from ckptd.formats import hdf5, msgpack_file, tf_bundle, torch_legacy, zip_records
 from ckptd.formats.defects import Malformed, Truncated, UnknownFormat, Unsupported
+from ckptd.formats.plain_pickle import read_pickled
 from ckptd.formats.safetensors_file import read_safetensors
 from ckptd.formats.tensors import Contents
 from ckptd.formats.window import Window, opened, read_at
+from ckptd.formats.zip_archive import read_zip
 
 _HEAD_BYTES = 512
+# A file of at most this size has no room for a header.
+SHORTEST_FILE = 8
 
 
 def read_contents(path: Path) -> Contents:
@@ -18,16 +22,22 @@ def read_contents(path: Path) -> Contents:
         size = os.fstat(fd).st_size
         window = Window(fd, 0, size)
         head = read_at(fd, 0, min(size, _HEAD_BYTES))
-        if head.startswith(torch_zip.MAGIC):
-            return torch_zip.read_torch_zip(path, window)
+        if head.startswith(zip_records.MAGIC):
+            return read_zip(path, window)
+        if head.startswith(hdf5.MAGIC):
+            return hdf5.read_hdf5(window)
         if head[8:].lstrip().startswith(b"{") and head[4:8] == bytes(4):
             return read_safetensors(path, window)
         if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", torch_legacy.TEXT_MAGIC)):
-            return torch_legacy.read_pickled(path, window)
-        if size <= 8:
+            return read_pickled(path, window)
+        if size <= SHORTEST_FILE:
             raise Truncated(f"is cut short: {size} bytes" if size else "is empty")
-        tail = read_at(fd, max(0, size - torch_zip.END_BYTES), 4)
-    if tail == torch_zip.END_MAGIC:
+        tail = read_at(fd, max(0, size - zip_records.END_BYTES), min(size, zip_records.END_BYTES))
+        if tail.endswith(tf_bundle.MAGIC) or (path.suffix == ".index" and tf_bundle.starts_like_one(head)):
+            return tf_bundle.read_bundle(path, window)
+        if msgpack_file.starts_like_one(head):
+            return msgpack_file.read_msgpack(path, window)
+    if tail.startswith(zip_records.END_MAGIC):
         raise Malformed("ends like a zip file, but its start is damaged")
     if path.suffix.lower() == ".safetensors" and not any(head):
         raise Malformed("starts with zeros where its header belongs")
@@ -35,4 +45,4 @@ def read_contents(path: Path) -> Contents:
         raise Unsupported("is a tar archive, which ckptd does not look into")
     if head.startswith(b"version https://git-lfs"):
         raise Unsupported("is a Git LFS pointer; fetch the file with `git lfs pull`")
-    raise UnknownFormat(f"is neither a torch nor a safetensors file (it starts with {head[:8]!r})")
+    raise UnknownFormat(f"is in no format that ckptd knows (it starts with {head[:8]!r})")

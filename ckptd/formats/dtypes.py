@@ -1,5 +1,6 @@
 """Lists every dtype that torch can save, with its safetensors name and its non-finite bit patterns."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -63,5 +64,11 @@ _ALL = (
 
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in _ALL if dtype.safetensors}
+# By NumPy's code without its byte order, such as `f4`.
+BY_NUMPY = {
+    f"{dtype.name[0]}{dtype.size}": dtype
+    for dtype in _ALL
+    if re.fullmatch(r"bool|u?int\d+|float(16|32|64)|complex(64|128)", dtype.name)
+}
 BY_STORAGE = {f"{dtype.storage}Storage": dtype for dtype in _ALL if dtype.storage}
 BY_STORAGE["UntypedStorage"] = BY_NAME["uint8"]

@@ -7,6 +7,7 @@ A name becomes a `Global` and a call becomes an `Instance`. The standard unpickl
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from pickletools import opcodes
 from typing import IO, Any, NamedTuple
 
@@ -41,11 +42,20 @@ class Skipped:
     """Stands for a string that was too long to load."""
 
     size: int
+    offset: int | None = None  # set for a byte string
+
+
+class Located(bytes):
+    """A byte string that knows where in the stream it lies."""
+
+    offset: int
 
 
 Call = Callable[[object, tuple[Any, ...]], object]
 _OPCODE_NAMES = {opcode.code.encode("latin-1"): opcode.name for opcode in opcodes}
-_SIMPLE_KEYS = (str, bytes, bool, type(None), Instance)
+# Between an array and its state, a pickle memoises only its shape, dtype and data.
+_MEMO_SEARCHED = 32
+_SIMPLE_KEYS = (str, bytes, Located, bool, type(None), Instance)
 _FIXED = {
     op: struct.Struct(code)
     for op, code in {b"J": "<i", b"K": "<B", b"M": "<H", b"G": ">d"}.items()  # BININT*, BINFLOAT
@@ -60,14 +70,20 @@ _STRINGS = {
 
 
 def read_pickle(
-    stream: IO[bytes], end: int, call: Call = Instance, persistent: Callable[[Any], object] | None = None
+    stream: IO[bytes],
+    end: int,
+    call: Call = Instance,
+    persistent: Callable[[Any], object] | None = None,
+    build: Callable[[Instance], object] | None = None,
 ) -> Any:
     """Read one pickle from `stream`, which ends at byte `end`.
 
     `call` returns the value that replaces a call, and `persistent` the one that replaces a persistent id.
+    `build` returns the one that replaces an object which has got its state. With it, bytes are `Located`.
     """
     try:
-        return _Interpreter(stream, end, call, persistent or (lambda key: Instance(None, (key,)))).run()
+        persistent = persistent or (lambda key: Instance(None, (key,)))
+        return _Interpreter(stream, end, call, persistent, build).run()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise Malformed(
             f"its pickle is malformed near byte {stream.tell()} ({type(error).__name__})"
@@ -87,7 +103,15 @@ def _safe_key(value: Any) -> Any:
 class _Interpreter:
     """Interprets the opcodes of one pickle."""
 
-    def __init__(self, stream: IO[bytes], end: int, call: Call, persistent: Callable[[Any], object]) -> None:
+    def __init__(
+        self,
+        stream: IO[bytes],
+        end: int,
+        call: Call,
+        persistent: Callable[[Any], object],
+        build: Callable[[Instance], object] | None,
+    ) -> None:
+        self.build = build
         self.stream, self.end, self.call, self.persistent = stream, end, call, persistent
         self.stack: list[Any] = []
         self.marks: list[int] = []
@@ -165,6 +189,8 @@ class _Interpreter:
                 state = stack.pop()
                 if type(stack[-1]) is Instance:
                     stack[-1].state = state
+                    if self.build:
+                        self.replace_top(self.build(stack[-1]))
             case "GLOBAL":
                 push(Global(self.line(), self.line()))
             case "STACK_GLOBAL":
@@ -179,7 +205,7 @@ class _Interpreter:
                 push(self.call(maker, tuple(args)))
             case "LONG1" | "LONG4":
                 digits = self.string(1 if name == "LONG1" else 4, None)
-                push(int.from_bytes(digits, "little", signed=True) if type(digits) is bytes else digits)
+                push(int.from_bytes(digits, "little", signed=True) if isinstance(digits, bytes) else digits)
             case "INT" | "LONG":
                 text = self.line()
                 push(text == "01" if text in ("00", "01") else int(text.removesuffix("L")))
@@ -204,6 +230,14 @@ class _Interpreter:
             case _:
                 raise Unsupported(f"its pickle uses {name}, which needs data from outside the file")
 
+    def replace_top(self, value: object) -> None:
+        """Put `value` in the place of the object on the stack, in the memo too, so that ties hold."""
+        old, self.stack[-1] = self.stack[-1], value
+        if value is not old:
+            for key in islice(reversed(self.memo), _MEMO_SEARCHED):
+                if self.memo[key] is old:
+                    self.memo[key] = value
+
     def take(self, size: int) -> bytes:
         data = self.stream.read(size)
         if len(data) < size:
@@ -226,11 +260,17 @@ class _Interpreter:
         if size > limits.PICKLE_VALUE_BYTES or (size > 4096 and self.loaded > limits.PICKLE_TOTAL_BYTES):
             if size > self.end - self.stream.tell():
                 raise Truncated("is cut short inside its pickle")
-            self.stream.seek(size, 1)
-            return Skipped(size)
+            offset = self.stream.seek(size, 1) - size
+            return Skipped(size, None if encoding else offset)
         self.loaded += size
         data = self.take(size)
-        return data.decode(encoding, "surrogatepass") if encoding else data
+        if encoding:
+            return data.decode(encoding, "surrogatepass")
+        if not self.build:
+            return data
+        located = Located(data)
+        located.offset = self.stream.tell() - size
+        return located
 
     def since_mark(self) -> list[Any]:
         start = self.marks.pop()

@@ -83,6 +83,9 @@ class Contents:
     tree: object
     records: list[Record] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
+    # What it holds, where that shows though the tensors themselves cannot be read.
+    has_opaque_weights: bool = False
+    has_opaque_optimizer: bool = False
 
 
 def row_major(shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Reads plain pickles, and the format that torch wrote before version 1.6."""
+"""Reads the format that torch wrote before version 1.6."""
 
 import io
 from pathlib import Path
@@ -14,19 +14,16 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 TEXT_MAGIC = b"L%d" % _MAGIC  # how protocols 0 and 1 spell it
 
 
-def read_pickled(path: Path, window: Window) -> Contents:
-    """Parse a file that starts like a pickle."""
-    stream = io.BufferedReader(window)
-    pickle = TorchPickle(path)
-    try:
-        first = pickle.read(stream, window.size)
-    except Malformed:
-        raise UnknownFormat("starts like a pickle, but is none") from None
-    if type(first) is not int or first != _MAGIC:
-        if pickle.storages:
-            raise UnknownFormat("is a pickle whose tensors lie in some other file")
-        return Contents("pickle", first)
+def is_magic(value: object) -> bool:
+    """Whether a file whose first pickle has this value is in the legacy format."""
+    return type(value) is int and value == _MAGIC
 
+
+def read_legacy(path: Path, window: Window) -> Contents:
+    """Parse the legacy torch file in `window`, which is all or part of the file at `path`."""
+    stream, pickle = io.BufferedReader(Window(window.fd, window.start, window.size)), TorchPickle(path)
+    if not is_magic(read_pickle(stream, window.size)):
+        raise UnknownFormat("is no torch file")
     read_pickle(stream, window.size)  # the format's version
     read_pickle(stream, window.size)  # the writer's type sizes; the data is little-endian regardless
     tree = pickle.read(stream, window.size)
@@ -36,12 +33,12 @@ def read_pickled(path: Path, window: Window) -> Contents:
     position = stream.tell()
     for key in keys:
         record, dtype, _ = pickle.storages[key]
-        record.offset = position + 8
-        if record.offset + record.size > window.size:
+        start, position = position, position + 8 + record.size
+        record.offset = window.start + start + 8
+        if position > window.size:
             raise Truncated(f"is cut short: {window.size} bytes, and storage {key} ends later")
-        if int.from_bytes(read_at(window.fd, position, 8), "little") * dtype.size != record.size:
+        if int.from_bytes(read_at(window.fd, window.start + start, 8), "little") * dtype.size != record.size:
             raise Malformed(f"the length of storage {key} does not match its tensors")
-        position = record.offset + record.size
     if position != window.size:
         # Not damage: torch.load ignores what follows, and some programs save several objects in a row.
         raise Unsupported(f"has {window.size - position} bytes after its last storage")

@@ -95,7 +95,7 @@ def _numpy_number(dtype: object, data: object) -> int | float | None:
     if not isinstance(dtype, Instance) or not dtype.args:
         return None
     code = _NUMPY_CODES.get(text(dtype.args[0]) or "")
-    if not code or type(data) is not bytes:
+    if not code or not isinstance(data, bytes):
         return None
     code = (">" if ">" in sequence(dtype.state)[1:2] else "<") + code
     return struct.unpack(code, data)[0] if len(data) == struct.calcsize(code) else None
