@@ -1,8 +1,10 @@
 """Sorts the tensors of a file into weights, optimizer moments and others."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import islice
+from typing import Any, Literal
 
 from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
@@ -10,10 +12,12 @@ from ckptd.formats.pickles import Global, Instance
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, ShardedTensor, Tensor
 from ckptd.formats.values import attributes, mapping, sequence, spend, tensors_under
 
+_FIRST_FEW = 4
 _TENSORS = (Tensor, ShardedTensor, OpaqueTensor)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
 # A flat dictionary keeps weights and moments side by side, under dotted names.
 _FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.")
+_MOMENT = re.compile(r"exp_avg|_moment\d|_velocity_\d")
 _BOOKKEEPING = re.compile(
     r"callback|^loops$|(^|_)rng|random_state|schedul|scaler|sampler|dataloader|hyper_param|hparams"
     r"|^(config|cfg|args|metrics?|history)$",
@@ -35,6 +39,7 @@ class Roles:
     loose: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
     moments: dict[str, AnyTensor] = field(default_factory=dict)
     has_optimizer: bool = False
+    optimizers: list[object] = field(default_factory=list)  # as they were parsed
     # For each weight set, its entries that are named like weights and are no tensors.
     not_tensors: dict[str, list[str]] = field(default_factory=dict)
 
@@ -72,7 +77,28 @@ def _is_module(value: object) -> bool:
     if not isinstance(value, Instance):
         return False
     is_script = isinstance(value.maker, Global) and value.maker.module.startswith("__torch__")
-    return is_script or "_modules" in attributes(value)
+    return is_script or "_modules" in _state_of(value)
+
+
+def _state_of(module: object) -> dict[Any, Any]:
+    """Return a pickled object's attributes, also where it passes them to the function that rebuilds it."""
+    if isinstance(module, Instance) and module.state is None and len(module.args) == 1:
+        return mapping(mapping(module.args[0]).get("state"))
+    return attributes(module)
+
+
+def _beside_an_optimizer(items: list[tuple[object, object]]) -> dict[str, AnyTensor]:
+    """Return the bare tensors of a tuple that also holds an optimizer, since those are what it trains."""
+    if not any("param_groups" in mapping(item) for _, item in items):
+        return {}
+    return {str(index): item for index, item in items if isinstance(item, Tensor) and item.shape}
+
+
+def _are_moments(tensors: Mapping[str, object]) -> bool:
+    """Whether a flat dictionary holds optimizer state under its parameters' names, and no parameter."""
+    if not any(map(_MOMENT.search, islice(tensors, _FIRST_FEW))):
+        return False
+    return not any(name.endswith(("weight", "bias")) for name in tensors)
 
 
 class _Finder:
@@ -114,8 +140,10 @@ class _Finder:
             name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)
         }
         is_state_dict = "_metadata" in attributes(value) or any(map(_PARAMETER.search, direct))
-        if "param_groups" in named or (_OPTIMIZER.search(key) and self.holds_state(value, path)):
+        is_optimizer = "param_groups" in named or (bool(direct) and _are_moments(direct))
+        if is_optimizer or (_OPTIMIZER.search(key) and self.holds_state(value, path)):
             self.roles.has_optimizer = True
+            self.roles.optimizers.append(value)
             self.collect(value, path, self.roles.moments)
             return
         if (_BOOKKEEPING.search(key) and not is_state_dict) or not self.enter(value):
@@ -131,6 +159,8 @@ class _Finder:
             self.roles.not_tensors[path] = list(filter(_PARAMETER.search, others))
         elif direct:
             self.roles.loose[path] = dict(direct)
+        elif type(value) is tuple and (trained := _beside_an_optimizer(below)):
+            self.roles.weights[path] = trained
         for name, item in below:
             self.visit(item, join(path, name), join("", name), in_model)
         self.ancestors.remove(id(value))
@@ -153,7 +183,9 @@ class _Finder:
         if isinstance(value, _TENSORS):
             found[path] = value
         elif self.enter(value):
-            for name, item in self.children(value):
+            # A named tuple passes its fields as arguments.
+            fields = value.args if isinstance(value, Instance) and value.state is None else ()
+            for name, item in self.children(value) or self.children(fields):
                 self.collect(item, join(path, name), found)
             self.ancestors.remove(id(value))
 
@@ -168,7 +200,7 @@ class _Finder:
         """Return what `state_dict()` would give for a pickled module, ignoring custom hooks."""
         if not self.enter(module):
             return {}
-        state = attributes(module)
+        state = _state_of(module)
         if "_modules" in state:
             unsaved = state.get("_non_persistent_buffers_set")
             unsaved = unsaved.args[0] if isinstance(unsaved, Instance) and unsaved.args else unsaved
