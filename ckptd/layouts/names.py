@@ -3,9 +3,10 @@
 import functools
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ckptd.layouts.part_names import is_named_state
 from ckptd.model.files import Candidate, CheckpointName, Member, Naming
 
 DEFAULT_SERIES = "checkpoint"
@@ -13,6 +14,8 @@ STATE_FOLDER = ".ckptd"
 # For a trainer that publishes everything in its run except names that start with an underscore.
 UNPUBLISHED_STATE_FOLDER = "_ckptd"
 ARCHIVE_RECEIPT = "ckptd-archive.json"
+
+_PAUSE_S, _SLOW_BYTES_PER_S = 60.0, 10e6
 
 _SAVE_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|(pt|pth|ckpt)\.tar)$", re.IGNORECASE)
 _TENSOR_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl", ".distcp", ".metadata")
@@ -27,8 +30,9 @@ _BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(?![\d.A-Za-z])")
 # Where an index lists the shards, their number may change from one checkpoint to the next.
 SHARD_NUMBER = re.compile(r"-\d+-of-\d+|__\d+(_\d+)?(?=\.distcp|\.metadata)")
 _BOOKKEEPING = re.compile(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$")
+_DIGIT = re.compile(r"\d")
 _VERSION = re.compile(r"-v\d+$")
-_PART = re.compile(r"[-_.](?:(?:rank|shard)[-_]?\d+|\d+-of-\d+)(?![A-Za-z\d])", re.IGNORECASE)
+RANK_OR_SHARD = re.compile(r"[-_.](?:(?:rank|shard)[-_]?\d+|\d+-of-\d+)(?![A-Za-z\d])", re.IGNORECASE)
 _FLOAT = r"(-?\d+\.\d+(?:e-?\d+)?|nan|inf)(?![A-Za-z\d])"
 _SCORE_WORDS = (
     "loss|acc|accuracy|score|metric|f1|auc|auroc|psnr|ssim|fid|bleu|rouge|wer|cer|ppl|perplexity"
@@ -49,6 +53,7 @@ OPTIMIZER_WORDS = {"optimizer", "optim", "opt"}
 _ROLE_WORDS = MODEL_WORDS | OPTIMIZER_WORDS | {"ema", "rng", "scaler", "scheduler", "trainer"}
 _STATE_WORDS = OPTIMIZER_WORDS | {"rng", "scaler", "scheduler"}
 _FIXED_WORDS = {"best", "final", "last", "latest"}
+_UNIT_WORDS = {"epoch", "epochs", "iter", "iters", "step", "steps"}
 _STAGING_WORDS = {"tmp", "temp", "partial"}
 _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator", "g", "d", "steps"}
 
@@ -98,7 +103,33 @@ def is_bookkeeping(file: str) -> bool:
 def dating_members(members: Iterable[Member]) -> list[Member]:
     """Return the files that make a checkpoint what it is. A note that is put beside them does not."""
     lasting = [member for member in members if not is_temporary(member.name)]
+    if shared := shared_state(lasting):
+        lasting = [member for member in lasting if member not in shared]
     return [member for member in lasting if is_tensor_file(member.name)] or lasting
+
+
+def shared_state(members: Sequence[Member]) -> list[Member]:
+    """Return the files of a numbered checkpoint that have no number, since every save overwrites them."""
+    if len(members) < 2 or members[0].name.partition("/")[0] == members[-1].name.partition("/")[0]:
+        return []
+    is_numbered = any(_DIGIT.search(member.name.partition("/")[0]) for member in members)
+    return [member for member in members if is_numbered and is_shared_state(member.name)]
+
+
+def is_shared_state(file: str) -> bool:
+    """Whether a file is named as training state, and has no number."""
+    return (
+        is_tensor_file(file) and not _DIGIT.search(file) and is_named_state(file) and not is_named_best(file)
+    )
+
+
+def written_ns(candidate: Candidate) -> int:
+    return max((member.mtime_ns for member in dating_members(candidate.members)), default=0)
+
+
+def is_long_after(member: Member, mtime_ns: int) -> bool:
+    """Whether a file ended too long after `mtime_ns` to be part of the same save, even on a slow disk."""
+    return (member.mtime_ns - mtime_ns) / 1e9 > _PAUSE_S + member.size / _SLOW_BYTES_PER_S
 
 
 def stem_of(name: str) -> str:
@@ -107,7 +138,7 @@ def stem_of(name: str) -> str:
 
 def words_of(name: str) -> set[str]:
     """Return the lower-case words of a file's name, without its step, epoch or part number."""
-    stem = _EPOCH.sub("", _STEP.sub("", _PART.sub("", stem_of(name))))
+    stem = _EPOCH.sub("", _STEP.sub("", RANK_OR_SHARD.sub("", stem_of(name))))
     return set(re.findall(r"[a-z]+", stem.lower()))
 
 
@@ -168,7 +199,7 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
         else:
             number, naming = None, Naming.FIXED
     if naming is not Naming.FIXED and not is_folder:
-        rest = _PART.sub("", rest)
+        rest = RANK_OR_SHARD.sub("", rest)
 
     words = _split(_UNLABELLED_SCORE.sub("", rest))
     lower = frozenset(word.lower() for word in words)
@@ -187,6 +218,12 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
         series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores
     )
     return ParsedName(name, key, lower)
+
+
+def series_of(text: str) -> str:
+    """Return the name of a series from the words of an entry's name, whose step has been taken out."""
+    plain = _ROLE_WORDS | _FIXED_WORDS | _UNIT_WORDS
+    return "_".join(word for word in _split(text) if word.lower() not in plain) or DEFAULT_SERIES
 
 
 def _only_roles(words: frozenset[str]) -> bool:

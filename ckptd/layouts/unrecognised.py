@@ -7,6 +7,7 @@ import functools
 import re
 
 from ckptd.layouts.names import is_bookkeeping, is_named_temporary, is_temporary, stem_of
+from ckptd.layouts.part_names import words_in
 
 # Hardly anything but a model is stored under these.
 _MODEL_SUFFIX = re.compile(
@@ -50,10 +51,6 @@ _INPUT_WORDS = {"init", "pretrained"}
 _SAVE_FOLDER_WORDS = _CHECKPOINT_WORDS | {"saves", "saved", "snapshots"}
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-
-
 def is_harmless(name: str) -> bool:
     """Whether a file is a log, a picture, a config or the like, or is still being written."""
     return _HARMLESS.search(name.lower().rpartition("/")[2]) is not None or is_temporary(name)
@@ -61,7 +58,7 @@ def is_harmless(name: str) -> bool:
 
 def is_named_as_data(name: str) -> bool:
     """Whether a name speaks of samples, features or a starting point, and not of a trained model."""
-    words = _words(stem_of(name))
+    words = words_in(stem_of(name))
     if words & _INPUT_WORDS:
         return not words & (_STEP_WORDS | {"ft", "finetune", "finetuned"})
     if words & _DATA_WORDS:
@@ -71,18 +68,18 @@ def is_named_as_data(name: str) -> bool:
 
 def is_data_folder(name: str) -> bool:
     """Whether a folder's whole name says so. `data_augmentation` may be a run."""
-    words, telling = _words(name), _DATA_WORDS | _LOOSE_DATA_WORDS | _INPUT_WORDS
+    words, telling = words_in(name), _DATA_WORDS | _LOOSE_DATA_WORDS | _INPUT_WORDS
     return bool(words & telling) and words <= telling | _SPLIT_WORDS
 
 
 def is_log_folder(name: str) -> bool:
-    return bool(words := _words(name)) and words <= _LOG_WORDS | _SPLIT_WORDS
+    return bool(words := words_in(name)) and words <= _LOG_WORDS | _SPLIT_WORDS
 
 
 @functools.lru_cache(maxsize=256)
 def is_folder_of_saves(name: str) -> bool:
     """Whether a folder is called just `checkpoints` or the like. `teacher_checkpoints` is another run's."""
-    words = _words(name)
+    words = words_in(name)
     is_named_so = bool(words & _SAVE_FOLDER_WORDS) and words <= _SAVE_FOLDER_WORDS | {"model", "models"}
     return (is_named_so and name != ".snapshots") or name == "lightning_logs"
 
@@ -94,7 +91,7 @@ def could_be_a_save(file: str) -> bool:
         return False
     suffix = _MODEL_SUFFIX.search(lower) or _CONTAINER_SUFFIX.search(lower)
     stem = file[: suffix.start()] if suffix else file.rpartition(".")[0] or file
-    words = _words(stem)
+    words = words_in(stem)
     if is_named_as_data(stem) or (is_bookkeeping(lower) and not words & _MODEL_WORDS):
         return False
     if _MODEL_SUFFIX.search(lower):

@@ -66,6 +66,8 @@ class CheckpointName:
     epoch: int | None = None
     number: int | None = None
     metrics: tuple[tuple[str, float], ...] = ()
+    is_inferred: bool = False  # only its siblings or its contents show that it names a checkpoint
+    has_parts: bool = False  # the checkpoints of its series are made of entries with different names
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +138,24 @@ class TrainerIndex:
 
 
 @dataclass(frozen=True, slots=True)
+class NameFacts:
+    """What a run's names have shown. It is stored, since pruning removes the siblings that showed it."""
+
+    # By the names of a series with its numbers masked: whether it is a series of checkpoints.
+    series: dict[str, bool] = field(default_factory=dict)
+    # By such names too: whether their other numbers are logged values, or else tell runs apart.
+    logged: dict[str, bool] = field(default_factory=dict)
+    # By the names of two series: whether entries with the same step are one checkpoint.
+    together: dict[str, bool] = field(default_factory=dict)
+
+    def __or__(self, earlier: "NameFacts") -> "NameFacts":
+        """Return a new record with the facts of both. Where they differ, the earlier finding stands."""
+        return NameFacts(
+            self.series | earlier.series, self.logged | earlier.logged, self.together | earlier.together
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Listing:
     """One folder. It is a run if it has candidates or, from earlier ones, a state folder."""
 
@@ -156,6 +176,11 @@ class Listing:
     link_folders: tuple[str, ...] = ()
     ignored_entries: tuple[str, ...] = ()  # ignored files that belong to a checkpoint with other files
     passed_over: tuple[PassedOver, ...] = ()
+    facts: NameFacts | None = None
+    kept: tuple[tuple[str, str], ...] = ()  # as (key, reason): what the names alone forbid deleting
+    # Pairs of series that are written side by side, and so may need each other's checkpoints.
+    partners: tuple[tuple[str, str], ...] = ()
+    side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
 
     @property
     def is_run(self) -> bool:

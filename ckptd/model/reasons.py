@@ -10,6 +10,7 @@ class Why(Enum):
     RESUME_POINT = "resume point"
     NEWEST_GOOD = "newest good save"
     TRAINERS_BEST = "the trainer's best"
+    PARTNER = "written together with another series' resume point"
     LATEST = "latest"
     BEST = "best"
     EVERY_STEPS = "every_steps"

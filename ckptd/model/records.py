@@ -52,6 +52,8 @@ class CheckpointInfo:
     is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
     tested: bool = True  # False where ckptd knows the layout only from its documentation
     counts: TensorCounts | None = None
+    optimizer_steps: int | None = None
+    weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
 
 
@@ -158,6 +160,7 @@ class Manifest:
     smaller_versions: tuple[str, ...] = ()
     found_in: int = 0  # the sequence in which its present files were found
     additions: tuple[str, ...] = ()  # members that were put into it after it was finished
+    counts_steps: bool = False  # other checkpoints have confirmed that the number in its name is a step
     order_lost: bool = False  # it replaces a manifest that could not be read
 
     @property

@@ -1,0 +1,75 @@
+"""The numbers in a name, and the template that is left when they are masked."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from ckptd.layouts.part_names import split_suffix
+
+_NUMBER = re.compile(r"(?:(?<=[=_-])-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?|(?<==)(?:nan|-?inf)(?![a-z])")
+_LABEL = re.compile(r"(?:([A-Za-z][A-Za-z_\d]*)=|([A-Za-z]+)[-_. ]?)$")
+_LABEL_CHARACTERS = 40
+_UNIT = re.compile(r"[-_]?(epoch|step|iter|iteration|update)s?(?![a-z])", re.IGNORECASE)
+# After one of these, a number tells things apart that exist side by side.
+_IDENTITY_WORDS = {
+    "block", "chunk", "class", "client", "cv", "dim", "ensemble", "exp", "expert", "fold", "gpu", "head",
+    "id", "idx", "job", "k", "layer", "level", "member", "n", "node", "of", "part", "rank", "run", "seed",
+    "shard", "size", "split", "stage", "task", "trial", "user", "v", "version", "worker",
+}  # fmt: skip
+
+
+class Field(NamedTuple):
+    """One number in a name."""
+
+    text: str
+    label: str  # the word before it
+    unit: str  # the word after it, if that is `steps`, `epoch` or the like
+    is_assigned: bool  # as in `lr=0.1`
+    start: int
+    is_inside_a_word: bool  # as in `7b`
+
+    @property
+    def integer(self) -> int | None:
+        return int(self.text) if self.text.isascii() and self.text.isdigit() and len(self.text) < 19 else None
+
+    @property
+    def is_identity(self) -> bool:
+        return self.label.lower().rpartition("_")[2] in _IDENTITY_WORDS
+
+
+class Template(NamedTuple):
+    """A name with `#` for each number, and those numbers."""
+
+    text: str
+    fields: tuple[Field, ...]
+
+
+@functools.lru_cache(maxsize=32768)
+def template_of(entry: str, is_folder: bool) -> Template:
+    stem, suffix = (entry, "/") if is_folder else split_suffix(entry)
+    fields = []
+    for match in _NUMBER.finditer(stem):
+        label = _LABEL.search(stem[max(0, match.start() - _LABEL_CHARACTERS) : match.start()])
+        unit = _UNIT.match(stem, match.end())
+        fields.append(
+            Field(
+                text=match[0],
+                label=(label[1] or label[2]) if label else "",
+                unit=unit[1].lower() if unit else "",
+                is_assigned=bool(label and label[1]),
+                start=match.start(),
+                is_inside_a_word=not unit and stem[match.end() : match.end() + 1].isalpha(),
+            )
+        )
+    return Template(_NUMBER.sub("#", stem) + re.sub(r"\d{2,}", "#", suffix), tuple(fields))
+
+
+def pattern_for(entry: str, is_folder: bool, number: int) -> str:
+    """Return the `pattern` of a declared layout that would match this entry and its successors."""
+    fields = template_of(entry, is_folder).fields
+    counter = next((field for field in reversed(fields) if field.integer == number), None)
+    for field in reversed(fields):
+        is_score = field.integer is None and counter is not None and field.start > counter.start
+        new = "{step}" if field is counter else "*" if is_score else field.text
+        entry = entry[: field.start] + new + entry[field.start + len(field.text) :]
+    return entry
