@@ -1,18 +1,20 @@
 """From a candidate to its description: the generic reading, corrected by the trainer's layout."""
 
 import re
+import zlib
 from dataclasses import dataclass, replace
 
 from ckptd.errors import UsageError
 from ckptd.formats.defects import Defect, io_finding
-from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count
+from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count, parts_of
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.small_files import check_json_files
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
-from ckptd.model.files import Candidate
+from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
 
 # Dumps that can look just like a state dict.
@@ -47,13 +49,15 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             description = layout.refine(
                 parsed, replace(description, layout=layout.name, tested=layout.tested)
             )
+        if not description.knows_its_files:
+            check_json_files(parsed)
         sets = weight_sets(parsed) or (weight_sets(parsed, loose=True) if loose or layout else [])
     except Defect as defect:
         parsed.findings.append(defect.finding(description.path))
     except OSError as error:
         parsed.findings.append(io_finding(description.path, error))
     if not (layout or loose or description.resumable) and words_of(candidate.name.series) & _NOT_MODELS:
-        sets = []
+        sets, description = [], replace(description, has_weights=False, weight_files=())
     description = replace(
         description,
         has_weights=description.has_weights or bool(sets),
@@ -65,6 +69,8 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     )
     if sets and not description.is_opaque:
         description = replace(description, counts=_counts(parsed, sets, description.resumable))
+        if candidate.name.naming is not Naming.STEPPED:
+            description = replace(description, weights_crc=_weights_crc(sets))
     return Described(parsed, _with_export(description, parsed, sets), sets)
 
 
@@ -80,6 +86,13 @@ def _counts(parsed: ParsedCheckpoint, sets: list[WeightSet], is_resumable: bool)
         moments=len(moments) if is_resumable else None,
         moment_items=sum(map(item_count, moments)),
     )
+
+
+def _weights_crc(sets: list[WeightSet]) -> int | None:
+    """Return a number that equal weights share, though torch writes each file's own name into it."""
+    crcs = [part.record.crc for each in sets for t in each.tensors.values() for part in parts_of(t)]
+    known = sorted(crc for crc in crcs if crc is not None)
+    return zlib.crc32(repr(known).encode()) if known else None
 
 
 def _members_holding(parsed: ParsedCheckpoint, files: list[str]) -> tuple[str, ...]:

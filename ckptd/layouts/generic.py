@@ -1,20 +1,28 @@
 """The description of a save that follows no known trainer, and the starting point for those that do."""
 
+import json
 import math
+import posixpath
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from ckptd.formats.tensors import Tensor
+from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.formats.values import count, mapping, number, text
-from ckptd.layouts.names import SCORE_NAME, is_bookkeeping
+from ckptd.layouts.counters import is_about, optimizer_steps
+from ckptd.layouts.names import SCORE_NAME, dating_members, is_bookkeeping, is_long_after, shared_state
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.part_names import HELPER_WORDS, WEIGHT_WORDS, is_named_state, words_in
+from ckptd.layouts.small_files import text_records
+from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metrics
 
 _STEP_KEYS = (
     "global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter", "train_step",
-    "current_step", "num_updates",
+    "current_step", "num_updates", "num_timesteps",
 )  # fmt: skip
 _EPOCH_KEYS = ("epoch", "current_epoch")
 _TOKEN_KEYS = ("tokens_seen", "num_input_tokens_seen", "ntokens_seen", "consumed_tokens")
@@ -35,6 +43,7 @@ _NOT_A_SCORE = re.compile(
     r"best|(^|_)(min|max)(_|$)|scale|weight|interval|every|steps?$|runtime|per_second", re.I
 )
 _MAX_SCORES = 200
+_NOTE_CHARACTERS = 1000
 
 
 def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
@@ -50,19 +59,51 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
             metrics |= scores_in(mapping(record.get(group)))
     for file in filter(_SCORE_FILES.fullmatch, parsed.files):
         metrics |= scores_in(parsed.document(file, needed=False))
-    with_optimizer = [file for file, roles in parsed.roles.items() if roles.has_optimizer]
+    optimizers = (each for roles in parsed.roles.values() for each in roles.optimizers)
+    steps_taken = next(filter(None, map(optimizer_steps, optimizers)), None)
+    step, named = _first_count(records, _STEP_KEYS), candidate.name.number
+    # Some trainers call their epoch `iteration`. The optimizer knows better.
+    if named and step is not None and is_about(steps_taken, named) and not is_about(step, named):
+        step = named
+    opaque = _opaque_files(parsed)
+    has_optimizer = (
+        any(roles.has_optimizer for roles in parsed.roles.values())
+        or any(contents.has_opaque_optimizer for contents in parsed.contents.values())
+        or any(map(is_named_state, parsed.raw_files))
+    )
+    marker = marker or (parsed.end_marker if parsed.raw_files else None)
     return CheckpointInfo(
         layout="folder" if candidate.is_folder else "file",
         path=candidate.entries[0] if candidate.is_folder else _main_file(parsed),
-        step=_first_count(records, _STEP_KEYS),
+        step=step,
         epoch=_first_count(records, _EPOCH_KEYS),
         tokens=_first_count(records, _TOKEN_KEYS),
         phase=next(filter(None, (text(record.get("phase")) for record in records)), None),
         metrics=metrics,
-        resumable=bool(with_optimizer),
+        resumable=has_optimizer,
+        has_weights=bool(opaque),
+        is_opaque=bool(opaque),
+        weight_files=tuple(map(parsed.in_run, opaque)),
+        optimizer_steps=steps_taken,
         marker=marker and parsed.in_run(marker),
-        looks_mixed=bool(marker) and parsed.looks_mixed(marker or ""),
+        looks_mixed=parsed.looks_mixed(marker) if marker else _parts_are_far_apart(candidate),
     )
+
+
+def _opaque_files(parsed: ParsedCheckpoint) -> list[str]:
+    """Return the files that hold the weights, if ckptd can digest those but not read their tensors."""
+    if any(roles.weights for roles in parsed.roles.values()):
+        return []
+    known = [file for file, contents in parsed.contents.items() if contents.has_opaque_weights]
+    return [*known, *filter(DATA_SUFFIX.search, parsed.files), *parsed.raw_files]
+
+
+def _parts_are_far_apart(candidate: Candidate) -> bool:
+    """Whether only some of the files under a name like `latest` have been overwritten."""
+    if not candidate.name.has_parts or candidate.name.naming is not Naming.FIXED:
+        return False
+    by_time = sorted(dating_members(candidate.members), key=lambda member: member.mtime_ns)
+    return any(is_long_after(later, earlier.mtime_ns) for earlier, later in pairwise(by_time))
 
 
 def scores_in(record: dict[Any, Any], named_as_scores: bool = False) -> Metrics:
@@ -90,7 +131,9 @@ def _progress_records(parsed: ParsedCheckpoint) -> Iterator[dict[Any, Any]]:
             roots.append(
                 {key: value for key, value in root.items() if key not in weights or _is_counter(key, value)}
             )
-            roots.append({key: _numeric(value) for key, value in contents.metadata.items()})
+            notes = {key: _parsed(value) for key, value in contents.metadata.items()}
+            roots += [notes, *(note for note in notes.values() if isinstance(note, dict))]
+    roots += text_records(parsed)
     for root in roots:
         yield root
         yield from (mapping(root[key]) for key in _PROGRESS_KEYS if key in root)
@@ -100,10 +143,11 @@ def _is_counter(key: str, value: object) -> bool:
     return key in _STEP_KEYS and isinstance(value, Tensor) and not value.shape
 
 
-def _numeric(value: str) -> object:
+def _parsed(value: str) -> object:
+    """Return the number or the JSON object in a value of safetensors' metadata, which is always text."""
     try:
-        return float(value)
-    except ValueError:
+        return json.loads(value) if value.startswith("{") and len(value) < _NOTE_CHARACTERS else float(value)
+    except (ValueError, RecursionError):
         return value
 
 
@@ -118,7 +162,20 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
     def merit(file: str) -> tuple[bool, ...]:
         roles = parsed.roles.get(file)
         has_weights, has_optimizer = bool(roles and roles.weights), bool(roles and roles.has_optimizer)
-        is_torn = roles is None and not file.endswith(".json")
-        return (has_weights and has_optimizer, is_torn, has_weights, "ema" not in file.lower())
+        is_torn = roles is None and any(finding.file == file for finding in parsed.findings)
+        is_opaque = file in parsed.contents and parsed.contents[file].has_opaque_weights
+        is_elsewhere = posixpath.dirname(file) != posixpath.dirname(parsed.candidate.entries[0])
+        # Where the state has a folder of its own and knows its step, it is what leads to the weights.
+        knows_its_step = not mapping(parsed.tree(file)).keys().isdisjoint(_STEP_KEYS)
+        is_entry_point = is_elsewhere and has_optimizer and knows_its_step and file not in shared
+        return (
+            is_entry_point,
+            has_weights and has_optimizer and not words_in(file) & HELPER_WORDS,
+            is_torn and not file.endswith(".json") and file not in shared,
+            has_weights or is_opaque or bool(words_in(file) & WEIGHT_WORDS and file in parsed.raw_files),
+            "ema" not in file.lower() and not words_in(file) & HELPER_WORDS,
+        )
+
+    shared = {member.name for member in shared_state(parsed.candidate.members)}
 
     return max(parsed.files, key=merit, default=parsed.candidate.entries[0])

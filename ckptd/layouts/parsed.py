@@ -13,11 +13,25 @@ from typing import Any, Literal
 
 from ckptd.formats import limits
 from ckptd.formats.dcp import read_dcp
-from ckptd.formats.defects import Defect, OverLimit, Truncated, UnknownFormat, io_finding
-from ckptd.formats.detect import read_contents
+from ckptd.formats.defects import Defect, OverLimit, Truncated, UnknownFormat, Unsupported, io_finding
+from ckptd.formats.detect import SHORTEST_FILE, read_contents
 from ckptd.formats.roles import Roles, find_roles
 from ckptd.formats.tensors import AnyTensor, Contents
-from ckptd.layouts.names import MODEL_WORDS, OPTIMIZER_WORDS, is_temporary, is_tensor_file, words_of
+from ckptd.formats.tf_bundle import DATA_SUFFIX
+from ckptd.formats.values import tensors_under
+from ckptd.layouts.names import MODEL_WORDS, OPTIMIZER_WORDS, is_temporary, is_tensor_file, stem_of, words_of
+from ckptd.layouts.part_names import (
+    MODEL_PART_WORDS,
+    WEIGHT_WORDS,
+    is_container,
+    is_named_marker,
+    is_named_optimizer,
+    is_named_side_file,
+    is_named_state,
+    split_suffix,
+    words_in,
+)
+from ckptd.layouts.unrecognised import is_harmless, is_named_as_data
 from ckptd.model.files import Candidate, Member
 from ckptd.model.findings import Finding, FindingCode, State
 
@@ -26,6 +40,10 @@ _MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
 _DISTRIBUTED = re.compile(r"\.distcp$|(^|/)(__\d+)?\.metadata$")
 _SLOW_COPY_BYTES_PER_S = 10e6
 _RESTART_S = 2.0
+# In a folder, only this many files of other names are tried.
+_MOST_TRIED = 100
+_TEXT_BYTES = 4096
+_RAW_SUFFIXES = ("", ".bin", ".dat", ".weights")
 
 
 class ParsedCheckpoint:
@@ -52,6 +70,8 @@ class ParsedCheckpoint:
         # Checksums that the trainer recorded as it wrote, by file.
         self.digests: dict[str, str] = {}
         self.sha256: dict[str, str] = {}
+        # Files in no known format that are taken for the model, since an end marker vouches for them.
+        self.raw_files: list[str] = []
         self._documents: dict[str, Any] = {}
         self._parse_all()
 
@@ -116,13 +136,76 @@ class ParsedCheckpoint:
 
     def _parse_all(self) -> None:
         distributed: dict[str, list[str]] = defaultdict(list)
+        others = []
         for file in self.files:
             if _DISTRIBUTED.search(file):
                 distributed[posixpath.dirname(file)].append(posixpath.basename(file))
-            elif is_tensor_file(file) or (not self.candidate.is_folder and not file.endswith(".json")):
+            elif DATA_SUFFIX.search(file):
+                self.require(DATA_SUFFIX.sub(".index", file))
+            elif is_tensor_file(file) or not (self.candidate.is_folder or file.endswith(".json")):
                 self._parse(file, partial(read_contents, self.path(file)))
+            elif not (is_harmless(file) or is_named_as_data(file)):
+                others.append(file)
         for folder, names in distributed.items():
             self._parse_distributed(folder, names)
+        # Beside a model in a known format, an archive of something else does not decide on the save.
+        if any(roles.weights for roles in self.roles.values()):
+            others = [file for file in others if is_named_state(file) or words_in(file) & MODEL_PART_WORDS]
+        for file in sorted(others, key=lambda file: not is_container(file))[:_MOST_TRIED]:
+            self._parse(file, partial(read_contents, self.path(file)))
+        self._find_raw_files()
+
+    def _find_raw_files(self) -> None:
+        """Take files of an unknown format for the model, if they are named so and were marked as finished."""
+        if any(roles.weights for roles in self.roles.values()) or not (marker := self.end_marker):
+            return
+        unknown = [file for file in self.files if file not in self.contents and file != marker]
+        raw = [file for file in unknown if split_suffix(file)[1] in _RAW_SUFFIXES and self.files[file].size]
+        ended = self.files[marker].mtime_ns
+        is_model = any(words_in(file) & WEIGHT_WORDS for file in raw)
+        if is_model and all(self.files[file].mtime_ns <= ended + _RESTART_S * 1e9 for file in raw):
+            self.raw_files, names = raw, set(map(self.in_run, raw))
+            self.findings = [
+                each
+                for each in self.findings
+                if each.code != FindingCode.UNKNOWN_FORMAT or each.file not in names
+            ]
+
+    @property
+    def first_check(self) -> str:
+        """The name of the check that parsing amounts to. It is weaker where the tensors cannot be read."""
+        if self.raw_files:
+            return "marker"
+        formats = {each.format for each in self.contents.values() if each.has_opaque_weights}
+        return "length" if formats & {"hdf5", "tensorflow"} else "structure"
+
+    @property
+    def end_marker(self) -> str | None:
+        """A small file whose name, such as `DONE`, says that the save has ended."""
+        declared = self.candidate.declared.marker if self.candidate.declared else None
+        small = (file for file, member in self.files.items() if member.size <= _TEXT_BYTES)
+        return next((file for file in small if file == declared or is_named_marker(file)), None)
+
+    def _may_be_anything(self, file: str) -> bool:
+        """Whether the file may be in a format of the trainer's own without being damaged."""
+        if file.lower().endswith(_MAYBE_TENSORS) or not is_tensor_file(file):
+            is_side_file = len(self.files) > 1 and is_named_side_file(file) and not is_container(file)
+            return self.candidate.is_folder or is_side_file
+        return False
+
+    def _is_text(self, file: str) -> bool:
+        """Whether it is a marker, or a counter or note that has the suffix of the tensor files beside it."""
+        size, name = self.files[file].size, posixpath.basename(file)
+        if len(self.files) == 1 or size > _TEXT_BYTES:
+            return False
+        if is_named_marker(name) or (self.candidate.is_folder and not is_tensor_file(file)):
+            return not is_container(file)
+        is_named_as_tensors = is_named_state(name) or words_in(stem_of(name)) & (
+            WEIGHT_WORDS | MODEL_PART_WORDS
+        )
+        if not self.candidate.is_folder or is_named_as_tensors:
+            return False
+        return re.fullmatch(rb"[ -~\s]+", self.path(file).read_bytes()) is not None
 
     def _parse_distributed(self, folder: str, names: list[str]) -> None:
         by_rank = [name for name in names if name.endswith(".metadata")]
@@ -138,9 +221,21 @@ class ParsedCheckpoint:
             try:
                 contents = read()
             except UnknownFormat:
-                if self.candidate.is_folder and file.lower().endswith(_MAYBE_TENSORS):
+                if self._may_be_anything(file) or self._is_text(file):
                     return
                 raise
+            except Unsupported:
+                if self.candidate.is_folder and not is_tensor_file(file):
+                    return
+                raise
+            except Truncated:
+                if self.files[file].size <= SHORTEST_FILE and self._is_text(file):
+                    return
+                raise
+            if contents.format in ("zip", "hdf5") and is_tensor_file(file) and not _holds_tensors(contents):
+                if self._may_be_anything(file):
+                    return
+                raise UnknownFormat(f"is a {contents.format} file, and none that torch.save wrote")
             self.roles[file] = find_roles(contents.tree, _named_as(file))
             self.contents[file] = contents
 
@@ -165,10 +260,19 @@ class ParsedCheckpoint:
             raise Truncated(f"is not whole JSON ({error})") from None
 
 
+def _holds_tensors(contents: Contents) -> bool:
+    return contents.has_opaque_weights or bool(tensors_under(contents.tree, [limits.PATHS]))
+
+
 def _named_as(file: str) -> Literal["model", "optimizer"] | None:
-    words = words_of(posixpath.dirname(file) if file.endswith(".metadata") else file)
+    stem, suffix = split_suffix(file)
+    if not is_tensor_file(file) and is_named_optimizer(suffix):
+        return "optimizer"
+    words = words_of(
+        posixpath.dirname(file) if file.endswith(".metadata") else file if is_tensor_file(file) else stem
+    )
     if words & OPTIMIZER_WORDS and words <= OPTIMIZER_WORDS | (MODEL_WORDS - {"model", "weights"}) | {
         "states"
     }:
         return "optimizer"
-    return "model" if words & {"model", "weights", "checkpoint", "ckpt"} and words <= MODEL_WORDS else None
+    return "model" if words & WEIGHT_WORDS and words <= MODEL_WORDS | {"params"} else None
