@@ -1,5 +1,8 @@
 """Which of the entries that are named like checkpoints are some, by the names of the files in them."""
 
+from collections import defaultdict
+
+from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.layout import is_part_of_a_model, layouts
 from ckptd.layouts.names import (
     STATE_FOLDER,
@@ -9,9 +12,15 @@ from ckptd.layouts.names import (
     is_temporary,
     is_tensor_file,
     parse_name,
+    words_of,
 )
+from ckptd.layouts.part_names import is_container, split_suffix
+from ckptd.layouts.specimens import specimen_of
+from ckptd.layouts.unrecognised import is_harmless
 from ckptd.model.files import Candidate, Naming, TrainerIndex
 
+_LABELS = {"best", "last", "latest"}
+_TINY_SHARE = 0.1
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
 
 
@@ -31,6 +40,7 @@ def real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> l
         if any(is_tensor_file(m.name) or m.name.endswith(marker_files) for m in c.members)
         and not _is_a_new_run(c)
     }
+    filled |= _with_other_files([c for c in listed if c.key not in filled])
     known_series = {c.name.series for c in listed if c.key in filled and c.name.naming is not Naming.FIXED}
 
     def is_unfinished_save(candidate: Candidate) -> bool:
@@ -40,6 +50,23 @@ def real_saves(listed: list[Candidate], trainer_index: TrainerIndex | None) -> l
         return candidate.name.series in known_series or (only_text and candidate.name.number is not None)
 
     return [c for c in listed if c.key in filled or is_unfinished_save(c)]
+
+
+def _with_other_files(folders: list[Candidate]) -> set[str]:
+    """Return the keys of those that hold a model under other suffixes, as one of their series shows."""
+    by_series: dict[str, list[Candidate]] = defaultdict(list)
+    for folder in folders:
+        if not all(is_harmless(member.name) for member in folder.members) and not _is_a_new_run(folder):
+            by_series[folder.name.series].append(folder)
+    specimens = ((found, specimen_of(found)) for found in by_series.values())
+    return {each.key for found, one in specimens if one and one.description.has_weights for each in found}
+
+
+def may_be_a_save(candidate: Candidate) -> bool:
+    """Whether an entry with a name that no rule knows is there, and shows no sign of being a whole run."""
+    if not candidate.is_folder:
+        return bool(candidate.members)
+    return bool(candidate.changed) and not (holds_a_run(candidate) or has_event_file(candidate))
 
 
 def is_remnant(candidate: Candidate) -> bool:
@@ -74,12 +101,19 @@ def holds_a_run(folder: Candidate) -> bool:
     """Whether a folder has checkpoints or a state folder of its own inside."""
     inner_folders = tuple(start for layout in layouts() for start in layout.inner_folders)
     own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
+    has_a_bare_number = folder.name.naming is Naming.NUMBERED and (folder.name.number or 0) < DATE_FROM
+    tiny = max((m.size for m in folder.members if is_tensor_file(m.name)), default=0) * _TINY_SHARE
     for member in folder.members:
         *parents, file = member.name.split("/")[1:] or [""]
         if STATE_FOLDER in parents or UNPUBLISHED_STATE_FOLDER in parents:
             return True
         if not is_tensor_file(file):
-            continue
+            if not is_container(file):
+                continue
+            file = f"{split_suffix(file)[0]}.pt"
+        # A tiny file may have a number of its own, such as its place in a pipeline.
+        if has_a_bare_number and member.size < tiny and not words_of(file) & _LABELS:
+            file = ""
         for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
             inner = parse_name(name, is_folder)
             if inner is None:
@@ -90,10 +124,8 @@ def holds_a_run(folder: Candidate) -> bool:
             is_checkpoint = folder.name.naming is Naming.STEPPED or own & numbers
             if name.startswith(inner_folders) and folder.name.number is not None and is_checkpoint:
                 continue
-            if inner.words & {"best", "last", "latest"} or (
-                inner.name.naming is Naming.STEPPED and not own & numbers
-            ):
+            if inner.words & _LABELS or (inner.name.naming is Naming.STEPPED and not own & numbers):
                 return True
-            if inner.name.naming is not Naming.NUMBERED and folder.name.naming is Naming.NUMBERED:
+            if inner.name.naming is not Naming.NUMBERED and has_a_bare_number:
                 return True
     return False
