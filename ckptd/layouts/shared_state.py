@@ -1,0 +1,65 @@
+"""Finds the save that a single, overwritten file of optimizer state belongs to just now."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ckptd.layouts.inferred import Lister, number_of
+from ckptd.layouts.joining import joined_candidate
+from ckptd.layouts.names import dating_members, is_long_after, is_shared_state, written_ns
+from ckptd.layouts.specimens import opened, specimen_of
+from ckptd.model.files import Candidate, CheckpointName, Naming
+
+_MOST_FILES = 3
+# One save is clearly nearer in time than another if the other is this many times as far, and seconds away.
+_CLEARLY, _CLEAR_GAP_NS = 5, 2e9
+
+
+def attach_shared_state(
+    candidates: list[Candidate], files: Iterable[str], list_entries: Lister, kept: dict[str, str]
+) -> list[Candidate]:
+    """Add each such file among `files` to its save, and give that save a reason in `kept`."""
+    if not (names := sorted(filter(is_shared_state, files))[:_MOST_FILES]):
+        return candidates
+    numbered = [each for each in candidates if each.name.naming is not Naming.FIXED and not each.is_link]
+    numbered.sort(key=lambda each: (each.name.epoch or 0, number_of(each.name) or 0))
+    specimen = specimen_of(numbered) if len({each.name.series for each in numbered}) == 1 else None
+    if not specimen or not specimen.description.has_weights or specimen.description.resumable:
+        return candidates
+    by_key = {each.key: each for each in candidates}
+    alone = {each.entries[0]: each.key for each in candidates if len(each.entries) == 1}
+    taken = {entry for each in candidates for entry in each.entries} - alone.keys()
+    for name in (name for name in names if name not in taken):
+        state = list_entries(name, CheckpointName(name, Naming.FIXED), (name,))
+        held = opened(state) if state.members else None
+        # While it is torn it belongs to no save, and leaves each good for its weights.
+        if not held or held.description.has_weights or not held.description.resumable:
+            continue
+        if owner := _owner_of(state, {held.description.step, held.description.optimizer_steps}, numbered):
+            by_key.pop(alone.get(name, ""), None)
+            whole = joined_candidate([by_key[owner.key], state], owner.name.series)
+            by_key[owner.key] = replace(whole, name=owner.name)
+            kept[owner.key] = f"{name}, which every save overwrites, belongs to it"
+    return list(by_key.values())
+
+
+def _owner_of(state: Candidate, steps: set[int | None], by_step: Sequence[Candidate]) -> Candidate | None:
+    """Return the save whose step the state holds, or else the one that it was written with."""
+    for each in by_step:
+        number = each.name.number if each.name.step is None else each.name.step
+        if number and number in steps and each.name.epoch != number:
+            return each
+    (file,) = state.members
+    nearest, *others = sorted(by_step, key=lambda each: abs(written_ns(each) - file.mtime_ns))
+    distance = abs(written_ns(nearest) - file.mtime_ns)
+    if others and abs(written_ns(others[0]) - file.mtime_ns) < max(_CLEARLY * distance, _CLEAR_GAP_NS):
+        times = list(map(written_ns, by_step))
+        earlier = [each for each in by_step if written_ns(each) <= file.mtime_ns]
+        # After a copy, the times may be in any order, and then they say nothing.
+        if not earlier or times != sorted(times):
+            return None
+        nearest = earlier[-1]
+    own = dating_members(nearest.members)
+    first = min(own, key=lambda member: member.mtime_ns, default=file)
+    return (
+        None if is_long_after(file, written_ns(nearest)) or is_long_after(first, file.mtime_ns) else nearest
+    )

@@ -1,0 +1,48 @@
+"""Folders such as `training_states/` that hold a part of the saves in another folder, such as `models/`."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from ckptd.layouts.entries import kinds_in
+from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, WEIGHT_WORDS, is_named_state, words_in
+
+
+def _is_named_as_side(name: str) -> bool:
+    words = words_in(name)
+    if name.startswith(".") or any(character.isdigit() for character in name):
+        return False
+    is_helper = bool(words & HELPER_WORDS) and words <= HELPER_WORDS | WEIGHT_WORDS
+    return is_helper or (is_named_state(name) and len(words) <= 2)
+
+
+def _is_named_as_main(name: str) -> bool:
+    words = words_in(name)
+    return bool(words) and words <= WEIGHT_WORDS | LEAD_WORDS and name.replace("_", "").isalpha()
+
+
+def _folders_in(folder: Path) -> list[str]:
+    try:
+        return [name for name, kind in kinds_in(folder).items() if kind == "folder"]
+    except OSError:
+        return []
+
+
+def side_folders_of(run: Path, own_folders: Collection[str]) -> list[str]:
+    """Return, as paths from the run, the folders in it and beside it that may hold parts of its saves."""
+    found = (
+        [] if sum(map(_is_named_as_main, own_folders)) == 1 else list(filter(_is_named_as_side, own_folders))
+    )
+    if _is_named_as_main(run.name):
+        beside = _folders_in(run.parent)
+        if list(filter(_is_named_as_main, beside)) == [run.name]:
+            found += [f"../{name}" for name in beside if _is_named_as_side(name)]
+    return sorted(name for name in found if not os.path.ismount(run / name))
+
+
+def main_folder_of(folder: Path) -> Path | None:
+    """Return the folder whose saves this one may hold parts of."""
+    if not _is_named_as_side(folder.name):
+        return None
+    mains = list(filter(_is_named_as_main, _folders_in(folder.parent)))
+    return folder.parent / mains[0] if len(mains) == 1 else folder.parent
