@@ -41,6 +41,8 @@ class Entry:
     held: bool
     rejected: bool
     superseded: bool
+    # All its files and folders in the run, where it has more than one. They are kept and deleted together.
+    parts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -134,4 +136,5 @@ def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -
         held=bool(checkpoint.holds),
         rejected=bool(checkpoint.rejected),
         superseded=bool(checkpoint.superseded_by),
+        parts=checkpoint.candidate.entries if len(checkpoint.candidate.entries) > 1 else (),
     )

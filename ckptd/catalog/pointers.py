@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptd.layouts.names import is_named_best, pointer_names
+from ckptd.layouts.part_names import words_in
 from ckptd.model.files import Candidate, CheckpointName, Listing
 
 
@@ -28,6 +29,9 @@ def linked_in_run(listing: Listing, linked: dict[Path, dict[str, str]]) -> dict[
     if not linked:
         return {}
     found = dict(linked.get(listing.path, {}))
+    for side in listing.side_folders:
+        prefix = os.path.relpath(side, listing.path)
+        found |= {f"{prefix}/{name}": why for name, why in linked.get(side, {}).items()}
     if listing.state in linked:
         for kind in linked[listing.state]:
             found |= {f"{kind}/{name}": why for name, why in linked.get(listing.state / kind, {}).items()}
@@ -38,6 +42,7 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
     """Return, by key, the reason to keep each checkpoint that something names."""
     # Guard copies, quarantined checkpoints and exports come under their keys already.
     reasons = {key: why for key, why in linked.items() if "/" in key}
+    reasons |= listing.kept
     best = listing.trainer_index.best if listing.trainer_index else ()
     # In a copy of a run, an absolute link still leads to the original.
     outward = {
@@ -62,6 +67,14 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
             elif pointer_names(content, candidate):
                 reasons[candidate.key] = f"{file} names it"
     return reasons
+
+
+def called_latest(listing: Listing) -> set[str]:
+    """Return the keys of the checkpoints that a link or pointer with a name like `latest` names."""
+    links = ((link, target) for link, target in listing.links if os.path.dirname(link) == str(listing.path))
+    pointers = {os.path.basename(link): target for link, target in links} | listing.pointers
+    contents = [text for name, text in pointers.items() if text and words_in(name) & {"last", "latest"}]
+    return {each.key for text in contents for each in listing.candidates if pointer_names(text, each)}
 
 
 def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> dict[str, tuple[str, str]]:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ckptd.catalog.pointers import pointed_at
+from ckptd.catalog.pointers import called_latest, pointed_at
+from ckptd.catalog.renamed import present_series
 from ckptd.catalog.scores import LoggedScores
 from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes, recent_writes, tensor_times
@@ -26,6 +27,7 @@ from ckptd.model.reasons import Reason, Why
 from ckptd.model.records import Annotation, Manifest, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.guard import GuardCopy, is_guard_key
+from ckptd.store.quarantine import Quarantined
 from ckptd.store.state import ANNOTATION, StateFolder
 from ckptd.store.unpublished import move_out_of_upload
 
@@ -43,6 +45,10 @@ def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
         return keys_of(candidate)
     # A hold on a fixed name is on its present version, and would keep the copies of all earlier ones.
     return (candidate.key,) if candidate.name.naming is Naming.FIXED else (candidate.key, origin.key)
+
+
+def _in_series(candidate: Candidate, series: str) -> Candidate:
+    return replace(candidate, name=replace(candidate.name, series=series))
 
 
 class Run:
@@ -100,6 +106,8 @@ class Run:
         """Write what has been learnt to the state folder. Raises OSError."""
         records = self.cache.records
         self.cache.expire_tombstones(not (self.listing.candidates or records.quarantined or records.copies))
+        if self.listing.facts and not records.error:
+            self.state.add_name_facts(self.listing.facts)
         self.cache.flush()
 
     def try_flush(self, create: bool = False) -> None:
@@ -158,14 +166,16 @@ class Run:
 
     def _judge(self) -> RunSnapshot:
         records = self.cache.records
-        duplicates = [copy for copy in records.copies if self._has_sound_original(copy)]
+        copies = list(map(self._in_its_present_series, records.copies))
+        duplicates = [copy for copy in copies if self._has_sound_original(copy)]
         found = [self._evidence(candidate) for candidate in self.listing.candidates]
-        found += [self._evidence(copy.candidate, copy) for copy in records.copies if copy not in duplicates]
+        if any(each.name.naming is Naming.NUMBERED for each in self.listing.candidates):
+            latest = called_latest(self.listing)
+            found = [replace(each, is_called_latest=True) if each.key in latest else each for each in found]
+        found += [self._evidence(copy.candidate, copy) for copy in copies if copy not in duplicates]
         self.scores.locate(self.options.scores, self.cache.manifests.values())
         self.scores.read((each.candidate, each.manifest) for each in found)
-        by_series: dict[str, list[Evidence]] = {
-            item.record.manifest.series: [] for item in records.quarantined
-        }
+        by_series: dict[str, list[Evidence]] = {self._series_of(item): [] for item in records.quarantined}
         for evidence in found:
             by_series.setdefault(evidence.candidate.name.series, []).append(evidence)
         settled_before = self.listed_at - self._settle if self._settle else math.inf
@@ -200,6 +210,14 @@ class Run:
             changes_at=min(unsettled, default=math.inf) + self._settle,
         )
 
+    def _in_its_present_series(self, copy: GuardCopy) -> GuardCopy:
+        series = present_series(copy.record.name.series, copy.origin, self.listing.candidates)
+        return replace(copy, candidate=_in_series(copy.candidate, series))
+
+    def _series_of(self, item: Quarantined) -> str:
+        assert item.checkpoint.origin
+        return present_series(item.record.manifest.series, item.checkpoint.origin, self.listing.candidates)
+
     def _unread_log(self, every: Sequence[Series]) -> Path | None:
         return find_unread_log(self.path) if any(map(lacks_scores, every)) else None
 
@@ -208,9 +226,13 @@ class Run:
     ) -> Series:
         records, manifests = self.cache.records, self.cache.manifests
         quarantined = [
-            replace(item.checkpoint, protections=self._protections(item.checkpoint.key))
+            replace(
+                item.checkpoint,
+                candidate=_in_series(item.checkpoint.candidate, name),
+                protections=self._protections(item.checkpoint.key),
+            )
             for item in records.quarantined
-            if item.record.manifest.series == name
+            if self._series_of(item) == name
         ]
         excused = records.annotations.get(series_annotation_key(name), Annotation(name)).excused
         checkpoints = judge_series(

@@ -10,7 +10,8 @@ from pathlib import Path
 from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.run import Run
 from ckptd.layouts.scan import list_folder, list_links, read_pointer
-from ckptd.model.files import Listing, ReadOptions
+from ckptd.layouts.side_folders import main_folder_of
+from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of
@@ -110,7 +111,12 @@ class Catalog:
             folders.update(known[:1])
             # A folder that was empty when it was listed may by now have turned into a save.
             folders.update(folder for folder in known[1:3] if known[0] not in self.runs)
-        return folders
+        return folders | self._sharing_saves_with(folders)
+
+    def _sharing_saves_with(self, folders: set[Path]) -> set[Path]:
+        """Return the listed folders that are side folders of these, or have one of these as theirs."""
+        sides = (side for each in folders & self.listings.keys() for side in self.listings[each].side_folders)
+        return {*sides, *filter(None, map(main_folder_of, folders))} & self.listings.keys()
 
     def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
         if folder not in self._root_of_listed:
@@ -120,7 +126,8 @@ class Catalog:
         parent = self.listings.get(folder.parent) if self._all_links else None
         if parent and folder.name in parent.link_folders and folder not in self.roots:
             return list_links(folder), options
-        listing = list_folder(folder, options, self.listings.get(folder))
+        is_root = folder in self.roots
+        listing = list_folder(folder, options, _recall, self.listings.get(folder), is_root)
         if self._inherit and listing.has_state and listing.state:
             with suppress(OSError, ValueError, documents.NewerSchema):
                 stored = documents.read(StateFolder(folder, listing.state).options, ReadOptions)
@@ -131,8 +138,12 @@ class Catalog:
                 }
                 merged = replace(stored, **given)
                 if (merged.layouts, merged.ignore) != (options.layouts, options.ignore):
-                    listing = list_folder(folder, merged)
+                    listing = list_folder(folder, merged, _recall, is_root=is_root)
                 options = merged
+        if is_root and listing.side_folders:
+            outside = (each for each in listing.candidates if any(e.startswith("../") for e in each.entries))
+            reason = f"a part of it lies outside the watched path; watch {folder.parent} to have it pruned"
+            listing = replace(listing, kept=(*listing.kept, *((each.key, reason) for each in outside)))
         return listing, options
 
     def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions) -> None:
@@ -155,6 +166,10 @@ class Catalog:
         del self._modified[folder], self._root_of_listed[folder]
         below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)
+
+
+def _recall(run: Path, state: Path) -> NameFacts:
+    return StateFolder(run, state).name_facts()
 
 
 def _modified(folder: Path) -> int | None:

@@ -9,8 +9,10 @@ from ckptd.catalog.passed_over import is_listed
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.errors import TryAgain, UsageError
+from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.layouts.scan import parse_entry
+from ckptd.layouts.side_folders import main_folder_of
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.files import ReadOptions
 from ckptd.model.snapshot import RunSnapshot
@@ -79,11 +81,18 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
         _check_links_lead_somewhere(Path(os.path.abspath(os.path.expanduser(typed))))
     if os.path.lexists(path) and not has_state(path):
         for inner, folder in pairwise((path, *path.parents[:_LEVELS_UP])):
-            if has_state(folder) or options.layouts or parse_entry(inner.name, os.path.isdir(inner)):
-                catalog = _scanned(folder, options, deep=False)
-                if folder in catalog.runs and (key := _key_of(path, catalog.runs[folder].snapshot())):
+            if not (has_state(folder) or options.layouts or _may_name_a_checkpoint(inner)):
+                continue
+            for run in filter(None, (main_folder_of(folder), folder)):
+                catalog = _scanned(run, options, deep=False)
+                if run in catalog.runs and (key := _key_of(path, catalog.runs[run].snapshot())):
                     return Target(path, catalog, key)
     return Target(path, _scanned(path, options, deep))
+
+
+def _may_name_a_checkpoint(path: Path) -> bool:
+    is_folder = os.path.isdir(path)
+    return not is_folder or bool(parse_entry(path.name, True) or template_of(path.name, True).fields)
 
 
 def _check_links_lead_somewhere(path: Path) -> None:
@@ -108,7 +117,7 @@ def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
 
 def _key_of(path: Path, snapshot: RunSnapshot) -> str | None:
     """Return the key of the checkpoint that `path` is, or lies in."""
-    inside = f"{path.relative_to(snapshot.path)}/"
+    inside = f"{os.path.relpath(path, snapshot.path)}/"
     for checkpoint in snapshot.candidates.values():
         if any(inside.startswith(f"{entry}/") for entry in checkpoint.candidate.entries):
             return checkpoint.key

@@ -22,6 +22,7 @@ class Evidence:
     annotations: tuple[Annotation, ...] = ()
     holds: tuple[str, ...] = ()
     protections: tuple[Reason, ...] = ()
+    is_called_latest: bool = False  # by a link or a pointer file
     # From outside its files, such as the trainer's own list of its checkpoints:
     findings: tuple[Finding, ...] = ()
     scores: Metrics = field(default_factory=dict)
@@ -54,7 +55,11 @@ class Evidence:
         )
 
     def _is_subject_of(self, annotation: Annotation) -> bool:
-        if annotation.written_ns == max(tensor_times(self.manifest.members), default=0):
+        times = tensor_times(self.manifest.members)
+        if annotation.written_ns == max(times, default=0):
+            return True
+        # It may be about one of the parts, from before they were joined.
+        if self.candidate.name.has_parts and not self.has_fixed_name and annotation.written_ns in times:
             return True
         if annotation.identity and self.manifest.identity:
             return annotation.identity == self.manifest.identity

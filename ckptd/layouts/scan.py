@@ -1,18 +1,18 @@
-"""Finds runs and their candidates by name. It opens no checkpoint, so it is cheap enough to repeat."""
+"""Finds runs and their candidates by name. It hardly ever opens a file, so it is cheap enough to repeat."""
 
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.entries import Entries, kinds_in
+from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
-    DEFAULT_SERIES,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     ParsedName,
@@ -23,14 +23,16 @@ from ckptd.layouts.names import (
 from ckptd.layouts.passed_over import passed_over_in
 from ckptd.layouts.real_saves import real_saves
 from ckptd.layouts.references import link_targets, pointer_targets
+from ckptd.layouts.side_folders import main_folder_of, side_folders_of
 from ckptd.model.files import (
     Candidate,
-    CheckpointName,
     DeclaredLayout,
     Listing,
+    NameFacts,
     Naming,
     ReadOptions,
     TrainerIndex,
+    path_in,
 )
 
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
@@ -45,27 +47,52 @@ _NEVER_LISTED = _NO_RUNS_BELOW | {
 _POINTERS = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 
 
-def list_folder(path: Path, options: ReadOptions, before: Listing | None = None) -> Listing:
-    """List one folder. Every file is looked at anew: `before` only spares sorting them out again."""
+# Takes a run's folder and its state folder. Gives what its names have shown before.
+Recall = Callable[[Path, Path], NameFacts]
+
+
+def list_folder(
+    path: Path, options: ReadOptions, recall: Recall, before: Listing | None = None, is_root: bool = False
+) -> Listing:
+    """List one folder. Every file is looked at anew: `before` only spares sorting them out again.
+
+    The folders around a root are not looked after, so a root takes its own files for checkpoints.
+    """
     try:
         device, kinds = path.stat().st_dev, kinds_in(path)
     except OSError as error:
         return Listing(path, error=error)
     links = [f"{path}/{name}" for name, kind in kinds.items() if kind == "link"]
     targets = {link: os.path.realpath(link) for link in links}
+    if not is_root and (main := main_folder_of(path)):
+        parts = {
+            path_in(main, entry)
+            for each in list_folder(main, options, recall, is_root=True).candidates
+            for entry in each.entries
+        }
+        kinds = {name: kind for name, kind in kinds.items() if path / name not in parts}
     entries = Entries.of(path, kinds, targets, options.ignore)
     listed, declared, staging = _by_name(entries, options.layouts, links)
     trainer_index = _trainer_index(entries) if listed or declared else None
     if before and before.trainer_index == trainer_index and before.candidates == (*listed, *declared):
-        candidates = list(before.candidates)
+        known = list(before.candidates)
     else:
-        candidates = _join_fixed_names(
-            [*real_saves(listed, trainer_index), *(c for c in declared if c.changed)]
-        )
+        known = [*real_saves(listed, trainer_index), *(c for c in declared if c.changed)]
+    state, has_state = _state_folder(path, known, kinds)
+    facts = (before and before.facts) or NameFacts()
+    side_folders = side_folders_of(path, entries.folders)
+    refused = {entry for each in listed if each.is_folder for entry in each.entries}
+    grouped = group_entries(
+        replace(entries, folders=entries.folders - refused),
+        known,
+        side_folders,
+        facts | recall(path, state) if has_state else facts,
+        links,
+    )
+    candidates = grouped.candidates
     taken = {entry for candidate in candidates for entry in candidate.entries}
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
     pointers = {name: read_pointer(path / name) for name in _pointer_names() if kinds.get(name) == "file"}
-    state, has_state = _state_folder(path, candidates, kinds)
     return Listing(
         path=path,
         device=device,
@@ -80,6 +107,10 @@ def list_folder(path: Path, options: ReadOptions, before: Listing | None = None)
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & staging.keys())),
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
         passed_over=passed_over_in(entries, taken, listed, staging),
+        facts=None if grouped.facts == NameFacts() else grouped.facts,
+        kept=tuple(sorted(grouped.kept.items())),
+        partners=tuple(grouped.partners),
+        side_folders=tuple(path_in(path, name) for name in side_folders),
     )
 
 
@@ -109,7 +140,7 @@ def _by_name(
     for name in sorted(entries.ignored_files):  # without it, the rest of its checkpoint would look torn
         if (parsed := parse_entry(name, False)) and parsed.key in groups:
             groups[parsed.key] = sorted([*groups[parsed.key], (name, parsed)], key=lambda pair: pair[0])
-    listed = [_candidate(entries, key, group, links) for key, group in groups.items()]
+    listed = [_candidate(entries, key, named, links) for key, named in groups.items()]
     return listed, declared, staging
 
 
@@ -147,11 +178,18 @@ def parse_entry(name: str, is_folder: bool) -> ParsedName | None:
 
 
 def keys_of(candidate: Candidate) -> tuple[str, ...]:
-    """Return its key, and then any that it had before a declared layout was added or removed."""
-    if not candidate.declared:
-        return tuple(dict.fromkeys((candidate.key, *candidate.entries)))
-    parsed = parse_entry(candidate.key, candidate.is_folder)
-    return (candidate.key, parsed.key) if parsed and parsed.key != candidate.key else (candidate.key,)
+    """Return its key, and then any that it or its parts had before they were joined or declared."""
+    keys = [candidate.key, *candidate.entries]
+    if candidate.declared or candidate.name.has_parts:
+        keys += [parsed.key for parsed in parsed_entries(candidate).values()]
+    return tuple(dict.fromkeys(keys))
+
+
+def parsed_entries(candidate: Candidate) -> dict[str, ParsedName]:
+    """Return what each of its entries in the run says by its own name, if it says anything."""
+    files = {member.name for member in candidate.members}
+    own = (entry for entry in candidate.entries if "/" not in entry)
+    return {entry: parsed for entry in own if (parsed := parse_entry(entry, entry not in files))}
 
 
 def _candidate(
@@ -169,23 +207,6 @@ def _candidate(
         )
     is_link = first in entries.linked_folders or not entries.linked_files.isdisjoint(names)
     return list_candidate(entries.folder, key, name, names, links, is_link)
-
-
-def _join_fixed_names(candidates: list[Candidate]) -> list[Candidate]:
-    """Put names like `last.ckpt`, which name no series, into the run's series if it has only one."""
-    series = {c.name.series for c in candidates if c.name.naming is not Naming.FIXED}
-    if len(series) != 1:
-        return candidates
-    (only,) = series
-
-    def joined(name: CheckpointName) -> CheckpointName:
-        return (
-            replace(name, series=only)
-            if name.naming is Naming.FIXED and name.series == DEFAULT_SERIES
-            else name
-        )
-
-    return [c if c.name.naming is not Naming.FIXED else replace(c, name=joined(c.name)) for c in candidates]
 
 
 def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]) -> tuple[Path, bool]:

@@ -29,7 +29,7 @@ from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.retention.forecast import once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
-from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
+from ckptd.retention.safeguards import RESTORED_KEPT_S, needed_by_partners, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
 
 
@@ -132,7 +132,12 @@ def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reas
     # With two Lightning callbacks, a checkpoint of one series names the best of the other.
     others = (each for each in snapshot.series if each.name != series.name and _records_a_best(each))
     scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
-    return reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
+    reasons = reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
+    names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}
+    partners = (each for each in snapshot.series if each.name in names - {series.name})
+    for checkpoint, reason in needed_by_partners(series, partners):
+        reasons[checkpoint.key] = reasons[checkpoint.key] or [reason]
+    return reasons
 
 
 def _records_a_best(series: Series) -> bool:

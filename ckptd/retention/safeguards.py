@@ -38,6 +38,14 @@ def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
     yield from _named_as_best(series, recorded)
 
 
+def needed_by_partners(series: Series, partners: Iterable[Series]) -> Reasons:
+    """Keep the step at which a series that is written beside this one would resume. They may be one model."""
+    for anchor in (anchor for partner in partners for anchor in anchors_of(partner) if anchor.position):
+        for checkpoint in series.at(Location.RUN):
+            if checkpoint.position == anchor.position:
+                yield checkpoint, Why.PARTNER.reason(f"was written together with {anchor.path}")
+
+
 def _named_as_best(series: Series, recorded: Collection[str]) -> Reasons:
     for checkpoint in series.at(Location.RUN) if recorded else ():
         if checkpoint.path.partition("/")[0] in recorded:

@@ -7,6 +7,7 @@ second renames commits the deletion: `recover` finishes one that got so far, and
 import codecs
 import functools
 import os
+import re
 import shutil
 import stat
 import time
@@ -14,10 +15,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
 
 from ckptd.layouts.members import list_candidate, relist
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.files import Candidate, hashed_id
+from ckptd.model.files import Candidate, hashed_id, path_in
 from ckptd.model.records import Manifest
 from ckptd.store import documents, journal
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
@@ -27,13 +29,28 @@ from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
 from ckptd.store.volumes import mount_point_in
 
 PAUSE_FILE = ".ckptd-pause"
+# A name in the run, or in a side folder that lies in the run or beside it.
+_ENTRY = re.compile(r"((\.\./)?[^./][^/]*/)?[^./][^/]*")
 _ASIDE, _TRASH = "aside", "trash"
 _LONGEST_NAME = 255
+# No entry of a run starts like this.
+_IN_A_FOLDER = ".-"
 
 
 def encode_name(name: str) -> str:
     """Scramble a name so that it matches no trainer's pattern. Calling this again undoes it."""
     return codecs.encode(name, "rot13")
+
+
+def flat_name(entry: str) -> str:
+    """Return an entry as one scrambled file name, though it may lie in a side folder."""
+    return encode_name(_IN_A_FOLDER + quote(os.fsencode(entry), safe="") if "/" in entry else entry)
+
+
+def entry_from(flat: str) -> str:
+    """Undo `flat_name`."""
+    name = encode_name(flat)
+    return os.fsdecode(unquote_to_bytes(name[2:])) if name.startswith(_IN_A_FOLDER) else name
 
 
 def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
@@ -67,11 +84,12 @@ def folder_fd(path: Path) -> Iterator[int]:
 def check_movable(candidate: Candidate) -> None:
     if candidate.is_link:
         raise Refused("it is a link to a save that lies elsewhere")
-    if any(entry.startswith(".") or "/" in entry for entry in candidate.entries):
+    if not all(map(_ENTRY.fullmatch, candidate.entries)):
         raise Refused("it is no entry of the run")
-    if os.path.realpath(candidate.run) != str(candidate.run):
+    paths = [path_in(candidate.run, entry) for entry in candidate.entries]
+    if any(os.path.realpath(folder) != str(folder) for folder in {candidate.run, *(p.parent for p in paths)}):
         raise Refused("its run has been replaced by a symlink")
-    if mounted := mount_point_in(candidate.run / entry for entry in candidate.entries):
+    if mounted := mount_point_in(paths):
         raise Refused(f"{mounted} is a mount point")
     if relist(candidate).members != candidate.members:
         raise Overtaken("it has changed")
@@ -223,7 +241,7 @@ def _prefix(state: StateFolder, stage: str) -> str:
 
 def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
     """Return what an entry is called while it is deleted. A name that is too long gives way to its hash."""
-    name = f"{_prefix(state, stage)}{identifier}.{encode_name(entry)}"
+    name = f"{_prefix(state, stage)}{identifier}.{flat_name(entry)}"
     return (
         name
         if len(os.fsencode(name)) <= _LONGEST_NAME
@@ -234,8 +252,8 @@ def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
 def _entry_of(state: StateFolder, name: str) -> str | None:
     """Undo `_name`. A hash is looked up in the checkpoint's manifest, which may be lost."""
     identifier, encoded = name.split(".", 5)[4:]
-    if not encoded.startswith("."):
-        return encode_name(encoded)
+    if encoded.startswith(_IN_A_FOLDER) or not encoded.startswith("."):
+        return entry_from(encoded)
     for suffix in (MANIFEST, DELETION_MARKER):  # on a full disk, the manifest serves as the marker
         with suppress(OSError, ValueError, documents.NewerSchema):
             manifest = documents.read(state.saves / f"{identifier}{suffix}", Manifest)

@@ -9,19 +9,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import is_temporary, stem_of
+from ckptd.layouts.names import is_temporary, shared_state
+from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
 from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline
 from ckptd.store import documents
-from ckptd.store.deletion import encode_name, remove_tree, sync_checkpoint
+from ckptd.store.deletion import flat_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
 _KEY_PREFIX = "guard/"
+_ROLE_WORDS = MODEL_PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim", "optimizer", "rng", "state"}
 _FICLONE = 0x40049409
 
 
@@ -98,12 +101,7 @@ def make_copy(
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
-    names = {
-        entry: f"save{n or ''}{entry.removeprefix(stem_of(entry))}"
-        for n, entry in enumerate(original.entries)
-    }
-    if original.is_folder:
-        names = {original.entries[0]: "save"}
+    names = _names_in_copy(original)
     # A hard link shares any overwriting, which is how fixed names are saved.
     copies = _copy_entries(original, names, folder, original.name.naming is not Naming.FIXED, progress)
     digests = {state.relative(target): baseline.digests[name] for name, target in copies.items()}
@@ -115,6 +113,29 @@ def make_copy(
     )
 
 
+def _names_in_copy(original: Candidate) -> dict[str, str]:
+    """Return a name for each entry that no trainer searches for, but that still says which part it is."""
+    names: dict[str, str] = {}
+    files = {member.name for member in original.members}
+    for number, entry in enumerate(original.entries):
+        stem, suffix = split_suffix(entry) if entry in files else (entry, "")
+        # The main entry must sort first. Ranks and shards stay apart by their number.
+        role = (
+            "".join(f"-{word}" for word in sorted(words_in(stem) & _ROLE_WORDS)) if number or suffix else ""
+        )
+        is_of_a_bundle = suffix == ".index" or DATA_SUFFIX.fullmatch(suffix)
+        names[entry] = (
+            f"save0{suffix}"
+            if is_of_a_bundle
+            else f"save{number:0{len(str(len(original.entries)))}}{role}{suffix}"
+        )
+    return (
+        names
+        if len(names) > 1
+        else {entry: f"save{split_suffix(entry)[1] if entry in files else ''}" for entry in names}
+    )
+
+
 def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]) -> None:
     """Give a trainer its own copy of a good save, under `names`, which must be free."""
     staging = state.path / "copying"
@@ -122,12 +143,12 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
         remove_tree(staging)
         state.make_folder(staging)
         try:
-            encoded = {entry: encode_name(name) for entry, name in names.items()}
+            encoded = {entry: flat_name(name) for entry, name in names.items()}
             for target in _copy_entries(original, encoded, staging, False, lambda _: beat()).values():
                 documents.sync_path(target)
             for name in names.values():
                 if not os.path.lexists(state.run / name):
-                    os.rename(staging / encode_name(name), state.run / name)
+                    os.rename(staging / flat_name(name), state.run / name)
         finally:
             remove_tree(staging)
 
@@ -135,13 +156,13 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
 def _copy_entries(
     original: Candidate, names: dict[str, str], folder: Path, may_link: bool, progress: Callable[[int], None]
 ) -> dict[str, Path]:
-    copies = {}
+    copies, shared = {}, shared_state(original.members)
     for member in original.members:
         entry = next((entry for entry in names if f"{member.name}/".startswith(f"{entry}/")), None)
         if entry and not is_temporary(member.name):
             copies[member.name] = target = folder / f"{names[entry]}{member.name.removeprefix(entry)}"
             target.parent.mkdir(parents=True, exist_ok=True)
-            _duplicate(original.run / member.name, target, may_link, progress)
+            _duplicate(original.run / member.name, target, may_link and member not in shared, progress)
     return copies
 
 

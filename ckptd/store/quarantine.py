@@ -13,7 +13,7 @@ from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
-from ckptd.store.deletion import check_movable, encode_name, folder_fd, remove_tree
+from ckptd.store.deletion import check_movable, entry_from, flat_name, folder_fd, remove_tree
 from ckptd.store.holds import Refused, deletion_marker, is_pinned
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
@@ -86,7 +86,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
             with folder_fd(state.run) as run, folder_fd(folder) as target:
                 # The file that a trainer would pick goes first, so a crash leaves nothing that looks usable.
                 for entry in sorted(candidate.entries, key=lambda entry: entry != checkpoint.path):
-                    os.rename(entry, _ENTRY_PREFIX + encode_name(entry), src_dir_fd=run, dst_dir_fd=target)
+                    os.rename(entry, _ENTRY_PREFIX + flat_name(entry), src_dir_fd=run, dst_dir_fd=target)
         state.forget(candidate.key)
     return folder
 
@@ -100,7 +100,7 @@ def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
         except (OSError, ValueError):
             continue
         if entries:
-            names = {state.relative(folder / entry): encode_name(entry[1:]) for entry in entries}
+            names = {state.relative(folder / entry): entry_from(entry[1:]) for entry in entries}
             yield Quarantined(record, _checkpoint(state, record, Origin(folder, record.manifest.key, names)))
 
 
@@ -136,7 +136,7 @@ def release(state: StateFolder, item: Quarantined) -> None:
             state.write(item.record.note)
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
             for name in item.checkpoint.names:
-                os.rename(_ENTRY_PREFIX + encode_name(name), name, src_dir_fd=source, dst_dir_fd=run)
+                os.rename(_ENTRY_PREFIX + flat_name(name), name, src_dir_fd=source, dst_dir_fd=run)
         saves = [manifest for manifest in state.load().manifests.values() if manifest.missing_since is None]
         if all(manifest.quiet_since <= item.record.time or manifest.key == key for manifest in saves):
             for name, old in item.record.pointers.items():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptd.model.files import hashed_id
+from ckptd.model.files import NameFacts, hashed_id
 from ckptd.model.records import Annotation, Manifest
 from ckptd.store import documents
 
@@ -44,6 +44,7 @@ class StateFolder:
         self.run, self.path = run, path
         self.index = path / "index.json"
         self.options = path / "view.json"
+        self.names = path / "names.json"
         self.announced = path / "announced.json"
         self.saves = path / "saves"
         self.exports = path / "exports"
@@ -101,6 +102,18 @@ class StateFolder:
         is_note = isinstance(record, Annotation)
         path = self.file_of(record.key, ANNOTATION if is_note else MANIFEST)
         documents.replace_file(path, documents.encode(record), sync=is_note)
+
+    def name_facts(self) -> NameFacts:
+        """Return what the run's names have shown. Without the record, a scan goes by what is there now."""
+        try:
+            return documents.read(self.names, NameFacts)
+        except (OSError, ValueError, documents.NewerSchema):
+            return NameFacts()
+
+    def add_name_facts(self, facts: NameFacts) -> None:
+        stored = self.name_facts()
+        if facts | stored != stored:
+            documents.replace_file(self.names, documents.encode(facts | stored))
 
     def forget(self, key: str, and_annotation: bool = True) -> None:
         if and_annotation:

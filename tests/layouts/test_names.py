@@ -77,9 +77,9 @@ def test_a_run_that_is_named_like_a_save_is_still_a_run(tmp_path):
 
 def test_each_series_has_counts_of_its_own(run):
     for step in (1, 2, 3):
-        for model in ("generator", "critic"):
+        for model in ("tokenizer", "dynamics"):
             save_file_at(run, step, name=model + "_step_{}.pt")
     tend(run, latest=1)
-    assert sorted(snapshot(run)) == ["critic_step_3.pt", "generator_step_3.pt"]
+    assert sorted(snapshot(run)) == ["dynamics_step_3.pt", "tokenizer_step_3.pt"]
     result = cli("resume", run)
-    assert result.code == 2 and "--series critic" in result.err
+    assert result.code == 2 and "--series dynamics" in result.err

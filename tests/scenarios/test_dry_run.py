@@ -80,8 +80,8 @@ def saves_in(root):
 
 def deleted_by_ls(root, policy):
     runs = cli("ls", root, "--json", *flags_for(policy)).json["runs"]
-    entries = ((Path(run["path"], each["path"]), each["plan"]) for run in runs for each in run["checkpoints"])
-    return {path for path, plan in entries if plan == "delete"}
+    going = ((run["path"], each) for run in runs for each in run["checkpoints"] if each["plan"] == "delete")
+    return {Path(folder, part) for folder, each in going for part in each["parts"] or [each["path"]]}
 
 
 def work_off(kind, root, policy, finish=None):
@@ -111,15 +111,20 @@ def compare(root, policy, run_once):
     saves, before = saves_in(root), snapshot(root, with_state=True)
     by_ls = deleted_by_ls(root, policy)
     table = cli("run", root, "--once", "--dry-run", *flags_for(policy))
-    planned = (each.checkpoint for each in work_off(DryRun, root, policy).deletions)
-    by_daemon = {each.full_path for each in planned if each.location is not Location.GUARD}
+    planned = [each.checkpoint for each in work_off(DryRun, root, policy).deletions]
+    by_daemon = {
+        each.candidate.run / name
+        for each in planned
+        if each.location is not Location.GUARD
+        for name in each.candidate.entries
+    }
     assert snapshot(root, with_state=True) == before, "a dry run wrote something"
 
     code = run_once(root, policy)
     deleted = saves - saves_in(root)
     assert by_ls == deleted
     assert by_daemon == deleted
-    steps = [int(re.search(r"\d+", path.name)[0]) for path in deleted]
+    steps = [int(re.search(r"\d+", each.path)[0]) for each in planned if each.location is not Location.GUARD]
     assert sorted(map(int, re.findall(r"^ *(\d+) .* delete ", table.out, re.MULTILINE))) == sorted(steps)
     assert table.code == code
     return deleted
