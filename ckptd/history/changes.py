@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptd.history.selection import CLEAR_GAP_S
-from ckptd.layouts.names import dating_members, is_tensor_file
+from ckptd.layouts.names import dating_members, is_long_after, is_tensor_file
+from ckptd.layouts.part_names import is_container
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import State
@@ -13,7 +14,6 @@ from ckptd.model.records import Manifest, WriteOrder
 
 # How many of the newest checkpoints show the rate at which a series grows.
 RECENT_WRITES = 4
-_PAUSE_S, _SLOW_BYTES_PER_S = 60.0, 10e6
 
 
 def tensor_times(members: Iterable[Member]) -> list[int]:
@@ -100,16 +100,13 @@ def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tupl
     known = _names(old.members)
     new = [each for each in candidate.members if each.name not in known and is_tensor_file(each.name)]
     added = set(old.additions) & _names(candidate.members)
+    if old.baseline:
+        added |= {each.name for each in candidate.members if each.name not in known} - _names(new)
     if old.baseline and new and set(dating_members(old.members)) <= set(candidate.members):
         first = min(new, key=lambda member: member.mtime_ns)
         if has_successor or is_long_after(first, max(tensor_times(old.members), default=0)):
             added |= _names(new)
     return tuple(sorted(added))
-
-
-def is_long_after(member: Member, mtime_ns: int) -> bool:
-    """Whether a file ended too long after `mtime_ns` to be part of the same save, even on a slow disk."""
-    return (member.mtime_ns - mtime_ns) / 1e9 > _PAUSE_S + member.size / _SLOW_BYTES_PER_S
 
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:
@@ -142,10 +139,10 @@ def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bo
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}
         return any(
-            is_tensor_file(member.name)
+            (is_tensor_file(member.name) or is_container(member.name) or member.name == candidate.key)
             and member.name in names
             and (member.name, member.mtime_ns) not in kept
-            for member in candidate.members
+            for member in dating_members(candidate.members)
         )
     # A slow rank that adds its file late has not begun a new checkpoint.
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)

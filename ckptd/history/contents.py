@@ -1,22 +1,32 @@
 """Compares what a checkpoint holds, in files and in tensors, with what the last good one held."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from ckptd.history.changes import is_long_after
+from ckptd.history.changes import tensor_times
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.names import SHARD_NUMBER, dating_members, is_temporary, is_tensor_file
+from ckptd.layouts.names import (
+    SHARD_NUMBER,
+    dating_members,
+    is_long_after,
+    is_temporary,
+    is_tensor_file,
+    shared_state,
+)
+from ckptd.layouts.part_names import is_note
+from ckptd.model.files import CheckpointName, Member
 from ckptd.model.records import CheckpointInfo, TensorCounts
 
 # This many whole checkpoints in a row with the same contents make those the norm.
 SAVES_TO_AGREE = 3
 # With this share of its tensors empty, and at least two, a checkpoint is hollow even if it is the first.
 _HOLLOW_SHARE = 0.25
+_NUMBERS = re.compile(r"(?:(?<=[=_-])-)?\d+\.\d+(?:e-?\d+)?|(?<!rank)(?<!rank_)(?<!\d)\d+")
 
 
 def later_additions(evidence: Evidence) -> set[str]:
     """Return the members that were added after the save, as ckptd saw it or as the mtimes show."""
-    added = set(evidence.manifest.additions)
+    added = set(filter(is_tensor_file, evidence.manifest.additions))
     if evidence.candidate.is_folder:  # a copy of sibling files would leave such gaps between them too
         by_time = sorted(dating_members(evidence.candidate.members), key=lambda member: member.mtime_ns)
         for index in range(1, len(by_time)):
@@ -32,22 +42,75 @@ def file_kinds(evidence: Evidence, only: Collection[str] | None = None) -> set[s
 
     With `only`, just those members count.
     """
+    members = (member for member in _own_members(evidence) if _is_essential(evidence, member.name))
+    return {_kind_of(evidence, member.name) for member in members if only is None or member.name in only}
+
+
+def small_files(evidence: Evidence) -> dict[str, Member]:
+    """Return its other files by such names, without logs and results."""
+    members = [
+        member
+        for member in _own_members(evidence)
+        if not _is_essential(evidence, member.name) and not is_note(_name_inside(evidence, member.name))
+    ]
+    return {re.sub(r"\d+", "#", _kind_of(evidence, member.name)): member for member in members}
+
+
+def saved_with(
+    evidence: Evidence, files: Mapping[str, Member], earlier: Collection[str] = ()
+) -> dict[str, Member]:
+    """Return those of its small files that its trainer wrote, and nobody added afterwards.
+
+    One that ckptd saw come late is the trainer's all the same if the `earlier` checkpoint had it too.
+    """
+    if not files:
+        return {}
+    ended, added = max(tensor_times(evidence.candidate.members), default=0), evidence.manifest.additions
+    prompt = {kind: member for kind, member in files.items() if not is_long_after(member, ended)}
+    return {kind: member for kind, member in prompt.items() if member.name not in added or kind in earlier}
+
+
+def _own_members(evidence: Evidence) -> list[Member]:
+    shared = shared_state(evidence.candidate.members)
+    return [each for each in evidence.candidate.members if not is_temporary(each.name) and each not in shared]
+
+
+def _is_essential(evidence: Evidence, member: str) -> bool:
     candidate, description = evidence.candidate, evidence.description
-    own = {str(number) for number in (candidate.name.step, candidate.name.epoch, candidate.name.number)}
-    wanted = {description.marker, *(f"{candidate.entries[0]}/{file}" for file in description.usual_files)}
-    kinds = set()
-    for member in candidate.members:
-        if only is not None and member.name not in only:
-            continue
-        if (is_tensor_file(member.name) and not is_temporary(member.name)) or member.name in wanted:
-            name = evidence.name_in_run(member.name)
-            kind = SHARD_NUMBER.sub("", name.partition("/")[2] if candidate.is_folder else name)
-            if not candidate.is_folder:
-                kind = re.sub(r"\d+\.\d+|(?<!rank)(?<!rank_)(?<!\d)\d+", "#", kind)
-            elif "/" not in kind and re.search(r"step|epoch|iter", kind):
-                kind = re.sub(r"\d+", lambda digits: "#" if str(int(digits[0])) in own else digits[0], kind)
-            kinds.add(kind)
-    return kinds
+    if is_tensor_file(member) or member == description.marker:
+        return True
+    if member in candidate.entries:  # a sibling file
+        return not member.endswith(".json") or candidate.name.has_parts
+    return member.removeprefix(f"{candidate.entries[0]}/") in description.usual_files
+
+
+def _name_inside(evidence: Evidence, member: str) -> str:
+    name = evidence.name_in_run(member)
+    return name.partition("/")[2] or name if evidence.candidate.is_folder else name
+
+
+def _kind_of(evidence: Evidence, member: str) -> str:
+    candidate, name = evidence.candidate, SHARD_NUMBER.sub("", evidence.name_in_run(member))
+    if not candidate.is_folder:
+        return _NUMBERS.sub("#", name)
+    entry, _, inside = name.removeprefix("../").partition("/")
+    if not candidate.name.has_parts:
+        return _without_own_numbers(candidate.name, inside)
+    first, slash, rest = inside.partition("/")
+    is_in_a_side_folder = not re.search(r"\d", entry)
+    inside = (
+        _NUMBERS.sub("#", first) + slash + rest
+        if is_in_a_side_folder
+        else _without_own_numbers(candidate.name, inside)
+    )
+    return f"{_NUMBERS.sub('#', entry)}/{inside}".rstrip("/")
+
+
+def _without_own_numbers(name: CheckpointName, file: str) -> str:
+    if "/" in file or not re.search(r"step|epoch|iter", file):
+        return file
+    own = {str(number) for number in (name.step, name.epoch, name.number)}
+    return re.sub(r"\d+", lambda digits: "#" if str(int(digits[0])) in own else digits[0], file)
 
 
 def lacking_files(description: CheckpointInfo, files: set[str], expected: set[str] | None) -> str | None:
@@ -105,7 +168,16 @@ def agreeing(oldest_first: Sequence[Evidence], files: Sequence[set[str]]) -> set
         if not reading or reading.findings or not reading.description.has_weights:
             row = []
             continue
-        before, shape = shape, (files[index], counts and (counts.weights, counts.moments))
+        before, shape = (
+            shape,
+            (
+                files[index],
+                set()
+                if reading.description.knows_its_files
+                else set(saved_with(evidence, small_files(evidence))),
+                counts and (counts.weights, counts.moments),
+            ),
+        )
         row = [*row[-SAVES_TO_AGREE:], index] if shape == before else [index]
         if len(row) >= SAVES_TO_AGREE:
             agreed.update(row)

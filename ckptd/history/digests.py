@@ -6,7 +6,7 @@ from dataclasses import replace
 import xxhash
 
 from ckptd.history.changes import written_at
-from ckptd.layouts.names import dating_members
+from ckptd.layouts.names import dating_members, shared_state
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Baseline, Manifest, Sighting, VerifyResult, WriteOrder
 
@@ -63,6 +63,7 @@ def _compare_digests(
 ) -> Manifest:
     description, old, stored = reading.description, manifest.baseline, replace(reading, digests={})
     payload = {*description.weight_files, *description.moment_files} & reading.digests.keys()
+    payload -= {member.name for member in shared_state(manifest.members)}
     shared = payload & old.digests.keys() if old else set()
     differing = sorted(file for file in shared if old and old.digests[file] != reading.digests[file])
     identity = xxhash.xxh3_128_hexdigest("".join(sorted(reading.digests[file] for file in payload)).encode())
@@ -72,7 +73,7 @@ def _compare_digests(
         return replace(manifest, reading=replace(stored, findings=findings))
 
     if old and shared and not differing:
-        if description.is_opaque and (lost := old.digests.keys() - reading.digests.keys()):
+        if description.is_opaque and (lost := _lost_files(old, reading)):
             return incomplete(FindingCode.MISSING, min(lost), "is gone since the save was verified")
         baseline = Baseline(manifest.members, reading.digests, identity, old.place)
         return replace(manifest, reading=stored, baseline=baseline, place=old.place)
@@ -88,6 +89,10 @@ def _compare_digests(
     place = WriteOrder(manifest.place.sequence, now) if is_restored(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
     return replace(manifest, reading=stored, baseline=baseline, place=place, went_nonfinite=())
+
+
+def _lost_files(old: Baseline, reading: VerifyResult) -> set[str]:
+    return old.digests.keys() - reading.digests.keys() - {member.name for member in shared_state(old.members)}
 
 
 def _leftover(manifest: Manifest, old: Baseline, reading: VerifyResult, payload: set[str]) -> str | None:

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from ckptd.history.changes import restored_at, sequence_of, written_at
 from ckptd.history.evidence import Evidence
+from ckptd.history.numbering import confirmed_keys, unconfirmed
 from ckptd.history.verdicts import Verdict, verdicts
+from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
@@ -42,7 +44,7 @@ def judge_series(
             each.candidate.name.number or 0,
         ),
     )
-    is_unconfirmed = _number_is_unconfirmed(found)
+    confirmed = confirmed_keys(found)
     checkpoints = [
         _checkpoint(
             evidence,
@@ -52,7 +54,7 @@ def judge_series(
             logged_scores,
             scores_setting,
             settled_before,
-            is_unconfirmed,
+            evidence.key in confirmed,
         )
         for evidence, verdict in zip(
             oldest_first, verdicts(oldest_first, excused, settled_before), strict=True
@@ -84,7 +86,9 @@ def holds_no_model(series: Series) -> bool:
 
 def _step(evidence: Evidence) -> int | None:
     name, description = evidence.candidate.name, evidence.description
-    number = None if description.name_counts_saves or description.epoch == name.number else name.number
+    is_epoch = name.number in (description.epoch, name.epoch)
+    is_no_step = description.name_counts_saves or is_epoch or (name.number or 0) >= DATE_FROM
+    number = None if is_no_step else name.number
     return next((step for step in (name.step, description.step, number) if step is not None), None)
 
 
@@ -122,19 +126,6 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
     return sequences
 
 
-def _number_is_unconfirmed(found: Sequence[Evidence]) -> bool:
-    """Whether fewer than two call their number a step. `model_3.pt` may be the third of an ensemble."""
-    confirmed = 0
-    for evidence in found:
-        name, description = evidence.candidate.name, evidence.description
-        if name.naming is Naming.NUMBERED and name.number is not None and description.has_weights:
-            recorded = [value for value in (description.step, description.epoch) if value is not None]
-            if not any(abs(value - name.number) <= 1 for value in recorded):
-                return True
-            confirmed += 1
-    return confirmed < 2
-
-
 def _checkpoint(
     evidence: Evidence,
     verdict: Verdict,
@@ -143,7 +134,7 @@ def _checkpoint(
     logged_scores: ScoreLookup,
     scores_setting: str,
     settled_before: float,
-    is_unconfirmed: bool,
+    counts_steps: bool,
 ) -> Checkpoint:
     candidate, manifest, description = evidence.candidate, verdict.manifest, evidence.description
     annotation, step, written = evidence.annotation, _step(evidence), written_at(manifest)
@@ -151,6 +142,8 @@ def _checkpoint(
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
     manifest, logged = _remember(manifest, logged_scores(description, step, epoch, written), scores_setting)
+    if counts_steps and description.has_weights and not manifest.counts_steps:
+        manifest = replace(manifest, counts_steps=True)
     return Checkpoint(
         candidate=candidate,
         manifest=manifest,
@@ -176,7 +169,7 @@ def _checkpoint(
         annotation=annotation,
         awaits_digest=evidence.awaits_digest and verdict.state is State.UNVERIFIED,
         holds=evidence.holds,
-        protections=(*evidence.protections, *_doubts(evidence, verdict, is_unconfirmed)),
+        protections=(*evidence.protections, *_doubts(evidence, verdict, counts_steps)),
     )
 
 
@@ -191,14 +184,14 @@ def _remember(manifest: Manifest, logged: Metrics, setting: str) -> tuple[Manife
     return replace(manifest, sighting=sighting), known | logged
 
 
-def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Iterator[Reason]:
+def _doubts(evidence: Evidence, verdict: Verdict, counts_steps: bool) -> Iterator[Reason]:
     """Yield the reasons to keep files in a run that may not be what their name suggests."""
     if evidence.location is not Location.RUN:
         return
     if evidence.awaits_digest and verdict.state is State.UNVERIFIED:
         yield Why.NOT_READ.reason("has a score or other note that applies once it is verified again")
-    if evidence.candidate.name.naming is Naming.NUMBERED and is_unconfirmed:
-        yield Why.MAY_BE_NO_CHECKPOINT.reason("nothing in it says that its number is a step")
+    if evidence.candidate.name.naming is Naming.NUMBERED and not counts_steps:
+        yield unconfirmed(evidence.candidate)
     if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
         yield Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
     if has_event_file(evidence.candidate):
@@ -206,7 +199,9 @@ def _doubts(evidence: Evidence, verdict: Verdict, is_unconfirmed: bool) -> Itera
     names = [member.name for member in evidence.candidate.members]
     if f"{evidence.candidate.entries[0]}/{ARCHIVE_RECEIPT}" in names:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("is in an archive")
-    has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names)
+    has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names) or (
+        evidence.candidate.name.is_inferred and not evidence.candidate.is_folder
+    )
     if names and not evidence.description.has_weights and not has_model_files:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds only files that are no part of a model")
 

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.history.changes import tensor_times
 from ckptd.history.contents import (
     SAVES_TO_AGREE,
     agreeing,
@@ -11,9 +12,12 @@ from ckptd.history.contents import (
     lacking_files,
     lacking_tensors,
     later_additions,
+    saved_with,
+    small_files,
     why_hollow,
 )
 from ckptd.history.evidence import Evidence
+from ckptd.model.files import Member
 from ckptd.model.findings import SMALLER, Finding, FindingCode, State
 from ckptd.model.records import Manifest, Nonfinite, TensorCounts
 
@@ -48,6 +52,9 @@ class _Judge:
         self._key: str | None = None
         self._files: set[str] | None = None  # the kinds of file that the next one must have too
         self._all_files: set[str] = set()
+        # The small files of the last two, since the next one need only have those that both had.
+        self._small_files: deque[dict[str, Member]] = deque(maxlen=2)
+        self._all_small_files: Collection[str] = ()
         # The last good ones. Resumable checkpoints and weights-only ones rightly differ, so they are apart.
         self._references: dict[bool, deque[Evidence]] = defaultdict(lambda: deque(maxlen=SAVES_TO_AGREE))
         self._fixed_copies: list[Evidence] = []  # the sound guard copies of fixed names
@@ -94,6 +101,10 @@ class _Judge:
             # A file that comes late in two checkpoints in a row is one that the trainer writes late.
             extra = file_kinds(evidence, only=added) - self._all_files if added else set()
             self._key, self._files, self._all_files = evidence.key, files - extra, files
+            if not reading.description.knows_its_files:
+                small = small_files(evidence)
+                self._small_files.append(saved_with(evidence, small, self._all_small_files))
+                self._all_small_files = small.keys()
             if counts:
                 self._references[reading.description.resumable].appendleft(evidence)
             self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
@@ -116,7 +127,7 @@ class _Judge:
         if hollow := why_hollow(description.counts, reference):
             return incomplete(FindingCode.HOLLOW, hollow), _with_reference(manifest, reference), None
         code, lack = FindingCode.FEWER_TENSORS, lacking_tensors(description.counts, reference)
-        if not evidence.has_fixed_name and (lacking := lacking_files(description, files, self._files)):
+        if not evidence.has_fixed_name and (lacking := self._lacking_files(evidence, files)):
             code, lack, key = FindingCode.FEWER_FILES, lacking, self._key
         if evidence.has_fixed_name:
             if lack and manifest.signature and manifest.signature not in manifest.smaller_versions:
@@ -132,6 +143,19 @@ class _Judge:
         if lack and not manifest.files_agreed:
             return incomplete(code, lack), _with_reference(manifest, reference), key
         return [], manifest, key if lack else None
+
+    def _lacking_files(self, evidence: Evidence, files: set[str]) -> str | None:
+        description = evidence.description
+        if lacking := lacking_files(description, files, self._files):
+            return lacking
+        if not self._small_files or not (last := self._small_files[-1]):
+            return None
+        # What was put into the last good one while this one existed was not saved with it.
+        began = min(tensor_times(evidence.candidate.members), default=0)
+        expected = {
+            kind for kind in last.keys() & self._small_files[0].keys() if last[kind].mtime_ns <= began
+        }
+        return lacking_files(description, small_files(evidence).keys() & expected, expected)
 
     def _fuller_copy_of(self, evidence: Evidence) -> str | None:
         """Return the key of the last guard copy of this fixed name that holds more than it does now."""
