@@ -15,7 +15,7 @@ from ckptd.export.publishing import STAGING_PREFIX, is_entry_point, is_weights_f
 from ckptd.export.writer import FLOATS, TensorEntry, entry_bytes, write_safetensors
 from ckptd.formats import dtypes
 from ckptd.formats.defects import Defect
-from ckptd.formats.tensors import AnyTensor, OpaqueTensor
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor
 from ckptd.layouts.describe import describe
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import relist
@@ -46,6 +46,7 @@ class ExportRequest(NamedTuple):
     key: str | None = None
     dtype: str | None = None
     shard_bytes: int = SHARD_BYTES
+    with_pieces: bool = False  # also write the layers that the trainer has saved apart from the model
 
 
 class Exported(NamedTuple):
@@ -54,6 +55,7 @@ class Exported(NamedTuple):
     path: Path  # the weights file, or the index of its shards
     weights: WeightSet
     other_sets: list[str]  # the keys of the weights that were not chosen
+    pieces: list[str]  # the files of layers that were saved apart
     replaced: list[str]  # files that were overwritten though no export had written them
     foreign: list[str]  # config and tokenizer files that lie beside it and are no part of it
 
@@ -64,11 +66,15 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Expor
     described = describe(candidate, loose=True)
     parsed, source = described.parsed, candidate.run / described.description.path
     try:
+        if described.description.is_opaque and not described.weights:
+            raise UsageError("its weights are in a format that ckptd can check, but cannot convert")
         weights = choose_weights(described.weights, request.key or parsed.weights_key, candidate.name.series)
         entries = _entries(weights, _cast_target(request.dtype), parsed.widened)
         shards, small_files = _plan_files(parsed, weights, entries, request)
+        pieces = _pieces(described.weights, weights) if request.with_pieces else {}
+        shards |= {file: _entries(each, _cast_target(request.dtype), set()) for file, each in pieces.items()}
         # The file that a loader opens first comes last.
-        files = sorted([*small_files, *shards], key=is_entry_point)
+        files = sorted([*small_files, *shards], key=lambda file: is_entry_point(file) and file not in pieces)
         folder.mkdir(parents=True, exist_ok=True)
         replaced, foreign = _check_existing_files(folder, files)
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
@@ -83,12 +89,30 @@ def export(request: ExportRequest, progress: Progress = lambda _: None) -> Expor
         raise UsageError(f"cannot export {source}: {error}") from None
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
-    keys = dict.fromkeys(each.key for each in described.weights)
-    if weights.key in keys:
-        others = [key for key in keys if key != weights.key]
-    else:  # it was joined from the sets below its key
-        others = [key for key in keys if not key.startswith(f"{weights.key}.")]
-    return Exported(folder / files[-1], weights, others, replaced, foreign)
+    keys = dict.fromkeys(
+        each.key for each in described.weights if not any(each is p for p in pieces.values())
+    )
+    # It may have been joined from the sets below its key.
+    is_joined = not any(each is weights for each in described.weights)
+    others = [
+        key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
+    ]
+    return Exported(folder / files[-1], weights, others, list(pieces), replaced, foreign)
+
+
+def _pieces(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
+    """Return, by file name, the sets beside the model that are a single layer, such as its output layer."""
+
+    def is_a_layer(each: WeightSet) -> bool:
+        names = [name.removeprefix("0.") for name in each.tensors]
+        is_plain = all(isinstance(t, Tensor) and t.dtype.name in FLOATS for t in each.tensors.values())
+        return is_plain and "weight" in names and set(names) <= {"weight", "bias"}
+
+    beside = [each for each in sets if each.file == model.file and each.key != model.key]
+    if is_a_layer(model):
+        return {}
+    named = (each for each in beside if re.fullmatch(r"(?!model$)\w{1,60}", each.key) and not each.is_helper)
+    return {f"{each.key}.safetensors": each for each in named if is_a_layer(each) and "ema" not in each.words}
 
 
 def _check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:

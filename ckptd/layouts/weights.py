@@ -6,10 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ckptd.errors import UsageError
+from ckptd.formats.roles import join
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
 from ckptd.layouts.names import MODEL_WORDS, is_bookkeeping, stem_of, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, words_in
 from ckptd.model.findings import FindingCode
 
 ASSEMBLED = "consolidated"
@@ -32,6 +34,17 @@ class WeightSet:
     @property
     def words(self) -> set[str]:
         return set().union(*(words_of(part) for part in self.key.split("/")))
+
+    @property
+    def is_leading(self) -> bool:
+        """Whether its key calls it the generator, the actor or the like."""
+        return bool(self.words & LEAD_WORDS) and self.words <= LEAD_WORDS | _PLAIN_WORDS
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether its key or its file calls it a critic, a discriminator or the like."""
+        own_file = self.file if "/" not in self.key else ""
+        return bool((words_in(self.key) | words_in(own_file)) & HELPER_WORDS - {"ema", "target"})
 
 
 def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet]:
@@ -81,15 +94,25 @@ def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> Weigh
                 return each
         if parts := [each for each in sets if each.key.startswith(f"{key}.")]:
             return _joined(key, parts)
+        if within := [found for each in sets if (found := _under_prefix(each, key))]:
+            return within[0]
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
     whole = [each for each in sets if not all(isinstance(t, OpaqueTensor) for t in each.tensors.values())]
     if not whole:
         return sets[0]  # exporting it says why none will do
     models = [each for each in whole if "ema" not in each.words] or whole
+    models = [each for each in models if not each.is_helper] or models
+    # Flax nests a dictionary for each layer under one key.
+    if layers := [each for each in models if each.key.startswith("params.")]:
+        return _joined("params", [*(each for each in models if each.key == "params"), *layers])
     plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
     if plain:
         return max(plain, key=lambda each: (each.is_safetensors, len(each.tensors)))
+    if len(leading := [each for each in models if each.is_leading]) == 1:
+        return leading[0]
+    if len(called_model := [each for each in models if each.key.endswith("/model")]) == 1:
+        return called_model[0]
     if len({each.key for each in models}) > 1:
         raise UsageError(f"it holds several sets of weights; choose one with --key: {names}")
     return models[0]
@@ -114,10 +137,20 @@ def _key_of(file: str) -> str:
 
 
 def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
-    tensors = {f"{each.key[len(key) + 1 :]}.{name}": t for each in parts for name, t in each.tensors.items()}
+    tensors = {join(each.key[len(key) + 1 :], name): t for each in parts for name, t in each.tensors.items()}
     return WeightSet(
         key, parts[0].file, tuple({file: None for each in parts for file in each.files}), tensors
     )
+
+
+def _under_prefix(weights: WeightSet, key: str) -> WeightSet | None:
+    """Return the tensors whose names start with `key`, without it. The set's own key may come first."""
+    for prefix in (key, key.removeprefix(f"{weights.key}.")):
+        start = f"{prefix.rstrip('.')}."
+        tensors = {n.removeprefix(start): t for n, t in weights.tensors.items() if n.startswith(start)}
+        if tensors:
+            return WeightSet(key, weights.file, weights.files, tensors)
+    return None
 
 
 def _are_slices(parsed: ParsedCheckpoint, files: list[str]) -> bool:

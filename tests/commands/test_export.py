@@ -54,9 +54,9 @@ def test_the_model_is_chosen_over_its_ema_copy_and_key_overrules(real_run, out):
 
 
 def test_two_models_need_a_key(tmp_path, out):
-    torch.save({name: state_at(1)["model"] for name in ("generator", "critic")}, tmp_path / "a.pt")
+    torch.save({name: state_at(1)["model"] for name in ("encoder", "decoder")}, tmp_path / "a.pt")
     result = cli("export", tmp_path / "a.pt", "-o", out)
-    assert result.code == 2 and "--key: generator, critic" in result.err
+    assert result.code == 2 and "--key: encoder, decoder" in result.err
 
 
 @pytest.mark.parametrize(("spelling", "dtype"), [("bf16", torch.bfloat16), ("Float16", torch.float16)])
