@@ -28,6 +28,7 @@ def resume_point(
     quick: bool = False,
     wait: float = 0.0,
     hold: float = LEASE_S,
+    convert: bool = True,
 ) -> HeldCheckpoint | None:
     """The checkpoint to resume from, verified in full and held for `hold` seconds.
 
@@ -36,7 +37,7 @@ def resume_point(
     query = Query(
         order=order_for(best, weights),
         series=_names(series),
-        weights=weights,
+        weights=weights and convert,
         quick=quick,
         lease=hold,
         purpose="a Python caller",

@@ -11,7 +11,7 @@ from ckptd.cli import options
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import progress_bar
 from ckptd.commands.exec import ExecRequest, run_trainer
-from ckptd.commands.query import Query
+from ckptd.commands.query import Query, order_for
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.store.holds import RENEWED_LEASE_S
@@ -22,6 +22,7 @@ from ckptd.store.holds import RENEWED_LEASE_S
 @click.argument("trainer", metavar="-- COMMAND...", nargs=-1, required=True)
 @value("--resume-flag", "FLAG", "Added with the path, if there is one. End it in = to join the two.")
 @flag("--watch", "Run the daemon for the life of the job.")
+@flag("--weights", "Resume also from a save that holds weights only.")
 @flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
 @options.together(options.allow_fresh_start, options.series, options.daemon)
 def command(
@@ -29,6 +30,7 @@ def command(
     trainer: tuple[str, ...],
     resume_flag: str | None,
     watch: bool,
+    weights: bool,
     require_resume: bool,
     allow_fresh_start: bool,
     series: tuple[str, ...],
@@ -49,6 +51,7 @@ def command(
         service = Service(load, embedded=True)
     reader = Reader(settings.ray, progress_bar)
     query = Query(
+        order=order_for(best=False, weights=weights),
         series=series,
         lease=RENEWED_LEASE_S,
         purpose="exec",

@@ -19,6 +19,7 @@ from ckptd.commands.resume import resume
 @options.series
 @options.best
 @flag("--weights", "Print safetensors weights, converting if need be.")
+@flag("--no-convert", "With --weights, print the trainer's own file.")
 @flag("--quick", "Trust a verdict that is current.")
 @value("--wait", "DURATION", "Wait this long for a usable checkpoint.", default="0s")
 @value("--hold", "DURATION", "Keep the answer from pruning this long.", default="10m", show_default=True)
@@ -28,6 +29,7 @@ def command(
     series: tuple[str, ...],
     best: bool,
     weights: bool,
+    no_convert: bool,
     quick: bool,
     wait: str,
     hold: str,
@@ -39,7 +41,7 @@ def command(
     query = Query(
         order=order_for(best, weights),
         series=series,
-        weights=weights,
+        weights=weights and not no_convert,
         quick=quick,
         lease=options.seconds("--hold", hold),
         options=read_options,
@@ -49,4 +51,4 @@ def command(
     if as_json:
         print_json({"schema": 1} | {field.name: getattr(point, field.name) for field in fields(Checkpoint)})
     else:
-        print_path(point.weights if weights and point.weights else point.path)
+        print_path(point.weights if query.weights and point.weights else point.path)

@@ -4,6 +4,7 @@ import errno
 import os
 from pathlib import Path
 
+from ckptd.commands.parts import named_part
 from ckptd.commands.query import Query
 from ckptd.commands.resume import choose
 from ckptd.commands.target import Target, locate
@@ -31,12 +32,15 @@ def export_to(target: Target, folder: Path, query: Query, key: str | None, dtype
         _check_it_can_serve(checkpoint.full_path, checkpoint)
     else:
         _, checkpoint, hold = choose(target, query)
+        checkpoint = named_part(checkpoint, query.series)
     try:
         if hold:
             hold.keep_alive()
         _check_folder(folder, checkpoint.candidate, query)
         with query.reader.progress_bar(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
-            exported = export(ExportRequest(checkpoint.candidate, folder, key, dtype), progress)
+            exported = export(
+                ExportRequest(checkpoint.candidate, folder, key, dtype, with_pieces=key is None), progress
+            )
     except OSError as error:
         kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
         raise kind(f"cannot export to {folder}: {error.filename or ''} {error.strerror}") from None
@@ -55,6 +59,7 @@ def _report(checkpoint: Checkpoint, exported: Exported) -> None:
     log.info(f"exported the weights `{weights.key}` ({count}) of {checkpoint.full_path}{step}")
     for names, text in (
         (exported.other_sets, "left out these other weights, which --key chooses"),
+        (exported.pieces, "wrote these further weights of the save to files of their own"),
         (weights.not_tensors, "left out these entries, which are no tensors"),
         (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (

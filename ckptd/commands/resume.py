@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import shlex
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from ckptd.commands.doubts import (
     check_order_known,
     check_state_readable,
 )
+from ckptd.commands.parts import named_part
 from ckptd.commands.query import Query
 from ckptd.commands.results import HeldCheckpoint, fields_of
 from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
@@ -25,6 +27,7 @@ from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.history.selection import never_finished
 from ckptd.history.wording import describe_passed_over
+from ckptd.layouts.names import stem_of
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.planner.reads import export_task
 
@@ -77,8 +80,13 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
 
 def held(choice: Choice, query: Query) -> HeldCheckpoint:
     """Return the choice as a Python caller gets it. Its weights are converted first if the query asks."""
-    snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
+    snapshot, checkpoint = choice.run.snapshot(), named_part(choice.checkpoint, query.series)
     result = HeldCheckpoint(**fields_of(snapshot, checkpoint), _hold=choice.hold)
+    if query.weights and not _can_be_converted(checkpoint):
+        log.warning(
+            f"{checkpoint.full_path} is the trainer's own file; `ckptd export` converts a model in it"
+        )
+        return replace(result, weights=None)
     task = export_task(snapshot, checkpoint)
     if choice.hold and not checkpoint.description.safetensors and (result.weights or query.weights):
         with suppress(OSError):  # the hold on the checkpoint covers the export for as long as that stays
@@ -100,6 +108,16 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     if choice.hold:
         choice.hold.stop_renewing()
     return replace(result, weights=weights)
+
+
+def _can_be_converted(checkpoint: Checkpoint) -> bool:
+    """Whether safetensors can stand for it. Weights alone may be all that a trainer resumes from."""
+    candidate = checkpoint.candidate
+    if checkpoint.resumable or checkpoint.description.safetensors:
+        return True
+    is_torch = candidate.is_folder or stem_of(checkpoint.path) != posixpath.basename(checkpoint.path)
+    has_one_model = not candidate.name.has_parts or len(checkpoint.description.weight_files) == 1
+    return is_torch and has_one_model
 
 
 def _check_choice(views: list[SeriesView], query: Query, chosen: Checkpoint | None) -> None:

@@ -1,17 +1,16 @@
 """Which series a question is about, in the order in which to try them."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
+from ckptd.commands.parts import entries_called, plain_name, spellings_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.selection import CLEAR_GAP_S, has_trained_longer, main_series, resume_order
 from ckptd.layouts.layout import Launch, is_occasional, launch_of
-from ckptd.layouts.names import parse_name
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.snapshot import RunSnapshot
 
@@ -67,7 +66,10 @@ def _only_group(target: Target, runs: list[Run], reader: Reader) -> Group:
 
 def _has_regular_saves(snapshot: RunSnapshot) -> bool:
     own = (each for each in snapshot.checkpoints.values() if each.location is not Location.LINK)
-    return any(not (each.has_fixed_name or is_occasional(each.candidate)) for each in own)
+    return any(
+        not (each.has_fixed_name or each.candidate.name.is_inferred or is_occasional(each.candidate))
+        for each in own
+    )
 
 
 def _with_the_run_below(target: Target, own: Group, reader: Reader) -> Group:
@@ -128,20 +130,15 @@ def _only_series(target: Target, runs: list[Run], reader: Reader) -> list[Series
 
 def _by_name(target: Target, names: Sequence[str]) -> list[SeriesRef]:
     """Return the series that are called, or end in, one of the names. The one last written to comes first."""
-    wanted = {_plain(name) for name in names}
-    wanted |= {
-        _plain(parsed.name.series) for name in names if (parsed := parse_name(f"{name}_step_1.pt", False))
-    }
+    wanted = spellings_of(names)
     endings = tuple(f"_{name}" for name in wanted)
     ranked = []
     for run in target.runs:
         every = run.snapshot().series
-        exact = [series for series in every if _plain(series.name) in wanted]
-        for series in exact or [series for series in every if _plain(series.name).endswith(endings)]:
+        exact = [series for series in every if plain_name(series.name) in wanted]
+        alike = [series for series in every if plain_name(series.name).endswith(endings)]
+        with_part = (s for s in every if any(entries_called(each.candidate, wanted) for each in s.available))
+        for series in exact or alike or with_part:
             written = max(each.written for each in series.available or series.checkpoints)
             ranked.append((written, SeriesRef(run.path, series.name)))
     return [ref for _, ref in sorted(ranked, reverse=True)]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[-_. ]+", "_", name.strip().lower())
