@@ -1,0 +1,342 @@
+"""Saves of every shape, from trainers that ckptd has no layout for."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import zipfile
+
+import numpy
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.driving import cli, codes, listed, spawn, tend
+from support.parts import Trainer, adam, full, net, write
+from support.saves import assert_same_bits, set_mtime, truncate
+
+STEPS = (100, 200, 300, 400)
+
+
+def arrays(step):
+    return {name: tensor.numpy() for name, tensor in net(step).items()}
+
+
+def archive(step):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as out:
+        out.writestr("info", json.dumps({"step": step}))
+        for name, content in (("policy.pth", net(step)), ("policy.optimizer.pth", adam(step))):
+            with out.open(name, "w") as file:
+                torch.save(content, file)
+    return buffer.getvalue()
+
+
+def npz(path, step):
+    with path.open("wb") as file:
+        moments = {f"optimizer.state.{name}": each / 9 for name, each in arrays(step).items()}
+        numpy.savez(file, **arrays(step), **moments)
+
+
+SHAPES = {
+    "generator and discriminator": lambda n: {f"G_{n}.pth": full(n), f"D_{n}.pth": full(n, "D", 6)},
+    "known names for each": lambda n: {f"actor_step_{n}.pt": full(n), f"critic_step_{n}.pt": full(n, "c")},
+    "no suffix": lambda n: {
+        f"gen{n:06d}": {"gen": net(n)},
+        f"rest{n:06d}": {"d": net(n, "d", 6), "optim": adam(n)},
+    },
+    "a file for each rank": lambda n: {
+        f"lm_{n}.pt": net(n),
+        f"meta_{n}.json": json.dumps({"step": n}),
+        **{f"lm_optim_{n}_rank{rank}.pt": adam(n) for rank in (0, 1)},
+    },
+    "an average with its rate": lambda n: {
+        f"model{n}.pt": net(n),
+        f"ema_0.999_{n}.pt": net(n, "e"),
+        f"opt{n}.pt": adam(n),
+    },
+    "a folder for each kind": lambda n: {
+        f"nets/sr_{n}.pth": net(n),
+        f"states/{n}.state": {"optimizer": adam(n)},
+    },
+    "a folder for each model": lambda n: {
+        f"generator/step_{n}.pt": full(n),
+        f"discriminator/step_{n}.pt": full(n, "D"),
+    },
+    "a folder inside the run": lambda n: {f"vae_{n}.pt": net(n), f"optimizer/{n}.pt": adam(n)},
+    "sibling folders": lambda n: {
+        f"actor_step_{n}/model.pt": full(n),
+        f"critic_step_{n}/state.pt": full(n, "c", 6),
+    },
+    "a file and a folder": lambda n: {f"lora-step{n}.pt": net(n), f"lora-step{n}-state/all.pt": full(n)},
+    "files of any name": lambda n: {
+        f"dump_{n}/alpha": net(n),
+        f"dump_{n}/opt.blob": adam(n),
+        f"dump_{n}/.ok": "1",
+    },
+    "a date for a name": lambda n: {
+        f"ckpt+2031-05-0{n // 100}+10-00-00/{name}.ckpt": content
+        for name, content in (("asr", net(n)), ("counter", str(n // 100)), ("optimizer", adam(n)))
+    },
+    "a logged score": lambda n: {f"step={n}-val_r2={1 - 1 / n:.4f}.ckpt": full(n)},
+    "a logged rate": lambda n: {f"step={n}-lr={1 / n:.5f}.ckpt": full(n)},
+    "a count of samples": lambda n: {f"run-epoch=0-step={n}-consumed={n * 64}.ckpt": full(n)},
+    "a count of batches": lambda n: {f"ep0-b{n}.pt": full(n)},
+    "last as a mere word": lambda n: {f"last_ep_{n}_return_{n / 7:.2f}.pth": full(n)},
+    "a count of saves": lambda n: {f"unet-{n // 100}.pt": full(n)},
+    "a zip of torch files": lambda n: {f"ppo_{n}_steps.zip": archive(n)},
+    "a pickle of arrays": lambda n: {
+        f"step_{n}.pkl": pickle.dumps({"params": arrays(n), "opt_state": (arrays(-n),)})
+    },
+    "npz": lambda n: {f"checkpoint_{n}.npz": lambda path: npz(path, n)},
+}
+shapes = pytest.mark.parametrize("shape", SHAPES)
+
+
+def resumed_files(trainer, *flags):
+    """The names that the save of `resume` has, or lies in."""
+    path = os.path.relpath(cli("resume", trainer.run, "--hold", 0, *flags).path, trainer.run)
+    return [step for step in STEPS if any(f"{name}/".startswith(f"{path}/") for name in trainer.names(step))]
+
+
+@shapes
+def test_each_save_is_listed_once_and_pruned_whole(run, shape):
+    trainer = Trainer(run, SHAPES[shape])
+    rows = listed(trainer.save(*STEPS))["checkpoints"]
+    assert [(row["state"], row["resumable"]) for row in rows] == [("good", True)] * 4
+    assert resumed_files(trainer) == [400]
+    assert_same_bits(cli("export", run, "-o", run.parent / "out").path, net(400))
+    assert codes(tend(run, latest=2)) == set() and trainer.left() == trainer.names(300, 400)
+
+
+@pytest.mark.integration
+@shapes
+def test_a_live_run_keeps_one_whole_save_wherever_it_is_killed(run, shape):
+    trainer = Trainer(run, SHAPES[shape])
+    for step in STEPS[:3]:
+        tend(trainer.save(step), latest=1, guard=True)
+    assert trainer.left() == trainer.names(300)
+    for count in range(1, len(trainer.names(400)) + 1):
+        trainer.save(400, stop_before=count)
+        last = run / list(trainer.files_at(400))[count - 1]
+        if last.stat().st_size > 50 or count == len(trainer.names(400)):
+            truncate(last) if last.stat().st_size > 50 else last.unlink()
+        tend(run, latest=1, guard=True)
+        assert trainer.left() >= trainer.names(300) and resumed_files(trainer) == [300]
+    tend(trainer.save(400), latest=1)
+    assert trainer.left() == trainer.names(400) and resumed_files(trainer) == [400]
+
+
+@pytest.mark.parametrize("shape", [name for name in SHAPES if len(SHAPES[name](100)) > 1])
+def test_guard_and_repair_bring_back_every_part(run, shape):
+    trainer = Trainer(run, SHAPES[shape])
+    tend(trainer.save(100, 200, 300), latest=1, guard=True)
+    for name in trainer.names(300):
+        (run / name).unlink()
+    for folder in sorted(run.glob("*[0-9]*"), reverse=True):
+        folder.rmdir()
+    assert cli("repair", run, "--settle", 0).code == 0
+    assert (
+        codes(tend(run)) == set() and trainer.left() == trainer.names(300) and resumed_files(trainer) == [300]
+    )
+
+
+@pytest.mark.parametrize(
+    "shape", ["generator and discriminator", "a folder for each kind", "sibling folders"]
+)
+def test_what_is_said_of_one_part_holds_for_the_save(run, shape):
+    trainer = Trainer(run, SHAPES[shape])
+    trainer.save(*STEPS)
+    assert cli("pin", run / list(trainer.files_at(100))[-1]).code == 0
+    assert cli("reject", run / list(trainer.files_at(400))[-1]).code == 0
+    (run / "favourite").symlink_to(list(trainer.files_at(200))[-1])
+    tend(run, latest=1)
+    assert trainer.left() == trainer.names(*STEPS) | {"favourite"} and resumed_files(trainer) == [300]
+    assert cli("repair", run, "--settle", 0).code == 0 and not trainer.left() & trainer.names(400)
+    assert cli("repair", run, "--undo").code == 0 and trainer.left() >= trainer.names(400)
+
+
+def test_a_copy_of_a_pair_is_still_a_pair(run):
+    trainer = Trainer(run.with_name("source"), SHAPES["generator and discriminator"])
+    trainer.save(*STEPS)
+    run.mkdir()
+    for name in sorted(trainer.left()):
+        shutil.copy(trainer.run / name, run)
+    assert [row["parts"] for row in listed(run)["checkpoints"]] == [
+        [f"G_{n}.pth", f"D_{n}.pth"] for n in STEPS[::-1]
+    ]
+
+
+def test_series_still_names_one_part_of_a_joined_save(run):
+    Trainer(run, SHAPES["known names for each"]).save(100, 200)
+    assert cli("resume", run, "--series", "critic").path.name == "critic_step_200.pt"
+    for series, role in (("critic", "c"), ("actor", "model")):
+        assert_same_bits(cli("resume", run, "--series", series, "--weights").path, net(200, role))
+    assert_same_bits(cli("export", run, "--series", "critic", "-o", run.parent / "out").path, net(200, "c"))
+
+
+def test_a_pin_and_a_rejection_from_before_the_parts_were_joined_still_hold(run):
+    trainer = Trainer(run, SHAPES["known names for each"])
+    trainer.save(*STEPS)
+    actors = sorted(run.glob("actor_*"))
+    for path in actors:
+        path.rename(run.parent / path.name)
+    cli("pin", run / "critic_step_100.pt"), cli("reject", run / "critic_step_400.pt")
+    for path in actors:
+        (run.parent / path.name).rename(path)
+    tend(run, latest=1)
+    assert trainer.left() == trainer.names(100, 300, 400) and resumed_files(trainer) == [300]
+
+
+def test_nothing_is_deleted_outside_the_watched_path(run):
+    trainer = Trainer(run, SHAPES["a folder for each kind"])
+    tend(trainer.save(*STEPS) / "nets", latest=1)
+    assert trainer.left() == trainer.names(*STEPS)
+    assert (
+        "outside the watched path" in listed(run / "nets", "--keep-latest", 1)["checkpoints"][-1]["keep"][0]
+    )
+
+
+def test_two_whole_models_side_by_side_stay_apart_and_keep_a_common_step(run):
+    trainer = Trainer(run, lambda n: {f"coarse_step_{n}.pt": full(n), f"fine_step_{n}.pt": full(n, "f")})
+    trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
+    tend(run, latest=1)
+    assert trainer.left() == trainer.names(300) | {"coarse_step_400.pt"}
+    assert cli("resume", run).code == 2
+
+
+ONE_OPTIMIZER = {
+    "beside files": lambda n: {
+        f"lora_{n:06d}.safetensors": lambda path: save_file(net(n), path, {"step": str(n)}),
+        "optimizer.pt": adam(n),
+    },
+    "written first": lambda n: {"optimizer.pt": adam(n * 3 + 1), f"model_step_{n}.pt": net(n)},
+    "beside folders": lambda n: {
+        f"epoch_{n}/model.pt": net(n),
+        "trainer_state/state.pt": {"optimizer": adam(n * 7)},
+    },
+}
+
+
+@pytest.mark.parametrize("shape", ONE_OPTIMIZER)
+def test_one_overwritten_optimizer_belongs_to_one_save(run, shape):
+    trainer = Trainer(run, ONE_OPTIMIZER[shape])
+    for step in STEPS[:2]:
+        tend(trainer.save(step))
+        (weights,) = trainer.names(step) - trainer.names(0)
+        assert step == 200 or cli("score", run / weights, "loss=0.1").code == 0
+    trainer.save(300)
+    assert [row["resumable"] for row in listed(run)["checkpoints"]] == [True, False, False]
+    assert codes(tend(run, latest=1, metric="loss:min")) == set() and trainer.left() == trainer.names(
+        100, 300
+    )
+    tend(trainer.save(400, stop_before=1), latest=1)
+    assert trainer.left() >= trainer.names(300)
+    if shape == "written first":
+        assert cli("resume", run).code == 4, "the optimizer is ahead of all weights"
+    else:
+        assert resumed_files(trainer) == [300]
+
+
+def test_the_step_in_the_optimizer_outweighs_the_times(run):
+    trainer = Trainer(run, ONE_OPTIMIZER["beside files"])
+    trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
+    subprocess.run(["touch", *sorted(run.iterdir())], check=True)
+    assert resumed_files(trainer) == [300]
+
+
+def test_guard_copies_the_overwritten_optimizer(run):
+    trainer = Trainer(run, ONE_OPTIMIZER["beside files"])
+    tend(trainer.save(100, 200), guard=True)
+    truncate(run / "optimizer.pt")
+    point = cli("resume", run, "--json").json
+    assert point["step"] == 200 and "guard" in point["path"]
+
+
+@pytest.mark.parametrize("harm", [os.unlink, truncate])
+@pytest.mark.parametrize("name", [".finished.json", "config.json"])
+def test_small_files_count(run, name, harm):
+    text = json.dumps({"layers": [{"width": 8}] * 4})
+    trainer = Trainer(run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/{name}": text})
+    harm(trainer.save(100, 200) / "step_200" / name)
+    set_mtime(run / "step_200", trainer.clock)
+    assert codes(tend(run, latest=1)) == {"incomplete"} and resumed_files(trainer) == [100]
+
+
+@pytest.mark.parametrize(
+    "content", ["a: 1\n", '{"a": 1}\n{"a": 2}\n', "{'a': 1, 'b': 22222222}", '\ufeff{"a": NaN}\r\n']
+)
+def test_other_text_under_the_suffix_of_json_is_no_damage(run, content):
+    trainer = Trainer(run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/config.json": content})
+    assert codes(tend(trainer.save(100, 200))) == set()
+
+
+@pytest.mark.parametrize("name", ["eval_results.json", "BEST", "README.md", "plot.png"])
+def test_a_note_in_one_save_is_not_expected_of_the_next(run, name):
+    trainer = Trainer(
+        run, lambda n: {f"step_{n}/all.pt": full(n)} | ({f"step_{n}/{name}": ""} if n == 100 else {})
+    )
+    assert codes(tend(trainer.save(100, 200))) == set()
+
+
+def test_a_file_that_was_seen_to_be_added_is_not_expected_either(run):
+    write(run / "step_1/all.pt", full(1))
+    tend(run)
+    write(run / "step_1/quantised.gguf", "GGUF")
+    write(run / "step_2/all.pt", full(2))
+    assert codes(tend(run)) == set()
+
+
+def test_a_logged_value_is_a_score(run):
+    trainer = Trainer(run, lambda n: {f"ep_{n}_return_{-abs(n - 210) / 7:.2f}.pth": full(n)})
+    tend(trainer.save(*STEPS), latest=1, metric="return:max")
+    assert trainer.left() == trainer.names(200, 400)
+
+
+def test_scores_in_a_small_yaml_file_rank(run):
+    trainer = Trainer(
+        run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/meta.yaml": f"WER: {abs(n - 210)}.5\r\n"}
+    )
+    tend(trainer.save(*STEPS), latest=1, metric="wer:min")
+    assert trainer.left() == trainer.names(200, 400)
+
+
+def test_a_latest_twin_shows_that_numbers_are_steps(run):
+    trainer = Trainer(run, lambda n: {"latest_net.pth": net(n), f"{n // 100}_net.pth": net(n)})
+    tend(trainer.save(*STEPS), latest=1)
+    assert trainer.left() == trainer.names(400)
+
+
+def test_without_evidence_nothing_is_pruned_and_the_layout_that_would_allow_it_is_given(run):
+    trainer = Trainer(run, lambda n: {f"sr_G_{n}.pth": net(n), f"sr_D_{n}.pth": net(n, "D", 6)})
+    tend(trainer.save(*STEPS), latest=1)
+    assert trainer.left() == trainer.names(*STEPS)
+    (reason,) = listed(run, "--keep-latest", 1)["checkpoints"][-1]["keep"]
+    write(config := run.parent / "config.yaml", reason.partition("set ")[2])
+    assert spawn("run", run, "--once", "--settle", 0, "--keep-latest", 1, "-c", config).code == 0
+    assert trainer.left() == trainer.names(400)
+
+
+def test_weights_in_several_files_are_given_as_the_trainer_saved_them(run):
+    Trainer(run, lambda n: {f"sr_G_{n}.pth": net(n), f"sr_D_{n}.pth": net(n, "D", 6)}).save(*STEPS)
+    given = cli("resume", run, "--weights")
+    assert given.path == run / "sr_G_400.pth" and "the trainer's own file" in given.err
+
+
+def test_one_torch_file_of_weights_is_converted_unless_that_is_turned_off(run):
+    Trainer(run, lambda n: {f"step_{n}.pt": net(n)}).save(100, 200)
+    assert_same_bits(cli("resume", run, "--weights").path, net(200))
+    assert cli("resume", run, "--weights", "--no-convert").path == run / "step_200.pt"
+    started = spawn("exec", run, "--weights", "--resume-flag=--init", "--", "echo")
+    assert started.out == f"--init {run}/step_200.pt\n"
+
+
+def test_files_of_an_unknown_format_count_once_they_are_marked_as_finished(run):
+    trainer = Trainer(
+        run, lambda n: {f"model_{n}.bin": b"\1" * n, f"state_{n}_0.bin": b"\2" * n, f"DONE_{n}": ""}
+    )
+    trainer.save(100, 200, 300), trainer.save(400, stop_before=2)
+    assert resumed_files(trainer) == [300]
+    rows = {row["step"]: (row["state"], row["checks"]) for row in listed(run)["checkpoints"]}
+    assert rows[300] == ("good", ["structure"]) and rows[400][0] == "unreadable"

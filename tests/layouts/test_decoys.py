@@ -1,0 +1,156 @@
+"""Numbered files that are no series of checkpoints. None of them may ever be deleted or moved."""
+
+import pickle
+import shutil
+
+import numpy
+import pytest
+import torch
+from support.driving import cli, tend
+from support.parts import Trainer, full, net
+
+STEPS = (100, 200, 300, 400)
+
+
+def dump(step):
+    return {"image": torch.full((3, 3), float(step)), "step": step}
+
+
+def zipped(path, step):
+    torch.save(
+        full(step),
+        (folder := path.parent / ".packing" / path.stem).mkdir(parents=True) or folder / "model.pt",
+    )
+    shutil.make_archive(path.with_suffix(""), "zip", folder)
+    shutil.rmtree(folder.parent)
+
+
+def uneven(index):
+    """The steps of runs that stopped early, and happen to rise."""
+    return (310, 470, 520, 980)[index]
+
+
+# Each takes an index from 0 to 3, and gives what is written then.
+DECOYS = {
+    "folds": lambda i: {f"fold_{i}.pt": full(500, i)},
+    "folds that stopped early": lambda i: {f"model_{i}.pt": full(uneven(i), i)},
+    "folds of slightly different size": lambda i: {f"resnet_{i}.pth": full(1000 + i, i)},
+    "folds that all ran one epoch": lambda i: {f"model_{i % 3}.pt": full(500, i, epoch=1)},
+    "folds with a latest copy": lambda i: {f"model_{i}.pt": full(500, i), "model_latest.pt": full(500, i)},
+    "the best epoch of each fold": lambda i: {f"epoch={3 + 2 * i}-fold={i}.ckpt": full(uneven(i), i)},
+    "seeds": lambda i: {f"model_seed{(i + 1) * 100}.pt": full((i + 1) * 100, i)},
+    "round seeds without a word": lambda i: {f"mlp_{(i + 1) * 10}.pt": full(500, i)},
+    "the last epoch of each seed": lambda i: {f"epoch_{3 + i}_seed_{42 + i}.pt": full(uneven(i), i)},
+    "folders of seeds": lambda i: {f"mlp_{(i + 1) * 10}/model.pt": full(500, i)},
+    "folders of runs": lambda i: {f"{i + 1}/model.pt": full(uneven(i), i), f"{i + 1}/config.json": "{}"},
+    "ensemble members": lambda i: {f"member_{i}.pt": full(100 * (i + 1), i)},
+    "ensemble members of any name": lambda i: {f"snake{i}.pt": net(0, i)},
+    "clients": lambda i: {f"client_{i}.pt": full(100 * (i + 1), i, round=3)},
+    "hospitals": lambda i: {f"hospital_{i}_round_5.pt": full(uneven(i), i)},
+    "tasks in a row": lambda i: {f"model_task{i + 1}.pt": full(100 * (i + 1))},
+    "versions": lambda i: {f"model_v{i + 1}.pt": full(100 * (i + 1))},
+    "sizes": lambda i: {f"resnet{(18, 34, 50, 101)[i]}.pth": full(500, i, width=4 + i)},
+    "runs of different lengths": lambda i: {f"vit_{(i + 1) * 50}_epochs.pt": net(0, i)},
+    "a sweep in one folder": lambda i: {f"step_100_lr_{0.1 / (i + 1):.3f}.pt": full(100, i)},
+    "a sweep that stopped early": lambda i: {
+        f"epoch={(7, 12, 9, 15)[i]}-lr={0.1 / (i + 1):.3f}.ckpt": full(uneven(i), i)
+    },
+    "a sweep named before the step": lambda i: {
+        f"lr{0.1 / (i + 1):.3f}_epoch_{3 + i}.pt": full(uneven(i), i)
+    },
+    "two runs of which the second is longer": lambda i: {
+        f"epoch={9 + i % 2}-lr={(0.1, 0.01)[i % 2]}.ckpt": full(9, i % 2)
+    },
+    "final models by date": lambda i: {f"model_2031050{i + 1}_120000.pt": full(uneven(i), i)},
+    "dataset shards": lambda i: {
+        f"shard_{i:05d}.pt": {"tokens": torch.arange(9)},
+        f"train_{i:06d}.bin": b"\1" * 99,
+    },
+    "cached features": lambda i: {
+        f"{STEPS[i]:06d}.pt": torch.ones(9),
+        f"clip_{STEPS[i]}.pt": {"a.b": torch.ones(9)},
+    },
+    "arrays for each step": lambda i: {
+        f"step_{STEPS[i]}.npz": lambda path: numpy.savez(path, image=numpy.ones(9))
+    },
+    "pickled results for each step": lambda i: {
+        f"step_{STEPS[i]}.pkl": pickle.dumps({"reward": numpy.ones(9)})
+    },
+    "gradients for each step": lambda i: {
+        f"grads_step_{STEPS[i]}.npz": lambda path: numpy.savez(path, **net(i))
+    },
+    "folders of samples": lambda i: {
+        f"step_{STEPS[i]}/grid.npz": lambda path: numpy.savez(path, x=numpy.ones(9))
+    },
+}
+
+# Each is written with every save of a real run, which is pruned around it.
+BESIDE_SAVES = {
+    "samples": lambda n: {f"samples_{n}.pt": dump(n), f"sample_{n}.png": b"\x89PNG"},
+    "a dump of any name": lambda n: {f"recon_{n}.pt": dump(n), f"attention_step_{n}.pt": dump(n)},
+    "predictions": lambda n: {f"preds_{n}.json": "[1]", f"metrics_{n}.json": "{}", f"{n}.csv": "a"},
+    "arrays under the save's name": lambda n: {
+        f"step_{n}.npz": lambda path: numpy.savez(path, x=numpy.ones(9))
+    },
+    "a conversion under the save's name": lambda n: {
+        f"step_{n}.npz": lambda path: numpy.savez(path, **net(n)),
+        f"step_{n}.onnx": b"\x08" * 99,
+    },
+    "a zipped copy": lambda n: {f"step_{n}.zip": lambda path: zipped(path, n)},
+    "a copy to keep": lambda n: {f"milestone_{n}.pt": full(n, step=n), f"gold_{n}.pt": full(n, step=n)},
+    "a folder of samples": lambda n: {f"vis_{n}/x.pt": dump(n), f"samples/{n}.pt": dump(n)},
+    "hidden states": lambda n: {f"hidden_states_{n}.pt": dump(n), f"states/{n}.pt": dump(n)},
+}
+
+
+@pytest.mark.parametrize("is_live", [False, True], ids=["found", "live"])
+@pytest.mark.parametrize("decoy", DECOYS)
+def test_no_decoy_loses_a_file(run, decoy, is_live):
+    trainer = Trainer(run, DECOYS[decoy])
+    for index in range(4):
+        trainer.save(index)
+        if is_live or index == 3:
+            tend(run, latest=1)
+    cli("repair", run, "--settle", 0)
+    assert trainer.left() == trainer.names(0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("is_live", [False, True], ids=["found", "live"])
+@pytest.mark.parametrize("decoy", BESIDE_SAVES)
+def test_what_is_written_with_each_save_and_is_no_part_of_it_stays(run, decoy, is_live):
+    trainer = Trainer(run, lambda n: {f"step_{n}.pt": full(n, step=n)} | BESIDE_SAVES[decoy](n))
+    for step in STEPS:
+        trainer.save(step)
+        if is_live or step == 400:
+            tend(run, latest=1)
+    assert trainer.left() == trainer.names(*STEPS) - {f"step_{n}.pt" for n in STEPS[:3]}
+    assert cli("resume", run).path.name == "step_400.pt"
+
+
+@pytest.mark.parametrize(
+    "decoy", ["folds", "seeds", "clients", "hospitals", "ensemble members of any name", "sizes"]
+)
+def test_no_member_of_an_ensemble_is_resumed_from(run, decoy):
+    refused = cli("resume", Trainer(run, DECOYS[decoy]).save(0, 1, 2, 3), "--weights")
+    assert refused.code == 4 and "passed over" in refused.err
+
+
+def test_a_finished_run_of_a_sweep_is_remembered_when_the_next_one_passes_it(run):
+    first = Trainer(run, lambda n: {f"epoch={n}-lr=0.1.ckpt": full(n)})
+    tend(first.save(1, 2, 3), latest=1)
+    for rate in (0.01, 0.001):
+        later = Trainer(run, lambda n, rate=rate: {f"epoch={n}-lr={rate}.ckpt": full(n, rate)})
+        later.clock = first.clock = first.clock + 6000
+        for epoch in range(1, 4 + len(str(rate))):
+            tend(later.save(epoch), latest=1)
+    assert first.left() == {"epoch=3-lr=0.1.ckpt", "epoch=7-lr=0.01.ckpt", "epoch=8-lr=0.001.ckpt"}
+
+
+def test_stages_with_the_same_steps_stay_apart_when_one_save_of_each_is_left(run):
+    actor = Trainer(run, lambda n: {f"actor_step_{n}.pt": full(n)})
+    critic = Trainer(run, lambda n: {f"critic_step_{n}.pt": full(n, "c")})
+    actor.save(*STEPS)
+    critic.clock = actor.clock
+    tend(critic.save(*STEPS), latest=1)
+    copy = shutil.copytree(run, run.with_name("copy"), copy_function=shutil.copy)
+    assert actor.left() == {"actor_step_400.pt", "critic_step_400.pt"} and cli("resume", copy).code == 2
