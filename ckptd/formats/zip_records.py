@@ -18,17 +18,20 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 def zip_records(path: Path, window: Window) -> dict[str, Record]:
     """Return the files in the zip by name."""
     try:
-        entries = [entry for entry in zipfile.ZipFile(window).infolist() if not entry.filename.endswith("/")]
+        entries = zipfile.ZipFile(window).infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         # zipfile reports some I/O errors as a bad file; reading the tail again lets them out.
         window.seek(-END_BYTES, io.SEEK_END)
         if window.read().startswith(END_MAGIC):
             raise Malformed(f"its zip directory is damaged ({error})") from None
         raise Truncated(f"is cut short: {window.size} bytes and no zip directory") from None
-    if not entries:
+    if not (files := [entry for entry in entries if not entry.filename.endswith("/")]):
         raise Truncated("is an empty zip file")
+    # Where the end is missing, zipfile finds the directory of a zip that is stored inside this one.
+    if min(entry.header_offset for entry in entries) > 0:
+        raise Truncated(f"is cut short: {window.size} bytes and no zip directory of its own")
     records = {}
-    for entry in entries:
+    for entry in files:
         name = entry.filename
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
             raise Unsupported(f"record {name} is encrypted, or compressed in a way that ckptd does not read")

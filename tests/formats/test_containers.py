@@ -160,6 +160,8 @@ def test_the_crcs_of_any_zip_are_checked(tmp_path, compression):
         archive.write(write(tmp_path / "x", net(1, width=500)), "policy.pth")
         archive.write(write(tmp_path / "x", adam(1)), "optimizer.pth")
     assert verdict(path) == "good"
+    for cut in (30, 500, 3000):
+        assert verdict(write(tmp_path / "cut.zip", path.read_bytes()[:-cut])) == "incomplete"
     flip_bit(path, offset=5000)
     assert verdict(path) == "corrupt"
 
