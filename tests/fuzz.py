@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import sys
+import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -46,7 +47,15 @@ def seeds():
         "loss": np.float32(1),
         "s": base.to_sparse(),
     }
-    if parser == "safetensors":
+    if parser == "containers":
+        with tarfile.open(Path(__file__).parent / "fixtures/containers.tar.gz") as archive:
+            yield from (archive.extractfile(each).read() for each in archive if each.size < 20_000)
+        arrays = {"a.weight": base.numpy().T, "net": extras["net"]}
+        yield from (pickle.dumps(arrays, protocol) for protocol in (2, 4, 5))
+        for savez in (np.savez, np.savez_compressed):
+            savez(run / "seed.npz", **{"a.weight": base.numpy()})
+            yield (run / "seed.npz").read_bytes()
+    elif parser == "safetensors":
         yield save({name: each.contiguous() for name, each in weights.items()}, {"format": "pt"})
     elif parser == "dcp":
         dcp.save(state, checkpoint_id=run / "step_1", no_dist=True)
