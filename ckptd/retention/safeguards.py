@@ -12,7 +12,7 @@ from ckptd.history.selection import (
     resume_point,
 )
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.findings import DAMAGED, State
+from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.reasons import Why
 from ckptd.retention.rules import Reasons, fill_slots, only_holds_less
 
@@ -112,6 +112,19 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
 
 
+def fullest(series: Series, policy: Policy, now: float) -> Reasons:
+    """Keep a checkpoint that is said to lack something, and yet has more files than any good one.
+
+    If that verdict is wrong, the good ones may be torn saves that had nothing to be compared with.
+    """
+    most = max((len(each.candidate.members) for each in series.checkpoints if each.usable), default=0)
+    for checkpoint in series.at(Location.RUN):
+        is_doubtful = checkpoint.verdict_codes == {FindingCode.MISSING} and not checkpoint.rejected
+        if is_doubtful and len(checkpoint.candidate.members) > most > 0:
+            yield checkpoint, Why.DAMAGE_EVIDENCE.reason("has more files than any good save")
+            return
+
+
 def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep what each abandoned branch had kept until the new one passes it. A rollback may be a mistake."""
     branches: list[list[Checkpoint]] = []
@@ -155,6 +168,7 @@ SAFEGUARDS: tuple[Callable[[Series, Policy, float], Reasons], ...] = (
     claimed,
     undecided,
     damage_evidence,
+    fullest,
     superseded,
     whole_series,
 )
