@@ -82,6 +82,8 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     """Return the choice as a Python caller gets it. Its weights are converted first if the query asks."""
     snapshot, checkpoint = choice.run.snapshot(), named_part(choice.checkpoint, query.series)
     result = HeldCheckpoint(**fields_of(snapshot, checkpoint), _hold=choice.hold)
+    if checkpoint.description.is_opaque and result.path.suffix == ".index":
+        result = replace(result, path=result.path.with_suffix(""))  # TensorFlow takes its files' common stem
     if query.weights and not _can_be_converted(checkpoint):
         log.warning(
             f"{checkpoint.full_path} is the trainer's own file; `ckptd export` converts a model in it"

@@ -64,7 +64,7 @@ def test_a_file_that_is_cut_anywhere_is_not_resumed_from(run, real, name):
         whole = path.read_bytes()
         for size in (0, 5, 12, 60, len(whole) // 2, len(whole) - 1):
             path.write_bytes(whole[:size])
-            assert resumed(run).startswith("step_2."), (path, size)
+            assert resumed(run).startswith("step_2"), (path, size)
         path.write_bytes(whole)
 
 
@@ -73,12 +73,17 @@ def test_rot_shows_in_the_digest(run, real, name):
     path = series_of(real / name, run)[0]
     tend(run)
     flip_bit(path, keep_mtime=True, offset=path.stat().st_size // 2)
-    assert resumed(run).startswith("step_2.")
+    assert resumed(run).startswith("step_2")
 
 
 @pytest.mark.parametrize("name", ["open_earliest.h5", "open_latest.h5"])
 def test_hdf5_that_its_writer_never_closed_is_incomplete(real, name):
     assert verdict(real / name) == "incomplete"
+
+
+def test_tensorflow_is_given_the_stem_of_its_files(run, real):
+    series_of(real / "tfk", run)
+    assert resumed(run) == "step_3"
 
 
 def test_hdf5_without_a_model_is_left_alone(run, real):
