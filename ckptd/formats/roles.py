@@ -16,7 +16,7 @@ _FIRST_FEW = 4
 _TENSORS = (Tensor, ShardedTensor, OpaqueTensor)
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?($|[_.\d-])|(^|_)opt(_state|_[a-z])?$|^adamw?$", re.IGNORECASE)
 # A flat dictionary keeps weights and moments side by side, under dotted names.
-_FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.")
+_FLAT_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state|distributed)\.|opt(imizer|_state)?/")
 _MOMENT = re.compile(r"exp_avg|_moment\d|_velocity_\d")
 _BOOKKEEPING = re.compile(
     r"callback|^loops$|(^|_)rng|random_state|schedul|scaler|sampler|dataloader|hyper_param|hparams"

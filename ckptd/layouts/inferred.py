@@ -21,7 +21,13 @@ from ckptd.layouts.names import (
     parse_name,
     series_of,
 )
-from ckptd.layouts.part_names import is_named_side_file, split_suffix, words_in
+from ckptd.layouts.part_names import (
+    NUMBER_AFTER_SUFFIX,
+    is_named_marker,
+    is_named_side_file,
+    split_suffix,
+    words_in,
+)
 from ckptd.layouts.real_saves import may_be_a_save
 from ckptd.layouts.specimens import MOST_OPENED, opened, specimen_of
 from ckptd.layouts.unrecognised import could_be_a_save, is_data_folder, is_log_folder, is_named_as_data
@@ -31,7 +37,7 @@ from ckptd.model.files import Candidate, CheckpointName, Naming
 Lister = Callable[[str, CheckpointName, tuple[str, ...]], Candidate]
 
 _MOST_TEMPLATES = 20
-_DATE = re.compile(r"(?<!\d)20\d\d([-_.]?[01]\d[-_.]?[0-3]\d)[-_+T ]?[0-2]\d[-_:.]?[0-5]\d[-_+:.\d]*(?<=\d)")
+_DATE = re.compile(r"(?<!\d)20\d\d([-_.]?[01]\d[-_.]?[0-3]\d)[-_+T ]?[0-2]\d[-_:.]?[0-5]\d[-_+:.F\d]*(?<=\d)")
 _CHECKPOINT_WORDS = {"checkpoint", "chkpt", "ckpt"}
 _LATEST_WORDS = {"last", "latest"}
 _FIXED_WORDS = _LATEST_WORDS | {"best", "final"}
@@ -70,10 +76,17 @@ def infer_candidates(
                 continue
         by_number = sorted(named, key=lambda key: (number_of(named[key][0]) or 0, key))
         specimen = specimen_of(filter(may_be_a_save, (list_entries(k, *named[k]) for k in by_number[:9])))
+        # A bare date mostly names a whole run, unless the folder is marked as a finished save.
+        if _DATE.fullmatch(entries[0]) and not _is_marked(list_entries(by_number[0], *named[by_number[0]])):
+            continue
         holds_a_part = specimen and (specimen.description.has_weights or specimen.description.resumable)
         if holds_a_part or (not is_folder and (is_named_side_file(entries[0]) or not specimen)):
             found += filter(may_be_a_save, (list_entries(key, *named[key]) for key in by_number))
     return found
+
+
+def _is_marked(folder: Candidate) -> bool:
+    return any(member.size == 0 and is_named_marker(member.name) for member in folder.members)
 
 
 def number_of(name: CheckpointName) -> int | None:
@@ -175,15 +188,15 @@ def _counter_among(siblings: list[tuple[Field, ...]]) -> int | None:
 def _name_of(entry: str, is_folder: bool, counter: int | None) -> CheckpointName | None:
     stem, suffix = (entry, "") if is_folder else split_suffix(entry)
     stem += suffix[: suffix.rfind(".")] if suffix.lower().startswith(".ckpt.") else ""
-    words = words_in(stem)
-    if words & _CHECKPOINT_WORDS and (date := _DATE.search(stem)):
+    words, date = words_in(stem), _DATE.search(stem)
+    if date and (words & _CHECKPOINT_WORDS or (is_folder and date[0] == stem)):
         number = int(re.sub(r"\D", "", date[0]).ljust(18, "0")[:18])
         rest = stem.replace(date[0], "_").replace("+", "_")
         return CheckpointName(
             series_of(rest), Naming.FIXED if words & _FIXED_WORDS else Naming.NUMBERED, number=number
         )
     # Under a known suffix, the usual rules may read the name.
-    parsed = parse_name(stem if is_folder else f"{stem}.pt", is_folder)
+    parsed = parse_name(stem if is_folder else f"{NUMBER_AFTER_SUFFIX.sub('', stem)}.pt", is_folder)
     if parsed and is_staging(parsed):
         return None
     if parsed and (parsed.name.naming is Naming.STEPPED or words & _FIXED_WORDS or counter is None):
@@ -195,4 +208,6 @@ def _name_of(entry: str, is_folder: bool, counter: int | None) -> CheckpointName
     field = fields[counter]
     rest = f"{stem[: field.start]}_{stem[field.start + len(field.text) :]}"
     epoch = field.integer if field.unit == "epoch" else None
-    return CheckpointName(series_of(rest), Naming.NUMBERED, epoch=epoch, number=field.integer)
+    return CheckpointName(
+        series_of(rest.replace(".pt.", ".")), Naming.NUMBERED, epoch=epoch, number=field.integer
+    )

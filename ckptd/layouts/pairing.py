@@ -27,7 +27,7 @@ Slot = int | tuple[str, int | None]
 
 _LABELS = ("best", "final", "last", "latest")
 _SUFFIXES = {"bin", "json", "pkl", "pt", "pth", "safetensors", "txt", "yaml", "yml"}
-_FILLER_WORDS = {"dict", "extra", "lr", "rank", "train", "trainer", "training"}
+_FILLER_WORDS = {"dict", "extra", "lr", "network", "rank", "snapshot", "train", "trainer", "training"}
 _USUAL_SHARE = 2 / 3
 
 
@@ -155,7 +155,7 @@ def _may_join(main: Part, other: Part) -> bool:
 def _differ_by_role(main: Part, other: Part) -> bool:
     """Whether their names differ only in words such as `critic` or `state`, and so name no other run."""
     differing = main.words ^ other.words
-    unexplained = differing - MODEL_PART_WORDS - WEIGHT_WORDS - _SUFFIXES
+    unexplained = differing - MODEL_PART_WORDS - WEIGHT_WORDS - _SUFFIXES - _FILLER_WORDS
     if main.names_a_part or other.names_a_part:
         # A letter tells two generators apart, and an EMA copy may have its rate in its name.
         is_ema = "ema" in differing

@@ -25,6 +25,8 @@ _NOTE_WORDS = {
 }  # fmt: skip
 _NOTE_SUFFIX = re.compile(r"\.(log|out|err|md|csv|tsv|html|png|jpe?g|gif|wav|mp4|lock|swp|ds_store)$", re.I)
 _SUFFIX = re.compile(rf"{DATA_SUFFIX.pattern}|(\.(pt|pth|ckpt|weights))?\.[A-Za-z][A-Za-z\d]{{0,11}}$")
+# As in `model.pt.ep3` and `model.pt.best`, where all of the name is the stem.
+NUMBER_AFTER_SUFFIX = re.compile(r"\.(pt|pth|ckpt)(?=\.(?:[a-z]*\d+(?:\.\d+)?|best|last|latest)$)")
 _CONTAINERS = (".zip", ".keras", ".npz", ".h5", ".hdf5", ".msgpack", ".pickle", ".index")
 
 
@@ -36,7 +38,7 @@ def words_in(name: str) -> frozenset[str]:
 
 def split_suffix(file: str) -> tuple[str, str]:
     """Return a file's stem and its suffix, which may be empty or double, as in `.pth.tar`."""
-    match = _SUFFIX.search(file)
+    match = None if NUMBER_AFTER_SUFFIX.search(file) else _SUFFIX.search(file)
     return (file[: match.start()], match[0]) if match and match.start() else (file, "")
 
 

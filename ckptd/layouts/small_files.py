@@ -51,6 +51,9 @@ def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
 
 def text_records(parsed: ParsedCheckpoint) -> Iterator[dict[str, Any]]:
     """Yield the numbers in files such as `meta.yaml`, `training_step.json`, or an `epoch` with one number."""
+    for file, contents in parsed.contents.items():
+        if type(contents.tree) is int and (counted := _COUNTS.get(split_suffix(file)[0].lower())):
+            yield {counted: contents.tree}
     small = [file for file, member in parsed.files.items() if 0 < member.size <= _RECORD_BYTES]
     for file in (file for file in small[:_MOST_FILES] if file not in parsed.contents):
         stem, suffix = split_suffix(file.rpartition("/")[2])

@@ -11,7 +11,7 @@ from ckptd.layouts.part_names import words_in
 
 # Hardly anything but a model is stored under these.
 _MODEL_SUFFIX = re.compile(
-    r"\.((pt|pth|ckpt|chkpt)(\.\w+)?|safetensors|keras|msgpack|pdparams|pdopt|distcp|nemo|caffemodel|solverstate"
+    r"\.((pt|pth|ckpt|chkpt)(\.[\w.]+)?|safetensors|keras|msgpack|pdparams|pdopt|distcp|nemo|caffemodel|solverstate"
     r"|eqx|flax|h5|hdf5|data-\d+-of-\d+)$"
 )
 # These hold models and data alike.
@@ -97,6 +97,8 @@ def could_be_a_save(file: str) -> bool:
     if _MODEL_SUFFIX.search(lower):
         return not (words and words <= _SPLIT_WORDS)
     has_number = _NUMBER.search(stem.lower()) is not None
+    if has_number and words_in(file.removeprefix(stem)) & _SAVE_WORDS:
+        return True
     if words & _SAVE_WORDS:
         return bool(suffix or has_number or words & (_FIXED_WORDS | _CHECKPOINT_WORDS))
     if suffix and words & _FIXED_WORDS:

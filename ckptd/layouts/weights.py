@@ -170,7 +170,7 @@ def _merge_shards(parsed: ParsedCheckpoint, index: str, present: list[str]) -> W
         tensor = _top_level(parsed, file).get(name)
         if tensor is not None:
             tensors[name] = tensor
-        elif file in parsed.contents:
+        elif file in parsed.contents and not parsed.roles[file].has_optimizer:
             parsed.report(
                 FindingCode.MISSING, file, f"lacks {name}, which {posixpath.basename(index)} places there"
             )

@@ -79,6 +79,20 @@ SHAPES = {
         f"ckpt+2031-05-0{n // 100}+10-00-00/{name}.ckpt": content
         for name, content in (("asr", net(n)), ("counter", str(n // 100)), ("optimizer", adam(n)))
     },
+    "a bare date and a marker": lambda n: {
+        f"2031050{n // 100}T100000/{name}": content
+        for name, content in (("step.pkl", pickle.dumps(n)), ("all.pt", full(n)), ("done", ""))
+    },
+    "a number after the suffix": lambda n: {f"model.pt.ep{n}": full(n)},
+    "a snapshot and a state": lambda n: {
+        f"network-snapshot-{n}.pkl": pickle.dumps({"ema": arrays(-n)}),
+        f"training-state-{n}.pt": full(n),
+    },
+    "an index of optimizer shards": lambda n: {
+        f"step_{n}/model.pt": net(n),
+        f"step_{n}/optim-1.bin": adam(n)["state"],
+        f"step_{n}/optim.bin.index.json": json.dumps({"weight_map": dict.fromkeys("012", "optim-1.bin")}),
+    },
     "a logged score": lambda n: {f"step={n}-val_r2={1 - 1 / n:.4f}.ckpt": full(n)},
     "a logged rate": lambda n: {f"step={n}-lr={1 / n:.5f}.ckpt": full(n)},
     "a count of samples": lambda n: {f"run-epoch=0-step={n}-consumed={n * 64}.ckpt": full(n)},
@@ -286,6 +300,14 @@ def test_a_file_that_was_seen_to_be_added_is_not_expected_either(run):
     write(run / "step_1/quantised.gguf", "GGUF")
     write(run / "step_2/all.pt", full(2))
     assert codes(tend(run)) == set()
+
+
+def test_a_torn_save_does_not_push_out_fuller_ones_that_were_misjudged(run):
+    index = json.dumps({"weight_map": {"in.weight": "elsewhere.bin"}})
+    trainer = Trainer(run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/odd.bin.index.json": index})
+    trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
+    tend(run, latest=1)
+    assert trainer.left() >= trainer.names(300)
 
 
 def test_a_logged_value_is_a_score(run):

@@ -62,6 +62,7 @@ DECOYS = {
         f"epoch={9 + i % 2}-lr={(0.1, 0.01)[i % 2]}.ckpt": full(9, i % 2)
     },
     "final models by date": lambda i: {f"model_2031050{i + 1}_120000.pt": full(uneven(i), i)},
+    "runs by date": lambda i: {f"2031-05-0{i + 1}_12-00-00/model.pt": full(uneven(i), i)},
     "dataset shards": lambda i: {
         f"shard_{i:05d}.pt": {"tokens": torch.arange(9)},
         f"train_{i:06d}.bin": b"\1" * 99,

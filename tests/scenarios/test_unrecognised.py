@@ -43,7 +43,7 @@ def started(run, *flags):
         "model.safetensors", "logs/model.keras", "partial_finetune_step_100.pt", ".checkpoints/step_5.pt",
         "data_augmentation/net_100.pkl", "network-snapshot-000100.pkl", "Best.PKL", "step_100.pt.gz",
         "resnet18_val_acc_0.91.pth", "gpt_batch32.pt", "step_10_tokens_2B.msgpack", "vit_pretrained_ft.pt",
-        "tokenizer_10.pt", "mnist_cnn.h5",
+        "tokenizer_10.pt", "mnist_cnn.h5", "detector_10000.weights",
     ],
 )  # fmt: skip
 def test_what_could_be_a_save_stops_a_first_start(run, name):
