@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TRAINERS := $(VENV)/trainers
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint integration campaigns fuzz benchmarks schemas clean
+.PHONY: demo test lint integration trainers campaigns fuzz benchmarks schemas clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,9 @@ lint: $(VENV)/lint.installed
 
 integration: $(VENV)/integration.installed
 	$(BIN)/pytest -m "integration and not campaign" -n 2 -rs $(TESTS)
+
+trainers: $(TRAINERS)/installed
+	$(TRAINERS)/bin/python -m pytest -m trainers -n 2 -rs $(TESTS)
 
 campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed
 	$(BIN)/pytest -m campaign -n 2 -rsP $(TESTS)
@@ -51,4 +55,20 @@ $(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml | $(VENV)/pyv
 $(VENV)/orbax/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q orbax-checkpoint==0.12.13
+	touch $@
+
+# This environment sees the packages of the main one, and adds the trainers' own. What would break another
+# trainer goes into a folder that only one script has on its path; see tests/support/libraries.py.
+$(TRAINERS)/installed: APART = $(@D)/bin/pip install -q --no-deps -c requirements/trainers-apart.txt --target
+$(TRAINERS)/installed: $(VENV)/integration.installed
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -c 'import site; print(*site.getsitepackages(), "$(CURDIR)", sep="\n")' \
+		> $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth
+	$(@D)/bin/pip install -q --no-deps -r requirements/trainers.txt
+	$(APART) $(@D)/nemo lightning
+	$(APART) $(@D)/vision torchvision
+	$(APART) $(@D)/megatron triton
+	$(APART) $(@D)/megatron megatron-core --only-binary :all: --ignore-requires-python \
+		--python-version 3.12 --platform manylinux_2_28_$$(uname -m)
+	READTHEDOCS=1 $(APART) $(@D)/fairseq --no-build-isolation fairseq hydra-core omegaconf antlr4-python3-runtime
 	touch $@
