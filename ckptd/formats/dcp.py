@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ckptd.formats import limits
 from ckptd.formats.defects import Defect, Malformed, Missing, OverLimit, Truncated, Unsupported
-from ckptd.formats.tensors import AnyTensor, Contents, Record, Shape, ShardedTensor, Tensor
+from ckptd.formats.tensors import AnyTensor, Contents, OpaqueTensor, Record, Shape, ShardedTensor, Tensor
 from ckptd.formats.torch_pickle import TorchPickle, checked_shape
 from ckptd.formats.torch_zip import read_torch_zip
 from ckptd.formats.values import attributes, mapping, sequence
@@ -35,6 +35,8 @@ class _Table:
     def __init__(self) -> None:
         self.items: dict[str, set[_Item]] = defaultdict(set)
         self.shapes: dict[str, Shape | None] = {}
+        # The size of each piece by its corner. A tensor subclass does not show its own.
+        self.piece_sizes: dict[str, dict[Shape, Shape]] = defaultdict(dict)
         self.key_paths: dict[str, tuple[str | int, ...]] = {}
 
 
@@ -65,7 +67,10 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
 
     tree: dict[Any, Any] = {}
     for name, shape in table.shapes.items():
-        value = pieces[name].get(None) if shape is None else _sharded_tensor(name, shape, pieces[name])
+        if shape is None:
+            value = pieces[name].get(None)
+        else:
+            value = _sharded_tensor(name, shape, pieces[name], table.piece_sizes[name])
         _set_nested(tree, table.key_paths.get(name) or (name,), value)
     return Contents("dcp", tree, records)
 
@@ -87,6 +92,8 @@ def _add_metadata(metadata: object, table: _Table) -> None:
         for name, entry in fields["state_dict_metadata"].items():
             size = attributes(entry).get("size")
             table.shapes[str.__str__(name)] = None if size is None else checked_shape(size)
+            for chunk in map(attributes, sequence(attributes(entry).get("chunks"))):
+                table.piece_sizes[name][checked_shape(chunk["offsets"])] = checked_shape(chunk["sizes"])
         for index, info in fields["storage_data"].items():
             index, info = attributes(index), attributes(info)
             if info.get("transform_descriptors"):
@@ -121,14 +128,22 @@ def _read_shard(path: Path, items: list[_Item]) -> Iterator[tuple[_Item, Content
             yield item, contents
 
 
-def _sharded_tensor(name: str, shape: Shape, found: dict[Shape | None, object]) -> AnyTensor:
+def _sharded_tensor(
+    name: str, shape: Shape, found: dict[Shape | None, object], listed_sizes: dict[Shape, Shape]
+) -> AnyTensor:
     pieces = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, Tensor)]
-    if len(pieces) < len(found):
-        raise Unsupported(f"has pieces of {name} that are no plain tensors")
-    if any(len(corner) != len(shape) or len(piece.shape) != len(shape) for corner, piece in pieces):
+    opaque = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, OpaqueTensor)]
+    if len(pieces) + len(opaque) < len(found):
+        raise Unsupported(f"has pieces of {name} that are no tensors")
+    boxes = [(corner, piece.shape) for corner, piece in pieces]
+    boxes += [(corner, listed_sizes.get(corner, ())) for corner, _ in opaque]
+    if any(len(corner) != len(shape) or len(sizes) != len(shape) for corner, sizes in boxes):
         raise Malformed(f"has pieces of {name} with the wrong number of dimensions")
-    if not pieces or not _cover_exactly(shape, [(corner, piece.shape) for corner, piece in pieces]):
+    if not boxes or not _cover_exactly(shape, boxes):
         raise Missing(f"lists pieces of {name} that do not tile it: a rank is missing, or from another save")
+    if opaque:
+        parts = (*(piece for _, piece in pieces), *(part for _, piece in opaque for part in piece.parts))
+        return OpaqueTensor(opaque[0][1].what, parts, any(piece.has_no_data for _, piece in opaque))
     if len({piece.dtype for _, piece in pieces}) > 1:
         raise Malformed(f"has pieces of {name} with different dtypes")
     if len(pieces) == 1:

@@ -1,14 +1,16 @@
+import math
 import os
 import time
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support.driving import cli, index_of, listed, resumed, tend
+from support.driving import cli, index_of, listed, resumed, states, tend
 from support.processes import on_ranks
 from support.saves import assert_same_bits, flip_bit, set_mtime, state_at, steps_in, truncate
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 
@@ -134,3 +136,59 @@ def test_trainer_with_fsdp_from_its_documented_files(real_run, tmp_path):
     (run / "checkpoint-12/optimizer_0/.metadata").unlink()
     assert (resumed(run), listed(run)["checkpoints"][1]["layout"]) == ("checkpoint-10", "hf-trainer-fsdp")
     assert_same_bits(cli("export", run, "-o", tmp_path / "out").path, expected)
+
+
+class Scaled(torch.Tensor):
+    """A wrapper subclass, as torchao's are: integer codes and a scale, with no storage of its own."""
+
+    def __new__(cls, codes, scale):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+        wrapper.codes, wrapper.scale = codes, scale
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        codes, scale = function(args[0].codes), function(args[0].scale)
+        return cls(codes, scale) if isinstance(codes, torch.Tensor) else codes
+
+
+def test_tensor_subclasses_are_verified_and_not_exported(run, tmp_path):
+    for step, scale in ((10, 1.0), (20, math.nan)):
+        state = state_at(step)
+        moment = Scaled(torch.zeros(8, dtype=torch.uint8), torch.full((2,), scale))
+        state["optimizer"]["state"][0]["exp_avg"] = moment
+        dcp.save(state, checkpoint_id=run / f"step-{step}", no_dist=True)
+    assert states(run) == {20: "nonfinite", 10: "good"}
+    assert_same_bits(cli("export", run, "-o", tmp_path / "out").path, state_at(10)["model"])
+    dcp.save(
+        {"model": {"layer.weight": Scaled(moment.codes, torch.ones(2))}},
+        checkpoint_id=run / "step-30",
+        no_dist=True,
+    )
+    result = cli("export", run / "step-30", "-o", tmp_path / "refused")
+    assert result.code == 2 and "a Scaled" in result.err
+
+
+def save_with_adamw_8bit(run):
+    from torchao.optim import AdamW8bit
+
+    model = torch.nn.Linear(128, 128)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = AdamW8bit(model.parameters())
+    for step in (10, 20):
+        model(torch.randn(4, 128)).sum().backward()
+        with torch.compiler.set_stance("force_eager"):
+            optimizer.step()
+        dcp.save(
+            {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+            checkpoint_id=run / f"step-{step}",
+        )
+
+
+@pytest.mark.trainers
+def test_torchaos_8_bit_optimizer(run):
+    on_ranks(2, save_with_adamw_8bit, run)
+    assert b"OptimState8bit" in (run / "step-20/__1_0.distcp").read_bytes()
+    assert states(run) == {20: "good", 10: "good"}
+    truncate(run / "step-20/__1_0.distcp")
+    assert resumed(run) == "step-10"
