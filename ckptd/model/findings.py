@@ -32,6 +32,7 @@ class FindingCode(StrEnum):
     MALFORMED = "malformed"
     MISSING = "missing"
     MIXED = "mixed"
+    NODE_SHARE = "node-share"
     NONFINITE = "nonfinite"
     NOTE_DAMAGED = "note-damaged"
     OVER_LIMIT = "over-limit"
@@ -50,6 +51,8 @@ TRANSIENT = frozenset(
 )
 # It holds less than the last good checkpoint, which may be the series' new way.
 SMALLER = frozenset({FindingCode.FEWER_FILES, FindingCode.FEWER_TENSORS})
+# Files are absent, and those that are there can still be read.
+ABSENT = frozenset({FindingCode.MISSING, FindingCode.NODE_SHARE})
 # The checkpoint may be just as its trainer meant it to be.
 MAY_BE_INTENDED = SMALLER | {
     FindingCode.HOLLOW,
@@ -61,6 +64,7 @@ MAY_BE_INTENDED = SMALLER | {
 ACCEPTABLE = MAY_BE_INTENDED | {
     FindingCode.CRC,
     FindingCode.DIGEST,
+    FindingCode.NODE_SHARE,
     FindingCode.NOTE_DAMAGED,
     FindingCode.PLACEHOLDER,
 }

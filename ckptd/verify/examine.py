@@ -15,7 +15,7 @@ from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
-from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
@@ -62,7 +62,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     reading = VerifyResult(description, tuple(parsed.findings), ("structure",))
     damage = {finding.code for finding in parsed.findings if finding.state}
     if request.despite_missing:
-        damage.discard(FindingCode.MISSING)
+        damage -= ABSENT
     if damage or not request.every_byte or not (description.has_weights or request.loose):
         return reading
     if relist(request.candidate).members != request.candidate.members:
