@@ -34,6 +34,8 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
         return "run ckptd as the user who trains"
     if FindingCode.NOTE_DAMAGED in codes:
         return "remove that note, and give its `reject`, `accept` or `score` command again"
+    if FindingCode.NODE_SHARE in codes:
+        return "it is kept; save to a volume that all nodes share, or copy their shares into one folder"
     if checkpoint.state is State.UNREADABLE:
         return (
             "check the storage; it is kept and read again"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptd.model.files import Candidate, Member
-from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.scores import Metric, Metrics
 
 
@@ -99,7 +99,7 @@ class VerifyResult:
     @property
     def has_sound_bytes(self) -> bool:
         """Whether every byte that is there was read and is sound, though a file may be missing."""
-        is_faulty = any(finding.state and finding.code != FindingCode.MISSING for finding in self.findings)
+        is_faulty = any(finding.state and finding.code not in ABSENT for finding in self.findings)
         return self.verified_at is not None and not is_faulty
 
 
