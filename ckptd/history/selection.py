@@ -153,6 +153,7 @@ def main_series(every: Sequence[Series]) -> list[Series]:
     tests = (
         lambda series: any(each.location is not Location.LINK for each in series.checkpoints),
         lambda series: any(each.resumable or not each.description.has_weights for each in series.checkpoints),
+        lambda series: any(not each.description.is_conversion for each in series.checkpoints),
         lambda series: any(not each.has_fixed_name for each in series.checkpoints),
         lambda series: any(not each.candidate.name.is_inferred for each in series.checkpoints),
         lambda series: series.name == DEFAULT_SERIES and _others_are_single_copies(every),

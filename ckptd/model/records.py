@@ -55,6 +55,7 @@ class CheckpointInfo:
     optimizer_steps: int | None = None
     weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
+    is_conversion: bool = False  # a tool made it from another checkpoint, and it is loaded in its own way
 
 
 @dataclass(frozen=True, slots=True)
