@@ -20,8 +20,9 @@ def passed_over_in(
     entries: Entries, taken: set[str], named_as_saves: Sequence[Candidate], staging: Mapping[str, ParsedName]
 ) -> tuple[PassedOver, ...]:
     """Return those with the highest steps. `taken` has the entries that belong to checkpoints."""
+    remnants = {each.entries[0] for each in named_as_saves if not each.is_folder and is_remnant(each)}
     found = [
-        *_files(entries, taken | staging.keys()),
+        *_files(entries, taken | remnants | staging.keys()),
         *_folders(entries, (each for each in named_as_saves if each.entries[0] not in taken)),
         *_staging(entries.folder, staging),
         *_links(entries, taken),
