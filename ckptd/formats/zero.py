@@ -67,6 +67,59 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
     return merged, set(buffers)
 
 
+def share_of_a_rank(model: object, ranks: int) -> int:
+    """Return how many items each rank holds under stage 3, with its padding."""
+    return sum(_divide_rounding_up(size, ranks) for size in _sizes(model))
+
+
+def without_padding(model: object, optimizer: object, rank: int, ranks: int) -> dict[Tensor, ShardedTensor]:
+    """Map each flat tensor of a stage 3 rank that has padding to the pieces of it that hold values.
+
+    Each parameter is padded to a multiple of the ranks, and before DeepSpeed 0.20 nothing wrote to that
+    padding. The result is empty if the tensors do not add up to the parameters.
+    """
+    flats = sequence(dig(optimizer, "optimizer_state_dict", "fp32_flat_groups"))
+    states = mapping(dig(optimizer, "optimizer_state_dict", "optimizer_state_dict", "state"))
+    if not all(isinstance(flat, Tensor) and len(flat.shape) == 1 for flat in flats):
+        return {}
+    if sum(flat.shape[0] for flat in flats) != share_of_a_rank(model, ranks):
+        return {}
+    sizes, found = iter(_sizes(model)), {}
+    for index, flat in enumerate(flats):
+        spans, start, offset = [], 0, 0
+        while offset < flat.shape[0]:
+            size = next(sizes, None)
+            if size is None:
+                return {}
+            share = _divide_rounding_up(size, ranks)
+            used = min(max(size - rank * share, 0), share)
+            if used < share:
+                spans.append((start, offset + used))
+                start = offset + share
+            offset += share
+        if offset != flat.shape[0]:
+            return {}
+        if not spans:
+            continue
+        for tensor in (flat, *mapping(states.get(index)).values()):
+            if isinstance(tensor, Tensor) and tensor.shape == flat.shape:
+                found[tensor] = _only(tensor, [*spans, (start, offset)])
+    return found
+
+
+def _only(flat: Tensor, spans: list[tuple[int, int]]) -> ShardedTensor:
+    pieces = tuple(
+        ((start,), piece) for start, end in spans for piece in _Flat([flat]).cut(start, end - start)
+    )
+    return ShardedTensor(flat.dtype, flat.shape, flat.shape, pieces)
+
+
+def _sizes(model: object) -> list[int]:
+    """Return the number of items of each trained parameter, in the order in which they are flattened."""
+    shapes = (shape for group in sequence(dig(model, "param_shapes")) for shape in mapping(group).values())
+    return [math.prod(checked_shape(shape)) for shape in shapes if type(shape) is tuple]
+
+
 def _divide_rounding_up(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
