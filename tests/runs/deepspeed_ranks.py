@@ -23,7 +23,7 @@ def on_the_cpu():
     return deepspeed
 
 
-def engine_of(stage, dtype):
+def engine_of(stage, dtype, **settings):
     deepspeed = on_the_cpu()
 
     torch.manual_seed(0)
@@ -46,7 +46,7 @@ def engine_of(stage, dtype):
         "zero_optimization": zero,
         "bf16": {"enabled": dtype is torch.bfloat16},
     }
-    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config | settings)[0]
 
 
 def train(out_dir, stage):
@@ -57,11 +57,11 @@ def train(out_dir, stage):
         engine.save_checkpoint(out_dir, client_state={"val_loss": loss})
 
 
-def train_with_trainer(out_dir, steps):
+def train_with_trainer(out_dir, steps, stage=2, overrides=None):
     on_the_cpu()
     from runs.hf_trainer import build_model, build_trainer
 
-    zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
     settings = {
         "deepspeed": config,
@@ -70,7 +70,7 @@ def train_with_trainer(out_dir, steps):
         "use_cpu": False,
         "ddp_backend": "gloo",
     }
-    build_trainer(out_dir, build_model(), **settings).train()
+    build_trainer(out_dir, build_model(), **(settings | (overrides or {}))).train()
 
 
 def main(out_dir, variant):

@@ -14,6 +14,7 @@ MODULES = (
     "diffusers",
     "accelerate",
     "dcp",
+    "deepspeed_universal",
     "deepspeed",
     "fairseq",
     "nanogpt",

@@ -2,13 +2,16 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from dataclasses import replace
 
+from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, dig, mapping, sequence
-from ckptd.formats.zero import merge_zero
+from ckptd.formats.zero import merge_zero, share_of_a_rank, without_padding
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.findings import FindingCode
+from ckptd.layouts.trainers.deepspeed_universal import universal_folders
+from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import CheckpointInfo
 
 _FILE = re.compile(
@@ -16,11 +19,12 @@ _FILE = re.compile(
     r"mp_rank_(?P<group>\d{2,4})_(?P<kind>model|optim)_states\.pt"
 )
 _MOST_RANKS = 100_000
+_NODE_SHARE = "holds one node's share of a save, {} of its {} ranks, as `use_node_local_storage` asks"
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     """Require the files of every rank, and reassemble the weights if only ZeRO has split them."""
-    matches = [match for file in parsed.files if (match := _FILE.fullmatch(file))]
+    matches = _rank_files(parsed)
     folder = matches[0]["folder"] or ""
     found = {
         (match["kind"], int(match["group"]), int(match["rank"] or 0)): match
@@ -53,10 +57,18 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
             return []
         return [f"{prefix}zero_pp_rank_{rank}_mp_rank_{group:02d}_optim_states.pt" for rank in range(ranks)]
 
-    for group in range(groups):
-        parsed.require(*model_files(group), *optimizer_files(group))
+    if _is_share_of_a_node(root, len(optimizers), ranks * groups):
+        message = _NODE_SHARE.format(len(optimizers), ranks * groups)
+        parsed.report(FindingCode.NODE_SHARE, "", message, State.UNREADABLE)
+    else:
+        for group in range(groups):
+            parsed.require(*model_files(group), *optimizer_files(group))
     if extra := [match[0] for (_, _, rank), match in found.items() if rank >= ranks and root]:
         parsed.report(FindingCode.MIXED, extra[0], f"is from another save: this one has {ranks} ranks")
+
+    if is_stage_3 and not parsed.findings:
+        for group in range(groups):
+            _check_stage_3(parsed, model_files(group), optimizer_files(group), folder, groups)
 
     # Only `module` holds whole weights, and under stage 3 even that has only placeholders.
     for key in models:
@@ -91,8 +103,81 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     )
 
 
+def _rank_files(parsed: ParsedCheckpoint) -> list[re.Match[str]]:
+    """Match the files of the ranks. A universal checkpoint has only copies of some of them."""
+    conversions = universal_folders(parsed)
+    matches = filter(None, map(_FILE.fullmatch, parsed.files))
+    return [match for match in matches if (match["folder"] or "") not in conversions]
+
+
+def _is_share_of_a_node(root: object, present: int, total: int) -> bool:
+    """Whether it was saved to each node's own disk, and has as many ranks as one of several nodes would."""
+    is_local = dig(root, "ds_config", "checkpoint", "use_node_local_storage") is True
+    return is_local and 0 < present < total and total % present == 0
+
+
+def _check_stage_3(
+    parsed: ParsedCheckpoint, model_files: list[str], optimizer_files: list[str], folder: str, groups: int
+) -> None:
+    """Deal with the padding and the offloaded tensors of each rank in one model-parallel group."""
+    ranks = len(optimizer_files)
+    for rank, file in enumerate(optimizer_files):
+        model = parsed.tree(model_files[rank])
+        _skip_padding(parsed, model, file, rank, ranks)
+        # The folders are numbered across all groups, so only with one is it known whose each is.
+        if groups == 1:
+            _require_offloaded(parsed, model, file, f"{folder}offloaded_tensors/rank{rank:02d}", ranks)
+        elif rank == 0 and _offloaded_tensors(parsed.tree(file)):
+            _require_offload_folders(parsed, folder, ranks * groups)
+
+
+def _skip_padding(parsed: ParsedCheckpoint, model: object, file: str, rank: int, ranks: int) -> None:
+    """Leave the padding out of the scan for NaN, since it may hold any bits."""
+    if roles := parsed.roles.get(file):
+        unpadded = without_padding(model, parsed.tree(file), rank, ranks)
+        for name, tensor in roles.moments.items():
+            if isinstance(tensor, Tensor) and tensor in unpadded:
+                roles.moments[name] = unpadded[tensor]
+
+
+def _offloaded_tensors(optimizer: object) -> int:
+    """Count a rank's tensors that lie in files of their own. Its optimizer file has empty ones for them."""
+    if dig(optimizer, "ds_config", "zero_optimization", "offload_optimizer", "device") != "nvme":
+        return 0
+    states = mapping(dig(optimizer, "optimizer_state_dict", "optimizer_state_dict", "state"))
+    flats = sequence(dig(optimizer, "optimizer_state_dict", "fp32_flat_groups"))
+    tensors = [*flats, *(each for state in states.values() for each in mapping(state).values())]
+    return sum(isinstance(each, Tensor) and each.shape == (0,) for each in tensors)
+
+
+def _require_offloaded(parsed: ParsedCheckpoint, model: object, file: str, folder: str, ranks: int) -> None:
+    """Check the raw files of NVMe offload by their number and size. They are copied after all the others."""
+    wanted = _offloaded_tensors(parsed.tree(file))
+    if not wanted:
+        return
+    # The master weights `<id>.tensor.swp` and each moment `<moment>-<id>.tensor.swp` are equally long.
+    sizes: dict[str, list[int]] = defaultdict(list)
+    for name, member in parsed.files.items():
+        if name.startswith(f"{folder}/") and name.endswith(".tensor.swp"):
+            sizes[posixpath.basename(name).rpartition("-")[2]].append(member.size)
+    flats = sequence(dig(parsed.tree(file), "optimizer_state_dict", "fp32_flat_groups"))
+    vectors = [flat for flat in flats if isinstance(flat, Tensor) and len(flat.shape) == 1]
+    items = share_of_a_rank(model, ranks) - sum(flat.shape[0] for flat in vectors)
+    if (present := sum(map(len, sizes.values()))) < wanted:
+        parsed.report(FindingCode.MISSING, folder, f"has {present} of its {wanted} offloaded tensors")
+    elif vectors and sum(map(min, sizes.values())) < items * vectors[0].dtype.size:
+        parsed.report(FindingCode.TRUNCATED, folder, "has an offloaded tensor that is cut short")
+
+
+def _require_offload_folders(parsed: ParsedCheckpoint, folder: str, total: int) -> None:
+    start = f"{folder}offloaded_tensors/"
+    present = {posixpath.dirname(file) for file in parsed.files if file.startswith(start)}
+    if len(present) < total:
+        parsed.report(FindingCode.MISSING, start, f"has the files of {len(present)} of its {total} ranks")
+
+
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    return any(map(_FILE.fullmatch, parsed.files))
+    return bool(_rank_files(parsed))
 
 
 LAYOUT = Layout(
