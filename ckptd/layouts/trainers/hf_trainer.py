@@ -1,6 +1,7 @@
 """Hugging Face Trainer: `checkpoint-N/`, filled in place, with `trainer_state.json` written last."""
 
 import posixpath
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,21 +12,27 @@ from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.findings import FindingCode
+from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _SENTINEL = "checkpoint-is-incomplete.txt"
+_SAGEMAKER_FLAG = "user_content.pt"
+_RNG_FILE = re.compile(r"rng_state_(\d{1,5})\.pth")
+_SHARD = re.compile(r"/__(\d{1,5})_\d+\.distcp$")
 _FIRST_FILES = ("config.json", "README.md", "adapter_config.json")
 _NOT_SCORES = ("learning_rate", "grad_norm", "num_input_tokens_seen", "total_flos")
 
 
 def _is_the_trainers(parsed: ParsedCheckpoint) -> bool:
     """Whether it has a file that only the Trainer writes. A sharded checkpoint gets no arguments file."""
-    is_sharded = parsed.candidate.entries[0].startswith("checkpoint-") and parsed.find("pytorch_model_fsdp*")
-    is_accelerates = parsed.find("random_states_*")
-    return bool(parsed.files.keys() & {_STATE, _ARGUMENTS, _SENTINEL} or (is_sharded and not is_accelerates))
+    if parsed.files.keys() & {_STATE, _ARGUMENTS, _SENTINEL}:
+        return True
+    if not parsed.candidate.entries[0].startswith("checkpoint-") or parsed.find("random_states_*"):
+        return False
+    has_only_rng = bool(parsed.files) and all(map(_RNG_FILE.fullmatch, parsed.files))
+    return has_only_rng or bool(parsed.find("pytorch_model_fsdp*"))
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
@@ -40,18 +47,24 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     if "adapter_config.json" in parsed.files and "config.json" not in parsed.files:
         parsed.not_exported.add("config.json")  # beside an adapter, it would pass for a whole model's
+    if _SAGEMAKER_FLAG in parsed.files and not parsed.files[_SAGEMAKER_FLAG].size:
+        # SageMaker's model parallelism leaves it empty, as a sign of its version.
+        parsed.findings = [each for each in parsed.findings if each.file != parsed.in_run(_SAGEMAKER_FLAG)]
     if not _is_the_trainers(parsed):
         return replace(description, usual_files=(_ARGUMENTS, _STATE))
     if parsed.candidate.name.number is None and not description.resumable:
         return description  # a final bundle, which has no state of its own
-    parsed.require(_STATE)
     if _SENTINEL in parsed.files:
         parsed.report(FindingCode.MISSING, _SENTINEL, "says that the save is not finished")
     arguments, state = parsed.tree(_ARGUMENTS), parsed.document(_STATE)
     only_model = dig(arguments, "save_only_model")
-    training_files = parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth", "global_step*/*")
-    if training_files or only_model is False:
-        _require_training_state(parsed, arguments)
+    is_resumable = only_model is False or bool(parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth"))
+    # Where ZeRO-3 does not gather the weights, DeepSpeed's whole folder is all that can hold the model.
+    is_resumable |= only_model is not True and bool(parsed.find("global_step*/*"))
+    if not _report_share_of_a_node(parsed, arguments):
+        parsed.require(_STATE)
+        if is_resumable:
+            _require_training_state(parsed, arguments)
     step = count(state.get("global_step"))
     best_step = count(state.get("best_global_step"))
     best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
@@ -61,7 +74,8 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(
         description,
         layout="hf-trainer-fsdp" if is_fsdp else description.layout,
-        tested=not is_fsdp,
+        # FSDP can also save one file for each rank.
+        tested=not parsed.find("pytorch_model_fsdp*_rank*"),
         step=step,
         epoch=count(state.get("epoch")),
         tokens=count(state.get("num_input_tokens_seen")) or None,
@@ -69,7 +83,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         own_metric=_own_metric(arguments),
         own_best=tuple(dict.fromkeys(filter(None, best))),
         own_limit=count(dig(arguments, "save_total_limit")) or None,
-        resumable=bool(training_files) or only_model is False,
+        resumable=is_resumable,
         knows_its_files=True,
         marker=parsed.in_run(_STATE),
         looks_mixed=parsed.looks_mixed(_STATE, first),
@@ -92,11 +106,46 @@ def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None
         parsed.require("scheduler.pt")
         if not parsed.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):
             parsed.require("optimizer.pt")
-    ranks = count(dig(arguments, "distributed_state", "num_processes")) or 1
+    ranks = _ranks(parsed, arguments)
     if ranks > 1 and _is_on_one_volume(arguments):
         parsed.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
     elif not parsed.find("rng_state_*.pth"):
         parsed.require("rng_state.pth")
+
+
+def _ranks(parsed: ParsedCheckpoint, arguments: object) -> int:
+    """Return how many ranks saved it. A sharded checkpoint has no arguments, but a shard from each rank."""
+    names = (*parsed.files, *(finding.file for finding in parsed.findings))
+    last = max((int(match[1]) for match in map(_SHARD.search, names) if match), default=0)
+    return count(dig(arguments, "distributed_state", "num_processes")) or last + 1
+
+
+def _report_share_of_a_node(parsed: ParsedCheckpoint, arguments: object) -> bool:
+    """Report it if it has the ranks of exactly one of several nodes, and return whether it has.
+
+    On a shared volume the same files mean that the other nodes died. So it is never taken for whole.
+    """
+    if any(finding.code == FindingCode.NODE_SHARE for finding in parsed.findings):
+        return True
+    present = sorted(int(match[1]) for match in map(_RNG_FILE.fullmatch, parsed.files) if match)
+    if not present or not _is_on_one_volume(arguments):
+        return False
+    first, last, size = present[0], present[-1], len(present)
+    # A rank saves the random state of every GPU that it can see.
+    devices = len(sequence(dig(parsed.tree(f"rng_state_{first}.pth"), "cuda")))
+    if last - first >= size or first % size or not 0 < devices <= size:
+        return False
+    # Only the first node writes the Trainer's state.
+    if (_STATE in parsed.files) != (first == 0) or (first == 0 and _ranks(parsed, arguments) <= size):
+        return False
+    parsed.findings = [
+        each
+        for each in parsed.findings
+        if each.code != FindingCode.MISSING or not each.file.endswith((".distcp", ".metadata", "_states.pt"))
+    ]
+    message = f"holds one node's share of a save, ranks {first} to {last}, as when each node has its own disk"
+    parsed.report(FindingCode.NODE_SHARE, "", message, State.UNREADABLE)
+    return True
 
 
 def _is_on_one_volume(arguments: object) -> bool:
