@@ -13,6 +13,7 @@ from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 
 _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfinished)?")
+_RANK_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+|fsdp_shard_\d+")
 
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
@@ -32,13 +33,15 @@ def _has_nemo_name(candidate: Candidate) -> bool:
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
+    # A rank's folder looks like a run of its own, but its saves are of no use without those of the others.
+    is_one_file = not parsed.candidate.is_folder and not _RANK_FOLDER.fullmatch(parsed.candidate.run.name)
+    description = replace(description, tested=is_one_file)
     if markers := [entry for entry in parsed.candidate.entries if entry.endswith("-unfinished")]:
         parsed.findings.clear()
         parsed.report(FindingCode.UNFINISHED, markers[0], "says that this save is being written or removed")
         return description
     if parsed.candidate.is_folder:
-        if parsed.find("__*.distcp"):
-            check_distributed(parsed)
+        check_distributed(parsed)
         return description
     if len(parsed.contents) > 1:
         for file in [file for file in parsed.contents if file.endswith("-EMA.ckpt")]:
@@ -54,7 +57,6 @@ LAYOUT = Layout(
     "nemo",
     lambda parsed: _has_nemo_name(parsed.candidate),
     _refine,
-    tested=False,
     parse_name=_parse_name,
     needs_state_outside=_has_nemo_name,
 )

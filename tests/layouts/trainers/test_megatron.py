@@ -1,14 +1,20 @@
-"""Megatron-LM and NeMo, on files built from their documented formats."""
+"""Megatron-LM and NeMo, on built files. test_real_libraries.py runs them."""
 
 import argparse
 import hashlib
+import itertools
 import json
+import math
 import os
+import shutil
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support.driving import cli, codes, index_of, resumed, states, tend
+from support.driving import cli, codes, index_of, listed, resumed, states, tend
 from support.saves import assert_same_bits, state_at, steps_in
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -35,14 +41,104 @@ def save_distributed(folder, step):
     return folder
 
 
-def test_pruning_needs_leave_and_spares_what_the_tracker_names(run):
+def test_pruning_spares_what_the_tracker_names(run):
     for step in (10, 20, 30):
         save_by_rank(run, step)
+    (run / TRACKER).write_text("20")
+    assert codes(tend(run, latest=1)) == {"tracker-stale"}
+    assert steps_in(run) == [20, 30]
+
+
+def test_the_tracker_that_is_a_torch_file_is_no_save(run):
+    save_by_rank(run, 10)
+    torch.save({"step": torch.tensor(10)}, run / "latest_train_state.pt")
+    assert cli("resume", run)[1:] == (f"{run / 'iter_0000010'}\n", "")
+    assert "latest_train_state.pt" not in cli("ls", run).out
+
+
+def test_the_formats_that_are_plain_dcp_have_no_metadata_json_and_need_leave(run):
+    for step in (10, 20, 30):
+        state = state_at(step) | {"iteration": step, "checkpoint_version": 3.0, "args": argparse.Namespace()}
+        dcp.save(state, checkpoint_id=run / f"iter_{step:07d}", no_dist=True)
+    (run / "iter_0000030/.metadata").unlink()
+    assert states(run) == {30: "incomplete", 20: "good", 10: "good"}
     tend(run, latest=1)
     assert steps_in(run) == [10, 20, 30]
-    (run / TRACKER).write_text("20")
-    assert codes(tend(run, latest=1, prune_untested="megatron")) == {"tracker-stale"}
+    tend(run, latest=1, prune_untested="megatron")
     assert steps_in(run) == [20, 30]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "folders", "lost"),
+    [
+        ({"expert": 2}, ["00_000", "00_001"], "00_001"),
+        (
+            {"expert": 2, "pipeline": 2},
+            ["00_000_000", "00_000_001", "00_001_000", "00_001_001"],
+            "00_001_000",
+        ),
+        ({"expert": 2, "tensor": 2}, ["00_000", "00_001", "01_000", "01_001"], "01_001"),
+        ({"expert": 4, "tensor": 2, "experts_split": 1}, ["00_000", "01_001", "00_002", "01_003"], "*_003"),
+    ],
+)
+def test_a_first_save_needs_each_expert_rank_and_its_distributed_optimizer(run, sizes, folders, lost):
+    arguments = argparse.Namespace(
+        use_distributed_optimizer=True,
+        expert_tensor_parallel_size=sizes.get("experts_split"),
+        **{f"{kind}_model_parallel_size": sizes.get(kind, 1) for kind in ("tensor", "pipeline", "expert")},
+    )
+    save = run / "iter_0000010"
+    for name in folders:
+        (folder := save / f"mp_rank_{name}").mkdir(parents=True)
+        torch.save({"args": arguments, **state_at(10)}, folder / "model_optim_rng.pt")
+        torch.save({0: {"exp_avg": torch.ones(4)}}, folder / "distrib_optim.pt")
+    assert states(run) == {10: "good"}
+    (folder,) = save.glob(f"mp_rank_{lost}")
+    (folder / "distrib_optim.pt").unlink()
+    assert f"{folder.name}/distrib_optim.pt is missing" in cli("verify", save).out
+    shutil.rmtree(folder)
+    assert f"mp_rank_{lost}/model_optim_rng.pt is missing" in cli("verify", save).out
+
+
+class InPieces(dcp.DefaultSavePlanner):
+    """Writes the bucket as Megatron does: a piece for each parameter, and one for each gap between them."""
+
+    BUCKET = "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_(torch.float32).bucket_idx_0.exp_avg"
+    EDGES = (0, 70, 128, 136)
+
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        plan.items[:] = [item for item in plan.items if item.index.fqn != self.BUCKET]
+        for start, end in itertools.pairwise(self.EDGES):
+            chunk = ChunkStorageMetadata(torch.Size([start]), torch.Size([end - start]))
+            data = TensorWriteData(chunk, TensorProperties(torch.float32), torch.Size([self.EDGES[-1]]))
+            plan.items.append(
+                WriteItem(MetadataIndex(self.BUCKET, [start]), WriteItemType.SHARD, tensor_data=data)
+            )
+        return plan
+
+    def resolve_data(self, item):
+        if item.index.fqn != self.BUCKET:
+            return super().resolve_data(item)
+        chunk = item.tensor_data.chunk
+        return self.state_dict[self.BUCKET].narrow(0, chunk.offsets[0], chunk.sizes[0]).clone()
+
+
+@pytest.mark.parametrize(
+    ("item", "state"), [(69, "nonfinite"), (70, "good"), (127, "good"), (128, "nonfinite")]
+)
+def test_nan_in_the_padding_between_parameters_is_no_damage(run, item, state):
+    bucket = torch.ones(InPieces.EDGES[-1])
+    bucket[item] = math.nan
+    save = run / "iter_0000010"
+    dcp.save(
+        state_at(10)["model"] | {InPieces.BUCKET: bucket},
+        checkpoint_id=save,
+        planner=InPieces(),
+        no_dist=True,
+    )
+    (save / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    assert states(run) == {10: state}
 
 
 def test_model_parallel_parts_must_all_be_there_and_are_not_merged(run, tmp_path):
@@ -72,7 +168,7 @@ def test_nemo_gets_no_neighbours_and_its_markers_and_twins_count(real_run):
         path.rename(run / f"{stem}.ckpt")
     (run / f"{stems[5]}-unfinished").touch()
     (run / "asr.nemo").touch()
-    tend(run, latest=1, metric="val_loss:min", prune_untested="nemo")
+    tend(run, latest=1, metric="val_loss:min")
     assert (index_of(run)["resume"], index_of(run)["best"]) == (f"{stems[4]}.ckpt", f"{stems[2]}.ckpt")
     kept = [f"{stems[n]}{ending}" for n in (2, 4, 5) for ending in (".ckpt", "-EMA.ckpt")]
     assert sorted(os.listdir(run)) == sorted([*kept, f"{stems[5]}-unfinished", "asr.nemo"])
@@ -86,3 +182,27 @@ def test_nemos_distributed_folders(run):
         save_distributed(run / f"gpt--val_loss=0.5000-epoch={epoch}", epoch)
     (run / "gpt--val_loss=0.5000-epoch=2-unfinished").touch()
     assert resumed(run) == "gpt--val_loss=0.5000-epoch=1"
+
+
+def test_nemo_2_keeps_its_shards_in_a_subfolder_and_needs_leave(run):
+    saves = [
+        save_distributed(run / f"gpt--val_loss=0.5000-epoch={epoch}/weights", epoch) for epoch in (1, 2, 3, 4)
+    ]
+    for name in ("metadata.json", "integrity.json"):
+        (saves[3] / name).unlink()
+    torch.save({"iteration": 33}, saves[2] / "common.pt")
+    assert "weights/metadata.json is missing" in cli("verify", saves[3].parent).out
+    assert [each["state"] for each in listed(run)["checkpoints"]] == ["incomplete", "corrupt", "good", "good"]
+    tend(run, latest=1)
+    assert saves[0].exists()
+    tend(run, latest=1, prune_untested="nemo")
+    assert [save.exists() for save in saves[:2]] == [False, True]
+
+
+def test_the_files_of_one_of_nemos_model_parallel_ranks_need_leave(real_run):
+    source = real_run("lightning_run default") / "lightning_logs/version_0/checkpoints"
+    (run := source / "mp_rank_00").mkdir()
+    for epoch, path in enumerate(sorted(source.glob("*.ckpt"))):
+        path.rename(run / f"gpt--val_loss=0.5000-epoch={epoch}.ckpt")
+    tend(run, latest=1)
+    assert len(list(run.glob("*.ckpt"))) == 6
