@@ -1,20 +1,29 @@
-"""Recognises verl: `global_step_N/` with a folder for each role, files for each rank, and `data.pt` last."""
+"""Recognises verl: `global_step_N/` with files for each rank, and the data loader's state last.
+
+PPO has a folder for each role, and `data.pt`. SFT has no such folder, and a `data_N.pt` for each rank.
+"""
 
 import re
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.trainers.megatron import TRACKER
+from ckptd.layouts.trainers.megatron import TRACKER, check_distributed
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
 
-_RANK_FILE = re.compile(r"(.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
+_RANK_FILE = re.compile(r"(|.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
+_MEGATRON_FILE = re.compile(r"(|.+?/)((?:model|optimizer|extra)/)?dist_ckpt/[^/]+")
+_LOADER_FILE = re.compile(r"data_(\d{1,5})\.pt")
 _MARKER = "data.pt"
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    return any(map(_RANK_FILE.fullmatch, parsed.files))
+    is_named_so = parsed.candidate.entries[0].startswith("global_step_")
+    return any(
+        _RANK_FILE.fullmatch(file) or (is_named_so and _MEGATRON_FILE.fullmatch(file))
+        for file in parsed.files
+    )
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -23,8 +32,19 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     }
     for role, kind, ranks in sorted(kinds):
         parsed.require(*(f"{role}{kind}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)))
-    parsed.require(_MARKER)
-    return replace(description, marker=parsed.in_run(_MARKER), looks_mixed=parsed.looks_mixed(_MARKER))
+    megatron = list(filter(None, map(_MEGATRON_FILE.fullmatch, parsed.files)))
+    if megatron:
+        check_distributed(parsed)
+        # Since its parts have had a folder each, it ends a role with this list of them.
+        parsed.require(*sorted({f"{match[1]}ckpt_contents.json" for match in megatron if match[2]}))
+    roles = {role for role, _, _ in kinds} | {match[1] for match in megatron}
+    marker = "data_0.pt" if "" in roles and _MARKER not in parsed.files else _MARKER
+    # It records nowhere how many loaders there were, so only an earlier save can show that the last is lost.
+    last = max((int(match[1]) for match in map(_LOADER_FILE.fullmatch, parsed.files) if match), default=0)
+    parsed.require(marker, *(f"data_{rank}.pt" for rank in range(last)))
+    return replace(
+        description, tested=not megatron, marker=parsed.in_run(marker), looks_mixed=parsed.looks_mixed(marker)
+    )
 
 
 def _is_remnant(candidate: Candidate) -> bool:
@@ -38,7 +58,6 @@ LAYOUT = Layout(
     "verl",
     _claims,
     _refine,
-    tested=False,
     pointers=(TRACKER,),
     tracker=TRACKER,
     is_remnant=_is_remnant,
