@@ -5,11 +5,34 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping, sequence
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
+from ckptd.layouts.names import DEFAULT_SERIES, ParsedName, parse_name
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
+
+# What it adds to each name where several ranks each write a part of the model.
+_PART = re.compile(r"-shard\d+|-model_part-\d+|-rank-\d+")
+_MOST_RANKS = 100_000
+_SUFFIXED = re.compile(
+    r"checkpoint(?:_(?P<epoch>\d{1,5})_(?P<updates>\d{1,18})|\d+|_last|_best|(?P<best>\.best_\w+?_[\d.]+))"
+    r"(?P<suffix>[-_][A-Za-z][\w-]*)\.pt"
+)
+
+
+def _parse_suffixed(entry: str) -> ParsedName | None:
+    """Parse a name with a `--checkpoint-suffix`, which names the series, or with the number of a part."""
+    match = _SUFFIXED.fullmatch(entry)
+    if not match:
+        return None
+    suffix = _PART.sub("", match["suffix"])
+    whole = f"{entry[: match.start('suffix')]}{suffix}.pt"
+    if match["updates"]:
+        return parse_name(f"checkpoint_epoch_{match['epoch']}_step_{match['updates']}{suffix}.pt", False)
+    if match["best"]:
+        parsed = parse_name(f"checkpoint_best{suffix}.pt", False)
+        return parsed._replace(key=whole) if parsed else None
+    return parse_name(whole, False) if whole != entry else None
 
 
 def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
@@ -19,15 +42,25 @@ def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
         )
     if re.fullmatch(r"checkpoint\.best_\w+_[\d.]+\.pt", entry):
         return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
-    return None
+    return None if is_folder else _parse_suffixed(entry)
+
+
+def _own_files(parsed: ParsedCheckpoint) -> list[str]:
+    keys = {"model", "optimizer_history", "extra_state"}
+    files = [] if parsed.candidate.is_folder else parsed.contents
+    return [file for file in files if mapping(parsed.tree(file)).keys() >= keys]
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    return mapping(parsed.sole_tree).keys() >= {"model", "optimizer_history", "extra_state"}
+    return bool(_own_files(parsed))
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
-    root = parsed.sole_tree
+    file = _own_files(parsed)[0]
+    root = parsed.tree(file)
+    if part := _PART.search(file):
+        parsed.cannot_merge = "the part of one rank"
+        _require_parts(parsed, file, dig(root, "cfg"))
     history = sequence(dig(root, "optimizer_history"))
     is_maximised = dig(root, "cfg", "checkpoint", "maximize_best_checkpoint_metric") is True
     # fairseq calls its score `val_loss`, whatever it has measured.
@@ -36,8 +69,22 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         description,
         step=count(dig(history[-1], "num_updates")) if history else None,
         own_metric=metric if "val_loss" in description.metrics else None,
-        knows_its_files=True,
+        tested=len(_own_files(parsed)) == 1 and not part,
+        knows_its_files=len(parsed.files) == 1 and not part,
     )
 
 
-LAYOUT = Layout("fairseq", _claims, _refine, tested=False, parse_name=_parse_name)
+def _require_parts(parsed: ParsedCheckpoint, file: str, config: object) -> None:
+    """Require the parts whose number the settings give."""
+    model_parts = count(dig(config, "common", "model_parallel_size")) or 1
+    ranks = count(dig(config, "distributed_training", "distributed_world_size")) or 1
+    experts = ranks if count(dig(config, "model", "base_layers")) else 0
+    for word, number in (
+        ("-shard", ranks // model_parts),
+        ("-model_part-", model_parts),
+        ("-rank-", experts),
+    ):
+        parsed.require(*(re.sub(rf"{word}\d+", f"{word}{n}", file) for n in range(min(number, _MOST_RANKS))))
+
+
+LAYOUT = Layout("fairseq", _claims, _refine, parse_name=_parse_name)

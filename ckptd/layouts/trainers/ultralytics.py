@@ -18,4 +18,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(description, own_metric=own, knows_its_files=True)
 
 
-LAYOUT = Layout("ultralytics", _claims, _refine, tested=False)
+LAYOUT = Layout("ultralytics", _claims, _refine)

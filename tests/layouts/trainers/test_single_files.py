@@ -1,11 +1,12 @@
-"""ultralytics, nanoGPT and fairseq, on files built from their documented formats."""
+"""ultralytics, nanoGPT and fairseq, on built files. test_real_libraries.py runs two of them."""
 
 import json
 import os
 import shutil
 
+import pytest
 import torch
-from support.driving import cli, index_of, tend
+from support.driving import cli, index_of, listed, resumed, tend
 from support.saves import assert_same_bits, state_at
 
 
@@ -27,7 +28,7 @@ def test_ultralytics(run, tmp_path):
         for name in [f"epoch{epoch}.pt"] * (epoch < 3) + ["best.pt"] * (epoch < 2):
             shutil.copy(run / "last.pt", run / name)
     ctimes = (run / "last.pt").stat().st_ctime_ns
-    tend(run, latest=1, best=1, prune_untested="ultralytics", guard=True)
+    tend(run, latest=1, best=1, guard=True)
     assert (index_of(run)["resume"], index_of(run)["best"]) == ("last.pt", "epoch1.pt")
     assert sorted(os.listdir(run)) == [".ckptd", "best.pt", "epoch1.pt", "epoch2.pt", "last.pt"]
     # It resumes from the last*.pt with the newest ctime, at any depth.
@@ -76,6 +77,48 @@ def test_fairseq(run):
         (300, "checkpoint_last.pt"),
     ):
         shutil.copy(run / names[source], run / copy)
-    tend(run, latest=1, best=1, prune_untested="fairseq")
+    tend(run, latest=1, best=1)
     assert (index_of(run)["resume"], index_of(run)["best"]) == ("checkpoint2.pt", "checkpoint1.pt")
     assert sorted(entry["step"] for entry in index_of(run)["checkpoints"]) == [150, 150, 150, 300, 300]
+
+
+def save_as_fairseq(run, updates, stems, suffixes, config):
+    run.mkdir(parents=True, exist_ok=True)
+    state = state_at(updates)
+    rest = {"cfg": config, "optimizer_history": [{"num_updates": updates}], "extra_state": {}}
+    for stem in stems:
+        for suffix in suffixes:
+            whole = {"model": state["model"], "last_optimizer_state": state["optimizer"], **rest}
+            torch.save(whole, run / f"checkpoint{stem}{suffix}.pt")
+
+
+def test_fairseqs_names_with_a_suffix_are_one_series(run):
+    save_as_fairseq(run, 100, ["_1_100"], ["_small"], {})
+    save_as_fairseq(run, 150, ["1", ".best_loss_1.003", "_best"], ["_small"], {})
+    save_as_fairseq(run, 200, ["_2_200", "_last"], ["_small"], {})
+    tend(run, latest=1)
+    assert resumed(run) == "checkpoint_2_200_small.pt"
+    stems = [".best_loss_1.003", "_2_200", "_best", "_last"]
+    assert sorted(path.name for path in run.glob("*.pt")) == [f"checkpoint{stem}_small.pt" for stem in stems]
+
+
+@pytest.mark.parametrize(
+    ("part", "config"),
+    [
+        ("-shard", {"distributed_training": {"distributed_world_size": 2}}),
+        ("-model_part-", {"common": {"model_parallel_size": 2}}),
+        ("-rank-", {"distributed_training": {"distributed_world_size": 2}, "model": {"base_layers": 1}}),
+    ],
+)
+def test_the_parts_of_a_fairseq_save_are_judged_and_deleted_together(run, tmp_path, part, config):
+    parts = [f"{part}0", f"{part}1"]
+    save_as_fairseq(run, 100, ["_1_100"], parts, config)
+    save_as_fairseq(run, 150, ["1", "_last"], parts, config)
+    save_as_fairseq(run, 200, ["_2_200"], parts[:1], config)
+    found = sorted((each["step"], each["state"]) for each in listed(run)["checkpoints"])
+    assert found == [(100, "good"), (150, "good"), (150, "good"), (200, "incomplete")]
+    assert "cannot be merged without knowing the model" in cli("export", run, "-o", tmp_path / "out").err
+    tend(run, latest=1)
+    assert len(list(run.glob("*.pt"))) == 7
+    tend(run, latest=1, prune_untested="fairseq")
+    assert len(list(run.glob("*.pt"))) == 5 and not list(run.glob("checkpoint_1_100*"))
