@@ -13,6 +13,8 @@ from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
+_SHARDED_STATE, _DEEPSPEED_TAG = "meta.pt", "latest"
+
 
 def _main_file(parsed: ParsedCheckpoint) -> str | None:
     return next(
@@ -21,7 +23,13 @@ def _main_file(parsed: ParsedCheckpoint) -> str | None:
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    return _main_file(parsed) is not None
+    return _main_file(parsed) is not None or _lacks_its_last_file(parsed)
+
+
+def _lacks_its_last_file(parsed: ParsedCheckpoint) -> bool:
+    """Whether it has the shards of Lightning's FSDP, and not yet the file with everything else."""
+    has_shards = "optimizer_0" in mapping(parsed.tree(".metadata"))
+    return has_shards and parsed.candidate.entries[0].endswith(".ckpt") and _SHARDED_STATE not in parsed.files
 
 
 def refine_lightning(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -63,7 +71,14 @@ def refine_lightning(parsed: ParsedCheckpoint, description: CheckpointInfo) -> C
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     refined = refine_lightning(parsed, description)
-    return refined if refined.knows_its_files else replace(refined, layout="lightning-folder", tested=False)
+    if refined.knows_its_files:
+        return refined
+    is_deepspeed, is_dcp = bool(parsed.find("checkpoint/*_states.pt")), bool(parsed.find("__*.distcp"))
+    if is_deepspeed:
+        parsed.require(_DEEPSPEED_TAG)  # it is written last, and Lightning loads nothing without it
+    elif _lacks_its_last_file(parsed):
+        parsed.require(_SHARDED_STATE)
+    return replace(refined, layout="lightning-folder", tested=is_deepspeed or is_dcp)
 
 
 def _entry_of(path: str, folder: str) -> str:
