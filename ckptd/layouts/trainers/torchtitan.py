@@ -17,4 +17,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(description, knows_its_files=True)
 
 
-LAYOUT = Layout("torchtitan", _claims, _refine, tested=False)
+LAYOUT = Layout("torchtitan", _claims, _refine)

@@ -111,12 +111,9 @@ def test_torchtitan_from_its_documented_keys(run, tmp_path):
             state["model"] | (rest if step < 30 else {}), checkpoint_id=run / f"step-{step}", no_dist=True
         )
     tend(run, latest=1)
-    assert (steps_in(run), index_of(run)["resume"]) == ([10, 20, 30], "step-20")
-    assert index_of(run)["checkpoints"][2]["keep"] == ["pruning torchtitan needs prune_untested"]
+    assert (steps_in(run), index_of(run)["resume"]) == ([20, 30], "step-20")
     assert index_of(run)["checkpoints"][1]["tokens"] == 160
     assert_same_bits(cli("export", run / "step-20", "-o", tmp_path / "out").path, state_at(20)["model"])
-    tend(run, latest=1, prune_untested="torchtitan")
-    assert steps_in(run) == [20, 30]
 
 
 def test_trainer_with_fsdp_from_its_documented_files(real_run, tmp_path):
