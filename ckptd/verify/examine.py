@@ -59,7 +59,7 @@ def examine(
 def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress) -> VerifyResult:
     described = describe(request.candidate, request.loose)
     parsed, description = described.parsed, described.description
-    reading = VerifyResult(description, tuple(parsed.findings), ("structure",))
+    reading = VerifyResult(description, tuple(parsed.findings), (parsed.first_check,))
     damage = {finding.code for finding in parsed.findings if finding.state}
     if request.despite_missing:
         damage -= ABSENT
@@ -117,7 +117,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
                 )
     if not request.only_weights:
         findings += _sha256_findings(parsed, request.expected, progress)
-    checks = ["structure"]
+    checks = [parsed.first_check]
     if any(record.crc is not None for record in records):
         checks.append("crc")
     if request.expected or recorded_digests or parsed.sha256:

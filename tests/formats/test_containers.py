@@ -42,9 +42,9 @@ def verdict(path):
 
 CHECKS = {
     "m.keras": ["structure", "crc"],
-    "m.h5": ["structure"],
-    "m.weights.h5": ["structure"],
-    "tfk": ["structure"],
+    "m.h5": ["length"],
+    "m.weights.h5": ["length"],
+    "tfk": ["length"],
     "state.msgpack": ["structure", "finite"],
     "jax.pkl": ["structure", "finite"],
 }

@@ -361,4 +361,4 @@ def test_files_of_an_unknown_format_count_once_they_are_marked_as_finished(run):
     trainer.save(100, 200, 300), trainer.save(400, stop_before=2)
     assert resumed_files(trainer) == [300]
     rows = {row["step"]: (row["state"], row["checks"]) for row in listed(run)["checkpoints"]}
-    assert rows[300] == ("good", ["structure"]) and rows[400][0] == "unreadable"
+    assert rows[300] == ("good", ["marker"]) and rows[400][0] == "unreadable"
