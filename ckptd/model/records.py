@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
+from ckptd.model.health import Figures, Health
 from ckptd.model.scores import Metric, Metrics
 
 
@@ -96,6 +97,7 @@ class VerifyResult:
     verified_at: float | None = None
     # A hash of a few samples of its bytes, by which a copy is known before it has been verified.
     signature: str | None = None
+    figures: Figures | None = None  # empty once they have gone into the manifest's `health`
 
     @property
     def has_sound_bytes(self) -> bool:
@@ -162,6 +164,7 @@ class Manifest:
     found_in: int = 0  # the sequence in which its present files were found
     additions: tuple[str, ...] = ()  # members that were put into it after it was finished
     counts_steps: bool = False  # other checkpoints have confirmed that the number in its name is a step
+    health: Health | None = None  # of the files with its signature, which may be earlier ones
     order_lost: bool = False  # it replaces a manifest that could not be read
 
     @property

@@ -11,6 +11,7 @@ import msgspec
 
 SCHEMA = 1
 TEMPORARY_PREFIX = ".writing-"
+_LONGEST_SHARED = 1000
 
 Document = TypeVar("Document")
 
@@ -42,7 +43,7 @@ def _with_shared_text(value: Any) -> Any:
         return {_shared(key): _with_shared_text(item) for key, item in value.items()}
     if type(value) is list:
         return list(map(_with_shared_text, value))
-    return _shared(value) if type(value) is str else value
+    return _shared(value) if type(value) is str and len(value) < _LONGEST_SHARED else value
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from isal import isal_zlib
 
 from ckptd.formats import dtypes
 from ckptd.formats.window import opened, page_aligned, read_into
-from ckptd.verify.nonfinite import count_nonfinite
+from ckptd.verify.nonfinite import scan_floats
 
 # Stored digests depend on this size: a file's digest is the hash of its blocks' hashes.
 BLOCK_BYTES = 16 << 20
@@ -62,6 +62,7 @@ class BlockResult:
     digest: bytes
     crcs: dict[int, tuple[int, int]]  # owner -> (CRC, bytes)
     nonfinite: dict[int, tuple[int, int]]  # owner -> (NaN, Inf)
+    peaks: dict[int, int]  # owner -> the bits of its largest magnitude
 
 
 def read_block(block: Block) -> BlockResult:
@@ -79,6 +80,7 @@ def _read(fd: int, block: Block) -> BlockResult:
     hasher = xxhash.xxh3_128()
     crcs: dict[int, tuple[int, int]] = {}
     nonfinite: dict[int, tuple[int, int]] = {}
+    peaks: dict[int, int] = {}
     waiting, active = list(reversed(block.spans)), []
     for start in range(block.start, block.end, _CHUNK_BYTES):
         end = min(start + _CHUNK_BYTES, block.end)
@@ -90,22 +92,27 @@ def _read(fd: int, block: Block) -> BlockResult:
         for span in active:
             low, high = max(span.start, start) - start, min(span.end, end) - start
             if span.dtype:
-                _scan(span, chunk, start, low, high, nonfinite)
+                if (peak := _scan(span, chunk, start, low, high, nonfinite)) > peaks.get(span.owner, 0):
+                    peaks[span.owner] = peak
             else:
                 crc, size = crcs.get(span.owner, (0, 0))
                 crcs[span.owner] = isal_zlib.crc32(chunk[low:high], crc), size + high - low
         active = [span for span in active if span.end > end]
-    return BlockResult(hasher.digest(), crcs, nonfinite)
+    return BlockResult(hasher.digest(), crcs, nonfinite, peaks)
 
 
 def _scan(
     span: Span, chunk: memoryview, offset: int, low: int, high: int, counts: dict[int, tuple[int, int]]
-) -> None:
-    """Add the NaN and Inf of one chunk to `counts`. An item belongs to the chunk with its first byte."""
+) -> int:
+    """Add the NaN and Inf of one chunk to `counts`, and return its peak.
+
+    An item belongs to the chunk with its first byte.
+    """
     dtype = dtypes.BY_NAME[span.dtype]
     low += (span.start - offset - low) % dtype.word
     high += (span.start - offset - high) % dtype.word
-    nan, inf = count_nonfinite(chunk[low:high], dtype, span.big_endian)
+    nan, inf, peak = scan_floats(chunk[low:high], dtype, span.big_endian)
     if nan or inf:
         before = counts.get(span.owner, (0, 0))
         counts[span.owner] = before[0] + nan, before[1] + inf
+    return peak

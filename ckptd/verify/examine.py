@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.formats.defects import io_finding
+from ckptd.formats.defects import Defect, io_finding
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import AnyTensor, Record, parts_of
 from ckptd.layouts.describe import Described, describe
@@ -16,8 +16,10 @@ from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
+from ckptd.model.health import Figures
 from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
+from ckptd.verify.figures import peaks_of, take_sample
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
 from ckptd.verify.signature import signature_of
@@ -63,7 +65,17 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     damage = {finding.code for finding in parsed.findings if finding.state}
     if request.despite_missing:
         damage -= ABSENT
-    if damage or not request.every_byte or not (description.has_weights or request.loose):
+    if damage:
+        return reading
+    tensors = list(_tensors_to_scan(described))
+    named = [(each.name, each.tensor, each.is_moment) for each in tensors]
+    try:
+        # A failure here is no verdict. The full reading meets the same fault, and reports it.
+        sample = None if request.loose else take_sample(named)
+    except (Defect, OSError):
+        sample = None
+    reading = replace(reading, figures=Figures(sample))
+    if not request.every_byte or not (description.has_weights or request.loose):
         return reading
     if relist(request.candidate).members != request.candidate.members:
         return reading  # its structure may not fit the listed sizes, and the caller reports the change
@@ -71,7 +83,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     run = request.candidate.run
     sizes = {run / member.name: member.size for member in parsed.files.values()}
     records = [record for contents in parsed.contents.values() for record in contents.records]
-    to_scan = [each for each in _tensors_to_scan(described) if not (each.is_moment and request.only_weights)]
+    to_scan = [each for each in tensors if not (each.is_moment and request.only_weights)]
     whole = set(sizes)
     if request.only_weights:
         parts = (
@@ -125,7 +137,10 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     if to_scan:
         checks.append("finite")
     nonfinite = _nonfinite(to_scan, swept)
-    return VerifyResult(description, tuple(findings), tuple(checks), nonfinite, digests, time.time())
+    figures = Figures(sample, peaks_of(named, swept.peaks))
+    return VerifyResult(
+        description, tuple(findings), tuple(checks), nonfinite, digests, time.time(), figures=figures
+    )
 
 
 def _sha256_findings(

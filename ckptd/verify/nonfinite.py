@@ -14,21 +14,26 @@ _PARAMETER = re.compile(r"weight|bias|kernel", re.IGNORECASE)
 _PLACEHOLDER_ITEMS = 16
 
 
-def count_nonfinite(data: memoryview, dtype: DType, big_endian: bool = False) -> tuple[int, int]:
-    """Return the counts of NaN and of Inf. Finite data costs two integer maximums and no allocation."""
+def scan_floats(data: memoryview, dtype: DType, big_endian: bool = False) -> tuple[int, int, int]:
+    """Return the counts of NaN and of Inf, and the bits of the largest magnitude if all is finite.
+
+    Finite data costs two integer maximums and no allocation.
+    """
     order = ">" if big_endian else "<"
     bits = np.frombuffer(data, f"{order}u{dtype.word}")
     if dtype.nan_from is None:
-        return int(np.count_nonzero(bits == dtype.nan_byte)), 0
+        return int(np.count_nonzero(bits == dtype.nan_byte)), 0, 0
     lowest, sign = dtype.inf or dtype.nan_from, 1 << (8 * dtype.word - 1)
-    if not len(bits) or (
-        int(np.maximum.reduce(bits)) < sign | lowest
-        and int(np.maximum.reduce(bits.view(f"{order}i{dtype.word}"))) < lowest
-    ):
-        return 0, 0
+    if not len(bits):
+        return 0, 0, 0
+    # As unsigned integers the largest is the most negative float, and as signed ones the most positive.
+    signed = bits.view(f"{order}i{dtype.word}")
+    peak = max(int(np.maximum.reduce(bits)) & (sign - 1), int(np.maximum.reduce(signed)))
+    if peak < lowest:
+        return 0, 0, peak
     magnitude = bits & bits.dtype.type(sign - 1)
     nan = int(np.count_nonzero(magnitude >= bits.dtype.type(dtype.nan_from)))
-    return nan, int(np.count_nonzero(magnitude >= bits.dtype.type(lowest))) - nan
+    return nan, int(np.count_nonzero(magnitude >= bits.dtype.type(lowest))) - nan, 0
 
 
 def packed_names(weights: dict[str, AnyTensor]) -> set[str]:

@@ -15,7 +15,7 @@ from ckptd.formats.tensors import Record, Tensor
 from ckptd.formats.window import opened, window_on
 from ckptd.verify.blocks import BLOCK_BYTES, Block, Span, read_block
 from ckptd.verify.executor import Executor
-from ckptd.verify.nonfinite import count_nonfinite
+from ckptd.verify.nonfinite import scan_floats
 
 Progress = Callable[[int], None]
 
@@ -30,6 +30,7 @@ class Sweep:
     digests: dict[Path, str] = field(default_factory=dict)
     bad_records: list[Record] = field(default_factory=list)
     nonfinite: dict[Tensor, tuple[int, int]] = field(default_factory=dict)
+    peaks: dict[Tensor, int] = field(default_factory=dict)  # the bits of each one's largest magnitude
 
 
 class SweepFailed(Exception):
@@ -64,6 +65,7 @@ def sweep(
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}
     crcs = [0] * len(with_crc)
     counts: dict[int, tuple[int, int]] = {}
+    peaks = [0] * len(scanned)
     results = executor(sent) if sum(sizes.values()) > _PARALLEL_ABOVE_BYTES else map(read_block, sent)
     for block in jobs:
         try:
@@ -76,9 +78,12 @@ def sweep(
         for owner, (nan, inf) in result.nonfinite.items():
             before = counts.get(owner, (0, 0))
             counts[owner] = before[0] + nan, before[1] + inf
+        for owner, peak in result.peaks.items():
+            peaks[owner] = max(peaks[owner], peak)
         progress(block.end - block.start)
 
     outcome = Sweep({path: hashers[str(path)].hexdigest() for path in whole})
+    outcome.peaks = {group[0]: peak for group, peak in zip(scanned, peaks, strict=True)}
     for record, crc in zip(with_crc, crcs, strict=True):
         actual = crc if record.deflated_size is None else _inflated_crc(record)
         if actual != record.crc:
@@ -139,7 +144,7 @@ def _count_exactly(tensor: Tensor) -> tuple[int, int]:
     stored = Tensor(tensor.dtype, shape, tensor.stride, tensor.record, tensor.start)
     try:
         with TensorReader() as reader:
-            found = [count_nonfinite(block.data, tensor.dtype) for block in reader.blocks(stored)]
+            found = [scan_floats(block.data, tensor.dtype)[:2] for block in reader.blocks(stored)]
     except (OSError, Defect) as error:
         raise SweepFailed(tensor.record.path, error) from None
     return sum(nan for nan, _ in found), sum(inf for _, inf in found)

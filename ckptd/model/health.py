@@ -1,0 +1,76 @@
+"""What ckptd measures of a checkpoint in order to see training go wrong, and what it concludes.
+
+These are stored as JSON, so no field may be renamed and a new one needs a default.
+"""
+
+from dataclasses import dataclass, field
+
+SAMPLE_ITEMS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    """The largest magnitude among the weights, or among one kind of optimizer moment."""
+
+    value: float
+    tensor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The same few items of some weight matrices in every checkpoint."""
+
+    layout: str  # a hash of the tensors' names and shapes; only samples with the same one compare
+    names: tuple[str, ...]
+    values: bytes  # SAMPLE_ITEMS little-endian float32 for each name
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """What a reading has measured. A probe gives the sample, and a full reading gives the peaks too."""
+
+    sample: Sample | None = None
+    peaks: dict[str, Peak] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """How far each sampled tensor moved between two checkpoints, and over how many steps."""
+
+    steps: int
+    sizes: tuple[float, ...]
+    moved: float  # the share of the sampled items that changed
+
+
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    """One episode of suspect checkpoints. It began after `healthy_step`."""
+
+    identifier: str
+    step: int
+    healthy_step: int
+    sequence: int  # of the first suspect checkpoint
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """One checkpoint's figures, with all that the next one needs of earlier ones, which may be pruned."""
+
+    signature: str
+    step: int
+    sequence: int
+    ordinal: int = 0  # how many sound checkpoints came before it
+    step_before: int | None = None
+    # Only the newest few keep these two.
+    sample: Sample | None = None
+    updates: tuple[Update, ...] = ()  # the largest so far, and then the last three
+    peaks: tuple[dict[str, float], ...] = ()  # the highest so far, and then the last three
+    has_own_peaks: bool = False
+    losses: dict[str, float] = field(default_factory=dict)
+    highest_losses: dict[str, float] = field(default_factory=dict)  # of all the earlier ones
+    score: float | None = None  # by the ranking metric, where a rule is set on that
+    earlier_scores: tuple[float, ...] = ()
+    has_alarm: bool = False
+    since_alarm: int | None = None  # how many checkpoints ago the last alarm was
+    suspicions: tuple[Suspicion, ...] = ()
