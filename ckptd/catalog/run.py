@@ -16,7 +16,8 @@ from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes, recent_writes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
-from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores
+from ckptd.history.health import HealthRules, judge_health
+from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores, ranking_metrics
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.scan import keys_of
 from ckptd.layouts.unread_logs import find_unread_log
@@ -234,9 +235,18 @@ class Run:
             for item in records.quarantined
             if self._series_of(item) == name
         ]
-        excused = records.annotations.get(series_annotation_key(name), Annotation(name)).excused
+        said = records.annotations.get(series_annotation_key(name), Annotation(name))
         checkpoints = judge_series(
-            found, settled_before, quarantined, excused, self.scores.lookup, self.options.scores or ""
+            found, settled_before, quarantined, said.excused, self.scores.lookup, self.options.scores or ""
+        )
+        known = (each.health for each in manifests.values() if each.health and each.series == name)
+        metric = next(iter(ranking_metrics(Series(name, checkpoints), self.options.metrics)), None)
+        rules = HealthRules(said.accepted, metric, self.options.suspect_worse_by)
+        set_aside = {
+            each.manifest.signature for each in checkpoints if each.probed and not each.may_be_usable
+        }
+        checkpoints = judge_health(
+            checkpoints, [each for each in known if each.signature not in set_aside], rules
         )
         for each in checkpoints:
             if each.key in manifests and each.manifest is not manifests[each.key]:

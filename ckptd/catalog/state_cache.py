@@ -102,7 +102,14 @@ class StateCache:
         missing = [each for each in self.manifests.values() if each.missing_since is not None]
         whole = sorted((each for each in missing if each.baseline), key=lambda each: each.place.sequence)
         last_whole = {each.series: each for each in whole}
+        # Only the last few that a trainer's rotation has removed can still be compared with a new one.
+        measured = sorted((each for each in missing if each.health), key=lambda each: each.place.sequence)
+        last_measured = {each.series: each.place.sequence for each in measured}
         for manifest in missing:
+            if manifest.health and (
+                run_is_empty or manifest.place.sequence < last_measured[manifest.series] - 2
+            ):
+                self.put(manifest := replace(manifest, health=None))
             is_old = time.time() - (manifest.missing_since or 0) > _TOMBSTONE_S
             if run_is_empty and manifest.baseline:
                 self.put(replace(manifest, reading=None, baseline=None, reference=None))

@@ -87,6 +87,7 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
         new,
         baseline=old.baseline,
         sighting=old.sighting,
+        health=old.health,
         reference=old.reference,
         smaller_versions=old.smaller_versions,
         files_agreed=old.files_agreed and _names(old.members) <= _names(candidate.members),

@@ -40,7 +40,12 @@ def apply_result(
     elif reading.verified_at or reading.findings or not (manifest.reading and manifest.verified_at):
         manifest = replace(manifest, reading=replace(reading, digests={}))
     else:  # a probe must not replace a verdict
-        probed = replace(manifest.reading, description=reading.description, signature=reading.signature)
+        probed = replace(
+            manifest.reading,
+            description=reading.description,
+            signature=reading.signature,
+            figures=reading.figures,
+        )
         manifest = replace(manifest, reading=probed)
     return _with_sighting(manifest)
 

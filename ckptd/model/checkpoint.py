@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import TRANSIENT, Finding, State
+from ckptd.model.health import Suspicion
 from ckptd.model.reasons import Reason
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
@@ -54,6 +55,8 @@ class Checkpoint:
     ever_whole: bool = False
     annotation: Annotation | None = None
     awaits_digest: bool = False  # an annotation may be about it, and only verifying it can tell
+    suspicions: tuple[Suspicion, ...] = ()  # those that arose at it or before it, and were not accepted
+    awaits_health: bool = False  # it is still to be compared with the one before it, or the next with it
     holds: tuple[str, ...] = ()
     protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
 
@@ -105,7 +108,9 @@ class Checkpoint:
     def needs_probing(self) -> bool:
         """Whether its structure is unread, or was read by a release that recorded less of it."""
         reading = self.manifest.reading
-        is_outdated = reading is not None and reading.signature is None and not reading.findings
+        is_outdated = (
+            reading is not None and None in (reading.signature, reading.figures) and not reading.findings
+        )
         return (reading is None or is_outdated) and self.location is not Location.QUARANTINE
 
     @property
@@ -167,6 +172,12 @@ class Series:
     vanished: frozenset[float] = frozenset()
     # When the last few good checkpoints were written, those that have been pruned included.
     recent_writes: tuple[float, ...] = ()
+
+    @property
+    def suspicions(self) -> list[Suspicion]:
+        """The open suspicions, the earliest first."""
+        found = {each.identifier: each for one in self.checkpoints for each in one.suspicions}
+        return sorted(found.values(), key=lambda each: (each.sequence, each.step))
 
     def at(self, *locations: Location) -> list[Checkpoint]:
         return [each for each in self.checkpoints if each.location in locations]

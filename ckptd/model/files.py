@@ -91,6 +91,7 @@ class ReadOptions:
     settle: float | None = None
     layouts: tuple[DeclaredLayout, ...] = ()
     ignore: tuple[str, ...] = ()
+    suspect_worse_by: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

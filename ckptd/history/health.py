@@ -1,0 +1,234 @@
+"""Follows a series from save to save, and notes on each the suspicions that have arisen up to it.
+
+Each checkpoint's `Health` carries what its successor is compared with, so the earlier ones may be pruned.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from ckptd.history import alarms
+from ckptd.history.alarms import HISTORY, Alarm
+from ckptd.layouts.names import is_named_best
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.health import Figures, Health, Suspicion
+from ckptd.model.scores import Metric
+
+MOST_ANCHORS = 5
+# The newest few keep their samples, since one of them may be rejected or saved again.
+_WITH_SAMPLES = 4
+_NO_FIGURES = Figures()
+
+
+@dataclass(frozen=True)
+class HealthRules:
+    """What the user has said: the suspicions that were accepted, and the optional rule on a score."""
+
+    accepted: Collection[str] = ()
+    metric: Metric | None = None
+    worse_by: float | None = None
+
+
+def judge_health(
+    newest_first: Sequence[Checkpoint], gone: Iterable[Health], rules: HealthRules
+) -> tuple[Checkpoint, ...]:
+    """Return the checkpoints with their suspicions. `gone` is known of those removed or overwritten.
+
+    A checkpoint's manifest may differ from the one that it had. The caller should then store it.
+    """
+    followed = _followed(newest_first)
+    present = {each.manifest.signature for each in followed}
+    known = {each.signature: each for each in gone}
+    earlier = sorted(
+        (each for each in known.values() if each.signature not in present), key=_order, reverse=True
+    )
+    branch: list[Health] = []
+    healths: list[Health] = []
+    for checkpoint in takewhile(lambda each: not each.needs_probing, followed):
+        step = checkpoint.step_or_epoch or 0
+        while earlier and _order(earlier[-1]) < (checkpoint.sequence, step):
+            _go_back_before(branch, earlier[-1].step)
+            branch.append(earlier.pop())
+        _go_back_before(branch, step)
+        is_recent = len(followed) - len(healths) <= _WITH_SAMPLES
+        healths.append(_health_of(checkpoint, known, branch, rules, is_recent))
+        branch.append(healths[-1])
+
+    # Training may go on from a recent one, or from one that a suspicion keeps.
+    steps = {each.step for each in healths[-_WITH_SAMPLES:]}
+    steps |= {each.healthy_step for health in healths for each in health.suspicions}
+    judged = {
+        each.key: _stored(each, health, health.step in steps)
+        for each, health in zip(followed, healths, strict=False)
+    }
+    if len(healths) < len(followed):
+        # These cannot be judged yet, and the one before them may prove to be the last healthy one.
+        for each in followed[max(0, len(healths) - 1) :]:
+            judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
+    return _with_suspicions([judged.get(each.key, each) for each in newest_first], rules.accepted)
+
+
+def healthy_before(suspicion: Suspicion, newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Return the checkpoints to go back to, the best first. A fixed name is about to be overwritten."""
+    earlier = [
+        each
+        for each in newest_first
+        if each.may_be_usable
+        and each.sequence <= suspicion.sequence
+        and (each.step_or_epoch or 0) < suspicion.step
+        and not (each.has_fixed_name and each.origin is None)
+    ]
+    healthy = [each for each in earlier if (each.step_or_epoch or 0) <= suspicion.healthy_step]
+    return healthy or earlier[::-1]
+
+
+def _followed(newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Return, oldest first, those whose figures count. Fixed names do only where there are no others."""
+    sound = [
+        each
+        for each in reversed(newest_first)
+        if each.may_be_usable and (each.step_or_epoch is not None or not each.probed)
+    ]
+    if any(not each.has_fixed_name for each in newest_first):
+        return [each for each in sound if not each.has_fixed_name]
+    latest = (each for each in sound if not is_named_best(each.names[0]))
+    return sorted(latest, key=lambda each: (each.sequence, each.step_or_epoch or 0))
+
+
+def _order(health: Health) -> tuple[int, int]:
+    return health.sequence, health.step
+
+
+def _go_back_before(branch: list[Health], step: int) -> None:
+    """Remove what a rollback to before this step has abandoned."""
+    while branch and branch[-1].step >= step:
+        branch.pop()
+
+
+def _health_of(
+    checkpoint: Checkpoint,
+    known: dict[str, Health],
+    branch: list[Health],
+    rules: HealthRules,
+    is_recent: bool,
+) -> Health:
+    """Return its health, with whatever has been measured or logged since it was last judged."""
+    manifest, before = checkpoint.manifest, branch[-1] if branch else None
+    figures = (manifest.reading.figures if manifest.reading else None) or _NO_FIGURES
+    signature, found = manifest.signature or "", list[Alarm | None]()
+    health = (
+        manifest.health
+        if manifest.health and manifest.health.signature == signature
+        else known.get(signature)
+    )
+    is_new = health is None
+    if health is None:
+        health = Health(signature, checkpoint.step_or_epoch or 0, checkpoint.sequence, sample=figures.sample)
+        health = _compare_samples(health, branch, found)
+        if before:
+            health = replace(health, ordinal=before.ordinal + 1, step_before=before.step)
+    elif is_recent and figures.sample and not health.sample:
+        health = replace(health, sample=figures.sample)
+    if before and before.step == health.step_before and (is_new or is_recent):
+        health = _with_earlier_scores(health, before)
+    if before and not health.has_own_peaks and health.peaks != before.peaks:
+        health = replace(health, peaks=before.peaks)
+    if figures.peaks and not health.has_own_peaks:
+        found.append(alarms.peak(figures.peaks, health.peaks))
+        peaks = alarms.with_peaks(health.peaks, figures.peaks, is_calm=found[-1] is None)
+        health = replace(health, peaks=peaks, has_own_peaks=True)
+    if is_new or is_recent:  # a score may reach its log some time after the save
+        health = _compare_scores(health, checkpoint, rules, found)
+    return _with_episodes(health, before, next(filter(None, found), None), rules.accepted)
+
+
+def _compare_samples(health: Health, branch: list[Health], found: list[Alarm | None]) -> Health:
+    """Compare it with the last one of its kind. After a change of shapes, the figures start afresh."""
+    sample = health.sample
+    for before in reversed(branch[-HISTORY:]):
+        if sample and before.sample and before.sample.layout == sample.layout:
+            update = alarms.update_between(before.sample, sample, health.step - before.step)
+            found += [
+                alarms.zeros(before.sample, sample),
+                alarms.jump(sample.names, update, before.updates),
+                alarms.standstill(sample.names, update, before.updates),
+            ]
+            return replace(health, updates=alarms.with_update(before.updates, update))
+    return health
+
+
+def _with_earlier_scores(health: Health, before: Health) -> Health:
+    highest = before.highest_losses | {
+        name: max(abs(loss), before.highest_losses.get(name, 0.0)) for name, loss in before.losses.items()
+    }
+    scores = (*before.earlier_scores, *([] if before.score is None else [before.score]))[-HISTORY:]
+    return replace(health, highest_losses=highest, earlier_scores=scores)
+
+
+def _compare_scores(
+    health: Health, checkpoint: Checkpoint, rules: HealthRules, found: list[Alarm | None]
+) -> Health:
+    losses, score = alarms.losses_in(checkpoint.metrics), None
+    found.append(alarms.explosion(losses, health.highest_losses))
+    if rules.metric and rules.worse_by and (score := rules.metric.score(checkpoint.metrics)) is not None:
+        found.append(alarms.worse_score(rules.metric, score, health.earlier_scores, rules.worse_by))
+    return replace(health, losses=losses, score=score)
+
+
+def _with_episodes(
+    health: Health, before: Health | None, alarm: Alarm | None, accepted: Collection[str]
+) -> Health:
+    """Hand down the earlier suspicions. An alarm begins a new one, unless it closely follows another."""
+    if not (alarm or (before and before.suspicions)):
+        return health
+    inherited = [each for each in before.suspicions if each.identifier not in accepted] if before else []
+    suspicions = {each.identifier: each for each in (*inherited, *health.suspicions)}
+    since = before.since_alarm + 1 if before and before.since_alarm is not None else None
+    is_a_sequel = bool(inherited) and since is not None and since <= HISTORY
+    if alarm and not health.has_alarm and not is_a_sequel and health.step_before is not None:
+        is_late = alarm.is_late and before is not None and before.step_before is not None
+        healthy = before.step_before if is_late and before else health.step_before
+        identifier = f"suspect:{health.signature}"
+        suspicions[identifier] = Suspicion(
+            identifier, health.step, healthy or 0, health.sequence, alarm.message
+        )
+    has_alarm = health.has_alarm or alarm is not None
+    ordered = sorted(suspicions.values(), key=lambda each: (each.sequence, each.step))
+    # The first ones keep their anchors, and the last one still warns.
+    kept = (*ordered[:MOST_ANCHORS], *ordered[MOST_ANCHORS:][-1:])
+    new = replace(health, has_alarm=has_alarm, since_alarm=0 if has_alarm else since, suspicions=kept)
+    return health if new == health else new
+
+
+def _stored(checkpoint: Checkpoint, health: Health, keeps_sample: bool) -> Checkpoint:
+    """Return the checkpoint with its health in its manifest, in place of the figures that went into it."""
+    manifest = checkpoint.manifest
+    if not keeps_sample and (health.sample or health.updates):
+        health = replace(health, sample=None, updates=())
+    assert manifest.reading
+    if health == manifest.health and manifest.reading.figures in (_NO_FIGURES, None):
+        return checkpoint
+    reading = replace(manifest.reading, figures=_NO_FIGURES)
+    return replace(checkpoint, manifest=replace(manifest, reading=reading, health=health))
+
+
+def _with_suspicions(checkpoints: list[Checkpoint], accepted: Collection[str]) -> tuple[Checkpoint, ...]:
+    """Give each the open suspicions that it carries. A twin under a fixed name gets those of its step."""
+
+    def carried(checkpoint: Checkpoint) -> tuple[Suspicion, ...]:
+        health = checkpoint.manifest.health
+        if not health or not health.suspicions or checkpoint.is_set_aside:
+            return ()
+        return tuple(each for each in health.suspicions if each.identifier not in accepted)
+
+    by_key = {each.key: found for each in checkpoints if (found := carried(each))}
+    if not by_key:
+        return tuple(checkpoints)
+    by_step = {each.step_or_epoch: by_key[each.key] for each in checkpoints if each.key in by_key}
+    for each in checkpoints:
+        is_twin = each.has_fixed_name and not each.manifest.health and each.location is Location.RUN
+        if is_twin and not each.is_set_aside and each.step_or_epoch in by_step:
+            by_key[each.key] = by_step[each.step_or_epoch]
+    return tuple(
+        replace(each, suspicions=by_key[each.key]) if each.key in by_key else each for each in checkpoints
+    )
