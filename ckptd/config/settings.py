@@ -20,6 +20,7 @@ from ckptd.config.values import (
     PeriodOrNever,
     Positive,
     Rate,
+    Share,
     Size,
     SpaceFloor,
     Word,
@@ -62,11 +63,12 @@ class Keep(Section):
     every: Period | None = None
     within: Period | None = None
     unscored: bool = False
+    spread: bool = False
 
     @property
     def prunes(self) -> bool:
         """Whether a rule is set, which any deletion requires. A metric alone only ranks."""
-        return any((self.latest, self.best, self.every_steps, self.every, self.within))
+        return any((self.latest, self.best, self.every_steps, self.every, self.within, self.spread))
 
     @property
     def latest_count(self) -> int:
@@ -133,6 +135,7 @@ class Policy(Section):
     archive: Archive = Archive()
     guard: bool = False
     scores: str | None = None
+    suspect_worse_by: Share | None = None
     settle: Duration | None = None
     scrub: PeriodOrNever = 7 * 86400.0
     owner: bool = False
@@ -148,7 +151,9 @@ class Policy(Section):
     @property
     def read_options(self) -> ReadOptions:
         layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
-        return ReadOptions(self.keep.metric, self.scores, self.settle, layouts, self.ignore)
+        return ReadOptions(
+            self.keep.metric, self.scores, self.settle, layouts, self.ignore, self.suspect_worse_by
+        )
 
 
 class Watch(Policy):

@@ -44,6 +44,13 @@ def _inodes(value: Any) -> Floor:
     return Floor(int(value))
 
 
+def _share(value: Any) -> float:
+    floor = _percent(str(value))
+    if not floor or not floor.percent:
+        raise ValueError(f"{value!r} is not a percentage above 0%; write it like 20%")
+    return floor.percent / 100
+
+
 def _path(value: Any) -> Path:
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError(f"{value!r} is not a path; put it in quotes")
@@ -132,6 +139,7 @@ SpaceFloor = Annotated[
     PlainValidator(lambda value: _percent(str(value)) or Floor(parse_size(str(value)))),
     _schema_with_examples("100GiB", "10%"),
 ]
+Share = Annotated[float, PlainValidator(_share), WithJsonSchema({"type": "string", "examples": ["20%"]})]
 InodeFloor = Annotated[Floor, PlainValidator(_inodes), _schema_with_examples("10000", "5%")]
 FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
 MetricList = Annotated[

@@ -34,6 +34,7 @@ def reasons_to_keep(
         sources.append((each, Why.SCORES_UNKNOWN.reason()) for each in own.checkpoints)
     sources.append((each, Why.LINK.reason()) for each in series.at(Location.LINK))
     sources.append(safeguards.last_full(series))
+    sources.append(safeguards.last_healthy(series))
     sources.append(keep_guard_copies(series, policy))
     reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):
@@ -57,7 +58,8 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
         return f"{state}, and not among the newest"
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
-    why = "no rule keeps it" if keep.every_steps or keep.every or keep.within else "neither latest nor best"
+    has_other_rules = keep.every_steps or keep.every or keep.within or keep.spread
+    why = "no rule keeps it" if has_other_rules else "neither latest nor best"
     # A score that the trainer logs elsewhere cannot keep a checkpoint, and the plan is where people notice.
     return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
 

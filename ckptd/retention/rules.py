@@ -128,6 +128,18 @@ def keep_within(series: Series, keep: Keep) -> Reasons:
             yield checkpoint, Why.WITHIN.reason(f"within {format_duration(keep.within)} of the newest")
 
 
+def keep_spread(series: Series, keep: Keep) -> Reasons:
+    """Keep the last two whose ordinal is a multiple of 1, of 2, of 4 and so on. The first stays for ever."""
+    if not keep.spread:
+        return
+    branch = [each for each in _contenders(series) if is_on_current_branch(each)]
+    counted = {each: each.manifest.health.ordinal for each in branch if each.manifest.health}
+    yield from ((each, Why.SPREAD.reason("is not counted yet")) for each in branch if each not in counted)
+    for power in range(max(counted.values(), default=0).bit_length() + 1):
+        multiples = (each for each, ordinal in counted.items() if ordinal % (1 << power) == 0)
+        yield from ((each, Why.SPREAD.reason()) for each, _ in fill_slots(multiples, 2, Why.SPREAD))
+
+
 def keep_unscored(series: Series, keep: Keep) -> Reasons:
     if not keep.unscored:
         return
@@ -144,5 +156,6 @@ RULES: tuple[Callable[[Series, Keep], Reasons], ...] = (
     keep_every_steps,
     keep_one_per_period,
     keep_within,
+    keep_spread,
     keep_unscored,
 )

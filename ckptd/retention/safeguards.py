@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from ckptd.config.settings import Policy
 from ckptd.history.contents import SAVES_TO_AGREE
+from ckptd.history.health import MOST_ANCHORS, healthy_before
 from ckptd.history.selection import (
     anchors_of,
     is_on_current_branch,
@@ -58,6 +59,20 @@ def last_full(series: Series) -> Reasons:
     for checkpoint in series.available:
         if checkpoint.key in keys and not (checkpoint.annotation and checkpoint.annotation.released):
             yield checkpoint, Why.LAST_FULL.reason()
+
+
+def last_healthy(series: Series) -> Reasons:
+    """Keep the last checkpoint from before each suspicion, and those that are still to be compared."""
+    available = series.available
+    yield from (
+        (each, Why.NOT_READ.reason("not compared with its neighbours yet"))
+        for each in available
+        if each.awaits_health
+    )
+    for suspicion in series.suspicions[:MOST_ANCHORS]:
+        reason = Why.LAST_HEALTHY.reason(f"the last save before the suspect step {suspicion.step}")
+        earlier = healthy_before(suspicion, available)
+        yield from ((each, reason) for each, _ in fill_slots(earlier, 1, Why.LAST_HEALTHY))
 
 
 def held_or_protected(checkpoint: Checkpoint) -> Reasons:
