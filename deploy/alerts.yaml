@@ -45,6 +45,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A checkpoint is {{ $labels.code }}; see `ckptd status`"
+      - alert: CkptdSuspect
+        expr: ckptd_series_suspect_step
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} may have diverged at step {{ $value }}; see `ckptd status`"
       - alert: CkptdReloadRejected
         expr: ckptd_problems{code="reload-rejected"} > 0
         labels: {severity: warning}

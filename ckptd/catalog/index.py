@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ckptd.catalog.run import Run
 from ckptd.history.selection import main_series, summarise
+from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import Finding, State
 from ckptd.model.scores import Metrics
@@ -43,6 +44,7 @@ class Entry:
     superseded: bool
     # All its files and folders in the run, where it has more than one. They are kept and deleted together.
     parts: tuple[str, ...] = ()
+    suspect: str | None = None  # why training may have gone wrong at this checkpoint or before it
 
 
 @dataclass(frozen=True)
@@ -136,5 +138,6 @@ def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -
         held=bool(checkpoint.holds),
         rejected=bool(checkpoint.rejected),
         superseded=bool(checkpoint.superseded_by),
+        suspect=describe_suspicion(checkpoint),
         parts=checkpoint.candidate.entries if len(checkpoint.candidate.entries) > 1 else (),
     )

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run, hold_keys, series_annotation_key
-from ckptd.commands.select_series import select_groups, views_of
+from ckptd.commands.select_series import SeriesView, select_groups, views_of
 from ckptd.commands.target import Target
+from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
-from ckptd.history.wording import describe_findings
+from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import ACCEPTABLE, FindingCode
+from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation
 from ckptd.model.scores import Metrics
 from ckptd.planner.reads import verify_task
@@ -64,6 +66,7 @@ def reject(
     def rejected(annotation: Annotation) -> Annotation:
         return replace(annotation, rejected=why)
 
+    _warn_if_nothing_is_left(target, chosen)
     for checkpoint in chosen:
         _annotate(target, checkpoint, rejected)
         run = target.catalog.runs[checkpoint.candidate.run]
@@ -84,6 +87,9 @@ def accept(target: Target, reader: Reader) -> str | None:
     if not checkpoint.verdict_codes <= ACCEPTABLE or not checkpoint.description.has_weights:
         raise UsageError(f"{target.path} cannot be accepted, since it cannot be loaded: {overruled}")
     released = _release_fuller_ones(target, run, checkpoint)
+    if not overruled and checkpoint.suspicions:
+        _accept_suspicions(target, run, checkpoint.candidate.name.series, checkpoint.suspicions)
+        return describe_suspicion(checkpoint)
     if not overruled:
         return f"that {format_list(released)} holds more, and so had to stay" if released else None
     if FindingCode.NONFINITE in checkpoint.verdict_codes:
@@ -95,6 +101,48 @@ def accept(target: Target, reader: Reader) -> str | None:
         _annotate(target, checkpoint, lambda annotation: annotation)  # now with its digest
     journal.record(run.state, "accepted", checkpoint.names, overruled, checkpoint.step)
     return overruled
+
+
+def accept_run(target: Target, reader: Reader, after: int | None, series: Sequence[str]) -> list[str]:
+    """Take back the rejections beyond the step `after` or, without one, accept the run's suspicions.
+
+    Return a line for each thing that was accepted.
+    """
+    if after is not None:
+        rejected = [each for each in _after(target, reader, after, series) if each.rejected]
+        for each in rejected:
+            _annotate(target, each, lambda annotation: replace(annotation, rejected=None))
+            state = target.catalog.runs[each.candidate.run].state
+            journal.record(state, "accepted", each.names, f"rejected: {each.rejected}", each.step)
+        return [f"accepted {each.full_path}" for each in rejected]
+    lines = []
+    for snapshot, found in _series_of(target, reader, series):
+        if suspicions := found.suspicions:
+            _accept_suspicions(target, target.catalog.runs[snapshot.path], found.name, suspicions)
+        lines += [
+            f"accepted step {each.step} of {snapshot.path} despite: {each.message}" for each in suspicions
+        ]
+    return lines
+
+
+def _accept_suspicions(target: Target, run: Run, series: str, suspicions: Sequence[Suspicion]) -> None:
+    key = series_annotation_key(series)
+    known = run.cache.records.annotations.get(key, Annotation(key))
+    with _writing(run):
+        run.state.write(replace(known, accepted=(*known.accepted, *(each.identifier for each in suspicions))))
+    for each in suspicions:
+        journal.record(run.state, "accepted", (series,), f"suspect: {each.message}", each.step)
+    if target.rescan(run):
+        correct_index(run)
+
+
+def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> None:
+    keys = {(each.candidate.run, each.key) for each in rejected}
+    names = {each.candidate.name.series for each in rejected}
+    every = [c for run in target.runs for s in run.snapshot().series if s.name in names for c in s.available]
+    serving = [each for each in every if each.may_be_usable and each.resumable]
+    if serving and all((each.candidate.run, each.key) in keys for each in serving):
+        log.warning("this leaves no save to resume from; `ckptd accept` takes a rejection back")
 
 
 def score(target: Target, reader: Reader, scores: Metrics) -> None:
@@ -137,12 +185,18 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
 
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:
-    if not (groups := select_groups(target, series, reader)) or target.key:
+    if target.key or not (views := _series_of(target, reader, series)):
         raise UsageError(f"--after takes the folder of a run, and {target.path} is none")
-    for ref in groups[0]:
-        reader.probe(target.catalog.runs[ref.run])
-    every = (each for view in views_of(target, groups[0]) for each in view.series.available)
+    every = (each for view in views for each in view.series.available)
     return [each for each in every if (each.step_or_epoch or 0) > step]
+
+
+def _series_of(target: Target, reader: Reader, series: Sequence[str]) -> list[SeriesView]:
+    """Return the series that a command about a whole run means, probed."""
+    group = next(iter(select_groups(target, series, reader)), [])
+    for ref in group:
+        reader.probe(target.catalog.runs[ref.run])
+    return views_of(target, group)
 
 
 def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list[str]:

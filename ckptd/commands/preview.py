@@ -10,7 +10,7 @@ from ckptd.catalog.index import stored_reasons
 from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
 from ckptd.engine.volume import Volume
-from ckptd.history.wording import describe_findings
+from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.status import Report
 from ckptd.planner.attempts import Attempts
@@ -75,6 +75,7 @@ def _planned(
         reasons = list(dict.fromkeys([*indexed, *checkpoint.holds]))
     remarks = [
         describe_findings(checkpoint),
+        describe_suspicion(checkpoint),
         "in quarantine" if checkpoint.location is Location.QUARANTINE else "",
     ]
     if reasons:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ckptd.history.wording import describe_findings
+from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.model import checkpoint as model
 from ckptd.model.files import path_in
 from ckptd.model.snapshot import RunSnapshot
@@ -29,6 +29,7 @@ class Checkpoint:
     written: float
     weights: Path | None
     problem: str | None
+    suspect: str | None = field(default=None, kw_only=True)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -72,4 +73,5 @@ def fields_of(snapshot: RunSnapshot, checkpoint: model.Checkpoint) -> dict[str, 
         "written": checkpoint.written,
         "weights": path_in(snapshot.path, weights) if weights else None,
         "problem": describe_findings(checkpoint) or None,
+        "suspect": describe_suspicion(checkpoint),
     }

@@ -26,7 +26,7 @@ from ckptd.commands.target import StrPath, Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.history.selection import never_finished
-from ckptd.history.wording import describe_passed_over
+from ckptd.history.wording import describe_passed_over, describe_suspicion, way_back
 from ckptd.layouts.names import stem_of
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.planner.reads import export_task
@@ -71,6 +71,7 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
         if choice:
             if not (target.key or is_quiet):
                 warn_of_skipped(target, tried, query, choice.checkpoint)
+            _warn_if_suspect(choice)
             return choice
     target.check_listable()
     for run in target.runs:
@@ -110,6 +111,13 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     if choice.hold:
         choice.hold.stop_renewing()
     return replace(result, weights=weights)
+
+
+def _warn_if_suspect(choice: Choice) -> None:
+    snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
+    if checkpoint.suspicions and (series := snapshot.series_named(checkpoint.candidate.name.series)):
+        fix = way_back(checkpoint.suspicions[0], series, snapshot.path, len(snapshot.series) > 1)
+        log.warning(f"{checkpoint.full_path} is {describe_suspicion(checkpoint)}; {fix}")
 
 
 def _can_be_converted(checkpoint: Checkpoint) -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.catalog.run import Run
 from ckptd.commands.preview import Planned, preview
 from ckptd.commands.target import has_state, locate, resolved
 from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.wording import next_step
-from ckptd.model.checkpoint import Location
+from ckptd.history.wording import next_step, way_back
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
@@ -39,6 +40,8 @@ def explain(typed: Path, config: Path | None) -> Explanation:
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
             advice = next_step(checkpoint, path) if is_bad else _advice_if_unverified(in_run.values())
+            if checkpoint.suspicions and not is_bad:
+                advice = _way_back(run, checkpoint)
             past = [entry for entry in journal.read(run.state) if set(checkpoint.names) & set(entry.names)]
             return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
     if path.exists():
@@ -55,6 +58,12 @@ def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
     if is_watched and (found := preview(watched, Reader(), quick=True).planned.get(run)):
         return found
     return preview(load_settings(config, paths=[run]), Reader(), quick=True).planned.get(run, {})
+
+
+def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
+    snapshot = Reader().probe(run)
+    series = snapshot.series_named(checkpoint.candidate.name.series)
+    return series and way_back(checkpoint.suspicions[0], series, run.path, len(snapshot.series) > 1)
 
 
 def _advice_if_unverified(in_run: Iterable[Planned]) -> str | None:

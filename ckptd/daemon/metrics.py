@@ -63,6 +63,7 @@ def families(status: Status) -> Iterator[Metric]:
         ("last_good_timestamp_seconds", "last_good", "When the newest good checkpoint was written."),
         ("interval_seconds", "interval_s", "Usual time between saves."),
         ("live", "live", "1 while the series is expected to save again."),
+        ("suspect_step", "suspect_step", "First suspect step, while a suspicion is open."),
     ):
         rows = [
             ([run.path, series.name], getattr(series, field)) for run in status.runs for series in run.series

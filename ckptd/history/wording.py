@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.history.health import healthy_before
+from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import PassedOver
 from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
+from ckptd.model.health import Suspicion
 
 _MOST_FINDINGS = 3
 _MOST_PASSED_OVER = 20
@@ -45,6 +47,25 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
     if codes <= MAY_BE_INTENDED:
         return f"resume skips it; if it is as it should be, run `ckptd accept {quoted}`"
     return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to close this"
+
+
+def describe_suspicion(checkpoint: Checkpoint) -> str | None:
+    """Say why a good checkpoint is suspect, if it is."""
+    if not checkpoint.suspicions:
+        return None
+    first = checkpoint.suspicions[0]
+    since = "" if first.step == checkpoint.step_or_epoch else f" since step {first.step}"
+    return f"suspect{since}: {first.message}"
+
+
+def way_back(suspicion: Suspicion, series: Series, run: Path, has_other_series: bool) -> str:
+    """Return the commands that end a suspicion, one way or the other."""
+    target = shlex.quote(str(run)) + (f" --series {shlex.quote(series.name)}" if has_other_series else "")
+    accept = f"if it is as it should be, run `ckptd accept {target}`"
+    if not (earlier := healthy_before(suspicion, series.available)):
+        return f"no earlier save is left to go back to, which `guard: true` would prevent; {accept}"
+    step = next((each for each in earlier if each.resumable), earlier[0]).step_or_epoch
+    return f"to go back, stop the trainer and run `ckptd reject {target} --after {step}`; {accept}"
 
 
 def describe_passed_over(found: Sequence[PassedOver]) -> list[str]:

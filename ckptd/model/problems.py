@@ -37,6 +37,7 @@ class ProblemCode(StrEnum):
     SCORES_UNREADABLE = "scores-unreadable"
     SPACE_NOT_RETURNED = "space-not-returned"
     STATE_UNUSABLE = "state-unusable"
+    SUSPECT = "suspect"
     TRACKER_STALE = "tracker-stale"
     UNRECOGNISED = "unrecognised"
     VOLUME_STUCK = "volume-stuck"

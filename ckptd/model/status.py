@@ -21,6 +21,7 @@ class SeriesStatus:
     last_good: float | None
     interval_s: float | None
     live: bool
+    suspect_step: int | None = None  # the step of the earliest suspicion that has not been accepted
 
 
 @dataclass(frozen=True)

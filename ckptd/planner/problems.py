@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
-from ckptd.history.wording import describe_findings, next_step
+from ckptd.history.wording import describe_findings, next_step, way_back
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import pointer_names
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -62,6 +62,9 @@ def _series_problems(
         quoted = shlex.quote(str(run.snapshot.path))
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
+    for suspicion in series.suspicions:
+        fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1)
+        yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
     has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error
     if has_all_scores and not run.awaits_other_runs and (missing := why_best_is_unknown(run, series)):
         fix = f"{missing.fix}; nothing in this series is deleted until then"

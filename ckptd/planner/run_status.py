@@ -46,4 +46,5 @@ def _series_status(snapshot: RunSnapshot, series: Series, rate: SaveRate | None,
         last_good=newest.written if newest else None,
         interval_s=rate.interval if rate else None,
         live=bool(rate and rate.live_until > now),
+        suspect_step=next((each.step for each in series.suspicions), None),
     )
