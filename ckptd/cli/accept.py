@@ -8,6 +8,7 @@ from ckptd.cli import options
 from ckptd.cli.options import PATH, value
 from ckptd.cli.output import say
 from ckptd.commands import annotate
+from ckptd.errors import UsageError
 
 
 @click.command("accept")
@@ -25,8 +26,8 @@ def command(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...])
             overruled = annotate.accept(target, reader)
             say(f"accepted {path} despite: {overruled}" if overruled else f"{path} is good already")
             continue
-        nothing = f"{path} has no rejected save after step {after}"
-        if after is None:
-            nothing = f"{path} has no suspect save; to accept a bad one, give its own path"
-        for line in annotate.accept_run(target, reader, after, series) or [nothing]:
+        accepted = annotate.accept_run(target, reader, after, series)
+        if not accepted and after is None:
+            raise UsageError(f"{path} is no checkpoint, and has no suspect save; `ckptd ls` lists its saves")
+        for line in accepted or [f"{path} has no rejected save after step {after}"]:
             say(line)

@@ -63,7 +63,7 @@ def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
 def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
     snapshot = Reader().probe(run)
     series = snapshot.series_named(checkpoint.candidate.name.series)
-    return series and way_back(checkpoint.suspicions[0], series, run.path, len(snapshot.series) > 1)
+    return way_back(checkpoint.suspicions[0], series, run.path, len(snapshot.series) > 1) if series else None
 
 
 def _advice_if_unverified(in_run: Iterable[Planned]) -> str | None:

@@ -28,6 +28,7 @@ from ckptd.layouts.names import parse_name
 from ckptd.model.checkpoint import Location, Origin, Series
 from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.health import Figures
 from ckptd.model.records import (
     Annotation,
     Baseline,
@@ -259,6 +260,7 @@ def _reading(entry, marks, info):
         nonfinite=nonfinite,
         verified_at=None if marks.keys() & {"probed", "torn", "denied"} else NOW,
         signature=f"signature of {entry}",
+        figures=Figures(),
     )
 
 
