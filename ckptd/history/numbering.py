@@ -19,10 +19,10 @@ def confirmed_keys(found: Sequence[Evidence]) -> set[str]:
     saves = [Numbered(_number(each), each.description) for each in whole]
     if not saves or have_trained_equally(saves):
         return set()
-    if _highest_is_the_latest(whole, found):
+    if len(whole) > 1 and _highest_is_the_latest(whole, found):
         return {each.key for each in numbered}
     known = {each.key for each in whole if each.manifest.counts_steps}
-    rising = rising_numbers(saves, is_known_series=bool(known))
+    rising = rising_numbers(saves, bool(known), are_folders=whole[0].candidate.is_folder)
     keys = known | {each.key for each in whole if _number(each) in rising}
     if not keys:
         return keys
@@ -49,6 +49,13 @@ def _number(evidence: Evidence) -> int:
 def _highest_is_the_latest(numbered: Sequence[Evidence], found: Sequence[Evidence]) -> bool:
     """Whether the trainer keeps a link or a copy under a name like `latest`, and that is the highest now."""
     highest = max(numbered, key=_number)
+    counts = (
+        each.description.counts
+        for each in numbered
+        if each.manifest.reading and not each.manifest.reading.findings
+    )
+    if len({each.weight_items for each in counts if each}) > 1:
+        return False  # models of different sizes
     # Numbered folders with such a link are often whole runs.
     if highest.is_called_latest and not highest.candidate.is_folder:
         return True

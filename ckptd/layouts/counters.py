@@ -41,15 +41,30 @@ def is_about(counter: int | None, number: int) -> bool:
     return counter is not None and abs(counter - number) <= max(1, _TOLERANCE * number)
 
 
-def rising_numbers(saves: Sequence[Numbered], is_known_series: bool = False) -> set[int]:
+def holds_its_number(save: Numbered) -> bool:
+    description = save.description
+    return any(
+        is_about(each, save.number)
+        for each in (description.step, description.epoch, description.optimizer_steps)
+    )
+
+
+def rising_numbers(
+    saves: Sequence[Numbered], is_known_series: bool = False, are_folders: bool = False
+) -> set[int]:
     """Return the numbers that a counter inside confirms as steps of one training.
 
     Folds and ensemble members have counters too, but those are equal, or differ by chance. So two saves
     suffice only if they hold their very numbers. Otherwise the counter must keep pace over three.
+    Folders must hold their numbers in any case, since those of a sweep are often numbered by their length.
     """
     pairs = [pair for pair in pairwise(sorted(saves, key=lambda each: each.number)) if _are_distinct(*pair)]
     exact = [pair for pair in pairs if _hold_their_numbers(*pair)]
     in_pace = [pair for pair in pairs if pair in exact or _keep_pace(*pair)]
+    if are_folders:
+        in_pace = [
+            pair for pair in in_pace if pair[0].number >= DATE_FROM or all(map(holds_its_number, pair))
+        ]
     is_enough = len(in_pace) >= (1 if is_known_series or exact else 2)
     if not is_enough or len(in_pace) < (0.5 if is_known_series else 0.75) * len(pairs):
         return set()

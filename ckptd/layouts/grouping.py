@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptd.layouts.entries import Entries, kinds_in
-from ckptd.layouts.inferred import infer_candidates, number_of
+from ckptd.layouts.inferred import infer_candidates
+from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.joining import join_parts, joined_candidate
 from ckptd.layouts.logged_values import merge_series
 from ckptd.layouts.members import list_candidate
@@ -50,7 +51,7 @@ def group_entries(
     files = [*(entries.files - taken), *side_files]
     linked = [name for name in entries.linked_files - taken if template_of(name, False).fields]
     inferred = infer_candidates(
-        run, [*files, *linked], [*(entries.folders - taken), *side_subfolders], list_entries
+        run, [*files, *linked], [*(entries.folders - taken), *side_subfolders], known, list_entries
     )
     found = [*(each for each in known if each not in doubtful), *inferred]
     has_latest = any(words_in(os.path.basename(link)) & {"last", "latest"} for link in links)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from ckptd.layouts.inferred import number_of
+from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.name_fields import Field, template_of
 from ckptd.layouts.names import DEFAULT_SERIES, SCORE_NAME, written_ns
 from ckptd.layouts.part_names import words_in
@@ -78,7 +78,9 @@ def _values_of(candidate: Candidate) -> list[Field]:
         if field is own or field.is_identity or field.is_inside_a_word or _as_in_series(field) not in series:
             return False
         # What comes before the step names the run. A count of samples or batches is never below the step.
-        is_placed_so = field.is_assigned or field.start > own.start
+        is_placed_so = field.start > own.start or (
+            field.is_assigned and SCORE_NAME.search(field.label) is not None
+        )
         is_counter = field.integer is not None and field.integer in (name.epoch, name.step)
         return is_placed_so and not is_counter and (field.integer is None or field.integer > number)
 

@@ -1,26 +1,32 @@
 """Which of the entries that are named like checkpoints are some, by the names of the files in them."""
 
+import re
 from collections import defaultdict
 
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.layout import is_part_of_a_model, layouts
+from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import (
+    SHARD_NUMBER,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     has_event_file,
+    is_bookkeeping,
     is_named_temporary,
     is_temporary,
     is_tensor_file,
     parse_name,
-    words_of,
 )
-from ckptd.layouts.part_names import is_container, split_suffix
+from ckptd.layouts.part_names import is_container, is_named_state, split_suffix
 from ckptd.layouts.specimens import specimen_of
 from ckptd.layouts.unrecognised import is_harmless
 from ckptd.model.files import Candidate, Naming, TrainerIndex
 
 _LABELS = {"best", "last", "latest"}
 _TINY_SHARE = 0.1
+_NUMBER_AMID_WORDS = re.compile(r"\d_[a-z]{4,}_[a-z]{4,}")
+# Accelerate and others number the files of one save like this.
+_NUMBERED_PARTS = re.compile(r"(pytorch_|custom_)?(model|checkpoint)[-_](\d|0\d{4})\.\w+")
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml")
 
 
@@ -102,6 +108,8 @@ def holds_a_run(folder: Candidate) -> bool:
     inner_folders = tuple(start for layout in layouts() for start in layout.inner_folders)
     own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
     has_a_bare_number = folder.name.naming is Naming.NUMBERED and (folder.name.number or 0) < DATE_FROM
+    if has_a_bare_number and _holds_a_series(folder):
+        return True
     tiny = max((m.size for m in folder.members if is_tensor_file(m.name)), default=0) * _TINY_SHARE
     for member in folder.members:
         *parents, file = member.name.split("/")[1:] or [""]
@@ -111,8 +119,8 @@ def holds_a_run(folder: Candidate) -> bool:
             if not is_container(file):
                 continue
             file = f"{split_suffix(file)[0]}.pt"
-        # A tiny file may have a number of its own, such as its place in a pipeline.
-        if has_a_bare_number and member.size < tiny and not words_of(file) & _LABELS:
+        # A tiny file may have a number of its own amid its words, such as its place in a pipeline.
+        if has_a_bare_number and member.size < tiny and _NUMBER_AMID_WORDS.search(file):
             file = ""
         for name, is_folder in [*((parent, True) for parent in parents), (file, False)]:
             inner = parse_name(name, is_folder)
@@ -128,4 +136,25 @@ def holds_a_run(folder: Candidate) -> bool:
                 return True
             if inner.name.naming is not Naming.NUMBERED and has_a_bare_number:
                 return True
+    return False
+
+
+def _holds_a_series(folder: Candidate) -> bool:
+    """Whether two files in it are named alike but for a number that could be a step, whatever their words."""
+    seen = set()
+    for member in folder.members:
+        parent, _, file = member.name.rpartition("/")
+        is_a_part = (
+            is_bookkeeping(file)
+            or is_named_state(file)
+            or SHARD_NUMBER.search(file)
+            or _NUMBERED_PARTS.fullmatch(file)
+        )
+        if is_a_part or not (is_tensor_file(file) or is_container(file)):
+            continue
+        template = template_of(file, False)
+        key = parent, template.text, tuple(field.text for field in template.fields if field.is_identity)
+        if key in seen:
+            return True
+        seen.add(key)
     return False
