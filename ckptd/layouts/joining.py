@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from ckptd.layouts.inferred import is_a_series
 from ckptd.layouts.names import is_named_best, role_words
 from ckptd.layouts.pairing import Part, Relation, Slot, relation_of, slot_of
-from ckptd.layouts.part_names import split_suffix
+from ckptd.layouts.part_names import is_named_optimizer, split_suffix
 from ckptd.model.files import Candidate, Footprint, NameFacts, Naming
 
 # With more series than this in one folder, comparing each with each would take too long.
@@ -60,6 +60,8 @@ def _parts_of(candidates: Sequence[Candidate]) -> list[Part]:
         # `latest_G.pth` has a known name, and yet belongs with `20_G.pth`.
         if each.name.is_inferred or (inferred and name not in numbered and _full_name(each) in inferred):
             name = _full_name(each)
+        elif "opt" in each.entries[0].lower() and all(map(is_named_optimizer, each.entries)):
+            name += " optimizer"  # its words are no part of its series' name
         parts.setdefault(name, Part(name)).candidates.append(each)
     return list(parts.values())
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cached_property
 from itertools import pairwise
 
-from ckptd.layouts.inferred import number_of
+from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import dating_members, is_long_after, written_ns
 from ckptd.layouts.part_names import (
@@ -26,8 +26,9 @@ from ckptd.model.files import Candidate, Member, Naming
 Slot = int | tuple[str, int | None]
 
 _LABELS = ("best", "final", "last", "latest")
-_SUFFIXES = {"bin", "json", "pkl", "pt", "pth", "safetensors", "txt", "yaml", "yml"}
+_SUFFIXES = {"bin", "json", "pkl", "ckpt", "pt", "pth", "safetensors", "txt", "yaml", "yml"}
 _FILLER_WORDS = {"dict", "extra", "lr", "network", "rank", "snapshot", "train", "trainer", "training"}
+_ADVERSARY_WORDS = {"critic", "d", "dis", "disc", "discriminator"}
 _USUAL_SHARE = 2 / 3
 
 
@@ -89,8 +90,9 @@ class Part:
         return words_in(self.first.entries[0]).difference(_LABELS).union(numbers)
 
     @property
-    def names_a_part(self) -> bool:
-        return not self.words.isdisjoint(MODEL_PART_WORDS)
+    def scores(self) -> set[str]:
+        """The names of the scores that it records."""
+        return {*dict(self.first.name.metrics), *(self.specimen.description.metrics if self.specimen else ())}
 
     @property
     def rank(self) -> tuple[object, ...]:
@@ -115,18 +117,23 @@ def relation_of(main: Part, other: Part) -> Relation:
         return Relation.TOGETHER_SO_FAR if is_side_file and _may_join(main, other) else Relation.APART_SO_FAR
     if not shared or other.first.declared:
         return Relation.APART_SO_FAR
-    if not _have_no_pause(main, other, shared):
+    alternate = _alternate(main, other, shared)
+    has_a_pause = not _have_no_pause(main, other, shared)
+    if has_a_pause and not alternate:
         return Relation.APART
     # Some trainers save their optimizer less often than their weights.
     is_optimizer = other.has_optimizer and not other.has_weights
     if not is_optimizer and (steps := _compare_steps(main, other, shared)) is not Relation.TOGETHER:
         return steps
-    if other.has_weights and not _alternate(main, other, shared):
+    if other.has_weights and not alternate:
         if not _differ_by_role(main, other):
             return Relation.APART
         # A copy of a pair has such times too.
         if main.by_number.keys() != other.by_number.keys():
             return Relation.PARTNERS
+    if has_a_pause and len(shared) < 2:
+        # The next save shows whether they take turns.
+        return Relation.PARTNERS if _differ_by_role(main, other) else Relation.APART_SO_FAR
     if not _may_join(main, other) or (other.has_weights and not _are_one_model(main, other)):
         return Relation.PARTNERS
     return Relation.TOGETHER if len(shared) > 1 and other.specimen else Relation.TOGETHER_SO_FAR
@@ -156,7 +163,7 @@ def _differ_by_role(main: Part, other: Part) -> bool:
     """Whether their names differ only in words such as `critic` or `state`, and so name no other run."""
     differing = main.words ^ other.words
     unexplained = differing - MODEL_PART_WORDS - WEIGHT_WORDS - _SUFFIXES - _FILLER_WORDS
-    if main.names_a_part or other.names_a_part:
+    if _name_parts(main, other):
         # A letter tells two generators apart, and an EMA copy may have its rate in its name.
         is_ema = "ema" in differing
         unexplained = frozenset(
@@ -167,22 +174,31 @@ def _differ_by_role(main: Part, other: Part) -> bool:
     return all(map(is_named_state, unexplained))
 
 
+def _name_parts(main: Part, other: Part) -> bool:
+    """Whether their names have words for the parts of a model. A lone `d` may just follow `c`."""
+    words = (main.words | other.words) & MODEL_PART_WORDS
+    return bool(words - {"g", "d"}) or ("g" in main.words and not other.words.isdisjoint({"g", "d"}))
+
+
 def _are_one_model(main: Part, other: Part) -> bool:
     """Whether two parts with weights belong to one model, and not to two runs or a run and its exports."""
-    assert main.specimen and other.specimen
     templates = {template_of(part.first.entries[0], part.first.is_folder).text for part in (main, other)}
     if len(templates) == 1:
         return False  # folds, seeds or sizes
-    names_a_part = main.names_a_part or other.names_a_part
-    if _differ_by_role(main, other) and (names_a_part or _is_state_beside_its_weights(main, other)):
-        return True
-    if main.specimen.is_self_contained:
+    # Each may have a best of its own. Adversaries only log their two losses under one name.
+    if main.scores & other.scores and not (main.words & LEAD_WORDS and other.words & _ADVERSARY_WORDS):
         return False
-    adds_weights = not other.specimen.set_sizes <= main.specimen.set_sizes
-    same_scores = dict(main.first.name.metrics).keys() & dict(other.first.name.metrics).keys()
-    return (
-        (adds_weights or other.has_optimizer) and not same_scores and not main.specimen.description.is_opaque
-    )
+    by_role = _differ_by_role(main, other)
+    if main.has_optimizer == other.has_optimizer:
+        return by_role and _name_parts(main, other)
+    if by_role and _is_state_beside_its_weights(main, other):
+        return True
+    whole, bare = (main, other) if main.has_optimizer else (other, main)
+    assert whole.specimen and bare.specimen
+    if not bare.words.isdisjoint(HELPER_WORDS):
+        return by_role and _name_parts(main, other)
+    is_a_conversion = bare.specimen.set_sizes <= whole.specimen.set_sizes
+    return bare is main and not is_a_conversion
 
 
 def _is_state_beside_its_weights(main: Part, other: Part) -> bool:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckptd.layouts.inferred import Lister, number_of
+from ckptd.layouts.inferred import Lister
+from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.joining import joined_candidate
 from ckptd.layouts.names import dating_members, is_long_after, is_shared_state, written_ns
 from ckptd.layouts.specimens import opened, specimen_of
 from ckptd.model.files import Candidate, CheckpointName, Naming
+from ckptd.model.records import CheckpointInfo
 
 _MOST_FILES = 3
 # One save is clearly nearer in time than another if the other is this many times as far, and seconds away.
@@ -34,7 +36,7 @@ def attach_shared_state(
         # While it is torn it belongs to no save, and leaves each good for its weights.
         if not held or held.description.has_weights or not held.description.resumable:
             continue
-        if owner := _owner_of(state, {held.description.step, held.description.optimizer_steps}, numbered):
+        if owner := _owner_of(state, held.description, numbered):
             by_key.pop(alone.get(name, ""), None)
             whole = joined_candidate([by_key[owner.key], state], owner.name.series)
             by_key[owner.key] = replace(whole, name=owner.name)
@@ -42,18 +44,30 @@ def attach_shared_state(
     return list(by_key.values())
 
 
-def _owner_of(state: Candidate, steps: set[int | None], by_step: Sequence[Candidate]) -> Candidate | None:
+def _owner_of(state: Candidate, held: CheckpointInfo, by_step: Sequence[Candidate]) -> Candidate | None:
     """Return the save whose step the state holds, or else the one that it was written with."""
-    for each in by_step:
-        number = each.name.number if each.name.step is None else each.name.step
-        if number and number in steps and each.name.epoch != number:
-            return each
+    by_number = {
+        number: each
+        for each in by_step
+        if (number := each.name.step or each.name.number) and number != each.name.epoch
+    }
+    steps = [step for step in (held.step, held.optimizer_steps) if step is not None]
+    if exact := [by_number[step] for step in steps if step in by_number]:
+        return exact[0]
+    # Its step may be that of the next save, whose weights were never written.
+    *_, before, last = (0, 0, *by_number)
+    if last - before > 2 and any(abs(step - (2 * last - before)) <= 1 for step in steps):
+        return None
     (file,) = state.members
     nearest, *others = sorted(by_step, key=lambda each: abs(written_ns(each) - file.mtime_ns))
     distance = abs(written_ns(nearest) - file.mtime_ns)
     if others and abs(written_ns(others[0]) - file.mtime_ns) < max(_CLEARLY * distance, _CLEAR_GAP_NS):
         times = list(map(written_ns, by_step))
         earlier = [each for each in by_step if written_ns(each) <= file.mtime_ns]
+        if same_epoch := [
+            each for each in by_step if held.epoch is not None and each.name.epoch == held.epoch
+        ]:
+            return same_epoch[-1]
         # After a copy, the times may be in any order, and then they say nothing.
         if not earlier or times != sorted(times):
             return None
