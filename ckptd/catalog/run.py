@@ -27,7 +27,7 @@ from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.records import Annotation, Manifest, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.store.guard import GuardCopy, is_guard_key
+from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
 from ckptd.store.state import ANNOTATION, StateFolder
 from ckptd.store.unpublished import move_out_of_upload
@@ -271,7 +271,9 @@ class Run:
         if not original or original.missing_since is not None or not original.reading:
             return False
         is_faulty = any(finding.state for finding in original.reading.findings)
-        return not is_faulty and original.identity == copy.record.baseline.identity
+        if is_faulty or not original.baseline or original.identity != copy.record.baseline.identity:
+            return False
+        return shared_digests(original.baseline) == copy.shared_digests
 
     def _duplicate(self, copy: GuardCopy, original: Checkpoint) -> Checkpoint:
         return replace(

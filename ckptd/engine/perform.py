@@ -84,7 +84,7 @@ def _export_every_set(candidate: Candidate, folder: Path, progress: Progress) ->
 def _guard(task: Guard, progress: Progress) -> Path:
     original = task.candidate
     state = StateFolder(original.run, task.state_folder)
-    folder = guard.guard_folder(state, original.key, task.baseline.identity)
+    folder = guard.guard_folder(state, original.key, task.baseline)
     try:
         copy = guard.make_copy(state, original, task.baseline, progress)
         # A hard link is the very file that was verified, if nothing has touched it.

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -223,6 +224,8 @@ def _mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
     """
     # The lowest position so far, with its path: among all good ones, and among the resumable ones.
     lowest: dict[bool, tuple[Position, str]] = {}
+    # A copy stands beside its original if only it still has the optimizer that every save overwrites.
+    copies: dict[str, list[str]] = defaultdict(list)
     for checkpoint in newest_first:
         position = checkpoint.position
         if position is None or checkpoint.location is Location.QUARANTINE:
@@ -230,7 +233,12 @@ def _mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
             continue
         is_weights_only = checkpoint.description.has_weights and not checkpoint.resumable
         later = lowest.get(not is_weights_only)
-        yield replace(checkpoint, superseded_by=later[1]) if later and later[0] <= position else checkpoint
+        is_superseded = (
+            later is not None and later[0] <= position and later[1] not in copies.get(checkpoint.key, ())
+        )
+        yield replace(checkpoint, superseded_by=later[1]) if later and is_superseded else checkpoint
+        if checkpoint.origin:
+            copies[checkpoint.origin.key].append(checkpoint.path)
         if checkpoint.usable:
             own = position, checkpoint.path
             for is_resumable in {False, checkpoint.resumable}:

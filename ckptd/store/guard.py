@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import is_temporary, shared_state
+from ckptd.layouts.names import is_shared_state, is_temporary, shared_state
 from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
 from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
@@ -48,6 +48,15 @@ class GuardCopy:
     candidate: Candidate
 
     @property
+    def shared_digests(self) -> list[str]:
+        """Those of the files that every save overwrites, as they were when this was made."""
+        names, digests = self.record.names, self.record.baseline.digests
+        is_numbered = self.record.name.naming is not Naming.FIXED
+        return sorted(
+            digests.get(own, "") for own, name in names.items() if is_numbered and is_shared_state(name)
+        )
+
+    @property
     def origin(self) -> Origin:
         return Origin(self.folder, self.record.key, self.record.names)
 
@@ -56,8 +65,13 @@ def is_guard_key(key: str) -> bool:
     return key.startswith(_KEY_PREFIX)
 
 
-def guard_folder(state: StateFolder, key: str, identity: str) -> Path:
-    return state.guard / hashed_id(f"{key}/{identity}")
+def guard_folder(state: StateFolder, key: str, baseline: Baseline) -> Path:
+    return state.guard / hashed_id("/".join([key, baseline.identity, *shared_digests(baseline)]))
+
+
+def shared_digests(baseline: Baseline) -> list[str]:
+    """Return the digests of the files that every save overwrites, which are no part of an identity."""
+    return sorted(baseline.digests.get(member.name, "") for member in shared_state(baseline.members))
 
 
 def list_guard_copies(state: StateFolder) -> tuple[list[GuardCopy], tuple[Path, ...]]:
@@ -97,7 +111,7 @@ def make_copy(
     state: StateFolder, original: Candidate, baseline: Baseline, progress: Callable[[int], None]
 ) -> GuardCopy:
     """Copy or link a checkpoint into the state folder. It counts only once `commit` has run."""
-    folder = guard_folder(state, original.key, baseline.identity)
+    folder = guard_folder(state, original.key, baseline)
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
