@@ -13,6 +13,7 @@ DEFAULT_SERIES = "checkpoint"
 STATE_FOLDER = ".ckptd"
 # For a trainer that publishes everything in its run except names that start with an underscore.
 UNPUBLISHED_STATE_FOLDER = "_ckptd"
+PAUSE_FILE = ".ckptd-pause"
 ARCHIVE_RECEIPT = "ckptd-archive.json"
 
 _PAUSE_S, _SLOW_BYTES_PER_S = 60.0, 10e6

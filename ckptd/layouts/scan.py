@@ -13,11 +13,13 @@ from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
+    PAUSE_FILE,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     ParsedName,
     is_staging,
     parse_name,
+    pointer_names,
     stem_of,
 )
 from ckptd.layouts.passed_over import passed_over_in
@@ -108,10 +110,29 @@ def list_folder(
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
         passed_over=passed_over_in(entries, taken, listed, staging),
         facts=None if grouped.facts == NameFacts() else grouped.facts,
-        kept=tuple(sorted(grouped.kept.items())),
+        kept=tuple(sorted((grouped.kept | _kept_by_side_folders(path, side_folders, candidates)).items())),
         partners=tuple(grouped.partners),
         side_folders=tuple(path_in(path, name) for name in side_folders),
     )
+
+
+def _kept_by_side_folders(
+    run: Path, side_folders: Sequence[str], candidates: list[Candidate]
+) -> dict[str, str]:
+    """Return, by key, the reasons that pause files and pointers in the side folders give."""
+    kept: dict[str, str] = {}
+    for side in side_folders:
+        parts = [
+            replace(each, entries=names)
+            for each in candidates
+            if (names := tuple(e.rpartition("/")[2] for e in each.entries if e.startswith(f"{side}/")))
+        ]
+        for name in (PAUSE_FILE, *_pointer_names()) if parts else ():
+            if (file := run / side / name).is_file() and not file.is_symlink():
+                content = None if name == PAUSE_FILE else read_pointer(file)
+                named = (each for each in parts if content is None or pointer_names(content, each))
+                kept |= {each.key: f"{side}/{name} keeps it" for each in named}
+    return kept
 
 
 def _by_name(

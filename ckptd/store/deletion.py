@@ -18,6 +18,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 from ckptd.layouts.members import list_candidate, relist
+from ckptd.layouts.names import PAUSE_FILE
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id, path_in
 from ckptd.model.records import Manifest
@@ -28,7 +29,6 @@ from ckptd.store.locks import move_lock
 from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
 from ckptd.store.volumes import mount_point_in
 
-PAUSE_FILE = ".ckptd-pause"
 # A name in the run, or in a side folder that lies in the run or beside it.
 _ENTRY = re.compile(r"((\.\./)?[^./][^/]*/)?[^./][^/]*")
 _ASIDE, _TRASH = "aside", "trash"
@@ -111,7 +111,7 @@ def delete_checkpoint(
             raise Overtaken(f"{changed[0].path}, which was to take its place, has changed")
 
     with move_lock(state, is_daemon=True):
-        _check_not_paused(state)
+        _check_not_paused(state, victim.names)
         last_check()
         holding = _holding_folders(state)[0]
         with deletion_marker(state, victim.key):
@@ -139,8 +139,8 @@ def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> No
     remove_tree(trash)
 
 
-def _check_not_paused(state: StateFolder) -> None:
-    if paused := pause_files([state.run]).get(state.run):
+def _check_not_paused(state: StateFolder, entries: Iterable[str] = ()) -> None:
+    for paused in pause_files({state.run, *(path_in(state.run, each).parent for each in entries)}).values():
         raise Overtaken(f"deletion is paused by {paused}")
 
 
