@@ -25,6 +25,7 @@ _BOOKKEEPING = re.compile(
 )
 _MODEL = re.compile(r"model|module|state_?dict|weights|params|(^|_)(net|network|ema)(_|$)", re.IGNORECASE)
 _PARAMETER = re.compile(r"(^|[._/])(weight|bias|kernel|embedding|running_mean)($|[._])|\w\.[A-Za-z_]")
+_NAMED_PARAMETER = re.compile(r"(^|[./])(kernel|bias)$|[./](weight|w_\d)$")
 
 
 @dataclass(slots=True)
@@ -52,12 +53,15 @@ def join(prefix: str, name: object) -> str:
     return prefix or label
 
 
-def find_roles(tree: object, named_as: Literal["model", "optimizer"] | None = None) -> Roles:
+def find_roles(
+    tree: object, named_as: Literal["model", "optimizer"] | None = None, is_any_data: bool = False
+) -> Roles:
     """Sort the tensors of a parsed file by role.
 
     `named_as` is the role that the file's name suggests. It counts only where the keys do not decide.
+    With `is_any_data`, its format mostly holds other things, and a dot in a key does not make it a weight.
     """
-    finder = _Finder()
+    finder = _Finder(_NAMED_PARAMETER if is_any_data else _PARAMETER)
     if isinstance(tree, _TENSORS):
         finder.roles.loose[""] = {"tensor": tree}
         return finder.roles
@@ -104,7 +108,8 @@ def _are_moments(tensors: Mapping[str, object]) -> bool:
 class _Finder:
     """Walks a parsed file and fills in `roles`, within the limits on nesting and paths."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameter: re.Pattern[str]) -> None:
+        self.parameter = parameter
         self.roles = Roles()
         self.budget = [limits.PATHS]
         self.ancestors: set[int] = set()
@@ -139,7 +144,7 @@ class _Finder:
         direct = {
             name: item for name, item in named.items() if type(name) is str and isinstance(item, _TENSORS)
         }
-        is_state_dict = "_metadata" in attributes(value) or any(map(_PARAMETER.search, direct))
+        is_state_dict = "_metadata" in attributes(value) or any(map(self.parameter.search, direct))
         is_optimizer = "param_groups" in named or (bool(direct) and _are_moments(direct))
         if is_optimizer or (_OPTIMIZER.search(key) and self.holds_state(value, path)):
             self.roles.has_optimizer = True

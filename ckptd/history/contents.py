@@ -9,6 +9,7 @@ from ckptd.layouts.names import (
     SHARD_NUMBER,
     dating_members,
     is_long_after,
+    is_shared_state,
     is_temporary,
     is_tensor_file,
     shared_state,
@@ -21,6 +22,8 @@ from ckptd.model.records import CheckpointInfo, TensorCounts
 SAVES_TO_AGREE = 3
 # With this share of its tensors empty, and at least two, a checkpoint is hollow even if it is the first.
 _HOLLOW_SHARE = 0.25
+# A trainer writes its small files right after its tensors. An uploader or an evaluator takes longer.
+_PROMPT_NS = 10e9
 _NUMBERS = re.compile(r"(?:(?<=[=_-])-)?\d+\.\d+(?:e-?\d+)?|(?<!rank)(?<!rank_)(?<!\d)\d+")
 
 
@@ -66,13 +69,18 @@ def saved_with(
     if not files:
         return {}
     ended, added = max(tensor_times(evidence.candidate.members), default=0), evidence.manifest.additions
-    prompt = {kind: member for kind, member in files.items() if not is_long_after(member, ended)}
+    prompt = {kind: member for kind, member in files.items() if member.mtime_ns - ended <= _PROMPT_NS}
     return {kind: member for kind, member in prompt.items() if member.name not in added or kind in earlier}
 
 
 def _own_members(evidence: Evidence) -> list[Member]:
     shared = shared_state(evidence.candidate.members)
-    return [each for each in evidence.candidate.members if not is_temporary(each.name) and each not in shared]
+    if evidence.origin and not evidence.has_fixed_name:
+        shared = [
+            each for each in evidence.candidate.members if is_shared_state(evidence.name_in_run(each.name))
+        ]
+    whole = (each for each in evidence.candidate.members if each.name not in evidence.description.cut_files)
+    return [each for each in whole if not is_temporary(each.name) and each not in shared]
 
 
 def _is_essential(evidence: Evidence, member: str) -> bool:
@@ -120,8 +128,9 @@ def lacking_files(description: CheckpointInfo, files: set[str], expected: set[st
     if expected is None:
         lacking = [name for name in description.usual_files if name not in files]
         return f"lacks {', '.join(lacking)}, which this trainer always writes" if lacking else None
+    whole = " in one piece" if description.cut_files else ""
     return (
-        f"lacks {', '.join(sorted(expected - files))}, which the last good save has"
+        f"lacks {', '.join(sorted(expected - files))}, which the last good save has{whole}"
         if files < expected
         else None
     )

@@ -155,7 +155,10 @@ class _Judge:
         expected = {
             kind for kind in last.keys() & self._small_files[0].keys() if last[kind].mtime_ns <= began
         }
-        return lacking_files(description, small_files(evidence).keys() & expected, expected)
+        own = small_files(evidence).keys()
+        if not own <= set(self._all_small_files):
+            return None  # their names may change from save to save
+        return lacking_files(description, own & expected, expected)
 
     def _fuller_copy_of(self, evidence: Evidence) -> str | None:
         """Return the key of the last guard copy of this fixed name that holds more than it does now."""

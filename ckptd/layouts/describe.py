@@ -12,7 +12,7 @@ from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.small_files import check_json_files
+from ckptd.layouts.small_files import cut_json_files
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
@@ -50,7 +50,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
                 parsed, replace(description, layout=layout.name, tested=layout.tested)
             )
         if not description.knows_its_files:
-            check_json_files(parsed)
+            description = replace(description, cut_files=cut_json_files(parsed))
         sets = weight_sets(parsed) or (weight_sets(parsed, loose=True) if loose or layout else [])
     except Defect as defect:
         parsed.findings.append(defect.finding(description.path))

@@ -40,6 +40,7 @@ _MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
 _DISTRIBUTED = re.compile(r"\.distcp$|(^|/)(__\d+)?\.metadata$")
 _SLOW_COPY_BYTES_PER_S = 10e6
 _RESTART_S = 2.0
+_ANY_DATA = ("npz", "pickle", "msgpack")
 # In a folder, only this many files of other names are tried.
 _MOST_TRIED = 100
 _TEXT_BYTES = 4096
@@ -236,7 +237,7 @@ class ParsedCheckpoint:
                 if self._may_be_anything(file):
                     return
                 raise UnknownFormat(f"is a {contents.format} file, and none that torch.save wrote")
-            self.roles[file] = find_roles(contents.tree, _named_as(file))
+            self.roles[file] = find_roles(contents.tree, _named_as(file), contents.format in _ANY_DATA)
             self.contents[file] = contents
 
         self._attempt(file, parse)

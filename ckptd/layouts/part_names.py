@@ -22,6 +22,7 @@ _BOOKKEEPING_WORDS = {"dataloader", "meta", "metadata", "rng", "sampler", "scale
 _NOTE_WORDS = {
     "best", "eval", "evaluation", "events", "keep", "log", "logs", "metric", "metrics", "note", "notes",
     "pred", "predictions", "preds", "readme", "result", "results", "sample", "samples", "score", "scores",
+    "synced", "uploaded",
 }  # fmt: skip
 _NOTE_SUFFIX = re.compile(r"\.(log|out|err|md|csv|tsv|html|png|jpe?g|gif|wav|mp4|lock|swp|ds_store)$", re.I)
 _SUFFIX = re.compile(rf"{DATA_SUFFIX.pattern}|(\.(pt|pth|ckpt|weights))?\.[A-Za-z][A-Za-z\d]{{0,11}}$")

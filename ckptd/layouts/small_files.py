@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptd.layouts.names import is_long_after, is_tensor_file
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.part_names import is_named_side_file, is_note, split_suffix, words_in
-from ckptd.model.findings import FindingCode
 
 _MOST_FILES = 100
 _MOST_BYTES = 1 << 20
@@ -20,15 +18,10 @@ _RECORD_WORDS = {"checkpoint", "ckpt", "meta", "metadata", "state", "step"}
 _COUNTS = {"step": "step", "iteration": "step", "epoch": "epoch", "counter": "epoch"}
 
 
-def check_json_files(parsed: ParsedCheckpoint) -> None:
-    """Report each JSON file that was written with the save and ends before its value does."""
-    times = [member.mtime_ns for file, member in parsed.files.items() if is_tensor_file(file)]
-    reported = {finding.file for finding in parsed.findings}
-    for file in [file for file in parsed.find("*.json") if not is_note(file)][:_MOST_FILES]:
-        member = parsed.files[file]
-        is_added = bool(times) and is_long_after(member, max(times))
-        if not is_added and member.name not in reported and _is_cut_short(parsed, file):
-            parsed.report(FindingCode.TRUNCATED, file, "is not whole JSON")
+def cut_json_files(parsed: ParsedCheckpoint) -> tuple[str, ...]:
+    """Return the members that end before their JSON value does. Some trainers leave a file so by design."""
+    files = [file for file in parsed.find("*.json") if not is_note(file)][:_MOST_FILES]
+    return tuple(parsed.in_run(file) for file in files if _is_cut_short(parsed, file))
 
 
 def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
