@@ -93,6 +93,15 @@ SHAPES = {
         f"step_{n}/optim-1.bin": adam(n)["state"],
         f"step_{n}/optim.bin.index.json": json.dumps({"weight_map": dict.fromkeys("012", "optim-1.bin")}),
     },
+    "a folder and an optimizer file": lambda n: {
+        f"step_{n}/model.pt": net(n),
+        f"optimizer_step_{n}.pt": adam(n),
+    },
+    "two ways to write the step": lambda n: {
+        f"model_epoch_1_step_{n}.pt": net(n),
+        f"optimizer_{n}.pt": adam(n),
+    },
+    "a name like a dataset's": lambda n: {f"train_{n}.tar": full(n)},
     "a logged score": lambda n: {f"step={n}-val_r2={1 - 1 / n:.4f}.ckpt": full(n)},
     "a logged rate": lambda n: {f"step={n}-lr={1 / n:.5f}.ckpt": full(n)},
     "a count of samples": lambda n: {f"run-epoch=0-step={n}-consumed={n * 64}.ckpt": full(n)},
@@ -260,10 +269,14 @@ def test_the_step_in_the_optimizer_outweighs_the_times(run):
     assert resumed_files(trainer) == [300]
 
 
-def test_guard_copies_the_overwritten_optimizer(run):
+@pytest.mark.parametrize("next_save", [(), (300,)])
+def test_guard_copies_the_overwritten_optimizer(run, next_save):
     trainer = Trainer(run, ONE_OPTIMIZER["beside files"])
-    tend(trainer.save(100, 200), guard=True)
-    truncate(run / "optimizer.pt")
+    trainer.save(100), tend(trainer.save(200, stop_before=1), guard=True)
+    os.utime(write(run / "optimizer.pt", adam(200)), (trainer.clock + 1,) * 2)
+    assert codes(tend(run, guard=True)) == set()
+    truncate(trainer.save(*next_save) / "optimizer.pt")
+    tend(run, guard=True, latest=3)
     point = cli("resume", run, "--json").json
     assert point["step"] == 200 and "guard" in point["path"]
 
@@ -308,6 +321,67 @@ def test_a_torn_save_does_not_push_out_fuller_ones_that_were_misjudged(run):
     trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
     tend(run, latest=1)
     assert trainer.left() >= trainer.names(300)
+
+
+def test_a_folder_with_a_round_number_in_its_name_is_still_a_run(tmp_path):
+    run = Trainer(tmp_path / "cifar100", lambda n: {f"vae_{n}.pt": full(n), "train.bin": bytes(10**6)}).save(
+        50, 100
+    )
+    assert cli("resume", run).path.name == cli("resume", tmp_path).path.name == "vae_100.pt"
+
+
+@pytest.mark.parametrize("names", [("student", "teacher"), ("model_c", "model_d"), ("resnet", "vit")])
+def test_two_models_that_are_each_scored_keep_each_best(run, names):
+    def files_at(step):
+        return {
+            f"{name}_step_{step}.pt": full(step, name, best // 50, val_loss=abs(step - best))
+            for name, best in zip(names, (200, 300), strict=True)
+        }
+
+    trainer = Trainer(run, files_at)
+    tend(trainer.save(*STEPS), latest=1, metric="val_loss:min")
+    assert trainer.left() == trainer.names(400) | {f"{names[0]}_step_200.pt", f"{names[1]}_step_300.pt"}
+
+
+@pytest.mark.parametrize(
+    "file, content, kept", [(".ckptd-pause", "", STEPS), ("best.txt", "100.state", (100, 400))]
+)
+def test_a_pause_or_a_pointer_in_a_side_folder_counts(run, file, content, kept):
+    trainer = Trainer(run, SHAPES["a folder for each kind"])
+    write(trainer.save(*STEPS) / "states" / file, content)
+    tend(run, latest=1)
+    assert trainer.left() == trainer.names(*kept) | {f"states/{file}"}
+
+
+def test_parts_that_are_written_minutes_apart_are_joined(run):
+    trainer = Trainer(run, SHAPES["generator and discriminator"])
+    for step in STEPS[:3]:
+        set_mtime(trainer.save(step) / f"D_{step}.pth", trainer.clock + 120)
+        tend(run, latest=1)
+    tend(trainer.save(400, stop_before=1), latest=1)
+    assert trainer.left() == trainer.names(300) | {"G_400.pth"} and resumed_files(trainer) == [300]
+
+
+def test_an_optimizer_that_is_ahead_of_all_weights_belongs_to_none(run):
+    write(Trainer(run, ONE_OPTIMIZER["beside files"]).save(100, 200, 300) / "optimizer.pt", adam(400))
+    subprocess.run(["touch", *sorted(run.iterdir())], check=True)
+    assert cli("resume", run).code == 4
+
+
+@pytest.mark.parametrize(
+    "files_at",
+    [
+        lambda n: {f"env_{chr(97 + n // 100)}.txt": "a"},
+        lambda n: {"config.json": ""},
+        lambda n: {"trace.json": '[{"a": 1},'},
+    ],
+)
+def test_small_files_that_are_always_odd_are_no_damage(run, files_at):
+    trainer = Trainer(
+        run,
+        lambda n: {f"step_{n}/{name}": each for name, each in ({"all.pt": full(n)} | files_at(n)).items()},
+    )
+    assert codes(tend(trainer.save(*STEPS))) == set()
 
 
 def test_a_logged_value_is_a_score(run):

@@ -63,6 +63,23 @@ DECOYS = {
     },
     "final models by date": lambda i: {f"model_2031050{i + 1}_120000.pt": full(uneven(i), i)},
     "runs by date": lambda i: {f"2031-05-0{i + 1}_12-00-00/model.pt": full(uneven(i), i)},
+    "runs on shares of the data": lambda i: {f"percent_{10 * 2**i}/model.pt": full(100 * 2**i, i)},
+    "numbered runs on shares of the data": lambda i: {f"{10 * 2**i}/model.pt": full(100 * 2**i, i)},
+    "runs that hold their number": lambda i: {
+        f"mlp_{STEPS[i]}/model.pt": full(STEPS[i]),
+        f"mlp_{STEPS[i]}/train.log": "",
+    },
+    "runs with a series inside": lambda i: {f"{STEPS[i]}/unet_{n}.pt": full(STEPS[i], n) for n in (1, 2)},
+    "a sweep assigned before the step": lambda i: {
+        f"lr={0.1 / (i + 1):.3f}-epoch={3 + i}.pt": full(uneven(i), i)
+    },
+    "sizes with a latest copy": lambda i: {
+        f"resnet{(18, 34, 50, 101)[i]}.pth": net(0, width=4 + i),
+        "resnet_latest.pth": net(0, width=4 + i),
+    },
+    "attention maps for each step": lambda i: {
+        f"attn_step_{STEPS[i]}.npz": lambda path: numpy.savez(path, **{"layer0.attn": numpy.ones(9)})
+    },
     "dataset shards": lambda i: {
         f"shard_{i:05d}.pt": {"tokens": torch.arange(9)},
         f"train_{i:06d}.bin": b"\1" * 99,
@@ -97,6 +114,7 @@ BESIDE_SAVES = {
         f"step_{n}.npz": lambda path: numpy.savez(path, **net(n)),
         f"step_{n}.onnx": b"\x08" * 99,
     },
+    "a conversion of one part": lambda n: {f"generator_{n}.pt": net(n)},
     "a zipped copy": lambda n: {f"step_{n}.zip": lambda path: zipped(path, n)},
     "a copy to keep": lambda n: {f"milestone_{n}.pt": full(n, step=n), f"gold_{n}.pt": full(n, step=n)},
     "a folder of samples": lambda n: {f"vis_{n}/x.pt": dump(n), f"samples/{n}.pt": dump(n)},
