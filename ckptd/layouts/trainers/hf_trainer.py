@@ -74,7 +74,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(
         description,
         layout="hf-trainer-fsdp" if is_fsdp else description.layout,
-        # FSDP can also save one file for each rank.
+        # FSDP's local state dict has a file for each rank, and the Trainer cannot load it again.
         tested=not parsed.find("pytorch_model_fsdp*_rank*"),
         step=step,
         epoch=count(state.get("epoch")),
@@ -107,6 +107,8 @@ def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None
         if not parsed.find("optimizer.bin", "optimizer_0/*", "*optimizer.pt*"):
             parsed.require("optimizer.pt")
     ranks = _ranks(parsed, arguments)
+    if parsed.find("pytorch_model_fsdp_rank*"):
+        parsed.require(*(f"pytorch_model_fsdp_rank{rank}.bin" for rank in range(min(ranks, 100_000))))
     if ranks > 1 and _is_on_one_volume(arguments):
         parsed.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
     elif not parsed.find("rng_state_*.pth"):

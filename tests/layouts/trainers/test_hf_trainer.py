@@ -71,7 +71,7 @@ def test_a_save_that_looks_like_a_share_pushes_out_no_whole_one(real_run):
     assert (resumed(run), steps_in(run)) == ("checkpoint-10", [6, 10, 12])
 
 
-def test_a_sharded_save_needs_the_random_state_of_each_rank_that_has_a_shard(real_run, run):
+def test_a_sharded_save_needs_the_files_of_each_rank_that_has_a_shard(real_run, run):
     save = shutil.copytree(
         real_run("dcp_ranks sync") / "step-10", run / "checkpoint-2/pytorch_model_fsdp_0"
     ).parent
@@ -82,9 +82,14 @@ def test_a_sharded_save_needs_the_random_state_of_each_rank_that_has_a_shard(rea
     assert "rng_state_1.pth is missing" in cli("verify", save).out
     torch.save({}, save / "rng_state_1.pth")
     assert states(run) == {2: "good"}
+    torch.save(state_at(2)["model"], save / "pytorch_model_fsdp_rank0.bin")
+    assert (
+        "pytorch_model_fsdp_rank1.bin is missing"
+        in cli("verify", shutil.copytree(save, run / "checkpoint-3")).out
+    )
 
 
-def test_fsdps_files_for_each_rank_need_leave(real_run):
+def test_fsdps_local_state_dict_needs_leave(real_run):
     run = real_run("hf_trainer plain")
     for save in run.glob("checkpoint-*"):
         torch.save(state_at(1)["model"], save / "pytorch_model_fsdp_rank0.bin")
