@@ -5,7 +5,6 @@ The variants are FSDP's version, and "sharded" or "full" for its state dict.
 
 import contextlib
 import os
-import sys
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -20,7 +19,6 @@ from runs.hf_trainer import build_model, build_trainer
 def allow_fsdp_on_the_cpu():
     """Accelerate turns FSDP on only for ranks on a GPU, though torch's FSDP runs on a CPU too."""
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
-    sys.modules["deepspeed"] = None  # it is not used, and takes seconds to import
     PartialState._reset_state()
     state = PartialState(cpu=True)
     state.distributed_type, state.device = DistributedType.MULTI_GPU, torch.device("cpu")
