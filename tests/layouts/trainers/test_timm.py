@@ -17,7 +17,9 @@ def scenario(run, out):
     model = timm.create_model("test_resnet", num_classes=2)
     optimizer, ema = torch.optim.AdamW(model.parameters()), ModelEmaV3(model)
     arguments = argparse.Namespace(model="test_resnet", eval_metric="top1")
-    saver = CheckpointSaver(model, optimizer, arguments, ema, checkpoint_dir=run, max_history=4)
+    saver = CheckpointSaver(
+        model, optimizer, arguments, ema, checkpoint_dir=run, recovery_dir=run, max_history=4
+    )
 
     def epochs(accuracies):
         for epoch, top1 in accuracies.items():
@@ -38,6 +40,10 @@ def scenario(run, out):
     assert steps_in(run) == [1, 5, 6] and os.path.samefile(
         run / "model_best.pth.tar", run / "checkpoint-6.pth.tar"
     )
+    for batch in (100, 200):
+        saver.save_recovery(7, batch)
+    tend(run, latest=1)
+    assert cli("resume", run).path.name == "recovery-7-200.pth.tar" and len(list(run.glob("recovery-*"))) == 2
 
 
 def test_real_timm(run, tmp_path):
