@@ -16,6 +16,7 @@ keep:
   # every: 1d                     # the first save of each day
   # within: 6h                    # all within this time of the newest
   # unscored: true                # wait for `ckptd score`
+  # spread: true                  # older saves at ever wider spacing
 
 # With a threshold, surplus saves stay as history until their room is needed.
 disk:
