@@ -3,9 +3,8 @@
 import functools
 import math
 import re
-import statistics
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptd.model.health import SAMPLE_ITEMS, Peak, Sample, Update
@@ -35,6 +34,12 @@ def _tensors_in(sample: Sample) -> list[tuple[float, ...]]:
     return list(struct.iter_unpack(f"<{SAMPLE_ITEMS}f", sample.values))
 
 
+def _median(values: Iterable[float]) -> float:
+    # Importing the statistics module would slow every command's start.
+    ordered = sorted(values)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
 def update_between(before: Sample, after: Sample, steps: int) -> Update:
     pairs = list(zip(_tensors_in(before), _tensors_in(after), strict=True))
     moved = sum(sum(map(float.__ne__, old, new)) for old, new in pairs)
@@ -44,7 +49,7 @@ def update_between(before: Sample, after: Sample, steps: int) -> Update:
 
 def with_update(earlier: Sequence[Update], update: Update) -> tuple[Update, ...]:
     """Return the largest update so far, followed by the last few."""
-    largest = max([*earlier[:1], update], key=lambda each: statistics.fmean(each.sizes))
+    largest = max([*earlier[:1], update], key=lambda each: sum(each.sizes))
     return largest, *[*earlier[1:], update][-HISTORY:]
 
 
@@ -63,7 +68,7 @@ def jump(names: Sequence[str], update: Update, earlier: Sequence[Update]) -> Ala
         for index, (name, size) in enumerate(zip(names, update.sizes, strict=True))
         if size and (usual := expected(index))
     }
-    if not ratios or (typical := statistics.median(ratios.values())) <= JUMP:
+    if not ratios or (typical := _median(ratios.values())) <= JUMP:
         return None
     most = max(ratios, key=ratios.__getitem__)
     return Alarm(f"the weights moved {typical:.3g} times as far as between earlier saves, most of all {most}")

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ckptd.formats.defects import Defect, io_finding
 from ckptd.formats.roles import join
-from ckptd.formats.tensors import AnyTensor, Record, parts_of
+from ckptd.formats.tensors import Record, parts_of
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -19,22 +18,13 @@ from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Figures
 from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
-from ckptd.verify.figures import peaks_of, take_sample
+from ckptd.verify.figures import NamedTensor, peaks_of, take_sample
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
 from ckptd.verify.signature import signature_of
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 
 _MOST_LISTED = 500
-
-
-class _TensorToScan(NamedTuple):
-    """A weight or an optimizer moment that is to be scanned for NaN and Inf."""
-
-    name: str
-    file: str
-    tensor: AnyTensor
-    is_moment: bool
 
 
 def examine(
@@ -68,10 +58,9 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     if damage:
         return reading
     tensors = list(_tensors_to_scan(described))
-    named = [(each.name, each.tensor, each.is_moment) for each in tensors]
     try:
         # A failure here is no verdict. The full reading meets the same fault, and reports it.
-        sample = None if request.loose else take_sample(named)
+        sample = None if request.loose else take_sample(tensors)
     except (Defect, OSError):
         sample = None
     reading = replace(reading, figures=Figures(sample))
@@ -137,7 +126,7 @@ def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress
     if to_scan:
         checks.append("finite")
     nonfinite = _nonfinite(to_scan, swept)
-    figures = Figures(sample, peaks_of(named, swept.peaks))
+    figures = Figures(sample, peaks_of(to_scan, swept.peaks))
     return VerifyResult(
         description, tuple(findings), tuple(checks), nonfinite, digests, time.time(), figures=figures
     )
@@ -173,7 +162,7 @@ def _sha256_findings(
                 )
 
 
-def _tensors_to_scan(described: Described) -> Iterator[_TensorToScan]:
+def _tensors_to_scan(described: Described) -> Iterator[NamedTensor]:
     """Yield the tensors that are to be scanned for NaN and Inf."""
     parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
@@ -183,13 +172,13 @@ def _tensors_to_scan(described: Described) -> Iterator[_TensorToScan]:
         prefix = "" if not parsed.candidate.is_folder and weights.key in weights.file else weights.key
         for name, tensor in weights.tensors.items():
             if name not in packed:
-                yield _TensorToScan(join(prefix, name), parsed.in_run(weights.file), tensor, False)
+                yield NamedTensor(join(prefix, name), parsed.in_run(weights.file), tensor, False)
     for file, roles in parsed.roles.items():
         for name, tensor in roles.moments.items():
-            yield _TensorToScan(name, parsed.in_run(file), tensor, True)
+            yield NamedTensor(name, parsed.in_run(file), tensor, True)
 
 
-def _nonfinite(to_scan: list[_TensorToScan], swept: Sweep) -> tuple[Nonfinite, ...]:
+def _nonfinite(to_scan: list[NamedTensor], swept: Sweep) -> tuple[Nonfinite, ...]:
     """List the tensors with NaN or Inf, the certain ones first. A long list ends with a total."""
     if not swept.nonfinite:
         return ()

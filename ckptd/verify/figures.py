@@ -6,11 +6,11 @@ import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from itertools import cycle, groupby, islice
+from typing import NamedTuple
 
 from ckptd.formats.dtypes import DType
-from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor, parts_of
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Shape, Tensor, parts_of
 from ckptd.formats.window import opened, read_at
 from ckptd.model.health import SAMPLE_ITEMS, Peak, Sample
 
@@ -24,58 +24,61 @@ _NOT_TRAINED = re.compile(
     r"mask|rotary|freqs|(cos|sin)_cached|queue|_scale(_inv)?$|attn\.bias$", re.IGNORECASE
 )
 
-# A tensor's name, the tensor, and whether it is an optimizer moment.
-Named = tuple[str, AnyTensor, bool]
+
+class NamedTensor(NamedTuple):
+    """A weight or an optimizer moment, with the file that holds it."""
+
+    name: str
+    file: str
+    tensor: AnyTensor
+    is_moment: bool
 
 
-def take_sample(tensors: Iterable[Named]) -> Sample | None:
+def take_sample(tensors: Iterable[NamedTensor]) -> Sample | None:
     """Return None if there are no matrices of floats. Raises a `Defect` or OSError."""
-    matrices = [
-        (name, tensor) for name, tensor, is_moment in tensors if not is_moment and _is_a_matrix(name, tensor)
-    ]
-    count = min(len(matrices), _MOST_TENSORS)
-    chosen = [matrices[index * len(matrices) // count] for index in range(count)]
-    chosen = [(name, tensor) for name, tensor in chosen if all(map(_can_be_sampled, parts_of(tensor)))]
+    # There may be very many, so the closer look comes after the choice.
+    weights = [each for each in tensors if not each.is_moment and len(_shape_of(each.tensor)) > 1]
+    count = min(len(weights), _MOST_TENSORS)
+    spread = (weights[index * len(weights) // count] for index in range(count))
+    chosen = {
+        each.name: parts_of(each.tensor)
+        for each in spread
+        if _is_a_matrix(each.name, each.tensor) and all(map(_can_be_sampled, parts_of(each.tensor)))
+    }
     if not chosen:
         return None
-    values: list[float] = []
-    with ExitStack() as stack:
-        files: dict[Path, int] = {}
-        for _, tensor in chosen:
-            runs = list(_runs_of(parts_of(tensor)))
-            items: list[float] = []
-            for part, first, length in runs:
-                if (path := part.record.path) not in files:
-                    if len(files) == _MOST_TENSORS:
-                        files.clear()
-                        stack.close()
-                    files[path] = stack.enter_context(opened(path))
-                    os.posix_fadvise(files[path], 0, 0, os.POSIX_FADV_RANDOM)
-                size = part.dtype.size
-                items += _floats(
-                    read_at(files[path], part.record.offset + part.start + first * size, length * size),
-                    part.dtype,
-                )
-            values += (items * math.ceil(SAMPLE_ITEMS / len(items)))[:SAMPLE_ITEMS]
-    shapes = [
-        (name, [(part.shape, part.stride, part.dtype.name) for part in parts_of(t)]) for name, t in chosen
-    ]
-    limited = (
-        max(-_LARGEST_FLOAT32, min(each, _LARGEST_FLOAT32)) if math.isfinite(each) else 0.0 for each in values
-    )
+    shapes = {name: [(p.shape, p.stride, p.dtype.name) for p in parts] for name, parts in chosen.items()}
     return Sample(
         layout=f"{zlib.crc32(ascii(shapes).encode()):08x}",
-        names=tuple(name for name, _ in chosen),
-        values=struct.pack(f"<{len(values)}f", *limited),
+        names=tuple(chosen),
+        values=b"".join(map(_sample_of, chosen.values())),
     )
+
+
+def _sample_of(parts: Sequence[Tensor]) -> bytes:
+    items: list[float] = []
+    for path, runs in groupby(_runs_of(parts), key=lambda run: run[0].record.path):
+        with opened(path) as fd:
+            if hasattr(os, "posix_fadvise"):  # reading ahead would fetch far more than the sample
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            for part, first, length in runs:
+                start = part.record.offset + part.start + first * part.dtype.size
+                items += _floats(read_at(fd, start, length * part.dtype.size), part.dtype)
+    # NaN has a verdict of its own, and a tensor with few items repeats them.
+    finite = [each if abs(each) < _LARGEST_FLOAT32 else 0.0 for each in items]
+    return struct.pack(f"<{SAMPLE_ITEMS}f", *islice(cycle(finite), SAMPLE_ITEMS))
+
+
+def _shape_of(tensor: AnyTensor) -> Shape:
+    if isinstance(tensor, OpaqueTensor):
+        return tensor.parts[0].shape if tensor.parts else ()
+    return tensor.shape
 
 
 def _is_a_matrix(name: str, tensor: AnyTensor) -> bool:
-    parts = parts_of(tensor)
-    if not parts or parts[0].dtype.name not in _CODES:
-        return False
-    shape = parts[0].shape if isinstance(tensor, OpaqueTensor) else tensor.shape
-    return len(shape) > 1 and 0 not in shape and not _NOT_TRAINED.search(name)
+    shape = _shape_of(tensor)
+    is_filled = len(shape) > 1 and 0 not in shape and any(part.span for part in parts_of(tensor))
+    return is_filled and not _NOT_TRAINED.search(name)
 
 
 def _can_be_sampled(part: Tensor) -> bool:
@@ -109,16 +112,16 @@ def _floats(data: bytes, dtype: DType) -> tuple[float, ...]:
     return struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data)
 
 
-def peaks_of(tensors: Iterable[Named], magnitudes: Mapping[Tensor, int]) -> dict[str, Peak]:
+def peaks_of(tensors: Iterable[NamedTensor], magnitudes: Mapping[Tensor, int]) -> dict[str, Peak]:
     """Return the peak of the weight matrices, and of each kind of moment. `magnitudes` has floats' bits."""
     largest: dict[tuple[str, str], tuple[int, str, Tensor]] = {}
-    for name, tensor, is_moment in tensors:
-        kind = name.rpartition(".")[2].rpartition("/")[2] if is_moment else "weights"
+    for name, _, tensor, is_moment in tensors:
+        kind = name.rpartition(".")[2] if is_moment else "weights"
         for part in parts_of(tensor):
             bits, key = magnitudes.get(part, 0), (kind, part.dtype.name)
             if bits <= largest.get(key, (0,))[0] or part.has_gaps:
                 continue
-            if (len(part.shape) > 0 and key[1] in _CODES) if is_moment else _is_a_matrix(name, tensor):
+            if key[1] in _CODES and (part.shape if is_moment else _is_a_matrix(name, tensor)):
                 largest[key] = bits, name, part
     peaks: dict[str, Peak] = {}
     for (kind, _), (bits, name, part) in largest.items():
