@@ -14,3 +14,11 @@ DIMENSIONS = 32
 NESTING = 64
 # Shared objects multiply the paths through a pickle, so a small file can name very many.
 PATHS = 2_000_000
+
+# TensorBoard logs. docs/scores.md lists these for users.
+EVENT_BLOCK_BYTES = 256 << 10  # a longer record is never held in memory
+EVENT_VALUE_BYTES = 4096  # a longer value is no scalar
+EVENT_TAGS = 5000  # in one file
+EVENT_LAUNCHES = 1000  # in one file
+EVENT_FILES = 1000  # of one run
+EVENT_SCALARS = 20_000_000  # of one run

@@ -1,0 +1,56 @@
+"""The scalars that one launch of a trainer has logged, held in 12 bytes each."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+class Curve:
+    """The rows of one tag, in the order of writing. Of two in a row for one step, the later wins."""
+
+    def __init__(self, began: float) -> None:
+        self._began = began
+        self.steps, self.values, self._seconds = array("I"), array("f"), array("f")
+        self._ascents = array("I", [0])  # the rows at which the steps start to rise anew
+        self.gaps: set[int] = set()  # the rows that follow damage
+
+    def add(self, step: int, value: float, time: float) -> None:
+        if self.steps and step <= self.steps[-1]:
+            if step == self.steps[-1]:
+                del self.steps[-1], self.values[-1], self._seconds[-1]
+            else:
+                self._ascents.append(len(self.steps))
+        if step >> 32 and self.steps.typecode == "I":
+            self.steps = array("Q", self.steps)
+        self.steps.append(step)
+        self._seconds.append(time - self._began)
+        self.values.append(value)
+        if self.values[-1] != value and not math.isnan(value):
+            self.values = array("d", self.values)
+            self.values[-1] = value
+
+    def time(self, row: int) -> float:
+        return self._began + self._seconds[row]
+
+    def places(self, step: int) -> Iterator[int]:
+        """Yield where `step` is, or would be, in each stretch of rising steps."""
+        for start, end in zip(self._ascents, [*self._ascents[1:], len(self.steps)], strict=True):
+            yield bisect_left(self.steps, step, start, end)
+
+    def row_at(self, step: int, time: float) -> int | None:
+        """Return the row for `step`. If the step was repeated, return the one logged nearest to `time`."""
+        rows = (row for row in self.places(step) if row < len(self.steps) and self.steps[row] == step)
+        return min(rows, key=lambda row: abs(self.time(row) - time), default=None)
+
+
+@dataclass(eq=False)
+class LoggedLaunch:
+    """One event file, or the part of one from a restart to the next."""
+
+    began: float = math.inf
+    ended: float = -math.inf
+    purge_step: int | None = None
+    curves: dict[str, Curve] = field(default_factory=dict)
+    damaged_at: int | None = None  # the first byte that could not be read
