@@ -1,10 +1,39 @@
 """Scores, and the metrics that rank checkpoints by them."""
 
-from dataclasses import dataclass
+import functools
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 # None stands for a score that was recorded as NaN or infinite.
 Metrics = dict[str, float | None]
+
+# The words for the data that a score was measured on, each with its usual spelling.
+SPLITS = {
+    "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
+    "eval": "eval", "evaluation": "eval", "test": "test",
+}  # fmt: skip
+
+
+@functools.lru_cache(maxsize=16384)
+def words_of(name: str) -> tuple[str, ...]:
+    """Return a score's name in a form that is equal for `val_loss`, `val/loss` and `Loss/validation`."""
+    words = re.split(r"[/_ ]", name.casefold())
+    splits = [SPLITS[word] for word in words if word in SPLITS]
+    return (*splits, *(word for word in words if word not in SPLITS))
+
+
+def merge_scores(*sources: Metrics) -> Metrics:
+    """Return the scores of all sources. A later one wins, also where it spells a name differently."""
+    merged: Metrics = {}
+    for source in filter(None, sources):
+        if merged:
+            later = {words_of(name): score for name, score in source.items()}
+            merged = {name: later.get(words_of(name), score) for name, score in merged.items()}
+        merged |= source
+    return merged
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +55,41 @@ class Metric:
             raise ValueError(f"{text!r} does not say which way is better; write {name}:min or {name}:max")
         return Metric(name, "min" if mode.lower() == "min" else "max")
 
-    def key_in(self, metrics: Metrics) -> str | None:
-        """Return this metric's name as `metrics` spells it. Letter case may differ."""
-        if self.name in metrics:
+    def key_in(self, names: Collection[str]) -> str | None:
+        """Return this metric's name as `names` spells it, unless that is in doubt."""
+        if self.name in names:
             return self.name
-        alike = [name for name in metrics if name.casefold() == self.name.casefold()]
-        return alike[0] if len(alike) == 1 else None
+        words = words_of(self.name)
+        alike = [name for name in names if words_of(name) == words]
+        alike = [name for name in alike if name.casefold() == self.name.casefold()] or alike
+        # Several spellings with one value are what `merge_scores` leaves of one score.
+        are_one = isinstance(names, Mapping) and len({names[name] for name in alike}) == 1
+        return alike[0] if len(alike) == 1 or are_one else None
 
     def score(self, metrics: Metrics) -> float | None:
         return metrics.get(self.key_in(metrics) or self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedSave:
+    """What a TensorBoard log says of one checkpoint."""
+
+    scores: Metrics = field(default_factory=dict)
+    # The scores whose rows have gone past its step without one for it, so that it was never measured.
+    skipped: frozenset[str] = frozenset()
+    # The scores whose rows cannot be matched to it. One that was taken before this showed may be wrong.
+    unclear: frozenset[str] = frozenset()
+    # By name, why a score that the log may hold for it cannot be taken.
+    doubts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class EventLogReport:
+    """What the TensorBoard logs in or beside a run say, apart from the scores that they give."""
+
+    path: Path  # of the first file
+    refusal: str | None = None  # why no score at all is taken from them
+    names: frozenset[str] = frozenset()  # the scores that they hold and no other log does
+    other_names: frozenset[str] = frozenset()  # the scores that another log gives
+    # By a checkpoint's path and time of writing.
+    saves: Mapping[tuple[str, float], LoggedSave] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ckptd.config.settings import Disk, Watch
 from ckptd.model.files import DiskUsage, PassedOver
 from ckptd.model.problems import Problem
-from ckptd.model.scores import Metric
+from ckptd.model.scores import Metric, words_of
 from ckptd.model.snapshot import RunSnapshot
 
 Role = Literal["owner", "follower", "observer"]
@@ -31,8 +31,8 @@ def watched_runs(root: Path, policy: Watch, runs: Sequence[tuple[RunSnapshot, Ro
     """Return the runs under one watched folder, each with what it must know of the others."""
     absent: tuple[Metric, ...] = ()
     if len(policy.keep.metric) > 1:
-        names = {name.casefold() for snapshot, _ in runs for name in snapshot.score_names}
-        absent = tuple(metric for metric in policy.keep.metric if metric.name.casefold() not in names)
+        names = {words_of(name) for snapshot, _ in runs for name in snapshot.score_names}
+        absent = tuple(metric for metric in policy.keep.metric if words_of(metric.name) not in names)
     awaits = bool(absent) and not all(snapshot.is_probed for snapshot, _ in runs)
     return [WatchedRun(snapshot, policy, root, role, absent, awaits) for snapshot, role in runs]
 
