@@ -17,7 +17,7 @@ from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import Metrics
+from ckptd.model.scores import Metrics, merge_scores
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
@@ -154,11 +154,9 @@ def _checkpoint(
         origin=evidence.origin,
         step=step,
         epoch=epoch,
-        metrics=named
-        | evidence.scores
-        | logged
-        | description.metrics
-        | (annotation.scores if annotation else {}),
+        metrics=merge_scores(
+            named, evidence.scores, logged, description.metrics, annotation.scores if annotation else {}
+        ),
         findings=verdict.findings,
         smaller_than=verdict.smaller_than,
         written=written,
