@@ -94,8 +94,15 @@ def _log_step(root: dict[object, object], step: int | None) -> int:
 
     Loggers count batches from 0. With several optimizers, `global_step` runs ahead of them.
     """
-    batches = count(dig(root, "loops", "fit_loop", "epoch_loop.state_dict", "_batches_that_stepped"))
-    return step - 1 if step is not None and (batches is None or abs(step - batches) <= 1) else -1
+    loop = dig(root, "loops", "fit_loop")
+    batches = count(dig(loop, "epoch_loop.state_dict", "_batches_that_stepped"))
+    if step is None or batches is None or abs(step - batches) <= 1:
+        return -1 if step is None else step - 1
+    ready, ended = (count(dig(loop, "epoch_progress", "current", key)) for key in ("ready", "processed"))
+    if ready is None or ended is None:
+        return -1
+    # A save within an epoch is made before its batch is counted.
+    return batches - 1 if ended >= ready else batches
 
 
 def _score_logs(run: Path) -> list[Path]:
