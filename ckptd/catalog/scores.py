@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptd.catalog.event_logs import EventLogs
 from ckptd.errors import UsageError
+from ckptd.layouts.event_folders import EventFiles, find_event_files, named_event_files
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.score_logs import ScoreLog, read_score_log
+from ckptd.layouts.unread_logs import find_unread_log, is_event_file
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import Metrics
+from ckptd.model.scores import EventLogReport, Metrics, words_of
 
 # A logger may write a step's row this long before the save of that step ends.
 _LOG_LEADS_S = 600.0
@@ -25,10 +28,25 @@ class LoggedScores:
         self._read_as: object = None
         self.stamps: dict[Path, tuple[float, int] | None] = {}
         self.error: str | None = None
+        self._events = EventLogs()
+
+    @property
+    def version(self) -> object:
+        """A value that changes whenever `locate` finds that a lookup may give another answer."""
+        return self.stamps, self._events.revision
 
     def locate(self, configured: str | None, manifests: Iterable[Manifest]) -> None:
         """Find the logs, and note their times and sizes in `stamps`."""
         self._own = self._run / os.path.expanduser(configured) if configured else None
+        if not self._own:
+            self._events.follow(find_event_files(self._run))
+        elif (is_event_file(self._own.name) or os.path.isdir(self._own)) and (
+            named := named_event_files(self._own)
+        ).paths:
+            self._events.follow(named)
+            self._own = None
+        else:
+            self._events.follow(EventFiles())
         paths = []
         if any(each.reading and each.reading.description.log_step is not None for each in manifests):
             try:
@@ -39,6 +57,8 @@ class LoggedScores:
 
     def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
         """Read the rows for these checkpoints, unless neither they nor the logs have changed."""
+        found = list(found)
+        self._events.expect(found)
         if not self.stamps:
             self._read_as, self._logs, self.error = None, {}, None
             return
@@ -61,6 +81,27 @@ class LoggedScores:
                 self.error = str(error)
 
     def lookup(
+        self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
+    ) -> Metrics:
+        scores = self._from_tables(description, step, epoch, written)
+        if not (logged := self._events.lookup(description, step, epoch, written)):
+            return scores
+        # An event file repeats many scores under other spellings, and with fewer digits.
+        known = set(map(words_of, (*scores, *description.metrics)))
+        return {name: score for name, score in logged.items() if words_of(name) not in known} | scores
+
+    def event_log(self) -> EventLogReport | None:
+        """Return what the event files say of the checkpoints that were looked up since `read`."""
+        rows = (row for log in self._logs.values() for row in log.by_step.values())
+        return self._events.report(frozenset(name for row in rows for name in row))
+
+    def unread_log(self, lacks_scores: bool) -> Path | None:
+        """Return a log that may hold what the saves lack, or what the event files that were read lack."""
+        if self._events.has_files:
+            return find_unread_log(self._run, with_events=False)
+        return find_unread_log(self._run) if lacks_scores else None
+
+    def _from_tables(
         self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
     ) -> Metrics:
         if not self._logs:

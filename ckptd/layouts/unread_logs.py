@@ -9,34 +9,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 _LOG = re.compile(
-    r"wandb|mlruns|mlflow\.db|swanlog|dvclive|\.aim|\.neptune|\.cometml-runs|events\.out\.tfevents.*|.*\.wandb"
+    r"wandb|mlruns|mlflow\.db|swanlog|dvclive|\.aim|\.neptune|\.cometml-runs|.*\.wandb"
     r"|.*(metric|score|result|eval|history|progress|summary|stats|loss|log).*\.(csv|tsv|jsonl|ndjson|json)",
     re.IGNORECASE,
 )
-_LOG_FOLDER = re.compile(
+LOG_FOLDER = re.compile(
     r"(.*[-_.])?(logs?|logdir|tb|tensorboard|tfevents|events|summaries|metrics)([-_.].*)?|runs", re.IGNORECASE
 )
 _DEPTH = 3  # as in lightning_logs/NAME/version_0/
 _MOST_FOLDERS = 20
 # A folder may change again within one tick of its clock, so a listing this close to a change is repeated.
-_RECENT_S = 2.0
+RECENT_S = 2.0
 
 
 class _Entries(NamedTuple):
     logs: tuple[str, ...]
+    events: tuple[str, ...]
     folders: tuple[str, ...]
 
 
-def find_unread_log(run: Path) -> Path | None:
+def is_event_file(name: str) -> bool:
+    return name.lower().startswith("events.out.tfevents")
+
+
+def find_unread_log(run: Path, with_events: bool = True) -> Path | None:
     """Return one log from the run or its parent, or from a folder of logs in either, if there is any."""
     waiting = deque([(run, 0), (run.parent, 0)])
     for _ in range(_MOST_FOLDERS):
         if not waiting:
             break
         folder, depth = waiting.popleft()
-        logs, folders = _entries(folder, in_logs=depth > 0)
-        if logs:
-            return folder / logs[0]
+        logs, events, folders = _entries(folder, in_logs=depth > 0)
+        if logs or (events and with_events):
+            return folder / (logs or events)[0]
         if depth < _DEPTH:
             waiting += [(folder / name, depth + 1) for name in folders]
     return None
@@ -45,9 +50,9 @@ def find_unread_log(run: Path) -> Path | None:
 def _entries(folder: Path, in_logs: bool) -> _Entries:
     try:
         changed = os.stat(folder).st_ctime
-        return _list(os.fspath(folder), in_logs, changed, time.time() < changed + _RECENT_S)
+        return _list(os.fspath(folder), in_logs, changed, time.time() < changed + RECENT_S)
     except OSError:
-        return _Entries((), ())
+        return _Entries((), (), ())
 
 
 @functools.lru_cache(maxsize=16384)
@@ -56,5 +61,6 @@ def _list(folder: str, in_logs: bool, changed: float, is_recent: bool) -> _Entri
     with os.scandir(folder) as found:
         entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]
     logs = sorted(name for name, _ in entries if _LOG.fullmatch(name))
-    folders = sorted(name for name, is_dir in entries if is_dir and (in_logs or _LOG_FOLDER.fullmatch(name)))
-    return _Entries(tuple(logs[:1]), tuple(folders[-_MOST_FOLDERS:]))
+    events = sorted(name for name, _ in entries if is_event_file(name))
+    folders = sorted(name for name, is_dir in entries if is_dir and (in_logs or LOG_FOLDER.fullmatch(name)))
+    return _Entries(tuple(logs[:1]), tuple(events[:1]), tuple(folders[-_MOST_FOLDERS:]))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
+from ckptd.model.scores import EventLogReport
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +39,9 @@ class RunSnapshot:
     state_error: str | None = None
     damaged_annotations: tuple[Path, ...] = ()
     score_error: str | None = None
-    # A log in or beside the run that probably holds scores. Looked for only where a series has none.
+    # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None
+    event_log: EventLogReport | None = None
     # When the next checkpoint will have settled, if a listing then shows it unchanged.
     changes_at: float = math.inf
 

@@ -1,12 +1,16 @@
 """The cases in which the best checkpoint of a series is unknown, so that none may be deleted."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptd.history.selection import ranking_metrics
-from ckptd.model.checkpoint import Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.scores import LoggedSave, Metric
 from ckptd.planner.inputs import WatchedRun
 
 _SET_METRIC = "set keep.metric to a score that the saves have"
+_NAME_THE_LOG = "name the run's own log with `scores`, use `ckptd score`, or set keep.best to 0"
 
 
 class MissingScores(NamedTuple):
@@ -20,12 +24,17 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
     keep = run.policy.keep
     if not (run.policy.wants_best or keep.metric):
         return None
+    if doubt := _doubt_about_the_event_log(run, series):
+        return doubt
     found = ", ".join(sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics}))
     if not found:
         return _why_scores_are_expected(run, series) if run.policy.wants_best else None
     if not (metrics := ranking_metrics(series, keep.metric)):
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)
     lacking = [m for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
+    if any(_depends_on_the_event_log(run, series, metric) for metric in lacking):
+        message = f"no row of {lacking[0].name} in the TensorBoard log is clearly that of a save"
+        return MissingScores(message, "log it at the steps that are saved, or use `ckptd score`")
     # A metric that no series has is probably mistyped, and was meant to keep something here too.
     if absent := lacking or run.absent_metrics:
         return MissingScores(f"no save has a score called {absent[0].name}; found: {found}", _SET_METRIC)
@@ -33,16 +42,69 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
     stepped = [each for each in series.checkpoints if not each.has_fixed_name]
     if run.policy.wants_best and not any(m.key_in(each.metrics) for m in metrics for each in stepped):
         return _why_scores_are_expected(run, series)
+    # Of several metrics, one that the event files lack may be in the other log.
+    is_logged = any(_depends_on_the_event_log(run, series, metric) for metric in metrics)
+    if is_logged and run.snapshot.unread_log and (others := [m for m in keep.metric if m not in metrics]):
+        message = f"its saves lack {others[0].name}, and ckptd does not read {run.snapshot.unread_log}"
+        return MissingScores(message, _NAME_THE_LOG)
     return None
+
+
+def awaiting_scores(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Reason]]:
+    """Yield the saves whose row may not have been flushed yet, or may have been lost in a crash."""
+    for checkpoint, metric, logged in _lacking_a_row(run, series):
+        if not metric.key_in(logged.skipped):
+            reason = f"may be the best: the TensorBoard log has no {metric.name} for it so far"
+            yield checkpoint, Why.UNSCORED.reason(reason)
+
+
+def _doubt_about_the_event_log(run: WatchedRun, series: Series) -> MissingScores | None:
+    for checkpoint, metric, logged in _lacking_a_row(run, series):
+        assert run.snapshot.event_log
+        doubt = run.snapshot.event_log.refusal or logged.doubts.get(metric.key_in(logged.doubts) or "")
+        if doubt:
+            return MissingScores(f"the {metric.name} of {checkpoint.path} is unknown: {doubt}", _NAME_THE_LOG)
+    return None
+
+
+def _lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Metric, LoggedSave]]:
+    """Yield the saves that could be deleted and lack a score for which only the event files can speak."""
+    if not (log := run.snapshot.event_log) or not run.policy.wants_best:
+        return
+    for metric in ranking_metrics(series, run.policy.keep.metric):
+        if _depends_on_the_event_log(run, series, metric):
+            for each in series.at(Location.RUN):
+                logged = log.saves.get((each.path, each.written), LoggedSave())
+                given = each.annotation.scores if each.annotation else {}
+                is_known = metric.key_in(given if metric.key_in(logged.unclear) else each.metrics)
+                if each.may_be_usable and not each.has_fixed_name and not is_known:
+                    yield each, metric, logged
+
+
+def _depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) -> bool:
+    if not (log := run.snapshot.event_log):
+        return False
+    stepped = [each for each in series.checkpoints if not each.has_fixed_name]
+    if any(metric.key_in(dict(each.candidate.name.metrics) | each.description.metrics) for each in stepped):
+        return False
+    # What was remembered from a log that is now refused, or begun afresh, ranks only the earlier saves.
+    sightings = filter(None, (each.manifest.current_sighting for each in stepped))
+    remembered = (scores for each in sightings for scores in each.logged_scores.values())
+    is_remembered = not metric.key_in(log.other_names) and any(map(metric.key_in, remembered))
+    return is_remembered or bool(metric.key_in(log.names))
 
 
 def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores | None:
     """Return the sign that a series without scores has them where ckptd cannot read them."""
-    if log := run.policy.scores:
+    events = run.snapshot.event_log
+    if (log := run.policy.scores) and not events:
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
     if all(each.has_fixed_name for each in series.checkpoints):
         return None  # these are never deleted anyway
     fix = "name a CSV or JSON Lines log with `scores`, use `ckptd score`, or set keep.best to 0"
+    if events:
+        why = events.refusal or f"no row in the TensorBoard log {events.path} is clearly theirs"
+        return MissingScores(f"its saves lack scores, and {why}", _NAME_THE_LOG)
     if unread := run.snapshot.unread_log:
         return MissingScores(f"its saves lack scores, and ckptd does not read those in {unread}", fix)
     if any(each.zero_scores for each in series.checkpoints):

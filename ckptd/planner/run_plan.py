@@ -23,7 +23,7 @@ from ckptd.planner.copies import (
     unfinished_copies,
 )
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import why_best_is_unknown
+from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
@@ -135,7 +135,7 @@ def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reas
     reasons = reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
     names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}
     partners = (each for each in snapshot.series if each.name in names - {series.name})
-    for checkpoint, reason in needed_by_partners(series, partners):
+    for checkpoint, reason in (*needed_by_partners(series, partners), *awaiting_scores(run, series)):
         reasons[checkpoint.key] = reasons[checkpoint.key] or [reason]
     return reasons
 

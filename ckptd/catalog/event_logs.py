@@ -1,0 +1,120 @@
+"""A run's TensorBoard logs, kept up to date, with what they have said of each checkpoint."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptd.formats import limits
+from ckptd.formats.defects import OverLimit
+from ckptd.history.changes import written_at
+from ckptd.layouts.event_folders import EventFiles
+from ckptd.layouts.event_names import is_score
+from ckptd.layouts.event_rows import Save, Saves
+from ckptd.layouts.event_scores import EventScores
+from ckptd.model.files import Candidate
+from ckptd.model.records import CheckpointInfo, Manifest
+from ckptd.model.scores import EventLogReport, LoggedSave, Metrics, words_of
+
+if TYPE_CHECKING:
+    from ckptd.formats.event_file import EventFile
+
+
+class EventLogs:
+    """Reads the event files as they grow. `revision` rises only when that changes an answer."""
+
+    def __init__(self) -> None:
+        self.revision = 0
+        self._found = EventFiles()
+        self._files: dict[str, EventFile] = {}
+        self._refusal: str | None = None
+        self._saves = Saves(())
+        self._named_steps: set[int | None] = set()
+        self._scores = EventScores((), self._saves)
+        self._answers: dict[tuple[str, float], tuple[Save, LoggedSave]] = {}
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._found.paths)
+
+    def follow(self, found: EventFiles) -> None:
+        """Read what has been added to these files, and forget any others."""
+        if not (found.paths or self.has_files):
+            return
+        before = self._found, self._refusal
+        self._found = found
+        has_grown = self._update()
+        if before != (found, self._refusal):
+            self._match()
+            self.revision += 1
+        elif has_grown:
+            names = self._scores.names
+            self._match()
+            is_same = all(self._scores.of(save) == answer for save, answer in self._answers.values())
+            self.revision += not (is_same and names == self._scores.names)
+
+    def expect(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
+        """Take in the checkpoints that are about to be looked up."""
+        self._answers = {}
+        if not self.has_files:
+            return
+        saves, self._named_steps = [], set()
+        for candidate, manifest in found:
+            name = candidate.name
+            description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
+            epoch = name.epoch if description.epoch is None else description.epoch
+            number = None if name.number in (description.epoch, name.epoch) else name.number
+            step = next((each for each in (name.step, description.step, number) if each is not None), None)
+            self._named_steps.add(name.step)
+            saves.append(self._save(description, step, epoch, written_at(manifest)))
+        self._saves = Saves(saves)
+        self._match()
+
+    def lookup(
+        self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
+    ) -> Metrics:
+        # Until a checkpoint has been read, nothing says how its trainer counts.
+        if not self.has_files or not (description.has_weights or description.resumable):
+            return {}
+        save = self._save(description, step, epoch, written)
+        answer = self._scores.of(save)
+        self._answers[description.path, written] = save, answer
+        return answer.scores
+
+    def report(self, other_names: frozenset[str]) -> EventLogReport | None:
+        if not self.has_files:
+            return None
+        others = set(map(words_of, other_names))
+        return EventLogReport(
+            Path(self._found.paths[0].path),
+            self._refusal,
+            frozenset(name for name in self._scores.names if words_of(name) not in others),
+            other_names,
+            {key: answer for key, (_, answer) in self._answers.items()},
+        )
+
+    def _save(self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float) -> Save:
+        if description.log_step is not None:
+            return Save(written, description.log_step, None, counts_steps=True, is_exact=True)
+        return Save(written, step, epoch, description.step is not None or step in self._named_steps)
+
+    def _update(self) -> bool:
+        """Return True if any file has changed. One that cannot be read may hold any save's own launch."""
+        from ckptd.formats.event_file import EventFile  # most runs have none, and `resume` must start quickly
+
+        self._refusal, has_changed = self._found.refusal, False
+        paths = () if self._refusal else (each.path for each in self._found.paths)
+        self._files = {path: self._files.get(path) or EventFile(Path(path), is_score) for path in paths}
+        room = limits.EVENT_SCALARS
+        for path, file in self._files.items():
+            try:
+                has_changed |= file.update(room)
+            except OSError as error:
+                self._refusal = f"the TensorBoard log {path} cannot be read: {error.strerror}"
+            except OverLimit as error:
+                self._refusal = f"the TensorBoard log {path} {error}"
+            room -= file.scalars
+        return has_changed
+
+    def _match(self) -> None:
+        paths = () if self._refusal else self._found.paths
+        self._scores = EventScores(((each, self._files[each.path].launches) for each in paths), self._saves)

@@ -1,0 +1,89 @@
+"""Finds a checkpoint's row in a logged curve. A log does not say whether it counts steps or epochs."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ckptd.formats.curves import Curve
+
+# Times that differ by less than this say nothing about which row goes with a save.
+_CLEAR_S = 2.0
+_MUCH_NEARER = 4
+
+
+class Save(NamedTuple):
+    """When a checkpoint was written, and the numbers under which a log may have it."""
+
+    written: float
+    step: int | None
+    epoch: int | None
+    counts_steps: bool  # False where `step` is a bare number from its name, which may be an epoch
+    is_exact: bool = False  # its trainer is known to log at `step`
+
+
+class Saves:
+    """A run's checkpoints, which together show what a curve counts."""
+
+    def __init__(self, saves: Collection[Save]) -> None:
+        self.times = sorted(each.written for each in saves)
+        self._by_time = sorted(saves, key=lambda each: each.written)
+        self.steps = {each.step for each in saves if each.step is not None}
+        self.epochs = {each.epoch for each in saves if each.epoch is not None}
+        self.last_step, self.last_epoch = max(self.steps, default=0), max(self.epochs, default=0)
+
+    def has_another_between(self, save: Save, time: float) -> bool:
+        start, end = sorted((save.written, time))
+        between = range(bisect_right(self.times, start), bisect_left(self.times, end))
+        return any(self._by_time[at][1:3] != save[1:3] for at in between)
+
+
+class Place(NamedTuple):
+    """The number under which a curve has a checkpoint, and the row if there is one."""
+
+    number: int
+    row: int | None
+
+
+def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
+    """Return None if it is unclear what the curve counts. `last` is its highest number in any launch."""
+    if save.step is not None:
+        row = curve.row_at(save.step, save.written)
+        if save.is_exact:
+            return Place(save.step, row)
+        is_behind = 3 * last < 2 * saves.last_step and not saves.steps.issuperset(curve.steps[-2:])
+        is_ahead = not save.counts_steps and last > 2 * (saves.last_step + 1)
+        if not (is_behind or is_ahead) or _is_timely(curve, row, save, saves):
+            is_shifted = not save.counts_steps and _is_shifted(curve, row, last, save, saves.steps)
+            return None if is_shifted else Place(save.step, row)
+        if is_ahead:
+            return None
+    if save.epoch is None:
+        return None
+    row = curve.row_at(save.epoch, save.written)
+    is_ahead = last > 2 * (saves.last_epoch + 1)
+    if is_ahead and not (save.step is None and _is_timely(curve, row, save, saves)):
+        return None
+    return None if _is_shifted(curve, row, last, save, saves.epochs) else Place(save.epoch, row)
+
+
+def _is_timely(curve: Curve, row: int | None, save: Save, saves: Saves) -> bool:
+    """Whether no other row and no other save came between this row and this save."""
+    if row is None or saves.has_another_between(save, curve.time(row)):
+        return False
+    follows_the_last = row == 0 or curve.time(row - 1) <= save.written
+    return follows_the_last and (row + 1 == len(curve.steps) or save.written <= curve.time(row + 1))
+
+
+def _is_shifted(curve: Curve, row: int | None, last: int, save: Save, saved: set[int]) -> bool:
+    """Whether the log seems to count from 0 and the saves from 1, or the reverse."""
+    if row is None:
+        return False
+    nearby = (each for each in (row - 1, row + 1) if 0 <= each < len(curve.steps))
+    neighbours = [each for each in nearby if abs(curve.steps[each] - curve.steps[row]) == 1]
+    own = abs(curve.time(row) - save.written)
+    if neighbours:
+        other = min(abs(curve.time(each) - save.written) for each in neighbours)
+        if max(own, other) > max(_CLEAR_S, _MUCH_NEARER * min(own, other)):
+            return other < own
+    first, lowest, highest = curve.steps[0], min(saved, default=0), max(saved, default=0)
+    return (first == 0 < lowest and last == highest - 1) or (lowest == 0 < first and last == highest + 1)
