@@ -20,7 +20,6 @@ from ckptd.history.health import HealthRules, judge_health
 from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores, ranking_metrics
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.scan import keys_of
-from ckptd.layouts.unread_logs import find_unread_log
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
@@ -76,7 +75,7 @@ class Run:
         assert listing.state
         if listing.state != self.state.path:
             self.cache = StateCache(StateFolder(self.path, listing.state))
-        before = self.listing, self.scores.stamps, self._pointed_at.keys()
+        before = self.listing, self.scores.version, self._pointed_at.keys()
         self.listing, self.listed_at, self._linked = listing, listed_at, linked
         has_changed = self.cache.load()
         has_changed |= self._detect_changes()
@@ -84,7 +83,7 @@ class Run:
         until = listed_at + min(self._settle, _POINTER_LINGERS_S)
         self._pointed_at = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
         self.scores.locate(self.options.scores, self.cache.manifests.values())
-        has_changed |= before != (listing, self.scores.stamps, self._pointed_at.keys())
+        has_changed |= before != (listing, self.scores.version, self._pointed_at.keys())
         if self._snapshot and not has_changed:
             has_changed = self._snapshot.unread_log != self._unread_log(self._snapshot.series)
         if has_changed or self.scores.error or (self._snapshot and listed_at >= self._snapshot.changes_at):
@@ -207,6 +206,7 @@ class Run:
                 self.state.saves / f"{name}{ANNOTATION}" for name in sorted(records.damaged_annotations)
             ),
             score_error=self.scores.error,
+            event_log=self.scores.event_log(),
             unread_log=self._unread_log(models),
             changes_at=min(unsettled, default=math.inf) + self._settle,
         )
@@ -220,7 +220,7 @@ class Run:
         return present_series(item.record.manifest.series, item.checkpoint.origin, self.listing.candidates)
 
     def _unread_log(self, every: Sequence[Series]) -> Path | None:
-        return find_unread_log(self.path) if any(map(lacks_scores, every)) else None
+        return self.scores.unread_log(any(map(lacks_scores, every)))
 
     def _series(
         self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float
