@@ -10,6 +10,7 @@ from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.unread_logs import is_event_file
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.state import ANNOTATION, HOLDS
 
@@ -70,6 +71,10 @@ class Watcher(events.FileSystemEventHandler):
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         if isinstance(event, events.EventsLostEvent):
             self._hint(None)
+        # torch closes its event file after each scalar. The next save or rescan reads what was added.
+        is_closed = isinstance(event, events.FileClosedEvent)
+        if is_closed and is_event_file(os.path.basename(os.fsdecode(event.src_path))):
+            return
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
             in_usual_place = path.replace(f"/{UNPUBLISHED_STATE_FOLDER}/", f"/{STATE_FOLDER}/", 1)
             outside, is_ours, inside = in_usual_place.partition(f"/{STATE_FOLDER}")
