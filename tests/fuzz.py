@@ -9,14 +9,20 @@ import zipfile
 from pathlib import Path
 
 import atheris
+from support import events
 
 with atheris.instrument_imports(include=["ckptd"]):
+    from ckptd.catalog.event_logs import EventLogs
     from ckptd.errors import CkptdError
     from ckptd.export.convert import ExportRequest, export
+    from ckptd.formats import limits
+    from ckptd.formats.defects import OverLimit
+    from ckptd.formats.event_file import EventFile
+    from ckptd.layouts.event_folders import find_event_files
     from ckptd.layouts.layout import layouts
     from ckptd.layouts.members import list_candidate
     from ckptd.model.files import CheckpointName, Naming
-    from ckptd.model.records import VerifyRequest
+    from ckptd.model.records import CheckpointInfo, VerifyRequest
     from ckptd.store.documents import encode
     from ckptd.verify.blocks import read_block
     from ckptd.verify.examine import examine
@@ -47,7 +53,12 @@ def seeds():
         "loss": np.float32(1),
         "s": base.to_sparse(),
     }
-    if parser == "containers":
+    if parser == "events":
+        yield (Path(__file__).parent / "fixtures/tensorflow.tfevents").read_bytes()
+        merged = events.event(3, 3, events.nested(5, events.image(300) + events.double("a", 0.1)))
+        log = [events.header(), events.scalar("a", 1, 0.5), events.restart(2, 1), merged]
+        yield from (b"".join(log), b"\xff\xff".join(each[12:-4] for each in (*log, log[1])))
+    elif parser == "containers":
         with tarfile.open(Path(__file__).parent / "fixtures/containers.tar.gz") as archive:
             yield from (archive.extractfile(each).read() for each in archive if each.size < 20_000)
         arrays = {"a.weight": base.numpy().T, "net": extras["net"]}
@@ -71,6 +82,22 @@ def seeds():
         yield from (records["seed/data.pkl"], pickle.dumps({"a": [1, 2.0, {3}]}, protocol - 2))
 
 
+def read_events(data):
+    """Read it as a file and as the contents of records with sound CRCs, both at once and as it grows."""
+    path = run / "events.out.tfevents.1"
+    for content in (data, b"".join(map(events.record, filter(None, data.split(b"\xff\xff"))))):
+        path.write_bytes(content[: len(content) // 2])
+        growing, whole = EventFile(path), EventFile(path)
+        with contextlib.suppress(OverLimit):
+            growing.update()
+            events.append(path, content[len(content) // 2 :])
+            growing.update(), whole.update()
+            assert growing.scalars == whole.scalars
+        (logs := EventLogs()).follow(find_event_files(run))
+        for step, epoch in ((1, None), (None, 1), (3, 0)):
+            logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
+
+
 def read(data):
     if parser == "pickle":  # inside a zip with the right CRCs, or the parser would never see it
         with zipfile.ZipFile(save / "model.pt", "w") as archive:
@@ -88,9 +115,12 @@ def read(data):
             export(ExportRequest(candidate, run / "out"))
 
 
+limits.EVENT_BLOCK_BYTES = 256  # so that small inputs reach the code for long records
 save.mkdir()
 corpus.mkdir()
 for number, seed in enumerate(seeds()):
     (corpus / str(number)).write_bytes(seed)
-atheris.Setup([*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)], read)
+atheris.Setup(
+    [*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)], read_events if parser == "events" else read
+)
 atheris.Fuzz()
