@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import atheris
 from support import events
@@ -82,8 +83,13 @@ def seeds():
         yield from (records["seed/data.pkl"], pickle.dumps({"a": [1, 2.0, {3}]}, protocol - 2))
 
 
+def rows_of(file):
+    curves = (each for launch in file.launches for each in launch.curves.items())
+    return [(tag, curve.steps, repr(curve.values)) for tag, curve in curves]
+
+
 def read_events(data):
-    """Read it as a file and as the contents of records with sound CRCs, both at once and as it grows."""
+    """Read it as a file and as the contents of records with sound CRCs, at once, growing and with no shortcut."""
     path = run / "events.out.tfevents.1"
     for content in (data, b"".join(map(events.record, filter(None, data.split(b"\xff\xff"))))):
         path.write_bytes(content[: len(content) // 2])
@@ -92,7 +98,9 @@ def read_events(data):
             growing.update()
             events.append(path, content[len(content) // 2 :])
             growing.update(), whole.update()
-            assert growing.scalars == whole.scalars
+            with mock.patch.object(EventFile, "_learn"):
+                (decoded := EventFile(path)).update()
+            assert rows_of(growing) == rows_of(whole) == rows_of(decoded)
         (logs := EventLogs()).follow(find_event_files(run))
         for step, epoch in ((1, None), (None, 1), (3, 0)):
             logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)

@@ -4,6 +4,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ckptd.formats import limits
@@ -15,6 +16,7 @@ from ckptd.formats.event_records import read_records
 _SAMPLE_BYTES = 256
 _LATEST_TIME = 1e11
 _TIME, _FLOAT = struct.Struct("<d"), struct.Struct("<f")
+_PROBE = -12345.677734375  # a float32 with no zero byte
 
 
 class EventFile:
@@ -30,7 +32,9 @@ class EventFile:
         self.scalars = self._offset = 0
         self._samples: dict[int, bytes] = {}  # by offset: bytes that show that it is still the same file
         self._wanted: dict[str, bool] = {}
-        self._tags: dict[bytes, str] = {}  # by the bytes between a plain float's step and its value
+        # By how far from a record's end its float is, and then by its other bytes: the tag.
+        self._known: dict[int, dict[bytes, str]] = {}
+        self._learnt = 0
         self._refusal: str | None = None
 
     def update(self, most_scalars: int = limits.EVENT_SCALARS) -> bool:
@@ -83,20 +87,34 @@ class EventFile:
         if isinstance(content, Event):
             return self._enter_event(content)
         try:
-            # Nearly every record is a time, a step and one float. Knowing its middle saves decoding it.
-            middle = b""
+            at = 0
             if content[0] == 0x09 and content[9:10] == b"\x10":
                 step, at = varint(content, 10)
-                middle = content[at:-4]
-                if (tag := self._tags.get(middle)) is not None:
-                    (time,), (value,) = _TIME.unpack_from(content, 1), _FLOAT.unpack(content[-4:])
-                    return self._add(tag, step, value, time)
+                for from_end, tags in self._known.items():
+                    start = len(content) - from_end
+                    if start >= at and (tag := tags.get(content[at:start] + content[start + 4 :])):
+                        (time,), (value,) = _TIME.unpack_from(content, 1), _FLOAT.unpack_from(content, start)
+                        return self._add(tag, step, value, time)
             event = decode_event(content)
         except ValueError:
             return False
-        if len(event.scalars) == 1 and middle == _middle_of(event.scalars[0][0]):
-            self._tags[middle] = event.scalars[0][0]
+        if at and len(event.scalars) == 1 and not event.is_restart:
+            self._learn(content, at, event)
         return self._enter_event(event)
+
+    def _learn(self, content: bytes, at: int, event: Event) -> None:
+        """Remember a record's bytes from `at` on, since later ones differ only in time, step and float."""
+        if self._learnt > 2 * limits.EVENT_TAGS or len(content) > limits.EVENT_VALUE_BYTES:
+            return
+        self._learnt += 1
+        ((tag, value),) = event.scalars
+        with suppress(ValueError, OverflowError):
+            start = content.rindex(_FLOAT.pack(value), at)
+            middle, tail = content[at:start], content[start + 4 :]
+            # Other values in those three places show that they are the right ones.
+            probe = b"\x09" + _TIME.pack(_PROBE) + b"\x10\x7f" + middle + _FLOAT.pack(_PROBE) + tail
+            if decode_event(probe) == Event(_PROBE, 0x7F, [(tag, _PROBE)], False):
+                self._known.setdefault(len(content) - start, {})[middle + tail] = tag
 
     def _enter_event(self, event: Event) -> bool:
         if event.is_restart:
@@ -138,10 +156,3 @@ class EventFile:
             launch.damaged_at = self._offset
         for curve in launch.curves.values():
             curve.gaps.add(len(curve.steps))
-
-
-def _middle_of(tag: str) -> bytes | None:
-    """Return how a summary of one plain float with this tag starts, if its lengths take one byte each."""
-    name = tag.encode()
-    size = len(name)
-    return bytes([0x2A, size + 9, 0x0A, size + 7, 0x0A, size, *name, 0x15]) if size + 9 < 0x80 else None
