@@ -30,7 +30,7 @@ campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed
 
 fuzz: $(VENV)/test.installed
 	$(BIN)/pip install -q atheris==3.0.0
-	for parser in pickle zip legacy dcp safetensors containers; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
+	for parser in pickle zip legacy dcp safetensors containers events; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
 benchmarks: $(VENV)/demo.installed
 	$(BIN)/python -m compileall -q ckptd
