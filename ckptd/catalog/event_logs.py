@@ -1,6 +1,8 @@
 """A run's TensorBoard logs, kept up to date, with what they have said of each checkpoint."""
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +22,13 @@ if TYPE_CHECKING:
 
 
 class EventLogs:
-    """Reads the event files as they grow. `revision` rises only when that changes an answer."""
+    """Reads the event files as they grow. `revision` rises only when that changes an answer.
 
-    def __init__(self) -> None:
+    `in_a_hurry` leaves long logs unread.
+    """
+
+    def __init__(self, in_a_hurry: bool = False) -> None:
+        self._in_a_hurry = in_a_hurry
         self.revision = 0
         self._found = EventFiles()
         self._files: dict[str, EventFile] = {}
@@ -102,6 +108,8 @@ class EventLogs:
         from ckptd.formats.event_file import EventFile  # most runs have none, and `resume` must start quickly
 
         self._refusal, has_changed = self._found.refusal, False
+        if self._in_a_hurry and self._size() > limits.EVENT_BYTES_IN_A_HURRY:
+            self._refusal = "this command does not read long TensorBoard logs"
         paths = () if self._refusal else (each.path for each in self._found.paths)
         self._files = {path: self._files.get(path) or EventFile(Path(path), is_score) for path in paths}
         room = limits.EVENT_SCALARS
@@ -114,6 +122,13 @@ class EventLogs:
                 self._refusal = f"the TensorBoard log {path} {error}"
             room -= file.scalars
         return has_changed
+
+    def _size(self) -> int:
+        size = 0
+        for each in self._found.paths:
+            with suppress(OSError):
+                size += os.stat(each.path).st_size
+        return size
 
     def _match(self) -> None:
         paths = () if self._refusal else self._found.paths

@@ -54,12 +54,14 @@ def _in_series(candidate: Candidate, series: str) -> Candidate:
 class Run:
     """Keeps what is known of a run up to date. It opens no checkpoint: callers `record` what they read."""
 
-    def __init__(self, listing: Listing, options: ReadOptions, usual_settle: float) -> None:
+    def __init__(
+        self, listing: Listing, options: ReadOptions, usual_settle: float, in_a_hurry: bool = False
+    ) -> None:
         assert listing.state
         self.path, self.listing, self.options = listing.path, listing, options
         self.listed_at = 0.0
         self.cache = StateCache(StateFolder(listing.path, listing.state))
-        self.scores = LoggedScores(self.path)
+        self.scores = LoggedScores(self.path, in_a_hurry)
         self._settle = usual_settle if options.settle is None else options.settle
         self._pointed_at: dict[str, tuple[str, float]] = {}  # by key: the reason, and until when it holds
         self._linked: dict[str, str] = {}

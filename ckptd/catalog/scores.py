@@ -21,14 +21,14 @@ _LOG_LEADS_S = 600.0
 class LoggedScores:
     """The scores that one run's logs hold for its checkpoints."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, in_a_hurry: bool = False) -> None:
         self._run = run
         self._own: Path | None = None
         self._logs: dict[Path, ScoreLog] = {}
         self._read_as: object = None
         self.stamps: dict[Path, tuple[float, int] | None] = {}
         self.error: str | None = None
-        self._events = EventLogs()
+        self._events = EventLogs(in_a_hurry)
 
     @property
     def version(self) -> object:

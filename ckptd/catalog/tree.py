@@ -23,6 +23,7 @@ class Catalog:
     `roots` are resolved paths. With `inherit`, a run's stored options fill in what its root's leave unset.
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
     With `all_links`, hidden and temporary folders are searched for symlinks too, as deleting requires.
+    `in_a_hurry` leaves long TensorBoard logs unread, and is only for callers that neither rank nor delete.
     """
 
     def __init__(
@@ -33,8 +34,9 @@ class Catalog:
         deep: bool = True,
         progress: Callable[[], None] = lambda: None,
         all_links: bool = False,
+        in_a_hurry: bool = False,
     ) -> None:
-        self._all_links = all_links
+        self._all_links, self._in_a_hurry = all_links, in_a_hurry
         self.roots, self._inherit, self._deep, self._progress = dict(roots), inherit, deep, progress
         self._not_below = {*roots, *elsewhere}
         self.listings: dict[Path, Listing] = {}
@@ -154,7 +156,9 @@ class Catalog:
         if listing.device not in self._settle_by_device:
             self._settle_by_device[listing.device] = mount_of(folder).settle
         if folder not in self.runs or self.runs[folder].options != options:
-            self.runs[folder] = Run(listing, options, self._settle_by_device[listing.device])
+            self.runs[folder] = Run(
+                listing, options, self._settle_by_device[listing.device], self._in_a_hurry
+            )
         self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
         self._progress()
 

@@ -55,7 +55,7 @@ def run_trainer(request: ExecRequest, companion: Companion | None) -> int:
     """Start the trainer from its resume point, wait for it, and return the exit code."""
     # As PID 1 it would otherwise ignore a SIGTERM that comes before the trainer has started.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    target = locate(request.path, request.query.options)
+    target = locate(request.path, request.query.options, in_a_hurry=request.query.wants_latest)
     choice = _choose_and_repair(target, request)
     point = held(choice, request.query) if choice else None
     environment = {name: value for name, value in os.environ.items() if name != "CKPTD_RESUME"}

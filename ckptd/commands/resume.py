@@ -41,7 +41,8 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
     attempt = 0
     while True:
         try:
-            return held(choose(locate(path, query.options), query, is_quiet=attempt > 0), query)
+            target = locate(path, query.options, in_a_hurry=query.wants_latest)
+            return held(choose(target, query, is_quiet=attempt > 0), query)
         except (NoCheckpoints, UnknownSeries, Damaged, TryAgain) as error:
             if time.monotonic() >= deadline:
                 raise

@@ -74,7 +74,7 @@ def has_state(folder: Path) -> bool:
     return any(map(os.path.isdir, places))
 
 
-def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
+def locate(typed: StrPath, options: ReadOptions, deep: bool = True, in_a_hurry: bool = False) -> Target:
     """Find what a path stands for. Without `deep`, the folders below it are not searched for runs."""
     path = resolved(typed)
     if not os.path.lexists(path):
@@ -84,10 +84,10 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True) -> Target:
             if not (has_state(folder) or options.layouts or _may_name_a_checkpoint(inner)):
                 continue
             for run in filter(None, (main_folder_of(folder), folder)):
-                catalog = _scanned(run, options, deep=False)
+                catalog = _scanned(run, options, deep=False, in_a_hurry=in_a_hurry)
                 if run in catalog.runs and (key := _key_of(path, catalog.runs[run].snapshot())):
                     return Target(path, catalog, key)
-    return Target(path, _scanned(path, options, deep))
+    return Target(path, _scanned(path, options, deep, in_a_hurry))
 
 
 def _may_name_a_checkpoint(path: Path) -> bool:
@@ -102,8 +102,8 @@ def _check_links_lead_somewhere(path: Path) -> None:
             raise TryAgain(f"{each} links to {os.path.realpath(each)}, which is missing; check its mount")
 
 
-def _scanned(folder: Path, options: ReadOptions, deep: bool) -> Catalog:
-    catalog = Catalog({folder: options}, inherit=True, deep=deep)
+def _scanned(folder: Path, options: ReadOptions, deep: bool, in_a_hurry: bool) -> Catalog:
+    catalog = Catalog({folder: options}, inherit=True, deep=deep, in_a_hurry=in_a_hurry)
     catalog.scan()
     # Reading follows a link such as `checkpoints`. Any other may lead to the run that this one started from.
     links = [

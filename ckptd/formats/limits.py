@@ -21,4 +21,5 @@ EVENT_VALUE_BYTES = 4096  # a longer value is no scalar
 EVENT_TAGS = 5000  # in one file
 EVENT_LAUNCHES = 1000  # in one file
 EVENT_FILES = 1000  # of one run
+EVENT_BYTES_IN_A_HURRY = 2 << 20  # of one run, for a command that does not rank
 EVENT_SCALARS = 20_000_000  # of one run

@@ -300,3 +300,12 @@ def test_reading_a_log_imports_nothing_heavy(run):
     done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.endswith("step_20.pt\n") and not imported & {"numpy", "pydantic", "google.protobuf"}
+
+
+def test_only_a_resume_that_ranks_reads_a_long_log(run, monkeypatch):
+    write_log(write_saves(run, *ALL), rows(CURVE))
+    monkeypatch.setattr(limits, "EVENT_BYTES_IN_A_HURRY", 100)
+    assert cli("resume", run, "--json").json["metrics"] == {}
+    assert cli("resume", run, "--json", "--best", "--metric", KEEP["metric"]).json["metrics"] == {
+        "val_loss": 0.25
+    }
