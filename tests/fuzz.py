@@ -89,7 +89,7 @@ def rows_of(file):
 
 
 def read_events(data):
-    """Read it as a file and as the contents of records with sound CRCs, at once, growing and with no shortcut."""
+    """Read it as a file and as the contents of sound records. Three ways of reading must agree."""
     path = run / "events.out.tfevents.1"
     for content in (data, b"".join(map(events.record, filter(None, data.split(b"\xff\xff"))))):
         path.write_bytes(content[: len(content) // 2])
