@@ -26,8 +26,11 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
         return None
     if doubt := _doubt_about_the_event_log(run, series):
         return doubt
-    found = ", ".join(sorted({name for checkpoint in series.checkpoints for name in checkpoint.metrics}))
-    if not found:
+    names = {name for checkpoint in series.checkpoints for name in checkpoint.metrics}
+    # What ckptd happens to find in event files is no reason to stop for someone who wants no best.
+    if not run.policy.wants_best and run.snapshot.event_log and names <= run.snapshot.event_log.names:
+        return None
+    if not (found := ", ".join(sorted(names))):
         return _why_scores_are_expected(run, series) if run.policy.wants_best else None
     if not (metrics := ranking_metrics(series, keep.metric)):
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)

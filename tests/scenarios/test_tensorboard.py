@@ -187,6 +187,7 @@ def test_a_run_that_gains_a_rival_keeps_the_saves_that_follow(tmp_path):
 def test_a_log_without_the_metric_or_the_steps_keeps_everything(run, log, words):
     write_log(write_saves(run, *ALL), log)
     assert_all_kept(run, words)
+    assert codes(tend(run, **KEEP, best=0)) == set() and steps_in(run) == [40]
 
 
 def test_a_second_metric_may_be_in_a_log_that_is_not_read(tmp_path):
