@@ -58,6 +58,8 @@ def an_older_save_replaces_a_guard_copy(monkeypatch):
         return real(later, copy, order) or (copy.location is Location.GUARD and not copy.usable)
 
     monkeypatch.setattr(guard_copies, "_succeeds", succeeds)
+    # This keeps an unread copy too, and so would hide the broken rule.
+    monkeypatch.setattr(safeguards, "last_healthy", lambda series: iter(()))
 
 
 def a_copy_counts_as_written_anew(monkeypatch):
