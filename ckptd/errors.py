@@ -35,3 +35,7 @@ class TryAgain(CkptdError):
     """The obstacle may pass: an I/O error, a permission, a save in progress."""
 
     exit_code = 75
+
+
+class MirrorUnreachable(TryAgain):
+    """The mirror does not answer, or refuses a request. What it holds is unknown."""

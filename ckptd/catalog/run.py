@@ -24,7 +24,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.reasons import Reason, Why
-from ckptd.model.records import Annotation, Manifest, VerifyResult
+from ckptd.model.records import Annotation, Manifest, VerifyResult, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
@@ -33,10 +33,6 @@ from ckptd.store.unpublished import move_out_of_upload
 
 # Trainers move a symlink by removing it and making it anew, and a scan can fall in between.
 _POINTER_LINGERS_S = 5.0
-
-
-def series_annotation_key(series: str) -> str:
-    return f"series:{series}"
 
 
 def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
@@ -207,6 +203,13 @@ class Run:
             damaged_annotations=tuple(
                 self.state.saves / f"{name}{ANNOTATION}" for name in sorted(records.damaged_annotations)
             ),
+            annotations=records.annotations,
+            pins={
+                each.key: pin
+                for series in (models if records.pins else ())
+                for each in series.available
+                if (pin := records.pin_on(*hold_keys(each.candidate, each.origin)))
+            },
             score_error=self.scores.error,
             event_log=self.scores.event_log(),
             unread_log=self._unread_log(models),
@@ -266,6 +269,7 @@ class Run:
             ),
             vanished=frozenset(each.missing_since for each in gone if each.missing_since is not None),
             recent_writes=tuple(self._recent_writes[name].values()),
+            annotation=said,
         )
 
     def _has_sound_original(self, copy: GuardCopy) -> bool:

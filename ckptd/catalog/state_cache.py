@@ -10,7 +10,7 @@ from ckptd.model.snapshot import CachedExport
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
 from ckptd.store.guard import GuardCopy, list_guard_copies
-from ckptd.store.holds import read_holds
+from ckptd.store.holds import PIN, read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.state import HOLDS, StateFolder
 
@@ -25,6 +25,7 @@ class RunRecords:
     damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
     damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by hashed key
+    pins: dict[str, str] = field(default_factory=dict)  # by hashed key; they are among the holds too
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
@@ -36,6 +37,9 @@ class RunRecords:
         if not self.holds:
             return ()
         return tuple(sorted({reason for key in keys for reason in self.holds.get(hashed_id(key), ())}))
+
+    def pin_on(self, *keys: str) -> str | None:
+        return next(filter(None, (self.pins.get(hashed_id(key)) for key in keys)), None)
 
 
 class StateCache:
@@ -126,11 +130,13 @@ class StateCache:
     def _read(self) -> tuple[RunRecords, dict[str, Manifest]]:
         stored = self.state.load()
         copies, unfinished = list_guard_copies(self.state)
+        holds, pins = self._holds(stored.held)
         records = RunRecords(
             annotations=stored.annotations,
             damaged_annotations=stored.damaged_annotations,
             damaged_manifests=stored.damaged_manifests,
-            holds=self._holds(stored.held),
+            holds=holds,
+            pins=pins,
             quarantined=list(list_quarantined(self.state)),
             copies=copies,
             unfinished_copies=unfinished,
@@ -138,18 +144,21 @@ class StateCache:
         )
         return records, stored.manifests
 
-    def _holds(self, identifiers: set[str]) -> dict[str, tuple[str, ...]]:
-        holds, now = {}, time.time()
+    def _holds(self, identifiers: set[str]) -> tuple[dict[str, tuple[str, ...]], dict[str, str]]:
+        """Return the reasons of all live holds, and those of the pins."""
+        holds, pins, now = {}, {}, time.time()
         self.with_expired_holds = []
         for identifier in identifiers:
             folder = self.state.saves / f"{identifier}{HOLDS}"
-            found = read_holds(self.state, folder).values()
-            live = [hold.reason for hold in found if hold.until is None or hold.until >= now]
+            found = read_holds(self.state, folder)
+            if pin := found.get(folder / PIN):
+                pins[identifier] = pin.reason
+            live = [hold.reason for hold in found.values() if hold.until is None or hold.until >= now]
             if len(live) < len(found):
                 self.with_expired_holds.append(folder)
             if live:
                 holds[identifier] = tuple(sorted(set(live)))
-        return holds
+        return holds, pins
 
 
 def _knows_more(one: Manifest, other: Manifest) -> bool:

@@ -1,13 +1,15 @@
 """What people say about checkpoints: pin, reject, accept and score."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.run import Run, hold_keys, series_annotation_key
+from ckptd.catalog.run import Run, hold_keys
 from ckptd.commands.select_series import SeriesView, select_groups, views_of
 from ckptd.commands.target import Target
 from ckptd.engine.events import log
@@ -19,7 +21,7 @@ from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.health import Suspicion
-from ckptd.model.records import Annotation
+from ckptd.model.records import Annotation, Cutoff, series_annotation_key
 from ckptd.model.scores import Metrics
 from ckptd.planner.reads import verify_task
 from ckptd.store import holds, journal
@@ -67,6 +69,10 @@ def reject(
         return replace(annotation, rejected=why)
 
     _warn_if_nothing_is_left(target, chosen)
+    if after is not None:
+        signatures = tuple(filter(None, (each.manifest.signature for each in chosen)))
+        cutoff = Cutoff(after, time.time(), why, signatures)
+        _change_cutoffs(target, _series_of(target, reader, series), lambda old: (*old, cutoff))
     for checkpoint in chosen:
         _annotate(target, checkpoint, rejected)
         run = target.catalog.runs[checkpoint.candidate.run]
@@ -110,6 +116,7 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     """
     if after is not None:
         rejected = [each for each in _after(target, reader, after, series) if each.rejected]
+        _change_cutoffs(target, _series_of(target, reader, series), partial(_lifted_beyond, after))
         for each in rejected:
             _annotate(target, each, lambda annotation: replace(annotation, rejected=None))
             state = target.catalog.runs[each.candidate.run].state
@@ -123,6 +130,22 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
             f"accepted step {each.step} of {snapshot.path} despite: {each.message}" for each in suspicions
         ]
     return lines
+
+
+def _change_cutoffs(
+    target: Target, views: Sequence[SeriesView], change: Callable[[tuple[Cutoff, ...]], tuple[Cutoff, ...]]
+) -> None:
+    """Change what the series' annotations say about saves that may be only in a mirror."""
+    for snapshot, series in views:
+        run, key = target.catalog.runs[snapshot.path], series_annotation_key(series.name)
+        known = run.cache.records.annotations.get(key, Annotation(key))
+        if (cutoffs := change(known.cutoffs)) != known.cutoffs:
+            with _writing(run):
+                run.state.write(replace(known, cutoffs=cutoffs))
+
+
+def _lifted_beyond(step: int, cutoffs: tuple[Cutoff, ...]) -> tuple[Cutoff, ...]:
+    return tuple(replace(each, up_to=min(step, each.up_to or step)) for each in cutoffs if each.after < step)
 
 
 def _accept_suspicions(target: Target, run: Run, series: str, suspicions: Sequence[Suspicion]) -> None:
@@ -142,7 +165,8 @@ def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> 
     every = [c for run in target.runs for s in run.snapshot().series if s.name in names for c in s.available]
     serving = [each for each in every if each.may_be_usable and each.resumable]
     if serving and all((each.candidate.run, each.key) in keys for each in serving):
-        log.warning("this leaves no save to resume from; `ckptd accept` takes a rejection back")
+        where = " on this disk" if any(run.state.mirror_link.exists() for run in target.runs) else ""
+        log.warning(f"this leaves no save{where} to resume from; `ckptd accept` takes a rejection back")
 
 
 def score(target: Target, reader: Reader, scores: Metrics) -> None:

@@ -74,9 +74,4 @@ class Evidence:
 
     def name_in_run(self, file: str) -> str:
         """Return the name that one of its files has in the run or, for a copy, had there."""
-        if self.origin is None:
-            return file
-        for entry, original in self.origin.names.items():
-            if f"{file}/".startswith(f"{entry}/"):
-                return original + file.removeprefix(entry)
-        return file
+        return self.origin.name_in_run(file) if self.origin else file

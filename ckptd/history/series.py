@@ -65,7 +65,7 @@ def judge_series(
         checkpoints = sorted(
             [*quarantined, *checkpoints], key=lambda each: _order(each.sequence, each.position, each.written)
         )
-    return tuple(_mark_superseded(checkpoints[::-1]))
+    return tuple(mark_superseded(checkpoints[::-1]))
 
 
 def _order(sequence: int, position: Position | None, written: float) -> tuple[object, ...]:
@@ -215,7 +215,7 @@ def _was_ever_whole(evidence: Evidence, verdict: Verdict) -> bool:
     return manifest.baseline is not None and not (manifest.identity and has_fewer_files)
 
 
-def _mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
+def mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
     """Mark each checkpoint that was followed by a good one of the same or a lower step.
 
     A weights-only checkpoint supersedes only its like, since it must never cost a resumable one its place.

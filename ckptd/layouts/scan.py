@@ -36,8 +36,9 @@ from ckptd.model.files import (
     TrainerIndex,
     path_in,
 )
+from ckptd.model.mirror import MIRROR_FOLDER
 
-_NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
+_NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found", MIRROR_FOLDER}
 _NEVER_LISTED = _NO_RUNS_BELOW | {
     ".git",
     ".snapshot",
@@ -94,7 +95,7 @@ def list_folder(
     candidates = grouped.candidates
     taken = {entry for candidate in candidates for entry in candidate.entries}
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
-    pointers = {name: read_pointer(path / name) for name in _pointer_names() if kinds.get(name) == "file"}
+    pointers = {name: read_pointer(path / name) for name in pointer_file_names() if kinds.get(name) == "file"}
     return Listing(
         path=path,
         device=device,
@@ -127,7 +128,7 @@ def _kept_by_side_folders(
             for each in candidates
             if (names := tuple(e.rpartition("/")[2] for e in each.entries if e.startswith(f"{side}/")))
         ]
-        for name in (PAUSE_FILE, *_pointer_names()) if parts else ():
+        for name in (PAUSE_FILE, *pointer_file_names()) if parts else ():
             if (file := run / side / name).is_file() and not file.is_symlink():
                 content = None if name == PAUSE_FILE else read_pointer(file)
                 named = (each for each in parts if content is None or pointer_names(content, each))
@@ -244,7 +245,7 @@ def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]
 
 
 @functools.cache
-def _pointer_names() -> list[str]:
+def pointer_file_names() -> list[str]:
     return sorted(_POINTERS.union(*(layout.pointers for layout in layouts())))
 
 

@@ -40,6 +40,11 @@ def side_folders_of(run: Path, own_folders: Collection[str]) -> list[str]:
     return sorted(name for name in found if not os.path.ismount(run / name))
 
 
+def is_side_folder_beside(run: Path, folder: Path) -> bool:
+    """Whether, by their names, `folder` could lie beside `run` and hold parts of its saves."""
+    return folder.parent == run.parent and _is_named_as_main(run.name) and _is_named_as_side(folder.name)
+
+
 def main_folder_of(folder: Path) -> Path | None:
     """Return the folder whose saves this one may hold parts of."""
     if not _is_named_as_side(folder.name):

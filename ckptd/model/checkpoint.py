@@ -20,6 +20,7 @@ class Location(Enum):
     GUARD = "guard"
     QUARANTINE = "quarantine"
     LINK = "link"  # anywhere else, with a symlink in the run
+    MIRROR = "mirror"  # only in a snapshot that has been compared with the mirror
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,13 @@ class Origin:
     folder: Path  # the folder of ckptd's that holds it
     key: str  # its key in the run
     names: Mapping[str, str]  # for each of its entries, the name that this had in the run
+
+    def name_in_run(self, file: str) -> str:
+        """Return the name that one of its files had in the run."""
+        for entry, original in self.names.items():
+            if f"{file}/".startswith(f"{entry}/"):
+                return original + file.removeprefix(entry)
+        return file
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -172,6 +180,7 @@ class Series:
     vanished: frozenset[float] = frozenset()
     # When the last few good checkpoints were written, those that have been pruned included.
     recent_writes: tuple[float, ...] = ()
+    annotation: Annotation | None = None  # what people have said about the whole series
 
     @property
     def suspicions(self) -> list[Suspicion]:

@@ -22,6 +22,8 @@ class ProblemCode(StrEnum):
     INTERNAL_ERROR = "internal-error"
     LOCKS_UNRELIABLE = "locks-unreliable"
     METRIC_MISSING = "metric-missing"
+    MIRROR_BEHIND = "mirror-behind"
+    MIRROR_UNREACHABLE = "mirror-unreachable"
     MOUNT_CHANGED = "mount-changed"
     NO_EVENTS = "no-events"
     NO_GOOD_SAVE = "no-good-save"

@@ -188,6 +188,17 @@ class Manifest:
 
 
 @dataclass(frozen=True, slots=True)
+class Cutoff:
+    """A `reject --after`, as it applies to the saves that were only in the mirror at that `time`."""
+
+    after: int
+    time: float
+    reason: str
+    on_disk: tuple[str, ...]  # the signatures of the saves that got rejections of their own
+    up_to: int | None = None  # later steps were accepted again
+
+
+@dataclass(frozen=True, slots=True)
 class Annotation:
     """What a person said about one checkpoint. It lapses when another takes that name."""
 
@@ -200,3 +211,8 @@ class Annotation:
     excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
     released: bool = False  # it need no longer stay as the last checkpoint with all files and tensors
     signature: str | None = None
+    cutoffs: tuple[Cutoff, ...] = ()  # in the annotation of a whole series
+
+
+def series_annotation_key(series: str) -> str:
+    return f"series:{series}"

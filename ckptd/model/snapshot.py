@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
+from ckptd.model.records import Annotation
 from ckptd.model.scores import EventLogReport
 
 
@@ -38,6 +39,8 @@ class RunSnapshot:
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
     state_error: str | None = None
     damaged_annotations: tuple[Path, ...] = ()
+    annotations: Mapping[str, Annotation] = field(default_factory=dict)  # those of vanished saves too
+    pins: Mapping[str, str] = field(default_factory=dict)  # their reasons, by key
     score_error: str | None = None
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None

@@ -25,6 +25,22 @@ class SeriesStatus:
 
 
 @dataclass(frozen=True)
+class MirrorStatus:
+    """One run's mirror. The `behind` figures are the training that the loss of the disk would cost now."""
+
+    url: str
+    current: bool
+    listed: float | None  # when it last answered
+    resume_step: int | None
+    behind_steps: int | None
+    behind_s: float | None
+    waiting: int  # the saves that are still to be uploaded
+    waiting_bytes: int
+    saves: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class RunStatus:
     """One run. `backlog` counts the saves that wait to be verified."""
 
@@ -36,6 +52,7 @@ class RunStatus:
     bytes: int
     states: dict[str, int]
     series: tuple[SeriesStatus, ...]
+    mirror: MirrorStatus | None = None
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class StateFolder:
         self.options = path / "view.json"
         self.names = path / "names.json"
         self.announced = path / "announced.json"
+        self.mirror_link = path / "mirror.json"
+        self.restoring = path / "restoring"
         self.saves = path / "saves"
         self.exports = path / "exports"
         self.quarantine = path / "quarantine"

@@ -12,10 +12,9 @@ from isal import isal_zlib
 
 from ckptd.formats import dtypes
 from ckptd.formats.window import opened, page_aligned, read_into
+from ckptd.verify.digest import BLOCK_BYTES
 from ckptd.verify.nonfinite import scan_floats
 
-# Stored digests depend on this size: a file's digest is the hash of its blocks' hashes.
-BLOCK_BYTES = 16 << 20
 # Small enough to stay in the CPU's cache while it is checked, and large enough that Python adds little.
 _CHUNK_BYTES = 2 << 20
 _LONGEST_ITEM = 8

@@ -13,7 +13,8 @@ from ckptd.formats.arrays import TensorReader
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import Record, Tensor
 from ckptd.formats.window import opened, window_on
-from ckptd.verify.blocks import BLOCK_BYTES, Block, Span, read_block
+from ckptd.verify.blocks import Block, Span, read_block
+from ckptd.verify.digest import BLOCK_BYTES
 from ckptd.verify.executor import Executor
 from ckptd.verify.nonfinite import scan_floats
 

@@ -1,0 +1,165 @@
+"""What a mirror records of a run, and what a disk remembers of its mirror.
+
+All but `MirrorListing` and `MirrorView` are stored as JSON, so a new field needs a default.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ckptd.model.files import CheckpointName, NameFacts, ReadOptions
+from ckptd.model.health import Suspicion
+from ckptd.model.records import CheckpointInfo, Cutoff, Manifest
+from ckptd.model.scores import Metrics
+
+# In the mirror, all that belongs to a run lies in a folder of this name.
+MIRROR_FOLDER = "ckptd-mirror"
+# The identifier of a whole series' note starts with this.
+SERIES_PREFIX = "series-"
+
+StateLocation = Literal["inside", "unpublished", "beside"]
+
+
+class MirrorPlace(NamedTuple):
+    """Where one run is mirrored: the configured URL, and the run's path below it."""
+
+    root: str
+    run: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.run}" if self.run else self.root
+
+
+class Order(NamedTuple):
+    """A save's place among those of all writers. Each writer that takes over begins a generation."""
+
+    generation: int
+    sequence: int
+
+
+class StoredFile(NamedTuple):
+    """One file in the mirror, named from the run."""
+
+    name: str
+    size: int
+    mtime_ns: int
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """What people have said about a save or a series. Any machine may change each field."""
+
+    rejected: str | None = None
+    accepted: tuple[str, ...] = ()
+    scores: Metrics = field(default_factory=dict)
+    excused: tuple[str, ...] = ()
+    released: bool = False
+    cutoffs: tuple[Cutoff, ...] = ()
+    pin: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """What a pointer file or symlink says when it names a save."""
+
+    text: str
+    is_link: bool = False
+    is_absolute: bool = False  # the run's path goes before the text
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """What may change about a save after it was committed."""
+
+    marks: Marks = Marks()
+    metrics: Metrics = field(default_factory=dict)
+    suspicions: tuple[Suspicion, ...] = ()
+    pointers: dict[str, Pointer] = field(default_factory=dict)
+    doubts: tuple[str, ...] = ()  # reasons never to delete it
+    named_by: tuple[str, ...] = ()  # reasons that hold until a later save has them
+    damage: str | None = None  # what was found wrong with the mirror's copy
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """One save in the mirror. It is written after the save's files, and never changes."""
+
+    identifier: str
+    writer: str
+    order: Order
+    name: CheckpointName
+    entries: tuple[str, ...]
+    files: tuple[StoredFile, ...]
+    identity: str
+    signature: str | None
+    description: CheckpointInfo
+    step: int | None
+    epoch: int | None
+    position: tuple[int, ...] | None
+    written: float
+    manifest: Manifest  # without what holds only for one disk
+    note: Note
+    state_location: StateLocation
+    options: ReadOptions
+    facts: NameFacts | None
+    assets: tuple[StoredFile, ...] = ()
+    committed: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A writer's generation. Unless it `is_exclusive`, the store may have given it to another one too."""
+
+    generation: int
+    token: str
+    is_exclusive: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class MirrorLink:
+    """What a run's state folder remembers of its mirror."""
+
+    url: str
+    writer: str  # names this disk in the commits that come from it
+    # The mirror's latest save when this disk last caught up with it, and the disk's own sequence then.
+    seen: Order | None = None
+    seen_at_sequence: int = 0
+    # By identifier, the marks as they last were in the mirror. They tell which side has changed one.
+    marks: dict[str, Marks] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MirrorListing:
+    """The records of one run in the mirror. Commits and notes go by their identifiers."""
+
+    commits: dict[str, Commit] = field(default_factory=dict)
+    notes: dict[str, Note] = field(default_factory=dict)
+    generation: int = 0  # the highest that has been claimed
+    damaged: frozenset[str] = frozenset()  # those whose commit or note cannot be read
+    held: frozenset[str] = frozenset()  # those that are being restored
+    # By file name. A record whose version is the same need not be read again.
+    versions: dict[str, str] = field(default_factory=dict, compare=False)
+
+    def note_of(self, identifier: str) -> Note:
+        commit = self.commits.get(identifier)
+        return self.notes.get(identifier) or (commit.note if commit else Note())
+
+
+@dataclass(frozen=True)
+class MirrorView:
+    """All that one process knows of a run's mirror."""
+
+    place: MirrorPlace
+    link: MirrorLink
+    listing: MirrorListing | None = None  # None until the mirror has answered
+    listed_at: float = 0.0
+    is_stale: bool = False  # it is to be listed again
+    claim: Claim | None = None
+    since: float = 0.0  # when this process began to look after it
+    sending: frozenset[str] = frozenset()  # the keys of the checkpoints whose uploads are under way
+    was_overwritten: bool = False  # a trainer has overwritten a save during its upload
+    is_ending: bool = False  # after SIGTERM
