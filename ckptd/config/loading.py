@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -15,12 +15,23 @@ from ckptd.errors import UsageError
 
 _PREFIX = "CKPTD_"
 # The flags' short names work as variables too.
-_SHORT_NAMES = {"metric": "keep.metric", "min_free": "disk.min_free", "budget": "disk.budget"}
+_SHORT_NAMES = {
+    "metric": "keep.metric",
+    "min_free": "disk.min_free",
+    "budget": "disk.budget",
+    "mirror": "mirror.to",
+}
 _NOT_SETTINGS = {"config", "resume", "exec_id", "event", "checkpoint", "run", "step", "message"}
 
 _LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 
 Raw = dict[str, Any]
+
+
+class _MirrorChoice(NamedTuple):
+    flag: str | None  # it is the mirror of the very path that was typed
+    configured: object
+    is_used: bool  # by the command
 
 
 def setting_names(section: type[Section] = Settings, prefix: str = "") -> Iterator[str]:
@@ -36,6 +47,7 @@ def load_settings(
     flags: Mapping[str, Any] = {},
     paths: Sequence[Path] = (),
     environment: Mapping[str, str] = os.environ,
+    uses_mirror: bool = True,
 ) -> Settings:
     """Load and check the settings. Raises UsageError.
 
@@ -50,7 +62,9 @@ def load_settings(
         sources[name] = source
     entries = _entries(raw.get("watch"))
     if paths:
-        entries = [_entry_for(path, entries) for path in paths]
+        flag = flags.get("mirror.to", flags.get("mirror"))
+        mirror = _MirrorChoice(flag if isinstance(flag, str) else None, _mirror_in(raw), uses_mirror)
+        entries = [_entry_for(path, entries, mirror) for path in paths]
     inherited = {name: value for name, value in raw.items() if name in Policy.model_fields}
     try:
         # On their own first, so that a wrong value is reported once and not for each entry.
@@ -67,7 +81,9 @@ def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:
     for key, value in raw.items():
         name, _, rest = key_spelling(key).partition(".")
         value = {rest: value} if rest else value
-        if isinstance(value, dict) and name != "metric" and not depth:
+        if name == "mirror" and isinstance(value, str) and not depth:
+            value = {"to": value}
+        if isinstance(value, dict) and name != "metric" and (not depth or name == "keep"):
             value = _normalised(value, depth + 1)
         if name in _LISTED and value is not None and not depth:
             items = value if isinstance(value, list) else [value]
@@ -80,15 +96,16 @@ def _merged(base: Raw, over: Raw) -> Raw:
     both = {
         name for name, value in over.items() if isinstance(value, dict) and isinstance(base.get(name), dict)
     }
-    return base | {name: base[name] | value if name in both else value for name, value in over.items()}
+    both -= {"metric"}
+    return base | {
+        name: _merged(base[name], value) if name in both else value for name, value in over.items()
+    }
 
 
 def _without_nulls(raw: Raw) -> Raw:
     """Drop empty values. They stand for the default, so an entry can turn off what it would inherit."""
     return {
-        name: {key: item for key, item in value.items() if item is not None}
-        if isinstance(value, dict)
-        else value
+        name: _without_nulls(value) if isinstance(value, dict) and name != "metric" else value
         for name, value in raw.items()
         if value is not None
     }
@@ -101,12 +118,28 @@ def _entries(watch: object) -> list[Raw]:
     ]
 
 
-def _entry_for(path: Path, entries: list[Raw]) -> Raw:
+def _mirror_in(raw: Raw, inherited: object = None) -> object:
+    section = raw.get("mirror", {})
+    return section.get("to", inherited) if isinstance(section, dict) else None
+
+
+def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
+    """Return the entry above `path`, moved there. Its mirror moves down by the same folders."""
+
     def place(value: object) -> Path:
         return Path(os.path.realpath(os.path.expanduser(str(value))))
 
     above = [entry for entry in entries if place(path).is_relative_to(place(entry.get("path")))]
-    return max(above, key=lambda entry: len(place(entry.get("path")).parts), default={}) | {"path": path}
+    entry = max(above, key=lambda entry: len(place(entry.get("path")).parts), default={})
+    url = _mirror_in(entry, mirror.configured)
+    if mirror.flag or not mirror.is_used:
+        url = mirror.flag
+    elif isinstance(url, str) and entry:
+        url = "/".join([url.strip(), *place(path).relative_to(place(entry.get("path"))).parts])
+    elif url and entries:
+        raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
+    is_section = isinstance(entry.get("mirror", {}), dict)
+    return _merged(entry, {"path": path} | ({"mirror": {"to": url}} if is_section else {}))
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Any, str]]:

@@ -1,11 +1,13 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
 import os
-from pathlib import PurePath
+from itertools import permutations
+from pathlib import Path, PurePath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from ckptd.config.mirror_url import is_folder
 from ckptd.config.values import (
     Address,
     Command,
@@ -15,6 +17,7 @@ from ckptd.config.values import (
     InodeFloor,
     Listed,
     MetricList,
+    MirrorUrl,
     Names,
     Period,
     PeriodOrNever,
@@ -105,6 +108,14 @@ class Archive(Section):
         return self
 
 
+class Mirror(Section):
+    """Where verified checkpoints are copied to, which of them stay there, and how fast they are sent."""
+
+    to: MirrorUrl | None = None
+    keep: Keep = Keep()
+    limit: Rate | None = None
+
+
 class OwnLayout(Section):
     """An entry of `layouts`, which describes checkpoints that ckptd does not recognise by itself."""
 
@@ -133,6 +144,7 @@ class Policy(Section):
     prune_untested: Names = ()
     export: Annotated[Literal["newest-and-best", "all", "none"], Word] = "newest-and-best"
     archive: Archive = Archive()
+    mirror: Mirror = Mirror()
     guard: bool = False
     scores: str | None = None
     suspect_worse_by: Share | None = None
@@ -186,4 +198,17 @@ class Settings(Policy):
                 raise ValueError(
                     f"archive.to, {archive}, would itself be pruned; move it out of the watched paths"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _mirrors_do_not_clash(self) -> Self:
+        mirrors = {entry.path: entry.mirror.to for entry in self.watch if entry.mirror.to}
+        for (one, outer), (other, inner) in permutations(mirrors.items(), 2):
+            is_its_own_place = other.is_relative_to(one) and inner == f"{outer}/{other.relative_to(one)}"
+            if f"{inner}/".startswith(f"{outer}/") and not is_its_own_place:
+                raise ValueError(f"{one} and {other} would share {inner}; give each its own mirror.to")
+        paths = [Path(os.path.realpath(entry.path)) for entry in self.watch if mirrors]
+        for folder in (Path(os.path.realpath(url)) for url in mirrors.values() if is_folder(url)):
+            if any(map(folder.is_relative_to, paths)):
+                raise ValueError(f"mirror.to, {folder}, would be lost with the runs; move it out of them")
         return self

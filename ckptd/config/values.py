@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
+from ckptd.config.mirror_url import parse_mirror_url
 from ckptd.model.scores import Metric
 from ckptd.units import parse_duration, parse_size
 
@@ -142,6 +143,7 @@ SpaceFloor = Annotated[
 Share = Annotated[float, PlainValidator(_share), WithJsonSchema({"type": "string", "examples": ["20%"]})]
 InodeFloor = Annotated[Floor, PlainValidator(_inodes), _schema_with_examples("10000", "5%")]
 FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+MirrorUrl = Annotated[str, PlainValidator(parse_mirror_url), WithJsonSchema({"type": "string"})]
 MetricList = Annotated[
     tuple[Metric, ...],
     PlainValidator(_metrics),
