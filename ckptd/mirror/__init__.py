@@ -1,0 +1,1 @@
+"""Reads and writes a mirror: a bucket or a folder that holds copies of verified checkpoints."""

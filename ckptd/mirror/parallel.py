@@ -1,0 +1,79 @@
+"""Runs requests side by side, on threads that are given up if the mirror stops answering."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ckptd.errors import MirrorUnreachable
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Progress = Callable[[int], None]
+
+STALLED_S = 240.0
+_LOOK_S = 0.2
+# After a failure, the others get this long to withdraw their unfinished uploads.
+_GRACE_S = 2.0
+
+
+class _Stopped(BaseException):
+    """Another thread has failed."""
+
+
+def in_parallel(
+    work: Callable[[Item, Progress], Result],
+    items: Sequence[Item],
+    threads: int,
+    progress: Progress = lambda _: None,
+    patience: float = STALLED_S,
+) -> list[Result]:
+    """Return the result for each item, or raise the first error. `progress` is never called twice at once.
+
+    The standard executor would wait at exit for a thread that hangs on a dead mount.
+    """
+    waiting, lock = deque(enumerate(items)), threading.Lock()
+    results: dict[int, Result] = {}
+    errors: list[BaseException] = []
+    last_progress = time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal last_progress
+        with lock:
+            if errors:
+                raise _Stopped
+            progress(count)
+            last_progress = time.monotonic()
+
+    def serve() -> None:
+        try:
+            while True:
+                with lock:
+                    if not waiting:
+                        return
+                    index, item = waiting.popleft()
+                results[index] = work(item, advance)
+                advance(0)
+        except BaseException as error:
+            errors.append(error)
+
+    started = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(items)))]
+    for thread in started:
+        thread.start()
+    try:
+        for thread in started:
+            while thread.is_alive() and not errors:
+                thread.join(_LOOK_S)
+                with lock:
+                    progress(0)
+                    if time.monotonic() > last_progress + patience:
+                        raise MirrorUnreachable(f"the mirror has not answered for {patience:g} s")
+    except BaseException as error:
+        errors.append(error)
+    if errors:
+        deadline = time.monotonic() + _GRACE_S
+        for thread in started:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        raise errors[0]
+    return [results[index] for index in range(len(items))]
