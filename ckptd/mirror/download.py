@@ -1,0 +1,72 @@
+"""Fetches files from the mirror, many blocks at once, and checks them against their digests."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import xxhash
+
+from ckptd.mirror.parallel import Progress, in_parallel
+from ckptd.mirror.records import RunMirror
+from ckptd.model.mirror import StoredFile
+from ckptd.store import documents
+from ckptd.verify.digest import BLOCK_BYTES, digest_of
+
+_THREADS = 8
+
+
+def download(
+    mirror: RunMirror, identifier: str, targets: Mapping[StoredFile, Path], progress: Progress
+) -> dict[StoredFile, str]:
+    """Write and sync each file, and return what is wrong with those that are damaged in the mirror.
+
+    Raises MirrorUnreachable, or OSError if a target cannot be written.
+    """
+    sizes = mirror.sizes_in(identifier)
+    damage = {}
+    for file in targets:
+        if (size := sizes.get(mirror.key_of(identifier, file.name))) != file.size:
+            damage[file] = "is missing" if size is None else "has another size"
+    wrong = [file for file in targets if file not in damage]
+    for _ in range(2):  # bytes that were wrong once may have been damaged on their way
+        wrong = _fetch(mirror, identifier, {file: targets[file] for file in wrong}, progress)
+    return damage | dict.fromkeys(wrong, "has other bytes than were uploaded")
+
+
+def _fetch(
+    mirror: RunMirror, identifier: str, targets: Mapping[StoredFile, Path], progress: Progress
+) -> list[StoredFile]:
+    """Return the files whose digests are wrong."""
+    for path in targets.values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+
+    def fetch_block(block: tuple[StoredFile, int], advance: Progress) -> bytes:
+        file, start = block
+        key, hasher = mirror.key_of(identifier, file.name), xxhash.xxh3_128()
+        with targets[file].open("r+b") as target:
+            target.seek(start)
+            try:
+                for piece in mirror.store.read_range(key, start, min(start + BLOCK_BYTES, file.size)):
+                    hasher.update(piece)
+                    advance(target.write(piece))
+            except FileNotFoundError:
+                return b""
+            # This starts the writing, so that the final sync has little left to wait for.
+            target.flush()
+            os.posix_fadvise(target.fileno(), start, BLOCK_BYTES, os.POSIX_FADV_DONTNEED)
+        return hasher.digest()
+
+    def finish(file: StoredFile, _: Progress) -> None:
+        os.utime(targets[file], ns=(file.mtime_ns, file.mtime_ns))
+        documents.sync_path(targets[file])
+
+    blocks = [(file, start) for file in targets for start in range(0, file.size, BLOCK_BYTES)]
+    hashes: dict[StoredFile, list[bytes]] = defaultdict(list)
+    for (file, _), block_hash in zip(
+        blocks, in_parallel(fetch_block, blocks, _THREADS, progress), strict=True
+    ):
+        hashes[file].append(block_hash)
+    in_parallel(finish, list(targets), _THREADS, progress)
+    return [file for file in targets if digest_of(hashes[file]) != file.digest]
