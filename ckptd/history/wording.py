@@ -58,11 +58,17 @@ def describe_suspicion(checkpoint: Checkpoint) -> str | None:
     return f"suspect{since}: {first.message}"
 
 
-def way_back(suspicion: Suspicion, series: Series, run: Path, has_other_series: bool) -> str:
+def way_back(
+    suspicion: Suspicion, series: Series, run: Path, has_other_series: bool, has_mirror: bool = False
+) -> str:
     """Return the commands that end a suspicion, one way or the other."""
     target = shlex.quote(str(run)) + (f" --series {shlex.quote(series.name)}" if has_other_series else "")
     accept = f"if it is as it should be, run `ckptd accept {target}`"
-    if not (earlier := healthy_before(suspicion, series.available)):
+    earlier = healthy_before(suspicion, series.available)
+    if not earlier and has_mirror:
+        reject = f"`ckptd reject {target} --after {suspicion.healthy_step}`"
+        return f"to go back to an earlier save in the mirror, stop the trainer and run {reject}; {accept}"
+    if not earlier:
         return f"no earlier save is left to go back to, which `guard: true` would prevent; {accept}"
     step = next((each for each in earlier if each.resumable), earlier[0]).step_or_epoch
     return f"to go back, stop the trainer and run `ckptd reject {target} --after {step}`; {accept}"

@@ -1,0 +1,60 @@
+"""Brings into a run's state folder what people have said about its saves on other machines."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptd.catalog.run import Run, hold_keys
+from ckptd.history.changes import tensor_times
+from ckptd.history.comparison import Comparison
+from ckptd.history.mirror_notes import marks_of, series_identifier, with_marks
+from ckptd.model.checkpoint import Location
+from ckptd.model.mirror import Marks, MirrorLink, MirrorView
+from ckptd.model.records import Annotation, Manifest, series_annotation_key
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store import holds
+from ckptd.store.state import StateFolder
+
+
+def adopt_marks(
+    run: Run, snapshot: RunSnapshot, view: MirrorView, comparison: Comparison
+) -> tuple[MirrorLink, bool]:
+    """Write the marks that have changed in the mirror. Return the new link, and whether any had.
+
+    Raises OSError.
+    """
+    assert view.listing
+    series = {series_identifier(each.name): each for each in snapshot.series}
+    known = {
+        identifier: marks
+        for identifier, marks in view.link.marks.items()
+        if identifier in view.listing.commits or identifier in view.listing.notes
+    }
+    has_changed = False
+    for identifier, note in comparison.notes.items():
+        if identifier in series and note.marks != marks_of(series[identifier].annotation):
+            key = series_annotation_key(series[identifier].name)
+            run.state.write(with_marks(Annotation(key), note.marks))
+            has_changed = True
+        elif checkpoint := comparison.on_disk.get(identifier):
+            if checkpoint.location is Location.QUARANTINE:
+                continue
+            if note.marks != marks_of(checkpoint.annotation, snapshot.pins.get(checkpoint.key)):
+                write_marks(run.state, checkpoint.manifest, note.marks)
+                for key in () if note.marks.pin else hold_keys(checkpoint.candidate, checkpoint.origin):
+                    holds.unpin(run.state, key)
+                has_changed = True
+        if identifier in series or identifier in comparison.on_disk:
+            known[identifier] = view.listing.note_of(identifier).marks
+    return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
+
+
+def write_marks(state: StateFolder, manifest: Manifest, marks: Marks) -> None:
+    """Write the annotation and the pin of the checkpoint that has this manifest."""
+    written_ns = max(tensor_times(manifest.members), default=0)
+    signature = manifest.signature or (manifest.sighting.signature if manifest.sighting else None)
+    state.write(
+        with_marks(Annotation(manifest.key, manifest.identity, written_ns, signature=signature), marks)
+    )
+    if marks.pin:
+        with suppress(holds.BeingMoved):
+            holds.Hold(state, manifest.key, marks.pin, None)

@@ -1,0 +1,128 @@
+"""What the mirror should say about a save, given what the disk and the mirror each say now."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+from ckptd.layouts.names import is_named_best, pointer_names
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.files import Candidate, Listing, hashed_id
+from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
+from ckptd.model.reasons import Why
+from ckptd.model.records import Annotation
+from ckptd.model.snapshot import RunSnapshot
+
+_NO_MARKS = Marks()
+
+
+def series_identifier(series: str) -> str:
+    return SERIES_PREFIX + hashed_id(series)
+
+
+def marks_of(annotation: Annotation | None, pin: str | None = None) -> Marks:
+    if not (said := annotation):
+        return Marks(pin=pin) if pin else _NO_MARKS
+    return Marks(said.rejected, said.accepted, said.scores, said.excused, said.released, said.cutoffs, pin)
+
+
+def with_marks(annotation: Annotation, marks: Marks) -> Annotation:
+    said = {each.name: getattr(marks, each.name) for each in fields(Marks) if each.name != "pin"}
+    return replace(annotation, **said)
+
+
+def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
+    """Take each field from the disk if it has changed there since `before`, and otherwise from the mirror."""
+    before = before or _NO_MARKS
+    if own == before:
+        return stored
+    names = (each.name for each in fields(Marks) if getattr(own, each.name) != getattr(before, each.name))
+    return replace(stored, **{name: getattr(own, name) for name in names})
+
+
+class NoteTaker:
+    """Gives the notes of the checkpoints in one snapshot."""
+
+    def __init__(self, snapshot: RunSnapshot) -> None:
+        self._snapshot = snapshot
+        self._pointers = list(_pointers_in(snapshot.listing))
+        self._last_full = {key for series in snapshot.series for key in _last_full(series)}
+
+    def marks_of(self, checkpoint: Checkpoint) -> Marks:
+        return marks_of(checkpoint.annotation, self._snapshot.pins.get(checkpoint.key))
+
+    def note_of(
+        self, checkpoint: Checkpoint, before: Marks | None = None, stored: Note | None = None
+    ) -> Note:
+        """Return its note. What the disk does not know stays as it is in the `stored` one."""
+        note = stored or Note()
+        note = replace(note, marks=merge_marks(self.marks_of(checkpoint), before, note.marks))
+        if not checkpoint.usable:
+            return note
+        doubts = [each.text for each in checkpoint.protections if each.code is Why.MAY_BE_NO_CHECKPOINT]
+        if checkpoint.key in self._last_full:
+            doubts.append(Why.LAST_FULL.value)
+        pointers = dict(self._pointers_to(checkpoint))
+        # Whatever points at the latest save moves on with each one, and that save stays anyway.
+        named_by = (each.text for each in checkpoint.protections if each.code is Why.POINTED_AT)
+        moving = tuple(f"{name} " for name in pointers if not is_named_best(name))
+        return replace(
+            note,
+            metrics=note.metrics | checkpoint.metrics,
+            suspicions=checkpoint.suspicions,
+            pointers={k: v for k, v in note.pointers.items() if not is_named_best(k)} | pointers,
+            doubts=note.doubts if checkpoint.origin else tuple(doubts),
+            named_by=tuple(text for text in named_by if not text.startswith(moving)),
+        )
+
+    def _pointers_to(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Pointer]]:
+        """Yield each pointer as it would be if this were the latest save. One to the best stays as it is."""
+        own = checkpoint.candidate
+        for name, pointer, named in self._pointers:
+            if named.key == own.key:
+                yield name, pointer
+            elif not is_named_best(name) and named.name.series == own.name.series:
+                text = _turned(pointer.text, named, own, checkpoint.names)
+                if text and named.name.naming is own.name.naming:
+                    yield name, replace(pointer, text=text)
+
+
+def _last_full(series: Series) -> set[str]:
+    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
+    return {c.key for c in series.checkpoints if c.key in keys and not marks_of(c.annotation).released}
+
+
+def _pointers_in(listing: Listing) -> Iterator[tuple[str, Pointer, Candidate]]:
+    """Yield the run's pointer files and symlinks, each with the checkpoint that it names."""
+    found = {name: Pointer(text) for name, text in listing.pointers.items() if text}
+    for link, target in listing.links:
+        folder, name = posixpath.split(link)
+        if folder == str(listing.path) and target.startswith(f"{folder}/") and name not in listing.pointers:
+            found[name] = Pointer(target.removeprefix(f"{folder}/"), is_link=True)
+    for name, pointer in found.items():
+        named = next((each for each in listing.candidates if pointer_names(pointer.text, each)), None)
+        if not named or name.startswith("."):
+            continue
+        if pointer.text.startswith("/"):
+            parts = pointer.text.split("/")
+            start = max((at for at, part in enumerate(parts) if part in named.entries), default=-1)
+            pointer = Pointer("/".join(parts[start:]), is_absolute=True)
+        yield name, pointer, named
+
+
+def _turned(text: str, named: Candidate, own: Candidate, entries: tuple[str, ...]) -> str | None:
+    """Return a pointer's text with `own` in the place of `named`, or None if that is unclear."""
+    if text.isdecimal():
+        numbers = ((named.name.step, own.name.step), (named.name.number, own.name.number))
+        pairs = (*numbers, (named.name.epoch, own.name.epoch))
+        return next((str(new) for old, new in pairs if old == int(text) and new is not None), None)
+    # Names that differ only in their numbers sort alike, so the entries pair up.
+    names: dict[str, str] = {}
+    numbered = (sorted(filter(_has_a_number, each)) for each in (named.entries, entries))
+    for old, new in zip(*numbered, strict=False):
+        names |= {posixpath.splitext(old)[0]: posixpath.splitext(new)[0], old: new}
+    turned = "/".join(names.get(part, part) for part in text.split("/"))
+    return turned if turned != text else None
+
+
+def _has_a_number(entry: str) -> bool:
+    return any(map(str.isdigit, entry))
