@@ -1,11 +1,13 @@
 """The slow work that a plan asks for. The daemon's workers and the one-shot commands run the same tasks."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from ckptd.model.files import Candidate
+from ckptd.model.mirror import Claim, Commit, MirrorListing, MirrorPlace, Note
 from ckptd.model.records import Baseline, VerifyRequest, VerifyResult
 from ckptd.model.scores import Metrics
 
@@ -28,10 +30,20 @@ class BaseTask:
     """What all tasks have. A lower `priority` starts sooner."""
 
     kind: ClassVar[str]
-    candidate: Candidate
     priority: tuple[float, ...] = ()
     is_urgent: bool = False  # worth doing even after SIGTERM
     bytes_needed: int = 0  # what it adds to the run's filesystem
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointTask(BaseTask):
+    """A task that works on one checkpoint."""
+
+    candidate: Candidate
+
+    @property
+    def run(self) -> Path:
+        return self.candidate.run
 
     @cached_property
     def id(self) -> TaskId:
@@ -39,7 +51,7 @@ class BaseTask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Read(BaseTask):
+class Read(CheckpointTask):
     """A task that reads a checkpoint and yields a verdict."""
 
     request: VerifyRequest
@@ -64,7 +76,7 @@ class Scrub(Read):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(BaseTask):
+class Export(CheckpointTask):
     """Convert a checkpoint's weights into a folder of the export cache."""
 
     kind = "export"
@@ -73,7 +85,7 @@ class Export(BaseTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guard(BaseTask):
+class Guard(CheckpointTask):
     """Copy or link a checkpoint into the state folder."""
 
     kind = "guard"
@@ -92,7 +104,7 @@ class Receipt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Archive(BaseTask):
+class Archive(CheckpointTask):
     """Verify a checkpoint once more, and export its weights below `folder`."""
 
     kind = "archive"
@@ -103,13 +115,85 @@ class Archive(BaseTask):
     receipt: Receipt
 
 
-Task = Probe | Verify | Scrub | Export | Guard | Archive
+@dataclass(frozen=True, kw_only=True)
+class Upload(CheckpointTask):
+    """Send a checkpoint to the mirror. Its `candidate` may be a guard copy."""
+
+    kind = "upload"
+    place: MirrorPlace
+    commit: Commit
+    key: str  # of the checkpoint in the run
+    sources: Mapping[str, str]  # the candidate's members, by the names that they have in the commit
+    not_assets: frozenset[str]
+    limit: int | None  # in bytes a second
+    is_ahead: bool  # of all that the mirror has of its series
+
+    @cached_property
+    def id(self) -> TaskId:
+        return TaskId(self.kind, self.run, self.commit.identifier, 0)
+
+
+class MirrorDeletion(NamedTuple):
+    """A save that is to go from the mirror, and those that must be whole there when it does."""
+
+    identifier: str
+    anchors: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sync(BaseTask):
+    """List a run's mirror and, if that is still as `known`, change its records."""
+
+    kind = "sync"
+    run: Path
+    state_folder: Path
+    place: MirrorPlace
+    known: MirrorListing | None
+    notes: Mapping[str, Note] = field(default_factory=dict)
+    wants_claim: bool = False
+    claim: Claim | None = None
+    deletions: tuple[MirrorDeletion, ...] = ()
+    uploads: frozenset[str] = frozenset()  # whose files are no leftovers
+
+    @cached_property
+    def id(self) -> TaskId:
+        return TaskId(self.kind, self.run, "", 0)
+
+
+class Synced(NamedTuple):
+    """The mirror after a `Sync`, and what that has done."""
+
+    listing: MirrorListing
+    claim: Claim | None = None
+    notes: Mapping[str, Note] = {}
+    deleted: tuple[str, ...] = ()
+
+
+class Uploaded(NamedTuple):
+    """What an `Upload` has committed, or None if it was there already, and how long it took."""
+
+    commit: Commit | None
+    seconds: float
+
+
+class MirrorFailure(NamedTuple):
+    """Why a `Sync` or an `Upload` has failed."""
+
+    cause: Literal["unreachable", "overwritten", "other"]
+    message: str
+
+
+DiskTask = Probe | Verify | Scrub | Export | Guard | Archive
+MirrorTask = Upload | Sync
+Task = DiskTask | MirrorTask
 
 
 @dataclass(frozen=True)
 class TaskResult:
-    """How a task ended: with a reading, with the path that it wrote, or with an error."""
+    """How a task ended: with a reading, the path that it wrote, the mirror's answer or an error."""
 
     reading: VerifyResult | None = None
     output: Path | None = None
     error: str | None = None
+    mirror: Synced | Uploaded | MirrorFailure | None = None

@@ -19,6 +19,12 @@ class Backoff(NamedTuple):
 READ_BACKOFF = Backoff(5.0, 60.0)
 COPY_BACKOFF = Backoff(60.0, 600.0)
 DELETE_BACKOFF = Backoff(0.2, 60.0)
+MIRROR_BACKOFF = Backoff(2.0, 60.0)
+
+
+def mirror_id(run: Path) -> TaskId:
+    """Return the id of the attempts to reach a run's mirror, for which all tasks on it wait."""
+    return TaskId("mirror", run, "", 0)
 
 
 def lock_id(run: Path) -> TaskId:

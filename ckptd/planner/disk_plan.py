@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from ckptd.model.tasks import Archive, Export, Guard, Task, TaskId
-from ckptd.planner.attempts import Attempts, lock_id
+from ckptd.model.tasks import Archive, Export, Guard, MirrorTask, Sync, Task, TaskId
+from ckptd.planner.attempts import Attempts, lock_id, mirror_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import DiskSnapshot
 from ckptd.planner.run_plan import RunPlan
@@ -51,6 +51,7 @@ def plan_disk(
         for run in runs
         for task in run.tasks
         if task.id not in running and _may_start(task, attempts, now)
+        if not (isinstance(task, Sync) and task.deletions and task.run in disk.paused)
     ]
     discards = [each for run in owned for each in run.unwanted]
     lacking = Amount(needed.bytes - sum(each.bytes for each in discards), needed.inodes)
@@ -63,6 +64,8 @@ def plan_disk(
         if (not each.waits_for_need or (is_pressed and not is_stalled)) and _may_go(each, attempts, now)
     ]
     deletions = _make_room(surplus, lacking, tasks, free)
+    if any(each.surplus.awaits_mirror for each in deletions):  # an export is not worth that
+        deletions = _make_room(surplus, lacking, [each for each in tasks if isinstance(each, Guard)], free)
     left = plan_space(surplus, lacking).missing if max(lacking) > 0 else Amount()
     missing = _still_missing(runs, left)
     expendable = [each for run in owned for each in run.expendable]
@@ -88,6 +91,8 @@ def plan_disk(
 
 
 def _may_start(task: Task, attempts: Attempts, now: float) -> bool:
+    if isinstance(task, MirrorTask) and not attempts.is_due(mirror_id(task.run), now):
+        return False
     return attempts.is_due(task.id, now) and not (
         isinstance(task, Archive) and attempts.has_succeeded(task.id)
     )

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ckptd.config.settings import Disk, Watch
 from ckptd.model.files import DiskUsage, PassedOver
+from ckptd.model.mirror import MirrorView
 from ckptd.model.problems import Problem
 from ckptd.model.scores import Metric, words_of
 from ckptd.model.snapshot import RunSnapshot
@@ -25,16 +26,25 @@ class WatchedRun:
     # Of several configured metrics, those that no run under `root` has.
     absent_metrics: tuple[Metric, ...] = ()
     awaits_other_runs: bool = False  # a checkpoint that is still unread may have them
+    mirror: MirrorView | None = None
 
 
-def watched_runs(root: Path, policy: Watch, runs: Sequence[tuple[RunSnapshot, Role]]) -> list[WatchedRun]:
+def watched_runs(
+    root: Path,
+    policy: Watch,
+    runs: Sequence[tuple[RunSnapshot, Role]],
+    mirrors: Mapping[Path, MirrorView] = {},
+) -> list[WatchedRun]:
     """Return the runs under one watched folder, each with what it must know of the others."""
     absent: tuple[Metric, ...] = ()
     if len(policy.keep.metric) > 1:
         names = {words_of(name) for snapshot, _ in runs for name in snapshot.score_names}
         absent = tuple(metric for metric in policy.keep.metric if words_of(metric.name) not in names)
     awaits = bool(absent) and not all(snapshot.is_probed for snapshot, _ in runs)
-    return [WatchedRun(snapshot, policy, root, role, absent, awaits) for snapshot, role in runs]
+    return [
+        WatchedRun(snapshot, policy, root, role, absent, awaits, mirrors.get(snapshot.path))
+        for snapshot, role in runs
+    ]
 
 
 @dataclass(frozen=True)

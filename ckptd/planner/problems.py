@@ -63,7 +63,7 @@ def _series_problems(
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
     for suspicion in series.suspicions:
-        fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1)
+        fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1, bool(run.mirror))
         yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
     has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error
     if has_all_scores and not run.awaits_other_runs and (missing := why_best_is_unknown(run, series)):

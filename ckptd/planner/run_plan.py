@@ -1,8 +1,8 @@
 """The plan for one run: what to keep and why, what is surplus, and what to read and copy."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptd.history.selection import is_resume_point_known
@@ -13,7 +13,7 @@ from ckptd.model.reasons import Reason
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
 from ckptd.model.tasks import Export, Task, TaskId
-from ckptd.planner.attempts import lock_id
+from ckptd.planner.attempts import lock_id, mirror_id
 from ckptd.planner.copies import (
     Discard,
     ExportPlan,
@@ -23,6 +23,8 @@ from ckptd.planner.copies import (
     unfinished_copies,
 )
 from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
+from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
 from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import probe_task, read_tasks, scrub_task
@@ -47,6 +49,7 @@ class RunPlan:
     expendable: tuple[Discard, ...]
     rates: dict[str, SaveRate]  # by series
     problems: tuple[Problem, ...]
+    mirror: MirrorPlan | None = None
 
     @property
     def snapshot(self) -> RunSnapshot:
@@ -64,7 +67,8 @@ class RunPlan:
         exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
         deletions = [each.deletion_id for each in self.surplus]
         lock = [lock_id(self.snapshot.path)] if self.surplus or self.unwanted or self.expendable else []
-        return frozenset((*(task.id for task in self.tasks), *deletions, *exports, *lock))
+        mirror = [mirror_id(self.snapshot.path)] if self.mirror and self.mirror.tasks else []
+        return frozenset((*(task.id for task in self.tasks), *deletions, *exports, *lock, *mirror))
 
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:
@@ -81,7 +85,8 @@ class RunPlan:
 
     @cached_property
     def status(self) -> RunStatus:
-        return run_status(self.run, self.rates, self.planned_at)
+        status = run_status(self.run, self.rates, self.planned_at)
+        return replace(status, mirror=mirror_status(self.run, self.mirror)) if self.mirror else status
 
     @cached_property
     def is_ready(self) -> bool:
@@ -92,13 +97,19 @@ class RunPlan:
 def plan_run(run: WatchedRun, now: float) -> RunPlan:
     snapshot, policy = run.snapshot, run.policy
     reasons = {key: found for each in snapshot.series for key, found in _reasons(run, each, now).items()}
-    surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons)]
+    mirror = plan_mirror(run, run.mirror, now) if run.mirror and not snapshot.state_error else None
+    awaited = mirror.awaited if mirror else frozenset()
+    surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons, awaited)]
     rates = {series.name: rate for series in snapshot.series if (rate := save_rate(series))}
     # The times at which the plan changes though the run does not.
     changes = [rate.live_until for rate in rates.values()]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
     tasks: list[Task] = []
-    exports = ExportPlan([], [], [])
+    exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons))
+    if mirror:
+        tasks += mirror.tasks
+        problems += mirror_problems(run, mirror, now)
+        changes += filter(None, (mirror.valid_until, behind_at(mirror)))
     if run.role != "follower":
         tasks += [task for series in snapshot.series for task in read_tasks(series, policy.keep)]
         # The newest of these may hold a model after all.
@@ -123,7 +134,8 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         unwanted=tuple(exports.unwanted),
         expendable=tuple(exports.expendable),
         rates=rates,
-        problems=tuple(run_problems(run, reasons)),
+        problems=tuple(problems),
+        mirror=mirror,
     )
 
 
@@ -144,12 +156,15 @@ def _records_a_best(series: Series) -> bool:
     return any(each.description.own_best for each in series.checkpoints)
 
 
-def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]) -> Iterator[Surplus]:
+def _surplus(
+    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]], awaited: Collection[str]
+) -> Iterator[Surplus]:
     """Yield what nothing keeps: guard copies first, since they may be links to the rest, then the oldest."""
     policy = run.policy
     for copy in (*series.duplicates, *series.at(Location.GUARD)):
         if not reasons[copy.key]:
-            yield Surplus(copy, waits_for_need=False)
+            awaits_mirror = copy.key in awaited
+            yield Surplus(copy, waits_for_need=awaits_mirror, awaits_mirror=awaits_mirror)
     if policy.prune == "never":
         return
     archived = to_archive(series, policy)
@@ -158,7 +173,8 @@ def _surplus(run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]
         if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
-            yield Surplus(checkpoint, waits, checkpoint.key in archived)
+            awaits_mirror = checkpoint.key in awaited
+            yield Surplus(checkpoint, waits or awaits_mirror, checkpoint.key in archived, awaits_mirror)
 
 
 def _scrub_times(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> dict[Checkpoint, float]:

@@ -45,6 +45,7 @@ class Surplus:
     checkpoint: Checkpoint
     waits_for_need: bool
     needs_archive: bool = False
+    awaits_mirror: bool = False  # it goes last, since the mirror still wants it
 
     @property
     def deletion_id(self) -> TaskId:
@@ -124,7 +125,8 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     gone: Counter[int] = Counter()
     deletions = []
     missing_bytes, missing_inodes = needed
-    for each in (*at_once, *_in_fair_order(worthwhile)):
+    in_order = sorted(_in_fair_order(worthwhile), key=lambda each: each.awaits_mirror)
+    for each in (*at_once, *in_order):
         if each.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
             break
         footprint = each.checkpoint.candidate.footprint

@@ -1,0 +1,236 @@
+"""The plan for one run's mirror: what to upload, what to note and what to delete there."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from ckptd.history.commits import commit_for, identifier_of, key_of, name_in_run
+from ckptd.history.comparison import Comparison, compare
+from ckptd.history.mirror_notes import NoteTaker
+from ckptd.history.selection import anchors_of, resume_order
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.mirror import MirrorView, Note
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync, Upload
+from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
+from ckptd.retention.keep_set import why_surplus
+from ckptd.retention.mirror_keep_set import MirrorKeepSet, keep_in_mirror, mirror_policy
+
+# A mirror that nothing is sent to is listed again after this long, since other machines may change it.
+RELIST_S = 600.0
+
+
+@dataclass(frozen=True, eq=False)
+class MirrorPlan:
+    """The plan for one run's mirror."""
+
+    view: MirrorView
+    comparison: Comparison
+    reasons: dict[str, list[Reason]]  # by the key of each commit's checkpoint; one that has none is surplus
+    unsent: list[Checkpoint]  # those on the disk that the mirror wants and lacks
+    awaited: frozenset[str]  # the keys of those that stay on the disk until the mirror has all about them
+    notes: dict[str, Note]  # those that are to be sent
+    deletions: tuple[MirrorDeletion, ...]
+    tasks: tuple[MirrorTask, ...]
+    valid_until: float
+
+    @property
+    def is_current(self) -> bool:
+        return self.view.listing is not None and not (self.unsent or self.notes or self.is_overtaken)
+
+    @property
+    def is_overtaken(self) -> bool:
+        """Whether another machine has taken the run over."""
+        claim, listing = self.view.claim, self.view.listing
+        return self.comparison.is_overtaken or bool(
+            claim and listing and listing.generation > claim.generation
+        )
+
+    @property
+    def awaits_settling(self) -> bool:
+        """Whether an upload waits only for its checkpoint to settle."""
+        return self.view.listing is not None and any(
+            each.usable and not _is_ready(each, self.comparison, self.view) for each in self.unsent
+        )
+
+
+def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
+    snapshot, listing, watched = run.snapshot, view.listing, run
+    run = replace(run, policy=mirror_policy(run.policy))
+    comparison = compare(snapshot, view)
+    wanted, kept = (_keep_set(run, view, each, now) for each in (comparison.together, comparison.stored))
+    unscored = {each.key for series in snapshot.series for each, _ in awaiting_scores(run, series)}
+    own = [each for series in snapshot.series for each in series.at(Location.RUN, Location.GUARD)]
+    unsent = [
+        each
+        for each in own
+        if each.may_be_usable
+        and each.key not in comparison.mirrored
+        and (wanted.reasons[each.key] or each.key in unscored)
+    ]
+    notes = {
+        identifier: note
+        for identifier, note in comparison.notes.items()
+        if listing and note != listing.note_of(identifier) and identifier not in listing.damaged
+    }
+    # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
+    reasons = {}
+    for stored in (each for series in comparison.stored for each in series.checkpoints):
+        twin = comparison.on_disk.get(identifier := identifier_of(stored))
+        is_its_copy = twin is not None and comparison.mirrored.get(twin.key) == identifier
+        reasons[stored.key] = kept.reasons[stored.key] or wanted.reasons[stored.key]
+        if twin and is_its_copy and not reasons[stored.key]:
+            reasons[stored.key] = (
+                [Why.UNSCORED.reason()] if twin.key in unscored else wanted.reasons[twin.key]
+            )
+    awaited = {each.key for each in unsent} | (unscored if run.policy.keep.prunes else set())
+    awaited |= {comparison.on_disk[each].key for each in notes if each in comparison.on_disk}
+    plan = MirrorPlan(
+        view=view,
+        comparison=comparison,
+        reasons=reasons,
+        unsent=unsent,
+        awaited=frozenset({*awaited, *view.sending}),
+        notes=notes,
+        deletions=tuple(_deletions(run, comparison, reasons, kept)) if any(c.usable for c in own) else (),
+        tasks=(),
+        valid_until=view.listed_at + RELIST_S if listing else math.inf,
+    )
+    return replace(plan, tasks=tuple(_tasks(watched, plan, now)))
+
+
+def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float) -> MirrorKeepSet:
+    """Apply the mirror's rules. Of the holds on the disk, only pins count there."""
+    snapshot, held = run.snapshot, {key_of(each) for each in view.listing.held} if view.listing else set()
+
+    def with_pins(each: Checkpoint) -> Checkpoint:
+        if each.location is Location.MIRROR:
+            return replace(each, holds=(*each.holds, "is being restored")) if each.key in held else each
+        return replace(each, holds=tuple(filter(None, [snapshot.pins.get(each.key)]))) if each.holds else each
+
+    every = [Series(series.name, tuple(map(with_pins, series.checkpoints))) for series in every]
+    unknown = {each.name for each in every if snapshot.score_error or why_best_is_unknown(run, each)}
+    return keep_in_mirror(every, run.policy, now, unknown)
+
+
+def _deletions(
+    run: WatchedRun, comparison: Comparison, reasons: Mapping[str, list[Reason]], kept: MirrorKeepSet
+) -> Iterator[MirrorDeletion]:
+    if run.policy.prune == "never" or not run.policy.keep.prunes or not comparison.is_up_to_date:
+        return
+    stored = {each.key: each for series in comparison.stored for each in reversed(series.checkpoints)}
+    for key, each in stored.items():
+        if not reasons[key] and (anchors := kept.anchors.get(key)):
+            identifiers = tuple(identifier_of(stored[anchor]) for anchor in dict.fromkeys(anchors))
+            yield MirrorDeletion(identifier_of(each), identifiers, why_surplus(each, run.policy.keep))
+
+
+def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask]:
+    """Yield the uploads, and the one `Sync` that is the most pressing. Notes go ahead of data."""
+    view, snapshot, claim = plan.view, run.snapshot, plan.view.claim
+    sync = Sync(
+        run=snapshot.path,
+        state_folder=snapshot.state_folder,
+        place=view.place,
+        known=view.listing,
+        is_urgent=True,
+    )
+    if view.listing is None:
+        yield sync
+        return
+    uploads = list(_uploads(run, plan))
+    may_delete = bool(plan.deletions) and not plan.is_overtaken
+    wants_claim = not claim and (may_delete or any(each.is_ahead for each in uploads))
+    yield from (each for each in uploads if claim or not each.is_ahead)
+    if plan.notes or wants_claim:
+        yield replace(sync, notes=plan.notes, wants_claim=wants_claim)
+    elif may_delete and claim and (claim.is_exclusive or run.policy.owner):
+        spared = frozenset(each.commit.identifier for each in uploads)
+        yield replace(
+            sync, claim=claim, deletions=plan.deletions, uploads=spared, is_urgent=False, priority=(1,)
+        )
+    elif view.is_stale or now > plan.valid_until:
+        yield replace(sync, is_urgent=False, priority=(2,))
+
+
+def _uploads(run: WatchedRun, plan: MirrorPlan) -> Iterator[Upload]:
+    """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
+    snapshot, view, comparison = run.snapshot, plan.view, plan.comparison
+    ready = {each for each in plan.unsent if _can_be_sent(run, each) and _is_ready(each, comparison, view)}
+    if not ready:
+        return
+    taker, listing = NoteTaker(snapshot), snapshot.listing
+    not_assets = frozenset(
+        [
+            *(entry for candidate in listing.candidates for entry in candidate.entries),
+            *(each.path.name for each in listing.passed_over),
+            *listing.pointers,
+        ]
+    )
+    best = {
+        name
+        for series in snapshot.series
+        for each in anchors_of(series)
+        for name in each.description.own_best
+    }
+    for series in snapshot.series:
+        copies = {copy.origin.key: copy for copy in series.duplicates if copy.origin}
+        order = [each for each in resume_order(series) if each in ready]
+        first = next((each for each in order if each.resumable), order[0] if order else None)
+        for rank, each in enumerate(order):
+            source, is_ahead = copies.get(each.key, each), each.key in comparison.ahead
+            if view.was_overwritten and run.policy.guard and each.has_fixed_name and not source.origin:
+                continue  # its guard copy is being made, and stays as it is
+            is_needed = each.has_fixed_name or each.names[0] in best
+            yield Upload(
+                candidate=source.candidate,
+                place=view.place,
+                commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
+                key=each.key,
+                sources={
+                    name_in_run(source, member.name): member.name for member in source.candidate.members
+                },
+                not_assets=not_assets,
+                limit=run.policy.mirror.limit,
+                is_ahead=is_ahead,
+                is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),
+                priority=(0 if is_ahead and each is first else 1 if is_needed else 2, rank, -each.written),
+            )
+
+
+def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint) -> bool:
+    return checkpoint.usable and why_not_mirrored(run, checkpoint) is None
+
+
+def why_not_mirrored(run: WatchedRun, checkpoint: Checkpoint) -> str | None:
+    """Return what keeps a good checkpoint from ever being uploaded."""
+    if not checkpoint.manifest.identity:
+        return "it was accepted with damaged bytes, so a copy could not be checked"
+    if run.snapshot.path == run.root and any(name.startswith("../") for name in checkpoint.names):
+        return f"a part of it lies outside the watched path; watch {run.root.parent}"
+    return None
+
+
+def _is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -> bool:
+    """Whether there is reason to think that no more files will come."""
+    if checkpoint.settled or view.is_ending:
+        return True
+    committed = (
+        view.listing.commits[i]
+        for i, each in comparison.on_disk.items()
+        if view.listing and each is checkpoint
+    )
+    if earlier := next(committed, None):
+        return len(checkpoint.candidate.members) > len(earlier.files)
+    is_one_file = len(checkpoint.candidate.members) == 1 and not checkpoint.candidate.is_folder
+    if checkpoint.description.knows_its_files or (
+        is_one_file and (checkpoint.resumable or checkpoint.has_fixed_name)
+    ):
+        return True
+    # Otherwise only an earlier save can show that this one is whole.
+    series = next(each for each in comparison.together if each.name == checkpoint.candidate.name.series)
+    return any(
+        each.usable and each.key != checkpoint.key and each.written < checkpoint.written
+        for each in series.checkpoints
+    )
