@@ -1,5 +1,6 @@
 """Runs the thread of one volume, which decides when to reconcile and when to stop."""
 
+import math
 import os
 import threading
 import time
@@ -46,6 +47,7 @@ class Loop:
         self.reconciler = kind(entries, settings, self.workers, self._hooks.announce)
         self.report = Report()
         self.crash: Problem | None = None
+        self.is_mirror_behind = any(entry.mirror.to for entry in entries)  # until a pass shows otherwise
         self._is_finishing = False
         self._watcher: Watcher | None = None
         self.thread = threading.Thread(target=self._serve, daemon=True)
@@ -55,9 +57,10 @@ class Loop:
         self.reconciler.hint(path)
         self._wake.set()
 
-    def finish(self, finish: Finish) -> None:
+    def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """End once the checkpoints that are there now have been dealt with."""
-        self.reconciler.finish(finish)
+        self.workers.is_ending = deadline < math.inf
+        self.reconciler.finish(finish, deadline)
         self._is_finishing = True
         self._wake.set()
 
@@ -110,7 +113,7 @@ class Loop:
                 self._watcher.close()
                 self._watcher = None
             self.reconciler.reconcile()
-            self.crash = None
+            self.crash, self.is_mirror_behind = None, self.reconciler.is_mirror_behind
         except Exception:
             message = " ".join(traceback.format_exc(limit=-3).split())
             fix = "it is tried again at the next pass; please report this as a bug"

@@ -69,6 +69,17 @@ def families(status: Status) -> Iterator[Metric]:
             ([run.path, series.name], getattr(series, field)) for run in status.runs for series in run.series
         ]
         yield _family(f"series_{name}", meaning, ["run", "series"], rows)
+    for name, field, meaning in (
+        ("current", "current", "1 if the mirror has all that it should."),
+        ("listed_timestamp_seconds", "listed", "When the mirror was last listed."),
+        ("resume_step", "resume_step", "Step of the mirror's resume point."),
+        ("behind_steps", "behind_steps", "Steps between the mirror's resume point and the disk's."),
+        ("behind_seconds", "behind_s", "Training time between the mirror's resume point and the disk's."),
+        ("waiting_bytes", "waiting_bytes", "Size of the saves that are still to be uploaded."),
+        ("bytes", "bytes", "Size of the saves in the mirror."),
+    ):
+        rows = [([run.path], getattr(run.mirror, field)) for run in status.runs if run.mirror]
+        yield _family(f"mirror_{name}", meaning, ["run"], rows)
 
 
 class MetricsExporter(Collector):

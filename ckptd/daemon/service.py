@@ -58,6 +58,7 @@ class Service:
         self._started = time.time()
         self._deadline = math.inf
         self._finishing = self._was_ready = False
+        self.is_mirror_behind = False  # when it ended
         self._rejected: Problem | None = None
 
     def command(self, command: Request) -> None:
@@ -96,6 +97,11 @@ class Service:
             self._stop_loops()
             self._publisher.publish(self._status(stopped=True))
             self._publisher.close()
+        self.is_mirror_behind = any(loop.is_mirror_behind for loop in self.loops)
+        if self.is_mirror_behind:
+            log_event(
+                "not-mirrored", "", "the mirror lacks saves or notes that are on this disk", warning=True
+            )
         if self._deadline < math.inf:
             return 0
         if any(loop.crash for loop in self.loops):
@@ -103,7 +109,7 @@ class Service:
         if any(is_blocked(loop.reconciler.plan) for loop in self.loops):
             return NoRoom.exit_code
         codes = {problem.code for loop in self.loops for problem in loop.report.problems}
-        return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes else 0
+        return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes or self.is_mirror_behind else 0
 
     def _handle_requests(self) -> None:
         """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
@@ -128,7 +134,10 @@ class Service:
                     self._notifier.stopping(self.settings.drain + HEARTBEAT_S)
                     self._deadline = time.monotonic() + self.settings.drain
                 for loop in self.loops:
-                    loop.finish(Finish.NEWEST_ONLY if self._deadline < math.inf else Finish.NO_SCRUBBING)
+                    loop.finish(
+                        Finish.NEWEST_ONLY if self._deadline < math.inf else Finish.NO_SCRUBBING,
+                        self._deadline,
+                    )
 
     def _reload(self) -> None:
         self._notifier.reloading()

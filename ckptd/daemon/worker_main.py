@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from ckptd.engine.perform import perform_in_background
+from ckptd.engine.background import perform_in_background
 from ckptd.model.tasks import TaskResult
 
 _REPORT_BYTES = 4 << 20

@@ -1,5 +1,6 @@
-"""Hands tasks to worker processes, in three queues, so that a long read never holds up a short one."""
+"""Hands tasks to worker processes, in several queues, so that a long read never holds up a short one."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -11,12 +12,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
 from ckptd.engine.events import log_event
-from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Task, TaskId, TaskResult
+from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload
 from ckptd.planner import reads
 
 # With no byte read for this long, a worker is taken to hang.
 HUNG_S = 300.0
 _IDLE_S = 30.0
+_LOOK_S = 0.1
 
 
 class Throttle:
@@ -33,6 +35,12 @@ class Throttle:
             now = time.monotonic()
             self._free_at = max(self._free_at, now - 0.25) + size / self._rate
             return max(0.0, self._free_at - now)
+
+
+@functools.cache
+def _upload_throttle(rate: int | None) -> Throttle:
+    """Return the one throttle of all uploads that have this limit, whichever volume they come from."""
+    return Throttle(rate)
 
 
 class _Worker:
@@ -97,12 +105,12 @@ class _Queue:
             while channel.poll(HUNG_S):
                 match channel.recv():
                     case int(size):  # progress; the answer says whether to go on
-                        self._wait_for_throttles(size)
+                        self._wait_for_throttles(task, size)
                         channel.send(not self.cancel.is_set())
                     case str(warning):
-                        log_event("warning", task.candidate.run, warning, warning=True)
+                        log_event("warning", task.run, warning, warning=True)
                     case (TaskResult() | None as result, int(size)):
-                        self._wait_for_throttles(size)  # or many small tasks would pass in one burst
+                        self._wait_for_throttles(task, size)  # or many small tasks would pass in one burst
                         return result
             reason = f"no byte came for {HUNG_S:g} s"
         except (EOFError, OSError) as error:
@@ -110,8 +118,14 @@ class _Queue:
         self._stop_worker()
         return TaskResult(error=reason)
 
-    def _wait_for_throttles(self, size: int) -> None:
-        self.cancel.wait(max(each.delay(size) for each in self._throttles))
+    def _wait_for_throttles(self, task: Task, size: int) -> None:
+        throttles = [*self._throttles, *([_upload_throttle(task.limit)] if isinstance(task, Upload) else [])]
+        until = time.monotonic() + max(each.delay(size) for each in throttles)
+        while (left := until - time.monotonic()) > 0 and not (
+            self._pool.is_ending and isinstance(task, Upload)
+        ):
+            if self.cancel.wait(min(left, _LOOK_S)):
+                return
 
     def _stop_worker(self) -> None:
         if self.worker:
@@ -128,7 +142,8 @@ class WorkerPool:
         self.wake, self.ray, self.is_closed = wake, ray, False
         self.changed = threading.Condition()
         self.results: list[tuple[Task, TaskResult]] = []
-        self._throttles = {"quick": [limit], "long": [limit], "scrub": [limit, scrub_limit]}
+        self.is_ending = False  # after SIGTERM, uploads go at full speed
+        self._limit, self._scrub_limit = limit, scrub_limit
         self._queues: dict[str, _Queue] = {}
 
     def assign(self, tasks: Sequence[Task], is_wanted: Callable[[TaskId], bool]) -> None:
@@ -143,7 +158,9 @@ class WorkerPool:
             for task in sorted(tasks, key=lambda task: task.priority):
                 if task.id not in started:
                     if (name := _queue_for(task)) not in self._queues:
-                        self._queues[name] = _Queue(self, self._throttles[name])
+                        self._queues[name] = _Queue(
+                            self, [self._limit, *([self._scrub_limit] if name == "scrub" else [])]
+                        )
                     self._queues[name].waiting.append(task)
             self.changed.notify_all()
 
@@ -178,6 +195,8 @@ def _queue_for(task: Task) -> str:
     """Return the name of the queue that the task belongs in."""
     if isinstance(task, Scrub):
         return "scrub"
+    if isinstance(task, Sync | Upload):
+        return f"{task.kind} {task.place.root}"  # a store that hangs holds up no other
     is_instant = isinstance(task, Probe) or (isinstance(task, Guard) and not task.bytes_needed)
     is_small = task.candidate.size <= reads.SMALL_BYTES and not isinstance(task, Archive)
     return "quick" if is_instant or is_small else "long"

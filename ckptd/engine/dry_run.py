@@ -24,6 +24,10 @@ class DryRun(Reconciler):
                 snapshot = replace(snapshot, series=tuple(once_guarded(s, policy) for s in snapshot.series))
             yield snapshot, "owner"
 
+    @property
+    def is_mirror_behind(self) -> bool:
+        return False
+
     def _apply(self, seconds: float) -> None:
         for deletion in self.plan.deletions:
             if deletion.surplus.deletion_id not in self._logged:

@@ -13,6 +13,7 @@ from ckptd.config.settings import Watch
 from ckptd.engine.policy_clash import OWNER_LOCK, PolicyClash
 from ckptd.model.checkpoint import Location
 from ckptd.model.findings import DAMAGED
+from ckptd.model.mirror import MirrorPlace
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import Role
@@ -21,6 +22,7 @@ from ckptd.store import documents
 from ckptd.store.deletion import empty_trash, has_leftovers, recover
 from ckptd.store.holds import drop_expired
 from ckptd.store.locks import OUT_OF_SPACE, Lock, LockBusy
+from ckptd.store.restoring import clean_up_restore
 from ckptd.store.volumes import Mount
 
 _STALE_TEMPORARY_S = 3600.0
@@ -29,11 +31,11 @@ _STALE_TEMPORARY_S = 3600.0
 class ManagedRun:
     """Holds a run's owner lock, cleans up after crashes, and publishes the index."""
 
-    def __init__(self, run: Run, policy: Watch, mount: Mount) -> None:
+    def __init__(self, run: Run, policy: Watch, mount: Mount, mirror: MirrorPlace | None) -> None:
         self.run, self._policy, self._mount = run, policy, mount
         self.role: Role = "observer"
         self._lock: Lock | None = None
-        self._clash = PolicyClash(run.path, policy)
+        self._clash = PolicyClash(run.path, policy, mirror)
         self._claimed_for: RunSnapshot | None = None
         self._published: RunPlan | None = None
         self._index_stamp: tuple[int, int] | None = None
@@ -44,6 +46,11 @@ class ManagedRun:
     @property
     def problems(self) -> Iterator[Problem]:
         return filter(None, (self._claim_problem, self._cleanup_problem, self._publish_problem))
+
+    @property
+    def is_kept_from_mirroring(self) -> bool:
+        """Whether this daemon cannot own the run, and no owner with the same settings does its work."""
+        return self.role != "owner" and self._claim_problem is not None
 
     def claim(self, snapshot: RunSnapshot, is_full_scan: bool) -> Role:
         """Become or stay the owner if that is possible, and return the role."""
@@ -130,6 +137,7 @@ class ManagedRun:
         """Finish what a crash or a busy file left behind."""
         state = self.run.state
         try:
+            clean_up_restore(state)
             if has_leftovers(state):
                 recover(state, is_daemon=True)
                 empty_trash(state)

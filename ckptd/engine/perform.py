@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.engine.events import log
-from ckptd.errors import CkptdError, Damaged, UsageError
+from ckptd.errors import Damaged, UsageError
 from ckptd.export.convert import ExportRequest, export
 from ckptd.layouts.weights import are_one_model
 from ckptd.model.files import Candidate
 from ckptd.model.records import VerifyRequest
-from ckptd.model.tasks import Archive, Export, Guard, Probe, Scrub, Task, TaskResult, Verify
+from ckptd.model.tasks import Archive, DiskTask, Export, Guard, Probe, Scrub, TaskResult, Verify
 from ckptd.store import archive, guard
 from ckptd.store.deletion import remove_tree
 from ckptd.store.exports import fill_export
@@ -20,7 +20,7 @@ from ckptd.verify.page_cache import drop_from_cache, sparing_the_cache
 from ckptd.verify.sweep import Progress
 
 
-def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
+def perform(task: DiskTask, progress: Progress, ray: str | None = None) -> TaskResult:
     """Perform a task, with `ray` on that cluster if it is large. Raises CkptdError or OSError."""
     match task:
         case Probe() | Verify():
@@ -34,17 +34,6 @@ def perform(task: Task, progress: Progress, ray: str | None = None) -> TaskResul
             return TaskResult(output=_guard(task, progress))
         case Archive():
             return _archive(task, progress)
-
-
-def perform_in_background(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
-    """Perform a task and leave the page cache as it was. A failure is part of the result."""
-    try:
-        if isinstance(task, Probe):
-            return perform(task, progress)
-        with sparing_the_cache(task.candidate, progress) as sparing:
-            return perform(task, sparing, ray)
-    except (CkptdError, OSError) as error:
-        return TaskResult(error=str(error))
 
 
 def _export(task: Export, progress: Progress) -> Path:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.config.settings import Watch
+from ckptd.model.mirror import MirrorPlace
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.locks import Lock, LockBusy, signature_in
 from ckptd.units import printable
@@ -17,8 +18,8 @@ _FOLLOWER_LOCK = "clash.lock"
 class PolicyClash:
     """Compares two daemons' policies. The owner signs its lock, and a follower that differs signs one too."""
 
-    def __init__(self, run: Path, policy: Watch) -> None:
-        self._run, self.signature = run, _signature(policy)
+    def __init__(self, run: Path, policy: Watch, mirror: MirrorPlace | None) -> None:
+        self._run, self.signature = run, _signature(policy, mirror)
         self._objection: Lock | None = None
 
     def with_owner(self, state_folder: Path) -> Problem | None:
@@ -59,13 +60,16 @@ class PolicyClash:
         return Problem(ProblemCode.POLICY_CLASH, str(self._run), message, fix)
 
 
-@functools.cache
-def _signature(policy: Watch) -> str:
-    """Return the settings that decide what is deleted, one on each line."""
+@functools.lru_cache(maxsize=64)
+def _signature(policy: Watch, mirror: MirrorPlace | None) -> str:
+    """Return the settings that decide what is deleted and mirrored, one on each line."""
     sections = {"keep": policy.keep, "disk": policy.disk, "archive": policy.archive}
+    sections["mirror.keep"] = policy.mirror.keep
     settings = {f"{section}.{name}": value for section, fields in sections.items() for name, value in fields}
     settings |= {
         "keep.metric": ",".join(map(str, policy.keep.metric)),
+        "mirror.keep.metric": ",".join(map(str, policy.mirror.keep.metric)),
+        "mirror.to": mirror,
         "prune": policy.prune,
         "guard": policy.guard,
     }

@@ -78,6 +78,8 @@ class Pruner:
                         series.name: anchors_of(series) for series in plans[path].snapshot.series
                     }
                 reason = why_surplus(checkpoint, plans[path].run.policy.keep)
+                if each.surplus.awaits_mirror:
+                    reason += "; its room was needed before the mirror had it"
                 delete_checkpoint(
                     runs[path].state, checkpoint, anchors[path][checkpoint.candidate.name.series], reason
                 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptd.catalog.run import Run
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.model.tasks import Probe, Task, TaskId, TaskResult, Verify
+from ckptd.model.tasks import DiskTask, Probe, TaskId, TaskResult, Verify
 from ckptd.planner.reads import probe_task, verify_task
 
 # Takes a label and a number of bytes. Gives a call that counts bytes as they are read.
@@ -25,7 +25,7 @@ class Reader:
     ray: str | None = None
     progress_bar: ProgressBar = no_progress_bar
 
-    def perform(self, task: Task, beat: Callable[[], None] = lambda: None) -> TaskResult:
+    def perform(self, task: DiskTask, beat: Callable[[], None] = lambda: None) -> TaskResult:
         """Perform a task, and call `beat` as it advances."""
         # Imported here, since NumPy is not needed where verdicts are known.
         from ckptd.engine.perform import perform

@@ -13,13 +13,15 @@ from typing import Protocol
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.managed_run import ManagedRun
+from ckptd.engine.mirrors import Mirrors
 from ckptd.engine.pruner import Pruner
 from ckptd.engine.results import log_verified, take_result
 from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
+from ckptd.model.mirror import MirrorView
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Report
-from ckptd.model.tasks import Guard, Probe, Scrub, Task, TaskId, TaskResult, Verify
+from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload, Verify
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import Role, VolumeSnapshot
@@ -72,6 +74,7 @@ class Reconciler:
         self.last_progress = time.monotonic()
         self._attempts = Attempts()
         self._pruner = Pruner(self._attempts, self._keep_going)
+        self._mirrors = Mirrors(self._attempts)
         self._managed: dict[Path, ManagedRun] = {}
         self._hints: set[Path | None] = {None}
         self._hints_lock = threading.Lock()
@@ -85,8 +88,9 @@ class Reconciler:
         with self._hints_lock:
             self._hints.add(path)
 
-    def finish(self, finish: Finish) -> None:
-        self._finish = finish
+    def finish(self, finish: Finish, deadline: float = math.inf) -> None:
+        """Do only what is left to do. After SIGTERM, it all ends at `deadline` on the monotonic clock."""
+        self._finish, self._mirrors.ends_at = finish, deadline
         self.hint(None)
 
     def stop(self) -> None:
@@ -118,6 +122,7 @@ class Reconciler:
             return False
         return any(
             run.soon_surplus
+            or (run.mirror and run.mirror.awaits_settling)
             or any(
                 c.state is State.WRITING or (run.run.policy.hooks and not c.settled)
                 for c in run.snapshot.checkpoints.values()
@@ -126,6 +131,20 @@ class Reconciler:
             if run.run.role == "owner" or not run.snapshot.listing.has_state
         )
 
+    @property
+    def is_mirror_behind(self) -> bool:
+        """Whether a run lacks in its mirror a save that it had when finishing began."""
+        for run in self.plan.runs.values():
+            if not (run.run.policy.mirror.to and run.snapshot.has_own_checkpoints):
+                continue
+            if mirror := run.mirror:
+                unsent = [each for each in mirror.unsent if each.manifest.quiet_since <= self._cutoff_time]
+                if not replace(mirror, unsent=unsent).is_current:
+                    return True
+            elif run.snapshot.state_error or self._managed[run.snapshot.path].is_kept_from_mirroring:
+                return True
+        return False
+
     def reconcile(self) -> None:
         """Make one pass."""
         began, is_finishing = time.monotonic(), self._finish is not None
@@ -133,12 +152,17 @@ class Reconciler:
             hints, self._hints = self._hints, set()
         results = self._runner.collect()
         due = {path for path, run in self.plan.runs.items() if run.snapshot.changes_at <= time.time()}
-        changed = {*filter(None, hints), *due, *(task.candidate.run for task, _ in results)}
+        changed = {*filter(None, hints), *due, *(task.run for task, _ in results)}
         self.volume.scan(None if None in hints else changed)
         for task, result in results:
-            if run := self.volume.catalog.runs.get(task.candidate.run):
+            if isinstance(task, MirrorTask):
+                self._mirrors.take_result(task, result)
+            elif run := self.volume.catalog.runs.get(task.run):
                 take_result(run, task, result, self._attempts, self.plan.runs.get(run.path))
+        if is_finishing and self._cutoff_time == math.inf:
+            self._mirrors.try_again(self.plan)
         self._replan(is_full_scan=None in hints)
+        self._rescan(self._mirrors.adopt(self.plan))
         log_verified(self.plan, (task for task, _ in results))
         if is_finishing and self._cutoff_time == math.inf:
             self._cutoff_time = time.time() + max(
@@ -147,14 +171,22 @@ class Reconciler:
         self._apply(max(_PRUNING_SLICE_S, _SCANS_IN_A_SLICE * (time.monotonic() - began)))
         self._tasks = self._tasks_to_start()
         self._runner.assign(self._tasks, self._is_wanted)
+        self._mirrors.note_assigned(self._tasks, self._runner.running())
         self._attempts.forget_unless(self.plan.wants)
         self._publish()
         self._note_progress()
 
     def _replan(self, is_full_scan: bool = False) -> None:
         running = self._runner.running()
-        snapshot = self.volume.snapshot(self._claim_runs(is_full_scan), self._pruner.stalls)
+        runs = list(self._claim_runs(is_full_scan))
+        snapshot = self.volume.snapshot(runs, self._pruner.stalls, self._mirror_views(running))
         self.plan = make_plan(snapshot, self._attempts, running, time.time(), self.plan)
+
+    def _mirror_views(self, running: Collection[TaskId]) -> dict[Path, MirrorView]:
+        owned = (each.run for each in self._managed.values() if each.role == "owner")
+        return self._mirrors.views(
+            {run: place for run in owned if (place := self.volume.mirror_of(run))}, running
+        )
 
     def _rescan(self, folders: Collection[Path]) -> None:
         if folders:
@@ -168,7 +200,10 @@ class Reconciler:
         for path, run in runs.items():
             if path not in self._managed:
                 self._managed[path] = ManagedRun(
-                    run, self.volume.policy_of(run), self.volume.mount_of(run.listing)
+                    run,
+                    self.volume.policy_of(run),
+                    self.volume.mount_of(run.listing),
+                    self.volume.mirror_of(run),
                 )
             role = self._managed[path].claim(run.snapshot(), is_full_scan)
             yield run.snapshot(), role  # claiming may have moved the state folder
@@ -193,6 +228,10 @@ class Reconciler:
         leaving: dict[Path, set[str]] = defaultdict(set)
         for deletion in (each for disk in self.plan.disks for each in disk.due_deletions):
             leaving[deletion.checkpoint.candidate.run].add(deletion.checkpoint.key)
+            if deletion.surplus.awaits_mirror:
+                self._mirrors.abandon(
+                    deletion.checkpoint.candidate.run, deletion.checkpoint.key, self._runner.running()
+                )
         for path in runs:
             self._managed[path].publish(self.plan.runs[path], leaving[path])
         deadline = time.monotonic() + seconds
@@ -229,12 +268,15 @@ class Reconciler:
 
     def _came_too_late(self, task: Task) -> bool:
         """Whether its checkpoint was written while finishing. A new ctime may be only a guard link's."""
-        if task.candidate.changed <= self._cutoff_time:
+        if isinstance(task, Sync) or task.candidate.changed <= self._cutoff_time:
             return False
-        checkpoint = self.plan.runs[task.candidate.run].snapshot.candidates[task.candidate.key]
+        key = task.key if isinstance(task, Upload) else task.candidate.key
+        checkpoint = self.plan.runs[task.run].snapshot.candidates[key]
         return checkpoint.manifest.quiet_since > self._cutoff_time
 
     def _is_wanted(self, task: TaskId) -> bool:
+        if task.kind in (Upload.kind, Sync.kind):
+            return task.kind == Sync.kind or self._mirrors.goes_on(task, self.plan)
         if self._finish is Finish.NEWEST_ONLY:
             return any(
                 each.id == task and each.is_urgent for run in self.plan.runs.values() for each in run.tasks

@@ -10,7 +10,7 @@ from ckptd.engine.events import log_event
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import CheckpointInfo, unreadable
-from ckptd.model.tasks import Archive, Export, Guard, Read, Task, TaskResult, Verify
+from ckptd.model.tasks import Archive, DiskTask, Export, Guard, Read, Task, TaskResult, Verify
 from ckptd.planner.attempts import COPY_BACKOFF, READ_BACKOFF, Attempts
 from ckptd.planner.plan import Plan
 from ckptd.planner.run_plan import RunPlan
@@ -41,7 +41,9 @@ _COPIES = {
 }
 
 
-def take_result(run: Run, task: Task, result: TaskResult, attempts: Attempts, plan: RunPlan | None) -> None:
+def take_result(
+    run: Run, task: DiskTask, result: TaskResult, attempts: Attempts, plan: RunPlan | None
+) -> None:
     """Record how a task ended. `plan` is the one that asked for it."""
     candidate = task.candidate
     checkpoint = plan.snapshot.checkpoints.get(candidate.key) if plan else None

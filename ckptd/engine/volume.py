@@ -12,6 +12,7 @@ from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.config.settings import Settings, Watch
 from ckptd.model.files import Listing
+from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun, watched_runs
@@ -47,6 +48,10 @@ class Volume:
     def policy_of(self, run: Run) -> Watch:
         return self.policies[self._roots[run.path]]
 
+    def mirror_of(self, run: Run) -> MirrorPlace | None:
+        url = self.policy_of(run).mirror.to
+        return MirrorPlace(url, "/".join(run.path.relative_to(self._roots[run.path]).parts)) if url else None
+
     def mount_of(self, listing: Listing) -> Mount:
         if listing.device not in self._mounts:
             self._mounts[listing.device] = mount_of(listing.path)
@@ -72,7 +77,10 @@ class Volume:
         self._problems = (*self._listing_problems(), *self._mount_problems())
 
     def snapshot(
-        self, runs: Iterable[tuple[RunSnapshot, Role]], stalls: Mapping[DiskKey, Stall] = {}
+        self,
+        runs: Iterable[tuple[RunSnapshot, Role]],
+        stalls: Mapping[DiskKey, Stall] = {},
+        mirrors: Mapping[Path, MirrorView] = {},
     ) -> VolumeSnapshot:
         """Group the runs by filesystem and threshold, and measure each group's disk."""
         roots: dict[DiskKey, list[Path]] = defaultdict(list)
@@ -84,7 +92,7 @@ class Volume:
         for snapshot, role in runs:
             by_root[self._roots[snapshot.path]].append((snapshot, role))
         for root, found in by_root.items():
-            for run in watched_runs(root, self.policies[root], found):
+            for run in watched_runs(root, self.policies[root], found, mirrors):
                 members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
         disks = (
             # A key without a root is that of a filesystem which is mounted below a watched path.

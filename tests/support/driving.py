@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptd.cli.main import main
 from ckptd.config.loading import load_settings
-from ckptd.engine.perform import perform_in_background
+from ckptd.engine.background import perform_in_background
 from ckptd.engine.reconciler import Reconciler
 from support.processes import CKPTD, until
 

@@ -1,7 +1,7 @@
 """The daemon's engine, driven one pass and one task at a time."""
 
 from ckptd.config.loading import load_settings
-from ckptd.engine.perform import perform_in_background
+from ckptd.engine.background import perform_in_background
 from ckptd.engine.reconciler import Reconciler
 from ckptd.layouts.members import relist
 from ckptd.model.tasks import TaskResult
@@ -59,7 +59,10 @@ class SteppedDaemon:
     @property
     def pending(self):
         """The tasks that could end next, each as its kind and its checkpoint."""
-        return [f"{task.kind} {task.candidate.entries[0]}" for task in self._runner.pending]
+        return [
+            f"{task.kind} {task.id.key if task.kind == 'sync' else task.candidate.entries[0]}".strip()
+            for task in self._runner.pending
+        ]
 
     def finish(self, index):
         self._runner.finish(index)

@@ -1,0 +1,40 @@
+"""Performs one task as the daemon's workers do: a failure is part of the result, and the cache is spared."""
+
+import time
+
+from ckptd.errors import CkptdError, MirrorUnreachable
+from ckptd.mirror.parallel import Progress
+from ckptd.mirror.sync import sync
+from ckptd.mirror.upload import SourceChanged, upload
+from ckptd.model.tasks import MirrorFailure, MirrorTask, Probe, Sync, Synced, Task, TaskResult, Uploaded
+from ckptd.verify.page_cache import sparing_the_cache
+
+
+def perform_in_background(task: Task, progress: Progress, ray: str | None = None) -> TaskResult:
+    if isinstance(task, MirrorTask):
+        return TaskResult(mirror=_on_the_mirror(task, progress))
+    # Imported here, so that a worker which only serves a mirror does without NumPy.
+    from ckptd.engine.perform import perform
+
+    try:
+        if isinstance(task, Probe):
+            return perform(task, progress)
+        with sparing_the_cache(task.candidate, progress) as sparing:
+            return perform(task, sparing, ray)
+    except (CkptdError, OSError) as error:
+        return TaskResult(error=str(error))
+
+
+def _on_the_mirror(task: MirrorTask, progress: Progress) -> Synced | Uploaded | MirrorFailure:
+    began = time.monotonic()
+    try:
+        if isinstance(task, Sync):
+            return sync(task, progress)
+        with sparing_the_cache(task.candidate, progress) as sparing:
+            return Uploaded(upload(task, sparing), time.monotonic() - began)
+    except MirrorUnreachable as error:
+        return MirrorFailure("unreachable", str(error))
+    except SourceChanged as error:
+        return MirrorFailure("overwritten", str(error))
+    except (CkptdError, OSError) as error:
+        return MirrorFailure("other", str(error))
