@@ -1,10 +1,9 @@
 """Which series a question is about, in the order in which to try them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.catalog.run import Run
 from ckptd.commands.parts import entries_called, plain_name, spellings_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
@@ -39,29 +38,56 @@ class SeriesView(NamedTuple):
 Group = list[SeriesRef]
 
 
+class Snapshots(NamedTuple):
+    """The runs at or below a path. `probed` gives a run's snapshot with all its checkpoints opened."""
+
+    path: Path
+    runs: Sequence[Path]
+    listed: Callable[[Path], RunSnapshot]
+    probed: Callable[[Path], RunSnapshot]
+
+    def views_of(self, group: Group) -> list[SeriesView]:
+        """Return the group's series as they were last listed."""
+        snapshots = ((self.listed(ref.run), ref.name) for ref in group if ref.run in self.runs)
+        return [SeriesView(each, series) for each, name in snapshots if (series := each.series_named(name))]
+
+
+def snapshots_of(target: Target, reader: Reader) -> Snapshots:
+    runs = target.catalog.runs
+    return Snapshots(
+        target.path, sorted(runs), lambda at: runs[at].snapshot(), lambda at: reader.probe(runs[at])
+    )
+
+
+def views_of(target: Target, group: Group) -> list[SeriesView]:
+    return snapshots_of(target, Reader()).views_of(group)
+
+
 def select_groups(target: Target, names: Sequence[str], reader: Reader) -> list[Group]:
     """Return the groups to try. Raises UsageError if several could be meant and `names` is empty."""
     if target.key:
         run, key = target.the_checkpoint()
         return [[SeriesRef(run.path, run.snapshot().candidates[key].candidate.name.series)]]
+    return select_among(snapshots_of(target, reader), names)
+
+
+def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
     if names:
-        return _grouped(_by_name(target, names))
-    own = target.catalog.runs.get(target.path)
-    if not (own and reader.probe(own).series):
-        group = _only_group(target, target.runs, reader)
+        return _grouped(_by_name(found, names))
+    if not (found.path in found.runs and found.probed(found.path).series):
+        group = _only_group(found, found.runs)
     else:
-        group = _only_group(target, [own], reader)
-        if not _has_regular_saves(own.snapshot()):
-            group = _with_the_run_below(target, group, reader)
+        group = _only_group(found, [found.path])
+        if not _has_regular_saves(found.listed(found.path)):
+            group = _with_the_run_below(found, group)
     return [group] if group else []
 
 
-def _only_group(target: Target, runs: list[Run], reader: Reader) -> Group:
-    launches = _grouped([SeriesRef(run.path, "") for run in runs])
+def _only_group(found: Snapshots, runs: Sequence[Path]) -> Group:
+    launches = _grouped([SeriesRef(run, "") for run in runs])
     if len(launches) != 1:
-        return _only_series(target, runs, reader)
-    newest_first = [target.catalog.runs[each.run] for each in launches[0]]
-    return [ref for run in newest_first for ref in _only_series(target, [run], reader)]
+        return _only_series(found, runs)
+    return [ref for launch in launches[0] for ref in _only_series(found, [launch.run])]
 
 
 def _has_regular_saves(snapshot: RunSnapshot) -> bool:
@@ -72,13 +98,13 @@ def _has_regular_saves(snapshot: RunSnapshot) -> bool:
     )
 
 
-def _with_the_run_below(target: Target, own: Group, reader: Reader) -> Group:
+def _with_the_run_below(found: Snapshots, own: Group) -> Group:
     """Join the likes of `RUN/best.pt` with the series in `RUN/checkpoints/`. The one ahead comes first."""
     try:
-        below = _only_group(target, [run for run in target.runs if run.path != target.path], reader)
+        below = _only_group(found, [run for run in found.runs if run != found.path])
     except UsageError:
         return own  # and `resume` names any of them that has come further
-    upper, lower = (_first_to_try(views_of(target, group)) for group in (own, below))
+    upper, lower = (_first_to_try(found.views_of(group)) for group in (own, below))
     if not (upper and lower):
         return [*own, *below] if upper or not lower else [*below, *own]
     # An old copy in a subfolder may have a higher step, and is not where training went on.
@@ -92,18 +118,6 @@ def _first_to_try(views: list[SeriesView]) -> Checkpoint | None:
     return next((each for each in hopeful if each.resumable), hopeful[0] if hopeful else None)
 
 
-def views_of(target: Target, group: Group) -> list[SeriesView]:
-    """Return the group's series as they were last listed."""
-    snapshots = (
-        (target.catalog.runs[ref.run].snapshot(), ref.name) for ref in group if ref.run in target.catalog.runs
-    )
-    return [
-        SeriesView(snapshot, series)
-        for snapshot, name in snapshots
-        if (series := snapshot.series_named(name))
-    ]
-
-
 def _grouped(refs: Sequence[SeriesRef]) -> list[Group]:
     """Put the launches of one run together, and otherwise keep the order."""
     groups: dict[tuple[str, str], list[tuple[int, SeriesRef]]] = {}
@@ -113,32 +127,30 @@ def _grouped(refs: Sequence[SeriesRef]) -> list[Group]:
     return [[ref for _, ref in sorted(group, reverse=True)] for group in groups.values()]
 
 
-def _only_series(target: Target, runs: list[Run], reader: Reader) -> list[SeriesRef]:
-    snapshots = [reader.probe(run) if len(runs) <= _MOST_LISTED else run.snapshot() for run in runs]
+def _only_series(found: Snapshots, runs: Sequence[Path]) -> list[SeriesRef]:
+    snapshots = list(map(found.probed if len(runs) <= _MOST_LISTED else found.listed, runs))
     run_of = {series: snapshot.path for snapshot in snapshots for series in snapshot.series}
     refs = [SeriesRef(run_of[series], series.name) for series in main_series(list(run_of))]
     if len(refs) <= 1:
         return refs
     if len({ref.name for ref in refs}) == 1:
         listed = "".join(f"\n  {ref.run}" for ref in refs[:_MOST_LISTED])
-        raise UsageError(f"{target.path} holds {len(refs)} runs; name one:{listed}")
+        raise UsageError(f"{found.path} holds {len(refs)} runs; name one:{listed}")
     listed = "".join(f"\n  {ref.run}  (--series {ref.name})" for ref in refs[:_MOST_LISTED])
-    raise UsageError(
-        f"{target.path} holds {len(refs)} series; name one run, or choose with --series:{listed}"
-    )
+    raise UsageError(f"{found.path} holds {len(refs)} series; name one run, or choose with --series:{listed}")
 
 
-def _by_name(target: Target, names: Sequence[str]) -> list[SeriesRef]:
+def _by_name(found: Snapshots, names: Sequence[str]) -> list[SeriesRef]:
     """Return the series that are called, or end in, one of the names. The one last written to comes first."""
     wanted = spellings_of(names)
     endings = tuple(f"_{name}" for name in wanted)
     ranked = []
-    for run in target.runs:
-        every = run.snapshot().series
+    for run in found.runs:
+        every = found.listed(run).series
         exact = [series for series in every if plain_name(series.name) in wanted]
         alike = [series for series in every if plain_name(series.name).endswith(endings)]
         with_part = (s for s in every if any(entries_called(each.candidate, wanted) for each in s.available))
         for series in exact or alike or with_part:
             written = max(each.written for each in series.available or series.checkpoints)
-            ranked.append((written, SeriesRef(run.path, series.name)))
+            ranked.append((written, SeriesRef(run, series.name)))
     return [ref for _, ref in sorted(ranked, reverse=True)]
