@@ -10,6 +10,7 @@ from ckptd.commands.results import Checkpoint, HeldCheckpoint, fields_of
 from ckptd.commands.resume import choose, resume
 from ckptd.commands.select_series import SeriesView, UnknownSeries
 from ckptd.commands.target import StrPath, locate
+from ckptd.config.mirror_url import parse_mirror_url
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.history.selection import is_on_current_branch
@@ -29,10 +30,12 @@ def resume_point(
     wait: float = 0.0,
     hold: float = LEASE_S,
     convert: bool = True,
+    mirror: StrPath | None = None,
 ) -> HeldCheckpoint | None:
     """The checkpoint to resume from, verified in full and held for `hold` seconds.
 
     None only if nothing has been saved yet. If there are saves and none is usable, raises `Damaged`.
+    With `mirror`, the URL of the path's mirror, the answer is restored from there if the disk lacks it.
     """
     query = Query(
         order=order_for(best, weights),
@@ -41,6 +44,7 @@ def resume_point(
         quick=quick,
         lease=hold,
         purpose="a Python caller",
+        mirror=mirror_url(mirror),
         options=options_for(metric),
         reader=reader_from_environment(),
     )
@@ -146,6 +150,13 @@ def options_for(metric: str | None) -> ReadOptions:
         return ReadOptions(metrics=(Metric.parse(metric),) if metric else (), ignore=ignore)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def mirror_url(mirror: StrPath | None) -> str | None:
+    try:
+        return None if mirror is None else parse_mirror_url(mirror)
+    except ValueError as error:
+        raise UsageError(f"mirror: {error}") from None
 
 
 def reader_from_environment() -> Reader:

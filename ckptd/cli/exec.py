@@ -9,7 +9,7 @@ import click
 
 from ckptd.cli import options
 from ckptd.cli.options import PATH, flag, value
-from ckptd.cli.output import progress_bar
+from ckptd.cli.output import complain, progress_bar
 from ckptd.commands.exec import ExecRequest, run_trainer
 from ckptd.commands.query import Query, order_for
 from ckptd.engine.reader import Reader
@@ -49,12 +49,15 @@ def command(
 
         start_logging(settings.log_format)
         service = Service(load, embedded=True)
+    elif settings.watch[0].mirror.to:
+        complain("without --watch, saves are restored from the mirror, but none is sent to it")
     reader = Reader(settings.ray, progress_bar)
     query = Query(
         order=order_for(best=False, weights=weights),
         series=series,
         lease=RENEWED_LEASE_S,
         purpose="exec",
+        mirror=settings.watch[0].mirror.to,
         options=settings.watch[0].read_options,
         reader=reader,
     )

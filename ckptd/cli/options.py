@@ -52,6 +52,7 @@ settle = value("--settle", "DURATION", "How long a save must be quiet to count a
 status_file = value("--status-file", "FILE", "Where the daemon reports.", type=PATH)
 ray = value("--ray", "ADDRESS", "Spread large reads over this Ray cluster.")
 series = value("--series", "NAME", "The series wanted. Repeat it for other names.", multiple=True)
+mirror = value("--mirror", "URL", "The path's mirror: s3://, gs://, az:// or a folder.")
 reason = value("--reason", "TEXT", "Shown by `ls` and `why`.")
 as_json = flag("--json as_json", "Print JSON.")
 best = flag("--best", "Choose the best checkpoint, not the latest.")
@@ -72,6 +73,7 @@ daemon = together(
     value("--drain", "DURATION", "How long to go on verifying after SIGTERM."),
     status_file,
     ray,
+    mirror,
 )
 
 PRUNING = {
@@ -80,7 +82,7 @@ PRUNING = {
     "min_free": "disk.min_free",
     "budget": "disk.budget",
 }
-_SETTING_OF = PRUNING | {"metric": "keep.metric"}
+_SETTING_OF = PRUNING | {"metric": "keep.metric", "mirror": "mirror.to"}
 
 
 def settings_from(
@@ -89,13 +91,19 @@ def settings_from(
     from ckptd.config.loading import load_settings, parse_assignments
 
     named = {_SETTING_OF.get(name, name): given for name, given in flags.items() if given not in (None, ())}
-    settings = load_settings(config, parse_assignments(assignments) | named, paths)
+    settings = load_settings(
+        config, parse_assignments(assignments) | named, paths, uses_mirror="mirror" in flags
+    )
     if not settings.watch:
         raise UsageError("nothing to watch; give a PATH, `watch` in a config file, or CKPTD_WATCH")
     return settings
 
 
 def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
+    return read_options_and_mirror(path, **flags)[:2]
+
+
+def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader, str | None]":
     """Return how to read `path`. Loading settings takes a tenth of a second, so only if one is set."""
     from ckptd.cli.output import progress_bar
     from ckptd.engine.reader import Reader
@@ -103,10 +111,11 @@ def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
 
     # NumPy would start a thread on each core, for algebra that ckptd never does.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if not (any(flags.values()) or any(name.startswith("CKPTD_") for name in os.environ)):
-        return ReadOptions(), Reader(None, progress_bar)
+    is_given = any(flags.values()) or flags.get("mirror") is not None
+    if not (is_given or any(name.startswith("CKPTD_") for name in os.environ)):
+        return ReadOptions(), Reader(None, progress_bar), None
     settings = settings_from([path], **flags)
-    return settings.watch[0].read_options, Reader(settings.ray, progress_bar)
+    return settings.watch[0].read_options, Reader(settings.ray, progress_bar), settings.watch[0].mirror.to
 
 
 def open_target(path: Path, **flags: Any) -> "tuple[Target, Reader]":

@@ -23,7 +23,7 @@ from ckptd.commands.resume import resume
 @flag("--quick", "Trust a verdict that is current.")
 @value("--wait", "DURATION", "Wait this long for a usable checkpoint.", default="0s")
 @value("--hold", "DURATION", "Keep the answer from pruning this long.", default="10m", show_default=True)
-@options.together(options.as_json, options.metric, options.ray, options.config)
+@options.together(options.as_json, options.metric, options.ray, options.mirror, options.config)
 def command(
     path: Path,
     series: tuple[str, ...],
@@ -37,13 +37,14 @@ def command(
     **flags: Any,
 ) -> None:
     """Print the checkpoint to resume from, verified in full."""
-    read_options, reader = options.read_options(path, **flags)
+    read_options, reader, mirror = options.read_options_and_mirror(path, **flags)
     query = Query(
         order=order_for(best, weights),
         series=series,
         weights=weights and not no_convert,
         quick=quick,
         lease=options.seconds("--hold", hold),
+        mirror=mirror,
         options=read_options,
         reader=reader,
     )

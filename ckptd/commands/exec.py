@@ -20,7 +20,7 @@ from ckptd.commands.resume import choose, held
 from ckptd.commands.select_series import UnknownSeries, select_groups
 from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
-from ckptd.errors import Damaged, NoCheckpoints
+from ckptd.errors import Damaged, NoCheckpoints, TryAgain
 from ckptd.layouts.layout import launch_of
 
 _LOOK_S = 2.0
@@ -28,6 +28,8 @@ _LOOK_S = 2.0
 
 class Companion(Protocol):
     """What runs beside the trainer, as the daemon does under `--watch`."""
+
+    is_mirror_behind: bool
 
     def run(self) -> object:
         """Work until told to end."""
@@ -89,6 +91,8 @@ def run_trainer(request: ExecRequest, companion: Companion | None) -> int:
     # A trainer that saves and exits 0 on SIGTERM has not finished, and its scheduler must know.
     if trainer.was_terminated and code == 0:
         return 143
+    if companion and companion.is_mirror_behind and code == 0:
+        return TryAgain.exit_code
     return 128 - code if code < 0 else code
 
 

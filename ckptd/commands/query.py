@@ -64,6 +64,7 @@ class Query:
     quick: bool = False  # trust a verdict that holds for its fingerprint
     lease: float = LEASE_S  # with 0, no hold is taken
     purpose: str = "resume"
+    mirror: str | None = None  # the URL that stands for the path that is asked about
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)
 

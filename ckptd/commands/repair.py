@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -82,7 +82,7 @@ class Repair:
         if self.dry_run:
             return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
         run = self.target.catalog.runs[ref.run]
-        bad = self._wait_until_abandoned(run, bad)
+        bad = wait_until_abandoned(self.target, run, bad)
         correct_index(run, leaving={each.key for each in bad})
         try:
             changes = [change for each in bad for change in _quarantine(run, each, point)]
@@ -112,34 +112,34 @@ class Repair:
     def _acquire(self, ref: SeriesRef, order: Order) -> Choice | None:
         return Acquirer(self.target, Query(order=order, lease=0, reader=self.reader)).acquire([ref])
 
-    def _wait_until_abandoned(self, run: Run, bad: list[Checkpoint]) -> list[Checkpoint]:
-        """Return those of `bad` that are still there once nothing can be writing them. Raises TryAgain.
 
-        A torn checkpoint and one that is being written look the same. Only time tells them apart.
-        """
-        may_grow = [
-            c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
-        ]
-        quiet_at = max((each.manifest.quiet_since + run.snapshot().settle for each in may_grow), default=0.0)
-        if quiet_at > time.time() + 1:
-            log.warning(
-                f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}"
-            )
-        while True:
-            is_last = time.time() >= quiet_at
-            self.target.rescan(run)
-            listed = {candidate.key: candidate for candidate in run.listing.candidates}
-            bad = [each for each in bad if each.key in listed]
-            for each in bad:
-                pid = writer_of(each.candidate) if is_last else None
-                if pid or listed[each.key].members != each.candidate.members:
-                    who = f"process {pid}" if pid else "something"
-                    raise TryAgain(
-                        f"{who} is still writing {run.path / each.names[0]}; is a trainer running?"
-                    )
-            if is_last or not bad:
-                return bad
-            time.sleep(max(0.0, min(1.0, quiet_at - time.time())))
+def wait_until_abandoned(
+    target: Target, run: Run, bad: list[Checkpoint], beat: Callable[[], None] = lambda: None
+) -> list[Checkpoint]:
+    """Return those of `bad` that are still there once nothing can be writing them. Raises TryAgain.
+
+    A torn checkpoint and one that is being written look the same. Only time tells them apart.
+    """
+    may_grow = [
+        c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
+    ]
+    quiet_at = max((each.manifest.quiet_since + run.snapshot().settle for each in may_grow), default=0.0)
+    if quiet_at > time.time() + 1:
+        log.warning(f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}")
+    while True:
+        beat()
+        is_last = time.time() >= quiet_at
+        target.rescan(run)
+        listed = {candidate.key: candidate for candidate in run.listing.candidates}
+        bad = [each for each in bad if each.key in listed]
+        for each in bad:
+            pid = writer_of(each.candidate) if is_last else None
+            if pid or listed[each.key].members != each.candidate.members:
+                who = f"process {pid}" if pid else "something"
+                raise TryAgain(f"{who} is still writing {run.path / each.names[0]}; is a trainer running?")
+        if is_last or not bad:
+            return bad
+        time.sleep(max(0.0, min(1.0, quiet_at - time.time())))
 
 
 def undo(target: Target) -> Iterator[Change]:

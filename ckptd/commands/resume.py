@@ -30,6 +30,7 @@ from ckptd.history.wording import describe_passed_over, describe_suspicion, way_
 from ckptd.layouts.names import stem_of
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.planner.reads import export_task
+from ckptd.store.restoring import finish_restore
 
 _POLL_S = 0.5
 _MOST_LISTED = 10
@@ -56,6 +57,26 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
     """Return the checkpoint that answers the query, verified and held. Raises a CkptdError if none does."""
     if os.path.isfile(target.path) and not target.key:
         raise UsageError(f"{target.path} is a file, and no save of a run; give the run's folder")
+    finish_restores(target)
+    if not query.mirror or target.key:
+        return _choose_on_disk(target, query, is_quiet)
+    # Imported here, so that a run without a mirror does not pay for it.
+    from ckptd.commands.choose_with_mirror import choose_with_mirror
+
+    return choose_with_mirror(target, query, lambda: _choose_on_disk(target, query, is_quiet))
+
+
+def finish_restores(target: Target) -> None:
+    """Finish any restore that died while it moved a save's parts into place."""
+    for run in target.runs:
+        try:
+            if finish_restore(run.state):
+                target.catalog.scan()
+        except OSError as error:
+            raise TryAgain(f"a restore into {run.path} cannot be finished: {error.strerror}") from None
+
+
+def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
     acquirer, tried = Acquirer(target, query), []
     for group in select_groups(target, query.series, query.reader):
         if not target.key:
@@ -72,7 +93,7 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
         if choice:
             if not (target.key or is_quiet):
                 warn_of_skipped(target, tried, query, choice.checkpoint)
-            _warn_if_suspect(choice)
+            _warn_if_suspect(choice, has_mirror=bool(query.mirror))
             return choice
     target.check_listable()
     for run in target.runs:
@@ -114,10 +135,10 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
     return replace(result, weights=weights)
 
 
-def _warn_if_suspect(choice: Choice) -> None:
+def _warn_if_suspect(choice: Choice, has_mirror: bool) -> None:
     snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
     if checkpoint.suspicions and (series := snapshot.series_named(checkpoint.candidate.name.series)):
-        fix = way_back(checkpoint.suspicions[0], series, snapshot.path, len(snapshot.series) > 1)
+        fix = way_back(checkpoint.suspicions[0], series, snapshot.path, len(snapshot.series) > 1, has_mirror)
         log.warning(f"{checkpoint.full_path} is {describe_suspicion(checkpoint)}; {fix}")
 
 

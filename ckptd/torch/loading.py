@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ckptd.api import options_for, reader_from_environment
+from ckptd.api import mirror_url, options_for, reader_from_environment
 from ckptd.commands.query import Query, order_for
 from ckptd.commands.resume import choose, held
 from ckptd.commands.target import StrPath, locate
@@ -55,18 +55,25 @@ def load(
     sampler: Stateful | None = None,
     best: bool = False,
     metric: str | None = None,
+    mirror: StrPath | None = None,
 ) -> Loaded | None:
     """Restore what `save` wrote. Every rank must call it.
 
     None only if nothing has been saved yet: if there are saves and none is usable, raises `Damaged`.
     Without an optimizer it loads for evaluation, and leaves the random generators as they are.
+    With `mirror`, the URL of the run's mirror, rank 0 restores the save from there if the disk lacks it.
     """
     optimizers = listed(optimizer)
     with ExitStack() as holding:
 
         def hold_the_choice() -> Path | None:
             order = order_for(best, weights=not optimizers)
-            query = Query(order=order, options=options_for(metric), reader=reader_from_environment())
+            query = Query(
+                order=order,
+                mirror=mirror_url(mirror),
+                options=options_for(metric),
+                reader=reader_from_environment(),
+            )
             try:
                 return holding.enter_context(held(choose(locate(run, query.options), query), query)).path
             except NoCheckpoints:

@@ -1,0 +1,195 @@
+"""Answers a query from the disk and the mirror together, and restores the answer if the disk lacks it."""
+
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+from ckptd.commands.acquire import Choice
+from ckptd.commands.doubts import RecordsLost, check_annotations_readable
+from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.commands.query import Query
+from ckptd.commands.restorer import NameTaken, Restorer
+from ckptd.commands.select_series import Snapshots, UnknownSeries, select_among
+from ckptd.commands.staging import NotRestored
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import CkptdError, Damaged, MirrorUnreachable, NoCheckpoints, NoRoom
+from ckptd.history.selection import has_trained_longer, resume_order
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.units import format_list
+
+_MOST_LISTED = 10
+
+
+def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[], Choice]) -> Choice:
+    """Return what `choose_on_disk` does once the disk has the answer. Raises a CkptdError."""
+    assert query.mirror
+    try:
+        mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
+    except MirrorUnreachable as error:
+        return _without_the_mirror(error, choose_on_disk)
+    fetcher = Fetcher(mirrored, query, is_for_a_trainer=query.wants_latest and not query.weights)
+    fetcher.fetch()
+    # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
+    while True:
+        try:
+            choice = choose_on_disk()
+        except RecordsLost:
+            raise
+        except (NoCheckpoints, UnknownSeries, Damaged) as error:
+            if not fetcher.fetch():
+                raise fetcher.why_none(error) from None
+            continue
+        try:
+            has_fetched = fetcher.fetch()
+        except BaseException:
+            _release(choice)
+            raise
+        if not has_fetched:
+            fetcher.warn_of_skipped(choice.checkpoint)
+            return choice
+        _release(choice)
+
+
+def _release(choice: Choice) -> None:
+    if choice.hold:
+        choice.hold.release()
+
+
+def _without_the_mirror(failure: MirrorUnreachable, choose_on_disk: Callable[[], Choice]) -> Choice:
+    try:
+        choice = choose_on_disk()
+    except (NoCheckpoints, UnknownSeries, Damaged):
+        raise MirrorUnreachable(
+            f"the disk has no usable save, and the mirror may have one: {failure}"
+        ) from None
+    log.warning(f"using the disk's save, though the mirror may have a later one: {failure}")
+    return choice
+
+
+class Fetcher:
+    """Restores the first checkpoint in a query's order, whenever that is only in the mirror."""
+
+    def __init__(self, mirrored: MirroredTarget, query: Query, is_for_a_trainer: bool) -> None:
+        self._mirrored, self._query, self._is_for_a_trainer = mirrored, query, is_for_a_trainer
+        self._tried: set[str] = set()
+        self._failures: dict[str, str] = {}  # by key
+        self.order: list[Checkpoint] = []
+        self.first: Checkpoint | None = None
+
+    def fetch(self) -> bool:
+        """Restore what is needed, and return whether anything was. Damaged saves are passed over."""
+        has_fetched = False
+        with Restorer(self._mirrored) as restorer:
+            while first := self._find_first(self._mirrored.compare()):
+                run = self._mirrored.runs.get(first.candidate.run)
+                needed = [*_needed_with(run, first)] if run and self._is_for_a_trainer else []
+                wanted = [
+                    c for c in (first, *needed) if c.location is Location.MIRROR and c.key not in self._tried
+                ]
+                if not (run and wanted):
+                    break
+                if restorer.lock(run):
+                    continue
+                try:
+                    is_point = wanted[0] is first and self._query.wants_latest
+                    restorer.restore(run, wanted[0], wanted[1:], is_point)
+                except (NotRestored, NameTaken, NoRoom) as error:
+                    if wanted[0] is first and not isinstance(error, NotRestored):
+                        raise
+                    log.warning(f"skipped {run.describe(wanted[0])}: {error}")
+                    self._failures[wanted[0].key] = str(error)
+                    self._tried.add(wanted[0].key)
+                    self._mirrored.relist()  # if it was deleted, a later one has come
+                else:
+                    self._tried |= {each.key for each in wanted}
+                    has_fetched = True
+        return has_fetched
+
+    def _find_first(self, found: Snapshots) -> Checkpoint | None:
+        groups = select_among(found, self._query.series)
+        self.order = [each for group in groups for each in self._query.order(found.views_of(group))]
+        hopeful = (c for c in self.order if c.may_be_usable or c.is_temporarily_unreadable)
+        self.first = next((each for each in hopeful if each.key not in self._tried), None)
+        check_annotations_readable(takewhile(lambda each: each is not self.first, self.order))
+        return self.first
+
+    def why_none(self, on_disk: CkptdError) -> CkptdError:
+        """Return the error for a query without an answer. Only an empty mirror allows a fresh start."""
+        url, contents = self._mirrored.url, self._mirrored.contents
+        stored = [
+            (run, each)
+            for run in self._mirrored.runs.values()
+            for series in run.comparison.stored
+            for each in series.checkpoints
+        ]
+        lines = [f"{run.describe(each)}: {self._why_not(each)}" for run, each in stored]
+        lines += self._unreadable_commits()
+        if stored and self._query.series and not self.order and not isinstance(on_disk, Damaged):
+            names = format_list(sorted({each.candidate.name.series for _, each in stored}))
+            return UnknownSeries(
+                f"{url} has no resumable series called {self._query.series[0]}; found: {names}"
+            )
+        if lines:
+            listed = "".join(f"\n  {line}" for line in lines[:_MOST_LISTED])
+            return Damaged(f"{on_disk}\nNo save in the mirror can serve either:{listed}")
+        if not isinstance(on_disk, NoCheckpoints):
+            return on_disk
+        if contents.foreign:
+            message = f"{url} has what could be saves, but ckptd did not put them there"
+            return Damaged(
+                f"{message}: {format_list(contents.foreign)}; copy one to the disk, or use another URL"
+            )
+        return NoCheckpoints(f"{on_disk}, and neither has {url}")
+
+    def warn_of_skipped(self, chosen: Checkpoint) -> None:
+        """Name the saves in the mirror that look like a better answer, and a best that is lost."""
+        run = chosen.candidate.run
+        for name in chosen.description.own_best if self._tried and self._query.wants_latest else ():
+            if not (run / name).exists():
+                log.warning(
+                    f"the trainer calls {name} its best, but neither the disk nor the mirror has that"
+                )
+        ahead = set(takewhile(lambda each: each is not self.first, self.order))
+        lines = self._unreadable_commits()
+        for each in self.order:
+            if each.location is not Location.MIRROR or each.key in self._failures:
+                continue
+            name = self._mirrored.runs[each.candidate.run].describe(each)
+            if each in ahead:
+                lines.append(f"{name}: {self._why_not(each)}")
+            elif self._query.wants_latest and each.usable and has_trained_longer(each, chosen):
+                lines.append(f"{name}: it has a higher step, but {chosen.path} came after it")
+        for line in lines[:_MOST_LISTED]:
+            log.warning(f"skipped {line}")
+
+    def _why_not(self, stored: Checkpoint) -> str:
+        otherwise = "it holds weights only" if not stored.resumable else "it is not what was asked for"
+        if stored.key in self._tried:
+            otherwise = "once restored, it was not judged good"
+        return self._failures.get(stored.key) or describe_findings(stored) or otherwise
+
+    def _unreadable_commits(self) -> list[str]:
+        return [
+            f"{identifier} in {run.view.place}: its record cannot be read"
+            for run in self._mirrored.runs.values()
+            if (listing := run.view.listing)
+            for identifier in sorted(listing.damaged - listing.commits.keys())
+        ]
+
+
+def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield what a trainer may look for beside its resume point, wherever that is now.
+
+    These are its recorded best and, on a new disk, the names like `last.ckpt` and the other series' saves.
+    """
+    taken, is_restored = set(point.names), point.location is Location.MIRROR
+    for series in run.comparison.together:
+        is_its_series = series.name == point.candidate.name.series
+        for each in (each for each in resume_order(series) if each.may_be_usable):
+            is_best = each.names[0] in point.description.own_best
+            is_partner = not is_its_series and point.position is not None and each.position == point.position
+            is_fixed = each.has_fixed_name and not (each.resumable and has_trained_longer(each, point))
+            if (is_best or (is_restored and (is_partner or is_fixed))) and taken.isdisjoint(each.names):
+                taken.update(each.names)
+                yield each

@@ -1,0 +1,140 @@
+"""A target together with its mirror, so that a question is answered from the saves of both."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckptd.catalog.mirror_marks import adopt_marks
+from ckptd.catalog.run import Run
+from ckptd.commands.select_series import Snapshots, snapshots_of
+from ckptd.commands.target import Target
+from ckptd.engine.reader import Reader
+from ckptd.errors import TryAgain
+from ckptd.history.commits import identifier_of
+from ckptd.history.comparison import Comparison, compare
+from ckptd.history.mirror_notes import marks_of
+from ckptd.layouts.layout import launch_of
+from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.mirror.discovery import list_mirror
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Listing, ReadOptions
+from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView
+from ckptd.model.records import Cutoff
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store.mirror_link import read_link, write_link
+from ckptd.store.state import StateFolder
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    """A run that the mirror has. Its `snapshot` is the disk's, and is empty if the run is not there."""
+
+    snapshot: RunSnapshot
+    view: MirrorView
+    comparison: Comparison
+
+    @property
+    def state(self) -> StateFolder:
+        return StateFolder(self.snapshot.path, self.snapshot.state_folder)
+
+    @property
+    def together(self) -> RunSnapshot:
+        return replace(self.snapshot, series=tuple(self.comparison.together))
+
+    def commit_of(self, stored: Checkpoint) -> Commit:
+        assert self.view.listing
+        return self.view.listing.commits[identifier_of(stored)]
+
+    def describe(self, stored: Checkpoint) -> str:
+        return f"{stored.path} in {self.view.place}"
+
+
+def snapshot_for(
+    path: Path, listing: MirrorListing, options: ReadOptions, own: RunSnapshot | None
+) -> RunSnapshot:
+    """Return the disk's snapshot or an empty one. The latest commit says what that does not know."""
+    snapshot = own or RunSnapshot(Listing(path), path / STATE_FOLDER, options, 0.0, ())
+    if not (latest := max(listing.commits.values(), key=lambda each: each.order, default=None)):
+        return snapshot
+    folders = {
+        "inside": path / STATE_FOLDER,
+        "unpublished": path / UNPUBLISHED_STATE_FOLDER,
+        "beside": path.parent / f"{STATE_FOLDER}-{path.name}",
+    }
+    return replace(
+        snapshot,
+        state_folder=snapshot.state_folder if snapshot.listing.has_state else folders[latest.state_location],
+        options=replace(snapshot.options, metrics=snapshot.options.metrics or latest.options.metrics),
+    )
+
+
+class MirroredTarget:
+    """Lists the mirror when it is made. Raises MirrorUnreachable."""
+
+    def __init__(self, target: Target, url: str, options: ReadOptions, reader: Reader) -> None:
+        self.target, self.url, self.reader, self._options = target, url, reader, options
+        self.contents = list_mirror(url)
+        self.runs: dict[Path, ComparedRun] = {}
+
+    def relist(self) -> None:
+        self.contents = list_mirror(self.url)
+
+    def compare(self) -> Snapshots:
+        """List the disk again, take in the marks from other machines, and return the runs of both."""
+        self.target.catalog.scan()
+        self._compare()
+        own = self.target.catalog.runs
+        if [each for path, each in self.runs.items() if path in own and _adopt(own[path], each)]:
+            self.target.catalog.scan()
+            self._compare()
+        on_disk, together = (
+            snapshots_of(self.target, self.reader),
+            {p: c.together for p, c in self.runs.items()},
+        )
+        return Snapshots(
+            self.target.path,
+            sorted({*on_disk.runs, *together}),
+            lambda path: together.get(path) or on_disk.listed(path),
+            lambda path: together.get(path) or on_disk.probed(path),
+        )
+
+    def _compare(self) -> None:
+        found = {}
+        for name, listing in self.contents.runs.items():
+            path, place = self.target.path / name, MirrorPlace(self.url, name)
+            self.target.check_listable(path)
+            run = self.target.catalog.runs.get(path)
+            snapshot = snapshot_for(path, listing, self._options, self.reader.probe(run) if run else None)
+            link = read_link(StateFolder(path, snapshot.state_folder), place)
+            found[path] = snapshot, MirrorView(place, link, listing)
+        self.runs = {}
+        for path, (snapshot, view) in found.items():
+            launches = [each for other, each in found.items() if other != path and _are_one_run(path, other)]
+            cutoffs = [cutoff for each in launches for cutoff in _cutoffs_in(*each)]
+            self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
+
+
+def _adopt(run: Run, compared: ComparedRun) -> bool:
+    """Write the marks that were set elsewhere, and return whether there were any."""
+    if compared.snapshot.state_error or not compared.comparison.on_disk:
+        return False
+    run.try_flush(create=True)
+    try:
+        link, has_changed = adopt_marks(run, compared.snapshot, compared.view, compared.comparison)
+    except OSError as error:
+        message = f"the mirror has new marks for {run.path}, and {run.state.path} cannot be written"
+        raise TryAgain(f"{message}: {error.strerror}") from None
+    if link != compared.view.link:
+        write_link(run.state, link)
+    return has_changed
+
+
+def _are_one_run(one: Path, other: Path) -> bool:
+    first, second = launch_of(one), launch_of(other)
+    return bool(first and second and first.group == second.group)
+
+
+def _cutoffs_in(snapshot: RunSnapshot, view: MirrorView) -> list[Cutoff]:
+    if snapshot.series or not view.listing:
+        return [cutoff for series in snapshot.series for cutoff in marks_of(series.annotation).cutoffs]
+    notes = (note for identifier, note in view.listing.notes.items() if identifier.startswith(SERIES_PREFIX))
+    return [cutoff for note in notes for cutoff in note.marks.cutoffs]

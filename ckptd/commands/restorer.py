@@ -1,0 +1,249 @@
+"""Puts saves from the mirror into a run, under the trainer's own names and in their place in the order."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Self
+
+from ckptd.catalog.index import correct_index
+from ckptd.catalog.mirror_marks import write_marks
+from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.commands.repair import wait_until_abandoned
+from ckptd.commands.staging import NotRestored, Staging
+from ckptd.engine.events import log
+from ckptd.errors import Damaged, NoRoom, TryAgain
+from ckptd.history.mirror_notes import marks_of
+from ckptd.layouts.names import dating_members, is_named_best
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.files import Member, path_in
+from ckptd.model.mirror import Commit, Marks
+from ckptd.model.records import Baseline, Manifest, Sighting, WriteOrder
+from ckptd.store import documents, journal
+from ckptd.store.holds import Refused
+from ckptd.store.locks import OUT_OF_SPACE
+from ckptd.store.mirror_link import read_link, write_link
+from ckptd.store.quarantine import quarantine
+from ckptd.store.restoring import begin_restore, clean_up_staging, commit_restore, restore_lock
+from ckptd.store.volumes import disk_usage
+from ckptd.units import format_size
+
+
+class NameTaken(Damaged):
+    """Something that must stay has the name that a save would get."""
+
+
+class Restorer:
+    """Restores into the runs of one target. It keeps each run's lock until its `with` block ends."""
+
+    def __init__(self, mirrored: MirroredTarget) -> None:
+        self._mirrored, self._target = mirrored, mirrored.target
+        self._locks = ExitStack()
+        self._beats: dict[Path, Callable[[], None]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._locks.close()
+        self._beats.clear()
+
+    def lock(self, run: ComparedRun) -> bool:
+        """Take the run's lock. Return True if it is new, since whoever had it may have restored something."""
+        path = run.snapshot.path
+        if path in self._beats:
+            return False
+        if os.path.realpath(path) != str(path):
+            raise Damaged(f"{path} is a symlink; restore {run.view.place} into the folder that it leads to")
+        if error := run.snapshot.state_error:
+            raise TryAgain(f"nothing can be restored into {path}, because {error}")
+        try:
+            os.makedirs(path, exist_ok=True)
+            run.state.create()
+            self._beats[path] = self._locks.enter_context(restore_lock(run.state)).beat
+        except OSError as failure:
+            raise _cannot_write(path, failure) from None
+        return True
+
+    def restore(
+        self,
+        run: ComparedRun,
+        save: Checkpoint,
+        others: Sequence[Checkpoint] = (),
+        is_resume_point: bool = False,
+        with_assets: bool = True,
+    ) -> None:
+        """Restore `save`, and in the same step those of `others` that can be. The caller has the lock.
+
+        Raises NotRestored, NameTaken, NoRoom or TryAgain.
+        """
+        try:
+            begin_restore(run.state)
+            self._restore(run, save, others, is_resume_point, with_assets)
+        except OSError as error:
+            raise _cannot_write(run.snapshot.path, error) from None
+        finally:
+            with suppress(OSError):
+                clean_up_staging(run.state)
+
+    def _restore(
+        self,
+        run: ComparedRun,
+        save: Checkpoint,
+        others: Sequence[Checkpoint],
+        is_point: bool,
+        with_assets: bool,
+    ) -> None:
+        path = run.snapshot.path
+        staging = Staging(run, self._target.path, self._mirrored.reader.progress_bar, self._beats[path])
+        staged: dict[Checkpoint, tuple[Member, ...]] = {}
+        displaced: list[Checkpoint] = []
+        for each in (save, *others):
+            try:
+                in_the_way = _in_the_way(run, each, is_point and each is save)
+                _check_room(path, each)
+                log.info(f"restoring {run.describe(each)} ({format_size(each.size)})")
+                staged[each] = staging.add_save(run.commit_of(each), with_assets and each is save)
+            except (NotRestored, NameTaken, NoRoom) as error:
+                if each is save:
+                    raise
+                log.warning(f"the trainer may miss {run.describe(each)}, which is not restored: {error}")
+            else:
+                displaced += [other for other in in_the_way if other not in displaced]
+        self._displace(run, displaced)
+        oldest_first = sorted(staged, key=lambda each: (each.sequence, each.position or (), each.written))
+        for each in oldest_first:
+            later = [other for other in _later_on_disk(run, each) if other not in displaced]
+            is_latest = (is_point and each is save) or not any(other.may_be_usable for other in later)
+            _write_records(run, each, staged[each], _place(run, each, later, is_latest))
+            if is_latest and each.usable and run.view.listing:
+                pointers = run.view.listing.note_of(run.commit_of(each).identifier).pointers
+                staging.add_pointers({k: v for k, v in pointers.items() if each is save or is_named_best(k)})
+        _write_link(run)
+        commit_restore(run.state, staging.moves)
+        for each in oldest_first:
+            journal.record(run.state, "restored", each.names, f"from {run.view.place}", each.step)
+
+    def _displace(self, run: ComparedRun, displaced: list[Checkpoint]) -> None:
+        """Move into quarantine the checkpoints whose names are needed."""
+        if not displaced:
+            return
+        own = self._target.catalog.runs[run.snapshot.path]
+        displaced = wait_until_abandoned(self._target, own, displaced, self._beats[own.path])
+        correct_index(own, leaving={each.key for each in displaced})
+        for each in displaced:
+            try:
+                quarantine(own.state, each, {})
+            except Refused as refusal:
+                raise NameTaken(
+                    f"{each.full_path} cannot make way for the mirror's save, because {refusal}"
+                ) from None
+            own.cache.forget(each.key)
+            journal.record(own.state, "quarantined", each.names, "the mirror's save took its name", each.step)
+            log.warning(f"quarantined {each.full_path}, since the mirror's save takes its name")
+
+
+def _cannot_write(run: Path, error: OSError) -> NoRoom | TryAgain:
+    kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain
+    return kind(f"cannot restore into {run}: {error.filename or 'a file'}: {error.strerror}")
+
+
+def _check_room(run: Path, save: Checkpoint) -> None:
+    if (usage := disk_usage(run)) and usage.free < save.size:
+        raise NoRoom(
+            f"{save.path} needs {format_size(save.size)}, and {run} has {format_size(usage.free)} free"
+        )
+
+
+def _later_on_disk(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
+    """Return the disk's own checkpoints that come after `save` in the order of both."""
+    series = next(each for each in run.comparison.together if each.name == save.candidate.name.series)
+    later = takewhile(lambda each: each.key != save.key, series.available)
+    return [run.snapshot.candidates[each.key] for each in later if each.location is not Location.MIRROR]
+
+
+def _in_the_way(run: ComparedRun, save: Checkpoint, is_resume_point: bool) -> list[Checkpoint]:
+    """Return the checkpoints that have its names. Raises NameTaken if one of them, or a file, must stay."""
+    found: list[Checkpoint] = []
+    own = [each for each in run.snapshot.candidates.values() if not each.origin]
+    for entry in save.names:
+        path = path_in(run.snapshot.path, entry)
+        if owner := next((each for each in own if entry in each.candidate.entries), None):
+            if owner.may_be_usable and not is_resume_point and owner in _later_on_disk(run, save):
+                raise NameTaken(f"{path} belongs to a later save; restore this one into another folder")
+            found.append(owner)
+        elif os.path.lexists(path):
+            try:
+                os.rmdir(path)
+            except OSError:
+                raise NameTaken(f"{path} is in the way of the mirror's save; move it elsewhere") from None
+    return list(dict.fromkeys(found))
+
+
+def _highest_sequence(run: ComparedRun) -> int:
+    manifests = run.state.load().manifests.values()
+    on_disk = (each.sequence for each in run.snapshot.checkpoints.values())
+    return max([0, *on_disk, *(max(each.place.sequence, each.found_in) for each in manifests)])
+
+
+def _place(run: ComparedRun, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
+    """Return its place among the disk's checkpoints. One that is not the latest counts as from a backup."""
+    last = _highest_sequence(run) + 1
+    if not is_latest:
+        return WriteOrder(last, restored_at=time.time())
+    # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
+    higher = [each.sequence for each in later if save.position and (each.position or ()) > save.position]
+    series = run.snapshot.series_named(save.candidate.name.series)
+    others = [each.sequence for each in (series.available if series else ()) if each not in later]
+    if higher and min(higher) > max(others, default=0):
+        return WriteOrder(min(higher))
+    return WriteOrder(max(last, run.commit_of(save).manifest.place.sequence))
+
+
+def _write_records(
+    run: ComparedRun, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder
+) -> None:
+    """Write what the state folder should know of a save before that appears in the run."""
+    commit, state = run.commit_of(save), run.state
+    if commit.facts:
+        state.add_name_facts(commit.facts)
+    if not state.options.exists():
+        documents.replace_file(state.options, documents.encode(commit.options))
+    manifest = _manifest(commit, save, members, place)
+    state.write(manifest)
+    if (marks := marks_of(save.annotation, next(iter(save.holds), None))) != Marks():
+        write_marks(state, manifest, marks)
+
+
+def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
+    digests = {file.name: file.digest for file in commit.files}
+    # The logs that its scores came from may have been lost with the disk.
+    own = {*commit.description.metrics, *(save.annotation.scores if save.annotation else ())}
+    logged = {commit.options.scores or "": {k: v for k, v in save.metrics.items() if k not in own}}
+    files, health = len(dating_members(members)), commit.manifest.health
+    suspicions = tuple(replace(each, sequence=place.sequence) for each in save.suspicions)
+    return replace(
+        commit.manifest,
+        members=members,
+        quiet_since=min(commit.written, time.time()),
+        place=place,
+        found_in=place.sequence,
+        missing_since=None,
+        baseline=Baseline(members, digests, commit.identity, place),
+        sighting=Sighting(commit.signature, files, place, commit.written, logged)
+        if commit.signature
+        else None,
+        health=health and replace(health, sequence=place.sequence, suspicions=suspicions),
+    )
+
+
+def _write_link(run: ComparedRun) -> None:
+    """Record that whatever this disk writes from now on comes after all that the mirror has."""
+    assert run.view.listing
+    seen = max(each.order for each in run.view.listing.commits.values())
+    link = read_link(run.state, run.view.place, run.view.link)
+    if seen != link.seen:
+        write_link(run.state, replace(link, seen=seen, seen_at_sequence=_highest_sequence(run)))

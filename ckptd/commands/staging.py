@@ -1,0 +1,122 @@
+"""Downloads saves, with their assets and pointers, into the staging folder of a run's state."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.commands.mirrored_target import ComparedRun
+from ckptd.engine.events import log
+from ckptd.engine.reader import ProgressBar
+from ckptd.errors import CkptdError, Damaged
+from ckptd.layouts.scan import pointer_file_names
+from ckptd.layouts.side_folders import is_side_folder_beside
+from ckptd.mirror.download import download
+from ckptd.mirror.records import RunMirror, is_plain_path
+from ckptd.model.files import Member, path_in
+from ckptd.model.mirror import Commit, Pointer, StoredFile
+from ckptd.store import documents
+from ckptd.store.restoring import Move
+
+
+class NotRestored(Damaged):
+    """The mirror's copy of a save is damaged, or was deleted meanwhile."""
+
+
+class Staging:
+    """Fills the staging folder. Staged entries go by numbers, which no trainer's search will match."""
+
+    def __init__(
+        self, run: ComparedRun, root: Path, progress_bar: ProgressBar, beat: Callable[[], None]
+    ) -> None:
+        self._run, self._root, self._progress_bar, self._beat = run, root, progress_bar, beat
+        self._mirror, self._path = RunMirror(run.view.place), run.snapshot.path
+        self._count = 0
+        self.moves: list[Move] = []
+
+    def add_save(self, commit: Commit, with_assets: bool) -> tuple[Member, ...]:
+        """Download a save, and return its members as they will be in the run. Raises NotRestored."""
+        if leaving := [entry for entry in commit.entries if not self._stays_inside(entry)]:
+            raise NotRestored(f"its part {leaving[0]} would lie outside {self._root}")
+        # The entry that a trainer would pick arrives last.
+        moves = list(
+            map(self._new_move, sorted(commit.entries, key=lambda each: each == commit.description.path))
+        )
+        targets = {file: self._staged(file, moves) for file in commit.files}
+        absent = (file for file in commit.assets if with_assets and self._is_wanted(file.name, commit))
+        assets = {file: self._new_move(file.name) for file in absent}
+        targets |= {file: self._run.state.restoring / move.staged for file, move in assets.items()}
+        size = sum(file.size for file in targets)
+        with (
+            self._mirror.holding(commit.identifier),
+            self._progress_bar(commit.description.path, size) as show,
+        ):
+
+            def progress(count: int) -> None:
+                self._beat()
+                show(count)
+
+            self._check_is_there(commit)
+            damage = download(self._mirror, commit.identifier, targets, progress)
+            if faults := [f"{file.name} {why}" for file, why in damage.items() if file not in assets]:
+                self._check_is_there(commit)
+                self._note_damage(commit, faults[0])
+                raise NotRestored(faults[0])
+        for file in damage:
+            log.warning(f"{file.name} is not restored, since in the mirror it {damage[file]}")
+        self.moves += [*(move for file, move in assets.items() if file not in damage), *moves]
+        stats = {file.name: os.stat(targets[file]) for file in commit.files}
+        return tuple(sorted(Member(name, s.st_size, s.st_mtime_ns, s.st_ino) for name, s in stats.items()))
+
+    def add_pointers(self, pointers: Mapping[str, Pointer]) -> None:
+        """Stage pointer files and symlinks. They replace only what is such a pointer already."""
+        for name, pointer in self._that_stay_inside(pointers):
+            is_pointer = name in pointer_file_names() or os.path.islink(self._path / name)
+            move = replace(self._new_move(name), replaces=is_pointer)
+            staged = self._run.state.restoring / move.staged
+            if pointer.is_link:
+                os.symlink(pointer.text, staged)
+            else:
+                text = f"{self._path}/{pointer.text}" if pointer.is_absolute else pointer.text
+                documents.replace_file(staged, os.fsencode(text))
+            self.moves = [*(each for each in self.moves if each.name != name), move]
+
+    def _that_stay_inside(self, pointers: Mapping[str, Pointer]) -> Iterator[tuple[str, Pointer]]:
+        for name, pointer in pointers.items():
+            if (
+                is_plain_path(name)
+                and "/" not in name
+                and (not pointer.is_link or is_plain_path(pointer.text))
+            ):
+                yield name, pointer
+
+    def _new_move(self, name: str) -> Move:
+        self._count += 1
+        return Move(f"entry{self._count}", name)
+
+    def _staged(self, file: StoredFile, moves: list[Move]) -> Path:
+        move = next(each for each in moves if f"{file.name}/".startswith(f"{each.name}/"))
+        return self._run.state.restoring / (move.staged + file.name.removeprefix(move.name))
+
+    def _is_wanted(self, asset: str, commit: Commit) -> bool:
+        is_free = not os.path.lexists(self._path / asset) and asset.partition("/")[0] not in commit.entries
+        return is_free and self._stays_inside(asset)
+
+    def _stays_inside(self, name: str) -> bool:
+        """Whether it lies in the run or in a side folder of it, and no symlink leads elsewhere on the way."""
+        folder = path_in(self._path, name).parent
+        is_beside = folder.is_relative_to(self._root) and is_side_folder_beside(self._path, folder)
+        return (is_beside or self._path in (folder, folder.parent)) and os.path.realpath(folder) == str(
+            folder
+        )
+
+    def _check_is_there(self, commit: Commit) -> None:
+        if not self._mirror.has_commit(commit.identifier):
+            raise NotRestored("it has just been deleted")
+
+    def _note_damage(self, commit: Commit, fault: str) -> None:
+        """Tell the writer, so that it keeps another save or sends this one again."""
+        with suppress(CkptdError):
+            note = self._mirror.listing(self._run.view.listing).note_of(commit.identifier)
+            self._mirror.write_note(commit.identifier, replace(note, damage=fault))
