@@ -16,7 +16,7 @@ from ckptd.model.problems import Problem
 @click.command("doctor")
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
 @options.as_json
-@options.policy
+@options.together(options.policy, options.mirror)
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check a set-up before trusting it. Exits 2 if something needs fixing."""
     results = list(diagnose(options.settings_from(paths, **flags)))

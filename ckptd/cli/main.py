@@ -16,7 +16,7 @@ from ckptd import __version__
 from ckptd.cli.output import complain
 from ckptd.errors import CkptdError
 
-_NAMES = "accept doctor exec export ls pin reject repair resume run score status unpin verify why"
+_NAMES = "accept doctor exec export ls pin reject repair restore resume run score status unpin verify why"
 _EXIT_CODES = (
     "Exit codes: 0 done, 1 unexpected, 2 usage or config, 3 no checkpoints yet, 4 damage, "
     "5 the disk target cannot be met, 75 try again later."

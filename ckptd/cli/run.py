@@ -44,4 +44,4 @@ def _show_plan(settings: Settings) -> int:
 
     result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit=False)
     print_listing(result)
-    return 5 if is_blocked(result.plan) else 0
+    return 5 if is_blocked(result.plan) else 75 if result.is_mirror_unreachable else 0

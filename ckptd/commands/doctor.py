@@ -1,4 +1,4 @@
-"""`ckptd doctor`: what would keep the daemon from its job, found before it starts. Writes nothing."""
+"""`ckptd doctor`: what would keep the daemon from its job, found before it starts. It changes no run."""
 
 import fcntl
 import os
@@ -9,9 +9,12 @@ from pathlib import Path
 
 from ckptd.catalog.tree import Catalog
 from ckptd.commands.preview import preview
+from ckptd.config.mirror_url import is_folder
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.reader import Reader
+from ckptd.errors import MirrorUnreachable
 from ckptd.history.wording import describe_passed_over
+from ckptd.mirror.trial import try_store
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
@@ -32,6 +35,8 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
     for root, entry in result.volume.policies.items():
         if root.is_dir():
             yield from _of_root(root, entry, [run.snapshot for run in runs if run.root == root])
+        if entry.mirror.to and not result.is_mirror_unreachable:
+            yield from _of_mirror(root, entry, entry.mirror.to)
     yield from describe_passed_over(result.plan.snapshot.passed_over)
     yield from _of_watches(result.volume.catalog)
     for name, file in (
@@ -105,6 +110,28 @@ def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str 
             "is not on PATH, or is not executable",
             "give the hook its full path",
         )
+
+
+def _of_mirror(root: Path, entry: Watch, url: str) -> Iterator[str | Problem]:
+    try:
+        trial = try_store(url)
+    except MirrorUnreachable as error:
+        fix = "give these credentials the right to list, write and read there"
+        yield Problem(ProblemCode.MIRROR_UNREACHABLE, str(root), str(error), fix)
+        return
+    yield f"{url}: can be listed, written and read"
+    if not entry.mirror.keep.prunes:
+        yield f"{url}: mirror.keep is not set, so nothing there is ever deleted"
+    elif trial.why_no_deleting:
+        fix = "give these credentials the right to delete there, or unset mirror.keep"
+        yield Problem(ProblemCode.NOT_WRITABLE, url, f"refuses deletions: {trial.why_no_deleting}", fix)
+    elif not (trial.is_exclusive or entry.owner):
+        message = "ignores conditional writes, so its surplus saves would not be deleted"
+        fix = "set `owner: true` if only one job at a time writes there"
+        yield Problem(ProblemCode.LOCKS_UNRELIABLE, url, message, fix)
+    with suppress(OSError):
+        if is_folder(url) and os.stat(url).st_dev == os.stat(root).st_dev:
+            yield f"{url}: is on the same filesystem as {root}, so it would not outlast that"
 
 
 def _of_watches(catalog: Catalog) -> Iterator[str | Problem]:

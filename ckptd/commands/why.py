@@ -57,7 +57,9 @@ def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
     is_watched = any(run.is_relative_to(resolved(entry.path)) for entry in watched.watch)
     if is_watched and (found := preview(watched, Reader(), quick=True).planned.get(run)):
         return found
-    return preview(load_settings(config, paths=[run]), Reader(), quick=True).planned.get(run, {})
+    return preview(load_settings(config, paths=[run], uses_mirror=False), Reader(), quick=True).planned.get(
+        run, {}
+    )
 
 
 def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:

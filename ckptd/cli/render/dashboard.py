@@ -62,7 +62,8 @@ def _volumes(volumes: list[dict[str, Any]]) -> Table:
 
 
 def _runs(runs: list[dict[str, Any]], roots: list[str]) -> Table:
-    shown = table("RUN~", ">SAVES", ">SIZE", "RESUME~", "BEST~", ">LAST", ">QUEUE")
+    mirror = ["MIRROR~"] if any(run.get("mirror") for run in runs) else []
+    shown = table("RUN~", ">SAVES", ">SIZE", "RESUME~", "BEST~", ">LAST", ">QUEUE", *mirror)
     prefix = os.path.join(roots[0], "") if len(roots) == 1 else ""
 
     def last_good(run: dict[str, Any]) -> float:
@@ -82,5 +83,16 @@ def _runs(runs: list[dict[str, Any]], roots: list[str]) -> Table:
                     series["last_good"] and format_duration(max(1, round(time.time() - series["last_good"])))
                 ),
                 text("" if index else run["backlog"]),
+                *(text("" if index else _lag(run.get("mirror"))) for _ in mirror),
             )
     return shown
+
+
+def _lag(mirror: dict[str, Any] | None) -> str | None:
+    if not mirror:
+        return None
+    if mirror["current"] or not mirror["listed"]:
+        return "current" if mirror["current"] else "unknown"
+    if mirror["behind_steps"]:
+        return f"{mirror['behind_steps']} steps behind"
+    return f"{format_size(mirror['waiting_bytes'])} to send" if mirror["waiting"] else "behind"

@@ -1,0 +1,168 @@
+"""`ckptd restore`: fetches one save from a mirror, or all of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.commands.choose_with_mirror import Fetcher
+from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.commands.query import Query, newest_first
+from ckptd.commands.restorer import NameTaken, Restorer
+from ckptd.commands.resume import finish_restores
+from ckptd.commands.select_series import SeriesView, select_among
+from ckptd.commands.staging import NotRestored
+from ckptd.commands.target import StrPath, locate
+from ckptd.engine.events import log
+from ckptd.errors import Damaged, NoCheckpoints, UsageError
+from ckptd.history.wording import describe_findings
+from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.findings import State
+from ckptd.planner.reads import verify_task
+from ckptd.units import format_count, format_list
+
+
+def resumable_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
+    return sorted(newest_first(views), key=lambda each: not each.resumable)
+
+
+def restore_first(folder: StrPath, query: Query) -> Path:
+    """Restore the first of the mirror's saves in the query's order, and return its path."""
+    mirrored = _open(folder, query)
+
+    def in_the_mirror(views: Sequence[SeriesView]) -> list[Checkpoint]:
+        return [each for each in query.order(views) if _is_in_the_mirror(mirrored, each)]
+
+    fetcher = Fetcher(mirrored, replace(query, order=in_the_mirror), query.order is resumable_first)
+    while True:
+        has_fetched = fetcher.fetch()
+        if not (first := fetcher.first):
+            raise fetcher.why_none(NoCheckpoints(f"{mirrored.target.path} has no copy of a mirrored save"))
+        if (has_fetched and not first.manifest.verified_at) or _proves_sound(mirrored, first):
+            fetcher.warn_of_skipped(first)
+            return first.full_path
+
+
+def restore_step(folder: StrPath, query: Query, step: int) -> Path:
+    """Restore the last written save of a step, even if it was rejected, and return its path."""
+    mirrored, failures = _open(folder, query), dict[str, str]()
+    with Restorer(mirrored) as restorer:
+        while True:
+            found = mirrored.compare()
+            views = [view for group in select_among(found, query.series) for view in found.views_of(group)]
+            stored = [c for view in views for c in view.series.available if _is_in_the_mirror(mirrored, c)]
+            if not (same := [each for each in stored if each.step_or_epoch == step]):
+                raise _no_such_step(mirrored, step, stored)
+            sound = [c for c in same if c.state in (State.GOOD, State.UNVERIFIED) and c.key not in failures]
+            if not sound:
+                why = failures.get(same[0].key) or describe_findings(same[0])
+                raise Damaged(f"{same[0].path} in {mirrored.url} cannot be restored: {why}")
+            save = min(sound, key=lambda each: (bool(each.rejected), not each.resumable, each.has_fixed_name))
+            run = mirrored.runs[save.candidate.run]
+            try:
+                if _restored(mirrored, restorer, run, save):
+                    return save.full_path
+            except NotRestored as error:
+                failures[save.key] = str(error)
+
+
+def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
+    """Restore every save of every run, and yield their paths. Raises Damaged at the end if one has failed."""
+    mirrored, failures = _open(folder, query), 0
+    mirrored.compare()
+    if not any(
+        run.comparison.stored or (run.view.listing and run.view.listing.damaged)
+        for run in mirrored.runs.values()
+    ):
+        raise Fetcher(mirrored, query, False).why_none(NoCheckpoints(f"{mirrored.target.path} gets nothing"))
+    for path in list(mirrored.runs):
+        with Restorer(mirrored) as restorer:
+            restorer.lock(mirrored.runs[path])
+            _verify_copies(mirrored, path)
+            run = mirrored.runs[path]
+            failures += len(run.view.listing.damaged if run.view.listing else ())
+            saves = _one_for_each_name(mirrored, run)
+            for save in saves:
+                try:
+                    if save.location is Location.MIRROR:
+                        if save.state is not State.GOOD:
+                            raise NotRestored(describe_findings(save))
+                        restorer.restore(run, save, with_assets=save is saves[-1])
+                    yield save.full_path
+                except (NotRestored, NameTaken) as error:
+                    log.warning(f"skipped {run.describe(save)}: {error}")
+                    failures += 1
+    mirrored.compare()  # this takes in what was said about each series
+    if failures:
+        raise Damaged(f"{format_count(failures, 'save')} in {mirrored.url} could not be restored")
+
+
+def _open(folder: StrPath, query: Query) -> MirroredTarget:
+    assert query.mirror
+    target = locate(folder, query.options)
+    if target.key or target.path.is_file():
+        raise UsageError(f"{target.path} is a file or a checkpoint; give the folder of the run")
+    finish_restores(target)
+    return MirroredTarget(target, query.mirror, query.options, query.reader)
+
+
+def _is_in_the_mirror(mirrored: MirroredTarget, checkpoint: Checkpoint) -> bool:
+    run = mirrored.runs.get(checkpoint.candidate.run)
+    is_sound = checkpoint.state in (State.GOOD, State.UNVERIFIED)
+    is_copy = run is not None and checkpoint.key in run.comparison.mirrored and is_sound
+    return is_copy or checkpoint.location is Location.MIRROR
+
+
+def _proves_sound(mirrored: MirroredTarget, copy: Checkpoint) -> bool:
+    """Read a save that the disk has already, and return whether it need not be fetched."""
+    run = mirrored.target.catalog.runs[copy.candidate.run]
+    mirrored.reader.read(run, verify_task(copy))
+    read = run.snapshot().checkpoints.get(copy.key)
+    return read is not None and read.state in (State.GOOD, State.UNVERIFIED)
+
+
+def _restored(mirrored: MirroredTarget, restorer: Restorer, run: ComparedRun, save: Checkpoint) -> bool:
+    """Get the save onto the disk, or return False if the run must be looked at again first."""
+    if save.location is not Location.MIRROR:
+        return _proves_sound(mirrored, save)
+    if restorer.lock(run):
+        return False
+    restorer.restore(run, save)
+    mirrored.compare()  # this takes in what was said about its series
+    if save.rejected:
+        log.warning(f"{save.full_path} is {describe_findings(save)}")
+    return True
+
+
+def _verify_copies(mirrored: MirroredTarget, path: Path) -> None:
+    mirrored.compare()
+    for copy in mirrored.runs[path].comparison.on_disk.values():
+        if copy.location is Location.RUN:
+            _proves_sound(mirrored, copy)
+    mirrored.compare()
+
+
+def _one_for_each_name(mirrored: MirroredTarget, run: ComparedRun) -> list[Checkpoint]:
+    """Return the mirrored saves, the oldest first. Of those with one name, only one can be in a folder."""
+    every = [
+        c for series in run.comparison.together for c in series.available if _is_in_the_mirror(mirrored, c)
+    ]
+    chosen, taken = set(), set[str]()
+    for each in sorted(every, key=lambda each: not each.may_be_usable):
+        if taken.isdisjoint(each.names):
+            chosen.add(each)
+            taken.update(each.names)
+        elif each.usable:
+            name = min(taken.intersection(each.names))
+            log.warning(f"step {each.step_or_epoch} is left out, since a later save has the name {name}")
+    return [each for each in reversed(every) if each in chosen]
+
+
+def _no_such_step(
+    mirrored: MirroredTarget, step: int, stored: list[Checkpoint]
+) -> UsageError | NoCheckpoints:
+    if not stored and not any(each.commits or each.damaged for each in mirrored.contents.runs.values()):
+        return NoCheckpoints(f"{mirrored.url} has no checkpoints yet")
+    steps = sorted({each.step_or_epoch for each in stored if each.step_or_epoch is not None}, reverse=True)
+    return UsageError(
+        f"{mirrored.url} has no save of step {step}; found: {format_list(list(map(str, steps)))}"
+    )
