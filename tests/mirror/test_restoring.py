@@ -1,0 +1,333 @@
+"""What comes back from a mirror after the disk is lost, and what `resume` chooses between the two."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+from support.driving import cli, codes, listed, resumed
+from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
+from support.processes import CKPTD, on_small_disk
+from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, truncate, write_run
+
+import ckptd
+import ckptd.torch
+
+
+@pytest.mark.parametrize("save", [save_file_at, save_folder_at])
+def test_the_resume_point_comes_back_as_it_was(run, mirror, save):
+    write_run(run, "10 20 30:torn 40:nan 50:flip", save)
+    before = snapshot(run)
+    send(run, mirror)
+    assert mirrored_steps(mirror) == [10, 20]
+    path = resume(lose(run), mirror).path
+    after = snapshot(run)
+    assert path.stem == "step_20" and after and after.items() <= before.items() and steps_in(run) == [20]
+
+
+def test_a_run_below_the_path_lies_below_the_url(run, mirror):
+    write_run(run / "a b/50%25", "10")
+    send(run.parent, mirror)
+    assert mirrored_steps(mirror / "run/a b/50%25") == [10]
+    for path, url in ((run.parent, mirror), (run / "a b", mirror / "run/a b")):
+        lose(run.parent)
+        assert resume(path, url).path == run / "a b/50%25/step_10.pt"
+
+
+def test_a_config_files_mirror_moves_down_with_the_path(run, mirror, tmp_path):
+    send(write_run(run, "10").parent, mirror)
+    (config := tmp_path / "ckptd.yaml").write_text(f"watch: [{run.parent}]\nMirror: {{To: {mirror}}}\n")
+    assert cli("resume", lose(run), "-c", config).path == run / "step_10.pt"
+    elsewhere = cli("resume", tmp_path / "other", "-c", config)
+    assert elsewhere.code == 2 and "give --mirror" in elsewhere.err
+
+
+def test_only_an_empty_mirror_allows_a_fresh_start(run, mirror, tmp_path):
+    assert resume(run, mirror).code == 3
+    absent = resume(run, tmp_path / "not mounted")
+    assert absent.code == 75 and not (tmp_path / "not mounted").exists()
+    write_run(mirror, "10")
+    foreign = resume(run, mirror)
+    assert foreign.code == 4 and "step_10.pt" in foreign.err
+
+
+def test_without_the_mirror_the_disks_save_is_used_with_a_warning(run, tmp_path):
+    result = resume(write_run(run, "10"), tmp_path / "not mounted")
+    assert result.path.name == "step_10.pt" and "may have a later one" in result.err
+    truncate(run / "step_10.pt")
+    assert resume(run, tmp_path / "not mounted").code == 75
+
+
+@pytest.mark.parametrize("damage", [flip_bit, truncate, os.unlink])
+def test_a_damaged_copy_is_passed_over_and_sent_again(run, mirror, tmp_path, damage):
+    send(write_run(run, "10 20"), mirror)
+    damage(folder_of(mirror, 20) / "step_20.pt")
+    result = resume(tmp_path / "new", mirror)
+    assert result.path.name == "step_10.pt" and "skipped step_20.pt" in result.err
+    assert steps_in(tmp_path / "new") == [10]
+    send(run, mirror)
+    assert resume(tmp_path / "newer", mirror).path.name == "step_20.pt"
+
+
+@pytest.mark.parametrize("record", ["files", "commit", "note"])
+def test_a_mirror_of_which_nothing_is_usable_is_no_fresh_start(run, mirror, record):
+    send(write_run(run, "10"), mirror)
+    folder = folder_of(mirror, 10)
+    if record == "files":
+        shutil.rmtree(folder)
+    else:
+        (mirror / f"ckptd-mirror/records/{record}-{folder.name}.json").write_text("{")
+    assert resume(lose(run), mirror).code == 4
+
+
+def test_a_later_versions_mirror_is_not_guessed_at(run, mirror):
+    send(write_run(run, "10"), mirror)
+    (mirror / "ckptd-mirror/records/commit-1.json").write_text('{"schema": 2}')
+    result = resume(lose(run), mirror)
+    assert result.code == 75 and "upgrade" in result.err
+
+
+def test_a_save_that_rotted_on_the_disk_is_replaced(run, mirror):
+    send(write_run(run, "10 20"), mirror)
+    whole = (run / "step_20.pt").read_bytes()
+    flip_bit(run / "step_20.pt", keep_mtime=True)
+    assert resume(run, mirror).path.read_bytes() == whole
+    assert len(list(run.glob(".ckptd/quarantine/*"))) == 1
+
+
+def test_the_disks_later_save_wins(run, mirror):
+    send(write_run(run, "10 20"), mirror)
+    assert resume(write_run(run, "30"), mirror).path.name == "step_30.pt"
+    assert resume(write_run(run, "15"), mirror).path.name == "step_15.pt"
+
+
+@pytest.mark.parametrize("name", ["step_{}.pt", "last.pt"])
+def test_a_reused_disk_is_brought_up_to_date(run, mirror, tmp_path, name):
+    send(write_run(run, "10", name=name), mirror)
+    write_run(run, "40", name=name)  # never uploaded
+    resume(other := tmp_path / "other", mirror)
+    send(write_run(other, "20", name=name), mirror)
+    assert "mirror-behind" in codes(send(run, mirror, m_latest=1))
+    assert torch.load(resume(tmp_path / "third", mirror).path)["step"] == 20
+    assert torch.load(resume(run, mirror).path)["step"] == 20
+    assert not codes(send(write_run(run, "30", name=name), mirror)) - {"rollback"}
+    assert torch.load(resume(other, mirror).path)["step"] == 30
+
+
+def test_a_disk_that_trained_on_from_behind_does_not_take_the_run_back(run, mirror, tmp_path):
+    send(write_run(run, "10"), mirror)
+    resume(other := tmp_path / "other", mirror)
+    send(write_run(other, "500"), mirror)
+    send(write_run(run, "20"), mirror, m_latest=1)
+    assert resume(tmp_path / "third", mirror).path.name == "step_500.pt"
+
+
+def test_a_rollback_is_remembered(run, mirror):
+    send(write_run(run, "10 20 30"), mirror)
+    send(write_run(run, "15"), mirror)
+    result = resume(lose(run), mirror)
+    assert result.path.name == "step_15.pt" and "step_30.pt" in result.err and "higher step" in result.err
+    assert cli("restore", mirror, lose(run), "--all").code == 0
+    assert (steps_in(run), resumed(run)) == ([10, 15, 20, 30], "step_15.pt")
+
+
+def test_marks_and_late_scores_come_back(run, mirror):
+    send(write_run(run, "10:0.5 20:0.4 30:0.3"), mirror)
+    cli("pin", run / "step_10.pt", "--reason", "paper")
+    cli("score", run / "step_10.pt", "loss=0.1")
+    cli("reject", run / "step_30.pt", "--reason", "bad data")
+    send(run, mirror)
+    assert resume(lose(run), mirror).path.name == "step_20.pt"
+    assert resume(run, mirror, "--best", "--metric", "loss:min").path.name == "step_10.pt"
+    assert "rejected: bad data" in cli("restore", mirror, run, "--step", 30).err
+    by_step = {each["step"]: each for each in listed(run, "--keep-latest", 1)["checkpoints"]}
+    assert "pinned: paper" in by_step[10]["keep"] and by_step[10]["metrics"] == {"loss": 0.1}
+    assert by_step[30]["rejected"] and resumed(run) == "step_20.pt"
+
+
+def test_scores_outlast_their_log(run, mirror):
+    write_run(run, "10 20 30")
+    (run.parent / "log.csv").write_text("step,loss\n10,0.5\n20,0.1\n30,0.3\n")
+    send(run, mirror, scores="../log.csv", metric="loss:min")
+    lose(run.parent)
+    assert resume(run, mirror, "--best").path.name == "step_20.pt"
+    assert listed(run)["checkpoints"][0]["metrics"] == {"loss": 0.1}
+
+
+def test_marks_from_two_machines_are_joined(run, mirror, tmp_path):
+    send(write_run(run, "10 20"), mirror)
+    resume(other := tmp_path / "other", mirror)
+    cli("reject", other / "step_20.pt")
+    send(other, mirror)
+    cli("score", run / "step_20.pt", "loss=0.1")
+    assert resume(run, mirror).path.name == "step_10.pt"
+    cli("accept", run / "step_20.pt")
+    send(run, mirror)
+    result = resume(other, mirror, "--json").json
+    assert (result["step"], result["metrics"]) == (20, {"loss": 0.1})
+
+
+def test_reject_after_reaches_saves_that_are_only_in_the_mirror(run, mirror, tmp_path):
+    send(write_run(run, "10 20 30 40"), mirror)
+    resume(lose(run), mirror)
+    cli("reject", run, "--after", 20)
+    assert resume(run, mirror).path.name == "step_20.pt"
+    send(run, mirror)
+    assert resume(tmp_path / "new", mirror).path.name == "step_20.pt"
+    cli("accept", run, "--after", 20)
+    assert resume(run, mirror).path.name == "step_40.pt"
+
+
+def test_the_rejection_of_a_save_that_was_then_removed_counts(run, mirror):
+    send(write_run(run, "10 20"), mirror)
+    cli("reject", run / "step_20.pt")
+    (run / "step_20.pt").unlink()
+    send(run, mirror)
+    assert resume(lose(run), mirror).path.name == "step_10.pt"
+
+
+def test_a_suspicion_and_its_way_back_outlast_the_disk(run, mirror):
+    weights = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    run.mkdir(parents=True)
+    for step in range(1, 11):
+        weights = weights + torch.randn(64, 64) * (0.001 if step < 8 else 5)
+        optimizer = {"state": {0: {"exp_avg": torch.ones(4)}}, "param_groups": []}
+        torch.save({"model": {"w": weights}, "optimizer": optimizer, "step": step}, run / f"step_{step}.pt")
+        send(run, mirror, latest=1, m_latest=1)
+    assert mirrored_steps(mirror) == [7, 10]
+    result = resume(lose(run), mirror)
+    assert "suspect" in result.err and "--after 7" in result.err
+    send(write_run(run, ""), mirror, m_latest=1)
+    cli("reject", run, "--after", 7)
+    assert resume(run, mirror).path.name == "step_7.pt"
+
+
+def test_assets_come_back_and_logs_and_secrets_stay(run, mirror):
+    write_run(run, "10")
+    wanted = ["config.json", "vocab.pkl", "tokenizer/spiece.model", "notes é.txt"]
+    others = [".env", "hf_token", "train.log", "samples/1.png", "cache.npz", "data.txt", "ignored.json"]
+    for name in (*wanted, *others):
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text(name)
+    os.truncate(run / "data.txt", 65 << 20)
+    send(run, mirror, ignore="ignored.*")
+    assert not [path for path in mirror.rglob("*") if path.name in map(os.path.basename, others)]
+    lose(run).mkdir()
+    (run / "config.json").write_text("edited")
+    resume(run, mirror)
+    assert [(run / name).read_text() for name in wanted] == ["edited", *wanted[1:]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("latest", "step_{}"), ("last_checkpoint", "RUN/step_{}"), ("latest_checkpointed_iteration.txt", "{}")],
+)
+def test_pointers_name_the_restored_save(run, mirror, tmp_path, name, text):
+    write_run(run, "10 20 30", save_folder_at)
+    (run / name).write_text(text.format(30).replace("RUN", str(run)) + "\n")
+    (run / "newest").symlink_to(run / "step_30")
+    cli("reject", run / "step_30")
+    send(run, mirror)
+    path = resume(new := tmp_path / "new", mirror).path
+    assert (new / name).read_text() == text.format(20).replace("RUN", str(new))
+    assert (new / "newest").resolve() == path
+
+
+def test_the_trainers_best_and_its_fixed_names_come_too(real_run, mirror):
+    run = real_run("hf_trainer plain")
+    send(run, mirror, m_latest=1)
+    assert resume(lose(run), mirror).path.name == "checkpoint-12"
+    assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-12", "checkpoint-6"]
+
+
+def test_last_is_restored_beside_its_numbered_twin(run, mirror):
+    for step in (10, 20):
+        shutil.copy(save_file_at(run, step, name="step_{}.ckpt"), run / "last.ckpt")
+        send(run, mirror)
+    resume(lose(run), mirror)
+    assert (run / "last.ckpt").read_bytes() == (run / "step_20.ckpt").read_bytes()
+
+
+def test_an_older_save_never_takes_the_name_of_a_later_one(run, mirror, tmp_path):
+    for step in (10, 20):
+        send(write_run(run, str(step), name="last.pt"), mirror)
+    result = cli("restore", mirror, run, "--step", 10)
+    assert result.code == 4 and "another folder" in result.err
+    assert torch.load(cli("restore", mirror, tmp_path / "new", "--step", 10).path)["step"] == 10
+    assert "found: 20, 10" in cli("restore", mirror, run, "--step", 15).err
+
+
+def test_a_restored_old_save_is_not_the_latest_and_is_not_pruned_at_once(run, mirror):
+    send(write_run(run, "10 20 30"), mirror, latest=1)
+    assert cli("restore", mirror, run, "--step", 10).path == run / "step_10.pt"
+    send(run, mirror, latest=1)
+    assert (steps_in(run), resumed(run), mirrored_steps(mirror)) == ([10, 30], "step_30.pt", [10, 20, 30])
+
+
+@pytest.mark.parametrize(
+    "name", ["../out.pt", "../etc/out.pt", "/tmp/out.pt", ".bashrc", "a/../../out.pt", "link/out.pt"]
+)
+@pytest.mark.parametrize("field", ["files", "assets"])
+def test_a_path_from_the_store_never_leaves_the_run(run, mirror, tmp_path, name, field):
+    send(write_run(run, "10"), mirror)
+    ((folder, commit),) = commits_in(mirror).items()
+    commit[field] = [[name, *commit["files"][0][1:]]]
+    commit["entries"] = [name] if field == "files" else commit["entries"]
+    (mirror / f"ckptd-mirror/records/commit-{folder.name}.json").write_text(json.dumps(commit))
+    for stored in ("ckptd-parent/out.pt", "ckptd-parent/etc/out.pt", ".bashrc", "link/out.pt"):
+        (folder / stored).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "step_10.pt", folder / stored)
+    lose(run).mkdir()
+    (tmp_path / "outside").mkdir()
+    (run / "link").symlink_to(tmp_path / "outside")
+    assert resume(run, mirror).code == (0 if (field, name) == ("assets", "link/out.pt") else 4)
+    written = [*run.parent.rglob("out.pt"), *run.rglob(".bashrc"), *(tmp_path / "outside").iterdir()]
+    assert not written and not os.path.exists("/tmp/out.pt")
+
+
+def test_many_ranks_share_one_download(run, mirror):
+    send(write_run(run, "10", save_folder_at, size=2_000_000), mirror)
+    command = [*CKPTD, "resume", lose(run), "--mirror", mirror]
+    ranks = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(4)
+    ]
+    outputs = [rank.communicate() for rank in ranks]
+    assert {out for out, _ in outputs} == {f"{run}/step_10\n"}
+    assert sum(err.count("restoring") for _, err in outputs) == 1
+
+
+def test_a_save_that_does_not_fit_is_no_reason_to_go_back(run, mirror, tmp_path):
+    write_run(run, "10")
+    send(write_run(run, "20", size=200_000), mirror)
+
+    def restore():
+        assert resume(tmp_path / "small/run", mirror).code == 5
+
+    on_small_disk(tmp_path / "small", "size=1m", restore)
+
+
+def test_the_python_calls_restore(run, mirror):
+    model, other = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    assert ckptd.resume_point(run, mirror=mirror) is None
+    ckptd.torch.save(run, step=5, model=model, optimizer=torch.optim.Adam(model.parameters()))
+    send(run, mirror)
+    assert ckptd.resume_point(lose(run), mirror=mirror).step == 5
+    assert ckptd.torch.load(lose(run), model=other, mirror=mirror).step == 5
+    assert torch.equal(model.weight, other.weight)
+    with pytest.raises(ckptd.TryAgain):
+        ckptd.resume_point(lose(run), mirror=mirror / "absent")
+
+
+def test_ls_shows_what_is_where(run, mirror):
+    send(write_run(run, "10 20"), mirror, latest=1)
+    write_run(run, "30")
+    rows = cli("ls", run, "--mirror", mirror).out.splitlines()[2:5]
+    assert [row.split()[0:5:4] for row in rows] == [["30", "disk"], ["20", "both"], ["10", "mirror"]]
+    (only,) = cli("ls", lose(run), "--mirror", mirror, "--json").json["runs"]
+    assert [(each["step"], each["on_disk"]) for each in only["mirror"]["checkpoints"]] == [
+        (20, False),
+        (10, False),
+    ]
+    assert cli("ls", run, "--mirror", mirror / "absent").code == 75 and not run.exists()
