@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support.machine import explore, play
+from support.mirror_machine import WithAMirror
 
 from ckptd.model.checkpoint import Location
 from ckptd.model.reasons import Why
@@ -15,6 +16,13 @@ from ckptd.retention import guard_copies, rules, safeguards
 )
 def test_the_safety_rules_hold(examples, with_seed):
     explore(examples, with_seed)
+
+
+@pytest.mark.parametrize(
+    ("examples", "with_seed"), [(10, 0), *(pytest.param(300, n, marks=pytest.mark.campaign) for n in (1, 2))]
+)
+def test_they_hold_with_a_mirror(examples, with_seed):
+    explore(examples, with_seed, machine=WithAMirror)
 
 
 def without(safeguard):

@@ -96,9 +96,13 @@ class TrainerAndDaemon(RuleBasedStateMachine):
             "disk.budget": budget and f"{budget}B",
             "guard": guard,
         } | ({} if export else {"export": "none"})
+        self.settings |= self.more_settings()
         self.trainer = ModelTrainer(self.run, layout)
         self.daemon = SteppedDaemon(self.run, self.settings)
         self.save(saves, False, then)
+
+    def more_settings(self):
+        return {}
 
     def teardown(self):
         if hasattr(self, "daemon"):
@@ -410,9 +414,9 @@ def explore(examples, with_seed=0, shrink=True, machine=TrainerAndDaemon):
     run_state_machine_as_test(seed(with_seed)(machine), settings=options)
 
 
-def play(story, **changes):
+def play(story, machine=TrainerAndDaemon, **changes):
     """Let `story` call the rules in an order of its own. The promises are checked all the same."""
-    machine = TrainerAndDaemon()
+    machine = machine()
     usual = {"layout": "files", "latest": 1, "best": 0, "budget": None, "guard": False, "export": False}
     try:
         machine.start(**usual | changes, saves=[], then="nothing")
