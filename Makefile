@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TRAINERS := $(VENV)/trainers
-export PATH := $(abspath $(BIN)):$(PATH)
+SERVERS := $(VENV)/servers
+export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(SERVERS))/bin:$(abspath $(SERVERS))/node_modules/.bin
 
-.PHONY: demo test lint integration trainers campaigns fuzz benchmarks schemas clean
+.PHONY: demo test lint integration servers trainers campaigns fuzz benchmarks schemas clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -19,20 +20,20 @@ lint: $(VENV)/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-integration: $(VENV)/integration.installed
+integration: $(VENV)/integration.installed servers
 	$(BIN)/pytest -m "integration and not campaign" -n 2 -rs $(TESTS)
 
 trainers: $(TRAINERS)/installed
 	$(TRAINERS)/bin/python -m pytest -m trainers -n 2 -rs $(TESTS)
 
-campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed
+campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed servers
 	$(BIN)/pytest -m campaign -n 2 -rsP $(TESTS)
 
 fuzz: $(VENV)/test.installed
 	$(BIN)/pip install -q atheris==3.0.0
 	for parser in pickle zip legacy dcp safetensors containers events; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
-benchmarks: $(VENV)/demo.installed
+benchmarks: $(VENV)/integration.installed servers
 	$(BIN)/python -m compileall -q ckptd
 	$(BIN)/python -m benchmarks $(ONLY)
 
@@ -50,6 +51,13 @@ $(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml | $(VENV)/pyv
 	$(BIN)/pip install -q -e . -r requirements/$*.txt
 	$(if $(filter test integration,$*),$(BIN)/pip install -q --no-deps timm==1.0.32)
 	touch $@
+
+# The stores that the mirror is tested against. Without micromamba or npm, their tests are skipped.
+servers: | $(VENV)/pyvenv.cfg
+	test -x $(SERVERS)/bin/minio || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p $(abspath $(SERVERS)) -c conda-forge minio-server garage rclone s5cmd
+	test -x $(SERVERS)/node_modules/.bin/azurite-blob || ! command -v npm >/dev/null || \
+		npm install --silent --no-audit --no-fund --prefix $(SERVERS) azurite@3.35.0
 
 # JAX is large and pins NumPy, so it gets an environment of its own.
 $(VENV)/orbax/installed:

@@ -1,8 +1,5 @@
 """Whatever interrupts the store, each checkpoint is whole or gone, and each published file parses."""
 
-import builtins
-import errno
-import io
 import itertools
 import json
 import os
@@ -10,51 +7,16 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 import torch
 from support.driving import cli, index_of, tend
+from support.interrupting import interrupt_at
 from support.processes import CKPTD, forked, until
 from support.saves import save_file_at, save_folder_at, snapshot, state_at, steps_in, write_run
 
-_CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
 _NOT_REACHED = 42
-
-
-def interrupt_at(position, fault):
-    """Counts each creation, write, rename and unlink. ENOSPC stays on until something has been unlinked."""
-    left, is_full = position, False
-
-    def change(kind):
-        nonlocal left, is_full
-        left -= 1
-        if left == -1 and fault == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if left == -1 or (is_full and kind == "write"):
-            is_full = True
-            raise OSError(errno.ENOSPC, "No space left on device")
-        is_full = is_full and kind != "os.remove"
-
-    def audit(event, arguments):
-        is_creation = (
-            event == "open" and arguments[2] & os.O_CREAT and isinstance(arguments[0], str | os.PathLike)
-        )
-        if event in _CHANGES or is_creation:
-            change("write" if event in ("open", "os.mkdir") else event)
-
-    def open_and_write(file, mode="r", *rest, **options):
-        opened = real_open(file, mode, *rest, **options)
-        if set(mode) & set("wx+"):
-            change("write")
-        return opened
-
-    real_open = io.open
-    builtins.open = io.open = open_and_write
-    os.fsync = lambda fd: change("write")
-    sys.addaudithook(audit)
-    return lambda: left < 0
 
 
 def by_save(files):
