@@ -50,6 +50,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} may have diverged at step {{ $value }}; see `ckptd status`"
+      - alert: CkptdMirrorUnreachable
+        expr: ckptd_problems{code="mirror-unreachable"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A mirror does not answer, or refuses ckptd; see `ckptd status`"
+      - alert: CkptdMirrorBehind
+        expr: |
+          ckptd_mirror_behind_seconds and ckptd_mirror_current == 0
+          and on (instance) ckptd_problems{code="mirror-behind"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Losing the disk of {{ $labels.run }} would cost {{ $value | humanizeDuration }} of training"
       - alert: CkptdReloadRejected
         expr: ckptd_problems{code="reload-rejected"} > 0
         labels: {severity: warning}

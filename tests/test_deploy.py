@@ -15,6 +15,7 @@ import yaml
 from support.driving import index_of, spawn
 from support.processes import CKPTD, ROOT, until
 from support.saves import save_file_at, steps_in, write_run
+from support.servers import Minio
 
 POD = yaml.safe_load((ROOT / "deploy/job.yaml").read_text())["spec"]["template"]["spec"]
 UNITS = ["ckptd@.service", "ckptd-once@.service", "ckptd-once@.timer", "user/ckptd.service"]
@@ -48,8 +49,33 @@ def test_units_verify_and_are_hardened(tmp_path, unit):
 
 
 @pytest.mark.integration
-def test_the_manifest_fits_kubernetes_schema():
-    passes(tool("kubernetes-validate"), "--strict", "-k", "1.34", ROOT / "deploy/job.yaml")
+@pytest.mark.parametrize("name", ["job.yaml", "job-mirror.yaml"])
+def test_the_manifest_fits_kubernetes_schema(name):
+    passes(tool("kubernetes-validate"), "--strict", "-k", "1.34", ROOT / "deploy" / name)
+
+
+@pytest.mark.integration
+def test_the_mirror_jobs_own_command_line_goes_on_in_a_new_pod(tmp_path):
+    (trainer,) = yaml.safe_load((ROOT / "deploy/job-mirror.yaml").read_text())["spec"]["template"]["spec"][
+        "containers"
+    ]
+    server = Minio(tmp_path / "server")
+    variables = {each["name"]: each["value"] for each in trainer["env"]} | server.variables
+    variables |= {
+        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+        "HOME": str(tmp_path),
+        "CKPTD_SETTLE": "0",
+    }
+    command = [
+        word.replace("/checkpoints", f"{tmp_path}/volume") for word in trainer["command"] + trainer["args"]
+    ]
+    try:
+        passes(*command, env=variables, cwd=ROOT / "examples")
+        shutil.rmtree(tmp_path / "volume")
+        again = subprocess.run(command, env=variables, cwd=ROOT / "examples", capture_output=True, text=True)
+    finally:
+        server.kill()
+    assert again.returncode == 0 and f"resuming from {tmp_path}/volume/run/checkpoint-6" in again.stderr
 
 
 def test_what_that_schema_cannot_see():
@@ -161,7 +187,10 @@ def test_metrics_and_rules_pass_promtool(run, tmp_path):
     for history in ("1:0.5 2:0.4", "3:0.3 4:nan"):
         write_run(run / os.fsdecode(b'a "b"\n\xff'), history)
     metrics = tmp_path / "ckptd.prom"
-    spawn("run", run, "--once", "--metric", "loss:min", "--set", f"metrics_file={metrics}")
+    (mirror := tmp_path / "mirror").mkdir()
+    spawn(
+        "run", run, "--once", "--metric", "loss:min", "--mirror", mirror, "--set", f"metrics_file={metrics}"
+    )
     passes(tool("promtool"), "check", "metrics", input=metrics.read_text())
     rules = ROOT / "deploy/alerts.yaml"
     passes("promtool", "check", "rules", rules)
@@ -185,6 +214,21 @@ def test_metrics_and_rules_pass_promtool(run, tmp_path):
             for when, alerts in (("35m", []), ("45m", [firing]))
         ],
     }
+    others = {
+        'ckptd_mirror_behind_seconds{run="r"}': 3600,
+        'ckptd_mirror_current{run="r"}': 0,
+        'ckptd_mirror_behind_seconds{run="current"}': 0,
+        'ckptd_mirror_current{run="current"}': 1,
+        'ckptd_problems{code="mirror-behind"}': 1,
+        'ckptd_series_suspect_step{run="r"}': 70,
+    }
+    case["input_series"] += [{"series": name, "values": f"{value}+0x60"} for name, value in others.items()]
+    for name, summary in {
+        "CkptdMirrorBehind": "Losing the disk of r would cost 1h 0m 0s of training",
+        "CkptdSuspect": "r may have diverged at step 70; see `ckptd status`",
+    }.items():
+        alert = {"exp_labels": {"severity": "warning", "run": "r"}, "exp_annotations": {"summary": summary}}
+        case["alert_rule_test"].append({"eval_time": "10m", "alertname": name, "exp_alerts": [alert]})
     (tmp_path / "test.yaml").write_text(
         yaml.safe_dump({"rule_files": [str(rules)], "tests": [{"interval": "1m", **case}]})
     )
