@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import reading, watching
+from benchmarks import mirror, reading, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "export": reading.export,
     "dcp": reading.dcp,
     "memory": reading.memory,
+    "mirror": mirror.mirror,
     "latency": watching.latency,
     "scale": watching.scale,
     "training": watching.training,

@@ -87,7 +87,9 @@ def family_memory(pid):
 
 def family_cost_of(command):
     began, peak = time.perf_counter(), 0.0
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None:
             peak = max(peak, family_memory(process.pid))
             time.sleep(0.05)
