@@ -24,7 +24,13 @@ from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.reasons import Reason, Why
-from ckptd.model.records import Annotation, Manifest, VerifyResult, series_annotation_key
+from ckptd.model.records import (
+    Annotation,
+    Manifest,
+    VerifyResult,
+    deleted_annotation_key,
+    series_annotation_key,
+)
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
@@ -133,6 +139,10 @@ class Run:
         if checkpoint.location is Location.RUN:
             names = filter(None, (checkpoint.manifest.identity, checkpoint.manifest.signature))
             self.cache.pruned().update(dict.fromkeys(names, time.time()))
+        said, signature = checkpoint.annotation, checkpoint.manifest.signature
+        if said and said.rejected and signature and self.state.mirror_link.exists():
+            with suppress(OSError):
+                self.state.write(replace(said, key=deleted_annotation_key(signature), signature=signature))
         self.cache.forget(checkpoint.key)
 
     def _detect_changes(self) -> bool:

@@ -24,7 +24,7 @@ from ckptd.history.series import mark_superseded
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.mirror import Commit, Marks, MirrorListing, MirrorView, Note, Order
-from ckptd.model.records import Annotation, Cutoff
+from ckptd.model.records import Annotation, Cutoff, deleted_annotation_key
 from ckptd.model.snapshot import RunSnapshot
 
 
@@ -134,7 +134,10 @@ class _SeriesComparer:
 
     def _pass_on_rejection(self, commit: Commit) -> None:
         """Note the rejection of a save that left the disk before the mirror was told."""
-        said, identifier = self._snapshot.annotations.get(commit.manifest.key), commit.identifier
+        annotations, identifier = self._snapshot.annotations, commit.identifier
+        said = annotations.get(deleted_annotation_key(commit.signature or "")) or annotations.get(
+            commit.manifest.key
+        )
         if not (said and said.rejected) or self._view.link.marks.get(identifier, Marks()).rejected:
             return
         if said.identity == commit.identity or (said.signature and said.signature == commit.signature):

@@ -214,5 +214,10 @@ class Annotation:
     cutoffs: tuple[Cutoff, ...] = ()  # in the annotation of a whole series
 
 
+def deleted_annotation_key(signature: str) -> str:
+    """Return the key under which a deleted checkpoint's rejection is kept for its copy in a mirror."""
+    return f"deleted:{signature}"
+
+
 def series_annotation_key(series: str) -> str:
     return f"series:{series}"

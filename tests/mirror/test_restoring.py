@@ -188,6 +188,16 @@ def test_the_rejection_of_a_save_that_was_then_removed_counts(run, mirror):
     assert resume(lose(run), mirror).path.name == "step_10.pt"
 
 
+def test_the_rejection_of_a_save_that_was_pruned_in_an_outage_counts(run, mirror, tmp_path):
+    send(write_run(run, "10 20"), mirror)
+    cli("reject", run / "step_20.pt")
+    away = mirror.rename(tmp_path / "away")
+    send(write_run(run, "30:nan"), mirror, latest=1)
+    assert steps_in(run) == [10, 30]
+    send(run, away.rename(mirror), latest=1)
+    assert resume(lose(run), mirror).path.name == "step_10.pt"
+
+
 def test_a_suspicion_and_its_way_back_outlast_the_disk(run, mirror):
     weights = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     run.mkdir(parents=True)
