@@ -13,6 +13,7 @@ from ckptd.history.selection import CLEAR_GAP_S, by_score
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
+from ckptd.model.scores import LoggedSave
 
 _MOST_LISTED = 10
 
@@ -38,7 +39,7 @@ def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query,
             _unrecognised(target, chosen),
         )
     elif query.order is best_first:
-        others = _rounded_to_zero(tried[-1], chosen)
+        others = chain(_rounded_to_zero(tried[-1], chosen), _with_a_doubtful_score(tried[-1]))
     for path, why in others:
         lines.setdefault(path, f"{path}: {why}")
     for line in list(lines.values())[:_MOST_LISTED]:
@@ -111,3 +112,14 @@ def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tu
         for each in takewhile(lambda each: each is not chosen, by_score(hopeful, metric, with_zeros=True)):
             why = f"its name rounds {metric.name} to 0, which may be no score; `ckptd score` can give it one"
             yield each.full_path, why
+
+
+def _with_a_doubtful_score(views: list[SeriesView]) -> Iterator[tuple[Path, str]]:
+    metric = metric_of(views)
+    for snapshot, series in views:
+        if not (metric and (events := snapshot.event_log)):
+            continue
+        for each in (c for c in series.available if c.may_be_usable and not metric.key_in(c.metrics)):
+            doubts = events.saves.get((each.path, each.written), LoggedSave()).doubts
+            if doubt := events.refusal or doubts.get(metric.key_in(doubts) or ""):
+                yield each.full_path, f"it may be the best, but its {metric.name} is unknown: {doubt}"

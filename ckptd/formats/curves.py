@@ -2,13 +2,13 @@
 
 import math
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
 class Curve:
-    """The rows of one tag, in the order of writing. Of two in a row for one step, the later wins."""
+    """The rows of one tag, in the order of writing. A step may have several."""
 
     def __init__(self, began: float) -> None:
         self._began = began
@@ -17,11 +17,8 @@ class Curve:
         self.gaps: set[int] = set()  # the rows that follow damage
 
     def add(self, step: int, value: float, time: float) -> None:
-        if self.steps and step <= self.steps[-1]:
-            if step == self.steps[-1]:
-                del self.steps[-1], self.values[-1], self._seconds[-1]
-            else:
-                self._ascents.append(len(self.steps))
+        if self.steps and step < self.steps[-1]:
+            self._ascents.append(len(self.steps))
         if step >> 32 and self.steps.typecode == "I":
             self.steps = array("Q", self.steps)
         self.steps.append(step)
@@ -41,7 +38,11 @@ class Curve:
 
     def row_at(self, step: int, time: float) -> int | None:
         """Return the row for `step`. If the step was repeated, return the one logged nearest to `time`."""
-        rows = (row for row in self.places(step) if row < len(self.steps) and self.steps[row] == step)
+        rows: list[int] = []
+        for first, end in zip(self.places(step), [*self._ascents[1:], len(self.steps)], strict=True):
+            last = bisect_right(self.steps, step, first, end)
+            later = bisect_right(self._seconds, time - self._began, first, last)
+            rows += [row for row in (later - 1, later) if first <= row < last]
         return min(rows, key=lambda row: abs(self.time(row) - time), default=None)
 
 

@@ -1,6 +1,7 @@
 """Finds a checkpoint's row in a logged curve. A log does not say whether it counts steps or epochs."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ckptd.formats.curves import Curve
 # Times that differ by less than this say nothing about which row goes with a save.
 _CLEAR_S = 2.0
 _MUCH_NEARER = 4
+_MOST_REPEATS = 64
 
 
 class Save(NamedTuple):
@@ -27,6 +29,9 @@ class Saves:
     def __init__(self, saves: Collection[Save]) -> None:
         self.times = sorted(each.written for each in saves)
         self._by_time = sorted(saves, key=lambda each: each.written)
+        self._by_epoch: dict[int | None, list[Save]] = defaultdict(list)
+        for each in saves:
+            self._by_epoch[each.epoch].append(each)
         self.steps = {each.step for each in saves if each.step is not None}
         self.epochs = {each.epoch for each in saves if each.epoch is not None}
         self.last_step, self.last_epoch = max(self.steps, default=0), max(self.epochs, default=0)
@@ -35,6 +40,13 @@ class Saves:
         start, end = sorted((save.written, time))
         between = range(bisect_right(self.times, start), bisect_left(self.times, end))
         return any(self._by_time[at][1:3] != save[1:3] for at in between)
+
+    def has_a_nearer_one_in_its_epoch(self, save: Save, time: float) -> bool:
+        same = (each for each in self._by_epoch.get(save.epoch, ()) if each.step != save.step)
+        return any(abs(each.written - time) < abs(save.written - time) for each in same)
+
+    def has_one_within(self, start: float, end: float) -> bool:
+        return bisect_left(self.times, start) < bisect_right(self.times, end)
 
 
 class Place(NamedTuple):
@@ -55,11 +67,18 @@ def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
         if not (is_behind or is_ahead) or _is_timely(curve, row, save, saves):
             is_shifted = not save.counts_steps and _is_shifted(curve, row, last, save, saves.steps)
             return None if is_shifted else Place(save.step, row)
-        if is_ahead:
+        # A row at 0 alone may be of an evaluation before the first step.
+        if is_ahead or last == 0:
             return None
     if save.epoch is None:
         return None
     row = curve.row_at(save.epoch, save.written)
+    if (
+        save.step is not None
+        and row is not None
+        and saves.has_a_nearer_one_in_its_epoch(save, curve.time(row))
+    ):
+        row = None
     is_ahead = last > 2 * (saves.last_epoch + 1)
     if is_ahead and not (save.step is None and _is_timely(curve, row, save, saves)):
         return None
@@ -72,6 +91,13 @@ def _is_timely(curve: Curve, row: int | None, save: Save, saves: Saves) -> bool:
         return False
     follows_the_last = row == 0 or curve.time(row - 1) <= save.written
     return follows_the_last and (row + 1 == len(curve.steps) or save.written <= curve.time(row + 1))
+
+
+def is_of_an_earlier_save(curve: Curve, row: int, save: Save, saves: Saves) -> bool:
+    """Whether both another save and a row of a later step came between this row and this save."""
+    later = bisect_right(curve.steps, curve.steps[row], row, min(row + _MOST_REPEATS, len(curve.steps)))
+    has_gone_on = later < len(curve.steps) and curve.time(later) < save.written - _CLEAR_S
+    return has_gone_on and saves.has_another_between(save, curve.time(row))
 
 
 def _is_shifted(curve: Curve, row: int | None, last: int, save: Save, saved: set[int]) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptd.formats.curves import Curve, LoggedLaunch
 from ckptd.layouts.event_folders import EventPath
 from ckptd.layouts.event_names import score_name, writer_of
-from ckptd.layouts.event_rows import Place, Save, Saves, place_in
+from ckptd.layouts.event_rows import Place, Save, Saves, is_of_an_earlier_save, place_in
 from ckptd.model.scores import LoggedSave, Metrics, words_of
 
 # A step's row and its save may be this far apart, since evaluating and saving take time.
@@ -60,13 +60,13 @@ class EventScores:
         for name, found in matches.items():
             rows = [(each, each.place.row) for each in found if each.place.row is not None]
             values = {_score(each.curve, row) for each, row in rows}
-            is_near = any(abs(each.curve.time(row) - save.written) < _NEAR_S for each, row in rows)
+            is_near = any(self._is_near(each, row, save) for each, row in rows)
             rivals = _rivals(found, rows[0][0]) if rows else []
             if len(values) > 1 or rivals:
                 files = sorted({each.log.file.path for each in (*rivals, *(each for each, _ in rows))})
                 doubts[name] = f"{files[0]} and {files[-1]} both log {name}, and either may be its own"
                 unclear.add(name)
-            elif rows and (is_near or self._needs_no_time(name, rows[0][0], values)):
+            elif rows and (is_near or self._needs_no_time(name, rows[0], save, values)):
                 scores[name] = values.pop()
             elif damaged := next((each.log for each in found if _has_gap(each)), None):
                 doubts[name] = _damage(damaged)
@@ -95,8 +95,21 @@ class EventScores:
         has_saved = any(began <= time <= ended + _NEAR_S for time in self._saves.times)
         return log.file.is_own and log.launch.purge_step is None and not has_saved
 
-    def _needs_no_time(self, name: str, match: _Match, values: set[float | None]) -> bool:
-        """Whether a row counts though it is far from the save in time, as it is once a run is copied."""
+    def _is_near(self, match: _Match, row: int, save: Save) -> bool:
+        is_near = abs(match.curve.time(row) - save.written) < _NEAR_S
+        return is_near and (save.is_exact or not is_of_an_earlier_save(match.curve, row, save, self._saves))
+
+    def _needs_no_time(
+        self, name: str, found: tuple[_Match, int], save: Save, values: set[float | None]
+    ) -> bool:
+        """Whether a row counts though it is far from the save, as after a copy or a slow evaluation."""
+        match, time, launch = found[0], found[0].curve.time(found[1]), found[0].log.launch
+        # A copy gives every save a new time. Otherwise a save that came between has the better claim.
+        is_copied = not self._saves.has_one_within(launch.began, launch.ended)
+        if not is_copied and self._saves.has_one_within(time, save.written - _NEAR_S):
+            return False
+        if not is_copied and is_of_an_earlier_save(match.curve, found[1], save, self._saves):
+            return False
         curves = (each.curves[name] for each in self._logs if name in each.curves)
         rows = ((curve, curve.row_at(match.place.number, 0)) for curve in curves)
         return match.log.file.is_own and all(row is None or _score(c, row) in values for c, row in rows)

@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 from support.driving import cli, codes, listed, reconciler_of, resumed, settle, tend
-from support.events import START, append, restart, rows, scalar, write_log, write_saves
-from support.saves import flip_bit, set_mtime, state_at, steps_in
+from support.events import START, append, header, restart, rows, scalar, write_log, write_saves
+from support.parts import write
+from support.saves import flip_bit, save_file_at, set_mtime, state_at, steps_in
 from watchdog.events import FileClosedEvent, FileCreatedEvent
 
 from ckptd.daemon.watcher import Watcher
@@ -310,3 +311,46 @@ def test_only_a_resume_that_ranks_reads_a_long_log(run, monkeypatch):
     assert cli("resume", run, "--json", "--best", "--metric", KEEP["metric"]).json["metrics"] == {
         "val_loss": 0.25
     }
+
+
+def test_an_evaluation_before_the_first_step_is_no_saves_score(run):
+    write_log(run / "logs", scalar("val_loss", 0, 0.125, time=1))
+    for step in ALL:
+        set_mtime(write(run / f"step_{step}.pt", state_at(step, size=8) | {"epoch": 0}), START + step)
+    assert scores(run) == [None] * 4
+
+
+def test_an_epochs_row_goes_to_the_save_that_was_measured(run):
+    write_log(
+        run / "logs", *(scalar("val_loss", epoch, loss, 300 * epoch) for epoch, loss in ((1, 0.25), (2, 0.5)))
+    )
+    for step in range(100, 700, 100):
+        set_mtime(
+            write(run / f"step_{step}.pt", state_at(step, size=8) | {"epoch": step // 300}), START + step + 1
+        )
+    assert scores(run) == [None, None, 0.25, None, None, 0.5]
+
+
+@pytest.mark.parametrize("seconds", [10, 3600])
+def test_a_log_that_counts_micro_batches_gives_no_scores(run, seconds):
+    write_log(run / "logs", *(scalar("val_loss", 40 * n, 1 / n, seconds * n) for n in range(1, 10)))
+    for n in range(1, 10):
+        set_mtime(save_file_at(run, 10 * n, size=8), START + seconds * n + 0.5)
+    assert_all_kept(run, "clearly theirs")
+
+
+def test_a_later_series_does_not_take_the_rows_of_an_earlier_one(run):
+    write_log(run / "logs", rows(CURVE), scalar("lr", 41, 0.1))
+    write_saves(write_saves(run, *ALL), *ALL, delay=86400, name="tuned_step_{}.pt")
+    assert scores(run) == [0.75, 0.25, 0.5, 1, None, None, None, None]
+
+
+def test_a_final_evaluation_of_the_best_is_not_the_last_saves_score(run):
+    write_log(run / "logs", rows(CURVE), scalar("val_loss", 40, 0.25, time=160))
+    assert scores(write_saves(run, *ALL)) == [0.75, 0.25, 0.5, 1]
+
+
+def test_best_names_a_save_whose_row_is_damaged(run):
+    flip_bit(write_log(run / "logs", rows(CURVE)), offset=len(header() + rows("10:0.75")) + 20)
+    result = cli("resume", write_saves(run, *ALL), "--best", "--metric", "val_loss:min")
+    assert result.path.name == "step_30.pt" and "step_20.pt: it may be the best" in result.err
