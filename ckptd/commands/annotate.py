@@ -1,11 +1,11 @@
 """What people say about checkpoints: pin, reject, accept and score."""
 
 import itertools
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
@@ -16,9 +16,10 @@ from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
+from ckptd.history.selection import beyond_step, fixed_names_end
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.scan import keys_of
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, series_annotation_key
@@ -71,8 +72,9 @@ def reject(
     _warn_if_nothing_is_left(target, chosen)
     if after is not None:
         signatures = tuple(filter(None, (each.manifest.signature for each in chosen)))
-        cutoff = Cutoff(after, time.time(), why, signatures)
-        _change_cutoffs(target, _series_of(target, reader, series), lambda old: (*old, cutoff))
+        for view in _series_of(target, reader, series):
+            cutoff = Cutoff(after, time.time(), why, signatures, fixed_names_end(view.series, after))
+            _write_cutoffs(target, view, (*_cutoffs_of(view), cutoff))
     for checkpoint in chosen:
         _annotate(target, checkpoint, rejected)
         run = target.catalog.runs[checkpoint.candidate.run]
@@ -116,11 +118,19 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     """
     if after is not None:
         rejected = [each for each in _after(target, reader, after, series) if each.rejected]
-        _change_cutoffs(target, _series_of(target, reader, series), partial(_lifted_beyond, after))
+        views = _series_of(target, reader, series)
+        for view in views:
+            _write_cutoffs(target, view, _lifted_beyond(after, _cutoffs_of(view)))
         for each in rejected:
             _annotate(target, each, lambda annotation: replace(annotation, rejected=None))
             state = target.catalog.runs[each.candidate.run].state
             journal.record(state, "accepted", each.names, f"rejected: {each.rejected}", each.step)
+        moved = (each for view in views for each in view.series.at(Location.QUARANTINE) if each.rejected)
+        if names := [each.names[0] for each in moved if (each.step_or_epoch or 0) > after]:
+            undo = f"`ckptd repair {shlex.quote(str(target.path))} --undo`"
+            raise UsageError(
+                f"still rejected, in quarantine: {format_list(names)}; run {undo}, and then this again"
+            )
         return [f"accepted {each.full_path}" for each in rejected]
     lines = []
     for snapshot, found in _series_of(target, reader, series):
@@ -132,16 +142,16 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     return lines
 
 
-def _change_cutoffs(
-    target: Target, views: Sequence[SeriesView], change: Callable[[tuple[Cutoff, ...]], tuple[Cutoff, ...]]
-) -> None:
-    """Change what the series' annotations say about saves that may be only in a mirror."""
-    for snapshot, series in views:
-        run, key = target.catalog.runs[snapshot.path], series_annotation_key(series.name)
-        known = run.cache.records.annotations.get(key, Annotation(key))
-        if (cutoffs := change(known.cutoffs)) != known.cutoffs:
-            with _writing(run):
-                run.state.write(replace(known, cutoffs=cutoffs))
+def _cutoffs_of(view: SeriesView) -> tuple[Cutoff, ...]:
+    return view.series.annotation.cutoffs if view.series.annotation else ()
+
+
+def _write_cutoffs(target: Target, view: SeriesView, cutoffs: tuple[Cutoff, ...]) -> None:
+    """Change what a series' annotation says about saves that may be only in a mirror."""
+    run, key = target.catalog.runs[view.snapshot.path], series_annotation_key(view.series.name)
+    if cutoffs != _cutoffs_of(view):
+        with _writing(run):
+            run.state.write(replace(view.series.annotation or Annotation(key), key=key, cutoffs=cutoffs))
 
 
 def _lifted_beyond(step: int, cutoffs: tuple[Cutoff, ...]) -> tuple[Cutoff, ...]:
@@ -211,8 +221,7 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:
     if target.key or not (views := _series_of(target, reader, series)):
         raise UsageError(f"--after takes the folder of a run, and {target.path} is none")
-    every = (each for view in views for each in view.series.available)
-    return [each for each in every if (each.step_or_epoch or 0) > step]
+    return [each for view in views for each in beyond_step(view.series, step)]
 
 
 def _series_of(target: Target, reader: Reader, series: Sequence[str]) -> list[SeriesView]:

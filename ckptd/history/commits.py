@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.history.mirror_notes import with_marks
 from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_temporary
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.files import Candidate, Member, hashed_id
+from ckptd.model.files import Candidate, Member, Naming, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.mirror import Commit, MirrorView, Note, Order, StateLocation, StoredFile
 from ckptd.model.reasons import Why
@@ -146,6 +146,8 @@ def rejection_by(cutoffs: Iterable[Cutoff], commit: Commit) -> str | None:
     step = commit.epoch if commit.step is None else commit.step
     for each in cutoffs:
         is_within = step is not None and each.after < step <= (each.up_to or step)
+        if commit.name.naming is Naming.FIXED and commit.step is None and each.fixed_after is not None:
+            is_within = commit.written > each.fixed_after
         if is_within and commit.written <= each.time and commit.signature not in each.on_disk:
             return each.reason
     return None

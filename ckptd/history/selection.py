@@ -49,6 +49,29 @@ def has_trained_longer(one: Checkpoint, other: Checkpoint) -> bool:
     return one.written > other.written + CLEAR_GAP_S or not one.probed
 
 
+def beyond_step(series: Series, step: int) -> list[Checkpoint]:
+    """Return the checkpoints that training wrote after this step."""
+    after = fixed_names_end(series, step)
+    by_epoch = all(each.step is None for each in series.available if not each.has_fixed_name)
+
+    def is_beyond(each: Checkpoint) -> bool:
+        has_no_number = each.step is None and not (by_epoch and each.epoch is not None)
+        if each.has_fixed_name and has_no_number and after is not None:
+            return each.written > after
+        return (each.step_or_epoch or 0) > step
+
+    return list(filter(is_beyond, series.available))
+
+
+def fixed_names_end(series: Series, step: int) -> float | None:
+    """Return the time up to which a fixed name that does not say its step can be of this one or before."""
+    if not (numbered := [each for each in series.available if not each.has_fixed_name]):
+        return None
+    last = max((each.written for each in numbered if (each.step_or_epoch or 0) <= step), default=0.0)
+    halfway = ((each.written - last) / 2 for each in numbered if each.written > last)
+    return last + min([CLEAR_GAP_S, *halfway])
+
+
 def resume_point(series: Series) -> Checkpoint | None:
     return next((each for each in resume_order(series) if each.usable and each.resumable), None)
 

@@ -195,6 +195,7 @@ class Cutoff:
     time: float
     reason: str
     on_disk: tuple[str, ...]  # the signatures of the saves that got rejections of their own
+    fixed_after: float | None = None  # a fixed name without a step is beyond it if written after this
     up_to: int | None = None  # later steps were accepted again
 
 
