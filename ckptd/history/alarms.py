@@ -110,6 +110,11 @@ def peak(peaks: Mapping[str, Peak], earlier: Sequence[Mapping[str, float]]) -> A
     return None
 
 
+def is_calm(peaks: Mapping[str, Peak], earlier: Sequence[Mapping[str, float]]) -> bool:
+    """Whether there are enough earlier peaks to compare with, and these are in proportion to them."""
+    return len(earlier) >= HISTORY and peak(peaks, earlier) is None
+
+
 def with_peaks(
     earlier: Sequence[dict[str, float]], peaks: Mapping[str, Peak], is_calm: bool
 ) -> tuple[dict[str, float], ...]:

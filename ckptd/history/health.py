@@ -44,15 +44,25 @@ def judge_health(
     )
     branch: list[Health] = []
     healths: list[Health] = []
-    for checkpoint in takewhile(lambda each: not each.needs_probing, followed):
+    # Where the saves without peaks begin, and the keys of those that a later one's peaks may be about.
+    first_unmeasured: int | None = None
+    in_question: set[str] = set()
+    for index, checkpoint in enumerate(takewhile(lambda each: not each.needs_probing, followed)):
         step = checkpoint.step_or_epoch or 0
         while earlier and _order(earlier[-1]) < (checkpoint.sequence, step):
             _go_back_before(branch, earlier[-1].step)
             branch.append(earlier.pop())
         _go_back_before(branch, step)
         is_recent = len(followed) - len(healths) <= _WITH_SAMPLES
-        healths.append(_health_of(checkpoint, known, branch, rules, is_recent))
+        healths.append(_health_of(checkpoint, known, branch, rules, is_recent, first_unmeasured is not None))
         branch.append(healths[-1])
+        peaks = _figures_of(checkpoint).peaks
+        if healths[-1].has_own_peaks or (checkpoint.manifest.verified_at and not peaks):
+            first_unmeasured = None
+        elif first_unmeasured is None:
+            first_unmeasured = index
+        elif alarms.peak(peaks, healths[-1].peaks):
+            in_question.update(each.key for each in followed[max(0, first_unmeasured - 1) : index])
 
     # Training may go on from a recent one, or from one that a suspicion keeps.
     steps = {each.step for each in healths[-_WITH_SAMPLES:]}
@@ -63,8 +73,9 @@ def judge_health(
     }
     if len(healths) < len(followed):
         # These cannot be judged yet, and the one before them may prove to be the last healthy one.
-        for each in followed[max(0, len(healths) - 1) :]:
-            judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
+        in_question.update(each.key for each in followed[max(0, len(healths) - 1) :])
+    for each in (each for each in followed if each.key in in_question):
+        judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
     return _with_suspicions([judged.get(each.key, each) for each in newest_first], rules.accepted)
 
 
@@ -83,16 +94,27 @@ def healthy_before(suspicion: Suspicion, newest_first: Sequence[Checkpoint]) -> 
 
 
 def _followed(newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Return, oldest first, those whose figures count. Fixed names do only where there are no others."""
+    """Return, oldest first, those whose figures count. Fixed names do only beyond all the others."""
     sound = [
         each
         for each in reversed(newest_first)
         if each.may_be_usable and (each.step_or_epoch is not None or not each.probed)
     ]
-    if any(not each.has_fixed_name for each in newest_first):
-        return [each for each in sound if not each.has_fixed_name]
-    latest = (each for each in sound if not is_named_best(each.names[0]))
-    return sorted(latest, key=lambda each: (each.sequence, each.step_or_epoch or 0))
+    numbered = [each for each in sound if not each.has_fixed_name]
+    latest = [each for each in sound if each.has_fixed_name and not is_named_best(each.names[0])]
+    if last := next((each for each in newest_first if not each.has_fixed_name), None):
+        latest = [each for each in latest if each.sequence > last.sequence and _is_beyond(each, last)]
+    return numbered + sorted(latest, key=lambda each: (each.sequence, each.step_or_epoch or 0))
+
+
+def _is_beyond(fixed: Checkpoint, numbered: Checkpoint) -> bool:
+    counts_alike = (fixed.step is None) == (numbered.step is None) and numbered.step_or_epoch is not None
+    return counts_alike and (fixed.step_or_epoch or 0) > (numbered.step_or_epoch or 0)
+
+
+def _figures_of(checkpoint: Checkpoint) -> Figures:
+    reading = checkpoint.manifest.reading
+    return (reading.figures if reading else None) or _NO_FIGURES
 
 
 def _order(health: Health) -> tuple[int, int]:
@@ -111,10 +133,11 @@ def _health_of(
     branch: list[Health],
     rules: HealthRules,
     is_recent: bool,
+    follows_unmeasured: bool,
 ) -> Health:
     """Return its health, with whatever has been measured or logged since it was last judged."""
     manifest, before = checkpoint.manifest, branch[-1] if branch else None
-    figures = (manifest.reading.figures if manifest.reading else None) or _NO_FIGURES
+    figures = _figures_of(checkpoint)
     signature, found = manifest.signature or "", list[Alarm | None]()
     health = (
         manifest.health
@@ -126,14 +149,17 @@ def _health_of(
         health = Health(signature, checkpoint.step_or_epoch or 0, checkpoint.sequence, sample=figures.sample)
         health = _compare_samples(health, branch, found)
         if before:
-            health = replace(health, ordinal=before.ordinal + 1, step_before=before.step)
+            ordinal = before.ordinal + (not checkpoint.has_fixed_name)
+            health = replace(health, ordinal=ordinal, step_before=before.step)
     elif is_recent and figures.sample and not health.sample:
         health = replace(health, sample=figures.sample)
     if before and before.step == health.step_before and (is_new or is_recent):
         health = _with_earlier_scores(health, before)
     if before and not health.has_own_peaks and health.peaks != before.peaks:
         health = replace(health, peaks=before.peaks)
-    if figures.peaks and not health.has_own_peaks:
+    # The newest are verified first. An explosion is dated only once the saves before it have been, too.
+    must_wait = follows_unmeasured and not alarms.is_calm(figures.peaks, health.peaks)
+    if figures.peaks and not health.has_own_peaks and not must_wait:
         found.append(alarms.peak(figures.peaks, health.peaks))
         peaks = alarms.with_peaks(health.peaks, figures.peaks, is_calm=found[-1] is None)
         health = replace(health, peaks=peaks, has_own_peaks=True)
@@ -206,9 +232,10 @@ def _stored(checkpoint: Checkpoint, health: Health, keeps_sample: bool) -> Check
     if not keeps_sample and (health.sample or health.updates):
         health = replace(health, sample=None, updates=())
     assert manifest.reading
-    if health == manifest.health and manifest.reading.figures in (_NO_FIGURES, None):
+    left = _NO_FIGURES if health.has_own_peaks else Figures(peaks=_figures_of(checkpoint).peaks)
+    if health == manifest.health and manifest.reading.figures in (left, None):
         return checkpoint
-    reading = replace(manifest.reading, figures=_NO_FIGURES)
+    reading = replace(manifest.reading, figures=left)
     return replace(checkpoint, manifest=replace(manifest, reading=reading, health=health))
 
 
@@ -219,16 +246,28 @@ def _with_suspicions(checkpoints: list[Checkpoint], accepted: Collection[str]) -
         health = checkpoint.manifest.health
         if not health or not health.suspicions or checkpoint.is_set_aside:
             return ()
+        if (
+            checkpoint.has_fixed_name
+            and checkpoint.probed
+            and health.signature != checkpoint.manifest.signature
+        ):
+            return ()  # they are of a version that it has replaced
         return tuple(each for each in health.suspicions if each.identifier not in accepted)
 
     by_key = {each.key: found for each in checkpoints if (found := carried(each))}
     if not by_key:
         return tuple(checkpoints)
-    by_step = {each.step_or_epoch: by_key[each.key] for each in checkpoints if each.key in by_key}
+    numbered = [each for each in checkpoints if not each.has_fixed_name and each.may_be_usable]
     for each in checkpoints:
-        is_twin = each.has_fixed_name and not each.manifest.health and each.location is Location.RUN
-        if is_twin and not each.is_set_aside and each.step_or_epoch in by_step:
-            by_key[each.key] = by_step[each.step_or_epoch]
+        is_twin = each.has_fixed_name and each.location is Location.RUN and not each.is_set_aside
+        if is_twin and each.key not in by_key and (twin := _twin_of(each, numbered)) and twin.key in by_key:
+            by_key[each.key] = by_key[twin.key]
     return tuple(
         replace(each, suspicions=by_key[each.key]) if each.key in by_key else each for each in checkpoints
     )
+
+
+def _twin_of(fixed: Checkpoint, numbered: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Return the numbered checkpoint of its step or, if it does not say its step, the nearest in time."""
+    same = [each for each in numbered if fixed.step is None or each.step == fixed.step]
+    return min(same, key=lambda each: abs(each.written - fixed.written), default=None)

@@ -62,7 +62,7 @@ def _series_problems(
         quoted = shlex.quote(str(run.snapshot.path))
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
-    for suspicion in series.suspicions:
+    for suspicion in {each.step: each for each in series.suspicions}.values():
         fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1, bool(run.mirror))
         yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
     has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error

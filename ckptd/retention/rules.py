@@ -129,10 +129,12 @@ def keep_within(series: Series, keep: Keep) -> Reasons:
 
 
 def keep_spread(series: Series, keep: Keep) -> Reasons:
+    if keep.spread:
+        yield from spread_over([each for each in _contenders(series) if is_on_current_branch(each)])
+
+
+def spread_over(branch: list[Checkpoint]) -> Reasons:
     """Keep the last two whose ordinal is a multiple of 1, of 2, of 4 and so on. The first stays for ever."""
-    if not keep.spread:
-        return
-    branch = [each for each in _contenders(series) if is_on_current_branch(each)]
     counted = {each: each.manifest.health.ordinal for each in branch if each.manifest.health}
     yield from ((each, Why.SPREAD.reason("is not counted yet")) for each in branch if each not in counted)
     for power in range(max(counted.values(), default=0).bit_length() + 1):

@@ -15,7 +15,7 @@ from ckptd.history.selection import (
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.reasons import Why
-from ckptd.retention.rules import Reasons, fill_slots, only_holds_less
+from ckptd.retention.rules import Reasons, fill_slots, only_holds_less, spread_over
 
 RESTORED_KEPT_S = 86400.0
 
@@ -40,8 +40,9 @@ def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
 
 
 def needed_by_partners(series: Series, partners: Iterable[Series]) -> Reasons:
-    """Keep the step at which a series that is written beside this one would resume. They may be one model."""
-    for anchor in (anchor for partner in partners for anchor in anchors_of(partner) if anchor.position):
+    """Keep the step at which a series that is written beside this one would resume, or go back to."""
+    anchors = (c for each in partners for c in (*anchors_of(each), *(c for c, _ in _before_suspicions(each))))
+    for anchor in (each for each in anchors if each.position):
         for checkpoint in series.at(Location.RUN):
             if checkpoint.position == anchor.position:
                 yield checkpoint, Why.PARTNER.reason(f"was written together with {anchor.path}")
@@ -63,15 +64,15 @@ def last_full(series: Series) -> Reasons:
 
 def last_healthy(series: Series) -> Reasons:
     """Keep the last checkpoint from before each suspicion, and those that are still to be compared."""
-    available = series.available
-    yield from (
-        (each, Why.NOT_READ.reason("not compared with its neighbours yet"))
-        for each in available
-        if each.awaits_health
-    )
+    for each in (each for each in series.available if each.awaits_health):
+        yield each, Why.NOT_READ.reason("not compared with its neighbours yet")
+    yield from _before_suspicions(series)
+
+
+def _before_suspicions(series: Series) -> Reasons:
     for suspicion in series.suspicions[:MOST_ANCHORS]:
         reason = Why.LAST_HEALTHY.reason(f"the last save before the suspect step {suspicion.step}")
-        earlier = healthy_before(suspicion, available)
+        earlier = healthy_before(suspicion, series.available)
         yield from ((each, reason) for each, _ in fill_slots(earlier, 1, Why.LAST_HEALTHY))
 
 
@@ -154,6 +155,8 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
         kept = [each for each, _ in fill_slots(branch, policy.keep.latest_count, Why.LATEST)]
         if policy.keep.within:
             kept += [each for each in branch if each.written >= branch[0].written - policy.keep.within]
+        if policy.keep.spread:
+            kept += [each for each, _ in spread_over(branch)]
         for checkpoint in kept:
             reached = next((each.position for each in current if can_replace(each, checkpoint)), None)
             if (checkpoint.position or ()) >= (reached or ()):

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, groupby, islice
 from typing import NamedTuple
@@ -40,11 +41,13 @@ def take_sample(tensors: Iterable[NamedTensor]) -> Sample | None:
     weights = [each for each in tensors if not each.is_moment and len(_shape_of(each.tensor)) > 1]
     count = min(len(weights), _MOST_TENSORS)
     spread = (weights[index * len(weights) // count] for index in range(count))
-    chosen = {
-        each.name: parts_of(each.tensor)
-        for each in spread
-        if _is_a_matrix(each.name, each.tensor) and all(map(_can_be_sampled, parts_of(each.tensor)))
-    }
+    chosen: dict[str, Sequence[Tensor]] = {}
+    seen: Counter[str] = Counter()
+    for name, _, tensor, _ in spread:
+        if _is_a_matrix(name, tensor) and all(map(_can_be_sampled, parts_of(tensor))):
+            # Two models in one save may name their tensors alike, and their files' names hold the step.
+            seen[name] += 1
+            chosen[name if seen[name] == 1 else f"{name} of model {seen[name]}"] = parts_of(tensor)
     if not chosen:
         return None
     shapes = {name: [(p.shape, p.stride, p.dtype.name) for p in parts] for name, parts in chosen.items()}

@@ -15,11 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support.building import NOW, policy, series
-from support.driving import cli, codes, index_of, listed, resumed, spawn, tend
+from support.driving import cli, codes, index_of, listed, reconciler_of, resumed, settle, spawn, tend
 from support.parts import write
 from support.processes import ROOT
 from support.saves import steps_in
 
+from ckptd.engine.reconciler import Finish
 from ckptd.model.health import Suspicion
 from ckptd.retention.keep_set import reasons_to_keep
 
@@ -287,3 +288,80 @@ def test_a_real_fine_tuning_that_blows_up_is_brought_back(run, tmp_path, kind):
     assert run_the_command(problem.fix, "reject").code == 0
     assert train(run) == (12, ()) and steps_in(run) == [21, 24]
     shutil.rmtree(run)
+
+
+def explode_a_moment(state):
+    state["optimizer"]["state"]["0"]["exp_avg"][0, 0] = 1e20
+
+
+@pytest.mark.parametrize("seen_before", [0, 4])
+def test_an_explosion_is_dated_rightly_though_the_newest_saves_are_verified_first(
+    run, monkeypatch, seen_before
+):
+    monkeypatch.setattr("ckptd.planner.reads.SMALL_BYTES", 0)
+    walk = Walk(run)
+    for _ in range(seen_before):
+        walk.watched(1)
+    walk.save(*[1] * (6 - seen_before))
+    walk.save(*[1] * 10, harm=explode_a_moment)
+    daemon = reconciler_of(run, latest=1)
+    if not seen_before:  # with no earlier peaks, only `run --once` reads all before it prunes
+        daemon.finish(Finish.EVERYTHING)
+    for _ in range(100):
+        daemon.reconcile()
+        if daemon.runner.waiting:
+            daemon.runner.finish()
+    (problem,) = settle(daemon).problems
+    assert "--after 60" in problem.fix and steps_in(run) == [60, 160]
+
+
+@pytest.mark.parametrize("counters", [{}, {"epoch": 1}])
+def test_a_twin_that_does_not_say_its_step_is_suspect_and_is_rejected_too(run, counters):
+    walk = Walk(run)
+    for size in (1, 1, 1, 1, 1, 20):
+        state = walk.state(size, 10) | counters
+        del state["step"]
+        for name in (f"step_{walk.step}.pt", "last.pt"):
+            write(run / name, state)
+    assert all(
+        each["suspect"] for each in listed(run)["checkpoints"] if each["path"] in ("last.pt", "step_60.pt")
+    )
+    cli("reject", run, "--after", 50)
+    assert resumed(run) == "step_50.pt"
+
+
+def test_an_overwritten_file_is_followed_beyond_the_last_numbered_save(run):
+    walk = Walk(run)
+    walk.watched(1)
+    walk.name = "last.pt"
+    (message,) = walk.watched(1, 1, 1, 1, 1, 20, 1, 1, rules={"latest": 1, "guard": True})
+    run_the_command(message, "reject")
+    assert cli("resume", run, "--json").json["step"] == 60
+
+
+@pytest.mark.parametrize("names", [("G_{}.pth", "D_{}.pth"), ("planner_step_{}.pt", "student_step_{}.pt")])
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_both_of_two_models_keep_their_healthy_save(run, names, faulty):
+    walks = [Walk(run, name) for name in names]
+    for step in range(10, 100, 10):
+        for index, walk in enumerate(walks):
+            walk.save(20 if (step, index) == (60, faulty) else 1)
+        tend(run, latest=1)
+    assert sorted(path.name for path in run.glob("*.pt*")) == sorted(
+        n.format(s) for n in names for s in (50, 90)
+    )
+
+
+def test_a_start_from_scratch_leaves_the_spread_of_the_earlier_saves(run):
+    tend(Walk(run).save(*[1] * 40), keep__spread=True)
+    before = steps_in(run)
+    tend(Walk(run).save(1, steps=5), keep__spread=True)
+    assert steps_in(run) == [5, *before] and len(before) > 5
+
+
+def test_accept_after_names_the_way_out_of_quarantine(run):
+    cli("reject", Walk(run).save(1, 1, 1), "--after", 10)
+    cli("repair", run, "--settle", 0)
+    result = cli("accept", run, "--after", 10)
+    assert result.code == 2 and run_the_command(result.err, "repair").code == 0
+    assert cli("accept", run, "--after", 10).code == 0 and resumed(run) == "step_30.pt"
