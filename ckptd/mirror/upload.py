@@ -15,6 +15,7 @@ from ckptd.mirror.assets import LARGEST_BYTES, list_assets
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import RunMirror
 from ckptd.mirror.stores import part_size
+from ckptd.model.files import Member
 from ckptd.model.mirror import Commit, StoredFile
 from ckptd.model.tasks import Upload
 from ckptd.verify.digest import BLOCK_BYTES, digest_of, digest_of_bytes
@@ -32,7 +33,7 @@ class SourceChanged(TryAgain):
 def upload(task: Upload, progress: Progress) -> Commit | None:
     """Upload a save, and return its commit, or None if it was there already. Raises a CkptdError."""
     mirror, commit = RunMirror(task.place), task.commit
-    sources = {file: task.run / task.sources[file.name] for file in commit.files}
+    sources = {file: task.run / task.sources[file.name].name for file in commit.files}
     largest_first = sorted(commit.files, key=lambda file: -file.size)
     with ExitStack() as stack:
         # An open file outlasts the trainer's rotation, and a new save that is renamed over it.
@@ -49,7 +50,7 @@ def upload(task: Upload, progress: Progress) -> Commit | None:
         def send(file: StoredFile, advance: Progress) -> None:
             with opened.get(file) or _open(sources[file]) as source:
                 memory = MEMORY_BYTES * file.size // in_large_files
-                pieces = _checked_pieces(source, file, sources[file], advance)
+                pieces = _checked_pieces(source, task.sources[file.name], file.digest, sources[file], advance)
                 mirror.store.write_stream(keys[file], pieces, file.size, memory)
 
         in_parallel(send, files, threads, progress)
@@ -69,7 +70,9 @@ def _open(path: Path) -> BinaryIO:
         raise TryAgain(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _checked_pieces(source: BinaryIO, file: StoredFile, path: Path, progress: Progress) -> Iterator[bytes]:
+def _checked_pieces(
+    source: BinaryIO, file: Member, digest: str, path: Path, progress: Progress
+) -> Iterator[bytes]:
     """Yield a file's bytes, and raise instead of ending if they are not those that were verified."""
     hashes = []
     for start in range(0, file.size, BLOCK_BYTES):
@@ -80,11 +83,11 @@ def _checked_pieces(source: BinaryIO, file: StoredFile, path: Path, progress: Pr
             progress(len(piece))
             yield piece
         hashes.append(hasher.digest())
-    if digest_of(hashes) != file.digest:
+    if digest_of(hashes) != digest:
         raise Damaged(f"{path} has other bytes than when it was verified")
 
 
-def _read(source: BinaryIO, size: int, start: int, file: StoredFile, path: Path) -> bytes:
+def _read(source: BinaryIO, size: int, start: int, file: Member, path: Path) -> bytes:
     try:
         piece, info = os.pread(source.fileno(), size, start), os.fstat(source.fileno())
     except OSError as error:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
-from ckptd.model.files import Candidate
+from ckptd.model.files import Candidate, Member
 from ckptd.model.mirror import Claim, Commit, MirrorListing, MirrorPlace, Note
 from ckptd.model.records import Baseline, VerifyRequest, VerifyResult
 from ckptd.model.scores import Metrics
@@ -123,7 +123,7 @@ class Upload(CheckpointTask):
     place: MirrorPlace
     commit: Commit
     key: str  # of the checkpoint in the run
-    sources: Mapping[str, str]  # the candidate's members, by the names that they have in the commit
+    sources: Mapping[str, Member]  # the candidate's members, by the names that they have in the commit
     not_assets: frozenset[str]
     limit: int | None  # in bytes a second
     is_ahead: bool  # of all that the mirror has of its series

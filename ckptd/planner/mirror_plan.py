@@ -188,9 +188,7 @@ def _uploads(run: WatchedRun, plan: MirrorPlan) -> Iterator[Upload]:
                 place=view.place,
                 commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
                 key=each.key,
-                sources={
-                    name_in_run(source, member.name): member.name for member in source.candidate.members
-                },
+                sources={name_in_run(source, member.name): member for member in source.candidate.members},
                 not_assets=not_assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,

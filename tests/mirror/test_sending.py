@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from support.driving import Daemon, cli, codes, reconciler_of, settle, spawn
+from support.driving import Daemon, cli, codes, reconciler_of, settle, spawn, tend
 from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
 from support.processes import until
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, write_run
@@ -179,6 +179,13 @@ def test_with_guard_an_overwritten_save_is_sent_from_its_copy(run, mirror):
     daemon.runner.finish()
     path = resume(lose(run), mirror).path
     assert (path.name, torch.load(path)["step"]) == ("last.pt", 10)
+
+
+def test_a_guard_copy_with_other_times_than_its_original_is_sent(run, mirror):
+    tend(write_run(run, "10", name="last.pt"), guard=True)
+    os.utime(next(run.glob(".ckptd/guard/*/save.pt")))
+    send(run, mirror, guard=True)
+    assert mirrored_steps(mirror) == [10]
 
 
 def test_a_first_save_of_unknown_files_waits_until_it_has_settled(run, mirror):
