@@ -126,7 +126,9 @@ def lacking_files(description: CheckpointInfo, files: set[str], expected: set[st
     if description.knows_its_files:
         return None
     if expected is None:
-        lacking = [name for name in description.usual_files if name not in files]
+        # In a save of several parts, they lie in the one that is a folder.
+        inside = files | {file.partition("/")[2] for file in files}
+        lacking = [name for name in description.usual_files if name not in inside]
         return f"lacks {', '.join(lacking)}, which this trainer always writes" if lacking else None
     whole = " in one piece" if description.cut_files else ""
     return (
