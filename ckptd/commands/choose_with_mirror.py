@@ -15,6 +15,7 @@ from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, MirrorUnreachable, NoCheckpoints, NoRoom
 from ckptd.history.selection import has_trained_longer, resume_order
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.units import format_list
 
@@ -184,12 +185,27 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
     These are its recorded best and, on a new disk, the names like `last.ckpt` and the other series' saves.
     """
     taken, is_restored = set(point.names), point.location is Location.MIRROR
+    best_pointers: set[str] = set()
     for series in run.comparison.together:
         is_its_series = series.name == point.candidate.name.series
         for each in (each for each in resume_order(series) if each.may_be_usable):
             is_best = each.names[0] in point.description.own_best
-            is_partner = not is_its_series and point.position is not None and each.position == point.position
+            # A pointer to the best has moved on from the earlier saves that still note it.
+            pointers = set(filter(is_named_best, run.pointers_to(each))) - best_pointers
+            best_pointers |= pointers
+            is_partner = not is_its_series and _is_of_the_same_step(each, point)
             is_fixed = each.has_fixed_name and not (each.resumable and has_trained_longer(each, point))
-            if (is_best or (is_restored and (is_partner or is_fixed))) and taken.isdisjoint(each.names):
+            if (is_best or (is_restored and (is_partner or is_fixed or pointers))) and taken.isdisjoint(
+                each.names
+            ):
                 taken.update(each.names)
                 yield each
+
+
+def _is_of_the_same_step(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether they have the same step or epoch or, where both are unknown, were found together."""
+    if one.step is not None and other.step is not None:
+        return one.step == other.step
+    return (
+        one.epoch == other.epoch if None not in (one.epoch, other.epoch) else one.sequence == other.sequence
+    )

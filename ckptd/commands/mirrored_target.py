@@ -17,7 +17,7 @@ from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.mirror.discovery import list_mirror
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Listing, ReadOptions
-from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView
+from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView, Pointer
 from ckptd.model.records import Cutoff
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store.mirror_link import read_link, write_link
@@ -41,8 +41,11 @@ class ComparedRun:
         return replace(self.snapshot, series=tuple(self.comparison.together))
 
     def commit_of(self, stored: Checkpoint) -> Commit:
-        assert self.view.listing
-        return self.view.listing.commits[identifier_of(stored)]
+        return self.comparison.commits[identifier_of(stored)]
+
+    def pointers_to(self, stored: Checkpoint) -> dict[str, Pointer]:
+        listing = self.view.listing
+        return listing.note_of(identifier_of(stored)).pointers if listing and stored.usable else {}
 
     def describe(self, stored: Checkpoint) -> str:
         return f"{stored.path} in {self.view.place}"

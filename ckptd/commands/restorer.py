@@ -17,7 +17,7 @@ from ckptd.commands.staging import NotRestored, Staging
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain
 from ckptd.history.mirror_notes import marks_of
-from ckptd.layouts.names import dating_members, is_named_best
+from ckptd.layouts.names import dating_members
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, Marks
@@ -115,13 +115,15 @@ class Restorer:
                 displaced += [other for other in in_the_way if other not in displaced]
         self._displace(run, displaced)
         oldest_first = sorted(staged, key=lambda each: (each.sequence, each.position or (), each.written))
+        latest = []
         for each in oldest_first:
             later = [other for other in _later_on_disk(run, each) if other not in displaced]
             is_latest = (is_point and each is save) or not any(other.may_be_usable for other in later)
             _write_records(run, each, staged[each], _place(run, each, later, is_latest))
-            if is_latest and each.usable and run.view.listing:
-                pointers = run.view.listing.note_of(run.commit_of(each).identifier).pointers
-                staging.add_pointers({k: v for k, v in pointers.items() if each is save or is_named_best(k)})
+            if is_latest:
+                latest.append(each)
+        for each in sorted(latest, key=lambda each: each is save):
+            staging.add_pointers(run.pointers_to(each))
         _write_link(run)
         commit_restore(run.state, staging.moves)
         for each in oldest_first:
@@ -208,8 +210,10 @@ def _write_records(
 ) -> None:
     """Write what the state folder should know of a save before that appears in the run."""
     commit, state = run.commit_of(save), run.state
-    if commit.facts:
-        state.add_name_facts(commit.facts)
+    for facts in filter(
+        None, (max(run.comparison.commits.values(), key=lambda c: c.order).facts, commit.facts)
+    ):
+        state.add_name_facts(facts)
     if not state.options.exists():
         documents.replace_file(state.options, documents.encode(commit.options))
     manifest = _manifest(commit, save, members, place)

@@ -11,7 +11,7 @@ from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_tem
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.mirror import Commit, MirrorView, Note, Order, StateLocation, StoredFile
+from ckptd.model.mirror import Commit, MirrorView, Note, Order, Recognised, StateLocation, StoredFile
 from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
@@ -57,7 +57,7 @@ def members_of(files: Iterable[StoredFile]) -> tuple[Member, ...]:
 
 
 def is_same_save(checkpoint: Checkpoint, commit: Commit) -> bool:
-    """Whether they are one save, though either may have lost or gained a file. They have the same key."""
+    """Whether they are one save, though either may have lost or gained a file. They share an entry."""
     manifest = checkpoint.manifest
     if manifest.identity:
         return manifest.identity == commit.identity
@@ -79,11 +79,17 @@ def has_all_of(commit: Commit, checkpoint: Checkpoint) -> bool:
     )
 
 
+def recognition_of(checkpoint: Checkpoint) -> Recognised:
+    name = checkpoint.candidate.name
+    name = replace(name, metrics=tuple(each for each in name.metrics if math.isfinite(each[1])))
+    return Recognised(key_in_run(checkpoint), name, checkpoint.step, checkpoint.epoch, checkpoint.position)
+
+
 def commit_for(
     checkpoint: Checkpoint, snapshot: RunSnapshot, view: MirrorView, order: Order, note: Note
 ) -> Commit:
     """Return the commit that a verified checkpoint is to get."""
-    manifest, name, files = checkpoint.manifest, checkpoint.candidate.name, files_of(checkpoint)
+    manifest, files = checkpoint.manifest, files_of(checkpoint)
     assert manifest.identity
     # The lists of files are found again when the save is read, and would double the commit's size.
     description = replace(
@@ -100,7 +106,7 @@ def commit_for(
         identifier=_identifier(checkpoint, files, view),
         writer=view.link.writer,
         order=order,
-        name=replace(name, metrics=tuple(each for each in name.metrics if math.isfinite(each[1]))),
+        name=recognition_of(checkpoint).name,
         entries=checkpoint.names,
         files=files,
         identity=manifest.identity,

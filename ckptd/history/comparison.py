@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ckptd.history.commit_names import commits_as_understood
 from ckptd.history.commits import (
     checkpoint_for,
     has_all_of,
     identifier_of,
     is_same_save,
-    key_in_run,
     rejection_by,
     sequence_at,
 )
@@ -34,6 +34,7 @@ class Comparison:
 
     together: list[Series] = field(default_factory=list)  # a save that is in both appears as the disk's
     stored: list[Series] = field(default_factory=list)  # only the commits
+    commits: dict[str, Commit] = field(default_factory=dict)  # as their names are understood now
     on_disk: dict[str, Checkpoint] = field(default_factory=dict)  # by commit
     mirrored: dict[str, str] = field(default_factory=dict)  # by key, the commit that has all its files
     orders: dict[str, Order] = field(default_factory=dict)  # by key
@@ -48,11 +49,10 @@ class Comparison:
 def compare(snapshot: RunSnapshot, view: MirrorView, other_cutoffs: Sequence[Cutoff] = ()) -> Comparison:
     """Compare them. `other_cutoffs` are those of the run's other launches."""
     listing, result, taker = view.listing or MirrorListing(), Comparison(), NoteTaker(snapshot)
-    series_of = {key_in_run(each): series.name for series in snapshot.series for each in series.checkpoints}
+    result.commits, result.notes = commits_as_understood(snapshot, listing)
     commits: dict[str, list[Commit]] = {series.name: [] for series in snapshot.series}
-    for commit in listing.commits.values():
-        # Siblings may since have shown that it belongs to another series.
-        commits.setdefault(series_of.get(commit.manifest.key, commit.name.series), []).append(commit)
+    for commit in result.commits.values():
+        commits.setdefault(commit.name.series, []).append(commit)
     for name in sorted(commits):
         own = snapshot.series_named(name) or Series(name, ())
         comparer = _SeriesComparer(snapshot, view, taker, own, result)
@@ -101,17 +101,21 @@ class _SeriesComparer:
         if stored:
             self._result.stored.append(Series(self._name, stored))
 
+    def _note_of(self, identifier: str) -> Note:
+        return self._result.notes.get(identifier) or self._listing.note_of(identifier)
+
     def _pair(self, commits: list[Commit]) -> None:
         """Find the commits that are of saves on the disk."""
-        result, by_key = self._result, defaultdict(list)
+        result, by_entry = self._result, defaultdict(list)
         for checkpoint in sorted(self._own, key=lambda each: each.location is not Location.RUN):
-            by_key[key_in_run(checkpoint)].append(checkpoint)
+            for name in checkpoint.names:
+                by_entry[name].append(checkpoint)
         for commit in sorted(commits, key=lambda each: (each.order, each.committed)):
-            if not (same := [each for each in by_key[commit.manifest.key] if is_same_save(each, commit)]):
+            if not (same := [each for each in by_entry[commit.entries[0]] if is_same_save(each, commit)]):
                 self._pass_on_rejection(commit)
                 continue
             identifier, first = commit.identifier, same[0]
-            before, stored = self._view.link.marks.get(identifier), self._listing.note_of(identifier)
+            before, stored = self._view.link.marks.get(identifier), self._note_of(identifier)
             result.on_disk[identifier] = first
             result.orders |= {each.key: commit.order for each in same}
             if identifier in self._listing.damaged:
@@ -141,22 +145,20 @@ class _SeriesComparer:
         if not (said and said.rejected) or self._view.link.marks.get(identifier, Marks()).rejected:
             return
         if said.identity == commit.identity or (said.signature and said.signature == commit.signature):
-            note = self._listing.note_of(identifier)
+            note = self._note_of(identifier)
             self._result.notes[identifier] = replace(note, marks=replace(note.marks, rejected=said.rejected))
 
     def _checkpoint(self, commit: Commit, cutoffs: Sequence[Cutoff]) -> Checkpoint:
         identifier = commit.identifier
-        note = self._result.notes.get(identifier) or self._listing.note_of(identifier)
+        note = self._note_of(identifier)
         if identifier not in self._result.on_disk and (reason := rejection_by(cutoffs, commit)):
             note = replace(note, marks=replace(note.marks, rejected=reason))
-        if commit.name.series != self._name:
-            commit = replace(commit, name=replace(commit.name, series=self._name))
         checkpoint = checkpoint_for(self._snapshot.path, commit, note, identifier in self._listing.damaged)
         return self._with_open_suspicions(checkpoint)
 
     def _place(self, stored: Sequence[Checkpoint]) -> None:
         """Give an order to each checkpoint on the disk that has no commit."""
-        result, commits = self._result, self._listing.commits
+        result, commits = self._result, self._result.commits
         latest = next((each for each in stored if each.usable), None)
         rival = commits[identifier_of(latest)] if latest else None
         paired = [index for index, each in enumerate(self._own) if each.key in result.orders]
@@ -209,7 +211,18 @@ class _SeriesComparer:
         return order
 
     def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
-        """Return the order of a save that is mirrored after later ones: just before the next higher step."""
+        """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
+        own = checkpoint.sequence, checkpoint.position or ()
+        commits = (self._result.commits[identifier_of(each)] for each in stored)
+        later = (
+            each.order
+            for each in commits
+            if each.writer == self._view.link.writer
+            and (each.manifest.place.sequence, each.position or ()) >= own
+        )
+        if (following := min(later, default=None)) and following <= limit:
+            return Order(following.generation, min(following.sequence, checkpoint.sequence))
+        # Other writers count differently, so among their saves it goes just before the next higher step.
         if checkpoint.has_fixed_name:
             return limit
         orders = (

@@ -68,6 +68,17 @@ class Pointer:
 
 
 @dataclass(frozen=True, slots=True)
+class Recognised:
+    """What a save's name means. Its later siblings may show that to be other than it seemed at its commit."""
+
+    key: str
+    name: CheckpointName
+    step: int | None
+    epoch: int | None
+    position: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
 class Note:
     """What may change about a save after it was committed."""
 
@@ -77,6 +88,7 @@ class Note:
     pointers: dict[str, Pointer] = field(default_factory=dict)
     doubts: tuple[str, ...] = ()  # reasons never to delete it
     named_by: tuple[str, ...] = ()  # reasons that hold until a later save has them
+    recognised: Recognised | None = None  # where that differs from the commit
     damage: str | None = None  # what was found wrong with the mirror's copy
 
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from support.driving import cli, codes, listed, resumed
+from support.driving import cli, codes, listed, reconciler_of, resumed
 from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
 from support.processes import CKPTD, on_small_disk
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, truncate, write_run
@@ -341,3 +341,34 @@ def test_ls_shows_what_is_where(run, mirror):
         (10, False),
     ]
     assert cli("ls", run, "--mirror", mirror / "absent").code == 75 and not run.exists()
+
+
+@pytest.mark.parametrize("name", ["ep0-ba{}.pt", "epoch={0}-lr=0.{0}.ckpt"])
+def test_a_series_that_only_its_siblings_show_stays_one_series(run, mirror, name):
+    for step in (1000, 2000, 3000, 4000):
+        send(write_run(run, str(step), name=name), mirror, m_latest=2)
+        if step > 1000:
+            assert resume(lose(run), mirror).path.name == name.format(step)
+    assert mirrored_steps(mirror) == [3000, 4000]
+
+
+def test_the_save_that_a_best_link_names_comes_too(run, mirror):
+    for step in (10, 20, 30):
+        save_file_at(run, step)
+        if step < 30:
+            (run / "best").unlink(missing_ok=True)
+            (run / "best").symlink_to(f"step_{step}.pt")
+        send(run, mirror, m_latest=1)
+    resume(lose(run), mirror)
+    assert (steps_in(run), os.readlink(run / "best")) == ([20, 30], "step_20.pt")
+
+
+def test_a_save_that_is_sent_after_a_later_one_keeps_its_place(run, mirror):
+    for history in ("40", "90", "85:weights"):
+        resumed(write_run(run, history))
+    daemon = reconciler_of(run, mirror__to=str(mirror))
+    for _ in range(100):
+        daemon.reconcile()
+        if daemon.runner.waiting:
+            daemon.runner.finish(-1)
+    assert resume(lose(run), mirror).path.name == "step_90.pt"
