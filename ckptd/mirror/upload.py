@@ -11,11 +11,11 @@ from typing import BinaryIO
 import xxhash
 
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
-from ckptd.mirror.assets import LARGEST_BYTES, list_assets
+from ckptd.mirror.assets import LARGEST_BYTES, links_from_above, list_assets
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import RunMirror
 from ckptd.mirror.stores import part_size
-from ckptd.model.files import Member
+from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, StoredFile
 from ckptd.model.tasks import Upload
 from ckptd.verify.digest import BLOCK_BYTES, digest_of, digest_of_bytes
@@ -55,6 +55,9 @@ def upload(task: Upload, progress: Progress) -> Commit | None:
 
         in_parallel(send, files, threads, progress)
     commit = replace(commit, assets=_send_assets(mirror, task, progress), committed=time.time())
+    if task.has_parent:
+        pointers = commit.note.pointers | links_from_above(task.run, commit)
+        commit = replace(commit, note=replace(commit.note, pointers=pointers))
     if missing := mirror.what_is_missing(commit):
         raise MirrorUnreachable(f"{task.place} has not kept what it was sent: {missing}")
     mirror.write_commit(commit)
@@ -101,7 +104,7 @@ def _send_assets(mirror: RunMirror, task: Upload, progress: Progress) -> tuple[S
     """Send the assets as they are now. One that cannot be read does not hold up the save."""
 
     def send(name: str, advance: Progress) -> StoredFile | None:
-        with suppress(OSError), (task.run / name).open("rb") as file:
+        with suppress(OSError), path_in(task.run, name).open("rb") as file:
             info = os.fstat(file.fileno())
             content = file.read(min(info.st_size, LARGEST_BYTES))
             advance(len(content))
@@ -110,5 +113,7 @@ def _send_assets(mirror: RunMirror, task: Upload, progress: Progress) -> tuple[S
             return StoredFile(name, len(content), info.st_mtime_ns, digest_of_bytes(content))
         return None
 
-    names = list_assets(task.run, {*task.not_assets, *task.commit.entries}, task.commit.options.ignore)
+    names = list_assets(
+        task.run, {*task.not_assets, *task.commit.entries}, task.commit.options.ignore, task.has_parent
+    )
     return tuple(filter(None, in_parallel(send, names, _FILES_AT_ONCE, progress)))
