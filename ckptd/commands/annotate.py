@@ -67,14 +67,11 @@ def reject(
     why = reason or ("by hand" if after is None else f"after step {after}")
 
     def rejected(annotation: Annotation) -> Annotation:
-        return replace(annotation, rejected=why)
+        return replace(annotation, rejected=why, judged_at=time.time())
 
     _warn_if_nothing_is_left(target, chosen)
     if after is not None:
-        signatures = tuple(filter(None, (each.manifest.signature for each in chosen)))
-        for view in _series_of(target, reader, series):
-            cutoff = Cutoff(after, time.time(), why, signatures, fixed_names_end(view.series, after))
-            _write_cutoffs(target, view, (*_cutoffs_of(view), cutoff))
+        _note_for_the_mirror(target, _series_of(target, reader, series), after, why)
     for checkpoint in chosen:
         _annotate(target, checkpoint, rejected)
         run = target.catalog.runs[checkpoint.candidate.run]
@@ -103,7 +100,11 @@ def accept(target: Target, reader: Reader) -> str | None:
     if FindingCode.NONFINITE in checkpoint.verdict_codes:
         _excuse_nonfinite(run, checkpoint)
     labels = [each.label for each in checkpoint.findings if each.state and each.code != FindingCode.NONFINITE]
-    _annotate(target, checkpoint, lambda old: replace(old, rejected=None, accepted=(*old.accepted, *labels)))
+    _annotate(
+        target,
+        checkpoint,
+        lambda old: replace(old, rejected=None, judged_at=time.time(), accepted=(*old.accepted, *labels)),
+    )
     if (checkpoint := _current(target, checkpoint)).needs_verifying:
         reader.read(run, verify_task(checkpoint))
         _annotate(target, checkpoint, lambda annotation: annotation)  # now with its digest
@@ -119,10 +120,11 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     if after is not None:
         rejected = [each for each in _after(target, reader, after, series) if each.rejected]
         views = _series_of(target, reader, series)
-        for view in views:
-            _write_cutoffs(target, view, _lifted_beyond(after, _cutoffs_of(view)))
+        _note_for_the_mirror(target, views, after, None)
         for each in rejected:
-            _annotate(target, each, lambda annotation: replace(annotation, rejected=None))
+            _annotate(
+                target, each, lambda annotation: replace(annotation, rejected=None, judged_at=time.time())
+            )
             state = target.catalog.runs[each.candidate.run].state
             journal.record(state, "accepted", each.names, f"rejected: {each.rejected}", each.step)
         moved = (each for view in views for each in view.series.at(Location.QUARANTINE) if each.rejected)
@@ -142,20 +144,17 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     return lines
 
 
-def _cutoffs_of(view: SeriesView) -> tuple[Cutoff, ...]:
-    return view.series.annotation.cutoffs if view.series.annotation else ()
-
-
-def _write_cutoffs(target: Target, view: SeriesView, cutoffs: tuple[Cutoff, ...]) -> None:
-    """Change what a series' annotation says about saves that may be only in a mirror."""
-    run, key = target.catalog.runs[view.snapshot.path], series_annotation_key(view.series.name)
-    if cutoffs != _cutoffs_of(view):
+def _note_for_the_mirror(target: Target, views: Sequence[SeriesView], after: int, reason: str | None) -> None:
+    """Record a rejection or an acceptance beyond a step, for the saves that are only in a mirror."""
+    for snapshot, series in views:
+        run, key = target.catalog.runs[snapshot.path], series_annotation_key(series.name)
+        said = series.annotation or Annotation(key)
+        cutoff = Cutoff(after, time.time(), reason, fixed_names_end(series, after))
         with _writing(run):
-            run.state.write(replace(view.series.annotation or Annotation(key), key=key, cutoffs=cutoffs))
-
-
-def _lifted_beyond(step: int, cutoffs: tuple[Cutoff, ...]) -> tuple[Cutoff, ...]:
-    return tuple(replace(each, up_to=min(step, each.up_to or step)) for each in cutoffs if each.after < step)
+            run.state.write(replace(said, key=key, cutoffs=(*said.cutoffs, cutoff)))
+        if run.state.mirror_link.exists():
+            verdict = "rejected" if reason else "accepted"
+            log.info(f"any save after step {after} that is only in the mirror is {verdict} too")
 
 
 def _accept_suspicions(target: Target, run: Run, series: str, suspicions: Sequence[Suspicion]) -> None:

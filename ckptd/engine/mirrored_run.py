@@ -117,8 +117,9 @@ class MirroredRun:
         if not (commit and (listing := self.view.listing)):
             self.view = replace(self.view, listing=None)
             return
+        # It is listed again all the same, since another writer may have come.
         listing = replace(listing, commits=listing.commits | {commit.identifier: commit})
-        self.view = replace(self.view, listing=listing, is_stale=True)  # another writer may have come
+        self.view = replace(self.view, listing=listing, is_stale=True, overwritten_in_a_row=0)
         self._remember({commit.identifier: commit.note.marks}, commit if task.is_ahead else None)
         if commit.size >= _MEASURABLE_BYTES:
             self.bytes_per_s = commit.size / seconds
@@ -137,7 +138,9 @@ class MirroredRun:
             problem = Problem(ProblemCode.MIRROR_UNREACHABLE, path, failure.message, fix)
             self._attempts.record(mirror_id(task.run), now, MIRROR_BACKOFF, problem=problem)
         elif failure.cause == "overwritten":
-            self.view = replace(self.view, was_overwritten=True)
+            self.view = replace(
+                self.view, was_overwritten=True, overwritten_in_a_row=self.view.overwritten_in_a_row + 1
+            )
             log_event("not-mirrored", path, f"{failure.message}; if that recurs, set `guard: true`")
             self._attempts.record(task.id, now, MIRROR_BACKOFF)
         else:

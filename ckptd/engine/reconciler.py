@@ -19,6 +19,7 @@ from ckptd.engine.results import log_verified, take_result
 from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
+from ckptd.model.problems import ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Report
 from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload, Verify
@@ -134,7 +135,11 @@ class Reconciler:
     @property
     def is_mirror_behind(self) -> bool:
         """Whether a run lacks in its mirror a save that it had when finishing began."""
-        for run in self.plan.runs.values():
+        mirrored = [root for root, policy in self.volume.policies.items() if policy.mirror.to]
+        unrecognised = (each for each in self.plan.snapshot.problems if each.code == ProblemCode.UNRECOGNISED)
+        if any(Path(each.path).is_relative_to(root) for each in unrecognised for root in mirrored):
+            return True
+        for run in self.plan.runs.values() if mirrored else ():
             if not (run.run.policy.mirror.to and run.snapshot.has_own_checkpoints):
                 continue
             if mirror := run.mirror:

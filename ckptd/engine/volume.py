@@ -49,8 +49,8 @@ class Volume:
         return self.policies[self._roots[run.path]]
 
     def mirror_of(self, run: Run) -> MirrorPlace | None:
-        url = self.policy_of(run).mirror.to
-        return MirrorPlace(url, "/".join(run.path.relative_to(self._roots[run.path]).parts)) if url else None
+        place = self.policy_of(run).mirror_place
+        return place.below("/".join(run.path.relative_to(self._roots[run.path]).parts)) if place else None
 
     def mount_of(self, listing: Listing) -> Mount:
         if listing.device not in self._mounts:

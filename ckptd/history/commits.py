@@ -11,7 +11,7 @@ from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_tem
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.mirror import Commit, MirrorView, Note, Order, Recognised, StateLocation, StoredFile
+from ckptd.model.mirror import Commit, Marks, MirrorView, Note, Order, Recognised, StateLocation, StoredFile
 from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
@@ -129,6 +129,7 @@ def commit_for(
         state_location=_state_location(snapshot),
         options=snapshot.options,
         facts=snapshot.listing.facts,
+        run=str(snapshot.path),
     )
 
 
@@ -147,16 +148,16 @@ def _state_location(snapshot: RunSnapshot) -> StateLocation:
     return "unpublished" if snapshot.state_folder.name == UNPUBLISHED_STATE_FOLDER else "inside"
 
 
-def rejection_by(cutoffs: Iterable[Cutoff], commit: Commit) -> str | None:
-    """Return the reason of a `reject --after` that was given while this save was only in the mirror."""
+def after_cutoffs(marks: Marks, cutoffs: Iterable[Cutoff], commit: Commit) -> Marks:
+    """Return its marks with each `reject --after` and `accept --after` that came later than they did."""
     step = commit.epoch if commit.step is None else commit.step
-    for each in cutoffs:
-        is_within = step is not None and each.after < step <= (each.up_to or step)
+    for each in sorted(cutoffs, key=lambda each: each.time):
+        is_beyond = step is not None and step > each.after
         if commit.name.naming is Naming.FIXED and commit.step is None and each.fixed_after is not None:
-            is_within = commit.written > each.fixed_after
-        if is_within and commit.written <= each.time and commit.signature not in each.on_disk:
-            return each.reason
-    return None
+            is_beyond = commit.written > each.fixed_after
+        if is_beyond and max(commit.written, marks.judged_at) < each.time:
+            marks = replace(marks, rejected=each.reason, judged_at=each.time)
+    return marks
 
 
 def checkpoint_for(run: Path, commit: Commit, note: Note, is_note_damaged: bool) -> Checkpoint:

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from ckptd.history.commit_names import commits_as_understood
 from ckptd.history.commits import (
+    after_cutoffs,
     checkpoint_for,
     has_all_of,
     identifier_of,
     is_same_save,
-    rejection_by,
     sequence_at,
 )
 from ckptd.history.mirror_notes import NoteTaker, marks_of, merge_marks, series_identifier, with_marks
@@ -26,6 +26,8 @@ from ckptd.model.findings import State
 from ckptd.model.mirror import Commit, Marks, MirrorListing, MirrorView, Note, Order
 from ckptd.model.records import Annotation, Cutoff, deleted_annotation_key
 from ckptd.model.snapshot import RunSnapshot
+
+_LEFT_BEHIND = "another machine started afresh without it, and it does not say its step"
 
 
 @dataclass
@@ -70,6 +72,11 @@ def in_order(checkpoints: Iterable[Checkpoint]) -> tuple[Checkpoint, ...]:
     return tuple(mark_superseded(newest_first))
 
 
+def _has_come_as_far(one: Checkpoint, other: Checkpoint) -> bool:
+    pairs = ((one.step, other.step), (one.epoch, other.epoch))
+    return next((own >= others for own, others in pairs if own is not None and others is not None), False)
+
+
 class _SeriesComparer:
     """Adds one series to a comparison."""
 
@@ -92,8 +99,8 @@ class _SeriesComparer:
         self._represented: set[str] = set()  # the commits for which a checkpoint on the disk stands
 
     def compare(self, commits: list[Commit], other_cutoffs: Sequence[Cutoff]) -> None:
-        self._pair(commits)
-        stored = in_order(self._checkpoint(each, (*self._said.cutoffs, *other_cutoffs)) for each in commits)
+        self._pair(commits, (*self._said.cutoffs, *other_cutoffs))
+        stored = in_order(map(self._checkpoint, commits))
         self._place(stored)
         only_stored = [each for each in stored if identifier_of(each) not in self._represented]
         together = in_order([*map(self._in_its_place, self._own), *self._links, *only_stored])
@@ -104,26 +111,30 @@ class _SeriesComparer:
     def _note_of(self, identifier: str) -> Note:
         return self._result.notes.get(identifier) or self._listing.note_of(identifier)
 
-    def _pair(self, commits: list[Commit]) -> None:
-        """Find the commits that are of saves on the disk."""
+    def _pair(self, commits: list[Commit], cutoffs: Sequence[Cutoff]) -> None:
+        """Find the commits that are of saves on the disk, and bring the notes of all up to date."""
         result, by_entry = self._result, defaultdict(list)
         for checkpoint in sorted(self._own, key=lambda each: each.location is not Location.RUN):
             for name in checkpoint.names:
                 by_entry[name].append(checkpoint)
         for commit in sorted(commits, key=lambda each: (each.order, each.committed)):
+            identifier, stored = commit.identifier, self._note_of(commit.identifier)
             if not (same := [each for each in by_entry[commit.entries[0]] if is_same_save(each, commit)]):
-                self._pass_on_rejection(commit)
+                marks = after_cutoffs(self._with_late_rejection(stored.marks, commit), cutoffs, commit)
+                if marks != stored.marks:
+                    result.notes[identifier] = replace(stored, marks=marks)
                 continue
-            identifier, first = commit.identifier, same[0]
-            before, stored = self._view.link.marks.get(identifier), self._note_of(identifier)
+            first, before = same[0], self._view.link.marks.get(identifier)
             result.on_disk[identifier] = first
             result.orders |= {each.key: commit.order for each in same}
             if identifier in self._listing.damaged:
                 continue
             # Its files may show only once they are read that an annotation is about them.
             is_known = first.probed and not first.awaits_digest
-            note = self._taker.note_of(first, before, stored) if is_known else stored
+            note = stored
             if is_known:
+                note = self._taker.note_of(first, before, stored, commit.writer == self._view.link.writer)
+                note = replace(note, marks=after_cutoffs(note.marks, cutoffs, commit))
                 result.notes[identifier], self._marks[first.key] = note, note.marks
             for each in same if not note.damage else ():
                 if has_all_of(commit, each):
@@ -136,24 +147,20 @@ class _SeriesComparer:
                 if is_sound and has_as_much:
                     self._represented.add(identifier)
 
-    def _pass_on_rejection(self, commit: Commit) -> None:
-        """Note the rejection of a save that left the disk before the mirror was told."""
-        annotations, identifier = self._snapshot.annotations, commit.identifier
-        said = annotations.get(deleted_annotation_key(commit.signature or "")) or annotations.get(
-            commit.manifest.key
-        )
-        if not (said and said.rejected) or self._view.link.marks.get(identifier, Marks()).rejected:
-            return
-        if said.identity == commit.identity or (said.signature and said.signature == commit.signature):
-            note = self._note_of(identifier)
-            self._result.notes[identifier] = replace(note, marks=replace(note.marks, rejected=said.rejected))
+    def _with_late_rejection(self, marks: Marks, commit: Commit) -> Marks:
+        """Add the rejection of a save that left the disk before the mirror was told."""
+        keys = deleted_annotation_key(commit.signature or ""), commit.manifest.key
+        for said in filter(None, map(self._snapshot.annotations.get, keys)):
+            is_about_it = said.identity == commit.identity or said.signature == (commit.signature or "")
+            if is_about_it and said.rejected and said.judged_at >= marks.judged_at:
+                return replace(marks, rejected=said.rejected, judged_at=said.judged_at)
+        return marks
 
-    def _checkpoint(self, commit: Commit, cutoffs: Sequence[Cutoff]) -> Checkpoint:
-        identifier = commit.identifier
-        note = self._note_of(identifier)
-        if identifier not in self._result.on_disk and (reason := rejection_by(cutoffs, commit)):
-            note = replace(note, marks=replace(note.marks, rejected=reason))
-        checkpoint = checkpoint_for(self._snapshot.path, commit, note, identifier in self._listing.damaged)
+    def _checkpoint(self, commit: Commit) -> Checkpoint:
+        is_note_damaged = commit.identifier in self._listing.damaged
+        checkpoint = checkpoint_for(
+            self._snapshot.path, commit, self._note_of(commit.identifier), is_note_damaged
+        )
         return self._with_open_suspicions(checkpoint)
 
     def _place(self, stored: Sequence[Checkpoint]) -> None:
@@ -171,6 +178,18 @@ class _SeriesComparer:
             elif rival:
                 start = Order(rival.order.generation, 0)
                 result.orders[each.key] = self._order_before(each, rival.order, stored) if is_own else start
+        if (
+            is_ahead
+            and rival
+            and not is_own
+            and not self._has_seen(rival)
+            and (rival.step, rival.epoch) == (None, None)
+        ):
+            # No step will ever show that the new start has passed it.
+            note = self._note_of(rival.identifier)
+            result.notes[rival.identifier] = replace(
+                note, doubts=tuple(dict.fromkeys([*note.doubts, _LEFT_BEHIND]))
+            )
         if not (is_own or is_ahead):
             result.is_up_to_date = False
             newest = next((each for each in self._own if each.usable), None)
@@ -198,10 +217,15 @@ class _SeriesComparer:
             return further or (is_later and not has_trained_longer(latest, checkpoint))
         if rival.identifier in self._result.on_disk or self._view.claim:
             return True
-        if link.seen and rival.order <= link.seen and checkpoint.sequence > link.seen_at_sequence:
+        if self._has_seen(rival) and checkpoint.sequence > link.seen_at_sequence:
             return True
+        if not link.seen and min(link.since, *(each.written for each in self._own)) > rival.written:
+            return True  # a start from scratch, which counts as a rollback does on a disk
         # Two machines have each gone their own way. One that fell behind must not take the run back.
-        return is_later and not (link.seen and has_trained_longer(latest, checkpoint))
+        return is_later and _has_come_as_far(checkpoint, latest)
+
+    def _has_seen(self, commit: Commit) -> bool:
+        return self._view.link.seen is not None and commit.order <= self._view.link.seen
 
     def _order_ahead(self, checkpoint: Checkpoint, rival: Commit | None) -> Order:
         claim = self._view.claim

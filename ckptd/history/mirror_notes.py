@@ -13,6 +13,7 @@ from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
 
 _NO_MARKS = Marks()
+_IN_AN_ANNOTATION = [each.name for each in fields(Marks) if each.name != "pin"]
 
 
 def series_identifier(series: str) -> str:
@@ -22,12 +23,11 @@ def series_identifier(series: str) -> str:
 def marks_of(annotation: Annotation | None, pin: str | None = None) -> Marks:
     if not (said := annotation):
         return Marks(pin=pin) if pin else _NO_MARKS
-    return Marks(said.rejected, said.accepted, said.scores, said.excused, said.released, said.cutoffs, pin)
+    return Marks(pin=pin, **{name: getattr(said, name) for name in _IN_AN_ANNOTATION})
 
 
 def with_marks(annotation: Annotation, marks: Marks) -> Annotation:
-    said = {each.name: getattr(marks, each.name) for each in fields(Marks) if each.name != "pin"}
-    return replace(annotation, **said)
+    return replace(annotation, **{name: getattr(marks, name) for name in _IN_AN_ANNOTATION})
 
 
 def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
@@ -36,7 +36,12 @@ def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
     if own == before:
         return stored
     names = (each.name for each in fields(Marks) if getattr(own, each.name) != getattr(before, each.name))
-    return replace(stored, **{name: getattr(own, name) for name in names})
+    merged = replace(stored, **{name: getattr(own, name) for name in names})
+    if own.judged_at != stored.judged_at:  # the later of a rejection and an acceptance stands
+        later = max(own, stored, key=lambda each: each.judged_at)
+        merged = replace(merged, rejected=later.rejected, judged_at=later.judged_at)
+    cutoffs = sorted({*own.cutoffs, *stored.cutoffs}, key=lambda each: each.time)
+    return replace(merged, cutoffs=tuple(cutoffs))
 
 
 class NoteTaker:
@@ -51,9 +56,16 @@ class NoteTaker:
         return marks_of(checkpoint.annotation, self._snapshot.pins.get(checkpoint.key))
 
     def note_of(
-        self, checkpoint: Checkpoint, before: Marks | None = None, stored: Note | None = None
+        self,
+        checkpoint: Checkpoint,
+        before: Marks | None = None,
+        stored: Note | None = None,
+        is_own: bool = True,
     ) -> Note:
-        """Return its note. What the disk does not know stays as it is in the `stored` one."""
+        """Return its note. What the disk does not know stays as it is in the `stored` one.
+
+        Unless the commit `is_own`, the links that once named it may only have been lost with their disk.
+        """
         note = stored or Note()
         note = replace(note, marks=merge_marks(self.marks_of(checkpoint), before, note.marks))
         if not checkpoint.usable:
@@ -65,13 +77,14 @@ class NoteTaker:
         # Whatever points at the latest save moves on with each one, and that save stays anyway.
         named_by = (each.text for each in checkpoint.protections if each.code is Why.POINTED_AT)
         moving = tuple(f"{name} " for name in pointers if not is_named_best(name))
+        lasting = (text for text in named_by if not text.startswith(moving))
         return replace(
             note,
             metrics=note.metrics | checkpoint.metrics,
             suspicions=checkpoint.suspicions,
-            pointers={k: v for k, v in note.pointers.items() if not is_named_best(k)} | pointers,
+            pointers={k: v for k, v in note.pointers.items() if not is_named_best(k) or "/" in k} | pointers,
             doubts=note.doubts if checkpoint.origin else tuple(doubts),
-            named_by=tuple(text for text in named_by if not text.startswith(moving)),
+            named_by=tuple(dict.fromkeys([*(() if is_own else note.named_by), *lasting])),
         )
 
     def _pointers_to(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Pointer]]:

@@ -25,6 +25,9 @@ class MirrorPlace(NamedTuple):
     root: str
     run: str = ""
 
+    def below(self, path: str) -> "MirrorPlace":
+        return MirrorPlace(self.root, "/".join(filter(None, (self.run, path))))
+
     def __str__(self) -> str:
         return f"{self.root}/{self.run}" if self.run else self.root
 
@@ -50,6 +53,7 @@ class Marks:
     """What people have said about a save or a series. Any machine may change each field."""
 
     rejected: str | None = None
+    judged_at: float = 0.0
     accepted: tuple[str, ...] = ()
     scores: Metrics = field(default_factory=dict)
     excused: tuple[str, ...] = ()
@@ -114,6 +118,7 @@ class Commit:
     state_location: StateLocation
     options: ReadOptions
     facts: NameFacts | None
+    run: str  # its path on the machine that wrote it
     assets: tuple[StoredFile, ...] = ()
     committed: float = 0.0
 
@@ -137,6 +142,7 @@ class MirrorLink:
 
     url: str
     writer: str  # names this disk in the commits that come from it
+    since: float = 0.0
     # The mirror's latest save when this disk last caught up with it, and the disk's own sequence then.
     seen: Order | None = None
     seen_at_sequence: int = 0
@@ -174,4 +180,5 @@ class MirrorView:
     since: float = 0.0  # when this process began to look after it
     sending: frozenset[str] = frozenset()  # the keys of the checkpoints whose uploads are under way
     was_overwritten: bool = False  # a trainer has overwritten a save during its upload
+    overwritten_in_a_row: int = 0
     is_ending: bool = False  # after SIGTERM

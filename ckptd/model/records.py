@@ -189,14 +189,12 @@ class Manifest:
 
 @dataclass(frozen=True, slots=True)
 class Cutoff:
-    """A `reject --after`, as it applies to the saves that were only in the mirror at that `time`."""
+    """A `reject --after` or `accept --after`, for the saves that a mirror had at that `time`."""
 
     after: int
     time: float
-    reason: str
-    on_disk: tuple[str, ...]  # the signatures of the saves that got rejections of their own
+    reason: str | None  # None for an acceptance
     fixed_after: float | None = None  # a fixed name without a step is beyond it if written after this
-    up_to: int | None = None  # later steps were accepted again
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +210,7 @@ class Annotation:
     excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
     released: bool = False  # it need no longer stay as the last checkpoint with all files and tensors
     signature: str | None = None
+    judged_at: float = 0.0  # when it was last rejected or accepted
     cutoffs: tuple[Cutoff, ...] = ()  # in the annotation of a whole series
 
 

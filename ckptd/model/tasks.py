@@ -125,6 +125,7 @@ class Upload(CheckpointTask):
     key: str  # of the checkpoint in the run
     sources: Mapping[str, Member]  # the candidate's members, by the names that they have in the commit
     not_assets: frozenset[str]
+    has_parent: bool  # the folder above the run is watched too
     limit: int | None  # in bytes a second
     is_ahead: bool  # of all that the mirror has of its series
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ckptd.history.commits import commit_for, identifier_of, key_of, name_in_run
-from ckptd.history.comparison import Comparison, compare
+from ckptd.history.comparison import Comparison, compare, in_order
 from ckptd.history.mirror_notes import NoteTaker
 from ckptd.history.selection import anchors_of, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView, Note
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync, Upload
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
+from ckptd.planner.missing_scores import MissingScores, awaiting_scores, why_best_is_unknown
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import MirrorKeepSet, keep_in_mirror, mirror_policy
 
@@ -75,11 +76,13 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         if listing and note != listing.note_of(identifier) and identifier not in listing.damaged
     }
     # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
-    reasons = {}
+    reasons, if_sound = {}, _reasons_if_sound(run, view, comparison, now)
     for stored in (each for series in comparison.stored for each in series.checkpoints):
         twin = comparison.on_disk.get(identifier := identifier_of(stored))
         is_its_copy = twin is not None and comparison.mirrored.get(twin.key) == identifier
-        reasons[stored.key] = kept.reasons[stored.key] or wanted.reasons[stored.key]
+        reasons[stored.key] = (
+            kept.reasons[stored.key] or wanted.reasons[stored.key] or if_sound.get(stored.key, [])
+        )
         if twin and is_its_copy and not reasons[stored.key]:
             reasons[stored.key] = (
                 [Why.UNSCORED.reason()] if twin.key in unscored else wanted.reasons[twin.key]
@@ -100,6 +103,40 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     return replace(plan, tasks=tuple(_tasks(watched, plan, now)))
 
 
+def _reasons_if_sound(
+    run: WatchedRun, view: MirrorView, comparison: Comparison, now: float
+) -> dict[str, list[Reason]]:
+    """Return why damaged saves without a sound copy would stay. Their files may only have been absent."""
+    stored = [each for series in comparison.stored for each in series.checkpoints]
+    sound = {each.manifest.identity for each in stored if each.state is State.GOOD}
+    if not (
+        damaged := {c.key for c in stored if c.state is State.CORRUPT and c.manifest.identity not in sound}
+    ):
+        return {}
+    every = [
+        Series(
+            series.name,
+            in_order(
+                replace(c, state=State.GOOD, findings=()) if c.key in damaged else c
+                for c in series.checkpoints
+            ),
+        )
+        for series in comparison.stored
+    ]
+    return {key: found for key, found in _keep_set(run, view, every, now).reasons.items() if key in damaged}
+
+
+def why_mirrors_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None:
+    """Say what is missing. The sign of an unread log may have been lost with an earlier disk."""
+    if missing := why_best_is_unknown(run, series):
+        return missing
+    if run.policy.keep.best_count and not any(each.metrics for each in series.checkpoints):
+        return MissingScores(
+            "its saves have no scores", "name a log with `scores`, or set mirror.keep.best to 0"
+        )
+    return None
+
+
 def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float) -> MirrorKeepSet:
     """Apply the mirror's rules. Of the holds on the disk, only pins count there."""
     snapshot, held = run.snapshot, {key_of(each) for each in view.listing.held} if view.listing else set()
@@ -110,7 +147,7 @@ def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float
         return replace(each, holds=tuple(filter(None, [snapshot.pins.get(each.key)]))) if each.holds else each
 
     every = [Series(series.name, tuple(map(with_pins, series.checkpoints))) for series in every]
-    unknown = {each.name for each in every if snapshot.score_error or why_best_is_unknown(run, each)}
+    unknown = {each.name for each in every if snapshot.score_error or why_mirrors_best_is_unknown(run, each)}
     return keep_in_mirror(every, run.policy, now, unknown)
 
 
@@ -164,7 +201,6 @@ def _uploads(run: WatchedRun, plan: MirrorPlan) -> Iterator[Upload]:
     not_assets = frozenset(
         [
             *(entry for candidate in listing.candidates for entry in candidate.entries),
-            *(each.path.name for each in listing.passed_over),
             *listing.pointers,
         ]
     )
@@ -190,6 +226,7 @@ def _uploads(run: WatchedRun, plan: MirrorPlan) -> Iterator[Upload]:
                 key=each.key,
                 sources={name_in_run(source, member.name): member for member in source.candidate.members},
                 not_assets=not_assets,
+                has_parent=snapshot.path != run.root,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
                 is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),

@@ -1,13 +1,15 @@
 """A mirror's line in the status file, and the problems that its plan shows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptd.history.selection import main_series, newest_good, resume_point
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import MirrorStatus
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.mirror_plan import MirrorPlan, why_not_mirrored
+from ckptd.planner.mirror_plan import MirrorPlan, why_mirrors_best_is_unknown, why_not_mirrored
+from ckptd.retention.mirror_keep_set import mirror_policy
 from ckptd.units import format_count, format_duration
 
 # The mirror has fallen behind once this many later saves wait, or one has waited this long.
@@ -23,7 +25,7 @@ def mirror_status(run: WatchedRun, plan: MirrorPlan) -> MirrorStatus:
     behind_steps = behind_s = None
     if here and plan.view.listing:
         is_sent = here.key in plan.comparison.mirrored
-        first = min((each.written for each in own.checkpoints), default=0.0) if own else 0.0
+        first = min([plan.view.since, *(each.written for each in (own.checkpoints if own else ()))])
         behind_s = 0.0 if is_sent else round(max(0.0, here.written - (there.written if there else first)), 3)
         if here.step is not None:
             behind_steps = 0 if is_sent else max(0, here.step - ((there.step or 0) if there else 0))
@@ -73,9 +75,10 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
             yield behind(f"{each.path} cannot be mirrored: {why}", "copy it by other means if it matters")
     recent = [each for each in _ahead(plan) if each.written > view.since and not each.has_fixed_name]
     if plan.is_overtaken:
-        message = f"another machine writes to {view.place}, so the saves from this one count as older there"
+        message = f"another machine has gone on in {view.place}, so the saves from here count as older"
         yield behind(
-            message, "stop one of the two jobs, or give each its own mirror; then restart this ckptd"
+            message,
+            "stop one job or give each its own mirror, and start again with `ckptd exec --mirror`",
         )
     elif len(recent) >= BEHIND_SAVES or now >= (behind_at(plan) or now + 1):
         lag = (
@@ -85,6 +88,14 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
         )
         fix = "raise mirror.limit or save less often; the newest save is always sent next"
         yield behind(f"{view.place} is {lag} behind", fix)
+    elif view.overwritten_in_a_row >= BEHIND_SAVES - 1 and plan.unsent:
+        fix = "set `guard: true`, so that the upload reads a copy, or raise mirror.limit"
+        yield behind(f"the trainer overwrites its saves before they have reached {view.place}", fix)
+    in_mirror = replace(run, policy=mirror_policy(run.policy))
+    for series in plan.comparison.stored if in_mirror.policy.keep.prunes else ():
+        if len(series.checkpoints) > 1 and (missing := why_mirrors_best_is_unknown(in_mirror, series)):
+            fix = f"{missing.fix}; nothing of this series is deleted there until then"
+            yield Problem(ProblemCode.METRIC_MISSING, path, f"in {view.place}, {missing.message}", fix)
     if plan.deletions and view.claim and not (view.claim.is_exclusive or run.policy.owner):
         message = f"{view.place} ignores conditional writes, so its surplus saves are not deleted"
         fix = "set `owner: true` if only one job at a time writes there"

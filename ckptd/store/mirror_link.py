@@ -1,6 +1,7 @@
 """Reads and writes what a run's state folder remembers of its mirror."""
 
 import os
+import time
 from contextlib import suppress
 
 from ckptd.model.mirror import MirrorLink, MirrorPlace
@@ -13,7 +14,7 @@ def read_link(state: StateFolder, place: MirrorPlace, fallback: MirrorLink | Non
     with suppress(OSError, ValueError, documents.NewerSchema):
         if (link := documents.read(state.mirror_link, MirrorLink)).url == str(place):
             return link
-    return fallback or MirrorLink(str(place), os.urandom(8).hex())
+    return fallback or MirrorLink(str(place), os.urandom(8).hex(), time.time())
 
 
 def write_link(state: StateFolder, link: MirrorLink) -> bool:
