@@ -4,6 +4,7 @@
 
 watch:
   - path: /data/runs              # runs are found at any depth
+  #   mirror: {to: "s3://bucket/runs", keep: {latest: 3}, limit: 200MB/s}
   # - path: ~/experiments         # an entry may override any key down to `hooks`
   #   keep: {latest: 1}
 
@@ -25,7 +26,6 @@ disk:
 
 # guard: true                     # keep the last good save out of reach of the trainer's own rotation
 # archive: {to: /data/archive, every_steps: 10000}
-# mirror: {to: "s3://bucket/runs", keep: {latest: 3}, limit: 200MB/s}
 # ignore: [data/, "*.npz"]        # never scanned, and no reason to refuse a first start
 # scores: eval.csv                # a CSV or JSON Lines log in each run
 

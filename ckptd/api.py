@@ -11,11 +11,13 @@ from ckptd.commands.resume import choose, resume
 from ckptd.commands.select_series import SeriesView, UnknownSeries
 from ckptd.commands.target import StrPath, locate
 from ckptd.config.mirror_url import parse_mirror_url
+from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.history.selection import is_on_current_branch
 from ckptd.model import checkpoint as model
 from ckptd.model.files import ReadOptions
+from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
 
 
@@ -44,7 +46,7 @@ def resume_point(
         quick=quick,
         lease=hold,
         purpose="a Python caller",
-        mirror=mirror_url(mirror),
+        mirror=mirror_place(mirror),
         options=options_for(metric),
         reader=reader_from_environment(),
     )
@@ -152,9 +154,13 @@ def options_for(metric: str | None) -> ReadOptions:
         raise UsageError(str(error)) from None
 
 
-def mirror_url(mirror: StrPath | None) -> str | None:
+def mirror_place(mirror: StrPath | None) -> MirrorPlace | None:
+    """Return the mirror that a call was given. A variable cannot say which of a program's paths it is for."""
+    variable = next(filter(os.environ.get, ("CKPTD_MIRROR", "CKPTD_MIRROR_TO")), None)
+    if variable and mirror is None and not os.environ.get("CKPTD_EXEC_ID"):
+        log.warning(f"{variable} has no effect on Python calls; pass mirror=")
     try:
-        return None if mirror is None else parse_mirror_url(mirror)
+        return None if mirror is None else MirrorPlace(parse_mirror_url(mirror))
     except ValueError as error:
         raise UsageError(f"mirror: {error}") from None
 

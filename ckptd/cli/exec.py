@@ -57,7 +57,7 @@ def command(
         series=series,
         lease=RENEWED_LEASE_S,
         purpose="exec",
-        mirror=settings.watch[0].mirror.to,
+        mirror=settings.watch[0].mirror_place,
         options=settings.watch[0].read_options,
         reader=reader,
     )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ckptd.config.settings import Settings
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
+    from ckptd.model.mirror import MirrorPlace
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -103,7 +104,7 @@ def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
     return read_options_and_mirror(path, **flags)[:2]
 
 
-def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader, str | None]":
+def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader, MirrorPlace | None]":
     """Return how to read `path`. Loading settings takes a tenth of a second, so only if one is set."""
     from ckptd.cli.output import progress_bar
     from ckptd.engine.reader import Reader
@@ -115,7 +116,7 @@ def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Rea
     if not (is_given or any(name.startswith("CKPTD_") for name in os.environ)):
         return ReadOptions(), Reader(None, progress_bar), None
     settings = settings_from([path], **flags)
-    return settings.watch[0].read_options, Reader(settings.ray, progress_bar), settings.watch[0].mirror.to
+    return settings.watch[0].read_options, Reader(settings.ray, progress_bar), settings.watch[0].mirror_place
 
 
 def open_target(path: Path, **flags: Any) -> "tuple[Target, Reader]":

@@ -8,13 +8,15 @@ from ckptd.commands.doubts import RecordsLost, check_annotations_readable
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.query import Query
 from ckptd.commands.restorer import NameTaken, Restorer
-from ckptd.commands.select_series import Snapshots, UnknownSeries, select_among
+from ckptd.commands.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
 from ckptd.commands.staging import NotRestored
-from ckptd.commands.target import Target
+from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, MirrorUnreachable, NoCheckpoints, NoRoom
+from ckptd.history.commits import identifier_of
 from ckptd.history.selection import has_trained_longer, resume_order
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.layout import launch_of
 from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.units import format_list
@@ -22,19 +24,20 @@ from ckptd.units import format_list
 _MOST_LISTED = 10
 
 
-def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[], Choice]) -> Choice:
+def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[Target], Choice]) -> Choice:
     """Return what `choose_on_disk` does once the disk has the answer. Raises a CkptdError."""
     assert query.mirror
     try:
         mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
     except MirrorUnreachable as error:
-        return _without_the_mirror(error, choose_on_disk)
+        return _without_the_mirror(error, lambda: choose_on_disk(target))
+    mirrored.check_is_of_this_path()
     fetcher = Fetcher(mirrored, query, is_for_a_trainer=query.wants_latest and not query.weights)
     fetcher.fetch()
     # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
     while True:
         try:
-            choice = choose_on_disk()
+            choice = choose_on_disk(_narrowed(target, fetcher.first))
         except RecordsLost:
             raise
         except (NoCheckpoints, UnknownSeries, Damaged) as error:
@@ -50,6 +53,31 @@ def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[]
             fetcher.warn_of_skipped(choice.checkpoint)
             return choice
         _release(choice)
+
+
+def _narrowed(target: Target, first: Checkpoint | None) -> Target:
+    """Return the target, or only the run of `first` if that has gone beyond launches with higher numbers."""
+    run = first.candidate.run if first else None
+    if not (run and (own := launch_of(run))):
+        return target
+    launches = filter(None, map(launch_of, (each.path for each in target.runs if each.snapshot().series)))
+    if not any(each.group == own.group and each.number > own.number for each in launches):
+        return target
+    return locate(run, target.catalog.runs[run].options) if run in target.catalog.runs else target
+
+
+def _in_order_of_writing(views: list[SeriesView]) -> list[SeriesView]:
+    """Put first a launch that has gone beyond those with higher numbers, which are from another disk."""
+    latest = {view.snapshot.path: first_to_try([view]) for view in views}
+    ordered: list[SeriesView] = []
+    for view in views:
+        own, first = (
+            latest[view.snapshot.path],
+            next(filter(None, (latest[v.snapshot.path] for v in ordered)), None),
+        )
+        is_beyond = own and first and own.written > first.written and has_trained_longer(own, first)
+        ordered.insert(0 if is_beyond and launch_of(view.snapshot.path) else len(ordered), view)
+    return ordered
 
 
 def _release(choice: Choice) -> None:
@@ -109,15 +137,26 @@ class Fetcher:
 
     def _find_first(self, found: Snapshots) -> Checkpoint | None:
         groups = select_among(found, self._query.series)
-        self.order = [each for group in groups for each in self._query.order(found.views_of(group))]
+        self.order = [
+            each
+            for group in groups
+            for each in self._query.order(_in_order_of_writing(found.views_of(group)))
+        ]
+        if not self._is_for_a_trainer:  # the disk's copy serves, though it has lost the shared optimizer
+            self.order = [each for each in self.order if not self._has_a_usable_twin(each)]
         hopeful = (c for c in self.order if c.may_be_usable or c.is_temporarily_unreadable)
         self.first = next((each for each in hopeful if each.key not in self._tried), None)
         check_annotations_readable(takewhile(lambda each: each is not self.first, self.order))
         return self.first
 
+    def _has_a_usable_twin(self, checkpoint: Checkpoint) -> bool:
+        run = self._mirrored.runs.get(checkpoint.candidate.run)
+        twin = run.comparison.on_disk.get(identifier_of(checkpoint)) if run else None
+        return twin is not None and twin.may_be_usable
+
     def why_none(self, on_disk: CkptdError) -> CkptdError:
         """Return the error for a query without an answer. Only an empty mirror allows a fresh start."""
-        url, contents = self._mirrored.url, self._mirrored.contents
+        url, contents = self._mirrored.place, self._mirrored.contents
         stored = [
             (run, each)
             for run in self._mirrored.runs.values()
@@ -160,7 +199,9 @@ class Fetcher:
             if each in ahead:
                 lines.append(f"{name}: {self._why_not(each)}")
             elif self._query.wants_latest and each.usable and has_trained_longer(each, chosen):
-                lines.append(f"{name}: it has a higher step, but {chosen.path} came after it")
+                lines.append(
+                    f"{name}: it has step {each.step_or_epoch}, but step {chosen.step_or_epoch} came after it"
+                )
         for line in lines[:_MOST_LISTED]:
             log.warning(f"skipped {line}")
 

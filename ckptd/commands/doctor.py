@@ -131,7 +131,7 @@ def _of_mirror(root: Path, entry: Watch, url: str) -> Iterator[str | Problem]:
         yield Problem(ProblemCode.LOCKS_UNRELIABLE, url, message, fix)
     with suppress(OSError):
         if is_folder(url) and os.stat(url).st_dev == os.stat(root).st_dev:
-            yield f"{url}: is on the same filesystem as {root}, so it would not outlast that"
+            yield f"{url}: works, but shares a filesystem with {root} and would be lost with it"
 
 
 def _of_watches(catalog: Catalog) -> Iterator[str | Problem]:

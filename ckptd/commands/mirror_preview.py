@@ -31,17 +31,17 @@ def list_mirrors(volume: Volume) -> ListedMirrors:
     listings: dict[MirrorPlace, MirrorListing] = {}
     answered = set()
     for root, policy in volume.policies.items():
-        if not (url := policy.mirror.to):
+        if not (top := policy.mirror_place):
             continue
         try:
-            found = list_mirror(url).runs
+            found = list_mirror(top).runs
         except TryAgain as error:
             fix = "check the address, the credentials and the network"
             result.problems.append(Problem(ProblemCode.MIRROR_UNREACHABLE, str(root), str(error), fix))
             continue
-        answered.add(url)
+        answered.add(top.root)
         for name, listing in found.items():
-            path, place = root / name, MirrorPlace(url, name)
+            path, place = root / name, top.below(name)
             listings[place] = listing
             if path not in volume.catalog.runs and volume.catalog.root_of(path) == root:
                 snapshot = snapshot_for(path, listing, policy.read_options, None)

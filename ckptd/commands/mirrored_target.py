@@ -8,7 +8,7 @@ from ckptd.catalog.run import Run
 from ckptd.commands.select_series import Snapshots, snapshots_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
-from ckptd.errors import TryAgain
+from ckptd.errors import TryAgain, UsageError
 from ckptd.history.commits import identifier_of
 from ckptd.history.comparison import Comparison, compare
 from ckptd.history.mirror_notes import marks_of
@@ -73,13 +73,30 @@ def snapshot_for(
 class MirroredTarget:
     """Lists the mirror when it is made. Raises MirrorUnreachable."""
 
-    def __init__(self, target: Target, url: str, options: ReadOptions, reader: Reader) -> None:
-        self.target, self.url, self.reader, self._options = target, url, reader, options
-        self.contents = list_mirror(url)
+    def __init__(self, target: Target, place: MirrorPlace, options: ReadOptions, reader: Reader) -> None:
+        self.target, self.place, self.reader, self._options = target, place, reader, options
+        self.contents = list_mirror(place)
         self.runs: dict[Path, ComparedRun] = {}
 
     def relist(self) -> None:
-        self.contents = list_mirror(self.url)
+        self.contents = list_mirror(self.place)
+
+    def check_is_of_this_path(self) -> None:
+        """Raise UsageError if the URL is the mirror of a folder above the target, and so of other runs."""
+        for name, listing in self.contents.runs.items():
+            for commit in listing.commits.values():
+                top = Path(commit.run.removesuffix(f"/{name}") if name else commit.run)
+                if top in self.target.path.parents:
+                    meant = self.place.below(str(self.target.path.relative_to(top)))
+                    raise UsageError(
+                        f"{self.place} is the mirror of all of {top}; for {self.target.path}, give {meant}"
+                    )
+
+    def later_launches(self, run: ComparedRun) -> list[Path]:
+        """Return the folders of its launches with higher numbers."""
+        own = launch_of(run.snapshot.path)
+        others = ((path, launch_of(path)) for path in self.runs if _are_one_run(path, run.snapshot.path))
+        return [path for path, launch in others if own and launch and launch.number > own.number]
 
     def compare(self) -> Snapshots:
         """List the disk again, take in the marks from other machines, and return the runs of both."""
@@ -103,17 +120,25 @@ class MirroredTarget:
     def _compare(self) -> None:
         found = {}
         for name, listing in self.contents.runs.items():
-            path, place = self.target.path / name, MirrorPlace(self.url, name)
+            path, place = self.target.path / name, self.place.below(name)
             self.target.check_listable(path)
             run = self.target.catalog.runs.get(path)
             snapshot = snapshot_for(path, listing, self._options, self.reader.probe(run) if run else None)
             link = read_link(StateFolder(path, snapshot.state_folder), place)
-            found[path] = snapshot, MirrorView(place, link, listing)
+            found[path] = snapshot, MirrorView(place, link, _without_damage(listing))
         self.runs = {}
         for path, (snapshot, view) in found.items():
             launches = [each for other, each in found.items() if other != path and _are_one_run(path, other)]
             cutoffs = [cutoff for each in launches for cutoff in _cutoffs_in(*each)]
             self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
+
+
+def _without_damage(listing: MirrorListing) -> MirrorListing:
+    """Forget what earlier restores found wrong. It may have passed, and this one checks for itself."""
+    notes = {
+        name: replace(note, damage=None) if note.damage else note for name, note in listing.notes.items()
+    }
+    return replace(listing, notes=notes)
 
 
 def _adopt(run: Run, compared: ComparedRun) -> bool:

@@ -11,6 +11,7 @@ from ckptd.history.selection import by_score, ranking_metrics, resume_order
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
+from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
 
 LEASE_S = 600.0
@@ -64,7 +65,7 @@ class Query:
     quick: bool = False  # trust a verdict that holds for its fingerprint
     lease: float = LEASE_S  # with 0, no hold is taken
     purpose: str = "resume"
-    mirror: str | None = None  # the URL that stands for the path that is asked about
+    mirror: MirrorPlace | None = None  # of the path that is asked about
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)
 

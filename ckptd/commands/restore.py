@@ -15,6 +15,7 @@ from ckptd.commands.target import StrPath, locate
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.names import shared_state
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.planner.reads import verify_task
@@ -55,7 +56,7 @@ def restore_step(folder: StrPath, query: Query, step: int) -> Path:
             sound = [c for c in same if c.state in (State.GOOD, State.UNVERIFIED) and c.key not in failures]
             if not sound:
                 why = failures.get(same[0].key) or describe_findings(same[0])
-                raise Damaged(f"{same[0].path} in {mirrored.url} cannot be restored: {why}")
+                raise Damaged(f"{same[0].path} in {mirrored.place} cannot be restored: {why}")
             save = min(sound, key=lambda each: (bool(each.rejected), not each.resumable, each.has_fixed_name))
             run = mirrored.runs[save.candidate.run]
             try:
@@ -75,7 +76,7 @@ def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
     ):
         raise Fetcher(mirrored, query, False).why_none(NoCheckpoints(f"{mirrored.target.path} gets nothing"))
     for path in list(mirrored.runs):
-        with Restorer(mirrored) as restorer:
+        with Restorer(mirrored, restores_all=True) as restorer:
             restorer.lock(mirrored.runs[path])
             _verify_copies(mirrored, path)
             run = mirrored.runs[path]
@@ -93,7 +94,7 @@ def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
                     failures += 1
     mirrored.compare()  # this takes in what was said about each series
     if failures:
-        raise Damaged(f"{format_count(failures, 'save')} in {mirrored.url} could not be restored")
+        raise Damaged(f"{format_count(failures, 'save')} in {mirrored.place} could not be restored")
 
 
 def _open(folder: StrPath, query: Query) -> MirroredTarget:
@@ -148,11 +149,12 @@ def _one_for_each_name(mirrored: MirroredTarget, run: ComparedRun) -> list[Check
     ]
     chosen, taken = set(), set[str]()
     for each in sorted(every, key=lambda each: not each.may_be_usable):
-        if taken.isdisjoint(each.names):
+        names = set(each.names) - {member.name for member in shared_state(each.candidate.members)}
+        if taken.isdisjoint(names):
             chosen.add(each)
-            taken.update(each.names)
+            taken.update(names)
         elif each.usable:
-            name = min(taken.intersection(each.names))
+            name = min(taken & names)
             log.warning(f"step {each.step_or_epoch} is left out, since a later save has the name {name}")
     return [each for each in reversed(every) if each in chosen]
 
@@ -161,8 +163,8 @@ def _no_such_step(
     mirrored: MirroredTarget, step: int, stored: list[Checkpoint]
 ) -> UsageError | NoCheckpoints:
     if not stored and not any(each.commits or each.damaged for each in mirrored.contents.runs.values()):
-        return NoCheckpoints(f"{mirrored.url} has no checkpoints yet")
+        return NoCheckpoints(f"{mirrored.place} has no checkpoints yet")
     steps = sorted({each.step_or_epoch for each in stored if each.step_or_epoch is not None}, reverse=True)
     return UsageError(
-        f"{mirrored.url} has no save of step {step}; found: {format_list(list(map(str, steps)))}"
+        f"{mirrored.place} has no save of step {step}; found: {format_list(list(map(str, steps)))}"
     )

@@ -17,7 +17,7 @@ from ckptd.commands.staging import NotRestored, Staging
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain
 from ckptd.history.mirror_notes import marks_of
-from ckptd.layouts.names import dating_members
+from ckptd.layouts.names import dating_members, shared_state
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, Marks
@@ -39,9 +39,10 @@ class NameTaken(Damaged):
 class Restorer:
     """Restores into the runs of one target. It keeps each run's lock until its `with` block ends."""
 
-    def __init__(self, mirrored: MirroredTarget) -> None:
-        self._mirrored, self._target = mirrored, mirrored.target
+    def __init__(self, mirrored: MirroredTarget, restores_all: bool = False) -> None:
+        self._mirrored, self._target, self._restores_all = mirrored, mirrored.target, restores_all
         self._locks = ExitStack()
+        self._restored: set[str] = set()
         self._beats: dict[Path, Callable[[], None]] = {}
 
     def __enter__(self) -> Self:
@@ -100,13 +101,17 @@ class Restorer:
         path = run.snapshot.path
         staging = Staging(run, self._target.path, self._mirrored.reader.progress_bar, self._beats[path])
         staged: dict[Checkpoint, tuple[Member, ...]] = {}
+        commits: dict[Checkpoint, Commit] = {}
         displaced: list[Checkpoint] = []
         for each in (save, *others):
             try:
-                in_the_way = _in_the_way(run, each, is_point and each is save)
+                commits[each] = run.commit_of(each)
+                if not (is_point and each is save):
+                    commits[each] = _without_taken_state(run, each, commits[each], self._restores_all)
+                in_the_way = _in_the_way(run, each, commits[each].entries, is_point and each is save)
                 _check_room(path, each)
                 log.info(f"restoring {run.describe(each)} ({format_size(each.size)})")
-                staged[each] = staging.add_save(run.commit_of(each), with_assets and each is save)
+                staged[each] = staging.add_save(commits[each], with_assets and each is save)
             except (NotRestored, NameTaken, NoRoom) as error:
                 if each is save:
                     raise
@@ -119,13 +124,18 @@ class Restorer:
         for each in oldest_first:
             later = [other for other in _later_on_disk(run, each) if other not in displaced]
             is_latest = (is_point and each is save) or not any(other.may_be_usable for other in later)
+            # A save that was just restored may be recognised only once it has this sibling.
+            is_latest &= self._restored.isdisjoint(other.key for other in _later_in_order(run, each))
             _write_records(run, each, staged[each], _place(run, each, later, is_latest))
             if is_latest:
                 latest.append(each)
         for each in sorted(latest, key=lambda each: each is save):
             staging.add_pointers(run.pointers_to(each))
         _write_link(run)
+        for folder in self._mirrored.later_launches(run):  # so that the trainer gives the next a new number
+            os.makedirs(folder, exist_ok=True)
         commit_restore(run.state, staging.moves)
+        self._restored.update(each.key for each in staged)
         for each in oldest_first:
             journal.record(run.state, "restored", each.names, f"from {run.view.place}", each.step)
 
@@ -160,18 +170,38 @@ def _check_room(run: Path, save: Checkpoint) -> None:
         )
 
 
+def _later_in_order(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
+    series = next(each for each in run.comparison.together if each.name == save.candidate.name.series)
+    return list(takewhile(lambda each: each.key != save.key, series.available))
+
+
 def _later_on_disk(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
     """Return the disk's own checkpoints that come after `save` in the order of both."""
-    series = next(each for each in run.comparison.together if each.name == save.candidate.name.series)
-    later = takewhile(lambda each: each.key != save.key, series.available)
+    later = _later_in_order(run, save)
     return [run.snapshot.candidates[each.key] for each in later if each.location is not Location.MIRROR]
 
 
-def _in_the_way(run: ComparedRun, save: Checkpoint, is_resume_point: bool) -> list[Checkpoint]:
+def _without_taken_state(run: ComparedRun, save: Checkpoint, commit: Commit, restores_all: bool) -> Commit:
+    """Leave out an optimizer file that every save overwrites, if a later save has it or is about to."""
+    shared = {member.name for member in shared_state(save.candidate.members)}
+    later = _later_in_order(run, save) if shared else []
+    is_on_disk = any(each.location is not Location.MIRROR and each.may_be_usable for each in later)
+    if not (is_on_disk or (restores_all and any(each.usable for each in later))):
+        return commit
+    entries, files = (
+        (e for e in commit.entries if e not in shared),
+        (f for f in commit.files if f.name not in shared),
+    )
+    return replace(commit, entries=tuple(entries), files=tuple(files))
+
+
+def _in_the_way(
+    run: ComparedRun, save: Checkpoint, entries: Sequence[str], is_resume_point: bool
+) -> list[Checkpoint]:
     """Return the checkpoints that have its names. Raises NameTaken if one of them, or a file, must stay."""
     found: list[Checkpoint] = []
     own = [each for each in run.snapshot.candidates.values() if not each.origin]
-    for entry in save.names:
+    for entry in entries:
         path = path_in(run.snapshot.path, entry)
         if owner := next((each for each in own if entry in each.candidate.entries), None):
             if owner.may_be_usable and not is_resume_point and owner in _later_on_disk(run, save):
@@ -223,7 +253,8 @@ def _write_records(
 
 
 def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
-    digests = {file.name: file.digest for file in commit.files}
+    names = {member.name for member in members}
+    digests = {file.name: file.digest for file in commit.files if file.name in names}
     # The logs that its scores came from may have been lost with the disk.
     own = {*commit.description.metrics, *(save.annotation.scores if save.annotation else ())}
     logged = {commit.options.scores or "": {k: v for k, v in save.metrics.items() if k not in own}}

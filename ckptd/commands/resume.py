@@ -63,7 +63,7 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
     # Imported here, so that a run without a mirror does not pay for it.
     from ckptd.commands.choose_with_mirror import choose_with_mirror
 
-    return choose_with_mirror(target, query, lambda: _choose_on_disk(target, query, is_quiet))
+    return choose_with_mirror(target, query, lambda where: _choose_on_disk(where, query, is_quiet))
 
 
 def finish_restores(target: Target) -> None:

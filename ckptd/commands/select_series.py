@@ -104,7 +104,7 @@ def _with_the_run_below(found: Snapshots, own: Group) -> Group:
         below = _only_group(found, [run for run in found.runs if run != found.path])
     except UsageError:
         return own  # and `resume` names any of them that has come further
-    upper, lower = (_first_to_try(found.views_of(group)) for group in (own, below))
+    upper, lower = (first_to_try(found.views_of(group)) for group in (own, below))
     if not (upper and lower):
         return [*own, *below] if upper or not lower else [*below, *own]
     # An old copy in a subfolder may have a higher step, and is not where training went on.
@@ -113,7 +113,7 @@ def _with_the_run_below(found: Snapshots, own: Group) -> Group:
     return [*below, *own] if is_below_ahead else [*own, *below]
 
 
-def _first_to_try(views: list[SeriesView]) -> Checkpoint | None:
+def first_to_try(views: list[SeriesView]) -> Checkpoint | None:
     hopeful = [each for view in views for each in resume_order(view.series) if each.may_be_usable]
     return next((each for each in hopeful if each.resumable), hopeful[0] if hopeful else None)
 

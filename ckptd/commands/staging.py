@@ -12,6 +12,7 @@ from ckptd.engine.reader import ProgressBar
 from ckptd.errors import CkptdError, Damaged
 from ckptd.layouts.scan import pointer_file_names
 from ckptd.layouts.side_folders import is_side_folder_beside
+from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.download import download
 from ckptd.mirror.records import RunMirror, is_plain_path
 from ckptd.model.files import Member, path_in
@@ -63,6 +64,7 @@ class Staging:
                 self._check_is_there(commit)
                 self._note_damage(commit, faults[0])
                 raise NotRestored(faults[0])
+        self._note_damage(commit, None)
         for file in damage:
             log.warning(f"{file.name} is not restored, since in the mirror it {damage[file]}")
         self.moves += [*(move for file, move in assets.items() if file not in damage), *moves]
@@ -72,7 +74,7 @@ class Staging:
     def add_pointers(self, pointers: Mapping[str, Pointer]) -> None:
         """Stage pointer files and symlinks. They replace only what is such a pointer already."""
         for name, pointer in self._that_stay_inside(pointers):
-            is_pointer = name in pointer_file_names() or os.path.islink(self._path / name)
+            is_pointer = name in pointer_file_names() or os.path.islink(path_in(self._path, name))
             move = replace(self._new_move(name), replaces=is_pointer)
             staged = self._run.state.restoring / move.staged
             if pointer.is_link:
@@ -84,11 +86,10 @@ class Staging:
 
     def _that_stay_inside(self, pointers: Mapping[str, Pointer]) -> Iterator[tuple[str, Pointer]]:
         for name, pointer in pointers.items():
-            if (
-                is_plain_path(name)
-                and "/" not in name
-                and (not pointer.is_link or is_plain_path(pointer.text))
-            ):
+            own = name.removeprefix("../")
+            leads_down = not pointer.is_link or is_plain_path(pointer.text)
+            leads_down &= own == name or (pointer.is_link and pointer.text.startswith(f"{self._path.name}/"))
+            if is_plain_path(own) and "/" not in own and leads_down and self._home_of(name):
                 yield name, pointer
 
     def _new_move(self, name: str) -> Move:
@@ -100,8 +101,19 @@ class Staging:
         return self._run.state.restoring / (move.staged + file.name.removeprefix(move.name))
 
     def _is_wanted(self, asset: str, commit: Commit) -> bool:
-        is_free = not os.path.lexists(self._path / asset) and asset.partition("/")[0] not in commit.entries
-        return is_free and self._stays_inside(asset)
+        is_free = not os.path.lexists(path := path_in(self._path, asset))
+        home = self._home_of(asset)
+        is_inside = home in (path.parent, path.parent.parent) and os.path.realpath(path.parent) == str(
+            path.parent
+        )
+        is_inside &= home == self._path or is_folder_of_saves(self._path.name)
+        return is_free and is_inside and asset.partition("/")[0] not in commit.entries
+
+    def _home_of(self, name: str) -> Path | None:
+        """Return the run or, for a name with `../`, the folder above it if that lies in the given path."""
+        if not name.startswith("../"):
+            return self._path
+        return self._path.parent if self._path != self._root else None
 
     def _stays_inside(self, name: str) -> bool:
         """Whether it lies in the run or in a side folder of it, and no symlink leads elsewhere on the way."""
@@ -115,8 +127,9 @@ class Staging:
         if not self._mirror.has_commit(commit.identifier):
             raise NotRestored("it has just been deleted")
 
-    def _note_damage(self, commit: Commit, fault: str) -> None:
-        """Tell the writer, so that it keeps another save or sends this one again."""
-        with suppress(CkptdError):
-            note = self._mirror.listing(self._run.view.listing).note_of(commit.identifier)
-            self._mirror.write_note(commit.identifier, replace(note, damage=fault))
+    def _note_damage(self, commit: Commit, fault: str | None) -> None:
+        """Tell the writer what was found, so that it keeps another save or sends this one again."""
+        with suppress(CkptdError, ValueError):
+            note = self._mirror.read_note(commit.identifier) or commit.note
+            if note.damage != fault:
+                self._mirror.write_note(commit.identifier, replace(note, damage=fault))

@@ -134,8 +134,8 @@ def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
     url = _mirror_in(entry, mirror.configured)
     if mirror.flag or not mirror.is_used:
         url = mirror.flag
-    elif isinstance(url, str) and entry:
-        url = "/".join([url.strip(), *place(path).relative_to(place(entry.get("path"))).parts])
+    elif entry:
+        entry = entry | {"path_in_mirror": "/".join(place(path).relative_to(place(entry.get("path"))).parts)}
     elif url and entries:
         raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
     is_section = isinstance(entry.get("mirror", {}), dict)

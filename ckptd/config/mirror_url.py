@@ -16,6 +16,8 @@ def parse_mirror_url(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value).strip()):
         raise ValueError(f"must be {_FORMS}")
     if not (match := _URL.fullmatch(text)):
+        if text.lower().partition(":")[0] in SCHEMES and ":" in text:
+            raise ValueError(f"must be {_FORMS}")
         return os.path.abspath(os.path.expanduser(text))
     scheme, rest = match[1].lower(), match[2]
     if scheme == "file" and rest.startswith("/"):

@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from ckptd.config.mirror_url import is_folder
 from ckptd.config.values import (
@@ -29,6 +30,7 @@ from ckptd.config.values import (
     Word,
 )
 from ckptd.model.files import DeclaredLayout, ReadOptions
+from ckptd.model.mirror import MirrorPlace
 
 Event = Literal["good", "best", "damage", "blocked"]
 
@@ -172,6 +174,12 @@ class Watch(Policy):
     """One watched path, with its policy."""
 
     path: FilePath
+    # Set where `path` was typed, and lies below the watched path whose mirror `mirror.to` is.
+    path_in_mirror: SkipJsonSchema[str] = ""
+
+    @property
+    def mirror_place(self) -> MirrorPlace | None:
+        return MirrorPlace(self.mirror.to, self.path_in_mirror) if self.mirror.to else None
 
 
 class Settings(Policy):
@@ -202,7 +210,7 @@ class Settings(Policy):
 
     @model_validator(mode="after")
     def _mirrors_do_not_clash(self) -> Self:
-        mirrors = {entry.path: entry.mirror.to for entry in self.watch if entry.mirror.to}
+        mirrors = {entry.path: str(entry.mirror_place) for entry in self.watch if entry.mirror.to}
         for (one, outer), (other, inner) in permutations(mirrors.items(), 2):
             is_its_own_place = other.is_relative_to(one) and inner == f"{outer}/{other.relative_to(one)}"
             if f"{inner}/".startswith(f"{outer}/") and not is_its_own_place:

@@ -21,14 +21,16 @@ class MirrorContents(NamedTuple):
     foreign: list[str]  # what is named like a checkpoint, but was not put there by ckptd
 
 
-def list_mirror(url: str) -> MirrorContents:
+def list_mirror(place: MirrorPlace) -> MirrorContents:
     """List every run. Raises MirrorUnreachable, so that an empty answer is always the store's own."""
-    store, level, count = open_store(url), [""], 0
+    store, level, count = open_store(place.root), [""], 0
     runs, foreign = [], []
     while level:
         if (count := count + len(level)) > MOST_FOLDERS:
-            raise UsageError(f"{url} has more than {MOST_FOLDERS} folders; give the URL of fewer runs")
-        found = in_parallel(lambda folder, _: store.children(folder), level, _THREADS, patience=_PATIENCE_S)
+            raise UsageError(f"{place} has more than {MOST_FOLDERS} folders; give the URL of fewer runs")
+        found = in_parallel(
+            lambda folder, _: store.children(place.below(folder).run), level, _THREADS, patience=_PATIENCE_S
+        )
         parents, level = level, []
         for parent, (objects, folders) in zip(parents, found, strict=True):
             runs += [parent] if MIRROR_FOLDER in folders else []
@@ -36,7 +38,7 @@ def list_mirror(url: str) -> MirrorContents:
             level += [f"{parent}/{name}".lstrip("/") for name in below]
             named = [name for name in (*objects, *below) if parse_entry(name, name not in objects)]
             foreign += [f"{parent}/{name}".lstrip("/") for name in named]
-    listings = in_parallel(lambda run, _: RunMirror(MirrorPlace(url, run)).listing(), runs, 4)
+    listings = in_parallel(lambda run, _: RunMirror(place.below(run)).listing(), runs, 4)
     foreign = [path for path in foreign if not any(f"{run}/".startswith(f"{path}/") for run in runs)]
     return MirrorContents(dict(zip(runs, listings, strict=True)), sorted(foreign))
 

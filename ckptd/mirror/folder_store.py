@@ -26,7 +26,7 @@ class FolderStore:
         with suppress(FileNotFoundError), self._reaching(may_be_absent=True):
             for name in os.listdir(self._root / folder):
                 with suppress(FileNotFoundError):
-                    info = os.lstat(self._root / folder / name)
+                    info = _stat(self._root / folder / name)
                     if stat.S_ISDIR(info.st_mode):
                         folders.append(name)
                     elif stat.S_ISREG(info.st_mode):
@@ -110,3 +110,10 @@ class FolderStore:
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise
             raise MirrorUnreachable(f"{error.filename or self._root}: {error.strerror}") from None
+
+
+def _stat(path: Path) -> os.stat_result:
+    """Follow a symlink, as uploads do. A broken one may lead to saves on a mount that is absent."""
+    if path.is_symlink() and not path.exists():
+        raise MirrorUnreachable(f"{path} links to {os.path.realpath(path)}, which is missing")
+    return os.stat(path)

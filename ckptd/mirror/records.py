@@ -86,6 +86,15 @@ class RunMirror:
             return True
         return False
 
+    def read_note(self, identifier: str) -> Note | None:
+        """Return a note as it is now. Raises ValueError if it is damaged."""
+        try:
+            return documents.decode(self.store.read(self._key("note", identifier)), Note)
+        except FileNotFoundError:
+            return None
+        except documents.NewerSchema:
+            raise ValueError("a later version has written it") from None
+
     def held(self) -> frozenset[str]:
         return _held(self._objects())
 
@@ -169,8 +178,8 @@ def parse_commit(content: bytes, identifier: str) -> Commit:
         raise ValueError("it does not describe its own save")
     if not all(f"{name}/".startswith(entries) for name in names):
         raise ValueError("one of its files is in none of its entries")
-    plain = [*(name.removeprefix("../") for name in (*names, *commit.entries)), *commit.note.pointers]
-    if not all(map(is_plain_path, (*plain, *(file.name for file in commit.assets)))):
+    paths = (*names, *commit.entries, *commit.note.pointers, *(file.name for file in commit.assets))
+    if not all(is_plain_path(path.removeprefix("../")) for path in paths):
         raise ValueError("one of its paths would leave the run")
     if min(file.size for file in (*commit.files, *commit.assets)) < 0 or min(commit.order) < 0:
         raise ValueError("one of its numbers is negative")

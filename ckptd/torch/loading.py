@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ckptd.api import mirror_url, options_for, reader_from_environment
+from ckptd.api import mirror_place, options_for, reader_from_environment
 from ckptd.commands.query import Query, order_for
 from ckptd.commands.resume import choose, held
 from ckptd.commands.target import StrPath, locate
@@ -70,7 +70,7 @@ def load(
             order = order_for(best, weights=not optimizers)
             query = Query(
                 order=order,
-                mirror=mirror_url(mirror),
+                mirror=mirror_place(mirror),
                 options=options_for(metric),
                 reader=reader_from_environment(),
             )
