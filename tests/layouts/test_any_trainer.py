@@ -436,3 +436,12 @@ def test_files_of_an_unknown_format_count_once_they_are_marked_as_finished(run):
     assert resumed_files(trainer) == [300]
     rows = {row["step"]: (row["state"], row["checks"]) for row in listed(run)["checkpoints"]}
     assert rows[300] == ("good", ["marker"]) and rows[400][0] == "unreadable"
+
+
+def test_a_first_save_of_accelerate_beside_a_file_of_weights_is_whole(run):
+    (state := run / "lora-step00000500-state").mkdir(parents=True)
+    for file in (run / "lora-step00000500.safetensors", state / "model.safetensors"):
+        save_file(net(500), file)
+    torch.save(adam(500), state / "optimizer.bin")
+    torch.save({"step": 0}, state / "random_states_0.pkl")
+    assert cli("resume", run).path == state

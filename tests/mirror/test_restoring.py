@@ -4,13 +4,24 @@ import json
 import os
 import shutil
 import subprocess
+import tarfile
+import zipfile
 
 import pytest
 import torch
-from support.driving import cli, codes, listed, reconciler_of, resumed
+from support.driving import cli, codes, listed, reconciler_of, resumed, spawn
 from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
-from support.processes import CKPTD, on_small_disk
-from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, truncate, write_run
+from support.processes import CKPTD, ROOT, on_small_disk
+from support.saves import (
+    flip_bit,
+    save_file_at,
+    save_folder_at,
+    snapshot,
+    state_at,
+    steps_in,
+    truncate,
+    write_run,
+)
 
 import ckptd
 import ckptd.torch
@@ -128,7 +139,7 @@ def test_a_rollback_is_remembered(run, mirror):
     send(write_run(run, "10 20 30"), mirror)
     send(write_run(run, "15"), mirror)
     result = resume(lose(run), mirror)
-    assert result.path.name == "step_15.pt" and "step_30.pt" in result.err and "higher step" in result.err
+    assert result.path.name == "step_15.pt" and "step_30.pt" in result.err and "came after it" in result.err
     assert cli("restore", mirror, lose(run), "--all").code == 0
     assert (steps_in(run), resumed(run)) == ([10, 15, 20, 30], "step_15.pt")
 
@@ -216,8 +227,25 @@ def test_a_suspicion_and_its_way_back_outlast_the_disk(run, mirror):
 
 def test_assets_come_back_and_logs_and_secrets_stay(run, mirror):
     write_run(run, "10")
-    wanted = ["config.json", "vocab.pkl", "tokenizer/spiece.model", "notes é.txt"]
-    others = [".env", "hf_token", "train.log", "samples/1.png", "cache.npz", "data.txt", "ignored.json"]
+    wanted = [
+        "config.json",
+        "vocab.pkl",
+        "tokenizer/spiece.model",
+        "notes é.txt",
+        "spm_32000.model",
+        "label_encoder.pkl",
+    ]
+    others = [
+        "secrets_config/aws.json",
+        "api_key.txt",
+        ".env",
+        "hf_token",
+        "train.log",
+        "samples/1.png",
+        "cache.npz",
+        "data.txt",
+        "ignored.json",
+    ]
     for name in (*wanted, *others):
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text(name)
@@ -292,7 +320,8 @@ def test_a_path_from_the_store_never_leaves_the_run(run, mirror, tmp_path, name,
     lose(run).mkdir()
     (tmp_path / "outside").mkdir()
     (run / "link").symlink_to(tmp_path / "outside")
-    assert resume(run, mirror).code == (0 if (field, name) == ("assets", "link/out.pt") else 4)
+    is_only_left_out = field == "assets" and name in ("../out.pt", "../etc/out.pt", "link/out.pt")
+    assert resume(run, mirror).code == (0 if is_only_left_out else 4)
     written = [*run.parent.rglob("out.pt"), *run.rglob(".bashrc"), *(tmp_path / "outside").iterdir()]
     assert not written and not os.path.exists("/tmp/out.pt")
 
@@ -372,3 +401,110 @@ def test_a_save_that_is_sent_after_a_later_one_keeps_its_place(run, mirror):
         if daemon.runner.waiting:
             daemon.runner.finish(-1)
     assert resume(lose(run), mirror).path.name == "step_90.pt"
+
+
+def test_a_save_whose_files_were_only_briefly_absent_is_neither_lost_nor_deleted(run, mirror, tmp_path):
+    send(write_run(run, "10 500"), mirror)
+    file = folder_of(mirror, 500) / "step_500.pt"
+    away = file.rename(tmp_path / "away")
+    resume(lose(run), mirror)
+    away.rename(file)
+    send(write_run(run, "20 30"), mirror, m_latest=1)
+    assert cli("restore", mirror, tmp_path / "new", "--step", 500).code == 0
+    assert "corrupt" not in cli("ls", run, "--mirror", mirror).out
+
+
+def test_what_lies_above_a_folder_of_saves_comes_back_and_keeps_the_best(run, mirror):
+    write_run(run / "ckpts", "10 20")
+    (run / "config.yaml").write_text("width: 4")
+    (run / "best.pt").symlink_to("ckpts/step_10.pt")
+    (run / "latest.pt").symlink_to("ckpts/step_20.pt")
+    send(run, mirror, m_latest=1)
+    resume(lose(run), mirror)
+    assert [os.readlink(run / name) for name in ("best.pt", "latest.pt")] == [
+        "ckpts/step_10.pt",
+        "ckpts/step_20.pt",
+    ]
+    assert (run / "config.yaml").read_text() == "width: 4"
+    (run / "best.pt").unlink()
+    send(write_run(run / "ckpts", "30").parent, mirror, m_latest=1)
+    assert 10 in mirrored_steps(mirror / "ckpts")
+
+
+def launch(run, number):
+    return run / f"lightning_logs/version_{number}/checkpoints"
+
+
+def test_launch_numbers_that_two_disks_have_given_out(run, mirror, tmp_path):
+    name = "epoch=0-step={}.ckpt"
+    for number in range(3):
+        send(write_run(launch(run, number), f"{number + 1}00", name=name).parents[2], mirror)
+    write_run(launch(stale := tmp_path / "stale", 1), "5000", name=name)
+    send(stale, mirror)
+    assert resume(run, mirror).path == launch(run, 1) / name.format(5000)
+    cli("restore", mirror, lose(run), "--step", 100)
+    assert launch(run, 2).is_dir(), "Lightning numbers its next launch by the folders that it finds"
+
+
+def test_the_mirror_of_all_runs_is_not_taken_for_that_of_one(run, mirror):
+    send(write_run(run, "10").parent, mirror)
+    result = resume(run.parent / "other", mirror)
+    assert result.code == 2 and f"give {mirror}/other" in result.err
+
+
+def test_a_new_run_starts_below_a_configured_folder(run, mirror, tmp_path):
+    (config := tmp_path / "ckptd.yaml").write_text(f"watch: [{run.parent}]\nmirror: {mirror}\n")
+    assert cli("resume", run, "-c", config).code == 3
+    assert spawn("run", write_run(run, "10"), "--once", "-c", config).code == 0
+    assert mirrored_steps(mirror / "run") == [10]
+
+
+def test_a_symlink_in_a_folder_mirror_is_followed(run, mirror, tmp_path):
+    (tmp_path / "large").mkdir()
+    (mirror / "run").symlink_to(tmp_path / "large")
+    send(write_run(run, "10").parent, mirror)
+    assert resume(lose(run).parent, mirror).path == run / "step_10.pt"
+    (tmp_path / "large").rename(tmp_path / "unmounted")
+    assert resume(lose(run).parent, mirror).code == 75
+
+
+def test_a_stale_disk_that_never_sent_anything_does_not_take_the_run_back(run, mirror, tmp_path):
+    write_run(run, "100")
+    send(write_run(tmp_path / "other", "5000"), mirror)
+    assert "mirror-behind" in codes(send(write_run(run, "200"), mirror, m_latest=1))
+    assert resume(tmp_path / "third", mirror).path.name == "step_5000.pt"
+
+
+def test_accept_after_reaches_saves_that_were_rejected_on_a_lost_disk(run, mirror):
+    send(write_run(run, "10 20 30"), mirror)
+    cli("reject", run, "--after", 10)
+    send(run, mirror)
+    assert resume(lose(run), mirror).path.name == "step_10.pt"
+    assert "only in the mirror is accepted" in cli("accept", run, "--after", 10).err
+    assert resume(run, mirror).path.name == "step_30.pt"
+
+
+def test_weights_beside_one_overwritten_optimizer(run, mirror, tmp_path):
+    run.mkdir(parents=True)
+    for step, loss in ((100, 0.5), (200, 0.1), (300, 0.3)):
+        state = state_at(step, loss)
+        torch.save({"optimizer": state.pop("optimizer"), "step": step}, run / "optimizer.pt")
+        torch.save(state, run / f"model_step_{step}.pt")
+        send(run, mirror)
+    before = snapshot(run)
+    assert resume(run, mirror, "--best", "--metric", "loss:min").path.name == "model_step_200.pt"
+    assert cli("restore", mirror, lose(run), "--all").code == 0 and snapshot(run) == before
+    cli("restore", mirror, tmp_path / "new", "--step", 100)
+    assert torch.load(tmp_path / "new/optimizer.pt")["step"] == 100
+
+
+def test_a_save_that_is_recognised_only_beside_a_sibling_stays_the_latest(run, mirror):
+    run.mkdir(parents=True)
+    for name in ("model.01-0.75.keras", "model.02-0.70.keras"):
+        with tarfile.open(ROOT / "tests/fixtures/containers.tar.gz") as real:
+            (member,) = (each for each in real if each.name.endswith("m.keras"))
+            (run / name).write_bytes(real.extractfile(member).read())
+        with zipfile.ZipFile(run / name, "a") as archive:
+            archive.writestr("name.txt", name)
+    send(run, mirror)
+    assert resume(lose(run), mirror, "--weights", "--no-convert").path.name == "model.02-0.70.keras"

@@ -11,7 +11,7 @@ import torch
 from support.driving import Daemon, cli, codes, reconciler_of, settle, spawn, tend
 from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
 from support.processes import until
-from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, write_run
+from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, state_at, steps_in, write_run
 
 from ckptd.config.loading import load_settings
 from ckptd.errors import UsageError
@@ -296,7 +296,13 @@ def test_parts_are_valid_at_any_size(size):
 
 @pytest.mark.parametrize(
     "url",
-    ["s3://key:hunter2@bucket/a", "az://box/a?sig=hunter2", "https://hunter2.example/a", "s3:///hunter2"],
+    [
+        "s3://key:hunter2@bucket/a",
+        "az://box/a?sig=hunter2",
+        "https://hunter2.example/a",
+        "s3:///hunter2",
+        "s3:/key:hunter2@bucket",
+    ],
 )
 def test_a_url_with_a_secret_is_refused_and_not_repeated(run, url):
     result = cli("resume", run, "--mirror", url)
@@ -327,3 +333,39 @@ def test_settings_of_the_mirror(tmp_path):
         loaded({"watch": ["/a", "/b"], "mirror": "s3://bucket"})
     with pytest.raises(UsageError, match="lost with the runs"):
         loaded({"watch": "/a", "mirror": "/a/copies"})
+
+
+def test_where_a_best_is_wanted_saves_without_scores_stay(run, mirror):
+    send(write_run(run, "10 20"), mirror)
+    resume(lose(run), mirror)
+    report = send(write_run(run, "30"), mirror, m_latest=1, m_best=1)
+    assert (mirrored_steps(mirror), codes(report)) == ([10, 20, 30], {"metric-missing"})
+
+
+def test_a_start_from_scratch_leaves_a_save_that_does_not_say_its_step(run, mirror):
+    for seed in (1, 2, 3):
+        if seed == 2:
+            lose(run)
+        run.mkdir(parents=True, exist_ok=True)
+        torch.save({name: state_at(seed)[name] for name in ("model", "optimizer")}, run / "last.pt")
+        send(run, mirror, m_latest=1)
+    assert len({each["writer"] for each in commits_in(mirror).values()}) == len(commits_in(mirror)) == 2
+
+
+def test_saves_that_are_always_overwritten_before_they_arrive_raise_a_problem(run, mirror):
+    daemon = daemon_of(write_run(run, "10", name="last.pt"), mirror)
+    for step in ("20", "30"):
+        until_uploads_wait(daemon)
+        write_run(run, step, name="last.pt")
+        daemon.runner.finish()
+    until_uploads_wait(daemon)
+    (problem,) = daemon.report.problems
+    assert "guard: true" in problem.fix and daemon.report.runs[0].mirror.behind_s > 0
+
+
+def test_saves_that_are_not_recognised_do_not_pass_for_mirrored(run, mirror):
+    run.mkdir(parents=True)
+    for step in (100, 200):
+        (run / f"checkpoint_step_{step}.dat").write_bytes(os.urandom(2 << 20))
+    result = spawn("run", run, "--once", "--mirror", mirror)
+    assert result.code == 75 and "unrecognised" in result.err
