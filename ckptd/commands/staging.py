@@ -64,6 +64,9 @@ class Staging:
                 self._check_is_there(commit)
                 self._note_damage(commit, faults[0])
                 raise NotRestored(faults[0])
+        # A save that a power cut tears is found by its digests and fetched again. Nothing checks an asset.
+        for file in assets.keys() - damage.keys():
+            documents.sync_path(targets[file])
         self._note_damage(commit, None)
         for file in damage:
             log.warning(f"{file.name} is not restored, since in the mirror it {damage[file]}")

@@ -10,7 +10,6 @@ import xxhash
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import RunMirror
 from ckptd.model.mirror import StoredFile
-from ckptd.store import documents
 from ckptd.verify.digest import BLOCK_BYTES, digest_of
 
 _THREADS = 8
@@ -19,7 +18,7 @@ _THREADS = 8
 def download(
     mirror: RunMirror, identifier: str, targets: Mapping[StoredFile, Path], progress: Progress
 ) -> dict[StoredFile, str]:
-    """Write and sync each file, and return what is wrong with those that are damaged in the mirror.
+    """Write each file, and return what is wrong with those that are damaged in the mirror.
 
     Raises MirrorUnreachable, or OSError if a target cannot be written.
     """
@@ -53,14 +52,7 @@ def _fetch(
                     advance(target.write(piece))
             except FileNotFoundError:
                 return b""
-            # This starts the writing, so that the final sync has little left to wait for.
-            target.flush()
-            os.posix_fadvise(target.fileno(), start, BLOCK_BYTES, os.POSIX_FADV_DONTNEED)
         return hasher.digest()
-
-    def finish(file: StoredFile, _: Progress) -> None:
-        os.utime(targets[file], ns=(file.mtime_ns, file.mtime_ns))
-        documents.sync_path(targets[file])
 
     blocks = [(file, start) for file in targets for start in range(0, file.size, BLOCK_BYTES)]
     hashes: dict[StoredFile, list[bytes]] = defaultdict(list)
@@ -68,5 +60,6 @@ def _fetch(
         blocks, in_parallel(fetch_block, blocks, _THREADS, progress), strict=True
     ):
         hashes[file].append(block_hash)
-    in_parallel(finish, list(targets), _THREADS, progress)
+    for file, path in targets.items():
+        os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
     return [file for file in targets if digest_of(hashes[file]) != file.digest]

@@ -1,4 +1,4 @@
-"""Moves downloaded files into a run so that, after a crash at any point, a save is whole or absent.
+"""Moves downloaded files into a run so that, wherever the process is killed, a save is whole or absent.
 
 They are staged in the state folder. The list of moves is written last and commits them: `finish_restore`
 carries out what is left of it.
@@ -55,7 +55,7 @@ def clean_up_staging(state: StateFolder, is_daemon: bool = False) -> None:
 
 
 def commit_restore(state: StateFolder, moves: list[Move]) -> None:
-    """Move the staged entries into the run, in this order. Their files have been synced."""
+    """Move the staged entries into the run, in this order."""
     for folder, _, _ in os.walk(state.restoring):
         documents.sync_path(Path(folder))
     documents.replace_file(state.restoring / _MOVES, documents.encode(Moves(time.time(), tuple(moves))))
