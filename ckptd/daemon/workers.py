@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from ckptd.engine.events import log_event
@@ -79,6 +80,8 @@ class _Queue:
 
     def _serve(self) -> None:
         pool = self._pool
+        with suppress(OSError):  # its first task tries again, and reports it
+            self.worker = _Worker()
         while not pool.is_closed:
             with pool.changed:
                 timeout = _IDLE_S if self.worker else None
@@ -157,12 +160,17 @@ class WorkerPool:
                     queue.cancel.set()
             for task in sorted(tasks, key=lambda task: task.priority):
                 if task.id not in started:
-                    if (name := _queue_for(task)) not in self._queues:
-                        self._queues[name] = _Queue(
-                            self, [self._limit, *([self._scrub_limit] if name == "scrub" else [])]
-                        )
-                    self._queues[name].waiting.append(task)
+                    self._queue(_queue_for(task)).waiting.append(task)
+                if isinstance(task, Sync):  # an upload is likely to follow, so its worker starts meanwhile
+                    self._queue(f"{Upload.kind} {task.place.root}")
             self.changed.notify_all()
+
+    def _queue(self, name: str) -> _Queue:
+        if name not in self._queues:
+            self._queues[name] = _Queue(
+                self, [self._limit, *([self._scrub_limit] if name == "scrub" else [])]
+            )
+        return self._queues[name]
 
     def collect(self) -> list[tuple[Task, TaskResult]]:
         with self.changed:
