@@ -14,7 +14,7 @@ from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from ckptd.errors import MirrorUnreachable
-from ckptd.mirror.stores import StoredObject, part_size
+from ckptd.mirror.stores import SendAgain, StoredObject, part_size
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -51,6 +51,11 @@ class BucketStore:
             options = {"retry_config": _RETRIES, **(_profile_options() if scheme == "s3" else {})}
             # The time to the first byte of an answer includes sending the request, which is long for a part.
             self._sending: S3Store = kind(bucket, client_options=client, **options)
+            # A CRC lets the store check each part, and costs both sides far less than signing it does.
+            crc = {"unsigned_payload": True, "checksum_algorithm": "CRC64NVME"}
+            self._sending_with_crc: S3Store | None = (
+                kind(bucket, client_options=client, **options, **crc) if scheme == "s3" else None
+            )
             self._asking: S3Store = kind(bucket, client_options=client | {"read_timeout": "15s"}, **options)
 
     def children(self, folder: str) -> tuple[dict[str, StoredObject], list[str]]:
@@ -91,13 +96,20 @@ class BucketStore:
         return True
 
     def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int) -> None:
-        part = part_size(size)
+        part, client = part_size(size), self._sending_with_crc or self._sending
         with self._reaching():
-            if size <= part:
-                self._sending.put(self._path(key), b"".join(pieces), use_multipart=False)
-            else:
-                at_once = max(1, memory // part)
-                self._sending.put(self._path(key), pieces, chunk_size=part, max_concurrency=at_once)
+            try:
+                if size <= part:
+                    client.put(self._path(key), b"".join(pieces), use_multipart=False)
+                else:
+                    client.put(
+                        self._path(key), pieces, chunk_size=part, max_concurrency=max(1, memory // part)
+                    )
+            except exceptions.BaseError as error:
+                if client is self._sending or not re.search(r"status code: (400|501)", str(error)):
+                    raise
+                self._sending_with_crc = None
+                raise SendAgain(f"{self._url} does not take a CRC") from None
 
     def delete(self, key: str) -> None:
         with self._reaching(), suppress(FileNotFoundError):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from ckptd.config.mirror_url import is_folder
+from ckptd.errors import MirrorUnreachable
 
 _SMALLEST_PART = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000
@@ -13,6 +14,10 @@ _MOST_PARTS = 9000  # S3 allows 10,000
 def part_size(size: int) -> int:
     """Return the size of the parts in which a file is sent to a bucket, in whole MiB."""
     return max(_SMALLEST_PART, -(-size // (_MOST_PARTS << 20)) << 20)
+
+
+class SendAgain(MirrorUnreachable):
+    """The store has refused this way of sending, and the next attempt takes another."""
 
 
 class StoredObject(NamedTuple):
@@ -48,7 +53,10 @@ class Store(Protocol):
         """Write a small object unless it exists, and return whether it was written. Some stores always do."""
 
     def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int) -> None:
-        """Write an object, with about `memory` bytes under way. If `pieces` raises, nothing is left."""
+        """Write an object, with about `memory` bytes under way. If `pieces` raises, nothing is left.
+
+        Raises SendAgain at most once for each object.
+        """
 
     def delete(self, key: str) -> None:
         """Remove an object, if it is there."""

@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +15,7 @@ from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
 from ckptd.mirror.assets import LARGEST_BYTES, links_from_above, list_assets
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import RunMirror
-from ckptd.mirror.stores import part_size
+from ckptd.mirror.stores import SendAgain, part_size
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, StoredFile
 from ckptd.model.tasks import Upload
@@ -50,8 +51,10 @@ def upload(task: Upload, progress: Progress) -> Commit | None:
         def send(file: StoredFile, advance: Progress) -> None:
             with opened.get(file) or _open(sources[file]) as source:
                 memory = MEMORY_BYTES * file.size // in_large_files
-                pieces = _checked_pieces(source, task.sources[file.name], file.digest, sources[file], advance)
-                mirror.store.write_stream(keys[file], pieces, file.size, memory)
+                pieces = partial(
+                    _checked_pieces, source, task.sources[file.name], file.digest, sources[file], advance
+                )
+                _write(mirror, keys[file], pieces, file.size, memory)
 
         in_parallel(send, files, threads, progress)
     commit = replace(commit, assets=_send_assets(mirror, task, progress), committed=time.time())
@@ -62,6 +65,15 @@ def upload(task: Upload, progress: Progress) -> Commit | None:
         raise MirrorUnreachable(f"{task.place} has not kept what it was sent: {missing}")
     mirror.write_commit(commit)
     return commit
+
+
+def _write(
+    mirror: RunMirror, key: str, pieces: Callable[[], Iterator[bytes]], size: int, memory: int
+) -> None:
+    try:
+        mirror.store.write_stream(key, pieces(), size, memory)
+    except SendAgain:
+        mirror.store.write_stream(key, pieces(), size, memory)
 
 
 def _open(path: Path) -> BinaryIO:
@@ -109,7 +121,7 @@ def _send_assets(mirror: RunMirror, task: Upload, progress: Progress) -> tuple[S
             content = file.read(min(info.st_size, LARGEST_BYTES))
             advance(len(content))
             key = mirror.key_of(task.commit.identifier, name)
-            mirror.store.write_stream(key, iter([content]), len(content), MEMORY_BYTES)
+            _write(mirror, key, lambda: iter([content]), len(content), MEMORY_BYTES)
             return StoredFile(name, len(content), info.st_mtime_ns, digest_of_bytes(content))
         return None
 

@@ -1,12 +1,17 @@
 """The mirror on real servers: MinIO, Azurite, and Garage, which ignores conditional writes."""
 
 import os
+import re
 import shutil
 import socket
+import threading
+from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.driving import Daemon, cli, spawn
-from support.processes import until
+from support.processes import ROOT, until
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.servers import KEY, SECRET, Azurite, Garage, Minio, s3_variables
 
@@ -122,5 +127,69 @@ def test_an_aws_profile_is_used(run, tmp_path, monkeypatch):
         assert spawn("resume", run, "--mirror", server.url).code == 3
         monkeypatch.setenv("AWS_PROFILE", "mistyped")
         assert "mistyped" in cli("resume", run, "--mirror", server.url).err
+    finally:
+        server.kill()
+
+
+def test_a_store_that_refuses_the_crc_gets_signed_parts(run, tmp_path, monkeypatch):
+    server, refused = Minio(tmp_path / "server"), []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if "crc64nvme" in str(self.headers).lower():
+                refused.append(self.path)
+                return self.send_error(400)
+            with closing(HTTPConnection("127.0.0.1", server.port)) as real:
+                real.request(self.command, self.path, body, dict(self.headers))
+                answer = real.getresponse()
+                self.send_response_only(answer.status)
+                for name, value in answer.getheaders():
+                    if name.lower() != "transfer-encoding":
+                        self.send_header(name, value)
+                self.end_headers()
+                return self.wfile.write(answer.read())
+
+        do_PUT = do_POST = do_DELETE = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            for name, value in s3_variables(proxy.server_port).items():
+                monkeypatch.setenv(name, value)
+            before = snapshot(save_folder_at(run, 10, size=2_500_000))
+            assert spawn("run", run, "--once", "--mirror", server.url, "--settle", 0).code == 0
+            assert refused and snapshot(spawn("restore", server.url, tmp_path / "new").path) == before
+        finally:
+            proxy.shutdown()
+            server.kill()
+
+
+def test_the_manuals_policy_is_enough(run, tmp_path, monkeypatch):
+    import boto3
+
+    server = Minio(tmp_path / "server")
+    try:
+        policy = re.search(r'```json\n(\{"Version.*?)```', (ROOT / "docs/mirror.md").read_text(), re.DOTALL)[
+            1
+        ]
+        account = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+        sts = boto3.client("sts", endpoint_url=server.variables["AWS_ENDPOINT_URL"], **account)
+        role = {"RoleArn": "arn:aws:iam::000000000000:role/job", "RoleSessionName": "job"}
+        granted = sts.assume_role(**role, Policy=policy)["Credentials"]
+        names = {
+            "ACCESS_KEY_ID": "AccessKeyId",
+            "SECRET_ACCESS_KEY": "SecretAccessKey",
+            "SESSION_TOKEN": "SessionToken",
+        }
+        for name, value in (server.variables | {f"AWS_{k}": granted[v] for k, v in names.items()}).items():
+            monkeypatch.setenv(name, value)
+        url, flags = f"{server.url}/runs", ["--set", "mirror.keep.latest=1"]
+        for step in (10, 20):
+            save_file_at(run, step, size=2_500_000)
+            assert spawn("run", run, "--once", "--mirror", url, *flags).code == 0
+        assert steps_at(url, run) == [20] and spawn("doctor", run, "--mirror", url, *flags).code == 0
+        assert spawn("restore", url, tmp_path / "new").code == 0
+        assert spawn("doctor", run, "--mirror", f"{server.url}/other").code == 2
     finally:
         server.kill()
