@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ckptd.catalog.run import Run, hold_keys
 from ckptd.history.changes import tensor_times
-from ckptd.history.comparison import Comparison
 from ckptd.history.mirror_notes import marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
+from ckptd.model.comparison import Comparison
 from ckptd.model.mirror import Marks, MirrorLink, MirrorView
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot

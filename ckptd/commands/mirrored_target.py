@@ -10,12 +10,13 @@ from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.commits import identifier_of
-from ckptd.history.comparison import Comparison, compare
+from ckptd.history.comparison import compare
 from ckptd.history.mirror_notes import marks_of
 from ckptd.layouts.layout import launch_of
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.mirror.discovery import list_mirror
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.comparison import Comparison
 from ckptd.model.files import Listing, ReadOptions
 from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView, Pointer
 from ckptd.model.records import Cutoff

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.commands.choose_with_mirror import Fetcher
+from ckptd.commands.fetcher import Fetcher
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.query import Query, newest_first
 from ckptd.commands.restorer import NameTaken, Restorer

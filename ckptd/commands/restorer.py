@@ -1,31 +1,32 @@
 """Puts saves from the mirror into a run, under the trainer's own names and in their place in the order."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.mirror_marks import write_marks
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.repair import wait_until_abandoned
+from ckptd.commands.restored_records import (
+    later_in_order,
+    later_on_disk,
+    place_on_disk,
+    write_records,
+    write_seen,
+)
 from ckptd.commands.staging import NotRestored, Staging
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain
-from ckptd.history.mirror_notes import marks_of
-from ckptd.layouts.names import dating_members, shared_state
+from ckptd.layouts.names import shared_state
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
-from ckptd.model.mirror import Commit, Marks
-from ckptd.model.records import Baseline, Manifest, Sighting, WriteOrder
-from ckptd.store import documents, journal
+from ckptd.model.mirror import Commit
+from ckptd.store import journal
 from ckptd.store.holds import Refused
 from ckptd.store.locks import OUT_OF_SPACE
-from ckptd.store.mirror_link import read_link, write_link
 from ckptd.store.quarantine import quarantine
 from ckptd.store.restoring import begin_restore, clean_up_staging, commit_restore, restore_lock
 from ckptd.store.volumes import disk_usage
@@ -122,16 +123,16 @@ class Restorer:
         oldest_first = sorted(staged, key=lambda each: (each.sequence, each.position or (), each.written))
         latest = []
         for each in oldest_first:
-            later = [other for other in _later_on_disk(run, each) if other not in displaced]
+            later = [other for other in later_on_disk(run, each) if other not in displaced]
             is_latest = (is_point and each is save) or not any(other.may_be_usable for other in later)
             # A save that was just restored may be recognised only once it has this sibling.
-            is_latest &= self._restored.isdisjoint(other.key for other in _later_in_order(run, each))
-            _write_records(run, each, staged[each], _place(run, each, later, is_latest))
+            is_latest &= self._restored.isdisjoint(other.key for other in later_in_order(run, each))
+            write_records(run, each, staged[each], place_on_disk(run, each, later, is_latest))
             if is_latest:
                 latest.append(each)
         for each in sorted(latest, key=lambda each: each is save):
             staging.add_pointers(run.pointers_to(each))
-        _write_link(run)
+        write_seen(run)
         for folder in self._mirrored.later_launches(run):  # so that the trainer gives the next a new number
             os.makedirs(folder, exist_ok=True)
         commit_restore(run.state, staging.moves)
@@ -170,21 +171,10 @@ def _check_room(run: Path, save: Checkpoint) -> None:
         )
 
 
-def _later_in_order(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
-    series = next(each for each in run.comparison.together if each.name == save.candidate.name.series)
-    return list(takewhile(lambda each: each.key != save.key, series.available))
-
-
-def _later_on_disk(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
-    """Return the disk's own checkpoints that come after `save` in the order of both."""
-    later = _later_in_order(run, save)
-    return [run.snapshot.candidates[each.key] for each in later if each.location is not Location.MIRROR]
-
-
 def _without_taken_state(run: ComparedRun, save: Checkpoint, commit: Commit, restores_all: bool) -> Commit:
     """Leave out an optimizer file that every save overwrites, if a later save has it or is about to."""
     shared = {member.name for member in shared_state(save.candidate.members)}
-    later = _later_in_order(run, save) if shared else []
+    later = later_in_order(run, save) if shared else []
     is_on_disk = any(each.location is not Location.MIRROR and each.may_be_usable for each in later)
     if not (is_on_disk or (restores_all and any(each.usable for each in later))):
         return commit
@@ -204,7 +194,7 @@ def _in_the_way(
     for entry in entries:
         path = path_in(run.snapshot.path, entry)
         if owner := next((each for each in own if entry in each.candidate.entries), None):
-            if owner.may_be_usable and not is_resume_point and owner in _later_on_disk(run, save):
+            if owner.may_be_usable and not is_resume_point and owner in later_on_disk(run, save):
                 raise NameTaken(f"{path} belongs to a later save; restore this one into another folder")
             found.append(owner)
         elif os.path.lexists(path):
@@ -213,72 +203,3 @@ def _in_the_way(
             except OSError:
                 raise NameTaken(f"{path} is in the way of the mirror's save; move it elsewhere") from None
     return list(dict.fromkeys(found))
-
-
-def _highest_sequence(run: ComparedRun) -> int:
-    manifests = run.state.load().manifests.values()
-    on_disk = (each.sequence for each in run.snapshot.checkpoints.values())
-    return max([0, *on_disk, *(max(each.place.sequence, each.found_in) for each in manifests)])
-
-
-def _place(run: ComparedRun, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
-    """Return its place among the disk's checkpoints. One that is not the latest counts as from a backup."""
-    last = _highest_sequence(run) + 1
-    if not is_latest:
-        return WriteOrder(last, restored_at=time.time())
-    # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
-    higher = [each.sequence for each in later if save.position and (each.position or ()) > save.position]
-    series = run.snapshot.series_named(save.candidate.name.series)
-    others = [each.sequence for each in (series.available if series else ()) if each not in later]
-    if higher and min(higher) > max(others, default=0):
-        return WriteOrder(min(higher))
-    return WriteOrder(max(last, run.commit_of(save).manifest.place.sequence))
-
-
-def _write_records(
-    run: ComparedRun, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder
-) -> None:
-    """Write what the state folder should know of a save before that appears in the run."""
-    commit, state = run.commit_of(save), run.state
-    for facts in filter(
-        None, (max(run.comparison.commits.values(), key=lambda c: c.order).facts, commit.facts)
-    ):
-        state.add_name_facts(facts)
-    if not state.options.exists():
-        documents.replace_file(state.options, documents.encode(commit.options))
-    manifest = _manifest(commit, save, members, place)
-    state.write(manifest)
-    if (marks := marks_of(save.annotation, next(iter(save.holds), None))) != Marks():
-        write_marks(state, manifest, marks)
-
-
-def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
-    names = {member.name for member in members}
-    digests = {file.name: file.digest for file in commit.files if file.name in names}
-    # The logs that its scores came from may have been lost with the disk.
-    own = {*commit.description.metrics, *(save.annotation.scores if save.annotation else ())}
-    logged = {commit.options.scores or "": {k: v for k, v in save.metrics.items() if k not in own}}
-    files, health = len(dating_members(members)), commit.manifest.health
-    suspicions = tuple(replace(each, sequence=place.sequence) for each in save.suspicions)
-    return replace(
-        commit.manifest,
-        members=members,
-        quiet_since=min(commit.written, time.time()),
-        place=place,
-        found_in=place.sequence,
-        missing_since=None,
-        baseline=Baseline(members, digests, commit.identity, place),
-        sighting=Sighting(commit.signature, files, place, commit.written, logged)
-        if commit.signature
-        else None,
-        health=health and replace(health, sequence=place.sequence, suspicions=suspicions),
-    )
-
-
-def _write_link(run: ComparedRun) -> None:
-    """Record that whatever this disk writes from now on comes after all that the mirror has."""
-    assert run.view.listing
-    seen = max(each.order for each in run.view.listing.commits.values())
-    link = read_link(run.state, run.view.place, run.view.link)
-    if seen != link.seen:
-        write_link(run.state, replace(link, seen=seen, seen_at_sequence=_highest_sequence(run)))

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ckptd.history.commits import commit_for, identifier_of, key_of, name_in_run
-from ckptd.history.comparison import Comparison, compare, in_order
-from ckptd.history.mirror_notes import NoteTaker
-from ckptd.history.selection import anchors_of, resume_order
+from ckptd.history.commits import identifier_of, key_of
+from ckptd.history.comparison import compare, in_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.comparison import Comparison
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView, Note
 from ckptd.model.reasons import Reason, Why
-from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync, Upload
+from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.mirror_uploads import is_ready, upload_tasks
 from ckptd.planner.missing_scores import MissingScores, awaiting_scores, why_best_is_unknown
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import MirrorKeepSet, keep_in_mirror, mirror_policy
@@ -52,7 +52,7 @@ class MirrorPlan:
     def awaits_settling(self) -> bool:
         """Whether an upload waits only for its checkpoint to settle."""
         return self.view.listing is not None and any(
-            each.usable and not _is_ready(each, self.comparison, self.view) for each in self.unsent
+            each.usable and not is_ready(each, self.comparison, self.view) for each in self.unsent
         )
 
 
@@ -176,7 +176,7 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     if view.listing is None:
         yield sync
         return
-    uploads = list(_uploads(run, plan))
+    uploads = list(upload_tasks(run, view, plan.comparison, plan.unsent))
     may_delete = bool(plan.deletions) and not plan.is_overtaken
     wants_claim = not claim and (may_delete or any(each.is_ahead for each in uploads))
     yield from (each for each in uploads if claim or not each.is_ahead)
@@ -189,83 +189,3 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
         )
     elif view.is_stale or now > plan.valid_until:
         yield replace(sync, is_urgent=False, priority=(2,))
-
-
-def _uploads(run: WatchedRun, plan: MirrorPlan) -> Iterator[Upload]:
-    """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
-    snapshot, view, comparison = run.snapshot, plan.view, plan.comparison
-    ready = {each for each in plan.unsent if _can_be_sent(run, each) and _is_ready(each, comparison, view)}
-    if not ready:
-        return
-    taker, listing = NoteTaker(snapshot), snapshot.listing
-    not_assets = frozenset(
-        [
-            *(entry for candidate in listing.candidates for entry in candidate.entries),
-            *listing.pointers,
-        ]
-    )
-    best = {
-        name
-        for series in snapshot.series
-        for each in anchors_of(series)
-        for name in each.description.own_best
-    }
-    for series in snapshot.series:
-        copies = {copy.origin.key: copy for copy in series.duplicates if copy.origin}
-        order = [each for each in resume_order(series) if each in ready]
-        first = next((each for each in order if each.resumable), order[0] if order else None)
-        for rank, each in enumerate(order):
-            source, is_ahead = copies.get(each.key, each), each.key in comparison.ahead
-            if view.was_overwritten and run.policy.guard and each.has_fixed_name and not source.origin:
-                continue  # its guard copy is being made, and stays as it is
-            is_needed = each.has_fixed_name or each.names[0] in best
-            yield Upload(
-                candidate=source.candidate,
-                place=view.place,
-                commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
-                key=each.key,
-                sources={name_in_run(source, member.name): member for member in source.candidate.members},
-                not_assets=not_assets,
-                has_parent=snapshot.path != run.root,
-                limit=run.policy.mirror.limit,
-                is_ahead=is_ahead,
-                is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),
-                priority=(0 if is_ahead and each is first else 1 if is_needed else 2, rank, -each.written),
-            )
-
-
-def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint) -> bool:
-    return checkpoint.usable and why_not_mirrored(run, checkpoint) is None
-
-
-def why_not_mirrored(run: WatchedRun, checkpoint: Checkpoint) -> str | None:
-    """Return what keeps a good checkpoint from ever being uploaded."""
-    if not checkpoint.manifest.identity:
-        return "it was accepted with damaged bytes, so a copy could not be checked"
-    if run.snapshot.path == run.root and any(name.startswith("../") for name in checkpoint.names):
-        return f"a part of it lies outside the watched path; watch {run.root.parent}"
-    return None
-
-
-def _is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -> bool:
-    """Whether there is reason to think that no more files will come."""
-    if checkpoint.settled or view.is_ending:
-        return True
-    committed = (
-        view.listing.commits[i]
-        for i, each in comparison.on_disk.items()
-        if view.listing and each is checkpoint
-    )
-    if earlier := next(committed, None):
-        return len(checkpoint.candidate.members) > len(earlier.files)
-    is_one_file = len(checkpoint.candidate.members) == 1 and not checkpoint.candidate.is_folder
-    if checkpoint.description.knows_its_files or (
-        is_one_file and (checkpoint.resumable or checkpoint.has_fixed_name)
-    ):
-        return True
-    # Otherwise only an earlier save can show that this one is whole.
-    series = next(each for each in comparison.together if each.name == checkpoint.candidate.name.series)
-    return any(
-        each.usable and each.key != checkpoint.key and each.written < checkpoint.written
-        for each in series.checkpoints
-    )

@@ -8,7 +8,8 @@ from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import MirrorStatus
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.mirror_plan import MirrorPlan, why_mirrors_best_is_unknown, why_not_mirrored
+from ckptd.planner.mirror_plan import MirrorPlan, why_mirrors_best_is_unknown
+from ckptd.planner.mirror_uploads import why_not_mirrored
 from ckptd.retention.mirror_keep_set import mirror_policy
 from ckptd.units import format_count, format_duration
 
