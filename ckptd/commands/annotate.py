@@ -95,6 +95,8 @@ def accept(target: Target, reader: Reader) -> str | None:
     if not overruled and checkpoint.suspicions:
         _accept_suspicions(target, run, checkpoint.candidate.name.series, checkpoint.suspicions)
         return describe_suspicion(checkpoint)
+    if not overruled and run.state.mirror_link.exists():  # another machine may have rejected it
+        _annotate(target, checkpoint, lambda old: replace(old, judged_at=time.time()))
     if not overruled:
         return f"that {format_list(released)} holds more, and so had to stay" if released else None
     if FindingCode.NONFINITE in checkpoint.verdict_codes:
@@ -265,17 +267,28 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
             signature=checkpoint.manifest.signature,
             written_ns=max(tensor_times(checkpoint.manifest.members), default=0),
         )
+        _pass_on_to_copies(run, run.cache.records.annotations.get(key))  # it may be about an earlier version
         run.state.write(annotation)
         # An outdated one would count again if the layouts changed back.
         if checkpoint.annotation and checkpoint.annotation.key in keys_of(checkpoint.candidate)[1:]:
             run.state.write(replace(annotation, key=checkpoint.annotation.key))
-        # A guard copy outlives its original, and so must what was said about it.
-        for copy in run.cache.records.copies:
-            if copy.record.key == key and copy.record.baseline.identity == annotation.identity:
-                run.state.write(replace(annotation, key=copy.candidate.key))
+        for copy in _copies_of(run, annotation):
+            run.state.write(replace(annotation, key=copy))
         run.try_flush()
     if target.rescan(run):
         correct_index(run)
+
+
+def _copies_of(run: Run, annotation: Annotation) -> list[str]:
+    """Return the keys of the guard copies that it is about too, and that will outlive their original."""
+    copies = (each for each in run.cache.records.copies if each.record.key == annotation.key)
+    return [each.candidate.key for each in copies if each.record.baseline.identity == annotation.identity]
+
+
+def _pass_on_to_copies(run: Run, annotation: Annotation | None) -> None:
+    for copy in _copies_of(run, annotation) if annotation else ():
+        if annotation and copy not in run.cache.records.annotations:
+            run.state.write(replace(annotation, key=copy))
 
 
 @contextmanager

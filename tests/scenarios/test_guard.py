@@ -146,3 +146,10 @@ def test_the_last_full_copy_of_a_fixed_name_stays_until_a_smaller_version_is_acc
     assert cli("accept", run / "ckpt.pt").code == 0
     tend(run, guard=True)
     assert not full.exists() and copies(run) == 1
+
+
+def test_a_copy_keeps_its_score_when_a_later_version_is_rejected(run):
+    cli("score", write_run(run, "10", name="last.pt") / "last.pt", "loss=0.25")
+    tend(run, guard=True)
+    cli("reject", write_run(run, "20", name="last.pt") / "last.pt")
+    assert cli("resume", run, "--json").json["metrics"] == {"loss": 0.25}
