@@ -29,7 +29,10 @@ def adopt_marks(
         for identifier, marks in view.link.marks.items()
         if identifier in view.listing.commits or identifier in view.listing.notes
     }
-    has_changed = False
+    # These first, since a cutoff is applied to them only while the series' annotation lacks it.
+    for key, marks in comparison.unsent_marks.items():
+        write_marks(run.state, snapshot.checkpoints[key].manifest, marks)
+    has_changed = bool(comparison.unsent_marks)
     for identifier, note in comparison.notes.items():
         if identifier in series and note.marks != marks_of(series[identifier].annotation):
             key = series_annotation_key(series[identifier].name)

@@ -144,7 +144,7 @@ def _without_damage(listing: MirrorListing) -> MirrorListing:
 
 def _adopt(run: Run, compared: ComparedRun) -> bool:
     """Write the marks that were set elsewhere, and return whether there were any."""
-    if compared.snapshot.state_error or not compared.comparison.on_disk:
+    if compared.snapshot.state_error or not compared.snapshot.has_own_checkpoints:
         return False
     run.try_flush(create=True)
     try:

@@ -47,7 +47,7 @@ class Loop:
         self.reconciler = kind(entries, settings, self.workers, self._hooks.announce)
         self.report = Report()
         self.crash: Problem | None = None
-        self.is_mirror_behind = any(entry.mirror.to for entry in entries)  # until a pass shows otherwise
+        self.is_mirror_behind = self._has_mirror = any(entry.mirror.to for entry in entries)
         self._is_finishing = False
         self._watcher: Watcher | None = None
         self.thread = threading.Thread(target=self._serve, daemon=True)
@@ -59,6 +59,7 @@ class Loop:
 
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """End once the checkpoints that are there now have been dealt with."""
+        self.is_mirror_behind = self._has_mirror  # until a pass shows otherwise
         self.workers.is_ending = deadline < math.inf
         self.reconciler.finish(finish, deadline)
         self._is_finishing = True

@@ -100,7 +100,7 @@ class Service:
         self.is_mirror_behind = any(loop.is_mirror_behind for loop in self.loops)
         if self.is_mirror_behind:
             log_event(
-                "not-mirrored", "", "the mirror lacks saves or notes that are on this disk", warning=True
+                "not-mirrored", "", "the mirror may lack saves or notes that are on this disk", warning=True
             )
         if self._deadline < math.inf:
             return 0

@@ -47,6 +47,9 @@ class MirroredRun:
         started = {each: task for each, task in self._assigned.items() if each in running}
         self._assigned = {task.id: task for task in uploads} | started
 
+    def list_again(self) -> None:
+        self.view = replace(self.view, is_stale=True)
+
     def upload_with(self, task: TaskId) -> Upload | None:
         return self._assigned.get(task)
 
@@ -57,6 +60,11 @@ class MirroredRun:
         self._adopted_for = plan
         # `resume` may have restored a save since, and then the plan rests on an old link.
         if (link := self._link()) != plan.mirror.view.link:
+            if link.seen and link.seen != self.view.link.seen:
+                # The disk has caught up with another writer, so it may take the run over again.
+                claim = self.view.claim
+                is_overtaken = claim is not None and claim.generation < link.seen.generation
+                self.view = replace(self.view, listing=None, claim=None if is_overtaken else claim)
             self._set_link(link)
             return True
         with suppress(OSError):
@@ -89,7 +97,7 @@ class MirroredRun:
             self.view,
             listing=listing,
             listed_at=time.time(),
-            is_stale=False,
+            is_stale=task.known is None,
             claim=synced.claim or self.view.claim,
         )
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})

@@ -48,8 +48,9 @@ class Mirrors:
         return {path for path, (_, each) in self._runs.items() if each.adopt(plan.runs[path])}
 
     def try_again(self, plan: Plan) -> None:
-        """End the pauses after failures, so that each mirror gets one more chance before the daemon exits."""
+        """List each mirror once more before the daemon exits, and end the pauses after failures."""
         for path in self._runs.keys() & plan.runs.keys():
+            self._runs[path][1].list_again()
             mirror = plan.runs[path].mirror
             for each in (mirror_id(path), *(task.id for task in (mirror.tasks if mirror else ()))):
                 self._attempts.forget(each)

@@ -28,6 +28,7 @@ from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import Role, VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
+from ckptd.planner.run_plan import RunPlan
 
 _PRUNING_SLICE_S = 2.0
 # Each slice of deletions costs about three scans, which in a very large run must not outweigh it.
@@ -139,16 +140,20 @@ class Reconciler:
         unrecognised = (each for each in self.plan.snapshot.problems if each.code == ProblemCode.UNRECOGNISED)
         if any(Path(each.path).is_relative_to(root) for each in unrecognised for root in mirrored):
             return True
-        for run in self.plan.runs.values() if mirrored else ():
-            if not (run.run.policy.mirror.to and run.snapshot.has_own_checkpoints):
-                continue
-            if mirror := run.mirror:
-                unsent = [each for each in mirror.unsent if each.manifest.quiet_since <= self._cutoff_time]
-                if not replace(mirror, unsent=unsent).is_current:
-                    return True
-            elif run.snapshot.state_error or self._managed[run.snapshot.path].is_kept_from_mirroring:
-                return True
-        return False
+        return bool(mirrored) and any(map(self._lacks_in_mirror, self.plan.runs.values()))
+
+    def _lacks_in_mirror(self, run: RunPlan) -> bool:
+        snapshot, mirror = run.snapshot, run.mirror
+        if not (run.run.policy.mirror.to and snapshot.has_own_checkpoints):
+            return False
+        if mirror is None:
+            is_unread = run.run.role == "observer" and not snapshot.is_probed
+            return (
+                is_unread or bool(snapshot.state_error) or self._managed[snapshot.path].is_kept_from_mirroring
+            )
+        unsent = [each for each in mirror.unsent if each.manifest.quiet_since <= self._cutoff_time]
+        is_unchecked = mirror.view.is_stale and not mirror.view.is_ending
+        return is_unchecked or not replace(mirror, unsent=unsent).is_current
 
     def reconcile(self) -> None:
         """Make one pass."""

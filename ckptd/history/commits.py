@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.history.mirror_notes import with_marks
+from ckptd.history.mirror_notes import marks_of, with_marks
 from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_temporary
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
@@ -101,6 +101,7 @@ def commit_for(
         marker=None,
         safetensors=None,
     )
+    series = snapshot.series_named(checkpoint.candidate.name.series)
     health = manifest.health and replace(manifest.health, sample=None)
     return Commit(
         identifier=_identifier(checkpoint, files, view),
@@ -130,6 +131,9 @@ def commit_for(
         options=snapshot.options,
         facts=snapshot.listing.facts,
         run=str(snapshot.path),
+        cutoffs_known=max(
+            (each.time for each in marks_of(series.annotation if series else None).cutoffs), default=0.0
+        ),
     )
 
 
@@ -148,14 +152,18 @@ def _state_location(snapshot: RunSnapshot) -> StateLocation:
     return "unpublished" if snapshot.state_folder.name == UNPUBLISHED_STATE_FOLDER else "inside"
 
 
-def after_cutoffs(marks: Marks, cutoffs: Iterable[Cutoff], commit: Commit) -> Marks:
+def after_cutoffs(marks: Marks, cutoffs: Iterable[Cutoff], save: Commit | Checkpoint) -> Marks:
     """Return its marks with each `reject --after` and `accept --after` that came later than they did."""
-    step = commit.epoch if commit.step is None else commit.step
+    name = save.name if isinstance(save, Commit) else save.candidate.name
+    step, known = (
+        save.epoch if save.step is None else save.step,
+        save.cutoffs_known if isinstance(save, Commit) else 0.0,
+    )
     for each in sorted(cutoffs, key=lambda each: each.time):
         is_beyond = step is not None and step > each.after
-        if commit.name.naming is Naming.FIXED and commit.step is None and each.fixed_after is not None:
-            is_beyond = commit.written > each.fixed_after
-        if is_beyond and max(commit.written, marks.judged_at) < each.time:
+        if name.naming is Naming.FIXED and save.step is None and each.fixed_after is not None:
+            is_beyond = save.written > each.fixed_after
+        if is_beyond and max(save.written, marks.judged_at, known) < each.time:
             marks = replace(marks, rejected=each.reason, judged_at=each.time)
     return marks
 

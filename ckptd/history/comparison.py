@@ -67,11 +67,13 @@ class _SeriesComparer:
         )
         if self._own:
             result.notes[identifier] = Note(self._said)
+        self._new_cutoffs = set(self._said.cutoffs) - set(marks_of(own.annotation).cutoffs)
         self._marks: dict[str, Marks] = {}  # by key
         self._represented: set[str] = set()  # the commits for which a checkpoint on the disk stands
 
     def compare(self, commits: list[Commit], other_cutoffs: Sequence[Cutoff]) -> None:
         self._pair(commits, (*self._said.cutoffs, *other_cutoffs))
+        self._mark_unsent()
         stored = in_order(map(self._checkpoint, commits))
         SeriesPlacer(self._own, self._view, self._result).place(stored)
         only_stored = [each for each in stored if identifier_of(each) not in self._represented]
@@ -118,6 +120,14 @@ class _SeriesComparer:
                 has_as_much = each.resumable or not commit.description.resumable or not each.probed
                 if is_sound and has_as_much:
                     self._represented.add(identifier)
+
+    def _mark_unsent(self) -> None:
+        """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
+        for each in self._own if self._new_cutoffs else ():
+            if each.key not in self._marks and each.location is not Location.QUARANTINE:
+                marks = after_cutoffs(self._taker.marks_of(each), self._new_cutoffs, each)
+                if marks.rejected != each.rejected:
+                    self._marks[each.key] = self._result.unsent_marks[each.key] = marks
 
     def _with_late_rejection(self, marks: Marks, commit: Commit) -> Marks:
         """Add the rejection of a save that left the disk before the mirror was told."""

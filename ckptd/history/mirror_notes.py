@@ -41,7 +41,7 @@ def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
         later = max(own, stored, key=lambda each: each.judged_at)
         merged = replace(merged, rejected=later.rejected, judged_at=later.judged_at)
     cutoffs = sorted({*own.cutoffs, *stored.cutoffs}, key=lambda each: each.time)
-    return replace(merged, cutoffs=tuple(cutoffs))
+    return replace(merged, cutoffs=tuple(cutoffs), scores=stored.scores | merged.scores)
 
 
 class NoteTaker:

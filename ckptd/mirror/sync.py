@@ -1,6 +1,7 @@
 """Changes a run's records in the mirror: claims a generation, sends notes, and deletes saves."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ckptd.mirror.parallel import Progress
@@ -21,7 +22,11 @@ def sync(task: Sync, progress: Progress) -> Synced:
     """List the mirror and, if it is still as it was planned on, make the changes. Raises a CkptdError."""
     mirror = RunMirror(task.place)
     listing = mirror.listing(task.known)
-    if listing != task.known or not (task.notes or task.wants_claim or task.deletions):
+    if listing != task.known:
+        return Synced(listing)
+    if not _are_whole(mirror, listing, task.checks):
+        return Synced(mirror.listing(listing))
+    if not (task.notes or task.wants_claim or task.deletions):
         return Synced(listing)
     for identifier, note in task.notes.items():
         mirror.write_note(identifier, note)
@@ -31,13 +36,20 @@ def sync(task: Sync, progress: Progress) -> Synced:
     return Synced(mirror.listing(listing), claim, task.notes, tuple(deleted))
 
 
+def _are_whole(mirror: RunMirror, listing: MirrorListing, identifiers: Iterable[str]) -> bool:
+    """Whether these saves have all their files. The first that has not gets a note that says so."""
+    for identifier in identifiers:
+        if missing := mirror.what_is_missing(listing.commits[identifier]):
+            mirror.write_note(identifier, replace(listing.note_of(identifier), damage=missing))
+            return False
+    return True
+
+
 def _delete(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Progress) -> list[str]:
     """Delete saves, each after the same last check as on a disk. Return their identifiers."""
     assert task.claim
-    for identifier in {anchor for each in task.deletions for anchor in each.anchors}:
-        if missing := mirror.what_is_missing(listing.commits[identifier]):
-            mirror.write_note(identifier, replace(listing.note_of(identifier), damage=missing))
-            return []
+    if not _are_whole(mirror, listing, {anchor for each in task.deletions for anchor in each.anchors}):
+        return []
     deleted: list[str] = []
     for deletion in task.deletions[:_MOST_DELETIONS]:
         commit, now = listing.commits[deletion.identifier], mirror.listing(listing)

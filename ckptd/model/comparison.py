@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.mirror import Commit, Note, Order
+from ckptd.model.mirror import Commit, Marks, Note, Order
 
 
 @dataclass
@@ -18,6 +18,8 @@ class Comparison:
     orders: dict[str, Order] = field(default_factory=dict)  # by key
     ahead: set[str] = field(default_factory=set)  # the keys of those that are later than all commits
     notes: dict[str, Note] = field(default_factory=dict)  # as they should be, those of series too
+    # By key, the marks that another machine's `reject --after` gives to saves that were never sent.
+    unsent_marks: dict[str, Marks] = field(default_factory=dict)
     # The disk has saves of its own, but another machine has written later ones.
     is_overtaken: bool = False
     # The latest commit of each series is from this disk or on it, or the disk has gone beyond it.

@@ -120,6 +120,8 @@ class Commit:
     facts: NameFacts | None
     run: str  # its path on the machine that wrote it
     assets: tuple[StoredFile, ...] = ()
+    # The time of the last cutoff that its disk knew. Its marks allow for that, whatever the clocks said.
+    cutoffs_known: float = 0.0
     committed: float = 0.0
 
     @property

@@ -155,6 +155,7 @@ class Sync(BaseTask):
     wants_claim: bool = False
     claim: Claim | None = None
     deletions: tuple[MirrorDeletion, ...] = ()
+    checks: tuple[str, ...] = ()  # the commits whose files must be there
     uploads: frozenset[str] = frozenset()  # whose files are no leftovers
 
     @cached_property

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ckptd.history.commits import identifier_of, key_of
 from ckptd.history.comparison import compare, in_order
+from ckptd.history.selection import anchors_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.comparison import Comparison
 from ckptd.model.findings import State
@@ -188,4 +189,5 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
             sync, claim=claim, deletions=plan.deletions, uploads=spared, is_urgent=False, priority=(1,)
         )
     elif view.is_stale or now > plan.valid_until:
-        yield replace(sync, is_urgent=False, priority=(2,))
+        anchors = {identifier_of(each) for series in plan.comparison.stored for each in anchors_of(series)}
+        yield replace(sync, checks=tuple(sorted(anchors)), is_urgent=False, priority=(2,))

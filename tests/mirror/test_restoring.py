@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+import time
 import zipfile
 
 import pytest
@@ -16,6 +17,7 @@ from support.saves import (
     flip_bit,
     save_file_at,
     save_folder_at,
+    set_mtime,
     snapshot,
     state_at,
     steps_in,
@@ -508,3 +510,31 @@ def test_a_save_that_is_recognised_only_beside_a_sibling_stays_the_latest(run, m
             archive.writestr("name.txt", name)
     send(run, mirror)
     assert resume(lose(run), mirror, "--weights", "--no-convert").path.name == "model.02-0.70.keras"
+
+
+def test_reject_after_reaches_a_save_that_another_disk_never_sent(run, mirror, tmp_path):
+    send(write_run(run, "10 20"), mirror)
+    write_run(run, "30")
+    resume(other := tmp_path / "other", mirror)
+    cli("reject", other, "--after", 10)
+    send(other, mirror)
+    assert resume(run, mirror).path.name == "step_10.pt"
+
+
+def test_a_slow_clock_does_not_get_new_saves_rejected(run, mirror, tmp_path):
+    send(write_run(run, "10 20"), mirror)
+    cli("reject", run, "--after", 10)
+    send(run, mirror)
+    resume(other := tmp_path / "other", mirror)
+    set_mtime(save_file_at(other, 30), time.time() - 300)
+    send(other, mirror)
+    assert resume(tmp_path / "third", mirror).path.name == "step_30.pt"
+
+
+def test_accept_overrules_a_rejection_that_this_disk_has_not_seen(run, mirror, tmp_path):
+    send(write_run(run, "10 20"), mirror)
+    cli("reject", resume(other := tmp_path / "other", mirror).path)
+    send(other, mirror)
+    cli("accept", run / "step_20.pt")
+    send(run, mirror)
+    assert resume(tmp_path / "third", mirror).path.name == "step_20.pt"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from support.processes import until
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, state_at, steps_in, write_run
 
 from ckptd.config.loading import load_settings
+from ckptd.engine.reconciler import Finish
 from ckptd.errors import UsageError
 from ckptd.mirror.bucket_store import describe_error
 from ckptd.mirror.folder_store import FolderStore
@@ -276,8 +278,6 @@ def test_sigterm_lifts_the_limit_and_sends_the_newest_save(run, mirror, tmp_path
 
 @pytest.mark.parametrize(("bytes_per_s", "goes_on"), [(None, True), (10, True), (10**9, False)])
 def test_after_sigterm_an_upload_gives_way_only_to_a_newer_save_that_fits(run, mirror, bytes_per_s, goes_on):
-    from ckptd.engine.reconciler import Finish
-
     daemon = daemon_of(write_run(run, "10"), mirror)
     until_uploads_wait(daemon)
     (under_way,) = daemon.runner.waiting
@@ -369,3 +369,22 @@ def test_saves_that_are_not_recognised_do_not_pass_for_mirrored(run, mirror):
         (run / f"checkpoint_step_{step}.dat").write_bytes(os.urandom(2 << 20))
     result = spawn("run", run, "--once", "--mirror", mirror)
     assert result.code == 75 and "unrecognised" in result.err
+
+
+def test_a_daemon_that_was_overtaken_takes_over_once_its_disk_has_resumed(run, mirror, tmp_path):
+    settle(daemon := daemon_of(write_run(run, "10"), mirror))
+    resume(other := tmp_path / "other", mirror)
+    send(write_run(other, "20"), mirror)
+    resume(run, mirror)
+    write_run(run, "30")
+    assert not settle(daemon).problems and mirrored_steps(mirror) == [10, 20, 30]
+    assert resume(tmp_path / "third", mirror).path.name == "step_30.pt"
+
+
+@pytest.mark.parametrize("lost", ["ckptd-mirror", "ckptd-mirror/saves"])
+def test_the_mirror_is_checked_again_when_the_job_ends(run, mirror, lost):
+    settle(daemon := daemon_of(write_run(run, "10"), mirror))
+    shutil.rmtree(mirror / lost)
+    daemon.finish(Finish.NO_SCRUBBING)
+    settle(daemon)
+    assert not daemon.is_mirror_behind and resume(lose(run), mirror).path.name == "step_10.pt"
