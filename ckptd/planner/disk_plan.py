@@ -69,7 +69,10 @@ def plan_disk(
     left = plan_space(surplus, lacking).missing if max(lacking) > 0 else Amount()
     missing = _still_missing(runs, left)
     expendable = [each for run in owned for each in run.expendable]
-    if missing.bytes and not deletions:
+    if expendable and any(each.surplus.awaits_mirror for each in deletions):
+        deletions = tuple(each for each in deletions if not each.surplus.awaits_mirror)
+        discards += expendable  # they can be made again, and the next plan sees whether that was enough
+    elif missing.bytes and not deletions:
         discards += expendable
     missing = Amount(max(0, missing.bytes - sum(each.bytes for each in expendable)), missing.inodes)
     tasks += _archives_to_check(runs, deletions, attempts, running, now)

@@ -388,3 +388,10 @@ def test_the_mirror_is_checked_again_when_the_job_ends(run, mirror, lost):
     daemon.finish(Finish.NO_SCRUBBING)
     settle(daemon)
     assert not daemon.is_mirror_behind and resume(lose(run), mirror).path.name == "step_10.pt"
+
+
+def test_an_export_gives_way_before_a_save_that_the_mirror_still_wants(run, tmp_path):
+    tend(write_run(run, "10 20", size=50_000))
+    assert list(run.glob(".ckptd/exports/*"))
+    tend(run, latest=1, mirror__to=str(tmp_path / "absent"), disk__budget="1350kB")
+    assert steps_in(run) == [10, 20] and not list(run.glob(".ckptd/exports/*"))

@@ -160,7 +160,9 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         scores = {entry["path"]: entry["metrics"].get("loss") for entry in index["checkpoints"]}
         for save in filter(trainer.is_good, trainer.in_run):
             assert scores[save.name] == (save.score or save.loss), f"another score for {save}"
-        if self.budget:  # the records that the last pass wrote count too, and only the next one sees them
+        # The records that the last pass wrote count too, and only the next one sees them. That one may make
+        # an export, which has records of its own.
+        for _ in range(2 if self.budget else 0):
             catch_up(self.daemon, self.make_pass)
         before = snapshot(self.home, with_state=True)
         self.daemon.make_pass()
