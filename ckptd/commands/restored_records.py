@@ -36,6 +36,10 @@ def _highest_sequence(run: ComparedRun) -> int:
 def place_on_disk(run: ComparedRun, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
     """Return its place among the disk's checkpoints. One that is not the latest counts as from a backup."""
     last = _highest_sequence(run) + 1
+    # One from a backup goes in by its step, which would put that of an abandoned line back in front.
+    following = min((each.sequence for each in later if each.position), default=0)
+    if not is_latest and save.superseded_by and following > 1:
+        return WriteOrder(following - 1)
     if not is_latest:
         return WriteOrder(last, restored_at=time.time())
     # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.

@@ -124,7 +124,7 @@ class Restorer:
         latest = []
         for each in oldest_first:
             later = [other for other in later_on_disk(run, each) if other not in displaced]
-            is_latest = (is_point and each is save) or not any(other.may_be_usable for other in later)
+            is_latest = (is_point and each is save) or not any(_outranks(other, each) for other in later)
             # A save that was just restored may be recognised only once it has this sibling.
             is_latest &= self._restored.isdisjoint(other.key for other in later_in_order(run, each))
             write_records(run, each, staged[each], place_on_disk(run, each, later, is_latest))
@@ -157,6 +157,12 @@ class Restorer:
             own.cache.forget(each.key)
             journal.record(own.state, "quarantined", each.names, "the mirror's save took its name", each.step)
             log.warning(f"quarantined {each.full_path}, since the mirror's save takes its name")
+
+
+def _outranks(later: Checkpoint, save: Checkpoint) -> bool:
+    """Whether a later checkpoint on the disk keeps `save` from being the latest of its kind."""
+    is_of_its_kind = later.location is not Location.LINK and (save.has_fixed_name or not later.has_fixed_name)
+    return later.may_be_usable and is_of_its_kind
 
 
 def _cannot_write(run: Path, error: OSError) -> NoRoom | TryAgain:

@@ -538,3 +538,11 @@ def test_accept_overrules_a_rejection_that_this_disk_has_not_seen(run, mirror, t
     cli("accept", run / "step_20.pt")
     send(run, mirror)
     assert resume(tmp_path / "third", mirror).path.name == "step_20.pt"
+
+
+def test_a_restored_save_of_an_abandoned_line_does_not_come_back_in_front(run, mirror):
+    for history in ("50", "30"):
+        send(write_run(run, history), mirror)
+    resume(lose(run), mirror)
+    cli("restore", mirror, run, "--step", 50)
+    assert resumed(write_run(run, "40 60:torn")) == "step_40.pt"

@@ -22,7 +22,7 @@ def test_the_safety_rules_hold(examples, with_seed):
     ("examples", "with_seed"), [(10, 0), *(pytest.param(300, n, marks=pytest.mark.campaign) for n in (1, 2))]
 )
 def test_they_hold_with_a_mirror(examples, with_seed):
-    explore(examples, with_seed, machine=WithAMirror)
+    explore(examples, with_seed, shrink=examples > 100, machine=WithAMirror)
 
 
 def without(safeguard):
