@@ -58,7 +58,8 @@ def putting_back(root, scratch):
     return put_back
 
 
-@pytest.mark.parametrize("fault", ["crash", pytest.param("full", marks=pytest.mark.integration)])
+@pytest.mark.integration
+@pytest.mark.parametrize("fault", ["crash", "full"])
 def test_an_upload_and_the_deletion_that_follows(tmp_path, fault):
     run, mirror = tmp_path / "root/run", tmp_path / "root/mirror"
     mirror.mkdir(parents=True)
@@ -74,7 +75,8 @@ def test_an_upload_and_the_deletion_that_follows(tmp_path, fault):
         assert mirrored_steps(mirror) == [20]
 
 
-@pytest.mark.parametrize("fault", ["crash", pytest.param("full", marks=pytest.mark.integration)])
+@pytest.mark.integration
+@pytest.mark.parametrize("fault", ["crash", "full"])
 def test_a_restore_over_a_torn_save(tmp_path, mirror, monkeypatch, fault):
     monkeypatch.setenv("CKPTD_SETTLE", "0")
     source, run = tmp_path / "source", tmp_path / "root/run"

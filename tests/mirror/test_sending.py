@@ -241,6 +241,7 @@ def test_a_dry_run_and_doctor_leave_the_mirror_as_it_is(run, mirror):
     assert cli("doctor", run, "--mirror", mirror / "absent").code == 2
 
 
+@pytest.mark.integration
 def test_exit_codes_say_whether_the_mirror_is_current(run, mirror, tmp_path):
     write_run(run, "10")
     assert spawn("run", run, "--once", "--mirror", mirror / "absent").code == 75
@@ -256,12 +257,14 @@ def test_exit_codes_say_whether_the_mirror_is_current(run, mirror, tmp_path):
     assert (lost.code, lost.out) == (75, "")
 
 
+@pytest.mark.integration
 def test_a_job_that_does_not_own_its_run_says_that_nothing_is_mirrored(run, mirror, tmp_path):
     with Daemon(tmp_path / "daemon", write_run(run, "10")):
         result = spawn("exec", run, "--watch", "--mirror", mirror, "--", sys.executable, "-c", "")
     assert result.code == 75 and "mirror.to=unset" in result.err
 
 
+@pytest.mark.integration
 def test_sigterm_lifts_the_limit_and_sends_the_newest_save(run, mirror, tmp_path):
     write_run(run, "10 20", size=2_000_000)
     flags = ["--mirror", mirror, "--set", "mirror.limit=1kB/s", "--set", "export=none", "--drain", "50s"]

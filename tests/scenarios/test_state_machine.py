@@ -19,7 +19,11 @@ def test_the_safety_rules_hold(examples, with_seed):
 
 
 @pytest.mark.parametrize(
-    ("examples", "with_seed"), [(10, 0), *(pytest.param(300, n, marks=pytest.mark.campaign) for n in (1, 2))]
+    ("examples", "with_seed"),
+    [
+        pytest.param(10, 0, marks=pytest.mark.integration),
+        *(pytest.param(300, n, marks=pytest.mark.campaign) for n in (1, 2)),
+    ],
 )
 def test_they_hold_with_a_mirror(examples, with_seed):
     explore(examples, with_seed, shrink=examples > 100, machine=WithAMirror)
