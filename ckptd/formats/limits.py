@@ -14,6 +14,7 @@ DIMENSIONS = 32
 NESTING = 64
 # Shared objects multiply the paths through a pickle, so a small file can name very many.
 PATHS = 2_000_000
+USUAL_NESTING = 16  # a deeper path counts once more for each further level
 
 # TensorBoard logs. docs/scores.md lists these for users.
 EVENT_BLOCK_BYTES = 256 << 10  # a longer record is never held in memory

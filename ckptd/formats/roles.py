@@ -132,7 +132,8 @@ class _Finder:
         end_types = {type(items[0]), type(items[-1])} if items else set()
         holds_scalars = end_types in ({int}, {float}, {str})
         found = [] if holds_scalars else _children(value)
-        spend(self.budget, len(found) + 1)
+        # A deep path is slower to follow, and only shared objects make very many of them.
+        spend(self.budget, len(found) + 1 + max(0, len(self.ancestors) - limits.USUAL_NESTING))
         return found
 
     def visit(self, value: object, path: str, key: str, in_model: bool) -> None:
