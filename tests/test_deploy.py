@@ -195,7 +195,7 @@ def test_metrics_and_rules_pass_promtool(run, tmp_path):
     rules = ROOT / "deploy/alerts.yaml"
     passes("promtool", "check", "rules", rules)
     assert set(re.findall(r"ckptd_\w+", rules.read_text())) <= set(
-        re.findall(r"^ckptd_\w+", metrics.read_text(), re.MULTILINE)
+        re.findall(r"^# TYPE (ckptd_\w+)", metrics.read_text(), re.MULTILINE)
     )
 
     labels = '{run="r", series="s"}'

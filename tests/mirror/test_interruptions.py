@@ -59,7 +59,7 @@ def putting_back(root, scratch):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("fault", ["crash", "full"])
+@pytest.mark.parametrize("fault", ["crash", pytest.param("full", marks=pytest.mark.campaign)])
 def test_an_upload_and_the_deletion_that_follows(tmp_path, fault):
     run, mirror = tmp_path / "root/run", tmp_path / "root/mirror"
     mirror.mkdir(parents=True)
@@ -76,7 +76,7 @@ def test_an_upload_and_the_deletion_that_follows(tmp_path, fault):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("fault", ["crash", "full"])
+@pytest.mark.parametrize("fault", ["crash", pytest.param("full", marks=pytest.mark.campaign)])
 def test_a_restore_over_a_torn_save(tmp_path, mirror, monkeypatch, fault):
     monkeypatch.setenv("CKPTD_SETTLE", "0")
     source, run = tmp_path / "source", tmp_path / "root/run"

@@ -22,7 +22,7 @@ MOMENTS = [
     *(("uploading", step) for step in (10, 20, 40)),
     *(("committed", step) for step in (10, 30, 40)),
 ]
-IN_CI = {("trainer", "uploading", 20), ("dcp", "saving", 50)}
+IN_CI = {("trainer", "uploading", 20)}
 LAST_FILE = {"trainer": "trainer_state.json", "dcp": ".metadata"}
 
 

@@ -93,6 +93,7 @@ def test_a_refusal_is_never_a_fresh_start_and_shows_no_secret(run, server, url, 
     assert not [each for each in (wrong, SECRET, KEY) if each in "".join([refused.err, once.err, *stored])]
 
 
+@pytest.mark.campaign
 def test_the_daemon_catches_up_after_an_outage(run, server, url, tmp_path):
     with Daemon(tmp_path / "daemon", write_run(run, "10"), "--mirror", url) as daemon:
         until(lambda: daemon.status["runs"][0]["mirror"]["current"])
@@ -106,6 +107,7 @@ def test_the_daemon_catches_up_after_an_outage(run, server, url, tmp_path):
         until(lambda: daemon.status["runs"][0]["mirror"]["resume_step"] == 20 and not daemon.problems, 120)
 
 
+@pytest.mark.campaign
 def test_a_server_that_never_answers_ends_the_wait(run, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for name, value in s3_variables(silent.getsockname()[1]).items():
