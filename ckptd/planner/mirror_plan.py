@@ -58,7 +58,8 @@ class MirrorPlan:
 
 
 def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
-    snapshot, listing, watched = run.snapshot, view.listing, run
+    snapshot, listing = run.snapshot, view.listing
+    with_disk_policy = run
     run = replace(run, policy=mirror_policy(run.policy))
     comparison = compare(snapshot, view)
     wanted, kept = (_keep_set(run, view, each, now) for each in (comparison.together, comparison.stored))
@@ -77,7 +78,8 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         if listing and note != listing.note_of(identifier) and identifier not in listing.damaged
     }
     # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
-    reasons, if_sound = {}, _reasons_if_sound(run, view, comparison, now)
+    reasons: dict[str, list[Reason]] = {}
+    if_sound = _reasons_if_sound(run, view, comparison, now)
     for stored in (each for series in comparison.stored for each in series.checkpoints):
         twin = comparison.on_disk.get(identifier := identifier_of(stored))
         is_its_copy = twin is not None and comparison.mirrored.get(twin.key) == identifier
@@ -101,7 +103,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         tasks=(),
         valid_until=view.listed_at + RELIST_S if listing else math.inf,
     )
-    return replace(plan, tasks=tuple(_tasks(watched, plan, now)))
+    return replace(plan, tasks=tuple(_tasks(with_disk_policy, plan, now)))
 
 
 def _reasons_if_sound(
@@ -110,9 +112,8 @@ def _reasons_if_sound(
     """Return why damaged saves without a sound copy would stay. Their files may only have been absent."""
     stored = [each for series in comparison.stored for each in series.checkpoints]
     sound = {each.manifest.identity for each in stored if each.state is State.GOOD}
-    if not (
-        damaged := {c.key for c in stored if c.state is State.CORRUPT and c.manifest.identity not in sound}
-    ):
+    damaged = {c.key for c in stored if c.state is State.CORRUPT and c.manifest.identity not in sound}
+    if not damaged:
         return {}
     every = [
         Series(

@@ -75,13 +75,14 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
         if each.usable and (why := why_not_mirrored(run, each)):
             yield behind(f"{each.path} cannot be mirrored: {why}", "copy it by other means if it matters")
     recent = [each for each in _ahead(plan) if each.written > view.since and not each.has_fixed_name]
+    deadline = behind_at(plan)
     if plan.is_overtaken:
         message = f"another machine has gone on in {view.place}, so the saves from here count as older"
         yield behind(
             message,
             "stop one job or give each its own mirror, and start again with `ckptd exec --mirror`",
         )
-    elif len(recent) >= BEHIND_SAVES or now >= (behind_at(plan) or now + 1):
+    elif len(recent) >= BEHIND_SAVES or (deadline is not None and now >= deadline):
         lag = (
             f"{BEHIND_SAVES} or more saves"
             if len(recent) >= BEHIND_SAVES
