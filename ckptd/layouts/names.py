@@ -4,6 +4,7 @@ import functools
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.layouts.part_names import is_named_state
@@ -53,7 +54,7 @@ OPTIMIZER_WORDS = {"optimizer", "optim", "opt"}
 # Words that say which part of a save a file is, not which model.
 _ROLE_WORDS = MODEL_WORDS | OPTIMIZER_WORDS | {"ema", "rng", "scaler", "scheduler", "trainer"}
 _STATE_WORDS = OPTIMIZER_WORDS | {"rng", "scaler", "scheduler"}
-_FIXED_WORDS = {"best", "final", "last", "latest"}
+FIXED_WORDS = {"best", "final", "last", "latest"}
 _UNIT_WORDS = {"epoch", "epochs", "iter", "iters", "step", "steps"}
 _STAGING_WORDS = {"tmp", "temp", "partial"}
 _NUMBERED_WORDS = _ROLE_WORDS | {"net", "network", "policy", "agent", "generator", "g", "d", "steps"}
@@ -65,6 +66,15 @@ class ParsedName(NamedTuple):
     name: CheckpointName
     key: str  # sibling files of one save share it
     words: frozenset[str]
+
+
+def state_folders_of(run: Path) -> dict[str, Path]:
+    """Return the places in which a run's state folder may lie, by the names that a mirror records."""
+    return {
+        "inside": run / STATE_FOLDER,
+        "unpublished": run / UNPUBLISHED_STATE_FOLDER,
+        "beside": run.parent / f"{STATE_FOLDER}-{run.name}",
+    }
 
 
 def is_tensor_file(name: str) -> bool:
@@ -83,7 +93,7 @@ def role_words(name: str) -> set[str]:
 def is_training_state(name: str) -> bool:
     """Whether a file is called `optimizer.ckpt`, `last_rng.pt` or the like, and so holds no weights."""
     words = words_of(name)
-    return bool(words & _STATE_WORDS) and words <= _STATE_WORDS | _FIXED_WORDS | {
+    return bool(words & _STATE_WORDS) and words <= _STATE_WORDS | FIXED_WORDS | {
         "state",
         "states",
         "dict",
@@ -169,7 +179,7 @@ def is_named_temporary(name: str) -> bool:
 
 def is_only_staging(parsed: ParsedName) -> bool:
     """Whether the name says nothing else: `tmp-checkpoint-5`, but not `partial_finetune_step_5.pt`."""
-    return parsed.words <= _STAGING_WORDS | _ROLE_WORDS | _FIXED_WORDS
+    return parsed.words <= _STAGING_WORDS | _ROLE_WORDS | FIXED_WORDS
 
 
 @functools.lru_cache(maxsize=32768)
@@ -194,7 +204,7 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
         )
         if (
             number is not None
-            and {word.lower() for word in _split(numberless)} <= _NUMBERED_WORDS | _FIXED_WORDS
+            and {word.lower() for word in _split(numberless)} <= _NUMBERED_WORDS | FIXED_WORDS
         ):
             naming, rest = Naming.NUMBERED, numberless
         else:
@@ -205,14 +215,14 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     words = _split(_UNLABELLED_SCORE.sub("", rest))
     lower = frozenset(word.lower() for word in words)
     if naming is Naming.FIXED and not (
-        is_ckpt or lower & _FIXED_WORDS or (not is_folder and _only_roles(lower))
+        is_ckpt or lower & FIXED_WORDS or (not is_folder and _only_roles(lower))
     ):
         return None
     plain = _CHECKPOINT_WORDS if is_folder and naming is not Naming.FIXED else _ROLE_WORDS
-    series = "_".join(word for word in words if word.lower() not in plain | _FIXED_WORDS)
+    series = "_".join(word for word in words if word.lower() not in plain | FIXED_WORDS)
     if naming is Naming.FIXED and is_ckpt and is_training_state(entry):
         series = stem  # it is no later version of `model.ckpt`
-    labels = sorted(lower & _FIXED_WORDS)
+    labels = sorted(lower & FIXED_WORDS)
     # Each .ckpt file is a whole save, so two with one step are twins and not parts.
     key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))
     name = CheckpointName(
@@ -223,7 +233,7 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
 
 def series_of(text: str) -> str:
     """Return the name of a series from the words of an entry's name, whose step has been taken out."""
-    plain = _ROLE_WORDS | _FIXED_WORDS | _UNIT_WORDS
+    plain = _ROLE_WORDS | FIXED_WORDS | _UNIT_WORDS
     return "_".join(word for word in _split(text) if word.lower() not in plain) or DEFAULT_SERIES
 
 

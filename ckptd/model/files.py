@@ -92,6 +92,7 @@ class ReadOptions:
     layouts: tuple[DeclaredLayout, ...] = ()
     ignore: tuple[str, ...] = ()
     suspect_worse_by: float | None = None
+    stall_after: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,11 +149,16 @@ class NameFacts:
     logged: dict[str, bool] = field(default_factory=dict)
     # By the names of two series: whether entries with the same step are one checkpoint.
     together: dict[str, bool] = field(default_factory=dict)
+    # By the names of two series too: those that several shared steps have not shown to be one.
+    partners: dict[str, bool] = field(default_factory=dict)
 
     def __or__(self, earlier: "NameFacts") -> "NameFacts":
         """Return a new record with the facts of both. Where they differ, the earlier finding stands."""
         return NameFacts(
-            self.series | earlier.series, self.logged | earlier.logged, self.together | earlier.together
+            self.series | earlier.series,
+            self.logged | earlier.logged,
+            self.together | earlier.together,
+            self.partners | earlier.partners,
         )
 
 

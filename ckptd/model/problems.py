@@ -38,9 +38,11 @@ class ProblemCode(StrEnum):
     RUN_LOCKED = "run-locked"
     SCORES_UNREADABLE = "scores-unreadable"
     SPACE_NOT_RETURNED = "space-not-returned"
+    STALLED = "stalled"
     STATE_UNUSABLE = "state-unusable"
     SUSPECT = "suspect"
     TRACKER_STALE = "tracker-stale"
+    TRAINER_FAILED = "trainer-failed"
     UNRECOGNISED = "unrecognised"
     VOLUME_STUCK = "volume-stuck"
 

@@ -221,3 +221,34 @@ def deleted_annotation_key(signature: str) -> str:
 
 def series_annotation_key(series: str) -> str:
     return f"series:{series}"
+
+
+@dataclass(frozen=True, slots=True)
+class JobEnd:
+    """How the last trainer that `ckptd exec` started in a run has ended."""
+
+    time: float
+    finished: bool = False  # it exited 0 of its own accord, so no further save is expected
+    kernel: str | None = None  # of its host, if no other host can have been writing
+    writers_gone: bool = False  # none of its processes is left, so what it wrote will not change
+
+
+@dataclass(frozen=True, slots=True)
+class RetiredSave:
+    """A checkpoint whose weights `ckptd retire` has exported. `why` says what made it worth that."""
+
+    path: str  # in the run
+    why: tuple[str, ...]
+    weights: str  # absolute
+    step: int | None
+    written: float
+    metrics: Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Retirement:
+    """The record that a run was retired. It is written before any of its saves is deleted."""
+
+    time: float
+    exports: tuple[RetiredSave, ...]
+    metric: Metric | None = None

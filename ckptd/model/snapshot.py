@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
-from ckptd.model.records import Annotation
+from ckptd.model.records import Annotation, JobEnd, Retirement
 from ckptd.model.scores import EventLogReport
 
 
@@ -39,12 +39,15 @@ class RunSnapshot:
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
     state_error: str | None = None
     damaged_annotations: tuple[Path, ...] = ()
+    damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
     annotations: Mapping[str, Annotation] = field(default_factory=dict)  # those of vanished saves too
     pins: Mapping[str, str] = field(default_factory=dict)  # their reasons, by key
     score_error: str | None = None
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None
     event_log: EventLogReport | None = None
+    job_end: JobEnd | None = None
+    retirement: Retirement | None = None
     # When the next checkpoint will have settled, if a listing then shows it unchanged.
     changes_at: float = math.inf
 
@@ -80,6 +83,10 @@ class RunSnapshot:
         return frozenset(
             name for each in self.checkpoints.values() for name in each.zero_scores | each.metrics
         )
+
+    @cached_property
+    def last_change(self) -> float:
+        return max((each.changed for each in self.listing.candidates), default=0.0)
 
     @cached_property
     def is_probed(self) -> bool:

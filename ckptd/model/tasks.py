@@ -82,6 +82,7 @@ class Export(CheckpointTask):
     kind = "export"
     state_folder: Path
     folder: Path
+    metadata: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,7 @@ class Archive(CheckpointTask):
     to: Path  # the archive, in which `folder` lies
     folder: Path
     receipt: Receipt
+    metadata: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)

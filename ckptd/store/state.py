@@ -6,13 +6,14 @@ Some trainers search a run recursively for names like `*_step_*`, so saves go by
 import errno
 import os
 import stat
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ckptd.model.files import NameFacts, hashed_id
-from ckptd.model.records import Annotation, Manifest
+from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
+from ckptd.model.records import Annotation, JobEnd, Manifest
 from ckptd.store import documents
 
 MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
@@ -23,6 +24,16 @@ def entries_of(folder: Path) -> list[str]:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _sharing(manifest: Manifest, listed: Mapping[str, tuple[Member, ...]]) -> Manifest:
+    """Return an equal manifest that has no copies of the listed members."""
+    members, baseline = listed.get(manifest.key), manifest.baseline
+    if members is None or members != manifest.members:
+        return manifest
+    if baseline and baseline.members == members:
+        baseline = replace(baseline, members=members)
+    return replace(manifest, members=members, baseline=baseline)
 
 
 @dataclass
@@ -47,6 +58,8 @@ class StateFolder:
         self.names = path / "names.json"
         self.announced = path / "announced.json"
         self.mirror_link = path / "mirror.json"
+        self.job_end = path / "job.json"
+        self.retirement = path / "retired.json"
         self.restoring = path / "restoring"
         self.saves = path / "saves"
         self.exports = path / "exports"
@@ -77,14 +90,18 @@ class StateFolder:
     def file_of(self, key: str, suffix: str) -> Path:
         return self.saves / f"{hashed_id(key)}{suffix}"
 
-    def load(self) -> StoredRecords:
-        """Read the `saves` folder. Only the files that have changed since the last call are parsed."""
+    def load(self, listed: Iterable[Candidate] = ()) -> StoredRecords:
+        """Read the `saves` folder. Only the files that have changed since the last call are parsed.
+
+        `listed` only saves memory: a manifest shares the members of its candidate if they are equal.
+        """
         records, names = StoredRecords(), entries_of(self.saves)
+        members = {each.key: each.members for each in listed}
         self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
         for name in names:
             identifier, dot, ending = name.partition(".")
             suffix = dot + ending
-            if suffix == MANIFEST and (manifest := self._parse(name, Manifest)):
+            if suffix == MANIFEST and (manifest := self._parse(name, Manifest, members)):
                 records.manifests[manifest.key] = manifest
             elif suffix == MANIFEST and os.path.lexists(self.saves / name):
                 records.damaged_manifests.add(identifier)
@@ -112,6 +129,12 @@ class StateFolder:
         except (OSError, ValueError, documents.NewerSchema):
             return NameFacts()
 
+    def last_job(self) -> JobEnd | None:
+        try:
+            return documents.read(self.job_end, JobEnd)
+        except (OSError, ValueError, documents.NewerSchema):
+            return None
+
     def add_name_facts(self, facts: NameFacts) -> None:
         stored = self.name_facts()
         if facts | stored != stored:
@@ -130,13 +153,16 @@ class StateFolder:
                         if os.lstat(folder / name).st_mtime < older_than:
                             os.unlink(folder / name)
 
-    def _parse(self, name: str, kind: type[documents.Document]) -> documents.Document | None:
+    def _parse(
+        self, name: str, kind: type[documents.Document], members: Mapping[str, tuple[Member, ...]] = {}
+    ) -> documents.Document | None:
         path = self._saves_prefix + name
         try:
             info = os.stat(path)
             stamp = info.st_ino, info.st_mtime_ns, info.st_size
             if name not in self._parsed or self._parsed[name][0] != stamp:
-                self._parsed[name] = stamp, documents.read(Path(path), kind)
+                found = documents.read(Path(path), kind)
+                self._parsed[name] = stamp, _sharing(found, members) if isinstance(found, Manifest) else found
         except (FileNotFoundError, ValueError):
             return None
         record: documents.Document = self._parsed[name][1]
