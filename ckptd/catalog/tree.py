@@ -45,6 +45,7 @@ class Catalog:
         self._settle_by_device: dict[int, float] = {}
         self._root_of_listed: dict[Path, Path] = {}
         self._modified: dict[Path, int | None] = {}
+        self._state_modified: dict[Path, object] = {}
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
         """List another tree as well."""
@@ -55,14 +56,21 @@ class Catalog:
     def root_of(self, path: Path) -> Path | None:
         return next((folder for folder in (path, *path.parents) if folder in self.roots), None)
 
-    def scan(self, hints: Iterable[Path] | None = None) -> None:
-        """List everything again, or only the folders that hold `hints` and whatever is new below them."""
+    def scan(self, hints: Iterable[Path] | None = None, skipped: Collection[Path] = ()) -> Collection[Path]:
+        """List everything but `skipped` again, or the folders with `hints` and what is new below them.
+
+        Return the folders that were listed.
+        """
         waiting = list(self.roots if hints is None else self._folders_of(set(hints)))
         listed: dict[Path, tuple[float, ReadOptions]] = {}
         links_changed = False
         while waiting:
             folder = waiting.pop()
             if folder in listed:
+                continue
+            if folder in skipped and (kept := self.listings.get(folder)):
+                below = (folder / name for name in self._folders_in(kept))
+                waiting += [path for path in below if path not in self._not_below]
                 continue
             listed_at, old = time.time(), self.listings.get(folder)
             if old:
@@ -86,11 +94,19 @@ class Catalog:
         for folder in listed.keys() & self.listings.keys():
             self._refresh(self.listings[folder], *listed[folder])
         if not links_changed:
-            return
+            return listed
         for path, run in self.runs.items():
             linked = linked_in_run(run.listing, self._linked)
             if path not in listed and linked != linked_in_run(run.listing, before):
                 run.refresh(run.listing, run.listed_at, linked)
+        return listed
+
+    def has_changed(self, run: Path) -> bool:
+        """Whether a name has come or gone in a run or its state folder since it was listed."""
+        state = self.runs[run].state
+        return _modified(run) != self._modified.get(run) or self._state_modified.get(run) != _state_stamp(
+            state
+        )
 
     def changed_folders(self) -> set[Path]:
         """Return the folders whose entries or pointer files have changed since they were listed."""
@@ -159,6 +175,7 @@ class Catalog:
             self.runs[folder] = Run(
                 listing, options, self._settle_by_device[listing.device], self._in_a_hurry
             )
+        self._state_modified[folder] = _state_stamp(self.runs[folder].state)
         self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
         self._progress()
 
@@ -167,6 +184,7 @@ class Catalog:
         if folder in self.roots or not (listing := self.listings.pop(folder, None)):
             return False
         self.runs.pop(folder, None)
+        self._state_modified.pop(folder, None)
         del self._modified[folder], self._root_of_listed[folder]
         below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)
@@ -174,6 +192,10 @@ class Catalog:
 
 def _recall(run: Path, state: Path) -> NameFacts:
     return StateFolder(run, state).name_facts()
+
+
+def _state_stamp(state: StateFolder) -> object:
+    return _modified(state.path), _modified(state.saves)
 
 
 def _modified(folder: Path) -> int | None:

@@ -18,7 +18,8 @@ from ckptd.planner.inputs import DiskKey, DiskSnapshot, Stall
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion, Surplus
-from ckptd.store.deletion import delete_checkpoint, discard_unless_held, sync_checkpoint
+from ckptd.store.deletion import delete_checkpoint, discard_unless_held
+from ckptd.store.files import sync_checkpoint
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.locks import LockBusy
 from ckptd.store.state import StateFolder

@@ -1,6 +1,7 @@
 """The watched paths that one thread looks after: it scans and measures them, and changes nothing."""
 
 import errno
+import math
 import os
 import time
 from collections import defaultdict
@@ -11,13 +12,19 @@ from ckptd.catalog.passed_over import passed_over, unrecognised_problems
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.config.settings import Settings, Watch
-from ckptd.model.files import Listing
+from ckptd.model.files import Listing, path_in
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun, watched_runs
 from ckptd.store.deletion import pause_files
-from ckptd.store.volumes import Mount, bytes_under, disk_usage, mount_of
+from ckptd.store.usage import UsageCounter
+from ckptd.store.volumes import Mount, disk_usage, mount_of
+
+# Up to this many checkpoints, each full scan lists them all.
+_ALWAYS_LISTED = 1000
+_QUIET_RESCAN_S = 7200.0
+_LIVE_S = 86400.0
 
 
 class Volume:
@@ -31,14 +38,17 @@ class Volume:
         progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.entries, self._inherit, self._progress = entries, inherit, progress
+        self._rescan = settings.rescan
         self._watched_anywhere = {entry.path for entry in settings.watch}
         self.catalog = Catalog({})
         self.policies: dict[Path, Watch] = {}  # by resolved root
         self.scanned_at = time.time()
+        self.watched_since = math.inf  # only a daemon sets it
         self._roots: dict[Path, Path] = {}  # by run
         self._mounts: dict[int, Mount] = {}
         self._devices: dict[Path, int] = {}  # of each root, when it last held a run
         self._used: dict[DiskKey, int] = {}  # since the last scan
+        self._counter = UsageCounter()
         self._problems: tuple[Problem, ...] = ()
 
     def resolve_roots(self) -> dict[Path, Watch]:
@@ -69,12 +79,50 @@ class Volume:
                 self.policies, self._roots = roots, {}
         elif not hints:
             return
-        self.catalog.scan(hints)
+        listed = self.catalog.scan(hints, skipped=self._quiet_folders() if hints is None else ())
+        self._forget_sizes(hints, listed)
         self._roots = {
             path: self._roots.get(path) or self.catalog.root_of(path) or path for path in self.catalog.runs
         }
         self._used.clear()
         self._problems = (*self._listing_problems(), *self._mount_problems())
+
+    def _quiet_folders(self) -> set[Path]:
+        """Return the runs that this full scan may leave out, so that a large tree costs little while idle.
+
+        They have not saved today, and no name in them has changed. Each still gets its turn.
+        """
+        runs = self.catalog.runs.values()
+        count = sum(len(run.listing.candidates) for run in runs)
+        if count <= _ALWAYS_LISTED:
+            return set()
+        since = max(self.watched_since, self.scanned_at - _LIVE_S)
+        share = max(_ALWAYS_LISTED, count * self._rescan / _QUIET_RESCAN_S)
+        quiet = set()
+        for run in sorted(runs, key=lambda run: run.listed_at):
+            if share > 0 or run.listed_at + _QUIET_RESCAN_S < self.scanned_at:
+                share -= len(run.listing.candidates)
+            elif run.is_quiet_since(since) and not self.catalog.has_changed(run.path):
+                quiet.add(run.path)
+        return quiet
+
+    def _forget_sizes(self, hints: Collection[Path] | None, listed: Collection[Path]) -> None:
+        """Have a budget count again what a scan has looked at or been told of, or after a full one, all."""
+        if hints is None:
+            self._counter = UsageCounter()
+            return
+        if all(entry.disk.budget is None for entry in self.entries):
+            return
+        for folder in (
+            *listed,
+            *hints,
+            *(hint.parent for hint in hints if hint not in self.catalog.listings),
+        ):
+            self._counter.forget(folder)
+        for run in filter(None, map(self.catalog.runs.get, listed)):
+            for entry in (entry for each in run.listing.candidates for entry in each.entries):
+                self._counter.forget(path_in(run.path, entry), and_below=True)
+            self._counter.forget(run.state.path, and_below=True)
 
     def snapshot(
         self,
@@ -92,7 +140,7 @@ class Volume:
         for snapshot, role in runs:
             by_root[self._roots[snapshot.path]].append((snapshot, role))
         for root, found in by_root.items():
-            for run in watched_runs(root, self.policies[root], found, mirrors):
+            for run in watched_runs(root, self.policies[root], found, mirrors, self.watched_since):
                 members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
         disks = (
             # A key without a root is that of a filesystem which is mounted below a watched path.
@@ -108,7 +156,7 @@ class Volume:
     ) -> DiskSnapshot:
         if key.limits.budget is not None and key not in self._used:
             beside = [run.snapshot.state_folder for run in runs if run.snapshot.path in roots]
-            self._used[key] = bytes_under([*roots, *beside])
+            self._used[key] = self._counter.total([*roots, *beside])
         return DiskSnapshot(
             key=key,
             path=roots[0],
@@ -131,7 +179,7 @@ class Volume:
                 )
             elif path in self.policies:
                 fix = "check the path and its mount; it is picked up as soon as it appears"
-                yield Problem(ProblemCode.ROOT_MISSING, str(path), "is not there, or is no folder", fix)
+                yield Problem(ProblemCode.ROOT_MISSING, str(path), "does not exist, or is not a folder", fix)
 
     def _mount_problems(self) -> Iterator[Problem]:
         """Report a mount that has gone, whose empty mount point must not pass for a root with no runs."""

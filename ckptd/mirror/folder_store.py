@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.errors import MirrorUnreachable
 from ckptd.mirror.stores import StoredObject
 from ckptd.store import documents
-from ckptd.store.deletion import remove_tree
+from ckptd.store.files import remove_tree
 from ckptd.verify.page_cache import WriteBehind
 
 _PIECE_BYTES = 1 << 20
@@ -106,7 +106,9 @@ class FolderStore:
             yield
         except OSError as error:
             if isinstance(error, FileNotFoundError | NotADirectoryError) and not os.path.isdir(self._root):
-                raise MirrorUnreachable(f"{self._root} is not there; mount it, or make it once") from None
+                raise MirrorUnreachable(
+                    f"{self._root} does not exist; check its name and mount, or create it if it is new"
+                ) from None
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise
             raise MirrorUnreachable(f"{error.filename or self._root}: {error.strerror}") from None

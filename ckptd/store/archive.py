@@ -9,7 +9,7 @@ from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import ARCHIVE_RECEIPT, stem_of
 from ckptd.model.tasks import Receipt
 from ckptd.store import documents, journal
-from ckptd.store.deletion import remove_tree
+from ckptd.store.files import remove_tree
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.volumes import absent_mount_above
 

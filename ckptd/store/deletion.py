@@ -4,18 +4,14 @@ Its entries are renamed to `aside-*`, checked once more, and renamed to `trash-*
 second renames commits the deletion: `recover` finishes one that got so far, and undoes any other.
 """
 
-import codecs
 import functools
 import os
 import re
-import shutil
-import stat
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import quote, unquote_to_bytes
 
 from ckptd.layouts.members import list_candidate, relist
 from ckptd.layouts.names import PAUSE_FILE
@@ -23,34 +19,23 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id, path_in
 from ckptd.model.records import Manifest
 from ckptd.store import documents, journal
+from ckptd.store.files import (
+    IN_A_FOLDER,
+    entry_from,
+    flat_name,
+    folder_fd,
+    remove_tree,
+)
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
 from ckptd.store.journal import JournalEntry
 from ckptd.store.locks import move_lock
 from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
-from ckptd.store.volumes import mount_point_in
+from ckptd.store.volumes import filesystem_of, mount_point_in, revalidate
 
 # A name in the run, or in a side folder that lies in the run or beside it.
 _ENTRY = re.compile(r"((\.\./)?[^./][^/]*/)?[^./][^/]*")
 _ASIDE, _TRASH = "aside", "trash"
 _LONGEST_NAME = 255
-# No entry of a run starts like this.
-_IN_A_FOLDER = ".-"
-
-
-def encode_name(name: str) -> str:
-    """Scramble a name so that it matches no trainer's pattern. Calling this again undoes it."""
-    return codecs.encode(name, "rot13")
-
-
-def flat_name(entry: str) -> str:
-    """Return an entry as one scrambled file name, though it may lie in a side folder."""
-    return encode_name(_IN_A_FOLDER + quote(os.fsencode(entry), safe="") if "/" in entry else entry)
-
-
-def entry_from(flat: str) -> str:
-    """Undo `flat_name`."""
-    name = encode_name(flat)
-    return os.fsdecode(unquote_to_bytes(name[2:])) if name.startswith(_IN_A_FOLDER) else name
 
 
 def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
@@ -65,32 +50,17 @@ def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
     return {folder: Path(file) for folder in folders if (file := nearest(str(folder)))}
 
 
-def sync_checkpoint(candidate: Candidate) -> None:
-    """Force a checkpoint to disk. Trainers do not sync, so it may exist only in the page cache."""
-    files = [candidate.run / member.name for member in candidate.members]
-    for path in (*files, *{file.parent for file in files}, candidate.run):
-        documents.sync_path(path)
-
-
-@contextmanager
-def folder_fd(path: Path) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
 def check_movable(candidate: Candidate) -> None:
     if candidate.is_link:
         raise Refused("it is a link to a save that lies elsewhere")
     if not all(map(_ENTRY.fullmatch, candidate.entries)):
-        raise Refused("it is no entry of the run")
+        raise Refused("it is not an entry of the run")
     paths = [path_in(candidate.run, entry) for entry in candidate.entries]
     if any(os.path.realpath(folder) != str(folder) for folder in {candidate.run, *(p.parent for p in paths)}):
         raise Refused("its run has been replaced by a symlink")
     if mounted := mount_point_in(paths):
         raise Refused(f"{mounted} is a mount point")
+    revalidate([candidate])
     if relist(candidate).members != candidate.members:
         raise Overtaken("it has changed")
 
@@ -107,6 +77,7 @@ def delete_checkpoint(
         # Apart from the policy, so that a bug in a rule is not enough to lose the last good checkpoint.
         if not anchors or any(anchor.key == victim.key for anchor in anchors):
             raise Refused("no other good save would be left")
+        revalidate([each.candidate for each in anchors])
         if changed := [each for each in anchors if relist(each.candidate).members != each.candidate.members]:
             raise Overtaken(f"{changed[0].path}, which was to take its place, has changed")
 
@@ -158,7 +129,11 @@ def _trash_entries(
             for entry, name in aside.items():
                 os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
             moved = _own_files(holding, victim, tuple(aside.values()))
-            if moved != before or not set(moved) <= {member[1:] for member in victim.members}:
+            is_same = moved == before and set(moved) <= {member[1:] for member in victim.members}
+            if not is_same and filesystem_of(state.run).is_object_store:
+                # It renames by copying, which gives each file a new time and inode.
+                is_same = [size for size, _, _ in moved] == [size for size, _, _ in before]
+            if not is_same:
                 raise Overtaken("it has changed")
             check_not_held(state, victim.key)
             last_check()
@@ -170,6 +145,8 @@ def _trash_entries(
 
 def _trash_own_folder(state: StateFolder, folder: Path) -> Path:
     """Take a folder out of the state folder's use with one rename, and return where it went."""
+    if folder.parent not in (state.guard, state.quarantine, state.exports):
+        raise Refused(f"{folder} is not one of ckptd's own folders")
     trash = state.path / _name(state, _TRASH, "own", f"{folder.parent.name}-{folder.name}")
     remove_tree(trash)
     with folder_fd(folder.parent) as parent:
@@ -220,15 +197,6 @@ def _empty(state: StateFolder, holding: Path) -> None:
         remove_tree(path)
 
 
-def remove_tree(path: Path) -> None:
-    """Remove a file or a folder, if it is there. This follows no symlink."""
-    with suppress(FileNotFoundError), folder_fd(path.parent) as parent:
-        if stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode):
-            shutil.rmtree(path.name, dir_fd=parent)
-        else:
-            os.unlink(path.name, dir_fd=parent)
-
-
 def _holding_folders(state: StateFolder) -> list[Path]:
     """Return where entries wait while they are deleted. A full disk may have no state folder yet."""
     is_folder = os.path.isdir(state.path) and not os.path.islink(state.path)
@@ -252,7 +220,7 @@ def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
 def _entry_of(state: StateFolder, name: str) -> str | None:
     """Undo `_name`. A hash is looked up in the checkpoint's manifest, which may be lost."""
     identifier, encoded = name.split(".", 5)[4:]
-    if encoded.startswith(_IN_A_FOLDER) or not encoded.startswith("."):
+    if encoded.startswith(IN_A_FOLDER) or not encoded.startswith("."):
         return entry_from(encoded)
     for suffix in (MANIFEST, DELETION_MARKER):  # on a full disk, the manifest serves as the marker
         with suppress(OSError, ValueError, documents.NewerSchema):

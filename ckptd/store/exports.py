@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ckptd.export.publishing import finished_export
 from ckptd.model.snapshot import CachedExport
-from ckptd.store.deletion import remove_tree
+from ckptd.store.files import remove_tree
 from ckptd.store.locks import work_lock
 from ckptd.store.state import StateFolder, entries_of
-from ckptd.store.volumes import bytes_under
+from ckptd.store.usage import bytes_under
 
 
 def fill_export(state: StateFolder, folder: Path, write: Callable[[Callable[[], None]], Path]) -> Path:

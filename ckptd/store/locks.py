@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from ckptd.store.state import StateFolder
+from ckptd.store.volumes import filesystem_of
 
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 # How long a command waits for a holder that shows no progress.
@@ -78,7 +80,7 @@ class Lock:
         seen, has_told = None, False
         while True:
             with suppress(BlockingIOError):
-                return fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return _try_to_lock(self.fd, self.path)
             if patience and follows_beats and (stamp := _stamp(self.path)) != seen:
                 seen, last_beat = stamp, time.monotonic()
             if time.monotonic() >= last_beat + patience:
@@ -90,6 +92,15 @@ class Lock:
 
     def _holder(self) -> str:
         return signature_in(self.path) or "another ckptd process"
+
+
+def _try_to_lock(fd: int, path: Path) -> None:
+    """Raise BlockingIOError if another has the lock."""
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    # On GPFS, flock ends at the node and only record locks reach the cluster. Unlike a classic record
+    # lock, one on the open file outlasts this process's closing of another descriptor for that file.
+    if filesystem_of(path).kind == "gpfs":
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
 
 
 def signature_in(path: Path) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ckptd.model.files import path_in
 from ckptd.store import documents
-from ckptd.store.deletion import remove_tree
+from ckptd.store.files import remove_tree
 from ckptd.store.locks import Lock, LockBusy, move_lock, work_lock
 from ckptd.store.state import StateFolder
 

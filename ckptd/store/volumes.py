@@ -1,20 +1,24 @@
 """What the filesystem under a path is, and how full."""
 
 import os
-import stat
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from ckptd.model.files import DiskUsage
+from ckptd.model.files import Candidate, DiskUsage
+from ckptd.store.quotas import quotas_of
 
 SETTLE_S = 30.0
 # NFS may show a growing file's old size for a minute.
 NETWORK_SETTLE_S = 90.0
 _FSTAB = Path("/etc/fstab")
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "fuse.", "9p", "virtiofs")
+_LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay", "apfs")
+_BEEGFS_CLIENTS = Path("/proc/fs/beegfs")
 _OBJECT_STORES = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "mountpoint-s3", "geesefs")
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
 
@@ -30,7 +34,17 @@ class Mount:
 
     @property
     def is_network(self) -> bool:
-        return self.kind.startswith(_NETWORK)
+        return self.kind.startswith(_NETWORK) or self.kind == "fuse"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether no other host can write here. An unknown kind is neither this nor a network's."""
+        return self.kind in _LOCAL
+
+    @property
+    def is_object_store(self) -> bool:
+        names = f"{self.kind} {self.source}"
+        return self.kind.startswith("fuse") and any(name in names for name in _OBJECT_STORES)
 
     @property
     def settle(self) -> float:
@@ -39,15 +53,27 @@ class Mount:
     @property
     def why_locks_fail(self) -> str | None:
         """Why a lock here might let two hosts both own a run."""
-        if self.kind.startswith("fuse") and any(
-            name in f"{self.kind} {self.source}" for name in _OBJECT_STORES
-        ):
+        if self.is_object_store:
             return f"{self.point} is an object store, where locks and renames cannot be trusted"
         if local := sorted(self.options & _LOCAL_LOCKS):
             return f"{self.point} is mounted with {local[0]}, so its locks do not reach other hosts"
         if self.kind == "lustre" and "flock" not in self.options:
             return f"{self.point} is mounted without flock, so its locks do not reach other hosts"
+        if self.kind == "beegfs" and not _beegfs_has_global_locks():
+            return f"{self.point} lacks tuneUseGlobalFileLocks, so its locks do not reach other hosts"
         return None
+
+
+_BY_DEVICE: dict[int, Mount] = {}
+
+
+def _beegfs_has_global_locks() -> bool:
+    """Whether every BeeGFS client on this host has them. They are off by default."""
+    try:
+        configs = [path.read_text() for path in _BEEGFS_CLIENTS.glob("*/config")]
+    except OSError:
+        return False
+    return bool(configs) and all(re.search(r"tuneUseGlobalFileLocks *= *(1|true)", each) for each in configs)
 
 
 def mounts() -> list[Mount]:
@@ -69,34 +95,55 @@ def mount_of(path: Path) -> Mount:
     return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/")))
 
 
-def bytes_under(roots: list[Path]) -> int:
-    """Return what a quota counts: every block under `roots`, once, whoever wrote it."""
-    total, seen, waiting = 0, set(), [os.fspath(root) for root in roots]
-    while waiting:
-        path = waiting.pop()
-        try:
-            info = os.lstat(path)
-            is_folder = stat.S_ISDIR(info.st_mode)
-            if is_folder or info.st_nlink > 1:
-                if (info.st_dev, info.st_ino) in seen:
-                    continue
-                seen.add((info.st_dev, info.st_ino))
-            total += info.st_blocks * 512
-            waiting += [f"{path}/{name}" for name in os.listdir(path)] if is_folder else []
-        except OSError:
-            continue
-    return total
+def filesystem_of(path: Path) -> Mount:
+    """Return `mount_of` an existing path, without reading the table of mounts for each lock and deletion."""
+    device = os.stat(path).st_dev
+    if device not in _BY_DEVICE:
+        _BY_DEVICE[device] = mount_of(path)
+    return _BY_DEVICE[device]
 
 
-def disk_usage(path: Path, used_by_runs: int = 0) -> DiskUsage | None:
-    """Return how full the filesystem is, or None if it does not answer."""
+def revalidate(candidates: Sequence[Candidate]) -> bool:
+    """Make an NFS client forget the sizes and names that it has cached of these. Return False elsewhere.
+
+    It trusts them for up to a minute, but asks the server whenever a file or folder is opened.
+    """
     try:
-        info = os.statvfs(path)
+        if not candidates or not filesystem_of(candidates[0].run).kind.startswith("nfs"):
+            return False
+    except OSError:
+        return False
+    for each in candidates:
+        for path in (each.run, *(each.run / member.name for member in each.members)):
+            with suppress(OSError):
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    return True
+
+
+def disk_usage(path: Path, used_by_runs: int = 0, soft_limits: bool = True) -> DiskUsage | None:
+    """Return how full the filesystem is, within the user's quotas, or None if it does not answer.
+
+    A soft limit may be passed only for some days, so it counts unless the room is needed for a moment.
+    """
+    try:
+        info, mount = os.statvfs(path), filesystem_of(path)
     except OSError:
         return None
     free, total = info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
     # Some FUSE filesystems report no size at all. That is not "full".
-    return DiskUsage(free if total else 1 << 62, total, info.f_favail, info.f_files, used_by_runs)
+    usage = DiskUsage(free if total else 1 << 62, total, info.f_favail, info.f_files, used_by_runs)
+    if not mount.is_local:
+        return usage
+    for quota in quotas_of(path, mount.source):
+        if limit := quota.byte_limit(soft_limits):
+            left = max(0, limit - quota.used_bytes)
+            usage = usage._replace(free=min(usage.free, left), total=min(usage.total, limit))
+        if (limit := quota.inode_limit(soft_limits)) and usage.total_inodes:
+            left = max(0, limit - quota.used_inodes)
+            usage = usage._replace(
+                free_inodes=min(usage.free_inodes, left), total_inodes=min(usage.total_inodes, limit)
+            )
+    return usage
 
 
 def absent_mount_above(path: Path) -> Path | None:
