@@ -1,1 +1,1 @@
-"""Scans folders and joins them with their state, to give snapshots. It opens no checkpoint."""
+"""Builds a snapshot of each run from its listing and its state folder. It opens no checkpoint."""

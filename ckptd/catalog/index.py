@@ -1,7 +1,7 @@
 """The index that trainers read. It is derived: nothing in ckptd decides by it."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -115,6 +115,13 @@ def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
     keep = {**dict.fromkeys(snapshot.checkpoints, ("not planned yet",)), **stored_reasons(snapshot)}
     with suppress(OSError):
         documents.replace_if_different(run.state.index, encode_index(build_index(snapshot, keep, leaving)))
+
+
+def correct_index_if_bad(run: Run, read: Iterable[Checkpoint]) -> None:
+    """Correct the index if a checkpoint that seemed usable has just been read and proved not to be."""
+    now = run.snapshot().checkpoints
+    if any(each.may_be_usable and each.key in now and not now[each.key].may_be_usable for each in read):
+        correct_index(run)
 
 
 def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -> Entry:

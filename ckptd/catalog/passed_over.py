@@ -15,7 +15,7 @@ from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.units import format_list
 
-HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is no save to `ignore`"
+HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is not a save to `ignore`"
 
 
 def passed_over(catalog: Catalog) -> list[PassedOver]:
@@ -60,7 +60,11 @@ def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iter
         if not each.is_leftover:
             by_folder[each.path.parent].append(each)
     looked_after = (
-        {catalog.root_of(path) for path, run in catalog.runs.items() if run.snapshot().series}
+        {
+            catalog.root_of(path)
+            for path, run in catalog.runs.items()
+            if run.snapshot().series or run.snapshot().retirement
+        }
         if found
         else set()
     )
@@ -70,5 +74,10 @@ def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iter
         is_all_there_is = catalog.root_of(folder) not in looked_after
         if shown := links or (stepped if len(stepped) > 1 else items if is_all_there_is else []):
             names = format_list([each.path.name for each in shown])
-            message = f"{names} may be saves, and nothing verifies or prunes them: {shown[0].why}"
+            what = (
+                "saves, and nothing verifies or prunes them"
+                if shown[1:]
+                else "a save, and nothing verifies it"
+            )
+            message = f"{names} may be {what}: {shown[0].why}"
             yield Problem(ProblemCode.UNRECOGNISED, str(folder), message, HOW_TO_DECLARE)

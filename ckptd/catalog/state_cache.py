@@ -1,20 +1,26 @@
 """What a run's state folder says, overlaid with what this process has learnt and not yet written."""
 
+import errno
+import re
 import time
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ckptd.model.files import hashed_id
-from ckptd.model.records import Annotation, Manifest
+from ckptd.model.files import Candidate, hashed_id
+from ckptd.model.records import Annotation, JobEnd, Manifest, Retirement
 from ckptd.model.snapshot import CachedExport
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
-from ckptd.store.guard import GuardCopy, list_guard_copies
+from ckptd.store.guard import GuardCopy, is_guard_key, list_guard_copies
 from ckptd.store.holds import PIN, read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
+from ckptd.store.retirement import read_retirement
 from ckptd.store.state import HOLDS, StateFolder
 
 _TOMBSTONE_S = 86400.0
+_STALE_RETRIES = 3
+_MOST_TOMBSTONES = 20
 
 
 @dataclass(frozen=True)
@@ -24,12 +30,15 @@ class RunRecords:
     annotations: dict[str, Annotation] = field(default_factory=dict)
     damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
     damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
+    damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by hashed key
     pins: dict[str, str] = field(default_factory=dict)  # by hashed key; they are among the holds too
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
     exports: dict[Path, CachedExport] = field(default_factory=dict)
+    job_end: JobEnd | None = None
+    retirement: Retirement | None = None
     error: str | None = None  # why the state folder cannot be trusted
 
     def holds_on(self, *keys: str) -> tuple[str, ...]:
@@ -54,14 +63,18 @@ class StateCache:
         self._unsaved: dict[str, Manifest] = {}
         self._pruned: dict[str, float] | None = None
 
-    def load(self) -> bool:
+    def load(self, listed: Sequence[Candidate]) -> bool:
         """Read the folder again. Return True if anything has changed."""
         try:
-            records, stored = self._read()
+            records, stored = self._read_with_retries(listed)
         except documents.NewerSchema:
             records, stored = RunRecords(error="a later version of ckptd has written its state"), {}
         except OSError as error:
-            records, stored = RunRecords(error=f"{error.filename} cannot be read: {error.strerror}"), {}
+            # The order stays as it was last read, or a save that arrives now would count as the first.
+            records = RunRecords(
+                error=f"{error.filename or self.state.path} cannot be read: {error.strerror}"
+            )
+            stored = self._stored
         for key, theirs in stored.items():
             if theirs is not self._stored.get(key) and theirs != self._stored.get(key):
                 self._unsaved.pop(key, None)
@@ -91,6 +104,9 @@ class StateCache:
                 theirs = self.state.manifest(key)
             except documents.NewerSchema:
                 return
+            if theirs is None and key in self._stored and manifest.missing_since is not None:
+                self.forget(key, and_annotation=False)  # another ckptd has deleted it, so it has not vanished
+                continue
             if theirs == self._stored.get(key) or not (theirs and _knows_more(theirs, manifest)):
                 self.state.write(manifest)
             self._stored[key] = self._unsaved.pop(key)
@@ -109,7 +125,10 @@ class StateCache:
         # Only the last few that a trainer's rotation has removed can still be compared with a new one.
         measured = sorted((each for each in missing if each.health), key=lambda each: each.place.sequence)
         last_measured = {each.series: each.place.sequence for each in measured}
+        rotated = self._rotated_away(missing, last_whole.values())
         for manifest in missing:
+            if manifest.key in rotated and self._move_to_journal(manifest):
+                continue
             if manifest.health and (
                 run_is_empty or manifest.place.sequence < last_measured[manifest.series] - 2
             ):
@@ -120,16 +139,65 @@ class StateCache:
             elif is_old and last_whole.get(manifest.series) is not manifest:
                 self.forget(manifest.key, and_annotation=False)
 
+    def _rotated_away(self, missing: list[Manifest], spared: Collection[Manifest]) -> set[str]:
+        """Return the keys of all but the last few checkpoints that vanished while training went on."""
+        if len(missing) <= _MOST_TOMBSTONES:
+            return set()
+        present = (each for each in self.manifests.values() if each.missing_since is None)
+        numbered = (each for each in present if _numbers(each) and not is_guard_key(each.key))
+        latest = {
+            each.series: each for each in sorted(numbered, key=lambda m: (m.place.sequence, _numbers(m)))
+        }
+        # A higher step than the latest was abandoned, and only its manifest says so if it returns.
+        passed = [
+            each
+            for each in missing
+            if (head := latest.get(each.series))
+            and (each.missing_since or 0) < head.quiet_since
+            and _numbers(each) < _numbers(head)
+        ]
+        passed.sort(key=lambda each: (each.place.sequence, each.quiet_since))
+        return {each.key for each in passed[:-_MOST_TOMBSTONES]} - {each.key for each in spared}
+
+    def _move_to_journal(self, manifest: Manifest) -> bool:
+        """Keep only what it takes to know the checkpoint again, since every scan looks at each manifest."""
+        names = tuple(dict.fromkeys(member.name.partition("/")[0] for member in manifest.members))
+        entry = journal.JournalEntry(
+            manifest.missing_since or 0,
+            "vanished",
+            names or (manifest.key,),
+            identity=manifest.identity,
+            signature=manifest.signature,
+        )
+        if not journal.append(self.state, entry):
+            return False
+        if self._pruned is not None:
+            self._pruned |= {name: entry.time for name in (entry.identity, entry.signature) if name}
+        self.forget(manifest.key, and_annotation=False)
+        return True
+
     def pruned(self) -> dict[str, float]:
-        """Return when ckptd deleted each checkpoint, by its identity and by its signature."""
+        """Return when each checkpoint was deleted or rotated away, by its identity and by its signature."""
         if self._pruned is None:
-            deleted = (entry for entry in journal.read(self.state) if entry.event == "deleted")
+            deleted = (entry for entry in journal.read(self.state) if entry.event in ("deleted", "vanished"))
             self._pruned = {name: e.time for e in deleted for name in (e.identity, e.signature) if name}
         return self._pruned
 
-    def _read(self) -> tuple[RunRecords, dict[str, Manifest]]:
-        stored = self.state.load()
-        copies, unfinished = list_guard_copies(self.state)
+    def _read_with_retries(self, listed: Sequence[Candidate]) -> tuple[RunRecords, dict[str, Manifest]]:
+        """Read again after ESTALE, which NFS gives if another client replaces a file during the read."""
+        for _ in range(_STALE_RETRIES):
+            try:
+                return self._read(listed)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return self._read(listed)
+
+    def _read(self, listed: Iterable[Candidate]) -> tuple[RunRecords, dict[str, Manifest]]:
+        stored = self.state.load(listed)
+        damaged: list[Path] = []
+        copies, unfinished = list_guard_copies(self.state, damaged)
+        quarantined = list(list_quarantined(self.state, damaged))
         holds, pins = self._holds(stored.held)
         records = RunRecords(
             annotations=stored.annotations,
@@ -137,10 +205,13 @@ class StateCache:
             damaged_manifests=stored.damaged_manifests,
             holds=holds,
             pins=pins,
-            quarantined=list(list_quarantined(self.state)),
+            damaged_records=tuple(damaged),
+            quarantined=quarantined,
             copies=copies,
             unfinished_copies=unfinished,
             exports=list_exports(self.state, self.records.exports),
+            job_end=self.state.last_job(),
+            retirement=read_retirement(self.state),
         )
         return records, stored.manifests
 
@@ -159,6 +230,10 @@ class StateCache:
             if live:
                 holds[identifier] = tuple(sorted(set(live)))
         return holds, pins
+
+
+def _numbers(manifest: Manifest) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", manifest.key)]
 
 
 def _knows_more(one: Manifest, other: Manifest) -> bool:

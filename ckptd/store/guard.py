@@ -17,7 +17,7 @@ from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline
 from ckptd.store import documents
-from ckptd.store.deletion import flat_name, remove_tree, sync_checkpoint
+from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.verify.page_cache import WriteBehind
@@ -74,17 +74,22 @@ def shared_digests(baseline: Baseline) -> list[str]:
     return sorted(baseline.digests.get(member.name, "") for member in shared_state(baseline.members))
 
 
-def list_guard_copies(state: StateFolder) -> tuple[list[GuardCopy], tuple[Path, ...]]:
-    """Return the committed copies, and the folders of those that never were."""
+def list_guard_copies(state: StateFolder, damaged: list[Path]) -> tuple[list[GuardCopy], tuple[Path, ...]]:
+    """Return the committed copies, and the folders of those that never were. This adds to `damaged`."""
     copies, unfinished = [], []
     for folder in (state.guard / name for name in entries_of(state.guard)):
         if _RECORD not in entries_of(folder):
             unfinished.append(folder)
             continue
-        with suppress(OSError, ValueError):
+        try:
             record = _rebased(documents.read(folder / _RECORD, GuardRecord), state.relative(folder))
-            if (candidate := _candidate(state, folder, record.name, record.declared)).members:
-                copies.append(GuardCopy(folder, record, candidate))
+        except FileNotFoundError:  # it is being deleted
+            continue
+        except ValueError:
+            damaged.append(folder / _RECORD)
+            continue
+        if (candidate := _candidate(state, folder, record.name, record.declared)).members:
+            copies.append(GuardCopy(folder, record, candidate))
     return copies, tuple(unfinished)
 
 

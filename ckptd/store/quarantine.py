@@ -13,12 +13,14 @@ from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
-from ckptd.store.deletion import check_movable, entry_from, flat_name, folder_fd, remove_tree
+from ckptd.store.deletion import check_movable
+from ckptd.store.files import entry_from, flat_name, folder_fd, remove_tree
 from ckptd.store.holds import Refused, deletion_marker, is_pinned
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
+RETIRED = "retired"  # the folder of a placeholder for older versions
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,17 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
     return folder
 
 
-def list_quarantined(state: StateFolder) -> Iterator[Quarantined]:
-    for name in entries_of(state.quarantine):
+def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quarantined]:
+    """Yield what is in quarantine. The records that cannot be used are added to `damaged`."""
+    for name in (each for each in entries_of(state.quarantine) if each != RETIRED):
         folder = state.quarantine / name
         entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
         try:
             record = documents.read(folder / _RECORD, QuarantineRecord)
-        except (OSError, ValueError):
+        except FileNotFoundError:  # it is being made or deleted
+            continue
+        except ValueError:
+            damaged += [folder / _RECORD] if entries else []
             continue
         if entries:
             names = {state.relative(folder / entry): entry_from(entry[1:]) for entry in entries}

@@ -1,13 +1,16 @@
 """If a rejection or the order cannot be read, no command guesses."""
 
+import errno
 import json
+import os
 import time
 
 import pytest
-from support.driving import cli, resumed, spawn, tend
-from support.saves import save_file_at, set_mtime, steps_in, write_run
+from support.driving import cli, codes, index_of, reconciler_of, resumed, settle, spawn, tend
+from support.saves import flip_bit, save_file_at, set_mtime, steps_in, write_run
 
 import ckptd
+from ckptd.store.state import StateFolder
 
 
 def damage(run, pattern, content=b""):
@@ -84,3 +87,63 @@ def test_best_score_tells_no_score_yet_from_damage(run):
     write_run(run, "1:0.5:flip")
     with pytest.raises(ckptd.Damaged):
         ckptd.best_score(run, "loss:min")
+
+
+@pytest.mark.parametrize("place", ["guard", "quarantine"])
+def test_a_save_whose_record_is_damaged_is_reported_and_forbids_a_fresh_start(run, place):
+    if place == "guard":
+        tend(write_run(run, "1"), guard="true", latest=1)
+        (run / "step_1.pt").unlink()
+    else:
+        write_run(run, "1 2:torn")
+        assert cli("repair", run, "--settle", "0").code == 0
+        (run / "step_1.pt").unlink()
+    (record,) = run.glob(f".ckptd/{place}/*/record.json")
+    record.write_bytes(b"")
+    result = cli("resume", run)
+    assert result.code == 4 and str(record.parent) in result.err
+    assert "note-damaged" in {problem.code for problem in tend(run, latest=1).problems}
+    assert len(list(record.parent.iterdir())) == 2
+
+
+@pytest.mark.parametrize("command", ["verify", "resume"])
+def test_a_command_that_finds_damage_takes_the_save_out_of_the_index(run, command):
+    tend(write_run(run, "1 2"))
+    flip_bit(run / "step_2.pt")
+    cli(command, run)
+    assert {each["step"]: each["state"] for each in index_of(run)["checkpoints"]} == {1: "good", 2: "corrupt"}
+
+
+def fail_to_read(monkeypatch, number, times):
+    failures, load = iter(range(times)), StateFolder.load
+
+    def failing(state, listed=()):
+        if next(failures, None) is not None:
+            raise OSError(number, os.strerror(number), str(state.saves))
+        return load(state, listed)
+
+    monkeypatch.setattr(StateFolder, "load", failing)
+
+
+def test_a_record_that_another_nfs_client_has_just_replaced_is_read_again(run, monkeypatch):
+    tend(write_run(run, "1 2"))
+    fail_to_read(monkeypatch, errno.ESTALE, 2)
+    reconciler = reconciler_of(run)
+    reconciler.hint(None)
+    reconciler.reconcile()
+    assert not codes(reconciler.report)
+    reconciler.close()
+
+
+def test_a_save_that_arrives_while_the_state_cannot_be_read_keeps_its_place(run, monkeypatch):
+    reconciler = reconciler_of(write_run(run, "10"))
+    for step in ("20", "30", "40"):
+        write_run(run, step)
+        settle(reconciler)
+    write_run(run, "35")
+    with monkeypatch.context() as patch:
+        fail_to_read(patch, errno.EIO, 100)
+        assert "state-unusable" in codes(settle(reconciler))
+    assert "state-unusable" not in codes(settle(reconciler))
+    reconciler.close()
+    assert resumed(run) == "step_35.pt"
