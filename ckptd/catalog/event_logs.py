@@ -15,7 +15,7 @@ from ckptd.layouts.event_rows import Save, Saves
 from ckptd.layouts.event_scores import EventScores
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import EventLogReport, LoggedSave, Metrics, words_of
+from ckptd.model.scores import EventLogReport, LoggedSave, Metrics, score_words
 
 if TYPE_CHECKING:
     from ckptd.formats.event_file import EventFile
@@ -89,11 +89,11 @@ class EventLogs:
     def report(self, other_names: frozenset[str]) -> EventLogReport | None:
         if not self.has_files:
             return None
-        others = set(map(words_of, other_names))
+        others = set(map(score_words, other_names))
         return EventLogReport(
             Path(self._found.paths[0].path),
             self._refusal,
-            frozenset(name for name in self._scores.names if words_of(name) not in others),
+            frozenset(name for name in self._scores.names if score_words(name) not in others),
             other_names,
             {key: answer for key, (_, answer) in self._answers.items()},
         )

@@ -12,7 +12,7 @@ from ckptd.layouts.score_logs import ScoreLog, read_score_log
 from ckptd.layouts.unread_logs import find_unread_log, is_event_file
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import EventLogReport, Metrics, words_of
+from ckptd.model.scores import EventLogReport, Metrics, score_words
 
 # A logger may write a step's row this long before the save of that step ends.
 _LOG_LEADS_S = 600.0
@@ -87,8 +87,8 @@ class LoggedScores:
         if not (logged := self._events.lookup(description, step, epoch, written)):
             return scores
         # An event file repeats many scores under other spellings, and with fewer digits.
-        known = set(map(words_of, (*scores, *description.metrics)))
-        return {name: score for name, score in logged.items() if words_of(name) not in known} | scores
+        known = set(map(score_words, (*scores, *description.metrics)))
+        return {name: score for name, score in logged.items() if score_words(name) not in known} | scores
 
     def event_log(self) -> EventLogReport | None:
         """Return what the event files say of the checkpoints that were looked up since `read`."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ckptd.model.scores import SPLITS, words_of
+from ckptd.model.scores import SPLITS, score_words
 
 # A running best belongs to some earlier step.
 _NEVER = re.compile(
@@ -46,4 +46,4 @@ def score_name(writer: str, tag: str) -> str:
     if writer.casefold() not in SPLITS:
         return writer or tag
     # Keras logs its `val_loss` as `epoch_loss` in the folder `validation`.
-    return tag if words_of(tag)[0] in SPLITS else f"{writer}/{tag.removeprefix('epoch_')}"
+    return tag if score_words(tag)[0] in SPLITS else f"{writer}/{tag.removeprefix('epoch_')}"

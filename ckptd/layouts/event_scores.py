@@ -9,7 +9,7 @@ from ckptd.formats.curves import Curve, LoggedLaunch
 from ckptd.layouts.event_folders import EventPath
 from ckptd.layouts.event_names import score_name, writer_of
 from ckptd.layouts.event_rows import Place, Save, Saves, is_of_an_earlier_save, place_in
-from ckptd.model.scores import LoggedSave, Metrics, words_of
+from ckptd.model.scores import LoggedSave, Metrics, score_words
 
 # A step's row and its save may be this far apart, since evaluating and saving take time.
 _NEAR_S = 600.0
@@ -118,7 +118,7 @@ class EventScores:
 def _log(file: EventPath, launch: LoggedLaunch) -> _Log:
     writer = writer_of(file.folders, launch.curves)
     curves = {score_name(writer, tag): curve for tag, curve in launch.curves.items()}
-    return _Log(file, launch, words_of(writer) in (("",), ("train",)), curves)
+    return _Log(file, launch, score_words(writer) in (("",), ("train",)), curves)
 
 
 def _score(curve: Curve, row: int) -> float | None:

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TextIO
 
 from ckptd.errors import UsageError
 from ckptd.model.scores import Metrics
@@ -16,6 +17,8 @@ MAX_LOG_BYTES = 1 << 30
 _STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")
 _NOT_SCORES = {*_STEP_COLUMNS, "epoch", ""}
 _TITLE_ROWS = 20
+_BLOCK = 4096  # a write buffer, a full disk and a crash all cut a file at a multiple of this
+_HALF_A_NUMBER = re.compile(r"[,;\t|]\s*-?[\d.]*(\.|\d[eE][-+]?)$")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.'\u2019\s]\d{3})+")
 
 
@@ -32,20 +35,20 @@ class ScoreLog:
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
     """Read the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
     if not stat.S_ISREG(path.stat().st_mode):
-        raise UsageError(f"{path} is no ordinary file; write the scores to one")
+        raise UsageError(f"{path} is not an ordinary file; write the scores to one")
     if path.stat().st_size > MAX_LOG_BYTES:
         raise UsageError(f"{path} is larger than {MAX_LOG_BYTES} bytes; log scores to a file of their own")
     log = ScoreLog()
     try:
         with path.open(encoding="utf-8-sig", newline="") as lines:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-            rows = _json_rows(lines) if is_json else _csv_rows(lines)
+            rows = _json_rows(lines) if is_json else _csv_rows(_whole_lines(lines))
             for line, row in rows:
                 _enter(log, row, steps, epochs, line)
         for scores in (*log.by_step.values(), *log.by_epoch.values()):
             for column in scores.keys() & log.garbled.keys():
                 raise ValueError(
-                    f"{log.garbled[column]}, which is no number; write one like 0.25, or nothing"
+                    f"{log.garbled[column]}, which is not a number; write one like 0.25, or nothing"
                 )
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -117,6 +120,13 @@ def _json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
         if isinstance(row, dict):
             nested = row.get("metrics")
             yield number, row | (nested if isinstance(nested, dict) else {})
+
+
+def _whole_lines(file: TextIO) -> Iterator[str]:
+    """Leave out a last line that was cut short. One that was only typed without a newline counts."""
+    for line in file:
+        if line.endswith(("\n", "\r")) or (file.buffer.tell() % _BLOCK and not _HALF_A_NUMBER.search(line)):
+            yield line
 
 
 def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:

@@ -18,7 +18,7 @@ SPLITS = {
 
 
 @functools.lru_cache(maxsize=16384)
-def words_of(name: str) -> tuple[str, ...]:
+def score_words(name: str) -> tuple[str, ...]:
     """Return a score's name in a form that is equal for `val_loss`, `val/loss` and `Loss/validation`."""
     words = re.split(r"[/_ ]", name.casefold())
     splits = [SPLITS[word] for word in words if word in SPLITS]
@@ -30,8 +30,8 @@ def merge_scores(*sources: Metrics) -> Metrics:
     merged: Metrics = {}
     for source in filter(None, sources):
         if merged:
-            later = {words_of(name): score for name, score in source.items()}
-            merged = {name: later.get(words_of(name), score) for name, score in merged.items()}
+            later = {score_words(name): score for name, score in source.items()}
+            merged = {name: later.get(score_words(name), score) for name, score in merged.items()}
         merged |= source
     return merged
 
@@ -59,8 +59,8 @@ class Metric:
         """Return this metric's name as `names` spells it, unless that is in doubt."""
         if self.name in names:
             return self.name
-        words = words_of(self.name)
-        alike = [name for name in names if words_of(name) == words]
+        words = score_words(self.name)
+        alike = [name for name in names if score_words(name) == words]
         alike = [name for name in alike if name.casefold() == self.name.casefold()] or alike
         # Several spellings with one value are what `merge_scores` leaves of one score.
         are_one = isinstance(names, Mapping) and len({names[name] for name in alike}) == 1

@@ -1,5 +1,6 @@
 """What the planner is given: the snapshots of a volume's runs, with their policies and their disks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from ckptd.config.settings import Disk, Watch
 from ckptd.model.files import DiskUsage, PassedOver
 from ckptd.model.mirror import MirrorView
 from ckptd.model.problems import Problem
-from ckptd.model.scores import Metric, words_of
+from ckptd.model.scores import Metric, score_words
 from ckptd.model.snapshot import RunSnapshot
 
 Role = Literal["owner", "follower", "observer"]
@@ -27,6 +28,7 @@ class WatchedRun:
     absent_metrics: tuple[Metric, ...] = ()
     awaits_other_runs: bool = False  # a checkpoint that is still unread may have them
     mirror: MirrorView | None = None
+    watched_since: float = math.inf
 
 
 def watched_runs(
@@ -34,15 +36,16 @@ def watched_runs(
     policy: Watch,
     runs: Sequence[tuple[RunSnapshot, Role]],
     mirrors: Mapping[Path, MirrorView] = {},
+    watched_since: float = math.inf,
 ) -> list[WatchedRun]:
     """Return the runs under one watched folder, each with what it must know of the others."""
     absent: tuple[Metric, ...] = ()
     if len(policy.keep.metric) > 1:
-        names = {words_of(name) for snapshot, _ in runs for name in snapshot.score_names}
-        absent = tuple(metric for metric in policy.keep.metric if words_of(metric.name) not in names)
+        names = {score_words(name) for snapshot, _ in runs for name in snapshot.score_names}
+        absent = tuple(metric for metric in policy.keep.metric if score_words(metric.name) not in names)
     awaits = bool(absent) and not all(snapshot.is_probed for snapshot, _ in runs)
     return [
-        WatchedRun(snapshot, policy, root, role, absent, awaits, mirrors.get(snapshot.path))
+        WatchedRun(snapshot, policy, root, role, absent, awaits, mirrors.get(snapshot.path), watched_since)
         for snapshot, role in runs
     ]
 
