@@ -134,7 +134,7 @@ def _sharded_tensor(
     pieces = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, Tensor)]
     opaque = [(corner or (), piece) for corner, piece in found.items() if isinstance(piece, OpaqueTensor)]
     if len(pieces) + len(opaque) < len(found):
-        raise Unsupported(f"has pieces of {name} that are no tensors")
+        raise Unsupported(f"has pieces of {name} that are not tensors")
     boxes = [(corner, piece.shape) for corner, piece in pieces]
     boxes += [(corner, listed_sizes.get(corner, ())) for corner, _ in opaque]
     if any(len(corner) != len(shape) or len(sizes) != len(shape) for corner, sizes in boxes):

@@ -52,6 +52,8 @@ class Located(bytes):
 
 
 Call = Callable[[object, tuple[Any, ...]], object]
+# Takes the stack and the memo. It returns True if it has read some opcodes and done their work.
+Shortcut = Callable[[list[Any], dict[int, Any]], bool]
 _OPCODE_NAMES = {opcode.code.encode("latin-1"): opcode.name for opcode in opcodes}
 # Between an array and its state, a pickle memoises only its shape, dtype and data.
 _MEMO_SEARCHED = 32
@@ -75,15 +77,17 @@ def read_pickle(
     call: Call = Instance,
     persistent: Callable[[Any], object] | None = None,
     build: Callable[[Instance], object] | None = None,
+    shortcut: Shortcut | None = None,
 ) -> Any:
     """Read one pickle from `stream`, which ends at byte `end`.
 
     `call` returns the value that replaces a call, and `persistent` the one that replaces a persistent id.
     `build` returns the one that replaces an object which has got its state. With it, bytes are `Located`.
+    `shortcut` is tried at each mark.
     """
     try:
         persistent = persistent or (lambda key: Instance(None, (key,)))
-        return _Interpreter(stream, end, call, persistent, build).run()
+        return _Interpreter(stream, end, call, persistent, build).run(shortcut)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise Malformed(
             f"its pickle is malformed near byte {stream.tell()} ({type(error).__name__})"
@@ -118,7 +122,7 @@ class _Interpreter:
         self.memo: dict[int, Any] = {}
         self.loaded = 0
 
-    def run(self) -> Any:
+    def run(self, shortcut: Shortcut | None) -> Any:
         """Return the pickle's value. For speed the usual opcodes are inline, the most frequent first."""
         read, stack, memo, marks, take = self.stream.read, self.stack, self.memo, self.marks, self.take
         push, number = stack.append, int.from_bytes
@@ -132,7 +136,8 @@ class _Interpreter:
                 elif op in _FIXED:
                     push(_FIXED[op].unpack(take(_FIXED[op].size))[0])
                 elif op == b"(":  # MARK
-                    marks.append(len(stack))
+                    if not (shortcut and stack and shortcut(stack, memo)):
+                        marks.append(len(stack))
                 elif op == b"t":  # TUPLE
                     push(tuple(self.since_mark()))
                 elif op in _STRINGS:
@@ -150,6 +155,12 @@ class _Interpreter:
                     stack[-1] = self.persistent(stack[-1])
                 elif op == b"\x94":  # MEMOIZE
                     memo[len(memo)] = stack[-1]
+                elif op == b"j":  # LONG_BINGET
+                    push(memo[number(take(4), "little")])
+                elif op == b"}":  # EMPTY_DICT
+                    push({})
+                elif op == b"u":  # SETITEMS
+                    self.set_items(self.since_mark())
                 elif op == b".":  # STOP
                     return stack.pop()
                 else:
@@ -167,14 +178,14 @@ class _Interpreter:
         match name:
             case "BINPUT" | "PUT":
                 self.memo[self.take(1)[0] if name == "BINPUT" else int(self.line()) & 0xFFFFFFFF] = stack[-1]
-            case "LONG_BINGET" | "GET":
-                push(self.memo[int(self.line()) if name == "GET" else self.unsigned(4)])
-            case "EMPTY_DICT" | "DICT":
-                items = self.since_mark() if name == "DICT" else []
+            case "GET":
+                push(self.memo[int(self.line())])
+            case "DICT":
+                items = self.since_mark()
                 push({})
                 self.set_items(items)
-            case "SETITEM" | "SETITEMS":
-                self.set_items(self.since_mark() if name == "SETITEMS" else [stack.pop(-2), stack.pop()])
+            case "SETITEM":
+                self.set_items([stack.pop(-2), stack.pop()])
             case "EMPTY_LIST" | "EMPTY_SET":
                 push([])
             case "LIST" | "FROZENSET":

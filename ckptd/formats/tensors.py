@@ -1,5 +1,6 @@
 """Describes tensors by where their bytes lie in a file, without loading their values."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,10 +38,7 @@ class Tensor:
     @property
     def span(self) -> int:
         """The number of bytes from the first item to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        return (last + 1) * self.dtype.size
+        return _items_spanned(self.shape, self.stride) * self.dtype.size
 
     @property
     def has_gaps(self) -> bool:
@@ -86,6 +84,12 @@ class Contents:
     # What it holds, where that shows though the tensors themselves cannot be read.
     has_opaque_weights: bool = False
     has_opaque_optimizer: bool = False
+
+
+@functools.lru_cache(maxsize=4096)
+def _items_spanned(shape: Shape, stride: Shape) -> int:
+    last = sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return 0 if 0 in shape else last + 1
 
 
 def row_major(shape: Shape) -> Shape:

@@ -23,7 +23,7 @@ def read_legacy(path: Path, window: Window) -> Contents:
     """Parse the legacy torch file in `window`, which is all or part of the file at `path`."""
     stream, pickle = io.BufferedReader(Window(window.fd, window.start, window.size)), TorchPickle(path)
     if not is_magic(read_pickle(stream, window.size)):
-        raise UnknownFormat("is no torch file")
+        raise UnknownFormat("is not a torch file")
     read_pickle(stream, window.size)  # the format's version
     read_pickle(stream, window.size)  # the writer's type sizes; the data is little-endian regardless
     tree = pickle.read(stream, window.size)

@@ -1,5 +1,9 @@
 """Reads the pickle inside a torch file, zip or legacy, whose tensors point at storages."""
 
+import functools
+import io
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -27,6 +31,17 @@ _IRREGULAR = {
     "UninitializedBuffer": "an uninitialized buffer",
 }
 
+_REBUILD, _ORDERED_DICT = Global("torch._utils", "_rebuild_tensor_v2"), Global("collections", "OrderedDict")
+_GET, _PUT, _INT = rb"(?:h.|j....)", rb"(?:q.|r....)", rb"(?:K.|M..|J....)"
+_TUPLE = rb"(\)|%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)%b?" % (_INT, _INT, _INT, _INT, _PUT)
+# What torch.save writes for a plain tensor with a storage of its own, from after the first mark.
+_TENSOR = re.compile(
+    rb"\((%b)(%b)X(.)\0\0\0(\d+)(%b)%b(%b)t%bQ" % (_GET, _GET, _PUT, _GET, _INT, _PUT)  # the storage
+    + rb"(%b)%b%b[\x88\x89]" % (_INT, _TUPLE, _TUPLE)  # the offset, shape, stride and requires_grad
+    + rb"(%b)\)R%bt%bR(%b)" % (_GET, _PUT, _PUT, _PUT),  # no hooks, and the call
+    re.DOTALL,
+)
+
 
 class Storage(NamedTuple):
     """A torch storage, or a view of one that begins `start` bytes into its record."""
@@ -37,15 +52,53 @@ class Storage(NamedTuple):
 
 
 class TorchPickle:
-    """Reads one pickle and collects, by key, the storages that its container must supply."""
+    """Reads one pickle and collects, by key, the storages that its container must supply.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    `stored` gives the container's record for a key. A storage takes that record if it has the right size.
+    """
+
+    def __init__(self, path: Path, stored: Callable[[str], Record | None] = lambda _: None) -> None:
+        self.path, self._stored = path, stored
         self.storages: dict[str, Storage] = {}
         self._budget = [limits.PATHS]
 
     def read(self, stream: IO[bytes], end: int) -> Any:
         return read_pickle(stream, end, self._call, self._persistent)
+
+    def read_quickly(self, stream: io.BufferedReader, end: int) -> Any:
+        """Read it with the thirty opcodes of a usual tensor taken as one, which is three times as fast.
+
+        The tuples among them stay out of the memo, so a pickle that refers to one needs `read`.
+        """
+        number = int.from_bytes
+
+        def shortcut(stack: list[Any], memo: dict[int, Any]) -> bool:
+            if (
+                type(stack[-1]) is not Global
+                or stack[-1] != _REBUILD
+                or not (found := _TENSOR.match(stream.peek()))
+            ):
+                return False
+            tag, kind, length, key, key_at, count, offset, shape, stride, hooks, tensor_at = found.groups()
+            is_usual = memo[number(hooks[1:], "little")] == _ORDERED_DICT and length[0] == len(key)
+            if not is_usual:
+                return False
+            name = memo[number(key_at[1:], "little")] = key.decode()
+            identifier = (
+                memo[number(tag[1:], "little")],
+                memo[number(kind[1:], "little")],
+                name,
+                None,
+                _value(count),
+            )
+            if type(storage := self._persistent(identifier)) is not Storage:
+                return False
+            tensor = _strided(_REBUILD.name, (storage, _value(offset), _value(shape), _value(stride)))
+            stack[-1] = memo[number(tensor_at[1:], "little")] = tensor
+            stream.read(found.end())
+            return True
+
+        return read_pickle(stream, end, self._call, self._persistent, shortcut=shortcut)
 
     def _persistent(self, identifier: Any) -> object:
         """Return the storage or class that a persistent id refers to."""
@@ -61,7 +114,10 @@ class TorchPickle:
             raise Unsupported(f"has a storage of the unknown type {kind.name}")
         key = str(key)
         if key not in self.storages:
-            self.storages[key] = Storage(Record(key, count * dtype.size, self.path), dtype)
+            record, size = self._stored(key), count * dtype.size
+            if not record or record.size != size:
+                record = Record(key, size, self.path)
+            self.storages[key] = Storage(record, dtype)
         start = view[0][1] if view and view[0] else 0
         if not _is_count(start):
             raise Malformed(f"its pickle has a view of storage {key} without a proper offset")
@@ -103,6 +159,12 @@ class TorchPickle:
             )
         what = "one rank's slice of a ShardedTensor" if name == "ShardedTensor" else f"a {name}"
         return OpaqueTensor(what, tensors_under(state, self._budget))
+
+
+@functools.lru_cache(maxsize=4096)
+def _value(opcodes: bytes) -> Any:
+    """Return the number or the tuple of numbers that these opcodes make. Most tensors share theirs."""
+    return read_pickle(io.BytesIO(opcodes + b"."), len(opcodes) + 1)
 
 
 def _is_count(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from ckptd.formats import limits
@@ -21,40 +22,35 @@ def read_torch_zip(path: Path, window: Window) -> Contents:
     raise UnknownFormat("is a zip file, but not one that torch.save wrote")
 
 
-def torch_contents(path: Path, window: Window, found: dict[str, Record]) -> Contents | None:
+def torch_contents(path: Path, window: Window, records: dict[str, Record]) -> Contents | None:
     """Parse a zip whose directory has been read. Return None if torch.save did not write it."""
-    folder = next(iter(found)).partition("/")[0] + "/"
-    records = {name.removeprefix(folder): record for name, record in found.items()}
-    if "data.pkl" not in records:
+    top, slash, _ = next(iter(records)).partition("/")
+    folder = top + slash if slash else ""
+    if not (pickled := records.get(f"{folder}data.pkl")):
         # An exception inside torch.save leaves a well-formed zip.
-        if records.keys() <= _FIRST_RECORDS:
+        if all(name.removeprefix(folder) in _FIRST_RECORDS for name in records):
             raise Truncated("has no data.pkl: the save failed before it wrote anything")
         return None
-    for name, record in records.items():
-        record.name = name
-    pickle = TorchPickle(path)
-    tree = _read_tree(pickle, window.fd, records["data.pkl"])
-    order = records.get("byteorder")
+    pickle = TorchPickle(path, lambda key: records.get(f"{folder}data/{key}"))
+    tree = _read_tree(pickle, window.fd, pickled)
+    order = records.get(f"{folder}byteorder")
     big_endian = order is not None and window_on(window.fd, order).read(8) == b"big"
 
-    missing = [key for key in pickle.storages if f"data/{key}" not in records]
+    missing = [key for key in pickle.storages if f"{folder}data/{key}" not in records]
     if missing:
         raise Truncated(
             f"lacks {len(missing)} of its {len(pickle.storages)} storages: the save was interrupted"
         )
-    if "version" not in records and ".data/version" not in records:
+    if f"{folder}version" not in records and f"{folder}.data/version" not in records:
         raise Truncated("has no version record, so torch would refuse it")
-    has_checksums = records["data.pkl"].crc != 0
     for key, (storage, _, _) in pickle.storages.items():
-        stored = records[f"data/{key}"]
-        if stored.size != storage.size:
+        if (stored := records[f"{folder}data/{key}"]) is not storage:
             raise Truncated(f"has {stored.size} bytes of storage {key}, which needs {storage.size}")
-        storage.name, storage.offset, storage.crc = stored.name, stored.offset, stored.crc
-        storage.deflated_size, storage.big_endian = stored.deflated_size, big_endian
-        records[stored.name] = storage
-    if not has_checksums:  # torch.serialization.set_crc32_options(False)
-        for record in records.values():
-            record.crc = None
+        storage.big_endian = big_endian
+    has_checksums = pickled.crc != 0  # not after torch.serialization.set_crc32_options(False)
+    for record in records.values():
+        record.name = record.name.removeprefix(folder)
+        record.crc = record.crc if has_checksums else None
     return Contents("torch-zip", tree, list(records.values()))
 
 
@@ -66,6 +62,9 @@ def _read_tree(pickle: TorchPickle, fd: int, record: Record) -> object:
         crc = zlib.crc32(chunk, crc)
     if crc != record.crc:
         raise Malformed("data.pkl fails its CRC")
+    with suppress(Malformed, Truncated):
+        return pickle.read_quickly(io.BufferedReader(window_on(fd, record)), record.size)
+    pickle.storages.clear()
     try:
         return pickle.read(io.BufferedReader(window_on(fd, record)), record.size)
     except (Malformed, Truncated) as defect:

@@ -37,7 +37,7 @@ def page_aligned(size: int) -> memoryview:
 
 def read_into(fd: int, buffer: memoryview, offset: int) -> None:
     """Fill `buffer` from `offset` on. Raises Truncated if the file ends first."""
-    done = 0
+    done = os.preadv(fd, [buffer], offset)
     while done < len(buffer):
         count = os.preadv(fd, [buffer[done:]], offset + done)
         if not count:
@@ -82,6 +82,12 @@ class Window(io.RawIOBase):
         self._fill(memoryview(buffer)[:count], self._position)
         self._position += count
         return count
+
+    def read_spans(self, buffer: memoryview, start: int, length: int, step: int) -> None:
+        """Fill `buffer` with spans of one length that lie `step` bytes apart, and all inside the window."""
+        for at in range(0, len(buffer), length):
+            self._fill(buffer[at : at + length], start)
+            start += step
 
     def _fill(self, buffer: memoryview, position: int) -> None:
         read_into(self.fd, buffer, self.start + position)

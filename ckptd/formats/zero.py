@@ -16,7 +16,7 @@ class _Flat:
 
     def __init__(self, parts: Sequence[Any]) -> None:
         if not all(isinstance(part, Tensor) and len(part.shape) == 1 for part in parts):
-            raise ValueError("a partition is no flat tensor")
+            raise ValueError("a partition is not a flat tensor")
         self._parts: Sequence[Tensor] = parts
         self.length = sum(part.shape[0] for part in parts)
 

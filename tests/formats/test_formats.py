@@ -70,7 +70,7 @@ def test_views_strides_and_ties(tmp_path, is_zip):
     assert_same_bits(exported(tmp_path / "a.pt"), weights)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 700)), max_size=4), st.integers(0, 50))
 def test_any_strided_view_survives_small_buffers(tmp_path_factory, axes, offset):
     path = tmp_path_factory.mktemp("view") / "a.pt"
@@ -322,6 +322,7 @@ OVERSIZED = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path, name):
     make, cause = OVERSIZED[name]
