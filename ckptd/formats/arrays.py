@@ -1,6 +1,5 @@
 """Reads a tensor's bytes in row-major, little-endian order, in blocks of bounded size."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from ckptd.formats.window import Window, opened, page_aligned, window_on
 
 _BLOCK_BYTES = 2 << 20
 # A transposed block costs one read for each of its columns, so it pays to make it large.
-_STRIDED_BLOCK_BYTES = 48 << 20
+_STRIDED_BLOCK_BYTES = 24 << 20
 _SCRATCH_BYTES = 2 << 20
 # Reading through a gap this short is cheaper than another system call.
 _CHEAP_GAP_BYTES = 16 << 10
@@ -36,22 +35,20 @@ class TensorReader(ExitStack):
 
     def blocks(self, tensor: Tensor | ShardedTensor) -> Iterator[Array]:
         """Yield the tensor's bytes as flat arrays. Each is overwritten when the next one is read."""
-        item = tensor.dtype.size
-        pieces: tuple[tuple[Shape, Tensor], ...]
-        if isinstance(tensor, Tensor):
-            origin = (0,) * len(tensor.shape)
-            grid, pieces = tensor.shape, ((origin, tensor),)
-        else:
-            grid, pieces = tensor.grid, tensor.pieces
-        plain = all(_is_row_major(piece.shape, piece.stride) for _, piece in pieces)
-        for corner, shape in _boxes(grid, (_BLOCK_BYTES if plain else _STRIDED_BLOCK_BYTES) // item):
-            size = math.prod(shape) * item
-            if size > len(self._block):
-                self._block = np.frombuffer(page_aligned(size), np.uint8)
-            block = self._block[:size].view(_raw_dtype(item)).reshape(shape)
+        for start, stop in ranges_of(tensor):
+            yield self.read(tensor, start, stop)
+
+    def read(self, tensor: Tensor | ShardedTensor, start: int, stop: int) -> Array:
+        """Return the bytes of a range of the flattened tensor's items. The next read overwrites them."""
+        item, (grid, pieces) = tensor.dtype.size, grid_and_pieces(tensor)
+        if (size := (stop - start) * item) > len(self._block):
+            self._block = np.frombuffer(page_aligned(max(size, _BLOCK_BYTES)), np.uint8)
+        free = self._block[:size].view(_raw_dtype(item))
+        for corner, shape in _boxes(grid, start, stop):
+            box, free = free[: math.prod(shape)].reshape(shape), free[math.prod(shape) :]
             for origin, piece in pieces:
-                self._copy_overlap(piece, origin, block, corner)
-            yield self._block[:size]
+                self._copy_overlap(piece, origin, box, corner)
+        return self._block[:size]
 
     def _copy_overlap(self, piece: Tensor, origin: Shape, block: Array, corner: Shape) -> None:
         """Copy the items that `piece`, which starts at `origin`, shares with `block`, at `corner`."""
@@ -73,7 +70,7 @@ class TensorReader(ExitStack):
     def _gather(self, window: Window, start: int, stride: Shape, target: Array) -> None:
         """Fill `target` from the view at `start` whose strides are given in bytes."""
         item, shape = target.itemsize, target.shape
-        if target.flags.c_contiguous and _is_row_major(shape, stride, item):
+        if target.flags.c_contiguous and is_row_major(shape, stride, item):
             window.seek(start)
             window.readinto(target.reshape(-1).view(np.uint8).data)
             return
@@ -85,10 +82,7 @@ class TensorReader(ExitStack):
             window.seek(start)
             window.readinto(self._scratch[:span].data)
         elif far_apart and shape[axis] * slice_span <= _SCRATCH_BYTES:
-            scratch = self._scratch.data
-            for index in range(shape[axis]):
-                window.seek(start + index * stride[axis])
-                window.readinto(scratch[index * slice_span : (index + 1) * slice_span])
+            window.read_spans(self._scratch[: shape[axis] * slice_span].data, start, slice_span, stride[axis])
             stride = (*stride[:axis], slice_span, *stride[axis + 1 :])
         else:
             half = shape[axis] // 2
@@ -114,24 +108,40 @@ def _raw_dtype(item: int) -> np.dtype[Any]:
     return np.dtype(f"<u{item}" if item <= 8 else f"V{item}")
 
 
-def _is_row_major(shape: Shape, stride: Shape, item: int = 1) -> bool:
+def is_row_major(shape: Shape, stride: Shape, item: int = 1) -> bool:
     steps = zip(shape, stride, row_major(shape), strict=True)
     return all(size == 1 or step == expected * item for size, step, expected in steps)
 
 
-def _boxes(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """Split a shape into boxes of at most `most` items. Yield each corner and shape, in row-major order."""
-    if 0 in shape:
-        return
-    if math.prod(shape) <= most:
+def ranges_of(tensor: Tensor | ShardedTensor, smaller_by: int = 1) -> Iterator[tuple[int, int]]:
+    """Split the flattened tensor into the ranges of items to read at a time: whole rows, if they fit."""
+    grid, pieces = grid_and_pieces(tensor)
+    is_plain = all(is_row_major(piece.shape, piece.stride) for _, piece in pieces)
+    most = (_BLOCK_BYTES if is_plain else _STRIDED_BLOCK_BYTES) // tensor.dtype.size // smaller_by
+    if count := math.prod(grid):
+        row = next((step for step in row_major(grid) if step <= most), 1)
+        step = most // row * row
+        yield from ((start, min(start + step, count)) for start in range(0, count, step))
+
+
+def grid_and_pieces(tensor: Tensor | ShardedTensor) -> tuple[Shape, tuple[tuple[Shape, Tensor], ...]]:
+    if isinstance(tensor, Tensor):
+        return tensor.shape, (((0,) * len(tensor.shape), tensor),)
+    return tensor.grid, tensor.pieces
+
+
+def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Split a range of a flattened shape into the fewest boxes. Yield each corner and shape, in order."""
+    if start == 0 and stop == math.prod(shape):
         yield (0,) * len(shape), shape
         return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    inner = shape[axis + 1 :]
-    rows = most // math.prod(inner)
-    for outer in itertools.product(*map(range, shape[:axis])):
-        for row in range(0, shape[axis], rows):
-            yield (*outer, row, *(0,) * len(inner)), (*(1,) * axis, min(rows, shape[axis] - row), *inner)
+    steps = row_major(shape)
+    while start < stop:
+        corner = tuple(start // step % size for size, step in zip(shape, steps, strict=True))
+        axis = next(axis for axis, step in enumerate(steps) if start % step == 0 and step <= stop - start)
+        rows = min((stop - start) // steps[axis], shape[axis] - corner[axis])
+        yield corner, (*(1,) * axis, rows, *shape[axis + 1 :])
+        start += rows * steps[axis]
 
 
 def _apply_flags(piece: Tensor, target: Array) -> None:

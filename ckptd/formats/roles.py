@@ -41,7 +41,7 @@ class Roles:
     moments: dict[str, AnyTensor] = field(default_factory=dict)
     has_optimizer: bool = False
     optimizers: list[object] = field(default_factory=list)  # as they were parsed
-    # For each weight set, its entries that are named like weights and are no tensors.
+    # For each weight set, its entries that are named like weights and are not tensors.
     not_tensors: dict[str, list[str]] = field(default_factory=dict)
 
 
@@ -71,6 +71,13 @@ def find_roles(
     else:
         finder.visit(tree, "", "", in_model=named_as == "model" and not keys)
     return finder.roles
+
+
+def tensors_by_path(tree: object) -> dict[str, AnyTensor]:
+    """Return a parsed file's tensors by their dotted paths, whatever they are for."""
+    found: dict[str, AnyTensor] = {}
+    _Finder(_PARAMETER).collect(tree, "", found)
+    return found
 
 
 def _children(value: object) -> list[tuple[object, object]]:
