@@ -4,6 +4,7 @@
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,14 +17,10 @@ from ckptd.verify.digest import BLOCK_BYTES
 from ckptd.verify.nonfinite import scan_floats
 
 # Small enough to stay in the CPU's cache while it is checked, and large enough that Python adds little.
-_CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 2 << 20
 _LONGEST_ITEM = 8
 
-# With this many small tensors, threads would spend most of their time waiting for the GIL.
-_MANY_SPANS = 1000
-
 _buffers = threading.local()
-_one_at_a_time = threading.Lock()
 
 
 class Span(NamedTuple):
@@ -64,28 +61,31 @@ class BlockResult:
     peaks: dict[int, int]  # owner -> the bits of its largest magnitude
 
 
-def read_block(block: Block) -> BlockResult:
+# Takes a file, an offset in it, and the chunk that was read there.
+Sink = Callable[[str, int, memoryview], None]
+
+
+def read_block(block: Block, sink: Sink | None = None) -> BlockResult:
     """Read a block once, and compute its hash and the results of all its spans."""
     with opened(block.path) as fd:
-        if len(block.spans) < _MANY_SPANS:
-            return _read(fd, block)
-        with _one_at_a_time:
-            return _read(fd, block)
+        return _read(fd, block, sink)
 
 
-def _read(fd: int, block: Block) -> BlockResult:
+def _read(fd: int, block: Block, sink: Sink | None) -> BlockResult:
     if not hasattr(_buffers, "chunk"):
-        _buffers.chunk = page_aligned(_CHUNK_BYTES + _LONGEST_ITEM)
+        _buffers.chunk = page_aligned(CHUNK_BYTES + _LONGEST_ITEM)
     hasher = xxhash.xxh3_128()
     crcs: dict[int, tuple[int, int]] = {}
     nonfinite: dict[int, tuple[int, int]] = {}
     peaks: dict[int, int] = {}
     waiting, active = list(reversed(block.spans)), []
-    for start in range(block.start, block.end, _CHUNK_BYTES):
-        end = min(start + _CHUNK_BYTES, block.end)
+    for start in range(block.start, block.end, CHUNK_BYTES):
+        end = min(start + CHUNK_BYTES, block.end)
         chunk = _buffers.chunk[: min(end + _LONGEST_ITEM, block.file_size) - start]
         read_into(fd, chunk, start)
         hasher.update(chunk[: end - start])
+        if sink:
+            sink(block.path, start, chunk[: end - start])
         while waiting and waiting[-1].start < end:
             active.append(waiting.pop())
         for span in active:

@@ -1,6 +1,5 @@
 """Reads one candidate and reports what it finds. `ckptd.history` compares that with other checkpoints."""
 
-import hashlib
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -28,10 +27,16 @@ _MOST_LISTED = 500
 
 
 def examine(
-    request: VerifyRequest, executor: Executor = in_threads, progress: Progress = lambda _: None
+    request: VerifyRequest,
+    executor: Executor = in_threads,
+    progress: Progress = lambda _: None,
+    described: Described | None = None,
 ) -> VerifyResult:
-    """Read a checkpoint and return the result. It counts as corrupt only if two reads agree."""
-    reading = _examine_once(request, executor, progress)
+    """Read a checkpoint and return the result. It counts as corrupt only if two reads agree.
+
+    `described` spares parsing it, if the caller has just done so.
+    """
+    reading = _examine_once(request, executor, progress, described)
     if any(finding.state is State.CORRUPT for finding in reading.findings):
         # The network or the page cache may have caused one bad read.
         drop_from_cache(request.candidate, {finding.file for finding in reading.findings})
@@ -48,8 +53,10 @@ def examine(
     return reading
 
 
-def _examine_once(request: VerifyRequest, executor: Executor, progress: Progress) -> VerifyResult:
-    described = describe(request.candidate, request.loose)
+def _examine_once(
+    request: VerifyRequest, executor: Executor, progress: Progress, described: Described | None = None
+) -> VerifyResult:
+    described = described or describe(request.candidate, request.loose)
     parsed, description = described.parsed, described.description
     reading = VerifyResult(description, tuple(parsed.findings), (parsed.first_check,))
     damage = {finding.code for finding in parsed.findings if finding.state}
@@ -144,6 +151,8 @@ def _sha256_findings(
         name = parsed.in_run(file)
         if file not in parsed.files or name in known:
             continue
+        import hashlib  # here, since it loads OpenSSL and few trainers need it
+
         hasher = hashlib.sha256()
         try:
             with parsed.path(file).open("rb") as stream:

@@ -69,7 +69,24 @@ class WriteBehind:
         self._file, self._pending = file, 0
 
     def write(self, data: bytes | memoryview) -> int:
-        size = self._file.write(data)
+        return self._count(self._file.write(data))
+
+    def write_at(self, data: bytes | memoryview, offset: int, leaves_gaps: bool = False) -> int:
+        """Write at an offset. Several threads may do so at once.
+
+        With `leaves_gaps` no write-back starts, since a half-filled page would have to be read again.
+        """
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:], offset + done)
+        return done if leaves_gaps else self._count(done)
+
+    def write_back_before(self, offset: int) -> None:
+        """Start the write-back of the file's beginning, in which the caller has left no gaps."""
+        if offset > 0:
+            _drop(self._file.fileno(), 0, offset)
+
+    def _count(self, size: int) -> int:
         self._pending += size
         if self._pending >= _WRITE_BEHIND_BYTES:
             self._pending = 0
@@ -108,7 +125,8 @@ def _is_cached(fd: int, offset: int) -> bool:
         mmap.mmap(fd, 1, access=mmap.ACCESS_COPY, offset=offset - offset % mmap.PAGESIZE) as page,
     ):
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
-        _LIBC.mincore(address, ctypes.c_size_t(1), ctypes.byref(flags))
+        if _LIBC.mincore(address, ctypes.c_size_t(1), ctypes.byref(flags)):
+            return True  # a sandbox forbids the call, and what may be a trainer's must stay
     return bool(flags.value & 1)
 
 

@@ -1,9 +1,12 @@
 """Reads a checkpoint's files in one pass: splits them into blocks and combines the blocks' results."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+import heapq
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import xxhash
@@ -13,7 +16,7 @@ from ckptd.formats.arrays import TensorReader
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import Record, Tensor
 from ckptd.formats.window import opened, window_on
-from ckptd.verify.blocks import Block, Span, read_block
+from ckptd.verify.blocks import Block, BlockResult, Span, read_block
 from ckptd.verify.digest import BLOCK_BYTES
 from ckptd.verify.executor import Executor
 from ckptd.verify.nonfinite import scan_floats
@@ -54,25 +57,20 @@ def sweep(
     If `whole` is given, other files get no digest, and are read only where records and tensors lie.
     """
     whole = sizes if whole is None else whole
-    with_crc = [record for record in records if record.crc is not None and record.size]
-    # Tied tensors cover the same bytes, which are scanned once.
-    alike: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        if tensor.dtype.can_be_nonfinite and (span := tensor.span):
-            alike[id(tensor.record), tensor.start, span, tensor.dtype.name].append(tensor)
-    scanned = list(alike.values())
+    with_crc = sorted(
+        (each for each in records if each.crc is not None and each.size), key=attrgetter("offset")
+    )
+    # By their place, so that tied tensors are neighbours. They cover the same bytes, which are scanned once.
+    floats = sorted((each for each in tensors if each.dtype.can_be_nonfinite and each.span), key=_first_byte)
+    owners = array("l", _owners(floats))
 
-    jobs, sent = itertools.tee(_blocks(sizes, _spans(with_crc, scanned), whole))
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}
-    crcs = [0] * len(with_crc)
+    crcs = array("L", [0]) * len(with_crc)
     counts: dict[int, tuple[int, int]] = {}
-    peaks = [0] * len(scanned)
-    results = executor(sent) if sum(sizes.values()) > _PARALLEL_ABOVE_BYTES else map(read_block, sent)
-    for block in jobs:
-        try:
-            result = next(results)
-        except (OSError, Defect) as error:
-            raise SweepFailed(Path(block.path), error) from None
+    peaks = array("Q", [0]) * len(floats)
+    if sum(sizes.values()) <= _PARALLEL_ABOVE_BYTES:
+        executor = partial(map, read_block)
+    for block, result in _with_results(_blocks(sizes, with_crc, floats, owners, whole), executor):
         hashers[block.path].update(result.digest)
         for owner, (crc, size) in result.crcs.items():
             crcs[owner] = isal_zlib.crc32_combine(crcs[owner], crc, size) if crcs[owner] else crc
@@ -84,44 +82,80 @@ def sweep(
         progress(block.end - block.start)
 
     outcome = Sweep({path: hashers[str(path)].hexdigest() for path in whole})
-    outcome.peaks = {group[0]: peak for group, peak in zip(scanned, peaks, strict=True)}
+    outcome.peaks = {tensor: peak for tensor, peak in zip(floats, peaks, strict=True) if peak}
     for record, crc in zip(with_crc, crcs, strict=True):
         actual = crc if record.deflated_size is None else _inflated_crc(record)
         if actual != record.crc:
             outcome.bad_records.append(record)
-    for owner, group in enumerate(scanned):
-        is_deflated = group[0].record.deflated_size is not None
-        if not is_deflated and owner not in counts:
-            continue
-        for tensor in group:
+    for owner, tensor in zip(owners, floats, strict=True):
+        is_deflated = tensor.record.deflated_size is not None
+        if is_deflated or owner in counts:
             found = _count_exactly(tensor) if is_deflated or tensor.has_gaps else counts[owner]
             if any(found):
                 outcome.nonfinite[tensor] = found
     return outcome
 
 
-def _spans(with_crc: list[Record], scanned: list[list[Tensor]]) -> dict[Path, list[Span]]:
-    spans: dict[Path, list[Span]] = defaultdict(list)
-    for owner, record in enumerate(with_crc):
-        if record.deflated_size is None:
-            spans[record.path].append(Span(record.offset, record.offset + record.size, owner))
-    for owner, (tensor, *_) in enumerate(scanned):
-        record, start = tensor.record, tensor.record.offset + tensor.start
-        if record.deflated_size is None:
-            spans[record.path].append(
-                Span(start, start + tensor.span, owner, tensor.dtype.name, record.big_endian)
-            )
-    return spans
+def _with_results(blocks: Iterable[Block], executor: Executor) -> Iterator[tuple[Block, BlockResult]]:
+    """Yield each block with its result. `itertools.tee` would keep dozens of finished blocks in memory."""
+    sent: deque[Block] = deque()
+
+    def send(block: Block) -> Block:
+        sent.append(block)
+        return block
+
+    try:
+        for result in executor(map(send, blocks)):
+            yield sent.popleft(), result
+    except (OSError, Defect) as error:
+        raise SweepFailed(Path(sent[0].path), error) from None
+    assert not sent
+
+
+def _first_byte(tensor: Tensor) -> int:
+    return tensor.record.offset + tensor.start
+
+
+def _owners(floats: list[Tensor]) -> Iterator[int]:
+    """Yield, for each tensor, the index of the first that covers the same bytes."""
+    at, seen = -1, dict[object, int]()
+    for index, tensor in enumerate(floats):
+        if _first_byte(tensor) != at:
+            at, seen = _first_byte(tensor), {}
+        yield seen.setdefault((tensor.record, tensor.span, tensor.dtype.name), index)
 
 
 def _blocks(
-    sizes: dict[Path, int], spans: dict[Path, list[Span]], whole: Collection[Path]
+    sizes: dict[Path, int],
+    with_crc: list[Record],
+    floats: list[Tensor],
+    owners: Sequence[int],
+    whole: Collection[Path],
 ) -> Iterator[Block]:
+    """Yield the blocks to read. Their spans are made only then, since there may be very many."""
+    records: dict[Path, array[int]] = defaultdict(lambda: array("l"))
+    tensors: dict[Path, array[int]] = defaultdict(lambda: array("l"))
+    for index, record in enumerate(with_crc):
+        if record.deflated_size is None:
+            records[record.path].append(index)
+    for index, tensor in enumerate(floats):
+        if tensor.record.deflated_size is None and owners[index] == index:
+            tensors[tensor.record.path].append(index)
+
+    def to_check(owner: int) -> Span:
+        return Span((record := with_crc[owner]).offset, record.offset + record.size, owner)
+
+    def to_scan(owner: int) -> Span:
+        start = _first_byte(tensor := floats[owner])
+        return Span(start, start + tensor.span, owner, tensor.dtype.name, tensor.record.big_endian)
+
     for path, size in sizes.items():
-        waiting, active = sorted(spans[path], reverse=True), []
+        waiting = heapq.merge(map(to_check, records[path]), map(to_scan, tensors[path]), key=itemgetter(0))
+        active, following = [], next(waiting, None)
         for start in range(0, size, BLOCK_BYTES):
-            while waiting and waiting[-1].start < start + BLOCK_BYTES:
-                active.append(waiting.pop())
+            while following and following.start < start + BLOCK_BYTES:
+                active.append(following)
+                following = next(waiting, None)
             if active or path in whole:
                 yield Block(str(path), size, start, tuple(active))
             active = [span for span in active if span.end > start + BLOCK_BYTES]
