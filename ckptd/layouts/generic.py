@@ -38,9 +38,10 @@ _PROGRESS_KEYS = (
 _SCORE_GROUPS = ("metrics", "scores", "val_metrics", "eval_metrics", "train_metrics")
 _MARKERS = ("metadata.json", "meta.json", "state.json", "state.pt")
 _SCORE_FILES = re.compile(r"[^/]*(metric|score|result)[^/]*\.json")
-# A running best belongs to some earlier step.
+# A running best belongs to some earlier step. `f1_weighted` and `max_error` are ordinary scores.
 _NOT_A_SCORE = re.compile(
-    r"best|(^|_)(min|max)(_|$)|scale|weight|interval|every|steps?$|runtime|per_second", re.I
+    r"best|(^|_)(min|max)(?!_(abs_)?error)(_|$)|scale|weight(?!ed)|interval|every|steps?$|runtime|per_second",
+    re.IGNORECASE,
 )
 _MAX_SCORES = 200
 _NOTE_CHARACTERS = 1000

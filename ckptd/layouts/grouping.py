@@ -11,12 +11,11 @@ from ckptd.layouts.joining import join_parts, joined_candidate
 from ckptd.layouts.logged_values import merge_series
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.name_fields import template_of
-from ckptd.layouts.names import DEFAULT_SERIES, STATE_FOLDER
+from ckptd.layouts.names import DEFAULT_SERIES, FIXED_WORDS, STATE_FOLDER
 from ckptd.layouts.part_names import is_named_state, words_in
 from ckptd.layouts.shared_state import attach_shared_state
+from ckptd.layouts.sweeps import kept_as_a_sweep
 from ckptd.model.files import Candidate, CheckpointName, NameFacts, Naming
-
-_LABELS = {"best", "final", "last", "latest"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def group_entries(
     candidates = attach_shared_state(candidates, [*entries.files, *side_files], list_entries, kept)
     if entries.ignored_files:
         candidates = [_with_ignored_parts(each, candidates, entries) for each in candidates]
-    return Grouped(_join_fixed_names(candidates), facts, kept, joined.partners)
+    return Grouped(_join_fixed_names(candidates), facts, kept | kept_as_a_sweep(candidates), joined.partners)
 
 
 def _may_be_numbered(candidate: Candidate) -> bool:
@@ -71,7 +70,7 @@ def _may_be_numbered(candidate: Candidate) -> bool:
     entry = candidate.entries[0]
     return (
         entry.lower().endswith(".ckpt")
-        and not words_in(entry) & _LABELS
+        and not words_in(entry) & FIXED_WORDS
         and entry != template_of(entry, False).text
     )
 

@@ -8,10 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from ckptd.layouts.counters import DATE_FROM, Numbered, holds_its_number, rising_numbers
-from ckptd.layouts.inferred_names import CHECKPOINT_WORDS, DATE, LABELS, key_of, name_family, number_of
+from ckptd.layouts.inferred_names import CHECKPOINT_WORDS, DATE, key_of, name_family, number_of
 from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
+    FIXED_WORDS,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     is_temporary,
@@ -101,7 +102,7 @@ def _files(family: list[str], found: Sequence[Candidate], list_entries: Lister) 
         return []
     name, file = first_few[0].name, family[0].rpartition("/")[2]
     # A name without a number or a label, such as `adapter.pt`, counts only beside `adapter_100.pt`.
-    is_bare = name.naming is Naming.FIXED and not words_in(file) & (LABELS | CHECKPOINT_WORDS)
+    is_bare = name.naming is Naming.FIXED and not words_in(file) & (FIXED_WORDS | CHECKPOINT_WORDS)
     if is_bare and not any(
         each.name.series == name.series and number_of(each.name) is not None for each in found
     ):
@@ -152,7 +153,7 @@ def is_a_series(candidates: Sequence[Candidate], has_latest: bool) -> bool:
     """
     numbered = [each for each in candidates if each.name.naming is not Naming.FIXED]
     if not numbered:
-        return any(words_in(each.entries[0]) & (LABELS | CHECKPOINT_WORDS) for each in candidates)
+        return any(words_in(each.entries[0]) & (FIXED_WORDS | CHECKPOINT_WORDS) for each in candidates)
     first = numbered[0]
     has_unit = any(field.unit for field in template_of(first.entries[0], first.is_folder).fields)
     is_plain = first.name.series == DEFAULT_SERIES

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.layouts.name_fields import Field, template_of
-from ckptd.layouts.names import RANK_OR_SHARD, is_staging, is_tensor_file, parse_name, series_of
+from ckptd.layouts.names import FIXED_WORDS, RANK_OR_SHARD, is_staging, is_tensor_file, parse_name, series_of
 from ckptd.layouts.part_names import NUMBER_AFTER_SUFFIX, split_suffix, words_in
 from ckptd.model.files import CheckpointName, Naming
 
 DATE = re.compile(r"(?<!\d)20\d\d([-_.]?[01]\d[-_.]?[0-3]\d)[-_+T ]?[0-2]\d[-_:.]?[0-5]\d[-_+:.F\d]*(?<=\d)")
 CHECKPOINT_WORDS = {"checkpoint", "chkpt", "ckpt"}
-LABELS = {"best", "final", "last", "latest"}
 
 
 def number_of(name: CheckpointName) -> int | None:
@@ -64,13 +63,13 @@ def _name_of(entry: str, is_folder: bool, counter: int | None) -> CheckpointName
         number = int(re.sub(r"\D", "", date[0]).ljust(18, "0")[:18])
         rest = stem.replace(date[0], "_").replace("+", "_")
         return CheckpointName(
-            series_of(rest), Naming.FIXED if words & LABELS else Naming.NUMBERED, number=number
+            series_of(rest), Naming.FIXED if words & FIXED_WORDS else Naming.NUMBERED, number=number
         )
     # Under a known suffix, the usual rules may read the name.
     parsed = parse_name(stem if is_folder else f"{NUMBER_AFTER_SUFFIX.sub('', stem)}.pt", is_folder)
     if parsed and is_staging(parsed):
         return None
-    if parsed and (parsed.name.naming is Naming.STEPPED or words & LABELS or counter is None):
+    if parsed and (parsed.name.naming is Naming.STEPPED or words & FIXED_WORDS or counter is None):
         return parsed.name
     fields = template_of(entry, is_folder).fields
     if counter is None:

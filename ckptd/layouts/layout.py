@@ -79,6 +79,21 @@ def launch_of(run: Path) -> Launch | None:
     return next(filter(None, (layout.launch(run) for layout in layouts() if layout.launch)), None)
 
 
+def are_one_training(run: Path, other: Path) -> bool:
+    """Whether they are one folder, launches of one run, or folders such as `RUN` and `RUN/checkpoints`."""
+    return run in (other, other.parent) or run.parent == other or are_launches_of_one_run(run, other)
+
+
+def is_later_launch(run: Path, than: Path) -> bool:
+    own, others = launch_of(run), launch_of(than)
+    return bool(own and others and own.group == others.group and own.number > others.number)
+
+
+def are_launches_of_one_run(run: Path, other: Path) -> bool:
+    own, others = launch_of(run), launch_of(other)
+    return bool(own and others and own.group == others.group)
+
+
 @functools.cache
 def layouts() -> list[Layout]:
     return [importlib.import_module(f"ckptd.layouts.trainers.{name}").LAYOUT for name in MODULES]

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.name_fields import template_of
-from ckptd.layouts.names import dating_members, is_long_after, written_ns
+from ckptd.layouts.names import FIXED_WORDS, dating_members, is_long_after, written_ns
 from ckptd.layouts.part_names import (
     HELPER_WORDS,
     LEAD_WORDS,
@@ -25,7 +25,6 @@ from ckptd.model.files import Candidate, Member, Naming
 # A checkpoint's number or, for a fixed name, its label and any number.
 Slot = int | tuple[str, int | None]
 
-_LABELS = ("best", "final", "last", "latest")
 _SUFFIXES = {"bin", "json", "pkl", "ckpt", "pt", "pth", "safetensors", "txt", "yaml", "yml"}
 _FILLER_WORDS = {"dict", "extra", "lr", "network", "rank", "snapshot", "train", "trainer", "training"}
 _ADVERSARY_WORDS = {"critic", "d", "dis", "disc", "discriminator"}
@@ -46,7 +45,7 @@ def slot_of(candidate: Candidate) -> Slot:
     number = number_of(candidate.name)
     if candidate.name.naming is not Naming.FIXED and number is not None:
         return number
-    return "_".join(word for word in _LABELS if word in words_in(candidate.entries[0])), number
+    return "_".join(sorted(FIXED_WORDS & words_in(candidate.entries[0]))), number
 
 
 @dataclass
@@ -87,7 +86,7 @@ class Part:
     def words(self) -> frozenset[str]:
         """The words of its names, with any numbers that do not change from step to step."""
         numbers = re.findall(r"\d+(?:\.\d+)?", self.first.name.series)
-        return words_in(self.first.entries[0]).difference(_LABELS).union(numbers)
+        return words_in(self.first.entries[0]).difference(FIXED_WORDS).union(numbers)
 
     @property
     def scores(self) -> set[str]:

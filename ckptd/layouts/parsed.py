@@ -37,6 +37,8 @@ from ckptd.model.findings import Finding, FindingCode, State
 
 # These suffixes also serve for raw data, so a file that has one need not be in a format that we know.
 _MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
+_HF_WEIGHTS = re.compile(r"(.*pytorch_model.*|adapter_model)\.bin")
+_HF_STATE = re.compile(r"(optimizer|scheduler|sampler)(_\d+)?\.bin")
 _DISTRIBUTED = re.compile(r"\.distcp$|(^|/)(__\d+)?\.metadata$")
 _SLOW_COPY_BYTES_PER_S = 10e6
 _RESTART_S = 2.0
@@ -96,7 +98,7 @@ class ParsedCheckpoint:
 
     def document(self, file: str, needed: bool = True) -> dict[str, Any]:
         """Return a JSON object, or an empty one. If it is `needed` and does not parse, report that."""
-        if file in self.files and file not in self._documents:
+        if file in self.files and (file not in self._documents or (needed and self._documents[file] is None)):
             self._documents[file] = self._attempt(file, lambda: self._read_json(file), report=needed)
         document = self._documents.get(file)
         return document if isinstance(document, dict) else {}
@@ -104,9 +106,14 @@ class ParsedCheckpoint:
     def report(
         self, code: FindingCode, file: str, message: str, state: State | None = State.INCOMPLETE
     ) -> None:
-        finding = Finding(code, self.in_run(file), message, state)
+        self._add(Finding(code, self.in_run(file), message, state))
+
+    def _add(self, finding: Finding) -> None:
         if finding not in self.findings:
             self.findings.append(finding)
+
+    def has_finding_on(self, file: str) -> bool:
+        return any(each.file == self.in_run(file) for each in self.findings)
 
     def require(self, *files: str) -> None:
         for file in files:
@@ -189,10 +196,18 @@ class ParsedCheckpoint:
 
     def _may_be_anything(self, file: str) -> bool:
         """Whether the file may be in a format of the trainer's own without being damaged."""
+        if self._is_surely_torch(file):
+            return False
         if file.lower().endswith(_MAYBE_TENSORS) or not is_tensor_file(file):
             is_side_file = len(self.files) > 1 and is_named_side_file(file) and not is_container(file)
             return self.candidate.is_folder or is_side_file
         return False
+
+    def _is_surely_torch(self, file: str) -> bool:
+        """Whether it is one of the `.bin` files that Hugging Face's libraries write with torch.save."""
+        name = posixpath.basename(file)
+        is_state = _HF_STATE.fullmatch(name) and self.find("random_states_*.pkl", "trainer_state.json")
+        return bool(is_state or _HF_WEIGHTS.fullmatch(name))
 
     def _is_text(self, file: str) -> bool:
         """Whether it is a marker, or a counter or note that has the suffix of the tensor files beside it."""
@@ -247,9 +262,10 @@ class ParsedCheckpoint:
             return action()
         except Defect as defect:
             blamed = str(defect.path.relative_to(self.candidate.run)) if defect.path else self.in_run(file)
-            self.findings += [defect.finding(blamed)] if report else []
+            if report:
+                self._add(defect.finding(blamed))
         except OSError as error:
-            self.findings.append(io_finding(self.in_run(file), error))
+            self._add(io_finding(self.in_run(file), error))
         return None
 
     def _read_json(self, file: str) -> Any:

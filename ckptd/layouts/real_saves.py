@@ -1,4 +1,4 @@
-"""Which of the entries that are named like checkpoints are some, by the names of the files in them."""
+"""Checks that a folder with a checkpoint's name is one, judging by the names of the files in it."""
 
 import re
 from collections import defaultdict

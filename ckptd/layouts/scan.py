@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.layouts.cached_items import cached_items
 from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.entries import Entries, kinds_in
 from ckptd.layouts.grouping import group_entries
@@ -20,6 +21,7 @@ from ckptd.layouts.names import (
     is_staging,
     parse_name,
     pointer_names,
+    state_folders_of,
     stem_of,
 )
 from ckptd.layouts.passed_over import passed_over_in
@@ -65,6 +67,8 @@ def list_folder(
         device, kinds = path.stat().st_dev, kinds_in(path)
     except OSError as error:
         return Listing(path, error=error)
+    if not options.layouts and (items := cached_items(path, kinds)):
+        kinds = {name: kind for name, kind in kinds.items() if name not in items}
     links = [f"{path}/{name}" for name, kind in kinds.items() if kind == "link"]
     targets = {link: os.path.realpath(link) for link in links}
     if not is_root and (main := main_folder_of(path)):
@@ -236,7 +240,7 @@ def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]
     for name in (UNPUBLISHED_STATE_FOLDER, STATE_FOLDER):
         if name in names:
             return run / name, True
-    beside = run.parent / f"{STATE_FOLDER}-{run.name}"
+    beside = state_folders_of(run)["beside"]
     if os.path.isdir(beside):
         return beside, True
     checks = [layout.needs_state_outside for layout in layouts() if layout.needs_state_outside]

@@ -9,16 +9,18 @@ from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, WEIGHT_WORDS, is_
 
 
 def _is_named_as_side(name: str) -> bool:
-    words = words_in(name)
-    if name.startswith(".") or any(character.isdigit() for character in name):
+    if name.startswith(".") or any(map(str.isdigit, name)):
         return False
+    words = words_in(name)
     is_helper = bool(words & HELPER_WORDS) and words <= HELPER_WORDS | WEIGHT_WORDS
     return is_helper or (is_named_state(name) and len(words) <= 2)
 
 
 def _is_named_as_main(name: str) -> bool:
+    if not name.replace("_", "").isalpha():
+        return False
     words = words_in(name)
-    return bool(words) and words <= WEIGHT_WORDS | LEAD_WORDS and name.replace("_", "").isalpha()
+    return bool(words) and words <= WEIGHT_WORDS | LEAD_WORDS
 
 
 def _folders_in(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ A wrong yes makes someone add an `ignore` pattern. A wrong no could start a trai
 import functools
 import re
 
-from ckptd.layouts.names import is_bookkeeping, is_named_temporary, is_temporary, stem_of
+from ckptd.layouts.names import FIXED_WORDS, is_bookkeeping, is_named_temporary, is_temporary, stem_of
 from ckptd.layouts.part_names import words_in
 
 # Hardly anything but a model is stored under these.
@@ -32,7 +32,6 @@ _SAVE_WORDS = _MODEL_WORDS | {
     "actor", "agent", "critic", "discriminator", "epoch", "generator", "iter", "iteration", "net", "network",
     "optim", "optimizer", "params", "policy", "state", "step", "steps",
 }  # fmt: skip
-_FIXED_WORDS = {"best", "final", "last", "latest"}
 _DATA_WORDS = {
     "activations", "assets", "buffer", "cache", "cached", "chunk", "corpus", "dataset", "datasets",
     "embeddings", "features", "gradients", "grads", "latents", "logits", "mlruns", "pred", "predictions",
@@ -100,8 +99,8 @@ def could_be_a_save(file: str) -> bool:
     if has_number and words_in(file.removeprefix(stem)) & _SAVE_WORDS:
         return True
     if words & _SAVE_WORDS:
-        return bool(suffix or has_number or words & (_FIXED_WORDS | _CHECKPOINT_WORDS))
-    if suffix and words & _FIXED_WORDS:
+        return bool(suffix or has_number or words & (FIXED_WORDS | _CHECKPOINT_WORDS))
+    if suffix and words & FIXED_WORDS:
         return True
     if words & (_SPLIT_WORDS | _LOG_WORDS | _LOOSE_DATA_WORDS) or lower.endswith(_SHARD_SUFFIXES):
         return False

@@ -12,7 +12,7 @@ from ckptd.formats.values import mapping
 from ckptd.layouts.names import MODEL_WORDS, is_bookkeeping, stem_of, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, words_in
-from ckptd.model.findings import FindingCode
+from ckptd.model.findings import FindingCode, State
 
 ASSEMBLED = "consolidated"
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
@@ -103,9 +103,10 @@ def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> Weigh
         return sets[0]  # exporting it says why none will do
     models = [each for each in whole if "ema" not in each.words] or whole
     models = [each for each in models if not each.is_helper] or models
-    # Flax nests a dictionary for each layer under one key.
+    # Flax nests a dictionary for each layer under one key. A layer may have any name, such as `value`.
     if layers := [each for each in models if each.key.startswith("params.")]:
-        return _joined("params", [*(each for each in models if each.key == "params"), *layers])
+        in_file = (each for each in sets if each.file == layers[0].file)
+        return _joined("params", [each for each in in_file if f"{each.key}.".startswith("params.")])
     plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
     if plain:
         return max(plain, key=lambda each: (each.is_safetensors, len(each.tensors)))
@@ -174,6 +175,12 @@ def _merge_shards(parsed: ParsedCheckpoint, index: str, present: list[str]) -> W
             parsed.report(
                 FindingCode.MISSING, file, f"lacks {name}, which {posixpath.basename(index)} places there"
             )
+            break
+        elif file in parsed.files and file not in parsed.contents and not parsed.has_finding_on(file):
+            message = (
+                f"holds no tensors that can be read, though {posixpath.basename(index)} places {name} there"
+            )
+            parsed.report(FindingCode.UNKNOWN_FORMAT, file, message, State.CORRUPT)
             break
     files = tuple(sorted({*homes.values(), *present} & parsed.files.keys()))
     return WeightSet(_key_of(index), index, files, tensors, ".safetensors" in index)

@@ -16,6 +16,9 @@ from support.driving import cli, codes, listed, spawn, tend
 from support.parts import Trainer, adam, full, net, write
 from support.saves import assert_same_bits, set_mtime, truncate
 
+from ckptd.commands.one_checkpoint import lone_candidate
+from ckptd.layouts.parsed import ParsedCheckpoint
+
 STEPS = (100, 200, 300, 400)
 
 
@@ -445,3 +448,18 @@ def test_a_first_save_of_accelerate_beside_a_file_of_weights_is_whole(run):
     torch.save(adam(500), state / "optimizer.bin")
     torch.save({"step": 0}, state / "random_states_0.pkl")
     assert cli("resume", run).path == state
+
+
+def test_a_json_file_that_was_first_read_as_optional_is_still_checked_once_it_is_needed(run):
+    (folder := run / "step_1").mkdir(parents=True)
+    (folder / "metadata.json").write_text('{"sharded_backend": "tor')
+    parsed = ParsedCheckpoint(lone_candidate(folder))
+    assert (parsed.document("metadata.json", needed=False), parsed.findings) == ({}, [])
+    parsed.document("metadata.json"), parsed.document("metadata.json")
+    assert [each.file for each in parsed.findings] == ["step_1/metadata.json"]
+
+
+def test_a_weighted_f1_is_a_score_and_a_weight_is_not(run):
+    numbers = {"f1_weighted": 0.5, "max_error": 2.0, "loss_weight": 0.1, "max_accuracy": 0.9}
+    write(run / "step_1.pt", full(1) | {"metrics": numbers})
+    assert listed(run)["checkpoints"][0]["metrics"] == {"f1_weighted": 0.5, "max_error": 2.0}

@@ -173,3 +173,60 @@ def test_stages_with_the_same_steps_stay_apart_when_one_save_of_each_is_left(run
     tend(critic.save(*STEPS), latest=1)
     copy = shutil.copytree(run, run.with_name("copy"), copy_function=shutil.copy)
     assert actor.left() == {"actor_step_400.pt", "critic_step_400.pt"} and cli("resume", copy).code == 2
+
+
+LOSS_WEIGHTS = [
+    "kl_loss_{weight}_step_{n}.pt",
+    "aux_loss={weight}_step={n}.ckpt",
+    "value_loss_{weight}_step_{n}/checkpoint.pt",
+    "kl_loss_{weight}_step_{n}_loss_0.{n}321/checkpoint.pt",
+]
+
+
+def write_sweep(run, name, steps_by_weight, after_each_save=lambda: None):
+    trainer = Trainer(run, None)
+    for weight, steps in steps_by_weight.items():
+        trainer.files_at = lambda n, weight=weight: {name.format(weight=weight, n=n): full(n, weight)}
+        for step in steps:
+            trainer.save(step)
+            after_each_save()
+    return trainer
+
+
+@pytest.mark.parametrize("name", LOSS_WEIGHTS)
+@pytest.mark.parametrize("steps", [([1, 2, 3], [1, 2, 3, 4], [1, 2]), ([1], [2], [4])])
+def test_a_sweep_over_the_weight_of_a_loss_keeps_the_end_of_each_run(run, name, steps):
+    sweep = dict(zip((0.1, 0.5, 1.0), steps, strict=True))
+    left = write_sweep(run, name, sweep, lambda: tend(run, latest=1)).left()
+    assert {name.format(weight=weight, n=steps[-1]) for weight, steps in sweep.items()} <= left
+    assert "may be from another run of a sweep" in cli("resume", run).err
+
+
+def test_declared_layouts_tell_the_runs_of_such_a_sweep_apart(run):
+    trainer = write_sweep(run, LOSS_WEIGHTS[0], {0.1: [1, 2], 0.5: [1, 2, 3]})
+    tend(
+        run,
+        latest=1,
+        layouts=[
+            {"name": f"kl{weight * 10:.0f}", "pattern": f"kl_loss_{weight}_step_{{step}}.pt"}
+            for weight in (0.1, 0.5)
+        ],
+    )
+    assert trainer.left() == {"kl_loss_0.1_step_2.pt", "kl_loss_0.5_step_3.pt"}
+
+
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        ("model_loss_{}_step_{}.pt", []),
+        ("val_loss={}-step={}.ckpt", []),
+        ("gpt_loss_{}25_step_{}.pt", []),
+        ("step={1}-g_loss={0}.ckpt", []),
+        ("gpt_loss_{}_step_{}.pt", [{"name": "gpt", "pattern": "gpt_loss_*_step_{step}.pt"}]),
+    ],
+)
+def test_a_loss_that_is_a_score_is_pruned_though_it_repeats(run, name, layouts):
+    losses = {1: 0.13, 2: 0.13, 3: 0.12, 4: 0.12}
+    trainer = Trainer(run, lambda n: {name.format(losses[n], n): full(n)})
+    tend(trainer.save(*losses), latest=1, layouts=layouts)
+    assert trainer.left() == trainer.names(4)

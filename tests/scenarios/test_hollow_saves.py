@@ -201,3 +201,21 @@ def test_a_lone_hollow_save_is_no_first_start(run):
     run.mkdir(parents=True)
     torch.save(state_at(5) | {"model": {f"{n}.weight": torch.empty(0) for n in "abc"}}, run / "step_5.pt")
     assert cli("resume", run).code == 4
+
+
+@pytest.mark.parametrize("stem", ["pytorch_model", "weights"])
+@pytest.mark.parametrize("zeroed", ["{}-00002-of-00002.bin", "optimizer.bin", None])
+def test_a_bin_file_that_a_crash_left_as_zeros_is_damage_even_in_a_first_save(run, stem, zeroed):
+    (folder := run / "step_1").mkdir(parents=True)
+    state, homes = state_at(1), {}
+    for number, (name, tensor) in enumerate(state["model"].items(), 1):
+        homes[name] = f"{stem}-0000{number}-of-00002.bin"
+        torch.save({name: tensor}, folder / homes[name])
+    (folder / f"{stem}.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    torch.save(state["optimizer"], folder / "optimizer.bin")
+    torch.save({"step": 1}, folder / "random_states_0.pkl")
+    torch.save({"last_epoch": 1}, folder / "scheduler.bin")
+    if zeroed:
+        file = folder / zeroed.format(stem)
+        file.write_bytes(bytes(file.stat().st_size))
+    assert cli("verify", run).code == (4 if zeroed else 0)

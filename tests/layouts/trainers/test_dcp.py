@@ -30,7 +30,7 @@ def save_uneven(folder, options):
     dcp.save({"model": model, "step": 1}, checkpoint_id=folder, **options)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.integration)])
 def test_exports_from_uneven_shards_equal_torchs_own_converter(run, tmp_path, ranks):
     on_ranks(ranks, save_uneven, run / "step-1", {})
     dcp_to_torch_save(run / "step-1", tmp_path / "whole.pt")
