@@ -17,7 +17,8 @@ from ckptd.history.changes import detect_changes, recent_writes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
-from ckptd.history.selection import CLEAR_GAP_S, is_behind, lacks_scores, ranking_metrics
+from ckptd.history.ranking import lacks_scores, ranking_metrics
+from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
@@ -81,7 +82,7 @@ class Run:
             self.cache = StateCache(StateFolder(self.path, listing.state))
         before = self.listing, self.scores.version, self._pointed_at.keys()
         self.listing, self.listed_at, self._linked = listing, listed_at, linked
-        has_changed = self.cache.load()
+        has_changed = self.cache.load(listing.candidates)
         has_changed |= self._detect_changes()
         lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
         until = listed_at + min(self._settle, _POINTER_LINGERS_S)
@@ -92,6 +93,14 @@ class Run:
             has_changed = self._snapshot.unread_log != self._unread_log(self._snapshot.series)
         if has_changed or self.scores.error or (self._snapshot and listed_at >= self._snapshot.changes_at):
             self._snapshot = None
+
+    def is_quiet_since(self, when: float) -> bool:
+        """Whether no checkpoint has changed since, and nothing is waiting for time to pass."""
+        snapshot = self._snapshot
+        if not snapshot or snapshot.changes_at < math.inf or snapshot.state_error or snapshot.score_error:
+            return False
+        records = self.cache.records
+        return snapshot.last_change < when and records.holds.keys() <= records.pins.keys()
 
     def record(self, candidate: Candidate, result: VerifyResult) -> None:
         """Take in the result of a reading, unless the checkpoint has changed since that began."""
@@ -187,6 +196,8 @@ class Run:
         for evidence in found:
             by_series.setdefault(evidence.candidate.name.series, []).append(evidence)
         settled_before = self.listed_at - self._settle if self._settle else math.inf
+        if (job := records.job_end) and job.writers_gone and job.time <= time.time():
+            settled_before = max(settled_before, job.time)
         every = [
             self._series(name, by_series[name], duplicates, settled_before) for name in sorted(by_series)
         ]
@@ -213,6 +224,7 @@ class Run:
             damaged_annotations=tuple(
                 self.state.saves / f"{name}{ANNOTATION}" for name in sorted(records.damaged_annotations)
             ),
+            damaged_records=records.damaged_records,
             annotations=records.annotations,
             pins={
                 each.key: pin
@@ -223,6 +235,8 @@ class Run:
             score_error=self.scores.error,
             event_log=self.scores.event_log(),
             unread_log=self._unread_log(models),
+            job_end=records.job_end,
+            retirement=records.retirement,
             changes_at=min(unsettled, default=math.inf) + self._settle,
         )
 

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from ckptd.catalog.run import Run
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.history.latest_only import unprobed_for_latest
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.records import VerifyRequest, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import DiskTask, Probe, TaskId, TaskResult, Verify
 from ckptd.planner.reads import probe_task, verify_task
@@ -24,6 +26,10 @@ class Reader:
 
     ray: str | None = None
     progress_bar: ProgressBar = no_progress_bar
+    # Probe only as far back as the latest checkpoint's verdict can depend on.
+    wants_latest: bool = False
+    # Verifies in place of the usual way, for an export that writes what is being read.
+    examine: Callable[[VerifyRequest, Callable[[int], None]], VerifyResult] | None = None
 
     def perform(self, task: DiskTask, beat: Callable[[], None] = lambda: None) -> TaskResult:
         """Perform a task, and call `beat` as it advances."""
@@ -37,6 +43,8 @@ class Reader:
                 beat()
                 show(count)
 
+            if self.examine and isinstance(task, Verify) and not self.ray:
+                return TaskResult(reading=self.examine(task.request, progress))
             return perform(task, progress, self.ray)
 
     def read(self, run: Run, task: Probe | Verify, beat: Callable[[], None] = lambda: None) -> None:
@@ -45,30 +53,34 @@ class Reader:
 
     def probe(self, run: Run) -> RunSnapshot:
         """Read the structure of every checkpoint that has not been opened yet."""
-        return self._read_all(run, probe_task, lambda checkpoint: checkpoint.needs_probing)
+        return self._read_all(run, probe_task, unprobed_for_latest if self.wants_latest else _unprobed)
 
     def verify(self, run: Run) -> RunSnapshot:
         """Give a verdict to every checkpoint that lacks one."""
         self.probe(run)
-        return self._read_all(run, verify_task, lambda checkpoint: checkpoint.needs_verifying)
+        return self._read_all(
+            run, verify_task, lambda series: [c for c in series.available if c.needs_verifying]
+        )
 
     def _read_all(
         self,
         run: Run,
         task_for: Callable[[Checkpoint], Probe | Verify],
-        is_wanted: Callable[[Checkpoint], bool],
+        wanted_in: Callable[[Series], list[Checkpoint]],
     ) -> RunSnapshot:
         """Read each wanted checkpoint. This repeats, since a bad verdict can bring in a guard copy."""
         done: set[TaskId] = set()
         while True:
             snapshot = run.snapshot()
-            tasks = [
-                task
-                for task in map(task_for, filter(is_wanted, snapshot.candidates.values()))
-                if task.id not in done
-            ]
-            if not tasks:
+            wanted = (
+                each for series in (*snapshot.series, *snapshot.other_series) for each in wanted_in(series)
+            )
+            if not (tasks := [task for task in map(task_for, wanted) if task.id not in done]):
                 return snapshot
             for task in tasks:
                 self.read(run, task)
                 done.add(task.id)
+
+
+def _unprobed(series: Series) -> list[Checkpoint]:
+    return [each for each in series.available if each.needs_probing]

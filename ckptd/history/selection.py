@@ -1,9 +1,13 @@
-"""Which checkpoint to resume from, which is best, and which series a question is about."""
+"""Which checkpoint to resume from, and which series a question is about."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from ckptd.history.ranking import (
+    best,
+    ranking_metrics,
+)
 from ckptd.layouts.names import DEFAULT_SERIES, is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
@@ -80,6 +84,11 @@ def newest_good(series: Series) -> Checkpoint | None:
     return next((each for each in resume_order(series) if each.usable), None)
 
 
+def newest_unread(series: Series) -> Checkpoint | None:
+    """Return the latest checkpoint if it still needs verifying."""
+    return next((each for each in resume_order(series)[:1] if each.needs_verifying), None)
+
+
 def anchors_of(series: Series) -> list[Checkpoint]:
     """Return the checkpoints that must outlast any deletion: the resume point and the newest good one."""
     return [each for each in (resume_point(series), newest_good(series)) if each]
@@ -90,53 +99,6 @@ def is_resume_point_known(series: Series) -> bool:
     hopeful = (c for c in resume_order(series) if c.may_be_usable and (c.resumable or not c.probed))
     first = next(hopeful, None)
     return first is None or first.usable
-
-
-def has_score(series: Series, metric: Metric) -> bool:
-    return any(metric.key_in(each.metrics) or metric.key_in(each.zero_scores) for each in series.checkpoints)
-
-
-def lacks_scores(series: Series) -> bool:
-    """Whether its step-named checkpoints have no score, or lack one that a fixed name has."""
-    stepped: set[str] = set()
-    fixed: set[str] = set()
-    for each in series.checkpoints:
-        (fixed if each.has_fixed_name else stepped).update(each.metrics)
-    return not stepped or not fixed <= stepped
-
-
-def ranking_metrics(series: Series, configured: Sequence[Metric]) -> tuple[Metric, ...]:
-    """Return the configured metrics that the series has, or all of them if it has none.
-
-    With none configured, return the one that the trainer itself ranks by.
-    """
-    if len(configured) > 1:
-        return tuple(metric for metric in configured if has_score(series, metric)) or tuple(configured)
-    own = (checkpoint.description.own_metric for checkpoint in series.checkpoints)
-    return tuple(configured) or next(((metric,) for metric in own if metric), ())
-
-
-def by_score(
-    newest_first: Iterable[Checkpoint], metric: Metric, with_zeros: bool = False
-) -> list[Checkpoint]:
-    """Return them best first. Missing and NaN scores do not rank, and the later one wins a tie.
-
-    With `with_zeros`, a 0 in a name counts as a score.
-    """
-    sign = 1 if metric.mode == "min" else -1
-    scored = []
-    for each in newest_first:
-        score = metric.score(each.zero_scores | each.metrics if with_zeros else each.metrics)
-        if score is not None:
-            scored.append((sign * score, each))
-    scored.sort(key=lambda pair: (pair[0], pair[1].has_fixed_name, not pair[1].resumable))
-    return [checkpoint for _, checkpoint in scored]
-
-
-def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
-    metrics = ranking_metrics(series, configured)
-    ranked = by_score((each for each in series.checkpoints if each.usable), metrics[0]) if metrics else []
-    return ranked[0] if ranked else None
 
 
 class Summary(NamedTuple):
@@ -206,3 +168,9 @@ def never_finished(series: Series) -> bool:
         and not each.has_fixed_name
         for each in series.checkpoints
     )
+
+
+def last_full_checkpoints(series: Series) -> list[Checkpoint]:
+    """Return the last one from before each time that the series came to hold less, unless it was released."""
+    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
+    return [c for c in series.available if c.key in keys and not (c.annotation and c.annotation.released)]

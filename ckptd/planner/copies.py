@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.history.selection import best, newest_good
+from ckptd.history.provenance import export_metadata
+from ckptd.history.ranking import best
+from ckptd.history.selection import newest_good
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
@@ -67,6 +69,7 @@ def archive_task(run: WatchedRun, checkpoint: Checkpoint) -> Archive | None:
         to=to,
         folder=to / run.root.name / run.snapshot.path.relative_to(run.root),
         receipt=Receipt(str(checkpoint.full_path), identity, checkpoint.step, checkpoint.metrics),
+        metadata=export_metadata([checkpoint]),
         priority=(4, checkpoint.written),
     )
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from ckptd.history.commits import commit_for, name_in_run
 from ckptd.history.mirror_notes import NoteTaker
-from ckptd.history.selection import anchors_of, resume_order
+from ckptd.history.selection import resume_order
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.comparison import Comparison
 from ckptd.model.mirror import MirrorView
 from ckptd.model.tasks import Upload
 from ckptd.planner.inputs import WatchedRun
+from ckptd.retention.safeguards import recorded_best
 
 
 def upload_tasks(
@@ -27,12 +28,7 @@ def upload_tasks(
             *listing.pointers,
         ]
     )
-    best = {
-        name
-        for series in snapshot.series
-        for each in anchors_of(series)
-        for name in each.description.own_best
-    }
+    best = recorded_best(snapshot.series)
     for series in snapshot.series:
         copies = {copy.origin.key: copy for copy in series.duplicates if copy.origin}
         order = [each for each in resume_order(series) if each in ready]

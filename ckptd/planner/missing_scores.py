@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptd.history.selection import ranking_metrics
+from ckptd.history.ranking import ranking_metrics
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import LoggedSave, Metric

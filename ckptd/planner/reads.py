@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ckptd.history.digests import expected_digests
+from ckptd.history.provenance import export_metadata
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.records import VerifyRequest
 from ckptd.model.snapshot import RunSnapshot
@@ -48,7 +49,9 @@ def read_tasks(series: Series, keep: "Keep") -> Iterator[Task]:
             yield probe_task(checkpoint, (1, rank))
         if not checkpoint.needs_verifying:
             continue
-        place, is_urgent, is_old = (rank, -checkpoint.written), rank < _URGENT, rank > _LIKELY_KEPT
+        is_urgent, is_old = rank < _URGENT, rank > _LIKELY_KEPT
+        # Older ones go series by series, since a run is judged again whenever it has new results.
+        place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, rank)
         is_large = checkpoint.size > SMALL_BYTES
         # An old checkpoint may turn out to be surplus, and then its bytes need never be read.
         may_be_surplus = is_old and keep.prunes and rank >= keep.latest_count
@@ -68,6 +71,7 @@ def export_task(snapshot: RunSnapshot, checkpoint: Checkpoint) -> Export:
         candidate=checkpoint.candidate,
         state_folder=snapshot.state_folder,
         folder=snapshot.export_folder(checkpoint),
+        metadata=export_metadata([checkpoint]),
         bytes_needed=checkpoint.description.export_bytes or 0,
         priority=(5, -checkpoint.written),
     )

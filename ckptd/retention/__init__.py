@@ -1,1 +1,1 @@
-"""Facts to a plan with reasons. Pure: no disk and no clock."""
+"""Decides which checkpoints to keep, and why. It uses neither the disk nor the clock."""

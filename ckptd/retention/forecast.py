@@ -1,6 +1,7 @@
 """What will be so shortly: the plan once saves have settled, and the rate at which a series grows."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ckptd.config.settings import Policy
 from ckptd.history.selection import is_on_current_branch
@@ -10,9 +11,14 @@ from ckptd.model.findings import State
 from ckptd.retention.guard_copies import guarded_keys, worth_guarding
 from ckptd.retention.space import SaveRate
 
+NOT_MADE_YET = Path("/dev/null")  # the folder of a guard copy that is only planned
+
 
 def once_settled(series: Series, and_verified: bool = False) -> Series:
-    """Return the series as it will be if nothing in it changes. This is for previews: never delete by it."""
+    """Return the series as it will be if nothing in it changes.
+
+    Whoever deletes by it must first make sure that no trainer is at work, as `retire` does.
+    """
 
     def settled(checkpoint: Checkpoint) -> Checkpoint:
         if and_verified and checkpoint.state is State.UNVERIFIED:
@@ -49,6 +55,6 @@ def once_guarded(series: Series, policy: Policy) -> Series:
     for each in worth_guarding(series):
         if each.key not in done and each.manifest.identity and not each.has_fixed_name:
             candidate = replace(each.candidate, key=f"guard/planned/{each.key}", footprint=Footprint())
-            origin = Origin(each.candidate.run, each.key, {entry: entry for entry in each.names})
+            origin = Origin(NOT_MADE_YET, each.key, {entry: entry for entry in each.names})
             planned.append(replace(each, candidate=candidate, location=Location.GUARD, origin=origin))
     return replace(series, duplicates=(*series.duplicates, *planned))

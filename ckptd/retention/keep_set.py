@@ -58,8 +58,7 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
         return f"{state}, and not among the newest"
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
-    has_other_rules = keep.every_steps or keep.every or keep.within or keep.spread
-    why = "no rule keeps it" if has_other_rules else "neither latest nor best"
+    why = "no rule keeps it"
     # A score that the trainer logs elsewhere cannot keep a checkpoint, and the plan is where people notice.
     return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptd.config.settings import Keep
-from ckptd.history.selection import by_mtime_if_it_disagrees, by_score, is_on_current_branch, ranking_metrics
+from ckptd.history.ranking import by_score, ranking_metrics
+from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import SMALLER
 from ckptd.model.reasons import Reason, Why
@@ -43,7 +44,7 @@ def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str 
         elif checkpoint.usable and checkpoint.resumable and good_resumable <= slots:
             yield checkpoint, rule.reason(f"{label} resumable {good_resumable} of {slots}{suffix}")
         elif has_a_chance and checkpoint.usable:
-            yield checkpoint, rule.reason(f"{label}{suffix} until its successor is verified and settled")
+            yield checkpoint, rule.reason(f"{label}{suffix} until the next save is verified and finished")
         elif has_a_chance:
             yield checkpoint, rule.reason(f"may be among the {label}{suffix}")
         if checkpoint.is_verified_and_settled:
@@ -136,7 +137,11 @@ def keep_spread(series: Series, keep: Keep) -> Reasons:
 def spread_over(branch: list[Checkpoint]) -> Reasons:
     """Keep the last two whose ordinal is a multiple of 1, of 2, of 4 and so on. The first stays for ever."""
     counted = {each: each.manifest.health.ordinal for each in branch if each.manifest.health}
-    yield from ((each, Why.SPREAD.reason("is not counted yet")) for each in branch if each not in counted)
+    yield from (
+        (each, Why.SPREAD.reason("not verified yet, so `spread` may keep it"))
+        for each in branch
+        if each not in counted
+    )
     for power in range(max(counted.values(), default=0).bit_length() + 1):
         multiples = (each for each, ordinal in counted.items() if ordinal % (1 << power) == 0)
         yield from ((each, Why.SPREAD.reason()) for each, _ in fill_slots(multiples, 2, Why.SPREAD))

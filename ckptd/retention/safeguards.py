@@ -9,6 +9,7 @@ from ckptd.history.health import MOST_ANCHORS, healthy_before
 from ckptd.history.selection import (
     anchors_of,
     is_on_current_branch,
+    last_full_checkpoints,
     newest_good,
     resume_point,
 )
@@ -56,10 +57,8 @@ def _named_as_best(series: Series, recorded: Collection[str]) -> Reasons:
 
 def last_full(series: Series) -> Reasons:
     """Keep the last checkpoint from before a series came to hold less. The later ones may all be wrong."""
-    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
-    for checkpoint in series.available:
-        if checkpoint.key in keys and not (checkpoint.annotation and checkpoint.annotation.released):
-            yield checkpoint, Why.LAST_FULL.reason()
+    for checkpoint in last_full_checkpoints(series):
+        yield checkpoint, Why.LAST_FULL.reason()
 
 
 def last_healthy(series: Series) -> Reasons:
@@ -178,7 +177,9 @@ def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
         yield from ((each, Why.NO_GOOD_CHECKPOINT.reason()) for each in kept)
     elif not any(each.is_verified_and_settled for each in kept):
         yield from (
-            (each, Why.UNSETTLED.reason("no good save has settled yet")) for each in kept if each.settled
+            (each, Why.UNSETTLED.reason("no good save is known to be finished yet"))
+            for each in kept
+            if each.settled
         )
 
 

@@ -108,7 +108,7 @@ def space_needed(disk: Disk, space: DiskUsage, reserve: Amount) -> Amount:
 
 
 def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
-    """The order never depends on what is needed, so more free space can only delete less."""
+    """Choose what to delete to free `needed`. The order is fixed, so more free space never deletes more."""
     links: Counter[int] = Counter(
         shared.inode for each in surplus for shared in each.checkpoint.candidate.footprint.shared
     )

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from support.building import NOW, label, labels, series
 
+from ckptd.history.ranking import best
 from ckptd.history.selection import (
-    best,
     by_mtime_if_it_disagrees,
     is_resume_point_known,
     main_series,

@@ -143,9 +143,9 @@ def test_a_guard_copy_stays_until_a_later_checkpoint_can_replace_it(saves, setti
 @pytest.mark.parametrize(
     "saves, settings, text",
     [
-        ("100 200", {}, "neither latest nor best"),
+        ("100 200", {}, "no rule keeps it"),
         ("100 200", {"keep__every_steps": 200}, "no rule keeps it"),
-        ("100 200", {"metric": "loss:min"}, "neither latest nor best; it has no score"),
+        ("100 200", {"metric": "loss:min"}, "no rule keeps it; it has no score"),
         ("100:flip 200", {}, "corrupt, and not among the newest"),
         ("100:rejected 200", {}, "rejected, and not among the newest"),
         ("300 200 400", {}, "superseded by step_200.pt"),

@@ -120,7 +120,7 @@ def test_unscored(saves, metric, kept):
         ("100 200:probed", {"200": "may be among the latest", "100": "latest 1 of 1"}),
         (
             "100 200:fresh",
-            {"200": "latest 1 of 1", "100": "latest until its successor is verified and settled"},
+            {"200": "latest 1 of 1", "100": "latest until the next save is verified and finished"},
         ),
     ],
 )

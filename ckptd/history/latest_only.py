@@ -1,0 +1,51 @@
+"""Which checkpoints must be opened to find the latest good one, in a series that nothing has read yet."""
+
+from ckptd.history.contents import SAVES_TO_AGREE
+from ckptd.history.health import HealthRules, judge_health
+from ckptd.history.selection import resume_order
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Naming
+
+# Enough to agree on what a checkpoint holds, and to show how far the weights usually move.
+ALIKE_IN_A_ROW = SAVES_TO_AGREE + 2
+
+
+def unprobed_for_latest(series: Series) -> list[Checkpoint]:
+    """Return those to probe next. Once several in a row are sound and alike, none before them matters."""
+    unprobed = [each for each in series.available if each.needs_probing]
+    if len(unprobed) <= 1 or any(each.description.name_counts_saves for each in series.available):
+        return unprobed
+    if not all(each.has_fixed_name or _has_its_place(each) for each in unprobed):
+        return unprobed
+    alike: list[Checkpoint] = []
+    order = [each for each in resume_order(series) if not each.has_fixed_name]
+    for index, each in enumerate(order):
+        if each.needs_probing:
+            # Ever more at a time, since the series is judged again after each batch.
+            batch = order[index : index + max(ALIKE_IN_A_ROW - len(alike), index - ALIKE_IN_A_ROW)]
+            return [other for other in batch if other.needs_probing]
+        if not (each.may_be_usable and each.resumable) or each.findings or each.smaller_than:
+            alike = []
+        elif alike and _contents(alike[-1]) != _contents(each):
+            alike = [each]
+        else:
+            alike.append(each)
+        if len(alike) == ALIKE_IN_A_ROW:
+            # Only a series that is probed from its start gets suspicions, so a sign of one opens them all.
+            if any(c.suspicions for c in judge_health(order[: index + 1], (), HealthRules())):
+                return unprobed
+            # Fixed names come last, since each is judged by the checkpoints that are known by then.
+            return [c for c in unprobed if c.has_fixed_name or (c.position or ()) >= (each.position or ())]
+    return unprobed
+
+
+def _has_its_place(unprobed: Checkpoint) -> bool:
+    """Whether its name says where it stands, and no earlier reading or note could move it."""
+    manifest, name = unprobed.manifest, unprobed.candidate.name
+    is_new = not (manifest.sighting or manifest.baseline or manifest.reading or unprobed.awaits_digest)
+    is_plain = name.naming is Naming.STEPPED and unprobed.location is Location.RUN
+    return is_new and is_plain and unprobed.position is not None
+
+
+def _contents(checkpoint: Checkpoint) -> object:
+    return checkpoint.description.counts, len(checkpoint.candidate.members)
