@@ -54,7 +54,7 @@ def with_update(earlier: Sequence[Update], update: Update) -> tuple[Update, ...]
 
 
 def jump(names: Sequence[str], update: Update, earlier: Sequence[Update]) -> Alarm | None:
-    """Whether most of the weights that were being trained moved much further than they used to."""
+    """Return an alarm if most of the weights that were being trained moved much further than they used to."""
     if len(earlier) < HISTORY:
         return None
 
@@ -71,11 +71,15 @@ def jump(names: Sequence[str], update: Update, earlier: Sequence[Update]) -> Ala
     if not ratios or (typical := _median(ratios.values())) <= JUMP:
         return None
     most = max(ratios, key=ratios.__getitem__)
-    return Alarm(f"the weights moved {typical:.3g} times as far as between earlier saves, most of all {most}")
+    times = f"{typical:,.0f}" if 100 < typical < 1e9 else f"{typical:.3g}"
+    return Alarm(f"the weights moved {times} times as far as between earlier saves, most of all {most}")
 
 
 def standstill(names: Sequence[str], update: Update, earlier: Sequence[Update]) -> Alarm | None:
-    """Whether no weight moved at all. Updates that only fade below a dtype's precision do not count."""
+    """Return an alarm if no weight moved at all.
+
+    Updates that only fade below a dtype's precision do not count.
+    """
     if update.moved or len(earlier) < HISTORY:
         return None
     last = earlier[-1]
@@ -88,7 +92,10 @@ def standstill(names: Sequence[str], update: Update, earlier: Sequence[Update]) 
 
 
 def zeros(before: Sample, after: Sample) -> Alarm | None:
-    """Whether a tensor has a stretch of zeros where it had values. Pruning leaves its zeros scattered."""
+    """Return an alarm if a tensor has a stretch of zeros where it had values.
+
+    Pruning leaves its zeros scattered.
+    """
     for name, old, new in zip(after.names, _tensors_in(before), _tensors_in(after), strict=True):
         was, now = (each.count(0.0) / SAMPLE_ITEMS for each in (old, new))
         if now - was < ZEROS:
@@ -100,7 +107,7 @@ def zeros(before: Sample, after: Sample) -> Alarm | None:
 
 
 def peak(peaks: Mapping[str, Peak], earlier: Sequence[Mapping[str, float]]) -> Alarm | None:
-    """Whether the largest weight, or the largest moment of some kind, is out of all proportion."""
+    """Return an alarm if the largest weight, or the largest moment of some kind, is out of all proportion."""
     for kind, found in peaks.items():
         known = [each[kind] for each in earlier if kind in each]
         if len(known) > 2 and found.value > PEAK * max(known):
@@ -135,7 +142,10 @@ def losses_in(metrics: Metrics) -> dict[str, float]:
 
 
 def explosion(losses: Mapping[str, float], highest: Mapping[str, float]) -> Alarm | None:
-    """Whether a loss is far above any that the series has had. A loss near zero may swing by any factor."""
+    """Return an alarm if a loss is far above any that the series has had.
+
+    A loss near zero may swing by any factor.
+    """
     for name, loss in losses.items():
         if name in highest and loss > LOSS * max(highest[name], 1.0):
             return Alarm(f"{name} is {loss:.3g}, and was never above {highest[name]:.3g} before")
@@ -143,7 +153,7 @@ def explosion(losses: Mapping[str, float], highest: Mapping[str, float]) -> Alar
 
 
 def worse_score(metric: Metric, score: float, earlier: Sequence[float], share: float) -> Alarm | None:
-    """Whether a score is worse, by this share, than each of the last few."""
+    """Return an alarm if a score is worse, by this share, than each of the last few."""
     sign = 1 if metric.mode == "min" else -1
     if len(earlier) < 2:
         return None

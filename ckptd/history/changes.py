@@ -1,5 +1,6 @@
 """Keeps manifests in step with the disk, and gives each new checkpoint its place in the order of writing."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,11 @@ def written_at(manifest: Manifest) -> float:
     times = tensor_times(manifest.members)
     # Never later than it was seen: one mtime in the future must not make every later checkpoint look old.
     return min(max(times) / 1e9, manifest.quiet_since) if times else manifest.quiet_since
+
+
+def started_at(manifest: Manifest) -> float:
+    """Return when its first file was saved. Files that someone adds to it later do not move that."""
+    return min(written_at(manifest), min(tensor_times(manifest.members), default=math.inf) / 1e9)
 
 
 def restored_at(manifest: Manifest) -> float | None:
@@ -67,7 +73,9 @@ def detect_changes(
         if old:
             has_successor = bool(head and _numbers(head) > _numbers(candidate))
             new = replace(new, additions=_additions(old, candidate, has_successor))
-        if old and not _was_saved_again(old, candidate, candidate.name.series in copied):
+        # An NFS cache can show the end of one checkpoint later than the start of the next.
+        ended_first = head and old and not old.baseline and new.quiet_since < started_at(manifests[head.key])
+        if old and (ended_first or not _was_saved_again(old, candidate, candidate.name.series in copied)):
             new = replace(new, place=old.place)
         elif head and candidate.name.naming is not Naming.FIXED:
             new = replace(

@@ -57,7 +57,7 @@ def members_of(files: Iterable[StoredFile]) -> tuple[Member, ...]:
 
 
 def is_same_save(checkpoint: Checkpoint, commit: Commit) -> bool:
-    """Whether they are one save, though either may have lost or gained a file. They share an entry."""
+    """Whether a checkpoint and a commit that share a name are one save. Either may lack a file."""
     manifest = checkpoint.manifest
     if manifest.identity:
         return manifest.identity == commit.identity

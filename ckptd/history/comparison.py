@@ -133,7 +133,12 @@ class _SeriesComparer:
         """Add the rejection of a save that left the disk before the mirror was told."""
         keys = deleted_annotation_key(commit.signature or ""), commit.manifest.key
         for said in filter(None, map(self._snapshot.annotations.get, keys)):
-            is_about_it = said.identity == commit.identity or said.signature == (commit.signature or "")
+            # Saves of a mostly frozen model can share a signature, so a digest decides where there is one.
+            is_about_it = (
+                said.identity == commit.identity
+                if said.identity
+                else said.signature == (commit.signature or "")
+            )
             if is_about_it and said.rejected and said.judged_at >= marks.judged_at:
                 return replace(marks, rejected=said.rejected, judged_at=said.judged_at)
         return marks

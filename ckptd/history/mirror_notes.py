@@ -4,8 +4,9 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
+from ckptd.history.selection import last_full_checkpoints
 from ckptd.layouts.names import is_named_best, pointer_names
-from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Listing, hashed_id
 from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
 from ckptd.model.reasons import Why
@@ -50,7 +51,7 @@ class NoteTaker:
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._snapshot = snapshot
         self._pointers = list(_pointers_in(snapshot.listing))
-        self._last_full = {key for series in snapshot.series for key in _last_full(series)}
+        self._last_full = {each.key for series in snapshot.series for each in last_full_checkpoints(series)}
 
     def marks_of(self, checkpoint: Checkpoint) -> Marks:
         return marks_of(checkpoint.annotation, self._snapshot.pins.get(checkpoint.key))
@@ -97,11 +98,6 @@ class NoteTaker:
                 text = _turned(pointer.text, named, own, checkpoint.names)
                 if text and named.name.naming is own.name.naming:
                     yield name, replace(pointer, text=text)
-
-
-def _last_full(series: Series) -> set[str]:
-    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
-    return {c.key for c in series.checkpoints if c.key in keys and not marks_of(c.annotation).released}
 
 
 def _pointers_in(listing: Listing) -> Iterator[tuple[str, Pointer, Candidate]]:

@@ -4,12 +4,11 @@ Those that the disk has written since its last commit come after all of them, un
 gone on from there in the meantime.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptd.history.commits import (
-    identifier_of,
-)
+from ckptd.history.commits import identifier_of
 from ckptd.history.selection import has_trained_longer, is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.comparison import Comparison
@@ -98,13 +97,14 @@ class SeriesPlacer:
 
     def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
         """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
-        own = checkpoint.sequence, checkpoint.position or ()
+        # As on the disk, a save without a step comes last among those that were found together.
+        own = checkpoint.sequence, checkpoint.position or (math.inf,)
         commits = (self._result.commits[identifier_of(each)] for each in stored)
         later = (
             each.order
             for each in commits
             if each.writer == self._view.link.writer
-            and (each.manifest.place.sequence, each.position or ()) >= own
+            and (each.manifest.place.sequence, each.position or (math.inf,)) >= own
         )
         if (following := min(later, default=None)) and following <= limit:
             return Order(following.generation, min(following.sequence, checkpoint.sequence))

@@ -5,8 +5,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
-from ckptd.history.changes import restored_at, sequence_of, written_at
+from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.numbering import confirmed_keys, unconfirmed
 from ckptd.history.verdicts import Verdict, verdicts
@@ -43,6 +44,7 @@ def judge_series(
         key=lambda each: (
             *_order(sequences[each.key], positions[each.key], written_at(each.manifest)),
             each.candidate.name.number or 0,
+            each.location is not Location.GUARD,  # after a run was copied, both wait to be verified
         ),
     )
     confirmed = confirmed_keys(found)
@@ -113,6 +115,16 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
     sequences = {each.key: sequence_of(each.manifest) for each in found}
     placed = {key: position for key, position in positions.items() if position is not None}
+    # Through an NFS cache, a host may see a checkpoint only after another host has seen the next one.
+    descending = sorted((each for each in found if each.key in placed), key=lambda each: placed[each.key])[
+        ::-1
+    ]
+    for higher, lower in pairwise(descending):
+        if not 0 < sequences[higher.key] < sequences[lower.key]:
+            continue
+        is_untouched = lower.manifest.found_in == lower.manifest.place.sequence
+        if is_untouched and lower.manifest.quiet_since < started_at(higher.manifest):
+            sequences[lower.key] = sequences[higher.key]
     if not (restored := [key for key in placed if not sequences[key]]):
         return sequences
     branch: list[tuple[Position, int]] = []  # the current one, from its highest step down
@@ -202,7 +214,7 @@ def _doubts(evidence: Evidence, verdict: Verdict, counts_steps: bool) -> Iterato
         evidence.candidate.name.is_inferred and not evidence.candidate.is_folder
     )
     if names and not evidence.description.has_weights and not has_model_files:
-        yield Why.MAY_BE_NO_CHECKPOINT.reason("holds only files that are no part of a model")
+        yield Why.MAY_BE_NO_CHECKPOINT.reason("holds only files that are not part of a model")
 
 
 def _was_ever_whole(evidence: Evidence, verdict: Verdict) -> bool:

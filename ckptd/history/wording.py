@@ -1,5 +1,6 @@
 """How a verdict is put to a person: the evidence, and the next step."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,15 +19,23 @@ def describe_findings(checkpoint: Checkpoint) -> str:
     findings = [finding for finding in checkpoint.findings if finding.state]
     parts = [_sentence(finding, checkpoint.path) for finding in findings[:_MOST_FINDINGS]]
     parts += [f"and {len(findings) - _MOST_FINDINGS} more"] if findings[_MOST_FINDINGS:] else []
-    parts += [f"rejected: {checkpoint.rejected}"] if checkpoint.rejected else []
+    parts += [_rejection(checkpoint.rejected)] if checkpoint.rejected else []
     return "; ".join(parts)
+
+
+def _rejection(reason: str) -> str:
+    """Word the reason that `reject` has stored, which is the user's own or one of its two defaults."""
+    if re.fullmatch(r"after step -?\d+", reason):
+        return f"you rejected all saves {reason}"
+    return "you rejected it" if reason == "by hand" else f"you rejected it: {reason}"
 
 
 def _sentence(finding: Finding, save: str) -> str:
     file = "" if finding.file == save else finding.file.removeprefix(f"{save}/")
     # What makes a checkpoint incomplete is always worded as the rest of a sentence about the file.
-    joint = " " if finding.state is State.INCOMPLETE else ": "
-    return f"{file}{joint}{finding.message}" if file else finding.message
+    if finding.state is State.INCOMPLETE:
+        return f"{file or 'it'} {finding.message}"
+    return f"{file}: {finding.message}" if file else finding.message
 
 
 def next_step(checkpoint: Checkpoint, path: Path) -> str:
@@ -42,11 +51,11 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
         return (
             "check the storage; it is kept and read again"
             if checkpoint.is_transient
-            else "it is kept; move it if it is no save"
+            else "it is kept; move it if it is not a save"
         )
     if codes <= MAY_BE_INTENDED:
-        return f"resume skips it; if it is as it should be, run `ckptd accept {quoted}`"
-    return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to close this"
+        return f"resume skips it; if this is intended, run `ckptd accept {quoted}`"
+    return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to clear this problem"
 
 
 def describe_suspicion(checkpoint: Checkpoint) -> str | None:
@@ -63,7 +72,7 @@ def way_back(
 ) -> str:
     """Return the commands that end a suspicion, one way or the other."""
     target = shlex.quote(str(run)) + (f" --series {shlex.quote(series.name)}" if has_other_series else "")
-    accept = f"if it is as it should be, run `ckptd accept {target}`"
+    accept = f"if this is intended, run `ckptd accept {target}`"
     earlier = healthy_before(suspicion, series.available)
     if not earlier and has_mirror:
         reject = f"`ckptd reject {target} --after {suspicion.healthy_step}`"

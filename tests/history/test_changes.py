@@ -131,3 +131,16 @@ def test_a_copy_that_is_still_arriving_does_not_replace_the_record_of_the_whole(
     found, before = verified_and_changed("model.pt@9")
     probe = replace(full_reading(found, "model.pt=a"), verified_at=None)
     assert apply_result(before, probe, lambda _: False, NOW).sighting == before.sighting
+
+
+def test_a_save_that_a_cache_showed_late_is_no_rollback():
+    late = series("100:seq=1 200:seq=3 300:seq=2").checkpoints
+    assert [(each.step, each.superseded_by) for each in late] == [(300, None), (200, None), (100, None)]
+    assert series("100:seq=1 200:seq=3:at=900 300:seq=2").checkpoints[0].step == 200, (
+        "this one was written later"
+    )
+
+
+def test_a_save_whose_end_a_cache_showed_late_keeps_its_place():
+    place = changes("100:unread:at=0:bytes=1 200:at=60", "100:at=10 200:at=60")["100"].place
+    assert (place.sequence, place.restored_at) == (1, None)

@@ -130,10 +130,10 @@ def test_a_smaller_checkpoint_names_the_last_full_one():
 @pytest.mark.parametrize(
     "word, description, advice",
     [
-        ("100:torn", "is torn", "ckptd reject"),
+        ("100:torn", "it is torn", "ckptd reject"),
         ("100:nan", "weight has 1 NaN", "ckptd accept"),
         ("100:flip:nan", "is flip; weight has 1 NaN", "ckptd reject"),
-        ("100:flip:rejected", "is flip; rejected: a loss spike", "ckptd reject"),
+        ("100:flip:rejected", "is flip; you rejected it: a loss spike", "ckptd reject"),
         ("100:denied", "is denied", "the user who trains"),
     ],
 )
