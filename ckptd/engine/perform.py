@@ -11,8 +11,8 @@ from ckptd.model.files import Candidate
 from ckptd.model.records import VerifyRequest
 from ckptd.model.tasks import Archive, DiskTask, Export, Guard, Probe, Scrub, TaskResult, Verify
 from ckptd.store import archive, guard
-from ckptd.store.deletion import remove_tree
 from ckptd.store.exports import fill_export
+from ckptd.store.files import remove_tree
 from ckptd.store.state import StateFolder
 from ckptd.verify.cluster import executor_for
 from ckptd.verify.examine import examine
@@ -42,7 +42,7 @@ def _export(task: Export, progress: Progress) -> Path:
             beat()
             progress(size)
 
-        return export(ExportRequest(task.candidate, task.folder), advance).path
+        return export(ExportRequest(task.candidate, task.folder, metadata=task.metadata), advance).path
 
     return fill_export(StateFolder(task.candidate.run, task.state_folder), task.folder, write)
 
@@ -55,17 +55,17 @@ def _archive(task: Archive, progress: Progress) -> TaskResult:
             return TaskResult(reading=reading)
         archive.check_mounted(task.to, StateFolder(task.candidate.run, task.state_folder))
         archive.begin(folder)
-        _export_every_set(task.candidate, folder, progress)
+        _export_every_set(ExportRequest(task.candidate, folder, metadata=task.metadata), progress)
         archive.commit(folder, task.receipt)
     return TaskResult(output=folder)
 
 
-def _export_every_set(candidate: Candidate, folder: Path, progress: Progress) -> None:
+def _export_every_set(request: ExportRequest, progress: Progress) -> None:
     """Export the model and its other sets of weights, since it may be of no use without its projector."""
-    exported = export(ExportRequest(candidate, folder), progress)
+    exported = export(request, progress)
     for key in (each for each in exported.other_sets if not are_one_model(exported.weights.key, each)):
         try:
-            export(ExportRequest(candidate, archive.folder_of_set(folder, key), key), progress)
+            export(request._replace(folder=archive.folder_of_set(request.folder, key), key=key), progress)
         except UsageError as error:
             log.warning(f"the weights called {key} are not archived: {error}")
 

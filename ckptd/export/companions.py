@@ -65,8 +65,17 @@ def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | Non
     return None
 
 
-def _as_json_value(value: object, ancestors: set[int], budget: list[int]) -> object:
-    """Convert a parsed value to JSON types, and remove whatever looks like a secret."""
+def as_json(tree: object) -> bytes:
+    """Return all that JSON can say of a parsed file. Tensors become null, and secrets stay."""
+    return (
+        json.dumps(_as_json_value(tree, set(), [limits.PATHS], keeps_secrets=True), indent=1).encode() + b"\n"
+    )
+
+
+def _as_json_value(
+    value: object, ancestors: set[int], budget: list[int], keeps_secrets: bool = False
+) -> object:
+    """Convert a parsed value to JSON types. Without `keeps_secrets`, remove whatever looks like one."""
     spend(budget, 1)
     value = attributes(value).get("_val", value)
     if value is None or isinstance(value, bool):
@@ -76,20 +85,20 @@ def _as_json_value(value: object, ancestors: set[int], budget: list[int]) -> obj
     if (found := number(value)) is not None:
         return found if math.isfinite(found) else str(found)
     if (words := text(value)) is not None:
-        return "<removed>" if _SECRET_VALUE.search(words) else words
+        return "<removed>" if not keeps_secrets and _SECRET_VALUE.search(words) else words
     if id(value) in ancestors or len(ancestors) > limits.NESTING:
         return None
     inside = ancestors | {id(value)}
     if isinstance(value, list | tuple) or sequence(value):
-        return [_as_json_value(item, inside, budget) for item in sequence(value)]
+        return [_as_json_value(item, inside, budget, keeps_secrets) for item in sequence(value)]
     if not isinstance(value, dict | Instance):
         return None
     fields = {
-        str(key): _as_json_value(item, inside, budget)
+        str(key): _as_json_value(item, inside, budget, keeps_secrets)
         for key, item in mapping(value).items()
         if type(key) in (str, int)
     }
     for key, item in fields.items():
-        if item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key):
+        if not keeps_secrets and item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key):
             fields[key] = "<removed>"
     return fields

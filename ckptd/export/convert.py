@@ -6,36 +6,33 @@ import posixpath
 import re
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
-from ckptd.export.companions import COMPANION, companion_files, embedded_config, with_dtype
-from ckptd.export.publishing import STAGING_PREFIX, is_entry_point, is_weights_file, publish, stale_files
-from ckptd.export.writer import FLOATS, TensorEntry, entry_bytes, write_safetensors
-from ckptd.formats import dtypes
+from ckptd.export.average import Mean, mean_of
+from ckptd.export.companions import companion_files, embedded_config, with_dtype
+from ckptd.export.copier import Copier
+from ckptd.export.entries import Entries, cast_target, entries_of
+from ckptd.export.existing_files import check_existing_files
+from ckptd.export.floats import FLOATS
+from ckptd.export.publishing import STAGING_PREFIX, is_entry_point, publish, stale_files
+from ckptd.export.writer import SafetensorsFile, entry_bytes
 from ckptd.formats.defects import Defect
-from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor
-from ckptd.layouts.describe import describe
+from ckptd.formats.tensors import Tensor
+from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import relist
-from ckptd.layouts.names import SHARD_NUMBER, is_tensor_file, stem_of
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.weights import ASSEMBLED, WeightSet, choose_weights
+from ckptd.layouts.weights import WeightSet, choose_weights
 from ckptd.model.files import Candidate
 from ckptd.units import format_size
-from ckptd.verify.nonfinite import packed_names
+from ckptd.verify.executor import Executor
 from ckptd.verify.sweep import Progress
 
 SHARD_BYTES = 5_000_000_000
-_CASTS = {
-    **dict.fromkeys(["float32", "fp32", "f32", "float"], "float32"),
-    **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
-    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
-}
-_WRAPPER = re.compile(
-    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
-)
 
 
 class ExportRequest(NamedTuple):
@@ -47,6 +44,10 @@ class ExportRequest(NamedTuple):
     dtype: str | None = None
     shard_bytes: int = SHARD_BYTES
     with_pieces: bool = False  # also write the layers that the trainer has saved apart from the model
+    metadata: Mapping[str, str] = {}
+    strip_prefix: str | None = None
+    averaged_with: tuple[Candidate, ...] = ()  # earlier checkpoints
+    weights: WeightSet | None = None  # in place of `key`
 
 
 class Exported(NamedTuple):
@@ -58,50 +59,101 @@ class Exported(NamedTuple):
     pieces: list[str]  # the files of layers that were saved apart
     replaced: list[str]  # files that were overwritten though no export had written them
     foreign: list[str]  # config and tokenizer files that lie beside it and are no part of it
+    replaced_an_export: bool
 
 
-def export(request: ExportRequest, progress: Progress = lambda _: None) -> Exported:
-    """Write a checkpoint's weights, config and tokenizer into a folder. The caller has verified it."""
+def export(
+    request: ExportRequest,
+    progress: Progress = lambda _: None,
+    verify: Callable[[Executor], None] | None = None,
+    described: Described | None = None,
+) -> Exported:
+    """Write a checkpoint's weights, config and tokenizer into a folder.
+
+    The caller has verified it, or does so in `verify`, with an executor that also copies the weights.
+    Nothing is published if that raises.
+    """
     candidate, folder = request.candidate, request.folder
-    described = describe(candidate, loose=True)
+    described = described or describe(candidate, loose=True)
     parsed, source = described.parsed, candidate.run / described.description.path
     try:
-        if described.description.is_opaque and not described.weights:
-            raise UsageError("its weights are in a format that ckptd can check, but cannot convert")
-        weights = choose_weights(described.weights, request.key or parsed.weights_key, candidate.name.series)
-        entries = _entries(weights, _cast_target(request.dtype), parsed.widened)
+        weights, entries, pieces = _contents(described, request)
+        if request.averaged_with:
+            entries, pieces = _averaged(entries, pieces, request)
         shards, small_files = _plan_files(parsed, weights, entries, request)
-        pieces = _pieces(described.weights, weights) if request.with_pieces else {}
-        shards |= {file: _entries(each, _cast_target(request.dtype), set()) for file, each in pieces.items()}
+        shards |= {f"{key}.safetensors": each for key, each in pieces.items()}
+        piece_files = [f"{key}.safetensors" for key in pieces]
         # The file that a loader opens first comes last.
-        files = sorted([*small_files, *shards], key=lambda file: is_entry_point(file) and file not in pieces)
+        files = sorted(
+            [*small_files, *shards], key=lambda file: is_entry_point(file) and file not in piece_files
+        )
         folder.mkdir(parents=True, exist_ok=True)
-        replaced, foreign = _check_existing_files(folder, files)
+        replaced, foreign = check_existing_files(folder, files)
+        had_an_export = bool(stale_files(folder))
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
             raise NoRoom(f"{folder} has {format_size(free)} free and the export needs {format_size(needed)}")
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
-            _write(Path(staging), shards, small_files, _file_mode(parsed, weights), progress)
-            if relist(candidate).members != candidate.members:
+            _write(
+                Path(staging),
+                shards,
+                small_files,
+                request.metadata,
+                _file_mode(parsed, weights),
+                progress,
+                verify,
+            )
+            if any(relist(each).members != each.members for each in (candidate, *request.averaged_with)):
                 raise TryAgain(f"{source} changed while it was being exported; try again")
             publish(Path(staging), folder, files)
     except UsageError as error:
         raise UsageError(f"cannot export {source}: {error}") from None
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
-    keys = dict.fromkeys(
-        each.key for each in described.weights if not any(each is p for p in pieces.values())
-    )
+    keys = dict.fromkeys(each.key for each in described.weights if each.key not in pieces)
     # It may have been joined from the sets below its key.
     is_joined = not any(each is weights for each in described.weights)
     others = [
         key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
     ]
-    return Exported(folder / files[-1], weights, others, list(pieces), replaced, foreign)
+    return Exported(folder / files[-1], weights, others, piece_files, replaced, foreign, had_an_export)
+
+
+def _contents(described: Described, request: ExportRequest) -> tuple[WeightSet, Entries, dict[str, Entries]]:
+    """Return the chosen weights, their entries, and by key those of the layers that were saved apart."""
+    parsed, cast = described.parsed, cast_target(request.dtype)
+    if described.description.is_opaque and not described.weights:
+        raise UsageError("its weights are in a format that ckptd can check, but cannot convert")
+    key = request.key or parsed.weights_key
+    weights = request.weights or choose_weights(described.weights, key, parsed.candidate.name.series)
+    pieces = _pieces(described.weights, weights) if request.with_pieces else {}
+    entries = entries_of(weights, cast, parsed.widened, request.strip_prefix)
+    return weights, entries, {key: entries_of(each, cast, set()) for key, each in pieces.items()}
+
+
+def _averaged(
+    entries: Entries, pieces: dict[str, Entries], request: ExportRequest
+) -> tuple[Entries, dict[str, Entries]]:
+    """Return the entries with the mean over all the request's checkpoints in place of the newest's values."""
+    saves = [(request.candidate.entries[0], {"": entries, **pieces})]
+    for candidate in request.averaged_with:
+        _, own, apart = _contents(describe(candidate, loose=True), request)
+        saves.append((candidate.entries[0], {"": own, **apart}))
+    result = {}
+    for key, newest in saves[0][1].items():
+        stored = [
+            (
+                name,
+                {n: tensor for n, (tensor, _) in each.get(key, {}).items() if not isinstance(tensor, Mean)},
+            )
+            for name, each in saves
+        ]
+        result[key] = {name: (mean, newest[name][1]) for name, mean in mean_of(stored).items()}
+    return result.pop(""), result
 
 
 def _pieces(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
-    """Return, by file name, the sets beside the model that are a single layer, such as its output layer."""
+    """Return, by key, the sets beside the model that are a single layer, such as its output layer."""
 
     def is_a_layer(each: WeightSet) -> bool:
         names = [name.removeprefix("0.") for name in each.tensors]
@@ -112,93 +164,15 @@ def _pieces(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
     if is_a_layer(model):
         return {}
     named = (each for each in beside if re.fullmatch(r"(?!model$)\w{1,60}", each.key) and not each.is_helper)
-    return {f"{each.key}.safetensors": each for each in named if is_a_layer(each) and "ema" not in each.words}
-
-
-def _check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
-    """Return the user's files that the export will replace, and the config files that will stay beside it.
-
-    Raises UsageError if the folder holds another model, which a loader would mix with this one.
-    """
-    theirs = set(os.listdir(folder)) - stale_files(folder)
-    staying = sorted(theirs.difference(files))
-    configs = [name for name in staying if COMPANION.fullmatch(name)]
-    loader_names = {"model", "pytorch_model", *(stem for layout in layouts() for stem in layout.weight_stems)}
-    other_weights = [
-        name
-        for name in staying
-        if is_tensor_file(name.removesuffix(".index.json")) and _stem(name) in loader_names
-    ]
-    replaces_their_weights = any(map(is_weights_file, theirs & set(files)))
-    mixed = other_weights
-    if not mixed and replaces_their_weights:
-        mixed = configs
-    if mixed:
-        raise UsageError(
-            f"{folder} holds files of another model that ckptd did not write ({', '.join(mixed[:5])}); "
-            "remove them, or choose another -o"
-        )
-    return sorted(theirs.intersection(files)), configs
-
-
-def _stem(name: str) -> str:
-    return stem_of(SHARD_NUMBER.sub("", name.removesuffix(".index.json")))
-
-
-def _cast_target(spelling: str | None) -> dtypes.DType | None:
-    if spelling is None:
-        return None
-    name = _CASTS.get(spelling.strip().lower().removeprefix("torch."))
-    if name is None:
-        raise UsageError(f"--dtype takes float32, float16 or bfloat16, not {spelling!r}")
-    return dtypes.BY_NAME[name]
-
-
-def _entries(weights: WeightSet, cast: dtypes.DType | None, widened: set[str]) -> dict[str, TensorEntry]:
-    """Return each tensor under its exported name, with the dtype to write it in."""
-    tensors = _unwrapped(weights.tensors)
-    if not tensors:
-        raise UsageError(f"{weights.key} holds no tensors")
-    packed = packed_names(tensors)
-    entries = {}
-    for stored_as, (name, tensor) in zip(weights.tensors, tensors.items(), strict=True):
-        if isinstance(tensor, OpaqueTensor):
-            raise UsageError(f"{name} is {tensor.what}")
-        if not tensor.dtype.safetensors or (tensor.dtype.safetensors == "F4" and not tensor.shape):
-            raise UsageError(f"{name} is {tensor.dtype.name}, which safetensors has no dtype for")
-        if name == "__metadata__" or re.search("[\ud800-\udfff]", name):
-            raise UsageError(f"safetensors does not allow a tensor to be called {name!r}")
-        if tensor.dtype.name not in FLOATS or name in packed:
-            target = tensor.dtype
-        elif cast:
-            target = cast
-        elif weights.key == ASSEMBLED and stored_as in widened:
-            target = dtypes.BY_NAME["float32"]
-        else:
-            target = tensor.dtype
-        entries[name] = tensor, target
-    return entries
-
-
-def _unwrapped(tensors: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
-    """Remove the prefixes that wrappers such as DDP add to names, unless two names would then clash.
-
-    `module.` is removed only if every name starts with it. Otherwise it is a layer's own name.
-    """
-    names = [_WRAPPER.sub("", name) for name in tensors]
-    while names and all(name.startswith("module.") for name in names):
-        names = [name.removeprefix("module.") for name in names]
-    if len(set(names)) < len(names):
-        return tensors
-    return dict(zip(names, tensors.values(), strict=True))
+    return {each.key: each for each in named if is_a_layer(each) and "ema" not in each.words}
 
 
 def _plan_files(
-    parsed: ParsedCheckpoint, weights: WeightSet, entries: dict[str, TensorEntry], request: ExportRequest
-) -> tuple[dict[str, dict[str, TensorEntry]], dict[str, bytes]]:
+    parsed: ParsedCheckpoint, weights: WeightSet, entries: Entries, request: ExportRequest
+) -> tuple[dict[str, Entries], dict[str, bytes]]:
     """Return, by file name, the tensors of each weights file and the content of each other file."""
     small_files = {name: path.read_bytes() for name, path in companion_files(parsed, weights).items()}
-    if "config.json" in small_files and (cast := _cast_target(request.dtype)):
+    if "config.json" in small_files and (cast := cast_target(request.dtype)):
         small_files["config.json"] = with_dtype(small_files["config.json"], cast)
     if "config.json" not in small_files and (config := embedded_config(parsed, weights)):
         small_files["config.json"] = config
@@ -221,13 +195,25 @@ def _file_mode(parsed: ParsedCheckpoint, weights: WeightSet) -> int:
 
 def _write(
     staging: Path,
-    shards: dict[str, dict[str, TensorEntry]],
+    shards: dict[str, Entries],
     small_files: dict[str, bytes],
+    metadata: Mapping[str, str],
     mode: int,
     progress: Progress,
+    verify: Callable[[Executor], None] | None,
 ) -> None:
-    for name, group in shards.items():
-        write_safetensors(staging / name, group, mode, progress)
+    with ExitStack() as stack:
+        files = [
+            stack.enter_context(SafetensorsFile(staging / name, group, metadata, mode))
+            for name, group in shards.items()
+        ]
+        copier = Copier()
+        if verify:
+            for each in files:
+                each.offer_to(copier)
+            verify(copier.execute)
+        for each in files:
+            each.finish(copier.has_copied_all(), progress)
     for name, content in small_files.items():
         with open(os.open(staging / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
@@ -235,9 +221,9 @@ def _write(
             os.fsync(file.fileno())
 
 
-def _shard(entries: dict[str, TensorEntry], most: int) -> list[dict[str, TensorEntry]]:
+def _shard(entries: Entries, most: int) -> list[Entries]:
     """Split the entries, in order, into groups of at most `most` bytes. A larger tensor goes alone."""
-    groups: list[dict[str, TensorEntry]] = [{}]
+    groups: list[Entries] = [{}]
     size = 0
     for name, entry in entries.items():
         if groups[-1] and size + entry_bytes(entry) > most:

@@ -1,5 +1,6 @@
 """Moves an export into its folder, so that a loader never sees it half done or mixed with an earlier one."""
 
+import errno
 import filecmp
 import itertools
 import json
@@ -47,6 +48,9 @@ def publish(staging: Path, folder: Path, files: list[str]) -> None:
     fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
     finally:
         os.close(fd)
 
