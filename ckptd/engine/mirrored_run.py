@@ -140,9 +140,7 @@ class MirroredRun:
     def _take_failure(self, task: MirrorTask, failure: MirrorFailure) -> None:
         path, now = str(task.run), time.time()
         if failure.cause == "unreachable":
-            fix = (
-                "check the address, the credentials and the network; it is tried again, and training goes on"
-            )
+            fix = "check the URL and any credentials; it is tried again, and training goes on"
             problem = Problem(ProblemCode.MIRROR_UNREACHABLE, path, failure.message, fix)
             self._attempts.record(mirror_id(task.run), now, MIRROR_BACKOFF, problem=problem)
         elif failure.cause == "overwritten":

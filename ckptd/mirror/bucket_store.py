@@ -29,7 +29,8 @@ _RETRIES = {
     "retry_timeout": timedelta(seconds=20),
     "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
 }
-_PIECE_BYTES = 1 << 20
+# Larger pieces are joined in fresh memory, whose page faults cost more than the extra calls do.
+_PIECE_BYTES = 128 << 10
 # What a store refuses or changes in a key, and a `%` that would read as an escape.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff\ufffe\uffff]|%(?=[\dA-Fa-f]{2})|\.(?=/|\Z)")
 _SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(KEY|SECRET|TOKEN|KEY_ID)")

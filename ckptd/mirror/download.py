@@ -12,7 +12,7 @@ from ckptd.mirror.records import RunMirror
 from ckptd.model.mirror import StoredFile
 from ckptd.verify.digest import BLOCK_BYTES, digest_of
 
-_THREADS = 8
+_THREADS = 6
 
 
 def download(
@@ -22,11 +22,7 @@ def download(
 
     Raises MirrorUnreachable, or OSError if a target cannot be written.
     """
-    sizes = mirror.sizes_in(identifier)
-    damage = {}
-    for file in targets:
-        if (size := sizes.get(mirror.key_of(identifier, file.name))) != file.size:
-            damage[file] = "is missing" if size is None else "has another size"
+    damage = mirror.wrong_sizes(identifier, targets)
     wrong = [file for file in targets if file not in damage]
     for _ in range(2):  # bytes that were wrong once may have been damaged on their way
         wrong = _fetch(mirror, identifier, {file: targets[file] for file in wrong}, progress)

@@ -77,3 +77,8 @@ def in_parallel(
             thread.join(max(0.0, deadline - time.monotonic()))
         raise errors[0]
     return [results[index] for index in range(len(items))]
+
+
+def with_timeout(request: Callable[[], Result], seconds: float) -> Result:
+    """Make one request. Raises MirrorUnreachable if it takes longer."""
+    return in_parallel(lambda *_: request(), [None], 1, patience=seconds)[0]

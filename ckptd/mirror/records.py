@@ -6,13 +6,22 @@ docs/mirror.md describes the layout. All records lie in one folder, so that one 
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptd.errors import MirrorUnreachable, TryAgain
-from ckptd.mirror.parallel import Progress, in_parallel
+from ckptd.mirror.parallel import Progress, in_parallel, with_timeout
 from ckptd.mirror.stores import StoredObject, open_store
-from ckptd.model.mirror import MIRROR_FOLDER, SERIES_PREFIX, Claim, Commit, MirrorListing, MirrorPlace, Note
+from ckptd.model.mirror import (
+    MIRROR_FOLDER,
+    SERIES_PREFIX,
+    Claim,
+    Commit,
+    MirrorListing,
+    MirrorPlace,
+    Note,
+    StoredFile,
+)
 from ckptd.store import documents
 
 # A restore that has not ended after this long is taken to have died.
@@ -44,16 +53,22 @@ class RunMirror:
 
     def what_is_missing(self, commit: Commit) -> str | None:
         """Say which file of a save is absent or has another size, if any."""
-        sizes = self.sizes_in(commit.identifier)
-        for file in commit.files:
-            if (size := sizes.get(self.key_of(commit.identifier, file.name))) != file.size:
-                return f"{file.name} is missing" if size is None else f"{file.name} has another size"
-        return None
+        wrong = self.wrong_sizes(commit.identifier, commit.files)
+        return next((f"{file.name} {fault}" for file, fault in wrong.items()), None)
+
+    def wrong_sizes(self, identifier: str, files: Iterable[StoredFile]) -> dict[StoredFile, str]:
+        """Return the files that are absent or have another size, each with which of the two it is."""
+        sizes = self.sizes_in(identifier)
+        return {
+            file: "is missing" if size is None else "has another size"
+            for file in files
+            if (size := sizes.get(self.key_of(identifier, file.name))) != file.size
+        }
 
     def listing(self, known: MirrorListing | None = None) -> MirrorListing:
         """List the records, and read those that are not `known`."""
         known = known or MirrorListing()
-        (objects,) = in_parallel(lambda *_: self._objects(), [None], 1, patience=_PATIENCE_S)
+        objects = with_timeout(self._objects, _PATIENCE_S)
         parsed = {name: match for name in sorted(objects) if (match := _RECORD.fullmatch(name))}
 
         def record(name: str, _: Progress) -> Commit | Note | Exception:
@@ -151,7 +166,7 @@ class RunMirror:
             yield
         finally:
             with suppress(MirrorUnreachable):
-                in_parallel(lambda *_: self.store.delete(key), [None], 1, patience=_PATIENCE_S)
+                with_timeout(lambda: self.store.delete(key), _PATIENCE_S)
 
     def _key(self, kind: str, identifier: str) -> str:
         return f"{self._records}/{kind}-{identifier}.json"

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from ckptd.errors import MirrorUnreachable
-from ckptd.mirror.parallel import in_parallel
+from ckptd.mirror.parallel import with_timeout
 from ckptd.mirror.stores import open_store
 from ckptd.model.mirror import MIRROR_FOLDER
 
@@ -20,7 +20,7 @@ class Trial(NamedTuple):
 
 def try_store(url: str) -> Trial:
     """Raise MirrorUnreachable if the store cannot be listed, written or read."""
-    return in_parallel(lambda each, _: _try(each), [url], 1, patience=_PATIENCE_S)[0]
+    return with_timeout(lambda: _try(url), _PATIENCE_S)
 
 
 def _try(url: str) -> Trial:

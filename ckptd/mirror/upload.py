@@ -21,7 +21,7 @@ from ckptd.model.mirror import Commit, StoredFile
 from ckptd.model.tasks import Upload
 from ckptd.verify.digest import BLOCK_BYTES, digest_of, digest_of_bytes
 
-MEMORY_BYTES = 64 << 20
+MEMORY_BYTES = 96 << 20
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 8
 _MOST_KEPT_OPEN = 500

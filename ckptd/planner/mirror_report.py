@@ -88,7 +88,8 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
             if len(recent) >= BEHIND_SAVES
             else f"over {format_duration(BEHIND_S)}"
         )
-        fix = "raise mirror.limit or save less often; the newest save is always sent next"
+        faster = "raise mirror.limit" if run.policy.mirror.limit else "use a faster link"
+        fix = f"if this lasts, {faster} or save less often; the newest save is always sent next"
         yield behind(f"{view.place} is {lag} behind", fix)
     elif view.overwritten_in_a_row >= BEHIND_SAVES - 1 and plan.unsent:
         fix = "set `guard: true`, so that the upload reads a copy, or raise mirror.limit"

@@ -10,7 +10,8 @@ import zipfile
 
 import pytest
 import torch
-from support.driving import cli, codes, listed, reconciler_of, resumed, spawn
+from safetensors.torch import save_file
+from support.driving import cli, codes, listed, reconciler_of, resumed, settle, spawn
 from support.mirrors import commits_in, folder_of, lose, mirrored_steps, resume, send
 from support.processes import CKPTD, ROOT, on_small_disk
 from support.saves import (
@@ -154,7 +155,7 @@ def test_marks_and_late_scores_come_back(run, mirror):
     send(run, mirror)
     assert resume(lose(run), mirror).path.name == "step_20.pt"
     assert resume(run, mirror, "--best", "--metric", "loss:min").path.name == "step_10.pt"
-    assert "rejected: bad data" in cli("restore", mirror, run, "--step", 30).err
+    assert "you rejected it: bad data" in cli("restore", mirror, run, "--step", 30).err
     by_step = {each["step"]: each for each in listed(run, "--keep-latest", 1)["checkpoints"]}
     assert "pinned: paper" in by_step[10]["keep"] and by_step[10]["metrics"] == {"loss": 0.1}
     assert by_step[30]["rejected"] and resumed(run) == "step_20.pt"
@@ -365,7 +366,7 @@ def test_ls_shows_what_is_where(run, mirror):
     send(write_run(run, "10 20"), mirror, latest=1)
     write_run(run, "30")
     rows = cli("ls", run, "--mirror", mirror).out.splitlines()[2:5]
-    assert [row.split()[0:5:4] for row in rows] == [["30", "disk"], ["20", "both"], ["10", "mirror"]]
+    assert [row.split()[1:7:5] for row in rows] == [["30", "disk"], ["20", "both"], ["10", "mirror"]]
     (only,) = cli("ls", lose(run), "--mirror", mirror, "--json").json["runs"]
     assert [(each["step"], each["on_disk"]) for each in only["mirror"]["checkpoints"]] == [
         (20, False),
@@ -546,3 +547,58 @@ def test_a_restored_save_of_an_abandoned_line_does_not_come_back_in_front(run, m
     resume(lose(run), mirror)
     cli("restore", mirror, run, "--step", 50)
     assert resumed(write_run(run, "40 60:torn")) == "step_40.pt"
+
+
+def test_a_final_folder_that_is_sent_first_does_not_push_the_last_save_to_the_back(run, mirror):
+    reconciler = reconciler_of(write_run(run, "50 55", save_folder_at), mirror__to=str(mirror), export="none")
+    settle(reconciler)
+    write_run(run, "60", save_folder_at)
+    (run / "final").mkdir()
+    torch.save(state_at(60)["model"], run / "final/model_state_dict.pt")
+    reconciler.hint(None)
+    for _ in range(20):
+        reconciler.reconcile()
+        kinds = [(task.kind, getattr(task, "key", None)) for task in reconciler.runner.waiting]
+        if others := [index for index, kind in enumerate(kinds) if kind != ("upload", "step_60")]:
+            reconciler.runner.finish(others[0])
+    assert {each["step"] for each in commits_in(mirror).values()} == {50, 55, None}
+    settle(reconciler)
+    reconciler.close()
+    assert resume(lose(run), mirror).path.name == "step_60"
+
+
+def test_a_rejection_does_not_spread_to_saves_that_only_share_its_signature(run, mirror):
+    run.mkdir(parents=True)
+    for step in (10, 20):
+        weights = torch.ones(1 << 20)
+        weights[10_000] = step
+        save_file({"frozen": weights}, run / f"model_step_{step}.safetensors")
+    send(run, mirror)
+    assert len({each["signature"] for each in commits_in(mirror).values()}) == 1
+    cli("reject", run / "model_step_20.safetensors")
+    (run / "model_step_10.safetensors").unlink()
+    write_run(run, "30:nan", name="model_step_{}.pt")
+    send(run, mirror, latest=1)
+    save_file({"frozen": weights + 1}, run / "model_step_40.safetensors")
+    send(run, mirror, latest=1)
+    assert not (run / "model_step_20.safetensors").exists()
+    send(run, mirror, latest=1)
+    cli("reject", run / "model_step_40.safetensors")
+    send(run, mirror)
+    assert resume(lose(run), mirror, "--weights").path.name == "model_step_10.safetensors"
+
+
+def test_a_summary_does_not_deny_the_saves_in_the_mirror(run, mirror):
+    send(write_run(run, "10"), mirror)
+    result = cli("ls", lose(run), "--mirror", mirror, "--summary")
+    assert "no checkpoints" not in result.out and "only in the mirror" in result.err
+
+
+def test_a_lost_record_is_named_even_while_the_mirror_is_away(run, mirror, tmp_path):
+    cli("reject", write_run(run, "10 20") / "step_20.pt")
+    send(run, mirror)
+    mirror.rename(tmp_path / "away")
+    for note in run.glob(".ckptd/saves/*.note*"):
+        note.write_bytes(b"")
+    result = resume(run, mirror)
+    assert result.code == 4 and "may hold a rejection" in result.err
