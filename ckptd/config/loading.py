@@ -21,7 +21,7 @@ _SHORT_NAMES = {
     "budget": "disk.budget",
     "mirror": "mirror.to",
 }
-_NOT_SETTINGS = {"config", "resume", "exec_id", "event", "checkpoint", "run", "step", "message"}
+_NOT_SETTINGS = {"config", "resume", "exec_id", "event", "checkpoint", "run", "step", "message", "code"}
 
 _LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 
@@ -154,7 +154,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Any
         elif "port" not in spelling.split("_") and (
             near := difflib.get_close_matches(spelling, known, 1, 0.8)
         ):
-            raise UsageError(f"{variable} is no setting; did you mean {_PREFIX}{near[0].upper()}?")
+            raise UsageError(f"{variable} is not a setting; did you mean {_PREFIX}{near[0].upper()}?")
 
 
 def _from_text(name: str, text: str, source: str) -> Any:

@@ -32,7 +32,7 @@ from ckptd.config.values import (
 from ckptd.model.files import DeclaredLayout, ReadOptions
 from ckptd.model.mirror import MirrorPlace
 
-Event = Literal["good", "best", "damage", "blocked"]
+Event = Literal["good", "best", "damage", "blocked", "problem"]
 
 
 def _with_a_counter(pattern: str) -> str:
@@ -150,6 +150,7 @@ class Policy(Section):
     guard: bool = False
     scores: str | None = None
     suspect_worse_by: Share | None = None
+    stall_after: PeriodOrNever = None
     settle: Duration | None = None
     scrub: PeriodOrNever = 7 * 86400.0
     owner: bool = False
@@ -166,7 +167,13 @@ class Policy(Section):
     def read_options(self) -> ReadOptions:
         layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
         return ReadOptions(
-            self.keep.metric, self.scores, self.settle, layouts, self.ignore, self.suspect_worse_by
+            self.keep.metric,
+            self.scores,
+            self.settle,
+            layouts,
+            self.ignore,
+            self.suspect_worse_by,
+            self.stall_after,
         )
 
 

@@ -1,6 +1,7 @@
 """Defines the types of setting that can be written in more than one way, such as sizes and durations."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,6 +58,8 @@ def _path(value: Any) -> Path:
         raise ValueError(f"{value!r} is not a path; put it in quotes")
     if str(value).startswith("path:"):
         raise ValueError(f"{value!r} was read as one word; put an ordinary space after `path:`")
+    if re.match(r"\s*\w[\w+.-]*://", str(value)):
+        raise ValueError(f"{value!r} is a URL, and this must be a path; only mirror.to takes a URL")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 

@@ -83,7 +83,7 @@ def read_yaml(file: Path) -> dict[Any, Any]:
     except OSError as error:
         raise UsageError(f"cannot read the config file {file}: {error.strerror}") from None
     if len(content) > MAX_CONFIG_BYTES:
-        raise UsageError(f"{file} is larger than {MAX_CONFIG_BYTES} bytes, so it is no config file")
+        raise UsageError(f"{file} is larger than {MAX_CONFIG_BYTES} bytes, so it is not a config file")
     raw = parse_yaml(content, file)
     if raw is not None and not isinstance(raw, dict):
         raise UsageError(f"{file} must hold `key: value` lines; see config.example.yaml")

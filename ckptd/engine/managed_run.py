@@ -52,16 +52,16 @@ class ManagedRun:
         """Whether this daemon cannot own the run, and no owner with the same settings does its work."""
         return self.role != "owner" and self._claim_problem is not None
 
-    def claim(self, snapshot: RunSnapshot, is_full_scan: bool) -> Role:
+    def claim(self, snapshot: RunSnapshot, is_in_full_scan: bool) -> Role:
         """Become or stay the owner if that is possible, and return the role."""
-        if snapshot is self._claimed_for and not is_full_scan and self.role != "follower":
+        if snapshot is self._claimed_for and not is_in_full_scan and self.role != "follower":
             return self.role
         self._claimed_for, was_owner = snapshot, self.role == "owner"
         if self._lock and (snapshot.would_publish_state or not self._lock.is_intact()):
             self.release()
         if not self._lock and (snapshot.listing.has_state or _has_a_checkpoint(snapshot)):
             self.role, self._claim_problem = self._take_lock(snapshot)
-        if self.role == "owner" and not snapshot.state_error and (is_full_scan or not was_owner):
+        if self.role == "owner" and not snapshot.state_error and (is_in_full_scan or not was_owner):
             self.clean_up()
             self._claim_problem = self._clash.with_follower(self.run.state.path)
         return self.role
@@ -110,7 +110,7 @@ class ManagedRun:
 
     def _take_lock(self, snapshot: RunSnapshot) -> tuple[Role, Problem | None]:
         if self._mount.why_locks_fail and not self._policy.owner:
-            message = f"only observed, because {self._mount.why_locks_fail}"
+            message = f"ckptd only reads this run, because {self._mount.why_locks_fail}"
             fix = "set `owner: true` on exactly one instance"
             return "observer", self._problem(ProblemCode.LOCKS_UNRELIABLE, message, fix)
         if snapshot.state_error:
@@ -127,7 +127,8 @@ class ManagedRun:
             # Making room cannot wait for room, and two deleters are safe: the lock only saves them work.
             if error.errno in OUT_OF_SPACE or (self._policy.owner and self.run.state.exists()):
                 return "owner", None
-            message = f"only observed, because {error.filename or self.run.state.path}: {error.strerror}"
+            cause = f"{error.filename or self.run.state.path}: {error.strerror}"
+            message = f"ckptd only reads this run, because it cannot write {cause}"
             fix = "run ckptd as the user who trains, on a writable mount"
             is_there = os.path.isdir(self.run.path)
             return "observer", self._problem(ProblemCode.CANNOT_OWN, message, fix) if is_there else None

@@ -15,7 +15,7 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.engine.managed_run import ManagedRun
 from ckptd.engine.mirrors import Mirrors
 from ckptd.engine.pruner import Pruner
-from ckptd.engine.results import log_verified, take_result
+from ckptd.engine.results import log_vanished, log_verified, take_result
 from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
@@ -109,6 +109,12 @@ class Reconciler:
         return min((run.snapshot.changes_at for run in self.plan.runs.values()), default=math.inf)
 
     @property
+    def stalls_at(self) -> float:
+        """When a full scan will show the next run to be stalled, unless it has saved by then."""
+        times = (run.stalls_at for run in self.plan.runs.values())
+        return min((each for each in times if each > self.volume.scanned_at), default=math.inf)
+
+    @property
     def has_hints(self) -> bool:
         return bool(self._hints)
 
@@ -190,7 +196,8 @@ class Reconciler:
         running = self._runner.running()
         runs = list(self._claim_runs(is_full_scan))
         snapshot = self.volume.snapshot(runs, self._pruner.stalls, self._mirror_views(running))
-        self.plan = make_plan(snapshot, self._attempts, running, time.time(), self.plan)
+        before, self.plan = self.plan, make_plan(snapshot, self._attempts, running, time.time(), self.plan)
+        log_vanished(before, self.plan)
 
     def _mirror_views(self, running: Collection[TaskId]) -> dict[Path, MirrorView]:
         owned = (each.run for each in self._managed.values() if each.role == "owner")
@@ -215,7 +222,8 @@ class Reconciler:
                     self.volume.mount_of(run.listing),
                     self.volume.mirror_of(run),
                 )
-            role = self._managed[path].claim(run.snapshot(), is_full_scan)
+            is_listed = is_full_scan and run.listed_at >= self.volume.scanned_at
+            role = self._managed[path].claim(run.snapshot(), is_listed)
             yield run.snapshot(), role  # claiming may have moved the state folder
 
     def _apply(self, seconds: float) -> None:

@@ -15,7 +15,7 @@ from ckptd.planner.attempts import COPY_BACKOFF, READ_BACKOFF, Attempts
 from ckptd.planner.plan import Plan
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store import journal
-from ckptd.units import format_size
+from ckptd.units import format_count, format_size
 
 
 class _Wording(NamedTuple):
@@ -79,3 +79,15 @@ def log_verified(plan: Plan, tasks: Iterable[Task]) -> None:
         if each.state is State.GOOD:
             message = f"{format_size(each.size)}; checked: {', '.join(each.checks)}"
             log_event("good", each.full_path, message, step=each.step, bytes=each.size)
+
+
+def log_vanished(before: Plan, after: Plan) -> None:
+    """Log each run that has lost all its checkpoints. ckptd's own pruning always leaves one."""
+    for path, old in before.runs.items():
+        new = after.runs.get(path)
+        is_empty = not new or not (new.snapshot.checkpoints or new.snapshot.retirement)
+        if is_empty and old.snapshot.checkpoints:
+            count = format_count(len(old.snapshot.checkpoints), "checkpoint")
+            log_event(
+                "vanished", path, f"the run is gone, and ckptd did not remove its {count}", warning=True
+            )

@@ -19,6 +19,7 @@ class Backoff(NamedTuple):
 READ_BACKOFF = Backoff(5.0, 60.0)
 COPY_BACKOFF = Backoff(60.0, 600.0)
 DELETE_BACKOFF = Backoff(0.2, 60.0)
+HOOK_BACKOFF = Backoff(2.0, 3600.0)
 MIRROR_BACKOFF = Backoff(2.0, 60.0)
 
 
@@ -56,10 +57,12 @@ class Attempts:
         backoff: Backoff,
         succeeded: bool = False,
         problem: Problem | None = None,
-    ) -> None:
+    ) -> float:
+        """Record an attempt, and return when the next is due."""
         earlier = self.count(task)
         pause = min(backoff.first * 2 ** min(earlier, 30), backoff.longest)
         self._latest[task] = Attempt(earlier + 1, now, now + pause, succeeded, problem)
+        return now + pause
 
     def forget(self, task: TaskId) -> None:
         self._latest.pop(task, None)

@@ -26,12 +26,19 @@ def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Iterat
     if snapshot.state_error:
         fix = "upgrade this ckptd, or run it as the user who owns the state folder"
         yield Problem(
-            ProblemCode.STATE_UNUSABLE, where, f"only observed, because {snapshot.state_error}", fix
+            ProblemCode.STATE_UNUSABLE,
+            where,
+            f"ckptd only reads this run, because {snapshot.state_error}",
+            fix,
         )
     if snapshot.damaged_annotations:
         message = "a rejection, acceptance or score is lost; its save is kept"
         fix = "remove the file and give that command again"
         yield Problem(ProblemCode.NOTE_DAMAGED, str(snapshot.damaged_annotations[0]), message, fix)
+    if snapshot.damaged_records:
+        message = "the save beside this record is kept, but cannot be resumed from"
+        fix = "move the save back into the run under a name with its step, or remove its folder"
+        yield Problem(ProblemCode.NOTE_DAMAGED, str(snapshot.damaged_records[0]), message, fix)
     if snapshot.score_error:
         fix = "correct the file or the `scores` setting; nothing in this run is deleted until then"
         yield Problem(ProblemCode.SCORES_UNREADABLE, where, snapshot.score_error, fix)
@@ -97,7 +104,13 @@ def _series_problems(
             f"{stuck[0].path} is good only because it was accepted, so it cannot be verified and archived"
         )
         yield ProblemCode.ARCHIVE_FAILED, message, "it stays; move it away yourself, or `ckptd reject` it"
-    if policy.keep.prunes and not policy.guard and (rotation := _competing_rotation(series)):
+    # To any other instance, the owner's deletions can look like a rotation.
+    if (
+        run.role == "owner"
+        and policy.keep.prunes
+        and not policy.guard
+        and (rotation := _competing_rotation(series))
+    ):
         yield (
             ProblemCode.ROTATION_COMPETES,
             rotation,

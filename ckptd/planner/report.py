@@ -8,6 +8,7 @@ from ckptd.model.status import Report, VolumeStatus
 from ckptd.model.tasks import Guard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.plan import Plan
+from ckptd.planner.stalls import stall_problems
 from ckptd.retention.forecast import lasting_growth
 from ckptd.units import format_size
 
@@ -19,11 +20,16 @@ def build_report(plan: Plan) -> Report:
     runs = [plan.runs[path] for path in sorted(plan.runs)]
     disk_problems = list(filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks)))
     disk_problems += [_no_room_for(guard) for disk in plan.disks for guard in disk.guards_without_room]
+    # By the last full scan, so that a save which another host has made meanwhile cannot be missed.
+    now = plan.snapshot.scanned_at
+    stalled = [run.run for run in runs if run.stalls_at <= now]
+    run_problems = [each for run in runs for each in run.problems]
+    run_problems += stall_problems(stalled, [run.run for run in runs], now)
     return Report(
         ready=all(run.is_ready for run in runs),
         volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
         runs=tuple(run.status for run in runs if run.status.states),
-        problems=(*plan.snapshot.problems, *disk_problems, *(each for run in runs for each in run.problems)),
+        problems=(*plan.snapshot.problems, *disk_problems, *run_problems),
     )
 
 
@@ -48,7 +54,10 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
         return Problem(ProblemCode.SPACE_NOT_RETURNED, path, message, fix)
     message = f"{short} ({format_size(plan.reserve.bytes)}); checkpoints hold {_what_holds_the_bytes(plan)}"
     return Problem(
-        ProblemCode.DISK_BLOCKED, path, message, "keep fewer, unpin, remove other files, or add space"
+        ProblemCode.DISK_BLOCKED,
+        path,
+        message,
+        "lower the keep counts, unpin saves, remove other files, or add space",
     )
 
 
@@ -82,7 +91,7 @@ def _what_holds_the_bytes(plan: DiskPlan) -> str:
             if checkpoint in leaving:
                 continue
             reasons = (*checkpoint.holds, *(reason.code.value for reason in run.reasons[key]))
-            sizes[next(iter(reasons), "surplus that cannot go")] += checkpoint.size
+            sizes[next(iter(reasons), "surplus that cannot be deleted yet")] += checkpoint.size
     return ", ".join(f"{format_size(size)} ({reason})" for reason, size in sizes.most_common(4)) or "nothing"
 
 

@@ -29,6 +29,7 @@ from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
+from ckptd.planner.stalls import stalls_at
 from ckptd.retention.forecast import once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
 from ckptd.retention.safeguards import RESTORED_KEPT_S, needed_by_partners, recorded_best
@@ -87,6 +88,10 @@ class RunPlan:
     def status(self) -> RunStatus:
         status = run_status(self.run, self.rates, self.planned_at)
         return replace(status, mirror=mirror_status(self.run, self.mirror)) if self.mirror else status
+
+    @cached_property
+    def stalls_at(self) -> float:
+        return stalls_at(self.run)
 
     @cached_property
     def is_ready(self) -> bool:

@@ -66,6 +66,8 @@ ALIAS_BOMB = "keep: {metric: [&a0 [x], %s]}" % ", ".join(f"&a{n + 1} [{f'*a{n}, 
         ("hooks: [{on: good, run: [a]}]", "the keys here are when, run, timeout"),
         ("layouts: [{name: a, pattern: snap}]", "with {step} or {epoch}"),
         ("watch: /a\narchive: {to: /a/b}", "would itself be pruned"),
+        ("archive: {to: 's3://bucket/weights'}", "only mirror.to takes a URL"),
+        ("watch: gs://bucket/runs", "only mirror.to takes a URL"),
         ("watch:\n- path:\u00a0/a", "put an ordinary space"),
         ("listen: http", "is not a port"),
         (b"watch: /donn\xe9es", "save it as UTF-8"),
@@ -178,6 +180,10 @@ LINES = """{"step": 1, "val_loss": 0.5}
         ("a.csv", LOG.replace(",", ", ")),
         ("a.csv", "Results of my run\n\n" + LOG),
         ("a.csv", LOG.replace("\n2,", "\n2,0.9,\n2.0,")),
+        ("a.csv", LOG.rstrip()),
+        ("a.csv", LOG + "4,0."),
+        ("a.csv", LOG + "4,1.5e-"),
+        pytest.param("a.csv", (LOG + "4,0.1").rjust(4096), id="cut at a block"),
         ("a.jsonl", LINES),
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n") + '{"step": 4, "val_'),
     ],
@@ -199,7 +205,7 @@ def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content)
     [
         (b"step;val_loss\n1;0,5\n", "line 2: val_loss is '0,5', which could be a decimal or thousands"),
         (b"step,val_loss\n1,0,5\n", "line 2 has more cells than the header"),
-        (b"step,val_loss\n1,~0.1\n2,0.5\n", "line 2: val_loss is '~0.1', which is no number"),
+        (b"step,val_loss\n1,~0.1\n2,0.5\n", "line 2: val_loss is '~0.1', which is not a number"),
         (b"step,val_loss\n1,0.5\n1.000,0.1\n", "line 3: step is '1.000'; write steps with no point"),
         (b"step,val_loss\n1 000,0.1\n", "line 2: step is '1 000'"),
         ("step,val_loss\n1\u202f000,0.1\n".encode(), "write steps with no point"),
@@ -226,3 +232,12 @@ def test_a_log_by_epoch(run):
     (run / "results.csv").write_text("epoch,acc\n0,0.1\n1.000,0.9\n2,0.5\n")
     tend(run, scores="results.csv", metric="acc:max")
     assert index_of(run)["best"] == "epoch_1.pt"
+
+
+def test_a_flag_that_a_watch_entry_overrides_draws_a_warning(run, tmp_path):
+    (config := tmp_path / "ckptd.yaml").write_text(
+        f"watch: [{{path: {run}, keep: {{latest: 2}}, settle: 60}}]"
+    )
+    write_run(run, "1 2 3")
+    assert not cli("ls", "-c", config, run, "--keep-latest", 2, "--settle", "1m").err
+    assert "sets keep.latest itself" in cli("ls", "-c", config, run, "--keep-latest", 10).err

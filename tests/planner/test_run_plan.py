@@ -154,6 +154,7 @@ def test_what_will_be_surplus_once_the_newest_is_verified_and_settled(saves, exp
         ("900 200 950", {}, {}, ""),
         ("900:seq=1 200:seq=1", {}, {}, "order-unclear"),
         ("100", {"latest": 1}, {"info": {"own_limit": 2}}, "rotation-competes"),
+        ("100", {"latest": 1}, {"info": {"own_limit": 2}, "role": "follower"}, ""),
         ("100", {"latest": 1, "guard": True}, {"info": {"own_limit": 2}}, ""),
         ("100", {}, {"info": {"own_limit": 2}}, ""),
         ("100", {}, {"state_error": "it cannot be read"}, "state-unusable"),
