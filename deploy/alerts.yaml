@@ -45,6 +45,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A checkpoint is {{ $labels.code }}; see `ckptd status`"
+      - alert: CkptdStalled
+        expr: ckptd_problems{code="stalled"} > 0
+        labels: {severity: page}
+        annotations:
+          summary: "A run has stopped saving; see `ckptd status`"
       - alert: CkptdSuspect
         expr: ckptd_series_suspect_step
         labels: {severity: warning}

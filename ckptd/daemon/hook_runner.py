@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ckptd.config.settings import Hook
 
-_PLACEHOLDER = re.compile(r"\{(event|checkpoint|run|step|message)\}")
+_PLACEHOLDER = re.compile(r"\{(event|checkpoint|run|step|message|code)\}")
 _TAIL_BYTES = 300
 
 
@@ -52,7 +52,8 @@ class HookRunner:
         finally:
             self._processes.discard(process)
         reader.join(1)
-        return f"exited with {code}: {tail.decode(errors='replace').strip()}" if code else None
+        last_lines = " ".join(tail.decode(errors="replace").strip().splitlines()[-2:])
+        return f"exited with {code}" + f": {last_lines}" * bool(last_lines) if code else None
 
 
 def _keep_tail(process: subprocess.Popen[bytes], tail: bytearray) -> None:

@@ -1,26 +1,22 @@
-"""Runs hooks on events. Handled events are stored, so that a restart does not repeat them."""
+"""Runs hooks on the events of checkpoints. Handled ones are stored, so that no restart repeats them."""
 
-import queue
-import threading
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.config.settings import Hook, Watch
-from ckptd.daemon.hook_runner import HookRunner
-from ckptd.engine.events import log_event
-from ckptd.history.selection import best
+from ckptd.daemon.hook_queues import Call, HookQueues
+from ckptd.history.ranking import best
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State
-from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.problems import Problem
 from ckptd.model.tasks import TaskId
-from ckptd.planner.attempts import COPY_BACKOFF, Attempts
+from ckptd.planner.attempts import HOOK_BACKOFF, Attempts
 from ckptd.planner.plan import Plan
-from ckptd.planner.report import disk_problem
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store import documents
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
@@ -35,93 +31,64 @@ class Announced:
     pending: tuple[str, ...] = ()
 
 
-@dataclass(eq=False)
-class _Call:
-    """One run of one hook for one event. `token` identifies the event in `Announced`."""
-
-    hook: Hook
-    values: dict[str, str]
-    run: Path
-    token: str | None = None  # set for the event of a checkpoint
-    hold: Hold | None = None
-    error: str | None = None
-
-    @property
-    def id(self) -> TaskId:
-        return TaskId("hook", self.run, self.token or "", hash(self.hook))
-
-
 class Hooks:
-    """Runs each hook's calls one at a time, in order, on a thread of its own.
+    """Makes the calls for one volume's checkpoints.
 
     It calls `hint` with a run when a call has ended, since a hold there may have ended with it.
     """
 
-    def __init__(self, entries: Sequence[Watch], hint: Callable[[Path], None]) -> None:
-        self._entries, self._hint, self._started = entries, hint, time.time()
-        self._queues: dict[Hook, queue.SimpleQueue[_Call | None]] = {}
-        self._finished: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self._open: dict[TaskId, _Call] = {}
-        self._runner = HookRunner()
+    def __init__(self, hint: Callable[[Path], None]) -> None:
+        self._started, self._queues = time.time(), HookQueues(hint)
+        self.is_finishing = False  # then a failed call is left for the next start
         self._attempts = Attempts()
+        self._retries: dict[TaskId, float] = {}  # when each failed call is due again
         self._seen: dict[Path, RunPlan] = {}
         self._done: dict[Path, set[str]] = {}
         self._pending: dict[Path, set[str]] = {}
-        self._blocked: set[str] = set()
-        self._problems: dict[Hook, Problem] = {}
-        self._is_closed = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._queues.open)
 
     @property
     def problems(self) -> list[Problem]:
-        return list(self._problems.values())
+        return list(self._queues.problems.values())
+
+    @property
+    def next_retry(self) -> float:
+        return min(self._retries.values(), default=math.inf)
 
     def announce(self, plan: Plan) -> set[Path]:
-        """Queue a call for each new event, and return the runs in which that has taken a hold."""
-        while not self._finished.empty():
-            self._collect(self._finished.get(), plan)
-        calls = list(self._disk_calls(plan))
+        """Queue a call for each new or failed event, and return the runs in which that has taken a hold."""
+        for call in self._queues.collect():
+            self._take_result(call, plan)
+        calls, now = [], time.time()
+        due = {call for call, when in self._retries.items() if when <= now and not self.is_finishing}
+        self._retries = {call: when for call, when in self._retries.items() if call not in due}
+        to_retry = {call.run for call in due}
         with_hooks = {
             path: run for path, run in plan.runs.items() if run.run.policy.hooks and run.run.role == "owner"
         }
         for path, run in with_hooks.items():
-            if run is not self._seen.get(path) and (new := list(self._checkpoint_calls(run))):
+            is_due = run is not self._seen.get(path) or path in to_retry
+            if is_due and (new := list(self._checkpoint_calls(run))):
                 calls += new
-                self._pending[path] |= {call.token for call in new if call.token}
+                self._pending[path] |= {call.token for call in new}
                 self._store(run)
         self._seen = with_hooks
         for call in calls:
-            self._enqueue(call)
+            self._queues.add(call)
+        self._attempts.forget_unless(lambda call: call in self._retries or call in self._queues.open)
+        # Nothing is left to fail once the checkpoints of a hook's failed calls are gone.
+        waiting = {call.fingerprint for call in (*self._retries, *self._queues.open)}
+        for hook in [hook for hook in self._queues.problems if hash(hook) not in waiting]:
+            del self._queues.problems[hook]
         return {call.run for call in calls if call.hold}
 
     def close(self) -> None:
-        self._is_closed = True
-        for waiting in list(self._queues.values()):
-            waiting.put(None)
-        self._runner.kill_all()
-        for call in list(self._open.values()):
-            if call.hold:
-                call.hold.release()
+        self._queues.close()
 
-    def _disk_calls(self, plan: Plan) -> Iterator[_Call]:
-        """Yield the calls for each disk that has become blocked since the last plan."""
-        problems = list(filter(None, map(disk_problem, plan.disks)))
-        hooks = {hook for entry in self._entries for hook in entry.hooks if "blocked" in hook.when}
-        for problem in (each for each in problems if each.path not in self._blocked):
-            values = {
-                "event": "blocked",
-                "checkpoint": "",
-                "run": problem.path,
-                "step": "",
-                "message": problem.message,
-            }
-            yield from (_Call(hook, values, Path(problem.path)) for hook in hooks)
-        self._blocked = {problem.path for problem in problems}
-
-    def _checkpoint_calls(self, plan: RunPlan) -> Iterator[_Call]:
+    def _checkpoint_calls(self, plan: RunPlan) -> Iterator[Call]:
         """Yield the calls for a run's new events. A good checkpoint is held until its call ends."""
         run, state = plan.snapshot.path, StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
         if run not in self._done:
@@ -136,28 +103,19 @@ class Hooks:
                 token = f"{hashed_id(checkpoint.key)}.{hashed_id(f'{event} {which} {hook.run}')}"
                 step = "" if checkpoint.step is None else str(checkpoint.step)
                 values = {"event": event, "checkpoint": str(checkpoint.full_path), "run": str(run)}
-                call = _Call(hook, values | {"step": step, "message": message}, run, token)
-                if token in self._done[run] or call.id in self._open or self._attempts.count(call.id):
+                code = checkpoint.state if event == "damage" else ""
+                call = Call(hook, values | {"step": step, "message": message, "code": code}, run, token)
+                if token in self._done[run] or call.id in self._queues.open or call.id in self._retries:
                     continue
                 with suppress(BeingMoved, OSError):
                     if event != "damage":
                         call.hold = Hold(state, checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
                     yield call
 
-    def _collect(self, call: _Call, plan: Plan) -> None:
-        """Record a call that has ended: as a problem if it failed, and otherwise as handled."""
-        self._open.pop(call.id, None)
-        where, program = call.values["checkpoint"] or call.values["run"], call.hook.run[0]
+    def _take_result(self, call: Call, plan: Plan) -> None:
         if call.error:
-            fix = "run the command by hand; it is tried again when ckptd restarts or reloads"
-            self._problems[call.hook] = Problem(
-                ProblemCode.HOOK_FAILED, where, f"{program} {call.error}", fix
-            )
-            self._attempts.record(call.id, time.time(), COPY_BACKOFF)
-            return
-        self._problems.pop(call.hook, None)
-        log_event("hook", where, f"{program} has run for `{call.values['event']}`")
-        if call.token and (run := plan.runs.get(call.run)):
+            self._retries[call.id] = self._attempts.record(call.id, time.time(), HOOK_BACKOFF)
+        elif run := plan.runs.get(call.run):
             self._done[call.run].add(call.token)
             self._store(run)
 
@@ -169,23 +127,6 @@ class Hooks:
         content = documents.encode(Announced(tuple(sorted(done)), tuple(sorted(self._pending[run]))))
         with suppress(OSError):
             documents.replace_file(StateFolder(run, plan.snapshot.state_folder).announced, content)
-
-    def _enqueue(self, call: _Call) -> None:
-        if call.hold:
-            call.hold.keep_alive()
-        if call.hook not in self._queues:
-            self._queues[call.hook] = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(self._queues[call.hook],), daemon=True).start()
-        self._open[call.id] = call
-        self._queues[call.hook].put(call)
-
-    def _serve(self, waiting: queue.SimpleQueue[_Call | None]) -> None:
-        while (call := waiting.get()) and not self._is_closed:
-            call.error = self._runner.run(call.hook, call.values)
-            if call.hold:
-                call.hold.release()
-            self._finished.put(call)
-            self._hint(call.run)
 
 
 def _checkpoint_of(token: str) -> str:
