@@ -18,8 +18,8 @@ class _LineFormatter(logging.Formatter):
         self._to_journal = _stderr_is_the_journal()
 
     def format(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {"event": "warning", "path": ""})
         message, is_warning = record.getMessage(), record.levelno >= logging.WARNING
+        fields = getattr(record, "fields", {"event": "warning" if is_warning else "info", "path": ""})
         if self._as_json:
             head = {"time": round(record.created, 3), "level": "warning" if is_warning else "info"}
             return json.dumps(head | fields | {"message": message})

@@ -21,6 +21,7 @@ from ckptd.units import format_duration
 
 # Free space is measured this often, since others write to the disk too.
 _TICK_S = 5.0
+_TICK_FOR_A_RUN_S = 0.02  # each pass plans for all runs, so very many get a longer tick
 _MISSING_ROOT_TICK_S = 0.5
 # Saving a checkpoint causes a burst of events, so wait this long for the rest.
 _GATHER_S = 0.05
@@ -39,12 +40,14 @@ class Loop:
         kind: type[Reconciler],
         read_limit: Throttle,
         changed: Callable[[], None],
+        watched_since: float,
     ) -> None:
         self.path, self._rescan, self._changed = entries[0].path, settings.rescan, changed
         self._wake, self._stopping = threading.Event(), threading.Event()
         self.workers = WorkerPool(self._wake.set, read_limit, Throttle(settings.scrub_limit), settings.ray)
-        self._hooks = Hooks(entries, self.hint)
+        self._hooks = Hooks(self.hint)
         self.reconciler = kind(entries, settings, self.workers, self._hooks.announce)
+        self.reconciler.volume.watched_since = watched_since
         self.report = Report()
         self.crash: Problem | None = None
         self.is_mirror_behind = self._has_mirror = any(entry.mirror.to for entry in entries)
@@ -62,7 +65,7 @@ class Loop:
         self.is_mirror_behind = self._has_mirror  # until a pass shows otherwise
         self.workers.is_ending = deadline < math.inf
         self.reconciler.finish(finish, deadline)
-        self._is_finishing = True
+        self._is_finishing = self._hooks.is_finishing = True
         self._wake.set()
 
     def stop(self) -> None:
@@ -81,7 +84,7 @@ class Loop:
         reconciler, has_logged_wait = self.reconciler, False
         try:
             while not self._stopping.is_set():
-                began, was_finishing = time.monotonic(), self._is_finishing
+                began, cpu_before, was_finishing = time.monotonic(), time.thread_time(), self._is_finishing
                 self._wake.clear()
                 self._pass(was_finishing)
                 is_busy = self._hooks.is_busy or reconciler.has_work
@@ -91,11 +94,11 @@ class Loop:
                     has_logged_wait = True
                     seconds = max(0.0, reconciler.changes_at - time.time())
                     log_event(
-                        "waiting", self.path, f"{format_duration(seconds)} for its newest saves to settle"
+                        "waiting",
+                        self.path,
+                        f"{format_duration(seconds)}, to be sure that its newest saves are finished",
                     )
-                took = time.monotonic() - began
-                if took > _GATHER_S and (self.workers.running() or not self._is_finishing):
-                    self._stopping.wait(min(_REST * took, _LONGEST_REST_S))
+                self._rest(time.monotonic() - began, time.thread_time() - cpu_before)
                 if self._wake.wait(self._time_to_next_pass()) and not self._is_finishing:
                     self._stopping.wait(_GATHER_S)
         finally:
@@ -104,6 +107,15 @@ class Loop:
             reconciler.close()
             self.stop()
             self._changed()
+
+    def _rest(self, took: float, cpu: float) -> None:
+        """Pause after a pass that took this many seconds, and this many of CPU time."""
+        until = time.monotonic() + cpu
+        if took > _GATHER_S and (self.workers.running() or not self._is_finishing):
+            self._stopping.wait(min(_REST * took, _LONGEST_REST_S))
+        # A long pass keeps the workers waiting, so they get as long again while they have tasks.
+        while time.monotonic() < until and self.workers.has_waiting_tasks() and not self.workers.is_ending:
+            self._stopping.wait(_GATHER_S)
 
     def _pass(self, is_finishing: bool) -> None:
         """Reconcile once and update the report. An exception becomes a problem in the report."""
@@ -136,8 +148,11 @@ class Loop:
         volume = self.reconciler.volume
         self._watcher = self._watcher or Watcher(self.hint)
         renewed = [self._watcher.follow(root) for root in volume.resolve_roots()]
-        if any(renewed) or time.time() >= volume.scanned_at + self._rescan or self.crash:
+        if any(renewed) or time.time() >= self._next_full_scan() or self.crash:
             self.reconciler.hint(None)
+
+    def _next_full_scan(self) -> float:
+        return min(self.reconciler.volume.scanned_at + self._rescan, self.reconciler.stalls_at)
 
     def _time_to_next_pass(self) -> float:
         volume = self.reconciler.volume
@@ -146,6 +161,8 @@ class Loop:
         is_missing = any(not os.path.isdir(root) for root in volume.policies)
         due = self.reconciler.changes_at
         if not self._is_finishing:
-            due = min(due, volume.scanned_at + self._rescan)
-        tick = _MISSING_ROOT_TICK_S if is_missing else _TICK_S
+            due = min(due, self._next_full_scan(), self._hooks.next_retry)
+        tick = (
+            _MISSING_ROOT_TICK_S if is_missing else max(_TICK_S, len(volume.catalog.runs) * _TICK_FOR_A_RUN_S)
+        )
         return max(0.01, min(due - time.time(), tick))

@@ -3,18 +3,23 @@
 import functools
 import os
 import socket
-from contextlib import suppress
-from typing import Any
+import time
+from contextlib import ExitStack, suppress
 
 import psutil
 
 from ckptd import __version__
 from ckptd.model.status import Gpu, Host, Process
 
+# Without persistence mode, each start of NVML takes seconds.
+_GPU_PERIOD_S = 60
+
 
 def host() -> Host:
     memory = psutil.virtual_memory()
-    return Host(socket.gethostname(), memory.total, memory.available, _gpus())
+    return Host(
+        socket.gethostname(), memory.total, memory.available, _gpus(int(time.monotonic() // _GPU_PERIOD_S))
+    )
 
 
 def own_use(started: float, workers: list[int]) -> Process:
@@ -31,29 +36,18 @@ def own_use(started: float, workers: list[int]) -> Process:
     return Process(os.getpid(), __version__, started, memory, round(cpu, 2))
 
 
-def _gpus() -> tuple[Gpu, ...]:
-    if not (nvml := _nvml()):
-        return ()
+@functools.lru_cache(maxsize=1)
+def _gpus(period: int) -> tuple[Gpu, ...]:
+    """Ask NVML, once for each `period`. Unlike CUDA, it opens no context and so takes no GPU memory."""
+    import pynvml as nvml
+
     gpus = []
-    with suppress(nvml.NVMLError):
+    with suppress(nvml.NVMLError), ExitStack() as session:
+        nvml.nvmlInit()
+        session.callback(nvml.nvmlShutdown)  # an open session blocks GPU resets and MIG changes
         for index in range(nvml.nvmlDeviceGetCount()):
             with suppress(nvml.NVMLError):
                 device = nvml.nvmlDeviceGetHandleByIndex(index)
                 memory = nvml.nvmlDeviceGetMemoryInfo(device)
                 gpus.append(Gpu(nvml.nvmlDeviceGetName(device), memory.total, memory.used))
     return tuple(gpus)
-
-
-@functools.cache
-def _nvml() -> Any:
-    """Return the initialised NVML module, or None if there is no NVIDIA driver.
-
-    Unlike CUDA, NVML opens no context, so it takes no GPU memory.
-    """
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml

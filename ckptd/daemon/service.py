@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,8 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.daemon import resources
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.loop import Loop
-from ckptd.daemon.status_publisher import StatusPublisher
+from ckptd.daemon.problem_hooks import ProblemHooks
+from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_mirror_lacks
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
@@ -24,6 +26,7 @@ from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.errors import CkptdError, NoRoom, TryAgain, UsageError
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Health, Status
 from ckptd.planner.report import is_blocked
 from ckptd.store.status_file import kernel_id
@@ -60,6 +63,9 @@ class Service:
         self._finishing = self._was_ready = False
         self.is_mirror_behind = False  # when it ended
         self._rejected: Problem | None = None
+        self._hooks = ProblemHooks(lambda: self.command("changed"))
+        self._passing: deque[Problem] = deque()
+        self._awaits_root = embedded  # the trainer makes its folder when it first saves
 
     def command(self, command: Request) -> None:
         """Queue a request for the main thread. A signal handler or any thread may call this."""
@@ -72,6 +78,15 @@ class Service:
     def terminate(self) -> None:
         """Ask the daemon to exit within the `drain` time or, on a second call, at once."""
         self.command("terminate")
+
+    def snapshots(self) -> list[RunSnapshot]:
+        """Return the runs as they were last judged. Any thread may call this."""
+        return [run.snapshot for loop in self.loops for run in loop.reconciler.plan.runs.values()]
+
+    def announce(self, problem: Problem) -> None:
+        """Run the hooks for a problem that is over as soon as it has happened. Any thread may call this."""
+        self._passing.append(problem)
+        self.command("changed")
 
     def handle_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -90,18 +105,21 @@ class Service:
                 "started", "", f"watching {', '.join(str(entry.path) for entry in self.settings.watch)}"
             )
         try:
-            while not all(loop.has_ended for loop in self.loops) and time.monotonic() < self._deadline:
+            has_ended = False
+            while (self._hooks.is_busy or not has_ended) and time.monotonic() < self._deadline:
                 self._handle_requests()
+                has_ended = all(loop.has_ended for loop in self.loops)
                 self._send_heartbeat()
         finally:
+            self._hooks.close()
             self._stop_loops()
-            self._publisher.publish(self._status(stopped=True))
+            self._publisher.publish(status := self._status(stopped=True))
             self._publisher.close()
         self.is_mirror_behind = any(loop.is_mirror_behind for loop in self.loops)
         if self.is_mirror_behind:
-            log_event(
-                "not-mirrored", "", "the mirror may lack saves or notes that are on this disk", warning=True
-            )
+            log_event("not-mirrored", "", what_the_mirror_lacks(status), warning=True)
+        if once:
+            log_event("finished", "", summary_of(status))
         if self._deadline < math.inf:
             return 0
         if any(loop.crash for loop in self.loops):
@@ -113,7 +131,7 @@ class Service:
 
     def _handle_requests(self) -> None:
         """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
-        period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf)
+        period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf, self._hooks.next_retry - time.time())
         commands = []
         with suppress(queue.Empty):
             commands.append(
@@ -159,7 +177,7 @@ class Service:
         throttle = Throttle(self.settings.read_limit)
         kind = DryRun if self._dry_run else Reconciler
         self.loops = [
-            Loop(entries, self.settings, kind, throttle, lambda: self.command("changed"))
+            Loop(entries, self.settings, kind, throttle, lambda: self.command("changed"), self._started)
             for entries in _by_mount(self.settings.watch)
         ]
         for loop in self.loops:
@@ -189,8 +207,11 @@ class Service:
 
     def _send_heartbeat(self) -> None:
         """Publish the status, and send it to systemd with the watchdog's ping."""
+        self._hooks.collect()
         status = self._status()
         self._publisher.publish(status)
+        if not self._dry_run:
+            self._run_hooks(status)
         saves = sum(sum(run.states.values()) for run in status.runs)
         counts = {"run": len(status.runs), "checkpoint": saves, "problem": len(status.problems)}
         line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"
@@ -201,16 +222,24 @@ class Service:
         else:
             self._notifier.send(line)
 
+    def _run_hooks(self, status: Status) -> None:
+        policies = {entry.path: entry for entry in self.settings.watch}
+        for loop in self.loops:
+            policies |= loop.reconciler.volume.policies
+        self._hooks.is_finishing = self._finishing
+        passing = [self._passing.popleft() for _ in range(len(self._passing))]
+        self._hooks.update(status, policies, passing, all(loop.report.ready for loop in self.loops))
+
     def _status(self, stopped: bool = False) -> Status:
         reports = [loop.report for loop in self.loops]
         stuck = self._stuck_problems()
-        problems = (
-            *filter(None, [self._rejected]),
-            *stuck,
-            *(each for report in reports for each in report.problems),
-        )
-        if reports and all(report.ready for report in reports):
-            self._was_ready = True
+        found = [each for report in reports for each in report.problems]
+        is_ready = bool(reports) and all(report.ready for report in reports)
+        self._was_ready |= is_ready
+        if self._awaits_root:
+            others = [each for each in found if each.code != ProblemCode.ROOT_MISSING]
+            self._awaits_root, found = others != found or not is_ready, others
+        problems = (*filter(None, [self._rejected]), *stuck, *found, *self._hooks.problems)
         state: Health
         if stopped:
             state = "stopped"

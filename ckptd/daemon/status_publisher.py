@@ -1,17 +1,23 @@
 """Publishes the daemon's status."""
 
+from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.config.settings import Settings
-from ckptd.daemon.metrics import MetricsExporter
 from ckptd.engine.events import log_event
 from ckptd.errors import UsageError
+from ckptd.model.findings import State
 from ckptd.model.problems import Problem
 from ckptd.model.status import Status
 from ckptd.store import documents
 from ckptd.store.status_file import StatusWriter, default_path
+from ckptd.units import format_count, format_size
+
+if TYPE_CHECKING:
+    from ckptd.daemon.metrics import MetricsExporter
 
 
 class _Server(NamedTuple):
@@ -27,12 +33,19 @@ class StatusPublisher:
     def __init__(self, use_files: bool, use_default: bool) -> None:
         self._use_files, self._use_default = use_files, use_default
         self.status: Status | None = None
-        self._metrics = MetricsExporter(lambda: self.status)
         self._writer: StatusWriter | None = None
+        self._encoder = documents.QuickEncoder()
         self._metrics_file: Path | None = None
         self._listening: _Server | None = None
         self._logged: dict[tuple[str, str], str] = {}
         self._unwritable: set[Path] = set()
+
+    @cached_property
+    def _metrics(self) -> "MetricsExporter":
+        # Imported here, so that a daemon without metrics starts sooner.
+        from ckptd.daemon.metrics import MetricsExporter
+
+        return MetricsExporter(lambda: self.status)
 
     def configure(self, settings: Settings) -> None:
         """Apply the settings for the files and the port. If it raises UsageError, nothing has changed."""
@@ -54,7 +67,7 @@ class StatusPublisher:
     def publish(self, status: Status) -> None:
         self.status = status
         if writer := self._writer:
-            self._attempt(writer.path, lambda: writer.write(documents.encode(status)))
+            self._attempt(writer.path, lambda: writer.write(self._encoder.encode(status)))
         if file := self._metrics_file:
             self._attempt(file, lambda: self._metrics.write(file))
         self._log(status.problems, is_last=status.state == "stopped")
@@ -98,3 +111,25 @@ class StatusPublisher:
             if key not in before or (is_last and before[key] != problem.message):
                 message = f"{problem.code}: {problem.message}. Fix: {problem.fix}"
                 log_event("problem", problem.path, message, warning=True, code=problem.code)
+
+
+def summary_of(status: Status) -> str:
+    """Return the rest of a line that starts with "finished"."""
+    states = sum((Counter(run.states) for run in status.runs), Counter[str]())
+    deleted = sum(volume.deleted for volume in status.volumes)
+    freed = sum(volume.deleted_bytes for volume in status.volumes)
+    others = ", ".join(f"{count} {state}" for state, count in states.most_common() if state != State.GOOD)
+    left = f"{format_count(states.total(), 'save')} in {format_count(len(status.runs), 'run')}"
+    problems = format_count(len(status.problems), "problem") if status.problems else "no problems"
+    gone = f"{format_count(deleted, 'save')} ({format_size(freed)})" if deleted else "nothing"
+    return f"with {problems}: deleted {gone}, and left {left}" + (f" ({others})" if others else "")
+
+
+def what_the_mirror_lacks(status: Status) -> str:
+    mirrors = [run.mirror for run in status.runs if run.mirror]
+    have_the_newest = [
+        each for each in mirrors if each.saves and each.behind_s == 0 and not each.behind_steps
+    ]
+    if len(have_the_newest) == len(status.runs) > 0:
+        return "the mirror has the newest verified save, but may lack earlier ones, or recent pins and scores"
+    return "the mirror may lack saves that are on this disk; `ckptd ls --mirror` shows which"

@@ -83,7 +83,7 @@ class Watcher(events.FileSystemEventHandler):
                 not is_ours
                 or ANNOTATION in inside
                 or HOLDS in inside
-                or inside.endswith(("/index.json", "-pause"))
+                or inside.endswith(("/index.json", "/job.json", "-pause"))
             ):
                 beside = inside[1:].partition("/")[0] if inside.startswith("-") else ""
                 self._hint(Path(outside, beside))

@@ -3,10 +3,12 @@
 import gc
 import logging
 import os
+import resource
 import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +17,7 @@ from ckptd.model.tasks import TaskResult
 
 _REPORT_BYTES = 4 << 20
 _REPORT_S = 0.5
+_SHARE_OF_THE_CONTAINER = 0.6
 
 
 class _Cancelled(BaseException):
@@ -66,6 +69,8 @@ def serve(daemon: Connection) -> None:
             result = perform_in_background(task, progress, ray)
         except _Cancelled:
             result = None
+        except MemoryError:
+            result = TaskResult(error="it needs more memory than ckptd may use")
         except Exception as error:
             result = TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug")
         daemon.send((result, progress.take_unreported()))
@@ -81,8 +86,18 @@ def _lower_priority() -> None:
         score.write("1000")
 
 
+def _limit_memory() -> None:
+    """Fail a task that is too large for the container, where running out of memory would kill all of it."""
+    with suppress(OSError, ValueError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().partition("0::")[2].strip())
+        if (group / "memory.oom.group").read_text().strip() == "1":
+            limit = int(int((group / "memory.max").read_text()) * _SHARE_OF_THE_CONTAINER)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # a pickle makes many objects and next to no cycles
     _lower_priority()
+    _limit_memory()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

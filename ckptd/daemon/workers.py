@@ -184,6 +184,10 @@ class WorkerPool:
                 *(task.id for task, _ in self.results),
             }
 
+    def has_waiting_tasks(self) -> bool:
+        with self.changed:
+            return any(queue.waiting for queue in self._queues.values())
+
     def pids(self) -> list[int]:
         with self.changed:
             return [worker.process.pid for queue in self._queues.values() if (worker := queue.worker)]

@@ -1,5 +1,6 @@
 """Versioned JSON files that are replaced whole or not at all."""
 
+import errno
 import functools
 import json
 import os
@@ -24,6 +25,29 @@ def encode(record: object, indent: int | None = None) -> bytes:
     # The standard encoder, because it escapes file names that are not UTF-8.
     document = {"schema": SCHEMA} | msgspec.to_builtins(record)
     return json.dumps(document, allow_nan=False, indent=indent).encode() + b"\n"
+
+
+class QuickEncoder:
+    """Encodes a large dataclass that is written often. Unlike in `encode`, NaN becomes null.
+
+    A field that is equal to the last record's is not encoded again, so none may be changed in place.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[object, bytes]] = {}
+
+    def encode(self, record: object) -> bytes:
+        try:
+            fields = [self._field(name, value) for name, value in vars(record).items()]
+        except UnicodeEncodeError:
+            return encode(record)
+        return b'{"schema": %d, %s}\n' % (SCHEMA, b", ".join(fields))
+
+    def _field(self, name: str, value: object) -> bytes:
+        if name not in self._last or self._last[name][0] != value:
+            content = msgspec.json.format(msgspec.json.encode(value), indent=0)
+            self._last[name] = value, b'"%s": %s' % (name.encode(), content)
+        return self._last[name][1]
 
 
 def decode(content: bytes, kind: type[Document]) -> Document:
@@ -95,5 +119,9 @@ def sync_path(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         os.fsync(fd)
+    except OSError as error:
+        # Some FUSE and SMB mounts cannot sync a folder, and have no need to.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
+            raise
     finally:
         os.close(fd)

@@ -54,7 +54,7 @@ def read_status(path: Path) -> StatusSnapshot:
             if is_locked or os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 break
     if not isinstance(document, dict) or not document.keys() >= _FIELDS:
-        raise ValueError("it is no status file of ckptd's")
+        raise ValueError("it is not a ckptd status file")
     return StatusSnapshot(document, is_locked, time.time() - document["updated"])
 
 

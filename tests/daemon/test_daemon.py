@@ -99,7 +99,7 @@ def test_while_idle_it_logs_nothing_and_writes_only_its_heartbeat(run, daemon):
 def test_a_dry_run_says_what_would_go_and_writes_nothing(run, daemon):
     before = snapshot(write_run(run, "1 2"), with_state=True)
     running = daemon(run, "--dry-run", "--keep-latest", "1", *EVENTS_ONLY)
-    until(lambda: f"would-delete {run}/step_1.pt: neither latest nor best" in running.log)
+    until(lambda: f"would-delete {run}/step_1.pt: no rule keeps it" in running.log)
     assert running.stop() == 0
     assert snapshot(run, with_state=True) == before and not running.status_file.exists()
 
@@ -169,6 +169,7 @@ def test_a_dead_worker_is_no_verdict(run, daemon):
         assert "corrupt" not in running.log and "incomplete" not in running.log
 
 
+@pytest.mark.integration
 def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(run, monkeypatch):
     monkeypatch.setattr(reads, "SMALL_BYTES", 100_000)
     monkeypatch.setattr(workers, "HUNG_S", 6)

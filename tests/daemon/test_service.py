@@ -20,6 +20,7 @@ from support.processes import ROOT, until
 from support.saves import save_file_at, steps_in, write_run
 from support.schemas import FOLDER, schemas
 
+from ckptd.cli.render.dashboard import _short_names
 from ckptd.daemon import resources
 
 AWKWARD = os.fsdecode(b'it\'s "a" run\n[bold]x[/] {step} $(touch pwned) \x1b[2J \xff')
@@ -89,6 +90,15 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
             assert daemon.stop() == 0
 
 
+def test_status_tells_apart_runs_whose_folders_have_one_name(tmp_path):
+    runs = [tmp_path / name / "checkpoints" for name in ("small", "large")]
+    for run in runs:
+        write_run(run, "1 2")
+    with Daemon(tmp_path / "daemon", *runs, "--settle", "0") as daemon:
+        rows = cli("status", "--status-file", daemon.status_file).out.splitlines()[-2:]
+    assert {row.split()[0] for row in rows} == {"small/checkpoints", "large/checkpoints"}
+
+
 def test_status_notices_a_dead_daemon_at_once_and_a_left_over_file_is_not_ready(run, tmp_path):
     write_run(run, "1:0.5 2:flip")
     probe = ["status", "--status-file", tmp_path / "status.json"]
@@ -130,7 +140,12 @@ def test_gpu_memory_is_reported_where_nvml_answers(monkeypatch):
         nvmlDeviceGetMemoryInfo=lambda device: SimpleNamespace(total=80, used=30),
         nvmlDeviceGetName=str,
     )
-    monkeypatch.setattr(resources, "_nvml", lambda: nvml)
+    sessions = []
+    nvml.nvmlInit, nvml.nvmlShutdown = lambda: sessions.append("open"), lambda: sessions.append("shut")
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setattr(resources, "_gpus", resources._gpus.__wrapped__)
+    resources.host()
+    assert sessions == ["open", "shut"], "an open session would block a reset of the GPU"
     assert [(gpu.name, gpu.memory_total, gpu.memory_used) for gpu in resources.host().gpus] == [
         ("first", 80, 30)
     ]
@@ -294,7 +309,7 @@ def test_an_awkward_name_stays_text_everywhere(tmp_path, log_format):
     for text in [*shown, *([log] if log_format == "text" else [])]:
         assert escaped in text and "\x1b" not in text
     if log_format == "json":
-        assert all(json.loads(line)["path"].startswith(str(run)) for line in log.splitlines())
+        assert all(json.loads(line)["path"].startswith(str(run)) for line in log.splitlines()[:-1])
     families = text_string_to_metric_families((tmp_path / "m.prom").read_text())
     assert {s.labels["run"] for f in families for s in f.samples if "run" in s.labels} == {
         f"{run.parents[1]}/{escaped}"
@@ -355,3 +370,8 @@ def test_a_run_that_moves_into_a_new_folder_is_still_watched_and_nothing_is_warn
             save_file_at(moved, step)
             until(lambda name=f"step_{step}.pt": index_of(moved)["resume"] == name)
     assert "arning" not in daemon.log
+
+
+def test_the_status_of_one_run_names_it_and_not_only_its_folder_of_saves():
+    path = "/data/gpt/lightning_logs/version_0/checkpoints"
+    assert _short_names([path]) == {path: "gpt/lightning_logs/version_0/checkpoints"}
