@@ -8,22 +8,54 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import complain, progress_bar
-from ckptd.commands.exec import ExecRequest, run_trainer
+from ckptd.commands.exec import Job
+from ckptd.commands.exec_start import ExecRequest
 from ckptd.commands.query import Query, order_for
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.store.holds import RENEWED_LEASE_S
 
 
-@click.command("exec")
+class _Exec(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_separator = "--" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if has_separator:
+                raise
+            raise UsageError(
+                f"exec has no flag {error.option_name}; put -- before the trainer's command"
+            ) from None
+
+
+@click.command(
+    "exec",
+    cls=_Exec,
+    epilog=examples(
+        "exec runs/gpt --resume-flag=--resume -- python train.py",
+        "exec runs/gpt --watch --keep-latest 3 --restart 2 -- ./train.sh",
+    ),
+)
 @click.argument("path", type=PATH)
-@click.argument("trainer", metavar="-- COMMAND...", nargs=-1, required=True)
-@value("--resume-flag", "FLAG", "Added with the path, if there is one. End it in = to join the two.")
-@flag("--watch", "Run the daemon for the life of the job.")
+@click.argument(
+    "trainer", metavar="-- COMMAND...", nargs=-1, required=True, shell_complete=PATH.shell_complete
+)
+@value(
+    "--resume-flag", "FLAG", "The trainer's flag for the save to resume from. End it in = to pass FLAG=PATH."
+)
+@flag("--watch", "Also verify, prune and mirror while the trainer runs.")
 @flag("--weights", "Resume also from a save that holds weights only.")
 @flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
+@value(
+    "--restart", "N", "Restart a failed trainer, N times in a row at most.", type=click.IntRange(0), default=0
+)
+@value(
+    "--restart-on", "nonfinite,stalled", "Also stop and restart it for these. Needs --watch.", multiple=True
+)
 @options.together(options.allow_fresh_start, options.series, options.daemon)
 def command(
     path: Path,
@@ -32,6 +64,8 @@ def command(
     watch: bool,
     weights: bool,
     require_resume: bool,
+    restart: int,
+    restart_on: tuple[str, ...],
     allow_fresh_start: bool,
     series: tuple[str, ...],
     **flags: Any,
@@ -43,6 +77,9 @@ def command(
         raise UsageError("give only one of --require-resume and --allow-fresh-start")
     load = partial(options.settings_from, [path], **flags)
     settings, service = load(), None
+    reasons, stall_after = _reasons(restart_on, restart, watch), settings.watch[0].stall_after
+    if "stalled" in reasons and not stall_after:
+        raise UsageError("--restart-on stalled needs to know when, as with --set stall_after=2h")
     if watch:
         from ckptd.daemon.log import start_logging
         from ckptd.daemon.service import Service
@@ -61,5 +98,24 @@ def command(
         options=settings.watch[0].read_options,
         reader=reader,
     )
-    request = ExecRequest(path, trainer, query, resume_flag, allow_fresh_start, require_resume)
-    sys.exit(run_trainer(request, service))
+    request = ExecRequest(
+        path,
+        trainer,
+        query,
+        resume_flag,
+        allow_fresh_start,
+        require_resume,
+        restarts=restart,
+        restarts_on_nonfinite="nonfinite" in reasons,
+        restarts_after_stall=stall_after if "stalled" in reasons else None,
+    )
+    sys.exit(Job(request, service).run())
+
+
+def _reasons(restart_on: tuple[str, ...], restart: int, watch: bool) -> set[str]:
+    reasons = {word.strip().lower() for each in restart_on for word in each.split(",")} - {""}
+    if unknown := reasons - {"nonfinite", "stalled"}:
+        raise UsageError(f"--restart-on takes nonfinite, stalled or both, not {min(unknown)!r}")
+    if reasons and not (restart and watch):
+        raise UsageError("--restart-on needs --watch and --restart N")
+    return reasons

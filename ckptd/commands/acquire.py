@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
 from ckptd.commands.query import Query
 from ckptd.commands.select_series import Group, views_of
@@ -20,6 +21,7 @@ from ckptd.planner.reads import verify_task
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
 from ckptd.store.locks import LockBusy, work_lock
+from ckptd.store.volumes import revalidate
 
 _ROUNDS_FOR_EACH_CHECKPOINT, _SPARE_ROUNDS = 2, 100
 
@@ -30,6 +32,17 @@ class Choice(NamedTuple):
     run: Run
     checkpoint: Checkpoint
     hold: Hold | None
+
+    def release(self) -> None:
+        if self.hold:
+            self.hold.release()
+
+    def held_until(self, end: ExitStack) -> Checkpoint:
+        """Renew the hold until `end` closes, release it then, and return the checkpoint."""
+        if self.hold:
+            end.callback(self.hold.release)
+            self.hold.keep_alive()
+        return self.checkpoint
 
 
 class Acquirer:
@@ -75,14 +88,27 @@ class Acquirer:
 
     def _hopeful(self, group: Group) -> list[Checkpoint]:
         """List the group again, and return the checkpoints that may serve, the most wanted first."""
-        for run in filter(None, map(self._target.rescan, self._runs(group))):
-            for each in self._query.reader.probe(run).checkpoints.values():
+        for run in filter(None, map(self._rescan, self._runs(group))):
+            for each in run.snapshot().checkpoints.values():
                 if each.awaits_digest and _id(each) not in self._read:
                     self._read.add(_id(each))
                     self._query.reader.read(run, verify_task(each))
             run.try_flush(create=True)
         order = self._query.order(views_of(self._target, group))
         return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]
+
+    def _rescan(self, run: Run) -> Run | None:
+        """List a run again and probe it. Return None if it is no longer one."""
+        # A checkpoint that is named may lie anywhere in the order.
+        reader = self._query.reader if self._target.key else self._query.prober
+        if not (listed := self._target.rescan(run)):
+            return None
+        # What looks torn may since have been finished or deleted by another host.
+        every = reader.probe(listed).candidates.values()
+        doubtful = [each.candidate for each in every if each.has_fixed_name or not each.may_be_usable]
+        if revalidate(doubtful) and (listed := self._target.rescan(listed)):
+            reader.probe(listed)
+        return listed
 
     def _hold(self, run: Run, checkpoint: Checkpoint) -> Hold | None:
         key = checkpoint.key
@@ -117,6 +143,7 @@ class Acquirer:
                 if beat:
                     self._read.add(_id(unread))
                     self._query.reader.read(run, verify_task(unread), beat)
+                    correct_index_if_bad(run, [unread])
                 else:  # and look again, since whoever had the lock may have read it
                     beat = self._lock_reading(run, held)
         if first.state is not State.GOOD:

@@ -1,29 +1,33 @@
 """`ckptd exec`: one command line for a trainer's first start and for every restart."""
 
-import os
-import re
 import signal
-import sys
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from ckptd.commands.acquire import Choice
 from ckptd.commands.child_process import ChildProcess
-from ckptd.commands.doubts import RecordsLost
-from ckptd.commands.query import Query
-from ckptd.commands.repair import Repair
-from ckptd.commands.results import HeldCheckpoint
-from ckptd.commands.resume import choose, held
-from ckptd.commands.select_series import UnknownSeries, select_groups
+from ckptd.commands.exec_monitor import RESTART_GRACE_S, Fault, Monitor
+from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_environment, repair_for_start
+from ckptd.commands.job_end import confirm_ends, record_end
+from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.resume import held
 from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
-from ckptd.errors import Damaged, NoCheckpoints, TryAgain
-from ckptd.layouts.layout import launch_of
+from ckptd.errors import CkptdError, TryAgain
+from ckptd.history.selection import has_trained_longer, newest_unread
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.reads import verify_task
+from ckptd.units import format_count, format_duration
 
-_LOOK_S = 2.0
+_TERMINATED, _INTERRUPTED = 128 + signal.SIGTERM, 128 + signal.SIGINT
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
+# After SIGTERM, for the processes that a launcher has left behind to save.
+_LAST_SAVE_S = 240.0
 
 
 class Companion(Protocol):
@@ -34,6 +38,12 @@ class Companion(Protocol):
     def run(self) -> object:
         """Work until told to end."""
 
+    def snapshots(self) -> Iterable[RunSnapshot]:
+        """Return the runs as it last judged them."""
+
+    def announce(self, problem: Problem) -> None:
+        """Run the hooks for a problem that is over as soon as it has happened."""
+
     def finish(self) -> None:
         """End once the work at hand is done."""
 
@@ -41,135 +51,183 @@ class Companion(Protocol):
         """End as after SIGTERM."""
 
 
-@dataclass(frozen=True)
-class ExecRequest:
-    """The arguments of `ckptd exec`."""
-
-    path: Path
-    command: Sequence[str]
-    query: Query
-    resume_flag: str | None = None
-    allow_fresh_start: bool = False
-    require_resume: bool = False
+class _Stopped(BaseException):
+    """A signal has come while no trainer was running."""
 
 
-def run_trainer(request: ExecRequest, companion: Companion | None) -> int:
-    """Start the trainer from its resume point, wait for it, and return the exit code."""
-    # As PID 1 it would otherwise ignore a SIGTERM that comes before the trainer has started.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    target = locate(request.path, request.query.options, in_a_hurry=request.query.wants_latest)
-    choice = _choose_and_repair(target, request)
-    point = held(choice, request.query) if choice else None
-    environment = {name: value for name, value in os.environ.items() if name != "CKPTD_RESUME"}
-    command = list(request.command)
-    if point:
-        environment["CKPTD_RESUME"] = str(point)
-        command += resume_arguments(request.resume_flag, str(point)) if request.resume_flag else []
-    log.info(f"resuming from {point}" if point else f"starting from scratch in {target.path}")
+class Job:
+    """Launches a trainer from its resume point, again and again if it fails."""
 
-    before = _checkpoints_beside(target, point) if point else set()
-    trainer, ended = ChildProcess(companion.terminate if companion else lambda: None), threading.Event()
-    try:
-        trainer.start(command, environment)
-    except OSError as error:
-        log.warning(f"cannot start {command[0]}: {error.strerror}")
-        if point:
-            point.release()
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    beside = threading.Thread(target=companion.run if companion else None, daemon=True)
-    beside.start()
-    if point:
-        threading.Thread(target=_hold_while_loading, args=(target, point, before, ended), daemon=True).start()
-    code = trainer.wait()
-    ended.set()
-    if point:
-        point.release()
-    if companion:
-        end = companion.terminate if trainer.was_terminated else companion.finish
-        end()
-        beside.join()
-    # A trainer that saves and exits 0 on SIGTERM has not finished, and its scheduler must know.
-    if trainer.was_terminated and code == 0:
-        return 143
-    if companion and companion.is_mirror_behind and code == 0:
-        return TryAgain.exit_code
-    return 128 - code if code < 0 else code
+    def __init__(self, request: ExecRequest, companion: Companion | None) -> None:
+        self._request, self._companion = request, companion
+        self._beside = threading.Thread(target=companion.run if companion else None, daemon=True)
+        self._stop_signals: list[int] = []  # those that came, to the trainer or after it
+        self._is_preparing, self._is_ending = True, False
+        self._furthest: Checkpoint | None = None  # of the resume points so far
+        self._fault: Fault | None = None  # of the last launch
+        self._restarts = 0  # in a row, without a new good save
 
-
-def resume_arguments(flag: str, path: str) -> list[str]:
-    if not flag.endswith("="):
-        return [flag, path]
-    # `key=value` with no dashes is Hydra's grammar, which needs quotes around a `=` in the value.
-    if not flag.startswith("-") and not re.fullmatch(r"[\w/.+@%-]+", path, re.ASCII):
-        path = "'" + re.sub(r"(\\*)'", r"\1\1\\'", path).replace("${", "\\${") + "'"
-    return [flag + path]
-
-
-def _choose_and_repair(target: Target, request: ExecRequest) -> Choice | None:
-    choice = None
-    try:
-        choice = choose(target, request.query)
-    except NoCheckpoints as error:
-        if request.require_resume:
-            raise NoCheckpoints(f"{error}, and --require-resume forbids a start from scratch") from None
-    except RecordsLost:
-        raise
-    except (Damaged, UnknownSeries) as error:
-        if request.require_resume:
-            raise
-        if not request.allow_fresh_start:
-            raise type(error)(
-                f"{error}\nTo start from scratch all the same, pass --allow-fresh-start"
-            ) from None
-    if choice and choice.hold:
-        choice.hold.keep_alive()
-    try:
-        if not target.key:
-            _repair(target, request, choice)
-    except BaseException:
-        if choice and choice.hold:
-            choice.hold.release()
-        raise
-    return choice
-
-
-def _repair(target: Target, request: ExecRequest, choice: Choice | None) -> None:
-    """Repair every series that a trainer would try, down to the one that has the resume point."""
-    query, may_start_afresh = request.query, choice is not None or request.allow_fresh_start
-    repair = Repair(target, query.reader, may_start_afresh, stand_ins=not request.resume_flag)
-    for ref in (ref for group in select_groups(target, query.series, query.reader) for ref in group):
-        point = choice.checkpoint if choice and choice.run.path == ref.run else None
+    def run(self) -> int:
+        """Return the exit code. Raises a CkptdError if no launch can be prepared."""
+        # As PID 1 it would otherwise ignore a SIGTERM that comes before the trainer has started.
+        signal.signal(signal.SIGTERM, lambda number, _: self._on_signal(number))
         try:
-            for change in repair.around(ref, point):
-                log.warning(str(change))
-        except Damaged as error:
-            # A trainer that is told where to resume does not care what else lies there.
-            if not request.resume_flag:
+            code = None
+            while code is None:
+                with ExitStack() as holds:
+                    code = self._prepare_and_launch(holds)
+        except _Stopped:
+            code = 128 + self._stop_signals[0]
+        finally:
+            self._is_preparing, self._is_ending = False, True
+            if self._companion and self._beside.is_alive():
+                end = self._companion.terminate if self._stop_signals else self._companion.finish
+                end()
+                self._beside.join()
+        is_behind = self._companion and self._companion.is_mirror_behind
+        return TryAgain.exit_code if code == 0 and is_behind else code
+
+    def _on_signal(self, number: int) -> None:
+        """Handle a signal to stop that has no trainer to go to."""
+        self._stop_signals.append(number)
+        if self._is_preparing:
+            self._is_preparing = False
+            raise _Stopped
+        if self._companion and self._is_ending:
+            self._companion.terminate()
+
+    def _prepare_and_launch(self, holds: ExitStack) -> int | None:
+        """Return the job's exit code, or None to go again."""
+        request, self._is_preparing = self._request, True
+        if self._stop_signals:
+            raise _Stopped
+        has_paused = False
+        try:
+            target = self._locate()
+            confirm_ends(target)
+            choice = choose_start(target, request)
+            if choice:
+                choice.held_until(holds)
+            self._note_progress(choice)
+            if self._fault and not (has_paused := self._pause(self._fault)):
+                return self._fault.exit_code
+            if not target.key:
+                repair_for_start(target, request, choice)
+        except CkptdError as error:
+            if not self._fault:
+                raise
+            if not isinstance(error, TryAgain):
+                self._report(f"the trainer {self._fault.message}, and cannot be restarted")
                 raise
             log.warning(str(error))
+            return None if has_paused or self._pause(self._fault) else error.exit_code
+        return self._launch(target, choice)
+
+    def _locate(self) -> Target:
+        query = self._request.query
+        return locate(self._request.path, query.options, in_a_hurry=query.wants_latest)
+
+    def _note_progress(self, choice: Choice | None) -> None:
+        if choice and (not self._furthest or has_trained_longer(choice.checkpoint, self._furthest)):
+            self._furthest, self._restarts = choice.checkpoint, 0
+
+    def _pause(self, fault: Fault) -> bool:
+        """Count a restart and wait for it, or return False if there have been too many."""
+        most = self._request.restarts
+        if self._restarts >= most:
+            restarts = format_count(most, "restart")
+            self._report(f"the trainer {fault.message}; giving up, since {restarts} brought no new good save")
+            return False
+        seconds = min(_FIRST_PAUSE_S * 2 ** min(self._restarts, 20), _LONGEST_PAUSE_S)
+        self._restarts += 1
+        when = format_duration(seconds)
+        self._report(f"the trainer {fault.message}; restart {self._restarts} of {most} follows in {when}")
+        time.sleep(seconds)
+        return True
+
+    def _report(self, message: str) -> None:
+        log.warning(message)
+        self._announce(message)
+
+    def _announce(self, message: str) -> None:
+        if self._companion:
+            fix = "see the trainer's own output"
+            path = str(self._request.path.absolute())
+            self._companion.announce(Problem(ProblemCode.TRAINER_FAILED, path, message, fix))
+
+    def _launch(self, target: Target, choice: Choice | None) -> int | None:
+        request, companion = self._request, self._companion
+        point = held(choice, request.query) if choice else None
+        if point and not request.resume_flag:
+            log.info(
+                f"the resume point is {point}; with no --resume-flag, the trainer must find it by itself"
+            )
+        else:
+            log.info(f"resuming from {point}" if point else f"starting from scratch in {target.path}")
+        monitor = Monitor(target, request, point, companion.snapshots if companion else tuple)
+        trainer = ChildProcess(target.path, request.query.series, self._on_signal)
+        self._is_preparing = False
+        try:
+            trainer.start(*command_and_environment(request, point))
+        except OSError as error:
+            trainer.close()
+            log.warning(f"cannot start {request.command[0]}: {error.strerror}")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        if not self._beside.ident:
+            self._beside.start()
+        monitor.start(trainer.processes)
+        code = trainer.wait()
+        fault = monitor.stop()
         if point:
-            return
+            point.release()
+        return self._after_launch(trainer, monitor, code, fault)
 
+    def _after_launch(
+        self, trainer: ChildProcess, monitor: Monitor, code: int, fault: Fault | None
+    ) -> int | None:
+        """End what is left of the trainer, record that, and return the exit code or None to go again."""
+        request, are_gone = self._request, True
+        if signal.SIGTERM in trainer.stop_signals:
+            # Whatever its code, it has not finished, and its scheduler must know. torchrun exits with 1.
+            self._stop_signals.append(signal.SIGTERM)
+            code = _TERMINATED
+        is_stopped = signal.SIGHUP in trainer.stop_signals or (code == _TERMINATED and not fault)
+        if is_stopped and (left := trainer.processes.find()):
+            log.info(f"waiting for what the trainer has left running: process {min(p.pid for p in left)}")
+            count = len(self._stop_signals)
+            trainer.processes.end(_LAST_SAVE_S, is_hurried=lambda: len(self._stop_signals) > count)
+        if trainer.stop_signals:
+            fault = None
+        elif not fault and code not in (0, _TERMINATED, _INTERRUPTED):
+            fault = Fault(
+                f"exited with {code}" + " (SIGKILL, perhaps for lack of memory)" * (code == 137), code
+            )
+        elif not fault and code == 0 and request.restarts_on_nonfinite:
+            fault = monitor.nonfinite_among(self._with_last_saves_read())
+        if fault and request.restarts:
+            are_gone = trainer.processes.end(RESTART_GRACE_S)
+        trainer.close()
+        with suppress(CkptdError):
+            target = self._locate()
+            if code == 0 and not target.runs:
+                log.warning(
+                    f"{target.path} has no checkpoint that ckptd recognises; does the trainer save there?"
+                )
+            is_alone = not is_any_job_at(target.path, other_than=trainer.marker)
+            record_end(target, request.query.series, is_alone and not (code or fault or trainer.stop_signals))
+        if not are_gone:
+            self._report("some of the trainer's processes outlast SIGKILL, so it is not started again")
+            return TryAgain.exit_code
+        if fault and not request.restarts:
+            self._announce(f"the trainer {fault.message}")
+        self._fault = fault
+        return None if fault and request.restarts else code
 
-def _checkpoints_beside(target: Target, point: HeldCheckpoint) -> set[object]:
-    """Return the fingerprints in the point's series, in every launch of its run."""
-    launch = launch_of(point.run)
-    target.catalog.scan(None if launch else [point.run])
-    runs = [
-        run
-        for run in target.runs
-        if run.path == point.run
-        or (launch and (other := launch_of(run.path)) and other.group == launch.group)
-    ]
-    return {
-        (c.run, c.members) for run in runs for c in run.listing.candidates if c.name.series == point.series
-    }
-
-
-def _hold_while_loading(
-    target: Target, point: HeldCheckpoint, before: set[object], ended: threading.Event
-) -> None:
-    """Renew the hold until the trainer saves again. Nothing else shows from outside that it has loaded."""
-    with point:
-        while not ended.wait(_LOOK_S) and _checkpoints_beside(target, point) <= before:
-            pass
+    def _with_last_saves_read(self) -> list[RunSnapshot]:
+        """Return the runs with a verdict on each series' last save, which the daemon may not have yet."""
+        runs, reader = self._locate().runs, self._request.query.reader
+        for run in runs:
+            for each in filter(None, map(newest_unread, self._request.query.prober.probe(run).series)):
+                reader.read(run, verify_task(each))
+            run.try_flush()
+        return [run.snapshot() for run in runs]

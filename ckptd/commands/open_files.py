@@ -7,9 +7,11 @@ from pathlib import Path
 from ckptd.model.files import Candidate
 
 
-def writer_of(candidate: Candidate) -> int | None:
+def writer_of(*candidates: Candidate) -> int | None:
     """Return the id of a writer. psutil would stat every open file, and so hang on any dead mount."""
-    paths = {f"{candidate.run}/{member.name}" for member in candidate.members}
+    paths = {f"{each.run}/{member.name}" for each in candidates for member in each.members}
+    if not paths:
+        return None
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for descriptor in os.listdir(process / "fd"):

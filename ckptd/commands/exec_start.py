@@ -1,0 +1,89 @@
+"""What `ckptd exec` does before each launch: it chooses the resume point, repairs, and tells the trainer."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.commands.acquire import Choice
+from ckptd.commands.doubts import RecordsLost
+from ckptd.commands.query import Query
+from ckptd.commands.repair import Repair
+from ckptd.commands.results import HeldCheckpoint
+from ckptd.commands.resume import choose
+from ckptd.commands.select_series import UnknownSeries, select_groups
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import Damaged, NoCheckpoints
+
+
+@dataclass(frozen=True)
+class ExecRequest:
+    """The arguments of `ckptd exec`."""
+
+    path: Path
+    command: Sequence[str]
+    query: Query
+    resume_flag: str | None = None
+    allow_fresh_start: bool = False
+    require_resume: bool = False
+    restarts: int = 0  # in a row, without a new good save
+    restarts_on_nonfinite: bool = False
+    restarts_after_stall: float | None = None  # seconds
+
+
+def command_and_environment(
+    request: ExecRequest, point: HeldCheckpoint | None
+) -> tuple[list[str], dict[str, str]]:
+    environment = {name: value for name, value in os.environ.items() if name != "CKPTD_RESUME"}
+    if not point:
+        return list(request.command), environment
+    added = resume_arguments(request.resume_flag, str(point)) if request.resume_flag else []
+    return [*request.command, *added], environment | {"CKPTD_RESUME": str(point)}
+
+
+def resume_arguments(flag: str, path: str) -> list[str]:
+    if not flag.endswith("="):
+        return [flag, path]
+    # `key=value` with no dashes is Hydra's grammar, which needs quotes around a `=` in the value.
+    if not flag.startswith("-") and not re.fullmatch(r"[\w/.+@%-]+", path, re.ASCII):
+        path = "'" + re.sub(r"(\\*)'", r"\1\1\\'", path).replace("${", "\\${") + "'"
+    return [flag + path]
+
+
+def choose_start(target: Target, request: ExecRequest) -> Choice | None:
+    """Return the resume point, or None where the trainer may start from scratch. Raises a CkptdError."""
+    try:
+        return choose(target, request.query)
+    except NoCheckpoints as error:
+        if request.require_resume:
+            raise NoCheckpoints(f"{error}, and --require-resume forbids a start from scratch") from None
+    except RecordsLost:
+        raise
+    except (Damaged, UnknownSeries) as error:
+        if request.require_resume:
+            raise
+        if not request.allow_fresh_start:
+            raise type(error)(
+                f"{error}\nTo start from scratch all the same, pass --allow-fresh-start"
+            ) from None
+    return None
+
+
+def repair_for_start(target: Target, request: ExecRequest, choice: Choice | None) -> None:
+    """Repair every series that a trainer would try, down to the one that has the resume point."""
+    query, may_start_afresh = request.query, choice is not None or request.allow_fresh_start
+    repair = Repair(target, query.reader, may_start_afresh, stand_ins=not request.resume_flag)
+    for ref in (ref for group in select_groups(target, query.series, query.prober) for ref in group):
+        point = choice.checkpoint if choice and choice.run.path == ref.run else None
+        try:
+            for change in repair.around(ref, point):
+                log.warning(str(change))
+        except Damaged as error:
+            # A trainer that is told where to resume does not care what else lies there.
+            if not request.resume_flag:
+                raise
+            log.warning(str(error))
+        if point:
+            return

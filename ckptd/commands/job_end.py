@@ -1,0 +1,57 @@
+"""Records in a run that its trainer has ended, so that nothing waits for the saves that it left."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptd.catalog.run import Run
+from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.open_files import writer_of
+from ckptd.commands.select_series import select_groups
+from ckptd.commands.target import Target
+from ckptd.engine.reader import Reader
+from ckptd.errors import CkptdError
+from ckptd.model.records import JobEnd
+from ckptd.store import documents
+from ckptd.store.status_file import kernel_id
+from ckptd.store.volumes import mount_of
+
+# A launcher sets one of these. Other ranks may be in containers whose processes cannot be seen from here.
+_TASK_COUNTS = ("WORLD_SIZE", "PET_NNODES", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def record_end(target: Target, series: Sequence[str], finished: bool) -> None:
+    """Record that the trainer has just ended. Without the record, ckptd only waits longer."""
+    now, is_alone = time.time(), all(os.environ.get(name, "1") == "1" for name in _TASK_COUNTS)
+    with suppress(CkptdError, OSError):
+        reader = Reader(wants_latest=True)
+        group = next(iter(select_groups(target, series, reader)), [])
+        for run in (target.catalog.runs[ref.run] for ref in group):
+            reader.probe(run)  # its saves say where its state may lie
+            run.try_flush(create=True)
+            kernel = kernel_id() if is_alone and mount_of(run.path).is_local else None
+            write_end(run, _with_writers_checked(run, JobEnd(now, finished, kernel)))
+
+
+def confirm_ends(target: Target) -> None:
+    """Look again for the processes that had outlived a trainer when its end was recorded."""
+    for run in target.runs:
+        job = run.cache.records.job_end
+        if job and not job.writers_gone and (checked := _with_writers_checked(run, job)) != job:
+            with suppress(OSError):
+                write_end(run, checked)
+            target.rescan(run)
+
+
+def write_end(run: Run, job: JobEnd) -> None:
+    if not run.cache.records.error:
+        documents.replace_file(run.state.job_end, documents.encode(job), sync=False)
+
+
+def _with_writers_checked(run: Run, job: JobEnd) -> JobEnd:
+    if job.kernel != kernel_id() or is_any_job_at(run.path):
+        return job
+    unsettled = (each.candidate for each in run.snapshot().candidates.values() if not each.settled)
+    return job if writer_of(*unsettled) else replace(job, writers_gone=True)

@@ -1,0 +1,105 @@
+"""Finds and ends a trainer's processes, by a marker in their environment and by their parents."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MARKER = "CKPTD_EXEC_ID"
+_POLL_S = 0.05
+# A process that has had SIGKILL may take this long to free its GPU or its memory.
+_DYING_S = 60.0
+
+
+def new_marker(path: Path) -> str:
+    """Return a value for `MARKER`. It has the job's path, so that jobs which share a run see each other."""
+    return f"{os.urandom(8).hex()}:{path}"
+
+
+def is_any_job_at(path: Path, other_than: str | None = None) -> bool:
+    """Whether a process of any `ckptd exec` at, above or below `path` is running on this host."""
+    paths = (
+        Path(each.partition(":")[2]) for each in _markers().values() if ":" in each and each != other_than
+    )
+    return any(path.is_relative_to(each) or each.is_relative_to(path) for each in paths)
+
+
+def _markers() -> dict[psutil.Process, str]:
+    found = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and (marker := process.environ().get(MARKER)):
+                found[process] = marker
+    return found
+
+
+class JobProcesses:
+    """The processes of one launch of a trainer."""
+
+    def __init__(self, marker: str, pid: int | None) -> None:
+        self._marker = marker
+        self._known: set[psutil.Process] = set()
+        with suppress(psutil.Error):
+            self._known = {psutil.Process(pid)} if pid else set()
+
+    def follow(self) -> None:
+        """Remember the descendants as they are now, since one may lose both its parent and the marker."""
+        known = set(filter(_is_alive, self._known))
+        for process in list(known):
+            with suppress(psutil.Error):
+                if process.parent() not in known:
+                    known.update(process.children(recursive=True))
+        self._known = known
+
+    def find(self) -> set[psutil.Process]:
+        self._known = self._known | {each for each, marker in _markers().items() if marker == self._marker}
+        self.follow()
+        return set(filter(_is_alive, self._known))
+
+    def end(self, grace: float, is_hurried: Callable[[], bool] = lambda: False) -> bool:
+        """Send them SIGTERM from the top down, and SIGKILL after `grace` s. Return whether they are gone."""
+        deadline, asked = time.monotonic() + grace, set[psutil.Process]()
+        found = self.find()
+        while found and time.monotonic() < deadline + _DYING_S:
+            is_over = time.monotonic() >= deadline or is_hurried()
+            for process in self.find() if is_over else _leaders(found) - asked:
+                asked.add(process)
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL if is_over else signal.SIGTERM)
+                    process.resume()  # a stopped process would not see it
+            time.sleep(_POLL_S)
+            found = set(filter(_is_alive, found)) or self.find()
+        return not found
+
+
+def _leaders(processes: set[psutil.Process]) -> set[psutil.Process]:
+    """Return those that serve no other. A trainer cannot save without its data loaders, or its `tee`."""
+    pids, tops = {each.pid for each in processes}, set()
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.ppid() not in pids:
+                tops.add(process)
+    outputs = {_target_of(each, 1) for each in processes} - {None}
+    return {each for each in tops if _target_of(each, 0) not in outputs} or tops
+
+
+def _target_of(process: psutil.Process, descriptor: int) -> str | None:
+    """Return the pipe that a descriptor leads to, if it does."""
+    with suppress(OSError):
+        if (target := os.readlink(f"/proc/{process.pid}/fd/{descriptor}")).startswith("pipe:"):
+            return target
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # A main thread is a zombie while the others are still ending.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error:
+        return False
