@@ -19,6 +19,7 @@ def _own_environment(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("CKPTD_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    monkeypatch.setattr("ckptd.store.volumes._BY_DEVICE", {})
     yield
     logging.getLogger("ckptd").handlers = []
 

@@ -68,7 +68,7 @@ def test_a_trainer_that_is_not_there(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "own_code", "code"), [("TERM", 0, 143), ("TERM", 9, 9), ("USR1", 0, 0), ("INT", 3, 3)]
+    ("name", "own_code", "code"), [("TERM", 0, 143), ("TERM", 1, 143), ("USR1", 0, 0), ("INT", 3, 3)]
 )
 def test_signals_are_forwarded(run, name, own_code, code):
     script = f"trap 'exit {own_code}' {name}; echo ready; for _ in $(seq 1200); do sleep 0.05; done; exit 99"
@@ -149,10 +149,10 @@ def uninterrupted(tmp_path_factory):
 @pytest.mark.parametrize(
     ("script", "save", "before"),
     [
-        pytest.param(HF, "checkpoint-2", None, marks=pytest.mark.integration),
+        pytest.param(HF, "checkpoint-2", None, marks=pytest.mark.campaign),
         pytest.param(HF, "checkpoint-4", "checkpoint-2", marks=pytest.mark.integration),
         (LIGHTNING, "epoch=0-step=4.ckpt", None),
-        (LIGHTNING, "epoch=1-step=8.ckpt", "epoch=0-step=4.ckpt"),
+        pytest.param(LIGHTNING, "epoch=1-step=8.ckpt", "epoch=0-step=4.ckpt", marks=pytest.mark.integration),
     ],
     ids=["trainer first", "trainer later", "lightning first", "lightning later"],
 )
@@ -200,6 +200,7 @@ SILENT = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("fault", SILENT)
 def test_resumes_that_would_exit_0_with_the_wrong_weights_are_prevented(tmp_path, uninterrupted, fault):
     was_seen, damage = SILENT[fault]

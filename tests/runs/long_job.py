@@ -1,10 +1,14 @@
 """Two jobs that know nothing of ckptd, and take some seconds: a Trainer, and two ranks that save with DCP.
 
-python -m runs.long_job trainer|dcp RUN WEIGHTS [--resume_from_checkpoint PATH]
+python -m runs.long_job trainer|dcp RUN WEIGHTS [--faults] [--resume_from_checkpoint PATH]
 """
 
 import argparse
+import math
+import os
+import signal
 import time
+from pathlib import Path
 
 import torch
 
@@ -23,8 +27,34 @@ def trainer(options):
         options.run, max_steps=STEPS, save_steps=SAVE_STEPS, report_to=[], disable_tqdm=True, use_cpu=True
     )
     job = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)
+    if options.faults:
+        inject_faults(job, Path(options.run))
     job.train(resume_from_checkpoint=options.resume_from_checkpoint)
     torch.save(job.model.state_dict(), options.weights)
+
+
+def inject_faults(job, run):
+    """Once each: a SIGKILL in the middle of a save, a hang, and a NaN in the weights."""
+    from transformers import TrainerCallback
+
+    def is_due(fault, step):
+        done = run.with_name(f"{fault}.done")
+        return job.state.global_step == step and not done.exists() and not done.touch()
+
+    class Faults(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            if is_due("hang", 35):
+                time.sleep(3600)
+            if is_due("nan", 45):
+                next(job.model.parameters()).data.fill_(math.nan)
+
+    def save_or_die(*arguments, save=job._save_rng_state):
+        if is_due("crash", 20):
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(*arguments)
+
+    job.add_callback(Faults())
+    job._save_rng_state = save_or_die
 
 
 def dcp_rank(options):
@@ -66,5 +96,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for name in ("kind", "run", "weights", "--resume_from_checkpoint"):
         parser.add_argument(name)
+    parser.add_argument("--faults", action="store_true")
     given = parser.parse_args()
     trainer(given) if given.kind == "trainer" else on_ranks(2, dcp_rank, given)
