@@ -11,7 +11,7 @@ from ckptd.commands.select_series import UnknownSeries
 from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints
-from ckptd.layouts.layout import launch_of
+from ckptd.layouts.layout import is_later_launch
 from ckptd.model.checkpoint import Checkpoint
 
 
@@ -38,33 +38,27 @@ def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[T
         try:
             has_fetched = fetcher.fetch()
         except BaseException:
-            _release(choice)
+            choice.release()
             raise
         if not has_fetched:
             fetcher.warn_of_skipped(choice.checkpoint)
             return choice
-        _release(choice)
+        choice.release()
 
 
 def _narrowed(target: Target, first: Checkpoint | None) -> Target:
     """Return the target, or only the run of `first` if that has gone beyond launches with higher numbers."""
     run = first.candidate.run if first else None
-    if not (run and (own := launch_of(run))):
-        return target
-    launches = filter(None, map(launch_of, (each.path for each in target.runs if each.snapshot().series)))
-    if not any(each.group == own.group and each.number > own.number for each in launches):
+    if not (run and any(is_later_launch(each.path, run) and each.snapshot().series for each in target.runs)):
         return target
     return locate(run, target.catalog.runs[run].options) if run in target.catalog.runs else target
-
-
-def _release(choice: Choice) -> None:
-    if choice.hold:
-        choice.hold.release()
 
 
 def _without_the_mirror(failure: MirrorUnreachable, choose_on_disk: Callable[[], Choice]) -> Choice:
     try:
         choice = choose_on_disk()
+    except RecordsLost:
+        raise
     except (NoCheckpoints, UnknownSeries, Damaged):
         raise MirrorUnreachable(
             f"the disk has no usable save, and the mirror may have one: {failure}"

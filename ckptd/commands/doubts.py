@@ -1,11 +1,14 @@
-"""The cases in which a command refuses to choose a checkpoint, because ckptd's own records are lost."""
+"""The cases in which a command refuses to choose a checkpoint, because something cannot be read."""
 
 from collections.abc import Iterable, Sequence
 
 from ckptd.commands.select_series import SeriesView
+from ckptd.commands.target import Target
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import by_mtime_if_it_disagrees
 from ckptd.history.wording import describe_findings, next_step
+from ckptd.layouts.layout import is_later_launch
+from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
 
@@ -41,3 +44,22 @@ def check_order_known(view: SeriesView, order: Sequence[Checkpoint], chosen: Che
             f"the recorded order of the saves in {view.snapshot.path} is damaged: {chosen.path} has the "
             f"highest step, but {by_mtime[0].path} is newer by its mtime; `ckptd reject` the stale one"
         )
+
+
+def check_nothing_hidden(target: Target, chosen: Checkpoint) -> None:
+    """Raise TryAgain if a folder in which training may have gone on from `chosen` cannot be listed."""
+    run = chosen.candidate.run
+    for folder in target.unlistable():
+        is_later = is_later_launch(folder, run) or is_later_launch(folder / run.name, run)
+        if is_later or (folder.parent == run and is_folder_of_saves(folder.name)):
+            target.check_listable(folder)
+
+
+def check_no_copy_is_lost(target: Target) -> None:
+    """Raise RecordsLost if the state folder holds a save that cannot be offered, for want of its record."""
+    for run in target.runs:
+        for record in run.snapshot().damaged_records:
+            raise RecordsLost(
+                f"{record.parent} holds a save, but its {record.name} is damaged; move the save back "
+                "into the run under a name with its step, or remove the folder"
+            )

@@ -112,7 +112,11 @@ class Fetcher:
         """Name the saves in the mirror that look like a better answer, and a best that is lost."""
         run = chosen.candidate.run
         for name in chosen.description.own_best if self._tried and self._query.wants_latest else ():
-            if not (run / name).exists():
+            is_mirrored = any(
+                name in each.names and each.candidate.run == run and each.key not in self._failures
+                for each in self.order
+            )
+            if not (is_mirrored or (run / name).exists()):
                 log.warning(
                     f"the trainer calls {name} its best, but neither the disk nor the mirror has that"
                 )

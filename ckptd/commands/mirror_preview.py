@@ -36,7 +36,7 @@ def list_mirrors(volume: Volume) -> ListedMirrors:
         try:
             found = list_mirror(top).runs
         except TryAgain as error:
-            fix = "check the address, the credentials and the network"
+            fix = "check the URL and, for a bucket, the credentials and the network"
             result.problems.append(Problem(ProblemCode.MIRROR_UNREACHABLE, str(root), str(error), fix))
             continue
         answered.add(top.root)

@@ -12,8 +12,8 @@ from ckptd.errors import TryAgain, UsageError
 from ckptd.history.commits import identifier_of
 from ckptd.history.comparison import compare
 from ckptd.history.mirror_notes import marks_of
-from ckptd.layouts.layout import launch_of
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.layout import are_launches_of_one_run, is_later_launch
+from ckptd.layouts.names import STATE_FOLDER, state_folders_of
 from ckptd.mirror.discovery import list_mirror
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.comparison import Comparison
@@ -59,11 +59,7 @@ def snapshot_for(
     snapshot = own or RunSnapshot(Listing(path), path / STATE_FOLDER, options, 0.0, ())
     if not (latest := max(listing.commits.values(), key=lambda each: each.order, default=None)):
         return snapshot
-    folders = {
-        "inside": path / STATE_FOLDER,
-        "unpublished": path / UNPUBLISHED_STATE_FOLDER,
-        "beside": path.parent / f"{STATE_FOLDER}-{path.name}",
-    }
+    folders = state_folders_of(path)
     return replace(
         snapshot,
         state_folder=snapshot.state_folder if snapshot.listing.has_state else folders[latest.state_location],
@@ -95,9 +91,7 @@ class MirroredTarget:
 
     def later_launches(self, run: ComparedRun) -> list[Path]:
         """Return the folders of its launches with higher numbers."""
-        own = launch_of(run.snapshot.path)
-        others = ((path, launch_of(path)) for path in self.runs if _are_one_run(path, run.snapshot.path))
-        return [path for path, launch in others if own and launch and launch.number > own.number]
+        return [path for path in self.runs if is_later_launch(path, run.snapshot.path)]
 
     def compare(self) -> Snapshots:
         """List the disk again, take in the marks from other machines, and return the runs of both."""
@@ -129,7 +123,11 @@ class MirroredTarget:
             found[path] = snapshot, MirrorView(place, link, _without_damage(listing))
         self.runs = {}
         for path, (snapshot, view) in found.items():
-            launches = [each for other, each in found.items() if other != path and _are_one_run(path, other)]
+            launches = [
+                each
+                for other, each in found.items()
+                if other != path and are_launches_of_one_run(path, other)
+            ]
             cutoffs = [cutoff for each in launches for cutoff in _cutoffs_in(*each)]
             self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
 
@@ -155,11 +153,6 @@ def _adopt(run: Run, compared: ComparedRun) -> bool:
     if link != compared.view.link:
         write_link(run.state, link)
     return has_changed
-
-
-def _are_one_run(one: Path, other: Path) -> bool:
-    first, second = launch_of(one), launch_of(other)
-    return bool(first and second and first.group == second.group)
 
 
 def _cutoffs_in(snapshot: RunSnapshot, view: MirrorView) -> list[Cutoff]:

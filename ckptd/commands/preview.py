@@ -1,4 +1,4 @@
-"""The daemon's plan, made once and left unapplied, for `ls`, `why`, `doctor` and `run --once --dry-run`."""
+"""The daemon's plan, made once, for `ls`, `why`, `doctor`, `retire` and `run --once --dry-run`."""
 
 import time
 from collections.abc import Sequence

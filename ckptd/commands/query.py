@@ -1,13 +1,14 @@
 """What a caller asks for, and the order in which checkpoints would serve it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptd.commands.doubts import check_annotations_readable
 from ckptd.commands.select_series import SeriesView
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.selection import by_score, ranking_metrics, resume_order
+from ckptd.history.ranking import by_score, ranking_metrics
+from ckptd.history.selection import resume_order
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
@@ -61,6 +62,7 @@ class Query:
 
     order: Order = to_resume
     series: Sequence[str] = ()
+    across_runs: bool = False  # the best of all runs under the path is wanted
     weights: bool = False  # its weights are wanted as safetensors
     quick: bool = False  # trust a verdict that holds for its fingerprint
     lease: float = LEASE_S  # with 0, no hold is taken
@@ -68,6 +70,15 @@ class Query:
     mirror: MirrorPlace | None = None  # of the path that is asked about
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)
+
+    def __post_init__(self) -> None:
+        if self.across_runs and (self.order is not best_first or self.mirror):
+            raise UsageError("--across-runs needs --best, and cannot be used with a mirror")
+
+    @property
+    def prober(self) -> Reader:
+        """The reader for choosing, which opens no more checkpoints than the answer depends on."""
+        return replace(self.reader, wants_latest=self.wants_latest and not self.mirror)
 
     @property
     def wants_latest(self) -> bool:

@@ -27,6 +27,7 @@ from ckptd.store import journal
 from ckptd.store.guard import copy_into_run
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
+from ckptd.store.volumes import revalidate
 
 
 @dataclass(frozen=True)
@@ -118,18 +119,23 @@ def wait_until_abandoned(
 ) -> list[Checkpoint]:
     """Return those of `bad` that are still there once nothing can be writing them. Raises TryAgain.
 
-    A torn checkpoint and one that is being written look the same. Only time tells them apart.
+    A torn checkpoint and one that is being written look the same. Only time tells them apart, unless
+    `ckptd exec` saw its writer end.
     """
     may_grow = [
         c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
     ]
     quiet_at = max((each.manifest.quiet_since + run.snapshot().settle for each in may_grow), default=0.0)
     if quiet_at > time.time() + 1:
-        log.warning(f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}")
+        log.info(f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}")
     while True:
         beat()
         is_last = time.time() >= quiet_at
+        revalidate([each.candidate for each in bad])
         target.rescan(run)
+        # The record of its writer's end may have come meanwhile.
+        current = run.snapshot().candidates
+        is_last |= all(each.key not in current or current[each.key].settled for each in may_grow)
         listed = {candidate.key: candidate for candidate in run.listing.candidates}
         bad = [each for each in bad if each.key in listed]
         for each in bad:

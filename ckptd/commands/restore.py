@@ -74,7 +74,9 @@ def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
         run.comparison.stored or (run.view.listing and run.view.listing.damaged)
         for run in mirrored.runs.values()
     ):
-        raise Fetcher(mirrored, query, False).why_none(NoCheckpoints(f"{mirrored.target.path} gets nothing"))
+        raise Fetcher(mirrored, query, False).why_none(
+            NoCheckpoints(f"{mirrored.target.path} has no copy of a mirrored save")
+        )
     for path in list(mirrored.runs):
         with Restorer(mirrored, restores_all=True) as restorer:
             restorer.lock(mirrored.runs[path])

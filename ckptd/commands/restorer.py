@@ -111,7 +111,7 @@ class Restorer:
                     commits[each] = _without_taken_state(run, each, commits[each], self._restores_all)
                 in_the_way = _in_the_way(run, each, commits[each].entries, is_point and each is save)
                 _check_room(path, each)
-                log.info(f"restoring {run.describe(each)} ({format_size(each.size)})")
+                log.info(f"restoring {each.path} ({format_size(each.size)}) from {run.view.place}")
                 staged[each] = staging.add_save(commits[each], with_assets and each is save)
             except (NotRestored, NameTaken, NoRoom) as error:
                 if each is save:
@@ -171,7 +171,7 @@ def _cannot_write(run: Path, error: OSError) -> NoRoom | TryAgain:
 
 
 def _check_room(run: Path, save: Checkpoint) -> None:
-    if (usage := disk_usage(run)) and usage.free < save.size:
+    if (usage := disk_usage(run, soft_limits=False)) and usage.free < save.size:
         raise NoRoom(
             f"{save.path} needs {format_size(save.size)}, and {run} has {format_size(usage.free)} free"
         )
@@ -194,7 +194,7 @@ def _without_taken_state(run: ComparedRun, save: Checkpoint, commit: Commit, res
 def _in_the_way(
     run: ComparedRun, save: Checkpoint, entries: Sequence[str], is_resume_point: bool
 ) -> list[Checkpoint]:
-    """Return the checkpoints that have its names. Raises NameTaken if one of them, or a file, must stay."""
+    """Return the checkpoints that a restore would overwrite. Raises NameTaken if anything there must stay."""
     found: list[Checkpoint] = []
     own = [each for each in run.snapshot.candidates.values() if not each.origin]
     for entry in entries:

@@ -1,5 +1,6 @@
 """`ckptd resume`: the checkpoint that answers a query, or the reason why there is none."""
 
+import errno
 import glob
 import os
 import posixpath
@@ -11,16 +12,20 @@ from itertools import takewhile
 
 from ckptd.catalog.passed_over import HOW_TO_DECLARE, passed_over
 from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.across_runs import best_across_runs
 from ckptd.commands.doubts import (
     RecordsLost,
     check_annotations_readable,
+    check_no_copy_is_lost,
+    check_nothing_hidden,
     check_order_known,
     check_state_readable,
 )
 from ckptd.commands.parts import named_part
-from ckptd.commands.query import Query
+from ckptd.commands.query import Query, best_first
 from ckptd.commands.results import HeldCheckpoint, fields_of
-from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
+from ckptd.commands.retired import check_not_retired
+from ckptd.commands.select_series import SeriesView, SeveralRuns, UnknownSeries, select_groups, views_of
 from ckptd.commands.skipped import describe_unusable, warn_of_skipped
 from ckptd.commands.target import StrPath, Target, locate
 from ckptd.engine.events import log
@@ -55,9 +60,25 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
 
 def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
     """Return the checkpoint that answers the query, verified and held. Raises a CkptdError if none does."""
+    try:
+        return _choose(target, query, is_quiet)
+    except SeveralRuns as error:
+        if query.order is not best_first or query.mirror or query.across_runs:
+            raise
+        raise UsageError(f"{error}\nTo choose the best of them all, add --across-runs.") from None
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+            raise
+        raise TryAgain(f"{target.path} cannot be read just now: {error.strerror}") from None
+
+
+def _choose(target: Target, query: Query, is_quiet: bool) -> Choice:
     if os.path.isfile(target.path) and not target.key:
-        raise UsageError(f"{target.path} is a file, and no save of a run; give the run's folder")
+        raise UsageError(f"{target.path} is a file that belongs to no run; give the run's folder")
     finish_restores(target)
+    if query.across_runs and not target.key and (choice := best_across_runs(target, query)):
+        _warn_if_suspect(choice, has_mirror=False)
+        return choice
     if not query.mirror or target.key:
         return _choose_on_disk(target, query, is_quiet)
     # Imported here, so that a run without a mirror does not pay for it.
@@ -78,7 +99,7 @@ def finish_restores(target: Target) -> None:
 
 def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
     acquirer, tried = Acquirer(target, query), []
-    for group in select_groups(target, query.series, query.reader):
+    for group in select_groups(target, query.series, query.prober):
         if not target.key:
             check_state_readable(views_of(target, group))
         choice = acquirer.acquire(group)
@@ -86,9 +107,12 @@ def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
         try:
             if not target.key:
                 _check_choice(tried[-1], query, choice.checkpoint if choice else None)
-        except RecordsLost:
-            if choice and choice.hold:
-                choice.hold.release()
+                if choice:
+                    check_nothing_hidden(target, choice.checkpoint)
+                    check_not_retired(target, query, choice.checkpoint)
+        except (RecordsLost, TryAgain):
+            if choice:
+                choice.release()
             raise
         if choice:
             if not (target.key or is_quiet):
@@ -96,6 +120,9 @@ def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
             _warn_if_suspect(choice, has_mirror=bool(query.mirror))
             return choice
     target.check_listable()
+    if not target.key:
+        check_not_retired(target, query, None)
+        check_no_copy_is_lost(target)
     for run in target.runs:
         run.try_flush()
     raise _why_none(target, [view.series for views in tried for view in views], query)

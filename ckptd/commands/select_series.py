@@ -20,6 +20,10 @@ class UnknownSeries(UsageError):
     """No series has the name that was asked for, though others exist. It may be mistyped, or yet to come."""
 
 
+class SeveralRuns(UsageError):
+    """The path holds unrelated runs, and the question is about one."""
+
+
 class SeriesRef(NamedTuple):
     """A series by its run's path and its name, which stay the same from one snapshot to the next."""
 
@@ -135,7 +139,7 @@ def _only_series(found: Snapshots, runs: Sequence[Path]) -> list[SeriesRef]:
         return refs
     if len({ref.name for ref in refs}) == 1:
         listed = "".join(f"\n  {ref.run}" for ref in refs[:_MOST_LISTED])
-        raise UsageError(f"{found.path} holds {len(refs)} runs; name one:{listed}")
+        raise SeveralRuns(f"{found.path} holds {len(refs)} runs; name one:{listed}")
     listed = "".join(f"\n  {ref.run}  (--series {ref.name})" for ref in refs[:_MOST_LISTED])
     raise UsageError(f"{found.path} holds {len(refs)} series; name one run, or choose with --series:{listed}")
 

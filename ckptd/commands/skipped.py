@@ -9,8 +9,10 @@ from ckptd.catalog.passed_over import passed_over
 from ckptd.commands.query import Query, best_first, metric_of
 from ckptd.commands.select_series import SeriesView
 from ckptd.commands.target import Target
-from ckptd.history.selection import CLEAR_GAP_S, by_score
+from ckptd.history.ranking import by_score
+from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.sweeps import loss_weights_in
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.model.scores import LoggedSave
@@ -34,13 +36,14 @@ def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query,
     others: Iterable[tuple[Path, str]] = ()
     if query.wants_latest:
         others = chain(
+            _with_another_loss_weight(tried[-1], chosen),
             _in_its_group(tried[-1], chosen),
             _in_other_series(target, tried, query, chosen),
             _unrecognised(target, chosen),
         )
     elif query.order is best_first:
         others = chain(_rounded_to_zero(tried[-1], chosen), _with_a_doubtful_score(tried[-1]))
-    for path, why in others:
+    for path, why in chain(others, _unreadable(target)):
         lines.setdefault(path, f"{path}: {why}")
     for line in list(lines.values())[:_MOST_LISTED]:
         log.warning(f"skipped {line}")
@@ -68,7 +71,7 @@ def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple
         elif is_higher:
             yield (
                 each.full_path,
-                f"it has a higher step, but {chosen.path} came after it; reject that to go back",
+                f"it has a higher step, but {chosen.path} was written later; reject that to go back",
             )
         elif each.restored_at is None:
             yield each.full_path, f"its files are newer, but {chosen.path} has come further in training"
@@ -99,6 +102,25 @@ def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, st
             yield each.path, f"it may be a later save, but {each.why}"
 
 
+def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
+    """Yield the newest save of each other run that a possible sweep may hold."""
+    if not (own := loss_weights_in(chosen.candidate)):
+        return
+    seen = {min(own)}  # only one, so that a save joined from two runs' files is named too
+    for each in (each for view in views for each in view.series.available):
+        weights = loss_weights_in(each.candidate)
+        if weights - seen:
+            seen |= weights
+            yield each.full_path, "it may be from another run of a sweep; declare a layout for each run"
+
+
+def _unreadable(target: Target) -> Iterator[tuple[Path, str]]:
+    for folder, error in target.unlistable().items():
+        yield folder, f"it cannot be listed: {error.strerror}"
+    for record in (each for run in target.runs for each in run.snapshot().damaged_records):
+        yield record.parent, f"it holds a save, but its {record.name} is damaged"
+
+
 def _modified(path: Path) -> float:
     try:
         return path.stat().st_mtime
@@ -110,7 +132,7 @@ def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tu
     if metric := metric_of(views):
         hopeful = (each for view in views for each in view.series.available if each.may_be_usable)
         for each in takewhile(lambda each: each is not chosen, by_score(hopeful, metric, with_zeros=True)):
-            why = f"its name rounds {metric.name} to 0, which may be no score; `ckptd score` can give it one"
+            why = f"its name rounds {metric.name} to 0, so its score is unknown; `ckptd score` can set it"
             yield each.full_path, why
 
 

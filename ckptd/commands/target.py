@@ -10,7 +10,7 @@ from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.errors import TryAgain, UsageError
 from ckptd.layouts.name_fields import template_of
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.names import state_folders_of
 from ckptd.layouts.scan import parse_entry
 from ckptd.layouts.side_folders import main_folder_of
 from ckptd.layouts.unrecognised import is_folder_of_saves
@@ -41,21 +41,26 @@ class Target:
         self.check_listable(run.path)
         return self.catalog.runs.get(run.path)
 
+    def unlistable(self, *folders: Path) -> dict[Path, OSError]:
+        """Return those of the folders, or of all below the path, that exist and could not be listed."""
+        listings = self.catalog.listings
+        errors = {folder: listings[folder].error for folder in folders or listings if folder in listings}
+        absent = FileNotFoundError, NotADirectoryError
+        return {folder: error for folder, error in errors.items() if error and not isinstance(error, absent)}
+
     def check_listable(self, *folders: Path) -> None:
         """Raise TryAgain if a folder could not be listed, since it must never pass for an empty one."""
-        for folder in folders or self.catalog.listings:
-            error = self.catalog.listings[folder].error if folder in self.catalog.listings else None
-            if error and not isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise TryAgain(
-                    f"{folder} cannot be listed: {error.strerror}; check its permissions and its mount"
-                )
+        for folder, error in self.unlistable(*folders).items():
+            raise TryAgain(
+                f"{folder} cannot be listed: {error.strerror}; check its permissions and its mount"
+            )
 
     def the_checkpoint(self) -> tuple[Run, str]:
         """Return the run and key of the checkpoint that the path names. Raises UsageError."""
         if not os.path.lexists(self.path):
             raise UsageError(f"{self.path} does not exist")
         if self.key is None:
-            raise UsageError(f"{self.path} is no checkpoint; `ckptd ls` lists those of a run")
+            raise UsageError(f"{self.path} is not a checkpoint; `ckptd ls` lists those of a run")
         return self.runs[0], self.key
 
 
@@ -66,12 +71,7 @@ def resolved(path: StrPath) -> Path:
 
 
 def has_state(folder: Path) -> bool:
-    places = (
-        folder / STATE_FOLDER,
-        folder / UNPUBLISHED_STATE_FOLDER,
-        folder.parent / f"{STATE_FOLDER}-{folder.name}",
-    )
-    return any(map(os.path.isdir, places))
+    return any(map(os.path.isdir, state_folders_of(folder).values()))
 
 
 def locate(typed: StrPath, options: ReadOptions, deep: bool = True, in_a_hurry: bool = False) -> Target:

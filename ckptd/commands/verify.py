@@ -7,21 +7,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
+from ckptd.commands.one_checkpoint import lone_candidate, model_of, stands_alone
 from ckptd.commands.open_files import writer_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
-from ckptd.layouts.layout import is_part_of_a_model
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
-    SHARD_NUMBER,
     is_named_temporary,
     is_temporary,
     is_tensor_file,
-    parse_name,
 )
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import CheckpointName, Naming
@@ -39,7 +38,7 @@ def verify(target: Target, reader: Reader) -> Iterator[Checkpoint]:
     if target.key and (target.path.is_dir() or target.path.parent == target.runs[0].path):
         yield from _verify_run(target.runs[0], reader, target.key)
     elif stands_alone(target):
-        yield verify_alone(target, reader)
+        yield verify_alone(lone_request(target), reader)
     else:
         for folder in sorted(target.catalog.listings):
             if run := target.catalog.runs.get(folder):
@@ -48,21 +47,10 @@ def verify(target: Target, reader: Reader) -> Iterator[Checkpoint]:
         target.check_listable()
 
 
-def stands_alone(target: Target) -> bool:
-    """Whether the path is one checkpoint, one file, or a folder of one model under any name."""
-    if target.key or not target.path.is_dir():
-        return True
-    return not target.runs and any(map(is_part_of_a_model, entries_of(target.path)))
-
-
-def verify_alone(target: Target, reader: Reader, only_weights: bool = False) -> Checkpoint:
-    """Judge the path by itself. If it is part of a checkpoint, the digests known for that still apply."""
+def lone_request(target: Target, only_weights: bool = False) -> VerifyRequest:
+    """Return how to read the path by itself. If it is part of a checkpoint, that one's digests apply."""
     path = target.path
-    parsed = parse_name(path.name, path.is_dir())
-    name = (
-        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
-    )
-    candidate = list_candidate(path.parent, path.name, name, _with_its_shards(path))
+    candidate = lone_candidate(path)
     expected, is_one_file = {}, len(candidate.entries) == 1 and not candidate.is_folder
     if target.key:
         run = target.runs[0]
@@ -71,24 +59,12 @@ def verify_alone(target: Target, reader: Reader, only_weights: bool = False) -> 
             os.path.relpath(run.path / file, path.parent): digest for file, digest in whole.expected.items()
         }
         candidate = replace(candidate, declared=whole.candidate.declared if run.path == path.parent else None)
-    request = VerifyRequest(
+    return VerifyRequest(
         candidate, True, expected, despite_missing=is_one_file, loose=True, only_weights=only_weights
     )
-    return _judged(request, reader)
 
 
-def _with_its_shards(path: Path) -> tuple[str, ...]:
-    if not path.name.endswith(".index.json"):
-        return (path.name,)
-    return tuple(name for name in entries_of(path.parent) if _model_of(name) == _model_of(path.name))
-
-
-def _model_of(name: str) -> str:
-    """Return the name that all shards of one model, and their index, have in common."""
-    return SHARD_NUMBER.sub("", name.removesuffix(".index.json"))
-
-
-def _judged(request: VerifyRequest, reader: Reader) -> Checkpoint:
+def verify_alone(request: VerifyRequest, reader: Reader) -> Checkpoint:
     candidate = request.candidate
     reading = reader.perform(Verify(candidate=candidate, request=request)).reading
     assert reading
@@ -109,9 +85,10 @@ def _judged(request: VerifyRequest, reader: Reader) -> Checkpoint:
 
 
 def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoint]:
-    for key, checkpoint in run.snapshot().candidates.items():
-        if only in (None, key):
-            reader.read(run, verify_task(checkpoint))
+    wanted = [each for key, each in run.snapshot().candidates.items() if only in (None, key)]
+    for checkpoint in wanted:
+        reader.read(run, verify_task(checkpoint))
+    correct_index_if_bad(run, wanted)
     snapshot = reader.probe(run)
     # Whether an Inf is new shows only beside the checkpoints before it.
     if only is None or (
@@ -122,7 +99,7 @@ def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoi
     for series in snapshot.series:
         yield from (_as_it_is_now(each) for each in series.available if only in (None, each.key))
     if only in snapshot.candidates.keys() - snapshot.checkpoints.keys():
-        yield _judged(VerifyRequest(snapshot.candidates[only].candidate, loose=True), reader)
+        yield verify_alone(VerifyRequest(snapshot.candidates[only].candidate, loose=True), reader)
 
 
 def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterator[Checkpoint]:
@@ -144,10 +121,10 @@ def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterat
             and name not in taken
             and not (is_temporary(name) or is_named_temporary(name))
         ):
-            groups[_model_of(name)].append(name)
+            groups[model_of(name)].append(name)
     for key, group in groups.items():
         candidate = list_candidate(folder, key, CheckpointName(DEFAULT_SERIES, Naming.FIXED), tuple(group))
-        checkpoint = _judged(VerifyRequest(candidate), reader)
+        checkpoint = verify_alone(VerifyRequest(candidate), reader)
         is_raw = key.endswith(_RAW_DATA) and FindingCode.UNKNOWN_FORMAT in checkpoint.verdict_codes
         if checkpoint.state is not State.UNVERIFIED and not is_raw:
             yield checkpoint

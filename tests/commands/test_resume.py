@@ -257,3 +257,33 @@ def test_runs_that_share_a_series_name_are_listed_without_advice_that_cannot_cho
     result = cli("resume", tmp_path)
     assert (result.code, result.err.split()[-2:]) == (2, list(map(str, runs)))
     assert "--series" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("older", "locked"),
+    [
+        ("lightning_logs/version_0/checkpoints", "lightning_logs/version_1/checkpoints"),
+        ("lightning_logs/version_0/checkpoints", "lightning_logs/version_1"),
+        (".", "checkpoints"),
+    ],
+)
+def test_it_does_not_go_back_because_a_later_folder_cannot_be_listed(open_run, older, locked):
+    write_run(open_run / older, "1").chmod(0o777)
+    (open_run / locked).mkdir(mode=0, parents=True)
+
+    def scenario():
+        result = cli("resume", open_run)
+        assert result.code == 75 and f"{locked} cannot be listed" in result.err
+
+    as_another_user(scenario)
+
+
+def test_any_other_folder_that_cannot_be_listed_is_named(open_run):
+    write_run(open_run, "1").chmod(0o777)
+    (open_run / "private").mkdir(mode=0)
+
+    def scenario():
+        result = cli("resume", open_run)
+        assert result.path.name == "step_1.pt" and "private: it cannot be listed" in result.err
+
+    as_another_user(scenario)

@@ -1,0 +1,48 @@
+"""Keeps a retired run from passing for a new one, or from being resumed at a save that happened to stay."""
+
+import time
+from pathlib import Path
+
+from ckptd.catalog.run import Run
+from ckptd.commands.doubts import RecordsLost
+from ckptd.commands.query import Query
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import TryAgain
+from ckptd.layouts.layout import are_one_training
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.records import Retirement
+
+NEWEST, BEST = "newest", "best"
+
+
+def check_not_retired(target: Target, query: Query, chosen: Checkpoint | None) -> None:
+    """Raise RecordsLost if the true answer to the query may have been deleted by `ckptd retire`."""
+    for run in reversed(target.runs):
+        retirement, error = run.cache.records.retirement, run.cache.records.error
+        if error and not chosen and not run.listing.candidates:
+            raise TryAgain(f"{run.path} may have been retired, but {error}")
+        if not retirement:
+            continue
+        if not chosen:
+            raise retired_error(run, retirement)
+        newest = max((each.written for each in retirement.exports), default=retirement.time)
+        if chosen.written > newest or not are_one_training(run.path, chosen.candidate.run):
+            continue
+        wanted = (each for each in retirement.exports if (NEWEST if query.wants_latest else BEST) in each.why)
+        if chosen.full_path not in (run.path / each.path for each in wanted):
+            raise retired_error(run, retirement)
+        log.warning(f"{describe_retirement(run.path, retirement)}\nUsing {chosen.path}, which was spared")
+
+
+def retired_error(run: Run, retirement: Retirement, what: str = "was retired") -> RecordsLost:
+    advice = f"To train again, use another folder, or remove {run.state.retirement}"
+    return RecordsLost(f"{describe_retirement(run.path, retirement, what)}\n{advice}")
+
+
+def describe_retirement(run: Path, retirement: Retirement, what: str = "was retired") -> str:
+    day = time.strftime("%Y-%m-%d", time.localtime(retirement.time))
+    listed = "".join(f"\n  {each.weights} ({', '.join(each.why)})" for each in retirement.exports)
+    return f"{run} {what} on {day}" + (
+        f". Its weights are in:{listed}" if listed else "; its record is damaged"
+    )
