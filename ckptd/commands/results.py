@@ -75,3 +75,68 @@ def fields_of(snapshot: RunSnapshot, checkpoint: model.Checkpoint) -> dict[str, 
         "problem": describe_findings(checkpoint) or None,
         "suspect": describe_suspicion(checkpoint),
     }
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One tensor of a checkpoint. The last five are None unless its values were read."""
+
+    name: str
+    shape: tuple[int, ...] | None  # None for a sparse or quantized one
+    dtype: str | None
+    bytes: int
+    role: str  # weights, ema, optimizer or other
+    key: str  # of its set, as `export --key` takes it
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    nonfinite: int | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a checkpoint holds."""
+
+    path: Path
+    layout: str
+    state: str
+    step: int | None
+    epoch: int | None
+    resumable: bool
+    metrics: Mapping[str, float | None]
+    bytes: int
+    problem: str | None
+    tensors: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    """How one weight differs between two checkpoints, A and B. `shape` and `dtype` are B's, if it has it."""
+
+    name: str
+    change: str  # same, changed, reshaped, added or removed
+    shape: tuple[int, ...]
+    dtype: str
+    shape_before: tuple[int, ...] | None
+    dtype_before: str | None
+    differing: int | None = None  # the number of items
+    max_abs: float | None = None  # the largest difference
+    relative: float | None = None  # the norm of B - A, divided by that of A
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One run of a sweep. `bytes` counts its checkpoints and ckptd's own exports and copies."""
+
+    path: Path
+    metric: str | None
+    best_score: float | None
+    best: Path | None
+    step: int | None
+    epoch: int | None
+    written: float | None
+    health: str
+    checkpoints: int
+    bytes: int
+    prunable_bytes: int

@@ -1,0 +1,110 @@
+"""Accounts for all that a checkpoint holds besides its optimizer, so that the checkpoint itself can go."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+
+from ckptd.errors import UsageError
+from ckptd.export.companions import COMPANION, as_json
+from ckptd.export.entries import check_exportable
+from ckptd.formats import limits
+from ckptd.formats.roles import join, tensors_by_path
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor, parts_of
+from ckptd.formats.values import tensors_under
+from ckptd.formats.window import opened, window_on
+from ckptd.layouts.describe import Described
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.weights import WeightSet, are_one_model, choose_weights, weight_sets
+from ckptd.units import format_list
+
+OTHER_TENSORS = "other-tensors"
+# A key such as `flow_opt` is enough to check its tensors as moments, but not to give them up.
+_SURELY_OPTIMIZER = re.compile(r"optim|exp_avg|moment|opt_state|adam|(^|\.)state\.\d", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What must outlast a checkpoint."""
+
+    sets: list[WeightSet]  # the model first
+    copied_files: list[str]  # those that hold neither weights nor optimizer state
+    extracts: dict[str, bytes]  # by file name, what the other files hold that is no tensor
+
+
+def inventory_of(described: Described) -> Inventory:
+    """Raises UsageError if some weights cannot be exported, or a `Defect` or OSError."""
+    parsed = described.parsed
+    if described.description.is_opaque or any(each.has_opaque_weights for each in parsed.contents.values()):
+        raise UsageError("they are in a format that ckptd can check, but cannot convert")
+    every = weight_sets(parsed, loose=True)
+    sets = _model_first(described, every)
+    exported = {part for each in every for tensor in each.tensors.values() for part in parts_of(tensor)}
+    others: dict[str, AnyTensor] = {}
+    converted, extracts = set(), dict[str, bytes]()
+    for file, contents in parsed.contents.items():
+        moments = parsed.roles[file].moments.items()
+        given_up = {
+            p for name, t in moments if _SURELY_OPTIMIZER.search(f"{file}.{name}") for p in parts_of(t)
+        }
+        parts = tensors_under(contents.tree, [limits.PATHS])
+        if exported.isdisjoint(parts) and not given_up:
+            continue
+        converted |= {parsed.path(file), *(record.path for record in contents.records)}
+        prefix = file if len(parsed.contents) > 1 else ""
+        rest = [part for part in parts if part not in exported and part not in given_up and part.span]
+        others |= {join(prefix, name): tensor for name, tensor in _named(contents.tree, rest).items()}
+        if contents.format != "safetensors":
+            extracts |= _extracts(parsed, file)
+    if others:
+        sets.append(WeightSet(OTHER_TENSORS, sets[0].file, sets[0].files, others))
+    for each in sets:
+        check_exportable(each)
+        if each.not_tensors:
+            raise UsageError(f"safetensors cannot hold {format_list(each.not_tensors, 3)}")
+    copied = [f for f in parsed.files if parsed.path(f) not in converted and not COMPANION.fullmatch(f)]
+    return Inventory(sets, copied, extracts)
+
+
+def _model_first(described: Described, every: list[WeightSet]) -> list[WeightSet]:
+    parsed = described.parsed
+    try:
+        model = choose_weights(described.weights, parsed.weights_key, parsed.candidate.name.series)
+    except UsageError:
+        if not described.weights:
+            raise
+        model = described.weights[0]  # all are exported anyway
+    held = {part for tensor in model.tensors.values() for part in parts_of(tensor)}
+    is_joined = not any(each is model for each in described.weights)
+    models = {(each.key, each.file) for each in described.weights}
+
+    def is_in_the_model(each: WeightSet) -> bool:
+        is_part = is_joined and f"{each.key}.".startswith(f"{model.key}.") and (each.key, each.file) in models
+        is_part = is_part and all(held.issuperset(parts_of(tensor)) for tensor in each.tensors.values())
+        is_same = (each.key, each.file) == (model.key, model.file)
+        return is_part or is_same or (are_one_model(model.key, each.key) and (each.key, each.file) in models)
+
+    return [model, *(each for each in every if not is_in_the_model(each))]
+
+
+def _named(tree: object, parts: list[Tensor]) -> dict[str, AnyTensor]:
+    """Return the tensors that these are parts of, by their paths. One without a path gets a number."""
+    left, named = dict.fromkeys(parts), {}
+    for name, tensor in tensors_by_path(tree).items() if parts else ():
+        if not isinstance(tensor, OpaqueTensor) and any(part in left for part in parts_of(tensor)):
+            named[name or "tensor"] = tensor
+            for part in parts_of(tensor):
+                left.pop(part, None)
+    return {**named, **{f"unnamed.{number}": part for number, part in enumerate(left)}}
+
+
+def _extracts(parsed: ParsedCheckpoint, file: str) -> dict[str, bytes]:
+    """Return a file's other values as JSON and, since that cannot hold them all, its pickle as it is."""
+    contents = parsed.contents[file]
+    found = {f"{file}.json": as_json(contents.tree)}
+    for record in (
+        each for each in contents.records if each.name == "data.pkl" and contents.format == "torch-zip"
+    ):
+        with opened(record.path) as fd:
+            window = window_on(fd, record)
+            found[f"{file}.data.pkl"] = b"".join(iter(partial(window.read, 1 << 20), b""))
+    return found
