@@ -6,40 +6,60 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, value
 from ckptd.cli.output import print_path
 from ckptd.commands.query import Query, order_for
 from ckptd.commands.target import locate, resolved
 
 
-@click.command("export")
+@click.command(
+    "export",
+    epilog=examples(
+        "export runs/gpt --best --metric val_loss:min -o release",
+        "export runs/gpt --average 3 --dtype bfloat16 -o averaged",
+    ),
+)
 @click.argument("path", type=PATH)
 @value("-o --output", "DIR", "The folder to write to.", type=PATH, required=True)
 @options.best
-@value("--key", "KEY", "Which weights, where there are several.")
+@options.key
 @value("--dtype", "DTYPE", "Cast to float32, float16 or bfloat16.")
-@options.together(options.series, options.metric, options.config)
+@value("--average", "N", "Write the mean of the last N good saves or, with --best, of the best N.", type=int)
+@value("--strip-prefix", "TEXT", "Remove this from the start of tensors' names.")
+@options.together(options.across_runs, options.series, options.metric, options.config)
 def command(
     path: Path,
     output: Path,
     best: bool,
     key: str | None,
     dtype: str | None,
+    average: int | None,
+    strip_prefix: str | None,
+    across_runs: bool,
     series: tuple[str, ...],
     **flags: Any,
 ) -> None:
     """Write a checkpoint's weights as safetensors.
 
-    Its config and tokenizer come along.
+    Its config and tokenizer come along. An earlier export in the same folder is replaced.
     """
-    from ckptd.commands.export import export_to
+    from ckptd.commands.export import ExportOptions, export_to
 
     read_options, reader = options.read_options(path, **flags)
     query = Query(
         order=order_for(best, weights=True),
         series=series,
+        across_runs=across_runs,
         purpose="export",
         options=read_options,
         reader=reader,
     )
-    print_path(export_to(locate(path, read_options), resolved(output), query, key, dtype))
+    print_path(
+        export_to(
+            locate(path, read_options),
+            resolved(output),
+            query,
+            ExportOptions(key, dtype, strip_prefix, average),
+        )
+    )

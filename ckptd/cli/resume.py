@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import print_json, print_path
 from ckptd.commands.query import Query, order_for
@@ -14,20 +15,24 @@ from ckptd.commands.results import Checkpoint
 from ckptd.commands.resume import resume
 
 
-@click.command("resume")
+@click.command(
+    "resume", epilog=examples("resume runs/gpt", "resume runs/gpt --best --metric val_loss:min --weights")
+)
 @click.argument("path", type=PATH)
 @options.series
 @options.best
+@options.across_runs
 @flag("--weights", "Print safetensors weights, converting if need be.")
 @flag("--no-convert", "With --weights, print the trainer's own file.")
-@flag("--quick", "Trust a verdict that is current.")
+@flag("--quick", "Do not read a save again that is verified and unchanged.")
 @value("--wait", "DURATION", "Wait this long for a usable checkpoint.", default="0s")
-@value("--hold", "DURATION", "Keep the answer from pruning this long.", default="10m", show_default=True)
+@value("--hold", "DURATION", "Protect the save from pruning for this long.", default="10m", show_default=True)
 @options.together(options.as_json, options.metric, options.ray, options.mirror, options.config)
 def command(
     path: Path,
     series: tuple[str, ...],
     best: bool,
+    across_runs: bool,
     weights: bool,
     no_convert: bool,
     quick: bool,
@@ -41,6 +46,7 @@ def command(
     query = Query(
         order=order_for(best, weights),
         series=series,
+        across_runs=across_runs,
         weights=weights and not no_convert,
         quick=quick,
         lease=options.seconds("--hold", hold),

@@ -2,65 +2,177 @@
 
 import errno
 import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ckptd.commands.average import choose_for_average
+from ckptd.commands.one_checkpoint import judged_alone, stands_alone, with_what_its_run_knows
 from ckptd.commands.parts import named_part
 from ckptd.commands.query import Query
 from ckptd.commands.resume import choose
+from ckptd.commands.select_series import select_groups, views_of
 from ckptd.commands.target import Target, locate
-from ckptd.commands.verify import stands_alone, verify_alone
+from ckptd.commands.verify import lone_request, verify_alone
 from ckptd.engine.events import log
-from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
+from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import Exported, ExportRequest, export
+from ckptd.history.provenance import export_metadata
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
-from ckptd.store.holds import Hold
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.units import format_count, format_list
+from ckptd.verify.examine import examine
+from ckptd.verify.executor import Executor, in_threads
 
 
-def export_to(target: Target, folder: Path, query: Query, key: str | None, dtype: str | None) -> Path:
+class ExportOptions(NamedTuple):
+    """The flags of `ckptd export` that do not choose the checkpoint."""
+
+    key: str | None = None
+    dtype: str | None = None
+    strip_prefix: str | None = None
+    average: int | None = None
+
+
+class _OtherChosen(Exception):
+    """Verifying has shown that another checkpoint answers the query than the one that was being written."""
+
+
+def export_to(target: Target, folder: Path, query: Query, options: ExportOptions) -> Path:
     """Export the checkpoint that answers the query. Return the weights file, or the index of its shards."""
     if not os.path.exists(target.path):
         raise UsageError(f"{target.path} does not exist")
-    hold: Hold | None = None
-    if stands_alone(target):
-        checkpoint = verify_alone(target, query.reader, only_weights=True)
+    if options.average is not None and (stands_alone(target) or query.across_runs):
+        raise UsageError("--average takes the folder of one run")
+    with ExitStack() as holds:
+        exporter = _Exporter(target, folder, query, options, holds)
+        if options.average is not None:
+            return exporter.write(choose_for_average(target, query, options.average, holds))
+        return exporter.write_while_verifying()
+
+
+class _Exporter:
+    """One `ckptd export`. The checkpoints that it chooses are held until `holds` closes."""
+
+    def __init__(
+        self, target: Target, folder: Path, query: Query, options: ExportOptions, holds: ExitStack
+    ) -> None:
+        self._target, self._folder, self._query, self._options, self._holds = (
+            target,
+            folder,
+            query,
+            options,
+            holds,
+        )
+        self._lone = lone_request(target, only_weights=True) if stands_alone(target) else None
+        self._described: Described | None = None
+        self._chosen: Checkpoint | None = None
+        self._has_begun_verifying = False
+
+    def write_while_verifying(self) -> Path:
+        """Write the likely answer from the bytes that verify it. If it proves wrong, write the true one."""
+
+        def verify(executor: Executor) -> None:
+            self._has_begun_verifying = True
+            self._chosen = self._choose(executor)
+            if not likely or _identity(self._chosen) != _identity(likely):
+                raise _OtherChosen
+
+        absent = [each for each in (self._folder, *self._folder.parents) if not os.path.lexists(each)]
+        try:
+            if likely := self._likely():
+                return self.write([likely], verify)
+        except (_OtherChosen, CkptdError) as error:
+            for folder in absent:
+                with suppress(OSError):
+                    folder.rmdir()
+            # What went wrong before the verdict may be a sign of damage, which has a message of its own.
+            if self._has_begun_verifying and not isinstance(error, _OtherChosen):
+                raise
+        self._described = None
+        return self.write([self._chosen or self._choose(in_threads)])
+
+    def write(self, chosen: list[Checkpoint], verify: Callable[[Executor], None] | None = None) -> Path:
+        saves, options = [named_part(each, self._query.series) for each in chosen], self._options
+        newest = saves[0]
+        request = ExportRequest(
+            newest.candidate,
+            self._folder,
+            options.key,
+            options.dtype,
+            with_pieces=options.key is None,
+            metadata=export_metadata(saves),
+            strip_prefix=options.strip_prefix,
+            averaged_with=tuple(each.candidate for each in saves[1:]),
+        )
+        described = self._described if newest is chosen[0] else None
+        try:
+            _check_folder(self._folder, newest.candidate, self._query)
+            with self._query.reader.progress_bar(
+                newest.path, newest.description.export_bytes or 0
+            ) as progress:
+                exported = export(request, progress, verify, described)
+        except OSError as error:
+            raise cannot_export(self._folder, error) from None
+        _report(saves, exported)
+        return exported.path
+
+    def _likely(self) -> Checkpoint | None:
+        """Return what will be chosen unless reading its bytes shows damage."""
+        target, query = self._target, self._query
+        if self._lone:
+            self._described = describe(self._lone.candidate, loose=True)
+            return with_what_its_run_knows(target, judged_alone(self._described))
+        for group in () if query.across_runs else select_groups(target, query.series, query.prober)[:1]:
+            query.prober.probe(target.catalog.runs[group[0].run])
+            return next((each for each in query.order(views_of(target, group)) if each.may_be_usable), None)
+        return None
+
+    def _choose(self, executor: Executor) -> Checkpoint:
+        """Verify, and return the checkpoint to export. Raises a CkptdError if there is none."""
+        reader = replace(
+            self._query.reader,
+            examine=lambda request, progress: examine(request, executor, progress, self._described),
+        )
+        if not self._lone:
+            return choose(self._target, replace(self._query, reader=reader)).held_until(self._holds)
+        checkpoint = verify_alone(self._lone, reader)
         _check_it_can_serve(checkpoint.full_path, checkpoint)
-    else:
-        _, checkpoint, hold = choose(target, query)
-        checkpoint = named_part(checkpoint, query.series)
-    try:
-        if hold:
-            hold.keep_alive()
-        _check_folder(folder, checkpoint.candidate, query)
-        with query.reader.progress_bar(checkpoint.path, checkpoint.description.export_bytes or 0) as progress:
-            exported = export(
-                ExportRequest(checkpoint.candidate, folder, key, dtype, with_pieces=key is None), progress
-            )
-    except OSError as error:
-        kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
-        raise kind(f"cannot export to {folder}: {error.filename or ''} {error.strerror}") from None
-    finally:
-        if hold:
-            hold.release()
-    _report(checkpoint, exported)
-    return exported.path
+        return with_what_its_run_knows(self._target, checkpoint)
 
 
-def _report(checkpoint: Checkpoint, exported: Exported) -> None:
+def cannot_export(folder: Path, error: OSError) -> CkptdError:
+    kind = NoRoom if error.errno in OUT_OF_SPACE else TryAgain if error.errno == errno.EIO else UsageError
+    return kind(f"cannot export to {folder}: {error.filename or ''} {error.strerror}")
+
+
+def _identity(checkpoint: Checkpoint) -> object:
+    """Return all that an export depends on. Scores may show only once a checkpoint has its digest."""
+    return checkpoint.candidate.run, checkpoint.candidate.members, export_metadata([checkpoint])
+
+
+def _report(saves: list[Checkpoint], exported: Exported) -> None:
     """Say which checkpoint and which weights were chosen, and what the export does not hold."""
-    weights, folder = exported.weights, exported.path.parent
-    step = "" if checkpoint.step is None else f" (step {checkpoint.step})"
-    count = format_count(len(weights.tensors), "tensor")
-    log.info(f"exported the weights `{weights.key}` ({count}) of {checkpoint.full_path}{step}")
+    weights, folder, newest = exported.weights, exported.path.parent, saves[0]
+    what = f"the weights `{weights.key}` ({format_count(len(weights.tensors), 'tensor')})"
+    step = "" if newest.step is None else f" (step {newest.step})"
+    if saves[1:]:
+        log.info(f"exported the mean of {what} of {format_list([each.path for each in saves])}")
+    else:
+        log.info(f"exported {what} of {newest.full_path}{step}")
+    if exported.replaced_an_export:
+        log.info(f"this has replaced the earlier export in {folder}")
     for names, text in (
         (exported.other_sets, "left out these other weights, which --key chooses"),
         (exported.pieces, "wrote these further weights of the save to files of their own"),
-        (weights.not_tensors, "left out these entries, which are no tensors"),
+        (weights.not_tensors, "left out these entries, which are not tensors"),
         (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (
             exported.foreign,

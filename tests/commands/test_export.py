@@ -41,7 +41,7 @@ def test_wrapper_prefixes_go_unless_names_would_collide(tmp_path, out, saved, ex
     torch.save({name: torch.ones(1) for name in saved.split()}, tmp_path / "a.pt")
     path = cli("export", tmp_path / "a.pt", "-o", out).path
     with safe_open(path, "pt") as file:
-        assert (sorted(file.keys()), file.metadata()) == (sorted(expected.split()), {"format": "pt"})
+        assert (sorted(file.keys()), file.metadata()["format"]) == (sorted(expected.split()), "pt")
 
 
 def test_the_model_is_chosen_over_its_ema_copy_and_key_overrules(real_run, out):
@@ -79,7 +79,7 @@ def test_a_cast_that_overflows_is_refused_and_leaves_nothing(tmp_path, out):
     torch.save({"a.weight": torch.tensor([1.0, 70000.0])}, tmp_path / "a.pt")
     result = cli("export", tmp_path / "a.pt", "-o", out, "--dtype", "float16")
     assert result.code == 2 and "a.weight holds 70000, which overflows float16" in result.err
-    assert os.listdir(out) == []
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("variant", ["plain", "sharded"])
@@ -308,7 +308,7 @@ def test_it_says_what_it_chose_and_what_it_left_out(run, out):
     torch.save(state, run / "step_7.pt")
     said = cli("export", run, "-o", out).err
     assert f"the weights `model` (2 tensors) of {run}/step_7.pt (step 7)" in said
-    assert "which --key chooses: generator" in said and "no tensors: layer._extra_state" in said
+    assert "which --key chooses: generator" in said and "not tensors: layer._extra_state" in said
 
 
 def test_best_means_the_best_among_all_of_lightnings_versions(real_run, out):

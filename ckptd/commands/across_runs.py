@@ -1,0 +1,68 @@
+"""Chooses the best checkpoint of a sweep."""
+
+from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.doubts import check_state_readable
+from ckptd.commands.query import Query, best_first, metric_of
+from ckptd.commands.retired import retired_error
+from ckptd.commands.select_series import SeriesRef, select_groups, views_of
+from ckptd.commands.skipped import describe_unusable
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import UsageError
+from ckptd.history.selection import main_series
+from ckptd.model.scores import Metric
+from ckptd.units import format_list
+
+
+def best_across_runs(target: Target, query: Query) -> Choice | None:
+    """Return the best good checkpoint of all runs, verified and held, or None if none has one."""
+    target.check_listable()
+    snapshots = [query.reader.probe(run) for run in target.runs]
+    if query.series:
+        refs = [ref for group in select_groups(target, query.series, query.reader) for ref in group]
+    else:
+        refs = [
+            SeriesRef(each.path, series.name) for each in snapshots for series in main_series(each.series)
+        ]
+    views = views_of(target, refs)
+    check_state_readable(views)
+    metrics = {metric for view in views if (metric := metric_of([view]))}
+    if len(metrics) > 1:
+        found = format_list(sorted(map(str, metrics)))
+        raise UsageError(f"the runs in {target.path} rank by different scores ({found}); give one --metric")
+    if not (choice := Acquirer(target, query).acquire(refs)):
+        recorded = (record.metric for run in target.runs if (record := run.cache.records.retirement))
+        for metric in filter(None, [*query.options.metrics, *recorded][:1]):
+            _check_no_retired_run_is_better(target, metric, None)
+        return None
+    (metric,), views = metrics, views_of(target, refs)
+    try:
+        _check_no_retired_run_is_better(target, metric, metric.score(choice.checkpoint.metrics))
+    except BaseException:
+        choice.release()
+        raise
+    for each in best_first(views):
+        if each.full_path == choice.checkpoint.full_path:
+            break
+        log.warning(f"skipped {describe_unusable(each)}")
+    scored = {
+        run.path for run, series in views for c in series.available if metric.score(c.metrics) is not None
+    }
+    if unscored := sorted({str(ref.run.relative_to(target.path)) for ref in refs if ref.run not in scored}):
+        log.warning(f"these runs have no {metric.name}, and were not compared: {format_list(unscored)}")
+    return choice
+
+
+def _check_no_retired_run_is_better(target: Target, metric: Metric, best: float | None) -> None:
+    sign = 1 if metric.mode == "min" else -1
+    scored = [
+        (sign * score, run, retirement)
+        for run in target.runs
+        if (retirement := run.cache.records.retirement)
+        for each in retirement.exports
+        if (score := metric.score(each.metrics)) is not None
+    ]
+    if scored:
+        score, run, retirement = min(scored, key=lambda each: each[0])
+        if best is None or score < sign * best:
+            raise retired_error(run, retirement, f"has the best {metric.name}, but was retired")

@@ -1,0 +1,68 @@
+"""Chooses the checkpoints whose weights `ckptd export --average` takes the mean of."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.commands.acquire import Acquirer
+from ckptd.commands.diff import have_same_weights
+from ckptd.commands.query import Query
+from ckptd.commands.resume import choose
+from ckptd.commands.select_series import SeriesRef, SeriesView, select_groups, views_of
+from ckptd.commands.skipped import describe_unusable
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.errors import Damaged, UsageError
+from ckptd.history.selection import has_trained_longer
+from ckptd.history.wording import describe_suspicion
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.units import format_count
+
+
+def choose_for_average(target: Target, query: Query, count: int, holds: ExitStack) -> list[Checkpoint]:
+    """Return the first `count` good checkpoints in the query's order, verified and held, the newest first."""
+    if count < 1:
+        raise UsageError("--average takes a count of 1 or more")
+    chosen = [choose(target, query).held_until(holds)]
+    first = SeriesRef(chosen[0].candidate.run, chosen[0].candidate.name.series)
+    group = next(each for each in select_groups(target, query.series, query.reader) if first in each)
+
+    copies: set[Path] = set()
+
+    def is_another(each: Checkpoint) -> bool:
+        if each.full_path in copies:
+            return False
+        if query.wants_latest:  # what a rollback has left is another branch
+            return not each.superseded_by and has_trained_longer(chosen[-1], each)
+        return all(has_trained_longer(one, each) or has_trained_longer(each, one) for one in chosen)
+
+    def the_rest(views: Sequence[SeriesView]) -> list[Checkpoint]:
+        return list(filter(is_another, query.order(views)))
+
+    acquirer = Acquirer(target, replace(query, order=the_rest))
+    while True:
+        if suspicion := describe_suspicion(chosen[-1]):
+            raise Damaged(
+                f"{chosen[-1].full_path} is {suspicion}. One diverged save spoils a mean; "
+                "`ckptd reject` or `ckptd accept` it first"
+            )
+        if len(chosen) == count:
+            return sorted(chosen, key=lambda each: (each.step_or_epoch or 0, each.written), reverse=True)
+        if not (choice := acquirer.acquire(group)):
+            kind = "good save" if query.wants_latest else "scored good save"
+            raise UsageError(
+                f"{target.path} has {format_count(len(chosen), kind)}, and --average asks for {count}"
+            )
+        for each in the_rest(views_of(target, group)):
+            if each.full_path == choice.checkpoint.full_path:
+                break
+            log.warning(f"skipped {describe_unusable(each)}")
+        new = choice.held_until(holds)
+        # Without a step in it, only its values show that `last.pt` is a copy of a numbered save.
+        if any(
+            (new.has_fixed_name or each.has_fixed_name) and have_same_weights(new, each) for each in chosen
+        ):
+            copies.add(new.full_path)
+        else:
+            chosen.append(new)
