@@ -1,0 +1,238 @@
+"""Decides what retiring a run would export, delete and spare. It goes by the daemon's own reasons to keep."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, takewhile
+from pathlib import Path
+
+from ckptd.catalog.index import stored_reasons
+from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
+from ckptd.catalog.run import Run
+from ckptd.commands.diff import have_same_weights
+from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.open_files import writer_of
+from ckptd.commands.retired import BEST, NEWEST
+from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
+from ckptd.history.ranking import by_score, guessed_metric, has_score, ranking_metrics
+from ckptd.history.selection import resume_order
+from ckptd.layouts.names import is_named_best, is_temporary
+from ckptd.layouts.scan import list_links
+from ckptd.layouts.unrecognised import is_folder_of_saves
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Listing
+from ckptd.model.reasons import Reason, Why
+from ckptd.model.scores import Metric
+from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
+from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.forecast import NOT_MADE_YET
+from ckptd.retention.rules import keep_unscored
+from ckptd.store.deletion import pause_files
+from ckptd.units import format_duration, format_list
+
+_EXPORTED = {
+    Why.RESUME_POINT: NEWEST,
+    Why.NEWEST_GOOD: NEWEST,
+    Why.TRAINERS_BEST: BEST,
+    Why.PARTNER: "saved with another model",
+    Why.LAST_HEALTHY: "last before a suspect save",
+    Why.LAST_FULL: "last with all tensors",
+}
+_HELD_OUT = re.compile(r"val|test|dev", re.IGNORECASE)
+_OUTRANKS_A_LOSS = re.compile(r"val|test|dev|acc|reward|return|score|bleu|f1|auc|map|iou|wer", re.IGNORECASE)
+_SPARED = (
+    Why.HELD,
+    Why.LINK,
+    Why.READ_ONLY,
+    Why.MAY_BE_NO_CHECKPOINT,
+    Why.NOT_READ,
+    Why.UNREADABLE,
+    Why.SUPERSEDED,
+    Why.UNTESTED_LAYOUT,
+    Why.NO_GOOD_CHECKPOINT,
+)
+
+
+@dataclass
+class RetirePlan:
+    """What retiring one run does. With a `refusal`, it does nothing."""
+
+    run: Run
+    folder: Path  # for its exports
+    exports: dict[Checkpoint, list[str]] = field(default_factory=dict)  # with the reasons
+    spared: dict[Checkpoint, str] = field(default_factory=dict)
+    deletions: list[Checkpoint] = field(default_factory=list)  # in the order in which they go
+    caches: list[Path] = field(default_factory=list)  # of converted weights
+    metric: Metric | None = None
+    refusal: CkptdError | None = None
+
+
+def plan_retirement(
+    run: Run, daemons: RunPlan, folder: Path, listings: Sequence[Listing], wants_best: bool
+) -> RetirePlan:
+    """Plan from `daemons`, which is the plan that a daemon would make. Raises a CkptdError to refuse."""
+    snapshot, plan = daemons.snapshot, RetirePlan(run, folder)
+    if why_not := snapshot.state_error or snapshot.listing.read_only_reason or snapshot.score_error:
+        raise UsageError(why_not)
+    for paused in pause_files([run.path]).values():
+        raise TryAgain(f"deletion is paused by {paused}")
+    linked = _linked(run, listings)
+    for series in snapshot.series:
+        metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()
+        unscored = _unscored(daemons.run, series, metrics) if wants_best else {}
+        plan.metric = plan.metric or next(iter(metrics), None)
+        exports = _to_export(series, daemons, metrics)
+        plan.exports |= exports
+        valued = _may_be_worth_more(series, daemons, metrics, exports, unscored)
+        copies = (each for each in series.duplicates if each.origin and each.origin.folder != NOT_MADE_YET)
+        for each in (*copies, *reversed(series.checkpoints)):
+            if why := linked.get(each.key) or _why_spared(daemons.reasons[each.key]) or valued.get(each):
+                plan.spared[each] = why
+            elif not any(other.usable for other in series.checkpoints):
+                plan.spared[each] = "its series has no good save to export"
+            else:
+                plan.deletions.append(each)
+    if not plan.exports:
+        raise Damaged("it has no good save to export")
+    # What was exported goes last, and the resume point last of all.
+    plan.deletions.sort(key=lambda each: (each in plan.exports, NEWEST in plan.exports.get(each, ())))
+    in_use = {*snapshot.exports_in_use, *map(snapshot.export_folder, plan.spared)}
+    plan.caches = [each for each in snapshot.exports if each not in in_use]
+    return plan
+
+
+def check_idle(run: Run, seconds: float) -> None:
+    """Raise TryAgain if a trainer may be at work in the run."""
+    if is_any_job_at(run.path):
+        raise TryAgain("`ckptd exec` is running a trainer there")
+    if pid := writer_of(*run.listing.candidates):
+        raise TryAgain(f"process {pid} is writing a save")
+    modified, file = max(_modified(run.path), default=(0.0, ""))
+    if seconds and (age := time.time() - modified) < seconds:
+        when, name = format_duration(max(0, age)), os.path.relpath(file, run.path)
+        raise TryAgain(f"{name} changed {when} ago, and --idle asks for {format_duration(seconds)}")
+
+
+def _modified(run: Path) -> Iterator[tuple[float, str]]:
+    """Yield the time of each file but ckptd's own. Logs count, since a trainer may save but seldom."""
+    # For RUN/checkpoints, the logs directly in RUN count too.
+    above = islice(os.walk(run.parent), 1) if is_folder_of_saves(run.name) else ()
+    for folder, folders, files in chain(above, os.walk(run)):
+        folders[:] = [name for name in folders if not name.startswith((".ckptd", "_ckptd"))]
+        for path in (os.path.join(folder, name) for name in files if not name.startswith(".ckptd")):
+            with suppress(OSError):
+                if not os.path.islink(path):
+                    yield os.stat(path).st_mtime, path
+
+
+def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
+    """Return, by key, what links to each checkpoint. A file that only says which is latest does not count."""
+    everywhere = linked_entries([*listings, list_links(run.path.parent)])
+    pointers = {
+        name: text for name, text in run.listing.pointers.items() if text is None or is_named_best(name)
+    }
+    found = pointed_at(replace(run.listing, pointers=pointers), linked_in_run(run.listing, everywhere))
+    # The daemon has seen the links in all the folders that it watches.
+    for key, reasons in stored_reasons(run.snapshot()).items():
+        for reason in reasons:
+            if reason.endswith(" links to it") and os.path.islink(
+                run.path / reason.removesuffix(" links to it")
+            ):
+                found.setdefault(key, reason)
+    return found
+
+
+def _metrics(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:
+    """Return what the best is chosen by. Raises UsageError if there may be a best that cannot be told."""
+    good = [each for each in series.checkpoints if each.usable]
+    names = sorted({name for each in good for name in each.metrics})
+    guess = guessed_metric(names)
+    if guess and not _HELD_OUT.search(guess.name) and any(map(_OUTRANKS_A_LOSS.search, names)):
+        guess = None
+    metrics = ranking_metrics(series, configured) or ((guess,) if guess else ())
+    if len(good) > 1 and names and not metrics:
+        raise UsageError(
+            f"to find its best save, give --metric NAME:min|max; scores found: {format_list(names)}"
+        )
+    if len(good) > 1 and metrics and not any(has_score(series, each) for each in metrics):
+        raise UsageError(
+            f"no save has a score called {metrics[0].name}; scores found: {format_list(names) or 'none'}"
+        )
+    return metrics
+
+
+def _unscored(run: WatchedRun, series: Series, metrics: Sequence[Metric]) -> dict[Checkpoint, str]:
+    """Return the saves whose score is still to come. Raises UsageError where a daemon would keep them all."""
+    keep = run.policy.keep.model_copy(update={"best": 1, "metric": tuple(metrics)})
+    run = replace(run, policy=run.policy.model_copy(update={"keep": keep}))
+    if sum(each.usable for each in series.checkpoints) > 1 and (missing := why_best_is_unknown(run, series)):
+        raise UsageError(
+            f"its best save is unknown, because {missing.message}; give the scores with `ckptd score` "
+            "or the `scores` setting, or pass --no-best"
+        )
+    return {each: why.text for each, why in chain(keep_unscored(series, keep), awaiting_scores(run, series))}
+
+
+def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> dict[Checkpoint, list[str]]:
+    good = [each for each in series.checkpoints if each.usable]
+    reasons = {
+        each: [_EXPORTED[r.code] for r in daemons.reasons[each.key] if r.code in _EXPORTED] for each in good
+    }
+    for metric in metrics:
+        for each in (*by_score(good, metric)[:1], *by_score(good, metric, with_zeros=True)[:1]):
+            reasons[each].append(BEST)
+    for each in (c for c in good if c.has_fixed_name and c.location is Location.RUN and not reasons[c]):
+        # `last.ckpt` is mostly a copy of a numbered save, but `last_ema.pt` has weights of its own.
+        alike = (other for other, found in reasons.items() if found and each.step in (None, other.step))
+        if not any(have_same_weights(each, other) for other in alike):
+            reasons[each].append("has a name of its own")
+    # What an earlier `retire` has spared is not the run's newest or best, unless training has gone on.
+    earlier = daemons.snapshot.retirement.exports if daemons.snapshot.retirement else ()
+    last, recorded = max((e.written for e in earlier), default=0.0), {e.path: list(e.why) for e in earlier}
+    for each in (c for c, found in reasons.items() if found and c.written <= last):
+        reasons[each] = recorded.get(each.path, ["spared by an earlier retire"])
+    return {each: list(dict.fromkeys(found)) for each, found in reasons.items() if found}
+
+
+def _why_spared(reasons: Sequence[Reason]) -> str | None:
+    return next((reason.text for reason in reasons if reason.code in _SPARED), None)
+
+
+def _may_be_worth_more(
+    series: Series,
+    daemons: RunPlan,
+    metrics: Sequence[Metric],
+    exports: Collection[Checkpoint],
+    unscored: Mapping[Checkpoint, str],
+) -> dict[Checkpoint, str]:
+    """Return the saves that may hold what the exports lack, each with the reason to spare it."""
+    order = [each for each in resume_order(series) if not each.rejected]
+    if not (newest := next((each for each in order if each.usable), None)):
+        return {}
+    better = {c for metric in metrics for c in takewhile(lambda c: not c.usable, by_score(order, metric))}
+    kinds = {kind for each in exports for kind in _file_kinds(each)}
+    found = {}
+    for index, each in enumerate(order):
+        is_trainers_best = any(reason.code is Why.TRAINERS_BEST for reason in daemons.reasons[each.key])
+        is_later = index < order.index(newest) or (each.position or ()) > (newest.position or (math.inf,))
+        if each in exports:
+            continue
+        if not each.usable and (is_later or is_trainers_best or each in better or each.has_fixed_name):
+            found[each] = f"it is {each.state}, but may hold later or better weights"
+        elif each in unscored:
+            found[each] = unscored[each]
+        elif is_later and each.superseded_by:
+            found[each] = "a rollback has left it behind"
+        elif extra := sorted(_file_kinds(each) - kinds if each.candidate.is_folder else ()):
+            found[each] = f"no exported save has a file like its {extra[0]}"
+    return {each: f"{why}; `ckptd reject` it to have it deleted" for each, why in found.items()}
+
+
+def _file_kinds(checkpoint: Checkpoint) -> set[str]:
+    names = (each.name.rpartition(f"{checkpoint.path}/")[2] for each in checkpoint.candidate.members)
+    return {re.sub(r"\d+", "N", name) for name in names if not is_temporary(name)}
