@@ -1,5 +1,6 @@
 """`ckptd ls`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,33 +8,66 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag
-from ckptd.cli.output import print_json, progress_bar
+from ckptd.cli.output import complain, print_json, progress_bar
 from ckptd.cli.render.listing import listing_document, print_listing
+from ckptd.cli.render.summary import print_summary
 from ckptd.commands.preview import preview
+from ckptd.commands.summary import summarise_runs
 from ckptd.commands.target import locate
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.model.files import ReadOptions
+from ckptd.model.findings import State
+from ckptd.model.mirror import MIRROR_FOLDER
+from ckptd.model.problems import ProblemCode
 
 
-@click.command("ls")
-@click.argument("path", type=PATH)
+@click.command(
+    "ls",
+    epilog=examples(
+        "ls runs", "ls runs --keep-latest 2 --keep-best 1 --metric val_loss:min", "ls sweep --summary"
+    ),
+)
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
+@flag("--summary", "Give one line for each run, the best first.")
 @options.as_json
-@flag("--quick", "Read only the structure of saves that have no verdict.")
+@flag("--quick", "Check only the structure of saves that are not verified yet.")
 @options.together(options.policy, options.mirror)
-def command(path: Path, as_json: bool, quick: bool, **flags: Any) -> None:
+def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, **flags: Any) -> None:
     """List checkpoints with their states, scores and plan. Writes nothing."""
-    target = locate(path, ReadOptions(), deep=False)
-    target.check_listable(target.path)
-    folder = target.runs[0].path if target.key else target.path
-    settings = options.settings_from([folder], **flags)
-    if not folder.is_dir() and (folder.exists() or not settings.watch[0].mirror.to):
-        raise UsageError(f"{folder} is not there, or is no folder")
+    folders = list(dict.fromkeys(map(_folder_of, paths or [Path()])))
+    settings = options.settings_from(folders, **flags)
+    for folder, policy in zip(folders, settings.watch, strict=True):
+        if not folder.is_dir() and (folder.exists() or not policy.mirror.to):
+            raise UsageError(f"{folder} does not exist, or is not a folder")
     result = preview(settings, Reader(settings.ray, progress_bar), quick)
-    if as_json:
+    if summary and as_json:
+        print_json({"schema": 1, "runs": summarise_runs(result), "problems": result.report.problems})
+    elif summary:
+        runs, only_mirrored = summarise_runs(result), result.runs.keys() - result.volume.catalog.runs.keys()
+        if runs or not only_mirrored:
+            print_summary(runs)
+        if only_mirrored:
+            complain("the summary leaves out runs that are only in the mirror; `ckptd ls` lists them")
+        missing = (each for each in result.report.problems if each.code == ProblemCode.METRIC_MISSING)
+        if all(run.best_score is None for run in runs) and (first := next(missing, None)):
+            complain(f"{first.path}: {first.message}")
+        if codes := sorted({each.code for each in result.report.problems} - set(State)):
+            complain(f"`ckptd ls` without --summary shows these problems: {', '.join(codes)}")
+    elif as_json:
         print_json(listing_document(result))
     else:
         print_listing(result)
+    for folder in () if result.planned else folders:
+        if any(next(folder.glob("*/" * depth + MIRROR_FOLDER), None) for depth in range(3)):
+            complain(f"{folder} is a mirror; list it with `ckptd ls RUN --mirror {shlex.quote(str(folder))}`")
     if result.is_mirror_unreachable:
         sys.exit(TryAgain.exit_code)
+
+
+def _folder_of(path: Path) -> Path:
+    target = locate(path, ReadOptions(), deep=False)
+    target.check_listable(target.path)
+    return target.runs[0].path if target.key else target.path

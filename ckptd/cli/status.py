@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -9,12 +10,15 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import flag
+from ckptd.cli.render.dashboard import dashboard
+from ckptd.cli.render.tables import wrapped
 from ckptd.errors import TryAgain, UsageError
 from ckptd.store.status_file import StatusSnapshot, default_path, read_status
 
 
-@click.command("status")
+@click.command("status", epilog=examples("status --watch"))
 @options.status_file
 @options.config
 @options.as_json
@@ -34,10 +38,7 @@ def command(
     if as_json:
         print(json.dumps(seen.document | {"alive": not seen.why_dead}, indent=1))
     elif not (ready or live):
-        from ckptd.cli.render.dashboard import dashboard
-        from ckptd.cli.render.tables import console
-
-        console().print(dashboard(seen))
+        print(*dashboard(seen), sep="\n")
     if seen.why_dead:
         raise TryAgain(f"{seen.why_dead} ({path})")
     if ready and not (seen.document.get("ready") and seen.is_locked):
@@ -65,18 +66,16 @@ def _read(path: Path) -> StatusSnapshot:
 
 
 def _watch(path: Path) -> None:
-    from rich.live import Live
-
-    from ckptd.cli.render.dashboard import dashboard
-    from ckptd.cli.render.tables import console, text
-
     try:
-        with Live(console=console(), screen=True, auto_refresh=False) as view:
-            while True:
-                try:
-                    view.update(dashboard(_read(path)), refresh=True)
-                except TryAgain as error:
-                    view.update(text(error), refresh=True)
-                time.sleep(1)
+        while True:
+            try:
+                lines = dashboard(_read(path))
+            except TryAgain as error:
+                lines = wrapped(str(error))
+            if len(lines) > (height := shutil.get_terminal_size().lines - 1):
+                lines[height - 1 :] = [f"{len(lines) - height + 1} more lines; see them all without --watch"]
+            click.clear()
+            print(*lines, sep="\n", flush=True)
+            time.sleep(1)
     except KeyboardInterrupt:
         sys.exit(0)

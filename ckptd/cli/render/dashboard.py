@@ -1,19 +1,19 @@
 """How `status` shows the status file."""
 
 import os
+import re
 import time
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from ckptd.cli.render.tables import problem_lines, table, text, word
+from ckptd.cli.render.tables import format_score, problem_lines, state_word, styled, table_lines, wrapped
 from ckptd.store.status_file import StatusSnapshot
 from ckptd.units import format_duration, format_size
 
+# These folders say nothing of which run they belong to.
+_SAVES_FOLDER = re.compile(r"(?<=.)(/(lightning_logs|version_\d+|checkpoints?|ckpts?))+$")
 
-def dashboard(seen: StatusSnapshot) -> Group:
+
+def dashboard(seen: StatusSnapshot) -> list[str]:
     status = seen.document
     daemon, host = status["daemon"], status["host"]
     state = "dead" if seen.why_dead and status["state"] != "stopped" else status["state"]
@@ -23,69 +23,66 @@ def dashboard(seen: StatusSnapshot) -> Group:
         f"GPU {format_size(gpu['memory_used'])} used of {format_size(gpu['memory_total'])}"
         for gpu in host["gpus"]
     ]
-    parts: list[RenderableType] = [
-        Text.assemble(
-            text(f"ckptd {daemon['version']} ", "bold"),
-            word(state),
-            text(f"  up {uptime}, {format_size(daemon['memory'])}, reported {max(0, seen.age):.0f}s ago"),
-        ),
-        text(f"{host['name']}: {', '.join(memory)}", "dim"),
-    ]
+    title = styled(f"ckptd {daemon['version']}", bold=True)
+    use = f"up {uptime}, using {format_size(daemon['memory'])}, reported {max(0, seen.age):.0f}s ago"
+    lines = [f"{title} {state_word(state)}  {use}", *wrapped(f"{host['name']}: {', '.join(memory)}")]
     # Problems first: a live view shows only what fits on the screen.
     problems = [problem_lines(p["code"], p["path"], p["message"], p["fix"]) for p in status["problems"]]
-    parts += ["", *problems] if problems else []
-    parts += ["", _volumes(status["volumes"])] if status["volumes"] else []
-    parts += (
-        ["", _runs(status["runs"], [each["path"] for each in status["volumes"]])] if status["runs"] else []
-    )
-    return Group(*parts)
+    if problems:
+        lines += ["", *(line for each in problems for line in each)]
+    if volumes := status["volumes"]:
+        lines += ["", *_volumes(volumes)]
+    if status["runs"]:
+        lines += ["", *_runs(status["runs"])]
+    return lines
 
 
-def _volumes(volumes: list[dict[str, Any]]) -> Table:
-    shown = table("VOLUME~", ">FREE", ">SURPLUS", ">NEXT SAVES", "FULL IN")
+def _volumes(volumes: list[dict[str, Any]]) -> list[str]:
+    rows = []
     for volume in volumes:
-        free = min(
-            volume["free"],
-            volume["budget"] - volume["budget_used"] if volume["budget"] is not None else 1 << 63,
+        free = volume["free"]
+        if volume["budget"] is not None:
+            free = min(free, volume["budget"] - volume["budget_used"])
+        rows.append(
+            [
+                volume["path"] + (" (paused)" if volume["paused"] else ""),
+                format_size(free),
+                format_size(volume["reclaimable"]),
+                format_size(volume["reserved"]) + ("" if volume["next_save_fits"] else " (will not fit)"),
+                None if volume["full_in_s"] is None else format_duration(volume["full_in_s"]),
+            ]
         )
-        shown.add_row(
-            text(volume["path"] + (" (paused)" if volume["paused"] else "")),
-            text(format_size(free)),
-            text(format_size(volume["reclaimable"])),
-            text(
-                format_size(volume["reserved"]) + ("" if volume["next_save_fits"] else ", no fit"),
-                "" if volume["next_save_fits"] else "red",
-            ),
-            text(None if volume["full_in_s"] is None else format_duration(volume["full_in_s"])),
-        )
-    return shown
+    return table_lines(["VOLUME~", ">FREE", ">PRUNABLE", ">NEXT SAVES", "FULL IN"], rows)
 
 
-def _runs(runs: list[dict[str, Any]], roots: list[str]) -> Table:
+def _short_names(paths: list[str]) -> dict[str, str]:
+    """Return each path without the folders that lie above all of them."""
+    above = os.path.commonpath([os.path.dirname(_SAVES_FOLDER.sub("", path)) for path in paths])
+    return {path: path if above == os.sep else os.path.relpath(path, above) for path in paths}
+
+
+def _runs(runs: list[dict[str, Any]]) -> list[str]:
     mirror = ["MIRROR~"] if any(run.get("mirror") for run in runs) else []
-    shown = table("RUN~", ">SAVES", ">SIZE", "RESUME~", "BEST~", ">LAST", ">QUEUE", *mirror)
-    prefix = os.path.join(roots[0], "") if len(roots) == 1 else ""
+    names, rows = _short_names([run["path"] for run in runs]), []
 
     def last_good(run: dict[str, Any]) -> float:
         return max((series["last_good"] or 0.0 for series in run["series"]), default=0.0)
 
     for run in sorted(runs, key=last_good, reverse=True):
-        name = run["path"].removeprefix(prefix) if run["path"] not in roots else os.path.basename(run["path"])
-        name += "" if run["role"] == "owner" else f" ({run['role']})"
-        totals = [text(sum(run["states"].values())), text(format_size(run["bytes"]))]
+        name = names[run["path"]] + ("" if run["role"] == "owner" else f" ({run['role']})")
+        saves = f"{sum(run['states'].values())}" + (f" ({run['backlog']} unread)" if run["backlog"] else "")
         for index, series in enumerate(run["series"]):
-            score = "" if series["best_score"] is None else f" ({series['best_score']:.4g})"
-            shown.add_row(
-                *([text(""), text(""), text("")] if index else [text(name), *totals]),
-                text(series["resume"]),
-                text(series["best"] and series["best"] + score),
-                text(
-                    series["last_good"] and format_duration(max(1, round(time.time() - series["last_good"])))
-                ),
-                text("" if index else run["backlog"]),
-                *(text("" if index else _lag(run.get("mirror"))) for _ in mirror),
+            score = "" if series["best_score"] is None else f" ({format_score(series['best_score'])})"
+            rows.append(
+                [
+                    *(["", "", ""] if index else [name, saves, format_size(run["bytes"])]),
+                    series["resume"],
+                    series["last_good"] and format_duration(max(1, round(time.time() - series["last_good"]))),
+                    series["best"] and series["best"] + score,
+                    *("" if index else _lag(run.get("mirror")) for _ in mirror),
+                ]
             )
-    return shown
+    return table_lines(["RUN~", ">SAVES~", ">SIZE", "RESUME FROM~", ">AGE", "BEST~", *mirror], rows)
 
 
 def _lag(mirror: dict[str, Any] | None) -> str | None:

@@ -1,29 +1,29 @@
 """How `ls` and `run --once --dry-run` show a plan."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from rich.console import RenderableType
-from rich.text import Text
 
 from ckptd.catalog.index import build_index
-from ckptd.cli.render.tables import console, problem_lines, table, text, word
+from ckptd.cli.render.tables import format_score, problem_lines, styled, table_lines, terminal_width, wrapped
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.commits import identifier_of, key_of
-from ckptd.history.selection import ranking_metrics
+from ckptd.history.ranking import likeliest_first, ranking_metrics
 from ckptd.history.wording import describe_passed_over
-from ckptd.model.checkpoint import Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.run_plan import RunPlan
-from ckptd.units import format_size
+from ckptd.units import format_duration, format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
-_CHART_SAVES = 40
+_CHART_SAVES = 24
+_UNBROKEN_NAME = 24  # a name up to this length stays on one line, so that it can be copied
 
 # By key: each row, and where its save is if the run has a mirror.
 Rows = dict[str, tuple[Planned, str | None]]
@@ -94,7 +94,7 @@ def _with_the_mirror(mirror: MirrorPlan, own: dict[str, Planned], stored: dict[s
 
 
 def print_listing(preview: Preview) -> None:
-    out = console()
+    lines = []
     for path, run in _shown(preview).items():
         own, every = preview.planned.get(path, {}), run.snapshot.series
         rows: Rows = {key: (row, None) for key, row in own.items()}
@@ -103,90 +103,80 @@ def print_listing(preview: Preview) -> None:
             every = tuple(run.mirror.comparison.together)
         for series in every:
             name = f"  ({series.name})" if len(every) > 1 else ""
-            out.print(text(f"{path}{name}", "bold"), *_series(run.snapshot, series, rows), "", sep="\n")
+            lines += [styled(f"{path}{name}", bold=True), *_series(run.snapshot, series, rows), ""]
+    for path, planned in preview.runs.items():
+        if planned.snapshot.retirement:
+            lines += wrapped(f"{path} was retired; `ckptd why` says where its weights are")
     on_disk, in_mirror = (
         [each for planned in by_run.values() for each in planned.values()]
         for by_run in (preview.planned, preview.in_mirror)
     )
     has_mirror = any(policy.mirror.to for policy in preview.volume.policies.values())
-    out.print(text(_totals(on_disk) if on_disk else "no checkpoints" + " on the disk" * has_mirror))
+    lines += wrapped(_totals(on_disk) if on_disk else "no checkpoints" + " on the disk" * has_mirror)
     if in_mirror:
-        out.print(text(f"in the mirror, {_totals(in_mirror)}"))
+        lines += wrapped(f"in the mirror, {_totals(in_mirror)}")
     for line in describe_passed_over(preview.plan.snapshot.passed_over):
-        out.print(text(line), soft_wrap=True)
+        lines += wrapped(line)
     # What is wrong with a single save stands in its row.
     for problem in (each for each in preview.report.problems if each.code not in set(State)):
-        out.print(problem_lines(problem.code, problem.path, problem.message, problem.fix))
+        lines += problem_lines(problem.code, problem.path, problem.message, problem.fix)
+    print(*lines, sep="\n")
 
 
-def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[RenderableType]:
+def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
     rows, places = zip(*(planned[checkpoint.key] for checkpoint in series.checkpoints), strict=True)
+    saves, now = [row.checkpoint for row in rows], time.time()
     ranked_by = ranking_metrics(series, snapshot.options.metrics)
-    found = sorted({name for each in series.checkpoints for name in each.metrics}, key=_likeliest_first)
-    names = [
-        next(filter(None, (m.key_in(c.metrics) for c in series.checkpoints)), m.name) for m in ranked_by
-    ] or found[:1]
-    by_epoch = all(each.step is None for each in series.checkpoints if not each.has_fixed_name)
-    shown = table(
-        ">EPOCH" if by_epoch else ">STEP",
-        "STATE",
-        ">SIZE",
-        *(f">{name}" for name in names),
-        *(["WHERE"] if any(places) else []),
-        "PLAN",
-        "WHY~",
-    )
-    has_resumable = any(each.resumable for each in series.checkpoints)
-    for row, place in zip(rows, places, strict=True):
-        save = row.checkpoint
-        scores = [_score(save.metrics[name]) if name in save.metrics else None for name in names]
-        notes = []
-        if save.has_fixed_name and save.origin is None:
-            notes.append(save.path)
-        if save.may_be_usable and not save.resumable and has_resumable:
-            notes.append("weights only")
-        shown.add_row(
-            text(save.epoch if by_epoch else save.step),
-            word("rejected" if save.rejected else save.state),
-            text(format_size(save.size)),
-            *map(text, scores),
-            *([text(place)] if place else []),
-            word(row.plan),
-            text("; ".join([*notes, row.why])),
-        )
-    return [shown, *(_chart(names[0], rows) if names else [])]
-
-
-def _likeliest_first(name: str) -> tuple[object, ...]:
-    return not name.startswith(("eval", "val")), "loss" not in name, name
-
-
-def _score(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.4g}"
-
-
-def _chart(name: str, rows: Sequence[Planned]) -> list[Text]:
-    saves = [row for row in reversed(rows) if not row.checkpoint.has_fixed_name]
-    points = [(score, row) for row in saves if (score := row.checkpoint.metrics.get(name)) is not None][
-        -_CHART_SAVES:
+    found = sorted({name for each in saves for name in each.metrics}, key=likeliest_first)
+    metrics = [next(filter(None, (m.key_in(c.metrics) for c in saves)), m.name) for m in ranked_by] or found[
+        :1
     ]
+    by_epoch = all(each.step is None for each in saves if not each.has_fixed_name)
+    numbers = [each.epoch if by_epoch else each.step for each in saves]
+    names = list(map(_name_in_run, saves))
+    columns: dict[str, Sequence[object]] = {"NAME" + "~" * (max(map(len, names)) > _UNBROKEN_NAME): names}
+    # A terminal needs the room for the reasons.
+    if not terminal_width() or any(
+        str(number) not in name for number, name in zip(numbers, names, strict=True)
+    ):
+        columns[">EPOCH" if by_epoch else ">STEP"] = numbers
+    columns[">AGE"] = [format_duration(max(1, now - each.written)) for each in saves]
+    columns["STATE"] = ["rejected" if each.rejected else each.state for each in saves]
+    columns[">SIZE"] = [format_size(each.size) for each in saves]
+    for name in metrics:
+        columns[f">{name}"] = [
+            format_score(each.metrics[name]) if name in each.metrics else None for each in saves
+        ]
+    if any(places):
+        columns["WHERE"] = places
+    columns["PLAN"] = [row.plan for row in rows]
+    has_resumable = any(each.resumable for each in saves)
+    columns["WHY~"] = [
+        "weights only; " * (has_resumable and each.may_be_usable and not each.resumable) + row.why
+        for each, row in zip(saves, rows, strict=True)
+    ]
+    lines = table_lines(list(columns), list(zip(*columns.values(), strict=True)))
+    return lines + (_chart(metrics[0], saves) if metrics else [])
+
+
+def _name_in_run(checkpoint: Checkpoint) -> str:
+    if checkpoint.location is Location.QUARANTINE:
+        return checkpoint.names[0]
+    return checkpoint.origin.name_in_run(checkpoint.path) if checkpoint.origin else checkpoint.path
+
+
+def _chart(name: str, newest_first: Sequence[Checkpoint]) -> list[str]:
+    """Return a line that shows how the score has moved, if there are enough saves for one."""
+    scores = (each.metrics.get(name) for each in reversed(newest_first) if not each.has_fixed_name)
+    points = [score for score in scores if score is not None][-_CHART_SAVES:]
     if len(points) < 3:
         return []
-    low, high = min(score for score, _ in points), max(score for score, _ in points)
-    width, span = 2 if len(points) <= _CHART_SAVES // 2 else 1, high / 2 - low / 2 or 1.0
-    label = text(f"{name}  ", "dim")
-    bars, marks = label.copy(), Text(f"{'kept  ':>{max(6, label.cell_len)}}", "dim")
-    bars.pad_left(marks.cell_len - bars.cell_len)
-    for score, row in points:
-        is_kept = row.plan == "keep"
-        bars.append(
-            _BARS[round((score / 2 - low / 2) / span * (len(_BARS) - 1))] * width,
-            "not dim green" if is_kept else "",
-        )
-        marks.append(("^" if is_kept else " ").ljust(width), "not dim green")
-    bars.append(f"  {_score(low)} to {_score(high)}")
-    marks.rstrip()
-    return [bars, marks]
+    low, high = min(points), max(points)
+    if format_score(low) == format_score(high):
+        return []
+    span = high / 2 - low / 2 or 1.0  # halved, since the difference itself could overflow
+    bars = "".join(_BARS[round((score / 2 - low / 2) / span * (len(_BARS) - 1))] for score in points)
+    return wrapped(f"{name} over time: {bars} (lowest {format_score(low)}, highest {format_score(high)})")
 
 
 def _totals(everything: list[Planned]) -> str:
