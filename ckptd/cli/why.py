@@ -6,25 +6,27 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
+from ckptd.cli.render.tables import wrapped
 from ckptd.commands.why import explain
 
 
-@click.command("why")
-@click.argument("path", metavar="CHECKPOINT", type=PATH)
+@click.command("why", epilog=examples("why runs/gpt/checkpoint-500", "why runs/gpt"))
+@click.argument("path", type=PATH)
 @options.together(options.as_json, options.config)
 def command(path: Path, as_json: bool, config: Path | None) -> None:
-    """Say why a checkpoint is kept, or why it went."""
+    """Say why a checkpoint is kept or was deleted. Given a run, it explains all of it."""
     explanation = explain(path, config)
     if as_json:
         print_json({"schema": 1, **explanation._asdict()})
         return
     say(f"{explanation.path}: {explanation.state}")
-    for line in filter(
-        None, [explanation.plan and f"{explanation.plan}: {explanation.why}", explanation.advice]
-    ):
-        say(f"  {line}")
+    why = f"{explanation.plan}: {explanation.why}" if explanation.plan else explanation.why
+    lines = [line for text in filter(None, [why, explanation.advice]) for line in text.split("\n")]
     for entry in explanation.journal:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
-        say(f"  {when} {entry.event}" + (f": {entry.reason}" if entry.reason else ""))
+        lines.append(f"{when} {entry.event} {entry.names[0]}" + (f": {entry.reason}" if entry.reason else ""))
+    for line in lines:
+        print(*wrapped(line, "  "), sep="\n")

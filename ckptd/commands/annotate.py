@@ -1,6 +1,7 @@
-"""What people say about checkpoints: pin, reject, accept and score."""
+"""What people say about checkpoints: reject, accept and score."""
 
 import itertools
+import math
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,54 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.run import Run, hold_keys
-from ckptd.commands.select_series import SeriesView, select_groups, views_of
+from ckptd.catalog.run import Run
+from ckptd.commands.job_end import write_end
+from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
 from ckptd.commands.target import Target
 from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.changes import tensor_times
+from ckptd.history.health import healthy_before
 from ckptd.history.selection import beyond_step, fixed_names_end
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.health import Suspicion
-from ckptd.model.records import Annotation, Cutoff, series_annotation_key
+from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
 from ckptd.planner.reads import verify_task
-from ckptd.store import holds, journal
-from ckptd.store.deletion import recover
+from ckptd.store import journal
 from ckptd.store.locks import move_lock
 from ckptd.units import format_list
-
-
-def pin(target: Target, reader: Reader, reason: str | None) -> Path:
-    run, checkpoint = _the_checkpoint(target, reader)
-    with _writing(run):
-        recover(run.state)
-        was_pinned = holds.is_pinned(run.state, checkpoint.key)
-        try:
-            holds.Hold(run.state, checkpoint.key, f"pinned: {reason}" if reason else "pinned", None)
-            is_there = target.rescan(run) and checkpoint.key in run.snapshot().candidates
-        except holds.BeingMoved:
-            is_there = False
-        if not is_there and not was_pinned:
-            holds.unpin(run.state, checkpoint.key)
-            raise TryAgain(f"{target.path} was being deleted or moved, and is not pinned")
-    journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)
-    return checkpoint.full_path
-
-
-def unpin(target: Target, reader: Reader) -> bool:
-    """Remove the pin. Return False if there was none."""
-    run, checkpoint = _the_checkpoint(target, reader)
-    with _writing(run):
-        removed = [holds.unpin(run.state, key) for key in hold_keys(checkpoint.candidate, checkpoint.origin)]
-    was_pinned = any(removed)
-    if was_pinned:
-        journal.record(run.state, "unpinned", checkpoint.names, "", checkpoint.step)
-    return was_pinned
 
 
 def reject(
@@ -70,6 +44,7 @@ def reject(
         return replace(annotation, rejected=why, judged_at=time.time())
 
     _warn_if_nothing_is_left(target, chosen)
+    _warn_if_the_healthy_one_goes(target, chosen)
     if after is not None:
         _note_for_the_mirror(target, _series_of(target, reader, series), after, why)
     for checkpoint in chosen:
@@ -85,7 +60,7 @@ def reject(
 
 def accept(target: Target, reader: Reader) -> str | None:
     """Overrule a verdict or a rejection. Return what was overruled, or None if it was good already."""
-    run, checkpoint = _the_checkpoint(target, reader)
+    run, checkpoint = the_checkpoint(target, reader)
     reader.read(run, verify_task(checkpoint))
     checkpoint = _current(target, checkpoint)
     overruled = describe_findings(checkpoint)
@@ -146,13 +121,28 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     return lines
 
 
+def accept_silence(target: Target, reader: Reader, series: Sequence[str]) -> bool:
+    """Mark a run as finished if the daemon has it as stalled. Return whether it had."""
+    runs = [target.catalog.runs[snapshot.path] for snapshot, _ in _series_of(target, reader, series)]
+    stalled = [run for run in runs if _is_quiet_for_too_long(run)]
+    for run in stalled:
+        with writing_state(run):
+            write_end(run, JobEnd(time.time(), finished=True))
+    return bool(stalled)
+
+
+def _is_quiet_for_too_long(run: Run) -> bool:
+    last = max((each.written for each in run.snapshot().checkpoints.values()), default=math.inf)
+    return time.time() >= last + (run.options.stall_after or math.inf)
+
+
 def _note_for_the_mirror(target: Target, views: Sequence[SeriesView], after: int, reason: str | None) -> None:
     """Record a rejection or an acceptance beyond a step, for the saves that are only in a mirror."""
     for snapshot, series in views:
         run, key = target.catalog.runs[snapshot.path], series_annotation_key(series.name)
         said = series.annotation or Annotation(key)
         cutoff = Cutoff(after, time.time(), reason, fixed_names_end(series, after))
-        with _writing(run):
+        with writing_state(run):
             run.state.write(replace(said, key=key, cutoffs=(*said.cutoffs, cutoff)))
         if run.state.mirror_link.exists():
             verdict = "rejected" if reason else "accepted"
@@ -162,7 +152,7 @@ def _note_for_the_mirror(target: Target, views: Sequence[SeriesView], after: int
 def _accept_suspicions(target: Target, run: Run, series: str, suspicions: Sequence[Suspicion]) -> None:
     key = series_annotation_key(series)
     known = run.cache.records.annotations.get(key, Annotation(key))
-    with _writing(run):
+    with writing_state(run):
         run.state.write(replace(known, accepted=(*known.accepted, *(each.identifier for each in suspicions))))
     for each in suspicions:
         journal.record(run.state, "accepted", (series,), f"suspect: {each.message}", each.step)
@@ -180,8 +170,18 @@ def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> 
         log.warning(f"this leaves no save{where} to resume from; `ckptd accept` takes a rejection back")
 
 
+def _warn_if_the_healthy_one_goes(target: Target, rejected: Sequence[Checkpoint]) -> None:
+    paths = {each.full_path for each in rejected}
+    for series in (series for run in target.runs for series in run.snapshot().series):
+        for suspicion in series.suspicions[:1]:
+            for healthy in healthy_before(suspicion, series.available)[:1]:
+                if healthy.full_path in paths:
+                    what = f"{healthy.path}, the last save before the suspect step {suspicion.step}"
+                    log.warning(f"this also rejects {what}; `ckptd accept` takes a rejection back")
+
+
 def score(target: Target, reader: Reader, scores: Metrics) -> None:
-    run, checkpoint = _the_checkpoint(target, reader)
+    run, checkpoint = the_checkpoint(target, reader)
     if checkpoint.needs_verifying:
         reader.read(run, verify_task(checkpoint))
     _annotate(target, checkpoint, lambda annotation: replace(annotation, scores=annotation.scores | scores))
@@ -189,7 +189,7 @@ def score(target: Target, reader: Reader, scores: Metrics) -> None:
     journal.record(run.state, "scored", checkpoint.names, listed, checkpoint.step)
 
 
-def _the_checkpoint(target: Target, reader: Reader) -> tuple[Run, Checkpoint]:
+def the_checkpoint(target: Target, reader: Reader) -> tuple[Run, Checkpoint]:
     run, key = target.the_checkpoint()
     if not (checkpoint := reader.probe(run).checkpoints.get(key)):
         raise UsageError(f"{target.path} holds no model, so ckptd leaves it alone as it is")
@@ -211,7 +211,7 @@ def _current(target: Target, checkpoint: Checkpoint) -> Checkpoint:
 
 def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
     """Return the named checkpoint and any of its step under a fixed name, which would bring it back."""
-    run, named = _the_checkpoint(target, reader)
+    run, named = the_checkpoint(target, reader)
     series = run.snapshot().series_named(named.candidate.name.series)
     if series is None or named.step is None:
         return [named]
@@ -221,13 +221,19 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:
     if target.key or not (views := _series_of(target, reader, series)):
-        raise UsageError(f"--after takes the folder of a run, and {target.path} is none")
+        raise UsageError(f"--after takes the folder of a run, which {target.path} is not")
     return [each for view in views for each in beyond_step(view.series, step)]
 
 
 def _series_of(target: Target, reader: Reader, series: Sequence[str]) -> list[SeriesView]:
     """Return the series that a command about a whole run means, probed."""
-    group = next(iter(select_groups(target, series, reader)), [])
+    groups = select_groups(target, series, reader)
+    if series and not groups and target.runs:
+        raise UnknownSeries(f"{target.path} has no series called {' or '.join(series)}")
+    if len(groups) > 1:
+        listed = "".join(f"\n  {group[0].run}  (--series {group[0].name})" for group in groups)
+        raise UsageError(f"{len(groups)} series in {target.path} match; name one of them:{listed}")
+    group = groups[0] if groups else []
     for ref in group:
         reader.probe(target.catalog.runs[ref.run])
     return views_of(target, group)
@@ -252,13 +258,13 @@ def _excuse_nonfinite(run: Run, checkpoint: Checkpoint) -> None:
     key, reading = series_annotation_key(checkpoint.candidate.name.series), checkpoint.manifest.reading
     known = run.cache.records.annotations.get(key, Annotation(key))
     tensors = {each.tensor for each in reading.nonfinite} if reading else set()
-    with _writing(run):
+    with writing_state(run):
         run.state.write(replace(known, excused=tuple(sorted({*known.excused, *tensors}))))
 
 
 def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotation], Annotation]) -> None:
     run, key = target.catalog.runs[checkpoint.candidate.run], checkpoint.key
-    with _writing(run), move_lock(run.state):
+    with writing_state(run), move_lock(run.state):
         checkpoint = _current(target, checkpoint)
         annotation = replace(
             change(checkpoint.annotation or Annotation(key)),
@@ -292,7 +298,7 @@ def _pass_on_to_copies(run: Run, annotation: Annotation | None) -> None:
 
 
 @contextmanager
-def _writing(run: Run) -> Iterator[None]:
+def writing_state(run: Run) -> Iterator[None]:
     if error := run.cache.records.error:
         raise UsageError(f"{run.path} cannot be changed, because {error}")
     try:

@@ -1,21 +1,28 @@
-"""`ckptd why`: a checkpoint's present plan, and its past from the journal."""
+"""`ckptd why`: the present plan for a checkpoint or a run, and its past from the journal."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
-from ckptd.commands.preview import Planned, preview
+from ckptd.commands.preview import Planned, Preview, preview
+from ckptd.commands.retired import describe_retirement
 from ckptd.commands.target import has_state, locate, resolved
 from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.wording import next_step, way_back
+from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
 from ckptd.store import journal
 from ckptd.store.journal import JournalEntry
+from ckptd.units import format_count, format_list
+
+_RECENT_EVENTS = 10
 
 
 class Explanation(NamedTuple):
@@ -35,7 +42,7 @@ def explain(typed: Path, config: Path | None) -> Explanation:
     target = locate(path, ReadOptions(), deep=False)
     if target.key:
         run = target.runs[0]
-        in_run = _plan_of(run.path, config)
+        in_run = _preview_of(run.path, config).planned.get(run.path, {})
         if planned := in_run.get(target.key):
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
@@ -44,6 +51,8 @@ def explain(typed: Path, config: Path | None) -> Explanation:
                 advice = _way_back(run, checkpoint)
             past = [entry for entry in journal.read(run.state) if set(checkpoint.names) & set(entry.names)]
             return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
+    if not target.key and path.is_dir() and (runs := locate(path, ReadOptions()).runs):
+        return _explain_run(path, runs, config)
     if path.exists():
         return Explanation(
             path, "not a checkpoint", "keep", "ckptd deletes only what it recognises as a save"
@@ -51,15 +60,40 @@ def explain(typed: Path, config: Path | None) -> Explanation:
     return _explain_absent(path)
 
 
-def _plan_of(run: Path, config: Path | None) -> dict[str, Planned]:
+def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explanation:
+    if not all(are_one_training(one.path, other.path) for one, other in pairwise(runs)):
+        raise UsageError(
+            f"{path} holds {len(runs)} runs; name one, or see them all with `ckptd ls --summary`"
+        )
+    run, lines = max(runs, key=_last_written), []
+    past = journal.read(run.state)[-_RECENT_EVENTS:]
+    if retirement := run.snapshot().retirement:
+        lines.append(describe_retirement(run.path, retirement))
+    found = _preview_of(run.path, config)
+    every = found.planned.get(run.path, {}).values()
+    for plan in ("keep", "surplus", "delete"):
+        by_reason = defaultdict(list)
+        for each in (each for each in every if each.plan == plan):
+            by_reason[each.why].append(each.checkpoint.path)
+        lines += [f"{plan} {format_list(names, 3)}: {why}" for why, names in by_reason.items()]
+    problems = [each for each in found.report.problems if Path(each.path).is_relative_to(run.path)]
+    advice = [f"{each.code}: {each.message}. Fix: {each.fix}" for each in problems]
+    advice += filter(None, [_advice_if_unverified(every)])
+    state = "retired run" if retirement else f"a run with {format_count(len(every), 'checkpoint')}"
+    return Explanation(run.path, state, None, "\n".join(lines) or None, "\n".join(advice) or None, past)
+
+
+def _preview_of(run: Path, config: Path | None) -> Preview:
     """Plan the run along with the other watched ones, since they share its disk threshold and its metrics."""
     watched = load_settings(config)
     is_watched = any(run.is_relative_to(resolved(entry.path)) for entry in watched.watch)
-    if is_watched and (found := preview(watched, Reader(), quick=True).planned.get(run)):
+    if is_watched and run in (found := preview(watched, Reader(), quick=True)).planned:
         return found
-    return preview(load_settings(config, paths=[run], uses_mirror=False), Reader(), quick=True).planned.get(
-        run, {}
-    )
+    return preview(load_settings(config, paths=[run], uses_mirror=False), Reader(), quick=True)
+
+
+def _last_written(run: Run) -> float:
+    return max((each.written for each in run.snapshot().checkpoints.values()), default=0.0)
 
 
 def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
@@ -86,7 +120,7 @@ def _explain_absent(path: Path) -> Explanation:
         if each.location is Location.QUARANTINE and name in each.names:
             advice = f"it is in {each.full_path}; `ckptd repair --undo` moves it back"
             return Explanation(path, "in quarantine", advice=advice, journal=past)
-    own = [entry for entry in past if entry.event != "deleted-copy"]
+    own = [entry for entry in past if entry.event not in ("deleted-copy", "deleted-in-mirror", "mirrored")]
     if own and own[-1].event == "deleted":
         return Explanation(path, "deleted", why=own[-1].reason, journal=past)
     members = (member.name for manifest in run.cache.manifests.values() for member in manifest.members)

@@ -149,3 +149,14 @@ def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run,
             child.wait()
     print(f"the reader won {won} rounds and the pruner {lost}")
     assert min(won, lost) > rounds / 10, "there was no race"
+
+
+@pytest.mark.parametrize("command", ["reject", "accept"])
+def test_after_takes_one_series_and_refuses_a_name_that_fits_several_or_none(run, command):
+    for seed in "ab":
+        write_run(run / seed, "1 2 3", name="gpt_step_{}.pt")
+    several = cli(command, run, "--after", "1", "--series", "gpt")
+    assert several.code == 2 and f"{run}/a" in several.err and f"{run}/b" in several.err
+    mistyped = cli(command, run / "a", "--after", "1", "--series", "gtp")
+    assert mistyped.code == 2 and "no series called gtp" in mistyped.err
+    assert {resumed(run / seed) for seed in "ab"} == {"gpt_step_3.pt"}

@@ -1,16 +1,17 @@
 """`ckptd why`."""
 
 from support.driving import cli, tend
+from support.mirrors import send
 from support.saves import write_run
 
-from ckptd.store.volumes import bytes_under
+from ckptd.store.usage import bytes_under
 
 
 def test_why_answers_after_the_deletion_and_knows_what_was_not_its_doing(run):
     tend(write_run(run, "1 2 3"), latest=2)
     (run / "step_2.pt").unlink()
     (run / "notes.txt").touch()
-    assert "deleted: neither latest nor best" in cli("why", run / "step_1.pt").out
+    assert "deleted step_1.pt: no rule keeps it" in cli("why", run / "step_1.pt").out
     assert "ckptd did not delete it" in cli("why", run / "step_2.pt").out
     assert "not a checkpoint" in cli("why", run / "notes.txt").out
     assert cli("why", run / "step_9.pt").code == 2
@@ -44,3 +45,19 @@ def test_why_says_that_its_answer_may_change_while_saves_are_unverified(run):
     assert "not verified yet" in cli("why", run / "step_1.pt").out
     tend(run)
     assert cli("why", run / "step_1.pt", "--json").json["advice"] is None
+
+
+def test_why_explains_a_whole_run(run):
+    tend(write_run(run, "1 2 3 4:nan"), latest=2)
+    said = cli("why", run).out
+    assert "a run with 3 checkpoints" in said and "keep step_3.pt: resume point" in said
+    assert "nonfinite: " in said and "deleted step_1.pt" in said
+    assert cli("why", write_run(run.with_name("other"), "1").parent).code == 2
+
+
+def test_why_owns_up_to_a_deletion_that_the_mirror_has_repeated(run, tmp_path):
+    (mirror := tmp_path / "mirror").mkdir()
+    send(write_run(run, "1 2 3"), mirror, latest=1)
+    send(run, mirror, latest=1, m_latest=1)
+    told = cli("why", run / "step_1.pt").out
+    assert "deleted-in-mirror" in told and "did not delete it" not in told
