@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
 from ckptd.commands.doctor import diagnose
 from ckptd.model.problems import Problem
 
 
-@click.command("doctor")
+@click.command("doctor", epilog=examples("doctor runs --keep-latest 3 --mirror s3://bucket/runs"))
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
 @options.as_json
 @options.together(options.policy, options.mirror)

@@ -13,14 +13,9 @@ from typing import Any
 import click
 
 from ckptd import __version__
+from ckptd.cli.help import EXIT_CODES, GROUPS, GroupedCommands, examples
 from ckptd.cli.output import complain
 from ckptd.errors import CkptdError
-
-_NAMES = "accept doctor exec export ls pin reject repair restore resume run score status unpin verify why"
-_EXIT_CODES = (
-    "Exit codes: 0 done, 1 unexpected, 2 usage or config, 3 no checkpoints yet, 4 damage, "
-    "5 the disk target cannot be met, 75 try again later."
-)
 
 
 class _Commands(UserDict[str, Any]):
@@ -32,8 +27,9 @@ class _Commands(UserDict[str, Any]):
 
 
 @click.group(
-    commands=_Commands({name: f"ckptd.cli.{name}" for name in _NAMES.split()}),
-    epilog=_EXIT_CODES,
+    cls=GroupedCommands,
+    commands=_Commands({name: f"ckptd.cli.{name}" for names in GROUPS.values() for name in names}),
+    epilog=examples("ls /data/runs", "run /data/runs --keep-latest 3") + f"\n\n{EXIT_CODES}",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, message="ckptd %(version)s")

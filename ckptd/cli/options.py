@@ -1,7 +1,9 @@
 """The flags that several commands share, and how they become settings."""
 
+import functools
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,14 +22,16 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _not_empty(text: str) -> Path:
-    """Refuse an empty path, so that an unset shell variable cannot stand for the current folder."""
-    if not text:
-        raise ValueError("the path is empty")
-    return Path(text)
+class _NonEmptyPath(click.Path):
+    """Refuses an empty path, so that an unset shell variable cannot stand for the current folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not os.fspath(value):
+            self.fail("the path is empty", param, ctx)
+        return Path(value)
 
 
-PATH = click.types.FuncParamType(_not_empty)
+PATH = _NonEmptyPath()
 
 
 def flag(name: str, meaning: str) -> Callable[[Command], Command]:
@@ -49,29 +53,39 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 config = value("-c --config", "FILE", "A YAML config file.", type=PATH)
 metric = value("--metric", "NAME:min|max", "The score to rank by.", multiple=True)
-settle = value("--settle", "DURATION", "How long a save must be quiet to count as ended.")
-status_file = value("--status-file", "FILE", "Where the daemon reports.", type=PATH)
+settle = value("--settle", "DURATION", "How long a save must be unchanged to count as finished.")
+status_file = value("--status-file", "FILE", "The file to which the daemon writes its status.", type=PATH)
 ray = value("--ray", "ADDRESS", "Spread large reads over this Ray cluster.")
-series = value("--series", "NAME", "The series wanted. Repeat it for other names.", multiple=True)
-mirror = value("--mirror", "URL", "The path's mirror: s3://, gs://, az:// or a folder.")
-reason = value("--reason", "TEXT", "Shown by `ls` and `why`.")
+series = value(
+    "--series", "NAME", "Use this series of saves. Repeat it to allow several names.", multiple=True
+)
+mirror = value(
+    "--mirror",
+    "URL",
+    "The path's mirror: s3://, gs://, az:// or a folder.",
+    shell_complete=PATH.shell_complete,
+)
+reason = value("--reason", "TEXT", "Your reason, which `ls` and `why` will show.")
 as_json = flag("--json as_json", "Print JSON.")
 best = flag("--best", "Choose the best checkpoint, not the latest.")
-allow_fresh_start = flag("--allow-fresh-start", "Go on even though no save is usable.")
+key = value("--key", "KEY", "Which weights to use, if a save holds several sets.")
+every_layer = flag("--every-layer", "Give each tensor a row of its own.")
+across_runs = flag("--across-runs", "With --best, choose among all the runs under the path.")
+allow_fresh_start = flag("--allow-fresh-start", "Let training start from scratch if no save is usable.")
 policy = together(
     config,
     value("--keep-latest", "N", "Keep the N latest good saves of each series."),
-    value("--keep-best", "N", "Keep the N best by --metric."),
+    value("--keep-best", "N", "Keep the N best saves by --metric."),
     metric,
-    value("--min-free", "SIZE|N%", "Prune only to keep this much free."),
-    value("--budget", "SIZE", "Prune only to keep the watched paths under this size."),
+    value("--min-free", "SIZE|N%", "Delete only as much as it takes to keep this much free."),
+    value("--budget", "SIZE", "Delete only as much as it takes to stay under this size."),
     settle,
     value("--set assignments", "NAME=VALUE", "Any other setting, such as guard=true.", multiple=True),
 )
 daemon = together(
     policy,
     value("--rescan", "DURATION", "Time between full scans."),
-    value("--drain", "DURATION", "How long to go on verifying after SIGTERM."),
+    value("--drain", "DURATION", "How long to go on verifying and uploading after SIGTERM."),
     status_file,
     ray,
     mirror,
@@ -87,17 +101,36 @@ _SETTING_OF = PRUNING | {"metric": "keep.metric", "mirror": "mirror.to"}
 
 
 def settings_from(
-    paths: Sequence[Path], config: Path | None = None, assignments: Sequence[str] = (), **flags: Any
+    paths: Sequence[Path],
+    config: Path | None = None,
+    assignments: Sequence[str] = (),
+    fixed: Mapping[str, object] = {},
+    **flags: Any,
 ) -> "Settings":
+    """Load the settings for a command. `fixed` has those that the command sets itself."""
     from ckptd.config.loading import load_settings, parse_assignments
+    from ckptd.model.scores import score_words
 
     named = {_SETTING_OF.get(name, name): given for name, given in flags.items() if given not in (None, ())}
-    settings = load_settings(
-        config, parse_assignments(assignments) | named, paths, uses_mirror="mirror" in flags
-    )
+    typed = parse_assignments(assignments) | named
+    settings = load_settings(config, {**typed, **fixed}, paths, uses_mirror="mirror" in flags)
+    for name in sorted(typed.keys() - {"mirror", "mirror.to"}):
+        for entry in settings.watch:
+            if hasattr(entry, name.partition(".")[0]) and _value_of(entry, name) != _value_of(settings, name):
+                _warn_once(f"the watch entry for {entry.path} sets {name} itself, which overrides the flag")
     if not settings.watch:
         raise UsageError("nothing to watch; give a PATH, `watch` in a config file, or CKPTD_WATCH")
+    for metric in (metric for entry in settings.watch for metric in entry.keep.metric):
+        if metric.mode == "max" and "loss" in score_words(metric.name):
+            _warn_once(f"{metric} takes the highest loss for the best; did you mean {metric.name}:min?")
     return settings
+
+
+def _value_of(section: object, dotted: str) -> object:
+    return functools.reduce(lambda value, name: getattr(value, name, None), dotted.split("."), section)
+
+
+_warn_once = functools.cache(logging.getLogger("ckptd").warning)
 
 
 def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import print_path
 from ckptd.commands.query import Query, best_first
@@ -13,8 +14,8 @@ from ckptd.commands.restore import restore_all, restore_first, restore_step, res
 from ckptd.errors import UsageError
 
 
-@click.command("restore")
-@click.argument("url")
+@click.command("restore", epilog=examples("restore s3://bucket/gpt runs/gpt --step 4000"))
+@click.argument("url", shell_complete=PATH.shell_complete)
 @click.argument("folder", metavar="DIR", type=PATH)
 @value("--step", "N", "Fetch the save of this step.", type=int)
 @options.best
@@ -29,7 +30,7 @@ def command(
     series: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Fetch the latest save from a mirror into a folder, and print its path."""
+    """Fetch the latest save from a mirror, and print its path."""
     if (step is not None) + best + everything > 1:
         raise UsageError("give only one of --step, --best and --all")
     if everything and series:

@@ -9,25 +9,32 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag
 from ckptd.cli.output import progress_bar
 from ckptd.config.settings import Settings
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.service import Service
-from ckptd.errors import UsageError
+from ckptd.errors import NoRoom, TryAgain, UsageError
 
 
-@click.command("run")
+@click.command(
+    "run",
+    epilog=examples(
+        "run runs --keep-latest 3 --metric val_loss:min --min-free 100GiB",
+        "run runs --keep-latest 3 --once --dry-run",
+    ),
+)
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=PATH)
 @flag("--once", "Verify, export and prune what is there now, then exit.")
 @flag("--dry-run", "Say what would be deleted. Write nothing.")
 @options.daemon
 def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) -> None:
-    """Watch, verify, convert, prune and index. With no keep rule, nothing is deleted."""
+    """Run the daemon, which verifies, exports and prunes. With no keep rule, nothing is deleted."""
     load = partial(options.settings_from, paths, **flags)
     settings = load()
     if once and (absent := [entry.path for entry in settings.watch if not os.path.isdir(entry.path)]):
-        raise UsageError(f"{absent[0]} is not there, or is no folder")
+        raise UsageError(f"{absent[0]} does not exist, or is not a folder")
     if once and dry_run:
         sys.exit(_show_plan(settings))
     start_logging(settings.log_format)
@@ -44,4 +51,6 @@ def _show_plan(settings: Settings) -> int:
 
     result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit=False)
     print_listing(result)
-    return 5 if is_blocked(result.plan) else 75 if result.is_mirror_unreachable else 0
+    if is_blocked(result.plan):
+        return NoRoom.exit_code
+    return TryAgain.exit_code if result.is_mirror_unreachable else 0

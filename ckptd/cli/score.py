@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import say
 from ckptd.commands import annotate
 from ckptd.errors import UsageError
 
 
-@click.command("score")
+@click.command("score", epilog=examples("score runs/gpt/checkpoint-500 accuracy=0.93"))
 @click.argument("path", metavar="CHECKPOINT", type=PATH)
 @click.argument("scores", metavar="NAME=VALUE...", nargs=-1, required=True)
 def command(path: Path, scores: tuple[str, ...]) -> None:
@@ -25,6 +26,6 @@ def command(path: Path, scores: tuple[str, ...]) -> None:
         except ValueError:
             name = ""
         if not name.strip():
-            raise UsageError(f"{each!r} is no score; write it like accuracy=0.93, with a decimal point")
+            raise UsageError(f"{each!r} is not a score; write it like accuracy=0.93, with a decimal point")
     annotate.score(*options.open_target(path), parsed)
     say(f"scored {path}")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
 from ckptd.commands.target import locate
@@ -19,11 +20,11 @@ from ckptd.model.findings import State
 from ckptd.units import format_size
 
 
-@click.command("verify")
+@click.command("verify", epilog=examples("verify runs/gpt/checkpoint-500"))
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @options.together(options.as_json, options.ray, options.config)
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
-    """Read every byte. Exits 4 if anything is damaged."""
+    """Check every byte of checkpoints for damage. Exits 4 if anything is damaged."""
     if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
         raise UsageError(f"{absent[0]} does not exist")
     entries, codes = [], set()
