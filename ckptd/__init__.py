@@ -6,21 +6,45 @@ from typing import TYPE_CHECKING, Any
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, UsageError
 
 if TYPE_CHECKING:
-    from ckptd.api import best_score, list_checkpoints, resume_point, wait_for_checkpoint
-    from ckptd.commands.results import Checkpoint, HeldCheckpoint
+    from ckptd.api import (
+        best_score,
+        diff_checkpoints,
+        export_weights,
+        inspect_checkpoint,
+        list_checkpoints,
+        list_runs,
+        resume_point,
+        wait_for_checkpoint,
+    )
+    from ckptd.commands.results import (
+        Checkpoint,
+        HeldCheckpoint,
+        Inspection,
+        RunSummary,
+        TensorChange,
+        TensorInfo,
+    )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "CkptdError",
     "Damaged",
     "HeldCheckpoint",
+    "Inspection",
     "NoCheckpoints",
     "NoRoom",
+    "RunSummary",
+    "TensorChange",
+    "TensorInfo",
     "TryAgain",
     "UsageError",
     "best_score",
+    "diff_checkpoints",
+    "export_weights",
+    "inspect_checkpoint",
     "list_checkpoints",
+    "list_runs",
     "resume_point",
     "wait_for_checkpoint",
 ]

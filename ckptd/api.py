@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
-from ckptd.commands.results import Checkpoint, HeldCheckpoint, fields_of
+from ckptd.commands.results import Checkpoint, HeldCheckpoint, Inspection, RunSummary, TensorChange, fields_of
 from ckptd.commands.resume import choose, resume
 from ckptd.commands.select_series import SeriesView, UnknownSeries
-from ckptd.commands.target import StrPath, locate
+from ckptd.commands.target import StrPath, locate, resolved
 from ckptd.config.mirror_url import parse_mirror_url
 from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
@@ -33,6 +34,7 @@ def resume_point(
     hold: float = LEASE_S,
     convert: bool = True,
     mirror: StrPath | None = None,
+    across_runs: bool = False,
 ) -> HeldCheckpoint | None:
     """The checkpoint to resume from, verified in full and held for `hold` seconds.
 
@@ -42,6 +44,7 @@ def resume_point(
     query = Query(
         order=order_for(best, weights),
         series=_names(series),
+        across_runs=across_runs,
         weights=weights and convert,
         quick=quick,
         lease=hold,
@@ -135,6 +138,61 @@ def wait_for_checkpoint(
         return resume(path, query, math.inf if timeout is None else timeout)
     except (NoCheckpoints, UnknownSeries, Damaged):
         return None
+
+
+def list_runs(path: StrPath, *, metric: str | None = None, verify: bool = True) -> list[RunSummary]:
+    """One summary for each run under `path`, the best first, as `ckptd ls --summary` gives them."""
+    from ckptd.commands.preview import preview
+    from ckptd.commands.summary import summarise_runs
+    from ckptd.config.loading import load_settings
+
+    if not os.path.isdir(folder := resolved(path)):
+        raise UsageError(f"{folder} does not exist, or is not a folder")
+    environment = {"CKPTD_IGNORE": os.environ.get("CKPTD_IGNORE", "")}
+    settings = load_settings(None, {"keep.metric": metric}, [folder], environment)
+    return summarise_runs(preview(settings, reader_from_environment(), quick=not verify))
+
+
+def inspect_checkpoint(path: StrPath, *, stats: bool = False) -> Inspection:
+    """What a checkpoint holds, from its structure alone or, with `stats`, from its values too."""
+    from ckptd.commands import inspect
+
+    return inspect.inspect_checkpoint(locate(path, options_for(None)), Reader(), stats)
+
+
+def diff_checkpoints(a: StrPath, b: StrPath, *, key: str | None = None) -> list[TensorChange]:
+    """How each weight of `b` differs from that of `a`."""
+    from ckptd.commands.diff import diff
+
+    return diff(locate(a, options_for(None)), locate(b, options_for(None)), Reader(), key).tensors
+
+
+def export_weights(
+    path: StrPath,
+    output: StrPath,
+    *,
+    best: bool = False,
+    average: int | None = None,
+    across_runs: bool = False,
+    series: str | Sequence[str] = (),
+    metric: str | None = None,
+    key: str | None = None,
+    dtype: str | None = None,
+    strip_prefix: str | None = None,
+) -> Path:
+    """Write safetensors into the folder `output`, as `ckptd export` does, and return the file to load."""
+    from ckptd.commands.export import ExportOptions, export_to
+
+    query = Query(
+        order=order_for(best, weights=True),
+        series=_names(series),
+        across_runs=across_runs,
+        purpose="a Python caller",
+        options=options_for(metric),
+        reader=reader_from_environment(),
+    )
+    options = ExportOptions(key, dtype, strip_prefix, average)
+    return export_to(locate(path, query.options), resolved(output), query, options)
 
 
 def _names(series: str | Sequence[str]) -> Sequence[str]:

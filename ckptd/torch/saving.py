@@ -83,6 +83,7 @@ def save(
     folder, optimizers = resolved(run), listed(optimizer)
     staging = folder / _STAGING
     own = {"rng": rng.capture(), "sampler": _state_of(sampler), "extra": extra}
+    scores = ranks.on_rank_zero(lambda: {name: _score(value) for name, value in (metrics or {}).items()})
     needed = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(model, ema, optimizers))
     ranks.on_rank_zero(lambda: _prepare(staging, needed + _SMALL_FILES_BYTES * ranks.world_size()))
     try:
@@ -111,15 +112,12 @@ def save(
                     files.append(_pickle(staging / OPTIMIZER, states))
                 if config is not None:
                     (staging / CONFIG).write_text(json.dumps(config, indent=2, default=_jsonable))
-                    documents.sync_path(staging / CONFIG)
+                    files.append(staging / CONFIG)
             return _synced_digests(staging, files)
 
         with _full_disk_as_no_room(staging):
             digests = {
                 name: digest for each in ranks.on_every_rank(write_own_files) for name, digest in each.items()
-            }
-            scores = {
-                name: float(v) if math.isfinite(float(v)) else None for name, v in (metrics or {}).items()
             }
             record = {
                 "step": int(step),
@@ -133,6 +131,10 @@ def save(
         if ranks.rank() == 0:
             shutil.rmtree(staging, ignore_errors=True)
         raise
+
+
+def _score(value: Any) -> float | None:
+    return None if value is None or not math.isfinite(number := float(value)) else number
 
 
 def _state_of(part: Stateful | None) -> Any:

@@ -84,7 +84,10 @@ def train(run, wrapper, steps, seed=0):
         )
 
 
-@pytest.mark.parametrize(("wrapper", "ranks"), [("plain", 0), ("compiled", 0), ("ddp", 2), ("fsdp2", 2)])
+@pytest.mark.parametrize(
+    ("wrapper", "ranks"),
+    [("plain", 0), pytest.param("compiled", 0, marks=pytest.mark.integration), ("ddp", 2), ("fsdp2", 2)],
+)
 def test_a_loop_resumes_bit_exactly(tmp_path, wrapper, ranks):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     for run, steps, seed in ((whole, 7, 0), (resumed, 3, 0), (resumed, 7, 99)):
@@ -218,3 +221,18 @@ def test_a_step_that_is_saved_again_never_overwrites_the_first(run):
     train(run, "plain", 3)
     tend(run, latest=1)
     assert (steps_in(run), index_of(run)["resume"]) == ([3], "step-00000003-v1")
+
+
+def test_a_metric_may_be_none_as_load_returns_it(run):
+    model = torch.nn.Linear(2, 2)
+    ckptd.torch.save(run, 1, model=model, metrics={"loss": float("nan"), "acc": 0.5})
+    ckptd.torch.save(run, 2, model=model, metrics=ckptd.torch.load(run, model=model).metrics)
+    assert ckptd.torch.load(run, model=model).metrics == {"loss": None, "acc": 0.5}
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 5)], ids=["gone", "torn"])
+def test_a_save_with_a_damaged_config_is_skipped(run, damage):
+    model = torch.nn.Linear(2, 2)
+    ckptd.torch.save(run, 1, model=model)
+    damage(ckptd.torch.save(run, 2, model=model, config={"width": 2}) / "config.json")
+    assert ckptd.torch.load(run, model=model).step == 1
