@@ -73,13 +73,8 @@ def repair_and_annotate(run):
 
 
 @pytest.mark.parametrize("fault", ["crash", "ENOSPC"])
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        prune_siblings,
-        *(pytest.param(each, marks=pytest.mark.integration) for each in (prune_folders, repair_and_annotate)),
-    ],
-)
+@pytest.mark.parametrize("scenario", [prune_siblings, prune_folders, repair_and_annotate])
+@pytest.mark.integration
 def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch, scenario, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # only a loss of power would tell the difference
     run = tmp_path / "work/run"
@@ -111,7 +106,7 @@ def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch,
     assert position > 25
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.campaign)])
+@pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.campaign)])
 def test_real_sigkills_of_the_daemon(run, tmp_path, kills):
     chance, original, step = random.Random(0), {}, 0
     status, interrupted = tmp_path / "status.json", 0

@@ -125,7 +125,9 @@ def compare(root, policy, run_once):
     assert by_ls == deleted
     assert by_daemon == deleted
     steps = [int(re.search(r"\d+", each.path)[0]) for each in planned if each.location is not Location.GUARD]
-    assert sorted(map(int, re.findall(r"^ *(\d+) .* delete ", table.out, re.MULTILINE))) == sorted(steps)
+    assert sorted(
+        map(int, re.findall(r"^(?!total)\S+ +(\d+) .* delete ", table.out, re.MULTILINE))
+    ) == sorted(steps)
     assert table.code == code
     return deleted
 
@@ -184,3 +186,11 @@ def test_the_real_run_replaces_a_guard_copy_before_it_chooses_what_to_delete(tmp
     write_runs(tmp_path, [Save(("a", "step_{}.pt"), "good", 0.3, then) for then in thens])
     policy = {"keep.latest": 1, "guard": "true", "disk.budget": f"{7 * UNIT - 4096}B", "export": "none"}
     assert compare(tmp_path, policy, once_in_this_process) == {tmp_path / f"a/step_{n}0.pt" for n in (1, 2)}
+
+
+def test_two_series_are_not_joined_once_pruning_has_left_them_one_shared_step(tmp_path):
+    names = ["step_{}.pt"] * 5 + ["critic_step_{}.pt"] * 4
+    write_runs(tmp_path, [Save(("a", name), "good", None, "nothing") for name in names])
+    compare(tmp_path, {"keep.latest": 1}, once_in_this_process)
+    once_in_this_process(tmp_path, {"keep.latest": 1})
+    assert {path.name for path in saves_in(tmp_path)} == {"step_40.pt", "step_50.pt", "critic_step_40.pt"}

@@ -106,7 +106,7 @@ def test_the_best_that_a_save_of_another_series_records_stays(real_run):
 def test_pinning_again_while_a_deletion_is_marked_keeps_the_pin(run, monkeypatch):
     cli("pin", write_run(run, "1 2") / "step_1.pt")
     (holds,) = run.glob(".ckptd/saves/*.holds")
-    monkeypatch.setattr("ckptd.commands.annotate.recover", lambda _: holds.with_suffix(".moving").touch())
+    monkeypatch.setattr("ckptd.commands.pins.recover", lambda _: holds.with_suffix(".moving").touch())
     assert cli("pin", run / "step_1.pt").code == 0
     tend(run, latest=1)
     assert steps_in(run) == [1, 2]

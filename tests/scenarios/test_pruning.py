@@ -97,8 +97,8 @@ def test_a_save_that_has_not_settled_justifies_no_deletion(run):
 def test_the_plan_and_the_doctor_say_when_the_best_has_no_score_to_go_by(run):
     write_run(run, "1 2")
     flags = ["--keep-latest", "1", "--metric", "loss:min"]
-    assert listed(run, *flags)["checkpoints"][1]["why"] == "neither latest nor best; it has no score"
-    assert listed(run, *flags[:2])["checkpoints"][1]["why"] == "neither latest nor best"
+    assert listed(run, *flags)["checkpoints"][1]["why"] == "no rule keeps it; it has no score"
+    assert listed(run, *flags[:2])["checkpoints"][1]["why"] == "no rule keeps it"
     assert f"FIX  {run}: no scores found" in cli("doctor", run, *flags).out
 
 
@@ -111,9 +111,9 @@ def test_ls_and_a_dry_run_write_nothing_and_show_the_plan_that_is_carried_out(ru
     assert snapshot(run.parent, with_state=True) == before and not (run / ".ckptd").exists()
     assert plan[4] == ("keep", "resume point; latest 1 of 1") and plan[3] == (
         "delete",
-        "neither latest nor best",
+        "no rule keeps it",
     )
-    assert table.code == 0 and table.out.count("neither latest nor best") == 2
+    assert table.code == 0 and table.out.count("no rule keeps it") == 2
     tend(run, latest=1, **LOSS)
     assert (
         steps_in(run) == sorted(step for step, (action, _) in plan.items() if action == "keep") == [2, 4, 5]

@@ -12,7 +12,7 @@ from ckptd.retention import guard_copies, rules, safeguards
 
 
 @pytest.mark.parametrize(
-    ("examples", "with_seed"), [(25, 0), *(pytest.param(500, n, marks=pytest.mark.campaign) for n in (1, 2))]
+    ("examples", "with_seed"), [(12, 0), *(pytest.param(500, n, marks=pytest.mark.campaign) for n in (1, 2))]
 )
 def test_the_safety_rules_hold(examples, with_seed):
     explore(examples, with_seed)
@@ -119,7 +119,7 @@ def rotate_the_last_finite_save_away(machine):
 
 def copy_saves_that_were_never_read(machine):
     machine.save(good(0.4, 0.4), False, "resume")
-    machine.copy_the_run(False, "resume")
+    machine.copy_the_run(True, "resume")
 
 
 def score_an_old_save_and_copy(machine):

@@ -167,5 +167,5 @@ def test_with_no_daemon_the_commands_keep_the_index_true(run):
 def test_once_says_what_it_waits_for(run):
     command = [*CKPTD, "run", write_run(run, "1 2"), "--once", "--keep-latest", "1", "--settle", "1h"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as once:
-        assert any("for its newest saves to settle" in line for line in once.stderr)
+        assert any("that its newest saves are finished" in line for line in once.stderr)
         once.terminate()

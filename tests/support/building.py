@@ -106,6 +106,7 @@ def evidence(word, index=0, run="run", **info):
         members=candidate.members,
         quiet_since=NOW if "fresh" in marks else written,
         place=place,
+        found_in=place.sequence,
         reading=reading,
         baseline=baseline if reading and reading.has_sound_bytes else None,
     )
