@@ -8,6 +8,9 @@ spec:
   backoffLimit: 20
   podFailurePolicy:
     rules:
+      # An eviction or a lost node does not count against backoffLimit.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
       # Bad settings, or checkpoints of which none is usable: another try cannot help.
       - action: FailJob
         onExitCodes: {containerName: trainer, operator: In, values: [2, 4]}
@@ -26,7 +29,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: ckptd
-          image: ckptd:0.1.0
+          image: ckptd:0.2.0
           restartPolicy: Always
           command: [ckptd, run, /checkpoints]
           env:
@@ -51,6 +54,7 @@ spec:
             failureThreshold: 4
           resources:
             requests: {cpu: 250m, memory: 256Mi}
+            # A worker takes at most 60% of this, so a save that needs more cannot get the sidecar killed.
             limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -64,6 +68,9 @@ spec:
           image: trainer:1
           command: [ckptd, exec, /checkpoints/run, --resume-flag=--resume_from_checkpoint, --]
           args: [python, hf_trainer.py, /checkpoints/run]
+          env:
+            # torchrun would kill its workers 30 s after SIGTERM.
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "100"}
           volumeMounts:
             - {name: checkpoints, mountPath: /checkpoints}
       volumes:

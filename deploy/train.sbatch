@@ -9,6 +9,9 @@
 run=$1
 shift
 
+# torchrun would kill its workers 30 s after SIGTERM.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
+
 # With a task on each of several nodes, all get the same resume point and one of them prunes.
 srun ckptd exec "$run" --watch --keep-latest 3 --resume-flag=--resume_from_checkpoint -- "$@"
 code=$?
