@@ -5,7 +5,7 @@ TRAINERS := $(VENV)/trainers
 SERVERS := $(VENV)/servers
 export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(SERVERS))/bin:$(abspath $(SERVERS))/node_modules/.bin
 
-.PHONY: demo test lint integration servers trainers campaigns fuzz benchmarks schemas clean
+.PHONY: demo test lint integration servers trainers campaigns guest fuzz benchmarks schemas transcripts clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -29,16 +29,22 @@ trainers: $(TRAINERS)/installed
 campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed servers
 	$(BIN)/pytest -m campaign -n 2 -rsP $(TESTS)
 
+guest: $(VENV)/test.installed
+	VENV=$(VENV) tests/guest/run.sh $(TESTS)
+
 fuzz: $(VENV)/test.installed
 	$(BIN)/pip install -q atheris==3.0.0
-	for parser in pickle zip legacy dcp safetensors containers events; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
+	for parser in pickle zip legacy dcp safetensors containers events commits; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
-benchmarks: $(VENV)/integration.installed servers
+benchmarks: $(VENV)/integration.installed $(VENV)/peers/installed servers
 	$(BIN)/python -m compileall -q ckptd
 	$(BIN)/python -m benchmarks $(ONLY)
 
 schemas: $(VENV)/demo.installed
 	$(BIN)/python tests/support/schemas.py
+
+transcripts: $(VENV)/demo.installed
+	$(BIN)/python tests/support/transcripts.py
 
 clean:
 	rm -rf $(VENV) build dist
@@ -58,6 +64,11 @@ servers: | $(VENV)/pyvenv.cfg
 		micromamba create -q -y -p $(abspath $(SERVERS)) -c conda-forge minio-server garage rclone s5cmd
 	test -x $(SERVERS)/node_modules/.bin/azurite-blob || ! command -v npm >/dev/null || \
 		npm install --silent --no-audit --no-fund --prefix $(SERVERS) azurite@3.35.0
+
+$(VENV)/peers/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q pt-safe-loader==0.1.4 sft-cli==0.2.2
+	touch $@
 
 # JAX is large and pins NumPy, so it gets an environment of its own.
 $(VENV)/orbax/installed:

@@ -1,47 +1,66 @@
 #!/bin/bash
-# Runs the units and the image under a real systemd, in a qemu guest with no network device.
-# Needs root, qemu-system-x86, debootstrap and `make test` done. It emulates the processor, and takes about 20 minutes.
+# run.sh [PYTEST ARGUMENT...]
+# Runs the tests of this folder in a qemu guest that has no network device: systemd, NFS, Slurm and quotas.
+# It needs root, qemu-system-x86 and debootstrap. The guest's Debian is kept in the virtual environment.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-python=${VENV:-.venv}/bin/python
+venv=$(realpath "${VENV:-.venv}")
+python=$venv/bin/python root=$venv/guest
 work=$(mktemp -d)
-trap 'rm -rf --one-file-system "$work"' EXIT
-root=$work/root
+trap 'rm -rf "$work"' EXIT
 
 inside() {
     unshare --mount --pid --fork --mount-proc="$root/proc" \
         env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive chroot "$root" sh -ec "$1"
 }
+
 install_packages() {
     inside "apt-get install -qq -y --no-install-recommends -o Dpkg::Options::=--force-unsafe-io $* && apt-get clean" | tail -n 1
 }
 
-unshare --mount --pid --fork --mount-proc debootstrap --variant=minbase bookworm "$root" ${MIRROR:-} | tail -n 1
-printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d" # no package may start a service
-inside "apt-get update -qq"
-install_packages python3-venv
+install_debian() {
+    rm -rf --one-file-system "$root"
+    unshare --mount --pid --fork --mount-proc debootstrap --variant=minbase bookworm "$root" ${MIRROR:-} | tail -n 1
+    printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d" # no package may start a service
+    inside "apt-get update -qq"
+    install_packages python3-venv
 
-# Neither the guest nor its image build can reach an index, so pip gets a folder of wheels.
-$python -m pip wheel -q --wheel-dir "$root/wheels" . hatchling
-printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$root/etc/pip.conf"
-tar -C "$root" --exclude='./dev/*' --exclude='./var/lib/apt/*' -cf "$work/base.tar" .
-mv "$work/base.tar" "$root/srv/"
+    # Neither the guest nor its image build can reach an index, so pip gets a folder of wheels.
+    $python -m pip wheel -q --wheel-dir "$root/wheels" . hatchling pytest
+    printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$root/etc/pip.conf"
+    tar -C "$root" --exclude='./dev/*' --exclude='./var/lib/apt/*' -cf "$work/base.tar" .
+    mv "$work/base.tar" "$root/srv/"
 
-install_packages systemd-sysv udev dbus procps linux-image-cloud-amd64 podman crun
-inside "python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd && useradd --create-home alice"
+    install_packages systemd-sysv udev dbus procps kmod linux-image-cloud-amd64 podman crun \
+        nfs-kernel-server iproute2 slurm-wlm munge quota e2fsprogs xfsprogs
+    inside "python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd pytest && useradd --create-home alice"
+}
+
+recipe=$({ declare -f install_debian; sed -n '/^dependencies/,/^]/p' pyproject.toml; } | sha256sum)
+if [[ $(cat "$root/srv/installed" 2>/dev/null) != "$recipe" ]]; then
+    install_debian
+    echo "$recipe" >"$root/srv/installed"
+fi
+
+rm -rf "$root"/wheels/ckptd-* "$root/srv/source" "$root/srv/saves"
+$python -m pip wheel -q --no-deps --wheel-dir "$root/wheels" .
+inside "/opt/ckptd/bin/pip install -q --force-reinstall --no-deps ckptd"
 install -m 644 systemd/ckptd*@.* "$root/etc/systemd/system/"
 mkdir "$root/srv/source"
-git ls-files -co --exclude-standard pyproject.toml README.md LICENSE ckptd deploy | tar -cT - | tar -xC "$root/srv/source"
-PYTHONPATH=tests $python -c "
-from pathlib import Path
-from support.saves import write_run
-write_run(Path('$root/srv/saves'), '1 2 3 4 5 6 7')"
-install tests/guest/check.sh "$root/srv/"
+git ls-files -co --exclude-standard pyproject.toml README.md LICENSE ckptd deploy tests/guest | tar -cT - | tar -xC "$root/srv/source"
+PYTHONPATH=tests $python tests/guest/write_saves.py "$root/srv/saves"
+install /dev/stdin "$root/srv/check.sh" <<END
+#!/bin/bash
+exec >/dev/ttyS0 2>&1
+cd /srv/source/tests/guest
+PATH=/opt/ckptd/bin:\$PATH pytest -c /dev/null --rootdir . --confcutdir . -p no:cacheprovider -o python_files='check_*.py' \
+    -v -rP --tb=short --color=no --durations=5 ${*@Q} && echo "ALL PASSED"
+END
 
-mke2fs -q -t ext4 -d "$root" "$work/disk" 5G
-boot="root=/dev/vda rw console=ttyS0 quiet systemd.run=/srv/check.sh"
-boot+=" systemd.run_success_action=poweroff systemd.run_failure_action=poweroff"
-timeout 3600 qemu-system-x86_64 -accel tcg -cpu max -m 3G -smp 1 -nic none -nographic -no-reboot \
+mke2fs -q -t ext4 -d "$root" "$work/disk" 8G
+boot="root=/dev/vda rw console=ttyS0 quiet systemd.hostname=guest systemd.run=/srv/check.sh"
+boot+=" systemd.mask=serial-getty@ttyS0.service systemd.run_success_action=poweroff-immediate systemd.run_failure_action=poweroff-immediate"
+timeout 7200 qemu-system-x86_64 -accel tcg -cpu max -m 4G -smp 2 -nic none -nographic -no-reboot \
     -kernel "$root"/boot/vmlinuz-* -initrd "$root"/boot/initrd.img-* -append "$boot" \
     -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" </dev/null | tee "$work/console"
 grep -q "ALL PASSED" "$work/console"
