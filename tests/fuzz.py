@@ -1,7 +1,12 @@
 """python fuzz.py PARSER [libFuzzer flags]. Every input must end in a reading, and never in an exception."""
 
 import contextlib
+import json
+import logging
+import os
 import pickle
+import random
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -14,6 +19,7 @@ from support import events
 
 with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.catalog.event_logs import EventLogs
+    from ckptd.cli import ls, resume
     from ckptd.errors import CkptdError
     from ckptd.export.convert import ExportRequest, export
     from ckptd.formats import limits
@@ -59,6 +65,11 @@ def seeds():
         merged = events.event(3, 3, events.nested(5, events.image(300) + events.double("a", 0.1)))
         log = [events.header(), events.scalar("a", 1, 0.5), events.restart(2, 1), merged]
         yield from (b"".join(log), b"\xff\xff".join(each[12:-4] for each in (*log, log[1])))
+    elif parser == "commits":
+        with tarfile.open(Path(__file__).parent / "fixtures/state-0.2.0.tar.gz") as archive:
+            archive.extractall(run, filter="data")
+        records.update({path: path.read_bytes() for path in sorted(run.glob("mirror/*/records/*.json"))})
+        yield from (bytes([index]) + content for index, content in enumerate(records.values()))
     elif parser == "containers":
         with tarfile.open(Path(__file__).parent / "fixtures/containers.tar.gz") as archive:
             yield from (archive.extractfile(each).read() for each in archive if each.size < 20_000)
@@ -106,6 +117,60 @@ def read_events(data):
             logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
 
 
+def with_another_value(data, max_size, seed):
+    """Change one value of the JSON, since few changes of bytes would get past its parser."""
+    chance, places = random.Random(seed), []
+
+    def collect(parent):
+        for key in parent if isinstance(parent, dict) else range(len(parent)):
+            places.append((parent, key))
+            if isinstance(parent[key], dict | list):
+                collect(parent[key])
+
+    with contextlib.suppress(ValueError, TypeError, IndexError, RecursionError):
+        collect(document := json.loads(data[1:]))
+        (parent, key), (other, other_key) = chance.choices(places, k=2)
+        odd = [
+            None,
+            True,
+            0,
+            -1,
+            2**70,
+            1e308,
+            float("nan"),
+            "",
+            "..",
+            "../../x",
+            "/x",
+            "\0",
+            "\ud800",
+            [],
+            {},
+        ]
+        if chance.random() < 0.9:
+            parent[key] = chance.choice([*odd, json.loads(json.dumps(other[other_key]))])
+            return (data[:1] + json.dumps(document).encode())[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
+def read_mirror(data):
+    """Put it in the place of one record, then list the mirror and resume from it on an empty disk."""
+    if not data:
+        return
+    disk, before = run / "machine/disk", set(run.iterdir())
+    shutil.rmtree(disk.parent, ignore_errors=True)
+    for index, (path, content) in enumerate(records.items()):
+        path.write_bytes(data[1:] if index == data[0] % len(records) else content)
+    for command, flags in ((ls.command, ["--json"]), (resume.command, [])):
+        with (
+            contextlib.suppress(CkptdError, SystemExit),
+            open(os.devnull, "w") as out,
+            contextlib.redirect_stdout(out),
+        ):
+            command([*flags, str(disk), "--mirror", str(run / "mirror")], standalone_mode=False)
+    assert set(run.iterdir()) <= before | {disk.parent}, "something was written outside the run's parent"
+
+
 def read(data):
     if parser == "pickle":  # inside a zip with the right CRCs, or the parser would never see it
         with zipfile.ZipFile(save / "model.pt", "w") as archive:
@@ -128,7 +193,10 @@ save.mkdir()
 corpus.mkdir()
 for number, seed in enumerate(seeds()):
     (corpus / str(number)).write_bytes(seed)
+logging.disable()
 atheris.Setup(
-    [*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)], read_events if parser == "events" else read
+    [*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)],
+    {"events": read_events, "commits": read_mirror}.get(parser, read),
+    **({"custom_mutator": with_another_value} if parser == "commits" else {}),
 )
 atheris.Fuzz()
