@@ -3,20 +3,23 @@
 import dataclasses
 import inspect
 import json
+import os
 import shutil
 import subprocess
 
 import pytest
 import torch
-from support.driving import cli, codes, index_of, resumed, tend
+from support.driving import cli, codes, index_of, resumed, spawn, tend
+from support.mirrors import mirrored_steps, resume, send
 from support.processes import ROOT
-from support.saves import flip_bit, steps_in, write_run
+from support.saves import flip_bit, save_file_at, steps_in, write_run
 from support.schemas import schemas
 
 import ckptd
 import ckptd.torch
 from ckptd.cli.main import ckptd as command_line
 from ckptd.config.loading import setting_names
+from ckptd.model.problems import ProblemCode
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -46,6 +49,28 @@ def surface(run):
     save = write_run(run, "1") / "step_1.pt"
     for command, path in (("ls", run), ("verify", run), ("resume", run), ("why", save), ("doctor", run)):
         yield from (f"ckptd {command} --json {field}" for field in cli(command, path, "--json").json)
+    (mirror := run.parent / "mirror").mkdir()
+    send(run, mirror)
+    for name, arguments in {
+        "ls": [run, "--mirror", mirror],
+        "ls --summary": [run],
+        "verify": [run],
+        "inspect": [save, "--stats"],
+        "diff": [save, save],
+        "retire": [run, "-o", run.parent / "weights", "--idle", 0],
+    }.items():
+        document = cli(*name.split(), *arguments, "--json").json
+        yield from (f"ckptd {name} --json {field}" for field in fields_of(document))
+    yield from (f"problem {code}" for code in ProblemCode)
+
+
+def fields_of(value, prefix=""):
+    """Yield each field's path. The keys of `series` and `metrics` are the user's own names."""
+    for each in value if isinstance(value, list) else [value]:
+        for name, inner in each.items() if isinstance(each, dict) else ():
+            yield prefix + name
+            if name not in ("series", "metrics"):
+                yield from fields_of(inner, f"{prefix}{name}.")
 
 
 def test_the_public_surface_is_the_one_on_record(run):
@@ -54,13 +79,16 @@ def test_the_public_surface_is_the_one_on_record(run):
     assert not current - recorded, "document what is new, and add it to surface.txt"
 
 
+def unpacked(version, folder):
+    archive = FIXTURES / f"state-{version}.tar.gz"
+    subprocess.run(["tar", "--no-same-owner", "-xzf", archive], cwd=folder, check=True)
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
     """Two runs with their state, as version 0.1.0 left them."""
-    subprocess.run(
-        ["tar", "--no-same-owner", "-xzf", FIXTURES / "state-0.1.0.tar.gz"], cwd=tmp_path, check=True
-    )
-    return tmp_path
+    return unpacked("0.1.0", tmp_path)
 
 
 def test_the_state_of_version_0_1_0_opens_whole(stored):
@@ -90,3 +118,55 @@ def test_the_digests_of_version_0_1_0_still_match_and_still_catch_damage(stored)
     shutil.rmtree(run / ".ckptd")
     flip_bit(run / "step-00000002/model.safetensors")
     assert resumed(run) == "step-00000001"
+
+
+@pytest.fixture
+def stored_0_2(tmp_path):
+    """Runs with their state, and the mirror of `files`, as version 0.2.0 left them."""
+    return unpacked("0.2.0", tmp_path)
+
+
+def test_the_state_of_version_0_2_0_opens_whole(stored_0_2):
+    run = stored_0_2 / "files"
+    assert (resumed(run), resumed(run, "--best")) == ("step_40.pt", "step_20.pt")
+    assert (
+        "deleted" in cli("why", run / "step_5.pt").out and "quarantine" in cli("why", run / "step_60.pt").out
+    )
+    assert "pinned: paper" in cli("why", run / "step_10.pt").out
+    assert "suspect step 700" in cli("why", stored_0_2 / "diverged/step_600.pt").out
+    retired = cli("resume", stored_0_2 / "retired")
+    assert retired.code == 4 and "step_2/model.safetensors" in retired.err
+    (run / "step_40.pt").unlink()
+    assert cli("resume", run, "--json").json["step"] == 40, "from its guarded copy"
+
+
+def test_the_mirror_of_version_0_2_0_opens_whole(stored_0_2):
+    run, mirror = stored_0_2 / "new", stored_0_2 / "mirror"
+    assert resume(run, mirror).path.name == "step_40.pt", "step 50 was rejected"
+    assert resume(run, mirror, "--best").path.name == "step_20.pt", "by a score from outside"
+    assert (run / "config.json").read_text() == "{}"
+    send(write_run(run, "70:0.9"), mirror, metric="loss:min", m_latest=1, m_best=1)
+    assert mirrored_steps(mirror) == [10, 20, 70], "pinned, best and latest"
+
+
+@pytest.mark.integration
+def test_version_0_1_0_answers_rightly_or_refuses_on_the_state_of_this_one(stored_0_2, tmp_path):
+    source = subprocess.run(["git", "archive", "f180717:src", "ckptd"], cwd=ROOT, capture_output=True)
+    if source.returncode:
+        pytest.skip("needs the project's git history")
+    subprocess.run(["tar", "-x"], input=source.stdout, cwd=tmp_path, check=True)
+    old = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    assert spawn("--version", **old).out == "ckptd 0.1.0\n"
+
+    resume(tmp_path / "restored", tmp_path / "mirror")
+    cli("reject", tmp_path / "diverged", "--after", 600)
+    tend(write_run(tmp_path / "rolled-back", "10 90"))
+    tend(write_run(tmp_path / "rolled-back", "20"))
+    for step in range(1, 26):
+        save_file_at(tmp_path / "rotated", step)
+        (tmp_path / f"rotated/step_{step - 2}.pt").unlink(missing_ok=True)
+        tend(tmp_path / "rotated")
+    steps = {"files": 40, "restored": 40, "diverged": 600, "rolled-back": 20, "rotated": 25}
+    for name, step in steps.items():
+        assert spawn("resume", tmp_path / name, **old).path.name == f"step_{step}.pt", name
+    assert spawn("resume", tmp_path / "retired", **old).code == 4
