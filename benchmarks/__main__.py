@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import mirror, reading, watching
+from benchmarks import after_training, mirror, reading, surroundings, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -12,9 +12,12 @@ BENCHMARKS = {
     "export": reading.export,
     "dcp": reading.dcp,
     "memory": reading.memory,
+    "after-training": after_training.after_training,
+    "surroundings": surroundings.surroundings,
     "mirror": mirror.mirror,
     "latency": watching.latency,
     "scale": watching.scale,
+    "many-runs": watching.many_runs,
     "training": watching.training,
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import select
 import statistics
 import subprocess
 import sys
@@ -90,9 +91,12 @@ def family_cost_of(command):
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
+        ended = os.pidfd_open(process.pid)
         while process.poll() is None:
             peak = max(peak, family_memory(process.pid))
-            time.sleep(0.05)
+            # Seldom, since each look lists all processes and takes its time from the same cores.
+            select.select([ended], [], [], 0.25)
+        os.close(ended)
     if process.returncode:
         raise RuntimeError(f"{command} exited with {process.returncode}")
     return Cost(time.perf_counter() - began, peak)

@@ -16,7 +16,6 @@ from benchmarks.measure import (
 )
 
 CHECKPOINTS = {
-    "1.5 GB fp32": ("step_1.pt", "write_file", 1.5e9, 450, "float32"),
     "3 GB fp32": ("step_1.pt", "write_file", 3e9, 900, "float32"),
     "3 GB bf16": ("step_1.pt", "write_file", 3e9, 900, "bfloat16"),
     "3 GB, 64 shards": ("step_1", "write_shards", 3e9, 64),
@@ -119,6 +118,7 @@ def memory(scratch):
     for label, recipe in {
         "1 GB": ("write_file", 1e9, 300, "float32"),
         "10 GB": ("write_file", 10e9, 900, "float32"),
+        "100,000 tensors, 200 MB": ("write_file", 200e6, 100_002, "float32"),
         "One 5 GB tensor": ("write_one_tensor", 5e9, "no"),
         "One 5 GB tensor, transposed": ("write_one_tensor", 5e9, "yes"),
     }.items():

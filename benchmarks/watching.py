@@ -86,6 +86,23 @@ def _changed_since(root, when):
     return sum(path.lstat().st_ctime > when for path in root.rglob("*"))
 
 
+def idle_cost(scratch, root):
+    with daemon(scratch, root, "--settle", "0", "--keep-latest", "100000") as process:
+        time.sleep(10)
+        before = family_cpu(process.pid)
+        time.sleep(120)
+        share = (family_cpu(process.pid) - before) / 120
+        return [f"{share:.1%}", f"{family_memory(process.pid):.0f} MB"]
+
+
+def many_runs(scratch):
+    yield "Checkpoints", "First pass", "Idle CPU", "Idle memory"
+    cost_of(with_torch("write_small_saves", root := scratch / "runs", 5000, 20))
+    flags = ["--once", "--status-file", scratch / "status.json", "--settle", "0", "--keep-latest", 100_000]
+    first = family_cost_of([*CKPTD, "run", root, *flags])
+    yield "100,000 in 5,000 runs", f"{first.seconds:.0f} s, {first.memory:.0f} MB", *idle_cost(scratch, root)
+
+
 def scale(scratch):
     yield (
         "Checkpoints",
@@ -103,14 +120,7 @@ def scale(scratch):
         first = family_cost_of([*once, 100_000])
         quiet_since = time.time()
         unchanged = float(subprocess.check_output([sys.executable, "-c", _ONE_PASS, root]))
-        idle = ["-", "-"]
-        if runs * saves == 10_000:
-            with daemon(scratch, root, *flags, "100000") as process:
-                time.sleep(10)
-                before = _family_cpu(process.pid)
-                time.sleep(120)
-                share = (_family_cpu(process.pid) - before) / 120
-                idle = [f"{share:.1%}", f"{family_memory(process.pid):.0f} MB"]
+        idle = idle_cost(scratch, root) if runs * saves >= 10_000 else ["-", "-"]
         written = _changed_since(root, quiet_since)
         pruning = family_cost_of([*once, 3])
         assert len(list(root.glob("*/step_*"))) == 3 * runs
@@ -125,7 +135,7 @@ def scale(scratch):
         )
 
 
-def _family_cpu(pid):
+def family_cpu(pid):
     return sum(sum(process.cpu_times()[:4]) for process in family(pid))
 
 
@@ -160,9 +170,9 @@ def training(scratch):
             daemon(scratch, run, "--keep-latest", "2", "--settle", "2s") as process,
         ):
             _two_saves(trainer, process.pid)
-            cpu_before = _family_cpu(process.pid)
+            cpu_before = family_cpu(process.pid)
             rounds = [_two_saves(trainer, process.pid) for _ in range(_TRAINING_ROUNDS)]
-            cpu = (_family_cpu(process.pid) - cpu_before) / (2 * _TRAINING_ROUNDS)
+            cpu = (family_cpu(process.pid) - cpu_before) / (2 * _TRAINING_ROUNDS)
             assert len(list(run.glob("step_*"))) <= 3, "the daemon must have kept up"
             assert list(run.rglob("*.safetensors"))
         losses = [(beside - alone) / (2 * alone) for alone, beside in rounds]

@@ -1,6 +1,8 @@
 """The test data and the peers: python with_torch.py FUNCTION ARGUMENT..."""
 
+import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -18,6 +20,31 @@ def _state(size, count, dtype=torch.float32):
 
 def write_file(path, size, count, dtype):
     torch.save(_state(float(size), int(count), getattr(torch, dtype)), path)
+
+
+def write_weights(path, size):
+    side = int((float(size) / 4 / 100) ** 0.5)
+    torch.save({f"layers.{n}.weight": torch.rand(side, side) for n in range(100)}, path)
+
+
+def write_cached_items(folder, count):
+    os.mkdir(folder)
+    for number in range(int(count)):
+        torch.save({"features": torch.rand(64)}, f"{folder}/{number:06}.pt")
+
+
+def write_trainer_saves(run, count):
+    """One real save of a small Trainer, copied to each 1,000th step with a log line for each 10th."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from runs.hf_trainer import build_model, build_trainer
+
+    build_trainer(f"{run}.real", build_model(), max_steps=2).train()
+    state = json.loads(Path(f"{run}.real/checkpoint-2/trainer_state.json").read_text())
+    for step in range(1000, 1000 * int(count) + 1, 1000):
+        folder = Path(shutil.copytree(f"{run}.real/checkpoint-2", f"{run}/checkpoint-{step}"))
+        log = [state["log_history"][0] | {"step": each} for each in range(10, step + 1, 10)]
+        changes = {"global_step": step, "log_history": log, "best_model_checkpoint": None}
+        (folder / "trainer_state.json").write_text(json.dumps(state | changes, indent=2))
 
 
 def write_shards(folder, size, count):
@@ -86,6 +113,18 @@ def export(path, target):
     from safetensors.torch import save_file
 
     save_file(torch.load(path, mmap=True)["model"], target)
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def average(run, target):
+    from safetensors.torch import save_file
+
+    paths, total = sorted(Path(run).glob("*.pt")), {}
+    for path in paths:
+        for name, tensor in torch.load(path).items():
+            total[name] = total[name].add_(tensor) if name in total else tensor.double()
+    save_file({name: (each / len(paths)).float() for name, each in total.items()}, target)
     with open(target, "rb") as file:
         os.fsync(file.fileno())
 
