@@ -1,56 +1,65 @@
-"""A run with three kinds of damage, and what ckptd makes of it. Everything happens in a temporary folder."""
+"""A run that meets a torn save, a divergence and a lost disk. Everything happens in a temporary folder."""
 
 import os
-import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
-LOSSES = {100: 2.9, 200: 2.3, 300: 1.9, 400: 1.7, 500: 1.8, 600: 1.85, 700: 2.0, 800: 2.1, 900: 2.2}
-POLICY = "--keep-latest 2 --keep-best 1 --metric val_loss:min --settle 0s"
+TRAIN = "ckptd exec run --resume-flag=--resume -- python train.py run"
 
 
-def write_run(run):
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 512))
-    optimizer = torch.optim.AdamW(model.parameters())
-    run.mkdir(parents=True)
-    for step, loss in LOSSES.items():
-        model(torch.randn(4, 512)).square().mean().backward()
-        optimizer.step()
-        weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        if step == 700:
-            weights["0.weight"][0, 0] = float("nan")
-        state = {"model": weights, "optimizer": optimizer.state_dict(), "step": step, "val_loss": loss}
-        torch.save(state, run / f"step_{step}.pt")
-    with (run / "step_800.pt").open("r+b") as file:
-        file.seek(1_000_000)
-        flipped = file.read(1)[0] ^ 1
-        file.seek(1_000_000)
-        file.write(bytes([flipped]))
-    os.truncate(run / "step_900.pt", 5_000_000)
+def tell(text):
+    print(f"\n# {text}", flush=True)
 
 
-def show(comment, command):
-    print(f"\n# {comment}\n$ ckptd {command}", flush=True)
-    subprocess.run([sys.executable, "-m", "ckptd", *shlex.split(command)], check=True)
+def show(command):
+    print(f"$ {command}", flush=True)
+    subprocess.run(command, shell=True, check=True, stderr=subprocess.STDOUT)
+
+
+def torn_save():
+    tell("1. A TORN SAVE. One command line serves the first start and every restart.")
+    show(f"{TRAIN} --steps 400")
+    tell("Suppose that the machine lost power during the last save.")
+    show("truncate --size 100000 run/step_400.pt")
+    show("ckptd ls run")
+    tell("The next start moves the torn save aside, and goes on from the one before.")
+    show(f"{TRAIN} --steps 600")
+
+
+def divergence():
+    tell("2. A DIVERGENCE. Someone restarts with a learning rate that is far too high.")
+    show(f"{TRAIN} --steps 900 --lr 0.1")
+    tell("Every value is finite, and we keep only the latest save. Yet step 600 stays.")
+    show("ckptd run run --once --keep-latest 1 2>run.log")
+    show("ckptd ls run")
+    tell("We take the way back that it has printed.")
+    show("ckptd reject run --after 600")
+    show(f"{TRAIN} --steps 900")
+
+
+def lost_disk():
+    tell("3. A LOST DISK. The mirror is a folder here, and could be s3://bucket/run.")
+    show("mkdir mirror && ckptd run run --once --mirror mirror 2>&1 | tail -n 1")
+    show("rm -r run")
+    tell("On a new machine, the same line with --mirror brings the run back.")
+    show(f"{TRAIN.replace(' --resume-flag', ' --mirror mirror --watch --resume-flag')} --steps 1000")
 
 
 def main():
-    with tempfile.TemporaryDirectory(prefix="ckptd-demo-") as folder:
+    trainer = Path(__file__).with_name("practice_trainer.py").resolve()
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # By default ckptd waits 30 s before it takes a save for finished.
+    os.environ |= {"CKPTD_STATUS_FILE": "status.json", "CKPTD_SETTLE": "0"}
+    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
         os.chdir(folder)
-        os.environ["CKPTD_STATUS_FILE"] = "status.json"
-        write_run(Path("runs/demo"))
-        print("Nine saves. Step 700 has a NaN, 800 has one flipped bit, and 900 was cut short.")
-        print("torch.load accepts 700 and 800 without a word.")
-        show("Look first. This writes nothing.", f"ls runs {POLICY}")
-        show("Verify, convert, prune and index, once.", f"run runs --once {POLICY}")
-        show("Where should training go on?", "resume runs/demo")
-        show("Where did this one go?", "why runs/demo/step_200.pt")
-        show("The best weights, as safetensors.", "export runs/demo --best -o release")
+        shutil.copy(trainer, "train.py")
+        torn_save()
+        divergence()
+        lost_disk()
+        assert Path("run/step_1000.pt").exists() and not Path("run/step_800.pt").exists(), "it began afresh"
 
 
 if __name__ == "__main__":
