@@ -1,23 +1,25 @@
 """The manual against the product."""
 
 import inspect
+import os
 import re
 import shlex
-import subprocess
-import sys
 import textwrap
 
 import pytest
 import yaml
+from support.driving import cli, spawn
 from support.processes import ROOT
+from support.transcripts import PAGES, with_real_output, with_transcripts, words_of
 
 import ckptd
 import ckptd.torch
 from ckptd.cli.main import ckptd as command_line
 from ckptd.config.loading import load_settings, setting_names
 from ckptd.layouts.layout import layouts
+from ckptd.model.findings import DAMAGED, State
+from ckptd.model.problems import ProblemCode
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -76,14 +78,8 @@ def test_the_python_calls_are_given_as_they_are():
 
 @pages
 def test_commands_parse_and_configs_load(page, tmp_path):
-    lines = (
-        line for block in blocks(page, "(?:sh|console)") for line in block.replace("\\\n", "").splitlines()
-    )
-    for words in (
-        shlex.split(line.removeprefix("$ "), comments=True)
-        for line in lines
-        if re.match(r"(\$ )?\S*ckptd ", line)
-    ):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
+    for words in (shlex.split(line, comments=True) for line in lines if re.match(r"\S*ckptd ", line)):
         command_line.commands[words[1]].make_context(words[1], words[2:])
     for block in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(block)
@@ -96,7 +92,9 @@ def test_links_lead_somewhere(page):
         file = page.parent / target if target else page
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+        assert not anchor or anchor in [
+            heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+        ], anchor
 
 
 def test_the_resuming_pages_code_is_that_of_the_examples():
@@ -107,11 +105,32 @@ def test_the_resuming_pages_code_is_that_of_the_examples():
         )
 
 
-def test_the_readme_shows_what_the_demo_prints():
-    demo = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True)
-    assert demo.returncode == 0, demo.stderr
-    printed = demo.stdout
-    picture = re.sub(r"<[^>]*>|&#160;|\s", "", (ROOT / "docs/ls.svg").read_text())
-    table = [line.split() for line in printed.splitlines() if re.match(r" +\d00  ", line)]
-    assert len(table) == 9 and all("".join(row[:7]) in picture for row in table)
-    assert "runs/demo/step_600.pt\n" in printed
+def test_every_problem_code_is_explained():
+    explained = re.findall(r"^\| `([a-z-]+)` \| .+ \| .+ \|$", text("troubleshooting.md"), re.MULTILINE)
+    assert sorted(explained) == sorted([*ProblemCode, *DAMAGED, State.UNREADABLE])
+
+
+@pytest.mark.parametrize("name", [None, *command_line.commands])
+def test_each_help_has_an_example_that_parses_and_fits_80_columns(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = cli(*filter(None, [name]), "--help").out
+    examples = [shlex.split(line) for line in re.findall(r"^ {4}ckptd (.*)", shown, re.MULTILINE)]
+    assert examples and max(map(len, shown.splitlines())) <= 80
+    for first, *rest in examples:
+        assert name in (None, first)
+        command_line.commands[first].make_context(first, rest)
+
+
+@pytest.mark.parametrize(
+    "typed, answer", [("ret", "plain,retire"), ("ls do", "file,do"), ("ls --mirror x", "file,x")]
+)
+def test_the_shell_completes_commands_and_paths(typed, answer):
+    asked = {"_CKPTD_COMPLETE": "bash_complete", "COMP_WORDS": f"ckptd {typed}"}
+    assert spawn(env=os.environ | asked | {"COMP_CWORD": str(len(typed.split()))}).out == f"{answer}\n"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("page", with_transcripts(), ids=lambda page: page.name)
+def test_the_shown_output_is_what_the_commands_print(page):
+    real = with_real_output(page)
+    assert words_of(page.read_text()) == words_of(real), f"run `make transcripts`, and read this:\n{real}"
