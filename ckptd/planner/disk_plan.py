@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ckptd.model.tasks import Archive, Export, Guard, MirrorTask, Sync, Task, TaskId
 from ckptd.planner.attempts import Attempts, lock_id, mirror_id
 from ckptd.planner.copies import Discard
-from ckptd.planner.inputs import DiskSnapshot
+from ckptd.planner.inputs import DiskSnapshot, RunTotals
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_needed
 
@@ -29,6 +29,10 @@ class DiskPlan:
     is_stalled: bool
     short_now: Amount  # the room that is still lacking after these deletions
     missing: Amount  # the part of `short_now` that no later plan will free either
+
+    @property
+    def totals(self) -> list[RunTotals]:
+        return [run.totals for run in self.runs]
 
 
 def plan_disk(

@@ -12,6 +12,8 @@ from ckptd.model.mirror import MirrorView
 from ckptd.model.problems import Problem
 from ckptd.model.scores import Metric, score_words
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.status import RunStatus
+from ckptd.retention.space import SaveRate
 
 Role = Literal["owner", "follower", "observer"]
 
@@ -68,6 +70,18 @@ class DiskKey(NamedTuple):
 
     device: int
     limits: Disk
+
+
+@dataclass(frozen=True, slots=True)
+class RunTotals:
+    """What the report, and the plan for a disk that has room, take from one run's plan."""
+
+    path: Path
+    status: RunStatus
+    rates: tuple[SaveRate, ...]
+    growth: float  # bytes a second that no rule will give up again
+    reclaimable: int
+    last_save: float
 
 
 @dataclass(frozen=True)

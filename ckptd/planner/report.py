@@ -9,7 +9,6 @@ from ckptd.model.tasks import Guard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.plan import Plan
 from ckptd.planner.stalls import stall_problems
-from ckptd.retention.forecast import lasting_growth
 from ckptd.units import format_size
 
 # With this many unverified checkpoints in one series, reading has fallen behind.
@@ -18,17 +17,18 @@ _BACKLOG = 3
 
 def build_report(plan: Plan) -> Report:
     runs = [plan.runs[path] for path in sorted(plan.runs)]
+    totals = sorted((each for disk in plan.disks for each in disk.totals), key=lambda each: each.path.parts)
     disk_problems = list(filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks)))
     disk_problems += [_no_room_for(guard) for disk in plan.disks for guard in disk.guards_without_room]
     # By the last full scan, so that a save which another host has made meanwhile cannot be missed.
     now = plan.snapshot.scanned_at
     stalled = [run.run for run in runs if run.stalls_at <= now]
     run_problems = [each for run in runs for each in run.problems]
-    run_problems += stall_problems(stalled, [run.run for run in runs], now)
+    run_problems += stall_problems(stalled, totals, now)
     return Report(
         ready=all(run.is_ready for run in runs),
         volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
-        runs=tuple(run.status for run in runs if run.status.states),
+        runs=tuple(each.status for each in totals if each.status.states),
         problems=(*plan.snapshot.problems, *disk_problems, *run_problems),
     )
 
@@ -98,14 +98,9 @@ def _what_holds_the_bytes(plan: DiskPlan) -> str:
 def _disk_status(plan: DiskPlan, scanned_at: float) -> VolumeStatus:
     disk, budget = plan.disk, plan.disk.key.limits.budget
     usage = disk.usage or DiskUsage(0, 0)
-    reclaimable = sum(each.checkpoint.candidate.footprint.bytes for run in plan.runs for each in run.surplus)
+    reclaimable = sum(each.reclaimable for each in plan.totals)
     room = usage.free if budget is None else min(usage.free, budget - usage.used_by_runs)
-    growth = sum(
-        lasting_growth(series, rate, run.run.policy)
-        for run in plan.runs
-        for series in run.snapshot.series
-        if (rate := run.rates.get(series.name)) and rate.live_until > scanned_at
-    )
+    growth = sum(each.growth for each in plan.totals)
     return VolumeStatus(
         path=str(disk.path),
         filesystem=disk.filesystem,

@@ -22,15 +22,15 @@ from ckptd.planner.copies import (
     plan_exports,
     unfinished_copies,
 )
-from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.inputs import RunTotals, WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
 from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
 from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
-from ckptd.planner.stalls import stalls_at
-from ckptd.retention.forecast import once_settled
+from ckptd.planner.stalls import last_save, stalls_at
+from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.keep_set import reasons_to_keep, to_archive
 from ckptd.retention.safeguards import RESTORED_KEPT_S, needed_by_partners, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
@@ -88,6 +88,23 @@ class RunPlan:
     def status(self) -> RunStatus:
         status = run_status(self.run, self.rates, self.planned_at)
         return replace(status, mirror=mirror_status(self.run, self.mirror)) if self.mirror else status
+
+    @cached_property
+    def totals(self) -> RunTotals:
+        snapshot = self.snapshot
+        growth = sum(
+            lasting_growth(series, rate, self.run.policy)
+            for series in snapshot.series
+            if (rate := self.rates.get(series.name)) and rate.live_until > self.planned_at
+        )
+        return RunTotals(
+            path=snapshot.path,
+            status=self.status,
+            rates=tuple(self.rates.values()),
+            growth=growth,
+            reclaimable=sum(each.checkpoint.candidate.footprint.bytes for each in self.surplus),
+            last_save=last_save(snapshot),
+        )
 
     @cached_property
     def stalls_at(self) -> float:

@@ -8,7 +8,7 @@ from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Location
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.inputs import RunTotals, WatchedRun
 from ckptd.units import format_duration
 
 
@@ -16,20 +16,20 @@ def stalls_at(run: WatchedRun) -> float:
     """Return when the run will count as stalled if it does not save, or infinity if it never will."""
     if not run.policy.stall_after:
         return math.inf
-    last, job = _last_save(run.snapshot), run.snapshot.job_end
+    last, job = last_save(run.snapshot), run.snapshot.job_end
     # A network filesystem's clock may be somewhat ahead of the trainer's.
     is_finished = job and job.finished and job.time >= last - (0 if job.kernel else run.snapshot.settle)
     return math.inf if last < run.watched_since or is_finished else last + run.policy.stall_after
 
 
 def stall_problems(
-    stalled: Sequence[WatchedRun], every: Sequence[WatchedRun], now: float
+    stalled: Sequence[WatchedRun], every: Sequence[RunTotals], now: float
 ) -> Iterator[Problem]:
     """Yield a problem for each of `stalled`, unless its training has gone on in another folder."""
     for run in stalled:
-        path, last = run.snapshot.path, _last_save(run.snapshot)
-        relatives = (each.snapshot for each in every if are_one_training(path, each.snapshot.path))
-        if all(_last_save(each) <= last for each in relatives):
+        path, last = run.snapshot.path, last_save(run.snapshot)
+        relatives = (each for each in every if are_one_training(path, each.path))
+        if all(each.last_save <= last for each in relatives):
             fix = f"check the trainer; if it has finished, run `ckptd accept {shlex.quote(str(path))}`"
             if any(series.suspicions for series in run.snapshot.series):  # that would accept those instead
                 fix = "check whether the trainer hangs"
@@ -37,6 +37,6 @@ def stall_problems(
             yield Problem(ProblemCode.STALLED, str(path), message, fix)
 
 
-def _last_save(snapshot: RunSnapshot) -> float:
+def last_save(snapshot: RunSnapshot) -> float:
     own = (each for each in snapshot.checkpoints.values() if each.location is Location.RUN)
     return max((each.written for each in own), default=-math.inf)
