@@ -3,11 +3,12 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptd.catalog.pointers import called_latest, pointed_at
 from ckptd.catalog.renamed import present_series
@@ -54,8 +55,19 @@ def _in_series(candidate: Candidate, series: str) -> Candidate:
     return replace(candidate, name=replace(candidate.name, series=series))
 
 
+class _Unloaded(NamedTuple):
+    """Tells whether a run is still as it was when it was unloaded."""
+
+    fingerprint: object
+    lacks_scores: bool
+    until: float
+
+
 class Run:
-    """Keeps what is known of a run up to date. It opens no checkpoint: callers `record` what they read."""
+    """Keeps what is known of a run up to date. It opens no checkpoint: callers `record` what they read.
+
+    Its records are read when they are first needed. `unload` drops them, and any use reads them again.
+    """
 
     def __init__(
         self, listing: Listing, options: ReadOptions, usual_settle: float, in_a_hurry: bool = False
@@ -63,7 +75,9 @@ class Run:
         assert listing.state
         self.path, self.listing, self.options = listing.path, listing, options
         self.listed_at = 0.0
-        self.cache = StateCache(StateFolder(listing.path, listing.state))
+        self.state = StateFolder(listing.path, listing.state)
+        self._cache: StateCache | None = None
+        self._unloaded: _Unloaded | None = None
         self.scores = LoggedScores(self.path, in_a_hurry)
         self._settle = usual_settle if options.settle is None else options.settle
         self._pointed_at: dict[str, tuple[str, float]] = {}  # by key: the reason, and until when it holds
@@ -72,30 +86,60 @@ class Run:
         self._snapshot: RunSnapshot | None = None
 
     @property
-    def state(self) -> StateFolder:
-        return self.cache.state
+    def cache(self) -> StateCache:
+        return self._cache or self.load()
+
+    @property
+    def is_unloaded(self) -> bool:
+        """Whether it was unloaded, and no listing since has shown a change."""
+        return self._unloaded is not None
 
     def refresh(self, listing: Listing, listed_at: float, linked: dict[str, str]) -> None:
         """Take in a new listing. `linked` has the entries that symlinks lead to, each with the reason."""
         assert listing.state
         if listing.state != self.state.path:
-            self.cache = StateCache(StateFolder(self.path, listing.state))
-        before = self.listing, self.scores.version, self._pointed_at.keys()
+            self.state, self._cache, self._snapshot = StateFolder(self.path, listing.state), None, None
+        before = self.listing, self._pointed_at.keys()
         self.listing, self.listed_at, self._linked = listing, listed_at, linked
-        has_changed = self.cache.load(listing.candidates)
-        has_changed |= self._detect_changes()
         lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
         until = listed_at + min(self._settle, _POINTER_LINGERS_S)
         self._pointed_at = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
-        self.scores.locate(self.options.scores, self.cache.manifests.values())
-        has_changed |= before != (listing, self.scores.version, self._pointed_at.keys())
-        if self._snapshot and not has_changed:
-            has_changed = self._snapshot.unread_log != self._unread_log(self._snapshot.series)
-        if has_changed or self.scores.error or (self._snapshot and listed_at >= self._snapshot.changes_at):
-            self._snapshot = None
+        if before != (listing, self._pointed_at.keys()):
+            self._snapshot = self._unloaded = None
+        if self._cache:
+            self._read_records()
+        elif (was := self._unloaded) and (
+            listed_at >= was.until or was.fingerprint != self._fingerprint(was.lacks_scores)
+        ):
+            self._unloaded = None
+
+    def load(self) -> StateCache:
+        """Read the records, unless they are in memory."""
+        if self._cache is None:
+            self._cache, self._unloaded = StateCache(self.state), None
+            self._read_records()
+        return self._cache
+
+    def unload(self, snapshot: RunSnapshot, until: float) -> None:
+        """Drop the records, if they still give this snapshot. It counts as changed from `until` on."""
+        is_lacking = any(map(lacks_scores, snapshot.series))
+        # The fingerprint comes first, so that no change can fall between it and the last reading.
+        fingerprint = self._fingerprint(is_lacking)
+        self._read_records()
+        has_lingering_pointer = self._pointed_at.keys() != pointed_at(self.listing, self._linked).keys()
+        if self._snapshot is snapshot and self.cache.is_saved and not has_lingering_pointer:
+            self._cache = self._snapshot = None
+            self._unloaded = _Unloaded(fingerprint, is_lacking, until)
+            self.state.drop_parsed()
+
+    def expire(self) -> None:
+        """Count an unloaded run as changed, so that the next full scan lists it and reads its records."""
+        self._unloaded = None
 
     def is_quiet_since(self, when: float) -> bool:
         """Whether no checkpoint has changed since, and nothing is waiting for time to pass."""
+        if self._unloaded:
+            return time.time() < self._unloaded.until
         snapshot = self._snapshot
         if not snapshot or snapshot.changes_at < math.inf or snapshot.state_error or snapshot.score_error:
             return False
@@ -136,7 +180,7 @@ class Run:
         if not self.snapshot().would_publish_state:
             self.state.create()
             return
-        self.cache.state = move_out_of_upload(self.path)
+        self.cache.state = self.state = move_out_of_upload(self.path)
         self.refresh(
             replace(self.listing, state=self.state.path, has_state=True, has_second_state=False),
             self.listed_at,
@@ -153,6 +197,29 @@ class Run:
             with suppress(OSError):
                 self.state.write(replace(said, key=deleted_annotation_key(signature), signature=signature))
         self.cache.forget(checkpoint.key)
+
+    def _read_records(self) -> None:
+        has_changed = self.cache.load(self.listing.candidates)
+        has_changed |= self._detect_changes()
+        self._locate_scores(self.cache.manifests.values())
+        if (known := self._snapshot) and (
+            has_changed
+            or self.scores.error
+            or self.listed_at >= known.changes_at
+            or known.unread_log != self._unread_log(known.series)
+        ):
+            self._snapshot = None
+
+    def _locate_scores(self, manifests: Iterable[Manifest] | None) -> None:
+        before = self.scores.version
+        self.scores.locate(self.options.scores, manifests)
+        if self.scores.version != before:
+            self._snapshot = None
+
+    def _fingerprint(self, lacks_scores: bool) -> object:
+        """Return a value that changes with anything but the listing that a snapshot is made from."""
+        self._locate_scores(None)
+        return self.state.fingerprint(), self.scores.version, self.scores.unread_log(lacks_scores)
 
     def _detect_changes(self) -> bool:
         records = self.cache.records

@@ -26,6 +26,7 @@ class LoggedScores:
         self._own: Path | None = None
         self._logs: dict[Path, ScoreLog] = {}
         self._read_as: object = None
+        self._wants_trainer_logs = False
         self.stamps: dict[Path, tuple[float, int] | None] = {}
         self.error: str | None = None
         self._events = EventLogs(in_a_hurry)
@@ -35,8 +36,11 @@ class LoggedScores:
         """A value that changes whenever `locate` finds that a lookup may give another answer."""
         return self.stamps, self._events.revision
 
-    def locate(self, configured: str | None, manifests: Iterable[Manifest]) -> None:
-        """Find the logs, and note their times and sizes in `stamps`."""
+    def locate(self, configured: str | None, manifests: Iterable[Manifest] | None) -> None:
+        """Find the logs, and note their times and sizes in `stamps`. None stands for the last `manifests`."""
+        if manifests is not None:
+            readings = filter(None, (each.reading for each in manifests))
+            self._wants_trainer_logs = any(each.description.log_step is not None for each in readings)
         self._own = self._run / os.path.expanduser(configured) if configured else None
         if not self._own:
             self._events.follow(find_event_files(self._run))
@@ -48,7 +52,7 @@ class LoggedScores:
         else:
             self._events.follow(EventFiles())
         paths = []
-        if any(each.reading and each.reading.description.log_step is not None for each in manifests):
+        if self._wants_trainer_logs:
             try:
                 paths = [path for each in layouts() if each.score_logs for path in each.score_logs(self._run)]
             except OSError:

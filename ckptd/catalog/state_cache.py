@@ -87,6 +87,10 @@ class StateCache:
         self._stored, self.manifests, self.records = stored, manifests, records
         return changed
 
+    @property
+    def is_saved(self) -> bool:
+        return not self._unsaved
+
     def put(self, manifest: Manifest) -> None:
         self.manifests[manifest.key] = self._unsaved[manifest.key] = manifest
 

@@ -24,6 +24,7 @@ class Catalog:
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
     With `all_links`, hidden and temporary folders are searched for symlinks too, as deleting requires.
     `in_a_hurry` leaves long TensorBoard logs unread, and is only for callers that neither rank nor delete.
+    With `lazy`, a run's records are not read along with its listing, but when they are first needed.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class Catalog:
         progress: Callable[[], None] = lambda: None,
         all_links: bool = False,
         in_a_hurry: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._all_links, self._in_a_hurry = all_links, in_a_hurry
+        self._all_links, self._in_a_hurry, self._lazy = all_links, in_a_hurry, lazy
         self.roots, self._inherit, self._deep, self._progress = dict(roots), inherit, deep, progress
         self._not_below = {*roots, *elsewhere}
         self.listings: dict[Path, Listing] = {}
@@ -177,6 +179,8 @@ class Catalog:
             )
         self._state_modified[folder] = _state_stamp(self.runs[folder].state)
         self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
+        if not self._lazy:
+            self.runs[folder].load()
         self._progress()
 
     def _drop(self, folder: Path) -> bool:

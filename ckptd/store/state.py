@@ -113,6 +113,24 @@ class StateFolder:
                 records.held.add(identifier)
         return records
 
+    def fingerprint(self) -> int:
+        """Return a number that changes whenever anything in the folder does."""
+        found, waiting = set[object](), [str(self.path)]
+        while waiting:
+            try:
+                with os.scandir(waiting.pop()) as entries:
+                    for each in entries:
+                        info = each.stat(follow_symlinks=False)
+                        found.add((each.name, info.st_ino, info.st_size, info.st_ctime_ns))
+                        if stat.S_ISDIR(info.st_mode):
+                            waiting.append(each.path)
+            except OSError as error:
+                found.add((error.filename, error.errno))
+        return hash(frozenset(found))
+
+    def drop_parsed(self) -> None:
+        self._parsed = {}
+
     def manifest(self, key: str) -> Manifest | None:
         return self._parse(f"{hashed_id(key)}{MANIFEST}", Manifest)
 
