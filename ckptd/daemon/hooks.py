@@ -85,16 +85,29 @@ class Hooks:
             del self._queues.problems[hook]
         return {call.run for call in calls if call.hold}
 
+    def has_finished(self, plan: RunPlan) -> bool:
+        """Whether every call for the run's present events has been made, and has succeeded."""
+        return not (plan.run.policy.hooks and any(self._unhandled(plan)))
+
     def close(self) -> None:
         self._queues.close()
 
     def _checkpoint_calls(self, plan: RunPlan) -> Iterator[Call]:
         """Yield the calls for a run's new events. A good checkpoint is held until its call ends."""
-        run, state = plan.snapshot.path, StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
+        for call, checkpoint in self._unhandled(plan):
+            if call.id in self._queues.open or call.id in self._retries:
+                continue
+            with suppress(BeingMoved, OSError):
+                if call.values["event"] != "damage":
+                    call.hold = Hold(_state_of(plan), checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
+                yield call
+
+    def _unhandled(self, plan: RunPlan) -> Iterator[tuple[Call, Checkpoint]]:
+        run = plan.snapshot.path
         if run not in self._done:
             stored = Announced()
             with suppress(OSError, ValueError, documents.NewerSchema):
-                stored = documents.read(state.announced, Announced)
+                stored = documents.read(_state_of(plan).announced, Announced)
             self._done[run], self._pending[run] = set(stored.tokens), set(stored.pending)
         pending = set(map(_checkpoint_of, self._pending[run]))
         for event, checkpoint, message in _events(plan, self._started, pending):
@@ -105,12 +118,8 @@ class Hooks:
                 values = {"event": event, "checkpoint": str(checkpoint.full_path), "run": str(run)}
                 code = checkpoint.state if event == "damage" else ""
                 call = Call(hook, values | {"step": step, "message": message, "code": code}, run, token)
-                if token in self._done[run] or call.id in self._queues.open or call.id in self._retries:
-                    continue
-                with suppress(BeingMoved, OSError):
-                    if event != "damage":
-                        call.hold = Hold(state, checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
-                    yield call
+                if token not in self._done[run]:
+                    yield call, checkpoint
 
     def _take_result(self, call: Call, plan: Plan) -> None:
         if call.error:
@@ -126,7 +135,11 @@ class Hooks:
         self._pending[run] = {each for each in self._pending[run] - done if _checkpoint_of(each) in present}
         content = documents.encode(Announced(tuple(sorted(done)), tuple(sorted(self._pending[run]))))
         with suppress(OSError):
-            documents.replace_file(StateFolder(run, plan.snapshot.state_folder).announced, content)
+            documents.replace_file(_state_of(plan).announced, content)
+
+
+def _state_of(plan: RunPlan) -> StateFolder:
+    return StateFolder(plan.snapshot.path, plan.snapshot.state_folder)
 
 
 def _checkpoint_of(token: str) -> str:
