@@ -21,7 +21,8 @@ HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is not a save 
 def passed_over(catalog: Catalog) -> list[PassedOver]:
     """Return them by folder, each folder's highest step first."""
     found = [each for listing in catalog.listings.values() for each in listing.passed_over]
-    found += [each for run in catalog.runs.values() for each in _without_a_model(run.snapshot())]
+    loaded = (run for run in catalog.runs.values() if not run.is_unloaded)
+    found += [each for run in loaded for each in _without_a_model(run.snapshot())]
     folders = {each.path for each in found}
 
     def counts(item: PassedOver) -> bool:
@@ -63,7 +64,7 @@ def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iter
         {
             catalog.root_of(path)
             for path, run in catalog.runs.items()
-            if run.snapshot().series or run.snapshot().retirement
+            if run.is_unloaded or run.snapshot().series or run.snapshot().retirement
         }
         if found
         else set()

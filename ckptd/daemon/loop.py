@@ -41,12 +41,14 @@ class Loop:
         read_limit: Throttle,
         changed: Callable[[], None],
         watched_since: float,
+        unloads: bool,
     ) -> None:
         self.path, self._rescan, self._changed = entries[0].path, settings.rescan, changed
         self._wake, self._stopping = threading.Event(), threading.Event()
         self.workers = WorkerPool(self._wake.set, read_limit, Throttle(settings.scrub_limit), settings.ray)
         self._hooks = Hooks(self.hint)
-        self.reconciler = kind(entries, settings, self.workers, self._hooks.announce)
+        may_unload = self._hooks.has_finished if unloads else None
+        self.reconciler = kind(entries, settings, self.workers, self._hooks.announce, may_unload)
         self.reconciler.volume.watched_since = watched_since
         self.report = Report()
         self.crash: Problem | None = None

@@ -51,6 +51,7 @@ class Service:
 
     def __init__(self, load: Callable[[], Settings], dry_run: bool = False, embedded: bool = False) -> None:
         self._load, self._dry_run = load, dry_run
+        self._unloads = not (dry_run or embedded)  # `exec` asks for the snapshots of all runs
         self.settings = load()
         self.loops: list[Loop] = []
         # SimpleQueue, because a signal handler may put to it.
@@ -177,7 +178,15 @@ class Service:
         throttle = Throttle(self.settings.read_limit)
         kind = DryRun if self._dry_run else Reconciler
         self.loops = [
-            Loop(entries, self.settings, kind, throttle, lambda: self.command("changed"), self._started)
+            Loop(
+                entries,
+                self.settings,
+                kind,
+                throttle,
+                lambda: self.command("changed"),
+                self._started,
+                self._unloads,
+            )
             for entries in _by_mount(self.settings.watch)
         ]
         for loop in self.loops:

@@ -66,6 +66,14 @@ class ManagedRun:
             self._claim_problem = self._clash.with_follower(self.run.state.path)
         return self.role
 
+    def unload(self, plan: RunPlan) -> None:
+        """Publish the plan and, if that leaves nothing to report, unload the run. The lock stays."""
+        self.publish(plan)
+        if self._published is plan and not any(self.problems):
+            self.run.unload(plan.snapshot, plan.changes_at)
+        if self.run.is_unloaded:
+            self._claimed_for = self._published = None
+
     def release(self) -> None:
         if self._lock:
             self._lock.release()

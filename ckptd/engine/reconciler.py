@@ -8,14 +8,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from ckptd.catalog.run import Run
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.managed_run import ManagedRun
 from ckptd.engine.mirrors import Mirrors
 from ckptd.engine.pruner import Pruner
 from ckptd.engine.results import log_vanished, log_verified, take_result
+from ckptd.engine.unloader import Unloader
 from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
@@ -60,6 +63,7 @@ class Reconciler:
     """Applies the planner's plans to one volume. All but `hint`, `finish` and `stop` belong to one thread.
 
     `announce` sees each plan before it is applied, and returns the runs in which it has taken holds.
+    With `may_unload`, quiet runs for whose plans it is true leave memory if the volume is large.
     """
 
     def __init__(
@@ -68,6 +72,7 @@ class Reconciler:
         settings: Settings,
         runner: TaskRunner,
         announce: Callable[[Plan], Collection[Path]] = lambda _: (),
+        may_unload: Callable[[RunPlan], bool] | None = None,
     ) -> None:
         self._runner, self._announce = runner, announce
         self.volume = Volume(entries, settings, progress=self._note_progress)
@@ -77,6 +82,7 @@ class Reconciler:
         self._attempts = Attempts()
         self._pruner = Pruner(self._attempts, self._keep_going)
         self._mirrors = Mirrors(self._attempts)
+        self._unloader = Unloader(self.volume, may_unload)
         self._managed: dict[Path, ManagedRun] = {}
         self._hints: set[Path | None] = {None}
         self._hints_lock = threading.Lock()
@@ -168,7 +174,10 @@ class Reconciler:
             hints, self._hints = self._hints, set()
         results = self._runner.collect()
         due = {path for path, run in self.plan.runs.items() if run.snapshot.changes_at <= time.time()}
-        changed = {*filter(None, hints), *due, *(task.run for task, _ in results)}
+        with_results = {task.run for task, _ in results}
+        changed = {*filter(None, hints), *due, *with_results}
+        if unloads := None in hints and not is_finishing:
+            self._unloader.expire_for_scrubbing(self.plan)
         self.volume.scan(None if None in hints else changed)
         for task, result in results:
             if isinstance(task, MirrorTask):
@@ -177,6 +186,8 @@ class Reconciler:
                 take_result(run, task, result, self._attempts, self.plan.runs.get(run.path))
         if is_finishing and self._cutoff_time == math.inf:
             self._mirrors.try_again(self.plan)
+        if unloads:
+            self._unloader.unload_quiet_runs(self.plan, partial(self._claim, is_full_scan=True), with_results)
         self._replan(is_full_scan=None in hints)
         self._rescan(self._mirrors.adopt(self.plan))
         log_verified(self.plan, (task for task, _ in results))
@@ -195,9 +206,12 @@ class Reconciler:
     def _replan(self, is_full_scan: bool = False) -> None:
         running = self._runner.running()
         runs = list(self._claim_runs(is_full_scan))
-        snapshot = self.volume.snapshot(runs, self._pruner.stalls, self._mirror_views(running))
+        snapshot = self.volume.snapshot(
+            runs, self._pruner.stalls, self._mirror_views(running), self._unloader.totals()
+        )
         before, self.plan = self.plan, make_plan(snapshot, self._attempts, running, time.time(), self.plan)
         log_vanished(before, self.plan)
+        self._rescan(self._unloader.expire_for_room(self.plan))
 
     def _mirror_views(self, running: Collection[TaskId]) -> dict[Path, MirrorView]:
         owned = (each.run for each in self._managed.values() if each.role == "owner")
@@ -212,19 +226,26 @@ class Reconciler:
 
     def _claim_runs(self, is_full_scan: bool) -> Iterator[tuple[RunSnapshot, Role]]:
         runs = self.volume.catalog.runs
-        for path in [path for path, managed in self._managed.items() if runs.get(path) is not managed.run]:
+        for path in [path for path in self._managed if path not in runs]:
             self._managed.pop(path).release()
-        for path, run in runs.items():
-            if path not in self._managed:
-                self._managed[path] = ManagedRun(
-                    run,
-                    self.volume.policy_of(run),
-                    self.volume.mount_of(run.listing),
-                    self.volume.mirror_of(run),
-                )
-            is_listed = is_full_scan and run.listed_at >= self.volume.scanned_at
-            role = self._managed[path].claim(run.snapshot(), is_listed)
-            yield run.snapshot(), role  # claiming may have moved the state folder
+        for run in runs.values():
+            if not run.is_unloaded:
+                role = self._claim(run, is_full_scan).role
+                yield run.snapshot(), role  # claiming may have moved the state folder
+
+    def _claim(self, run: Run, is_full_scan: bool) -> ManagedRun:
+        managed = self._managed.get(run.path)
+        if not managed or managed.run is not run:
+            if managed:
+                managed.release()
+            volume = self.volume
+            managed = ManagedRun(
+                run, volume.policy_of(run), volume.mount_of(run.listing), volume.mirror_of(run)
+            )
+            self._managed[run.path] = managed
+        managed.claim(run.snapshot(), is_full_scan and run.listed_at >= self.volume.scanned_at)
+        self._note_progress()
+        return managed
 
     def _apply(self, seconds: float) -> None:
         self._rescan(self._announce(self.plan))
@@ -241,7 +262,7 @@ class Reconciler:
         # The plan may rest on a listing as old as `rescan`, so only what survives a new one is done.
         # A link from any other folder may have come to protect a checkpoint, too.
         self._rescan(due | self.volume.catalog.changed_folders())
-        owned = {path for path, managed in self._managed.items() if managed.role == "owner"}
+        owned = {path for path, run in self.plan.runs.items() if run.run.role == "owner"}
         runs = {path: self._managed[path].run for path in due & owned}
         leaving: dict[Path, set[str]] = defaultdict(set)
         for deletion in (each for disk in self.plan.disks for each in disk.due_deletions):
@@ -302,8 +323,9 @@ class Reconciler:
         return self.plan.wants(task) and not (self._finish is Finish.NO_SCRUBBING and task.kind == Scrub.kind)
 
     def _publish(self) -> None:
-        for path, managed in self._managed.items():
-            managed.publish(self.plan.runs[path])
+        for path, run in self.plan.runs.items():
+            if managed := self._managed.get(path):
+                managed.publish(run)
         report, pruner = build_report(self.plan), self._pruner
         own = (problem for managed in self._managed.values() for problem in managed.problems)
         self.report = replace(

@@ -83,11 +83,10 @@ def log_verified(plan: Plan, tasks: Iterable[Task]) -> None:
 
 def log_vanished(before: Plan, after: Plan) -> None:
     """Log each run that has lost all its checkpoints. ckptd's own pruning always leaves one."""
-    for path, old in before.runs.items():
-        new = after.runs.get(path)
-        is_empty = not new or not (new.snapshot.checkpoints or new.snapshot.retirement)
-        if is_empty and old.snapshot.checkpoints:
-            count = format_count(len(old.snapshot.checkpoints), "checkpoint")
-            log_event(
-                "vanished", path, f"the run is gone, and ckptd did not remove its {count}", warning=True
-            )
+    left = {each.path for disk in after.disks for each in disk.totals if each.status.states}
+    left |= {path for path, run in after.runs.items() if run.snapshot.retirement}
+    for old in (each for disk in before.disks for each in disk.totals):
+        if old.status.states and old.path not in left:
+            count = format_count(sum(old.status.states.values()), "checkpoint")
+            message = f"the run is gone, and ckptd did not remove its {count}"
+            log_event("vanished", old.path, message, warning=True)

@@ -6,6 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.passed_over import passed_over, unrecognised_problems
@@ -16,7 +17,16 @@ from ckptd.model.files import Listing, path_in
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import DiskKey, DiskSnapshot, Role, Stall, VolumeSnapshot, WatchedRun, watched_runs
+from ckptd.planner.inputs import (
+    DiskKey,
+    DiskSnapshot,
+    Role,
+    RunTotals,
+    Stall,
+    VolumeSnapshot,
+    WatchedRun,
+    watched_runs,
+)
 from ckptd.store.deletion import pause_files
 from ckptd.store.usage import UsageCounter
 from ckptd.store.volumes import Mount, disk_usage, mount_of
@@ -55,6 +65,18 @@ class Volume:
         """Return where the watched paths lead now."""
         return {Path(os.path.realpath(entry.path)): entry for entry in self.entries}
 
+    @property
+    def checkpoint_count(self) -> int:
+        return sum(len(run.listing.candidates) for run in self.catalog.runs.values())
+
+    @property
+    def quiet_since(self) -> float:
+        """A run that has not changed since then counts as quiet."""
+        return max(self.watched_since, self.scanned_at - _LIVE_S)
+
+    def root_of(self, run: Run) -> Path:
+        return self._roots[run.path]
+
     def policy_of(self, run: Run) -> Watch:
         return self.policies[self._roots[run.path]]
 
@@ -74,7 +96,12 @@ class Volume:
             if (roots := self.resolve_roots()).keys() != self.policies.keys():
                 options = {root: entry.read_options for root, entry in roots.items()}
                 self.catalog = Catalog(
-                    options, self._inherit, self._watched_anywhere, progress=self._progress, all_links=True
+                    options,
+                    self._inherit,
+                    self._watched_anywhere,
+                    progress=self._progress,
+                    all_links=True,
+                    lazy=True,
                 )
                 self.policies, self._roots = roots, {}
         elif not hints:
@@ -92,11 +119,9 @@ class Volume:
 
         They have not saved today, and no name in them has changed. Each still gets its turn.
         """
-        runs = self.catalog.runs.values()
-        count = sum(len(run.listing.candidates) for run in runs)
+        runs, count, since = self.catalog.runs.values(), self.checkpoint_count, self.quiet_since
         if count <= _ALWAYS_LISTED:
             return set()
-        since = max(self.watched_since, self.scanned_at - _LIVE_S)
         share = max(_ALWAYS_LISTED, count * self._rescan / _QUIET_RESCAN_S)
         quiet = set()
         for run in sorted(runs, key=lambda run: run.listed_at):
@@ -129,7 +154,19 @@ class Volume:
         runs: Iterable[tuple[RunSnapshot, Role]],
         stalls: Mapping[DiskKey, Stall] = {},
         mirrors: Mapping[Path, MirrorView] = {},
+        unloaded: Mapping[DiskKey, Iterable[RunTotals]] = {},
     ) -> VolumeSnapshot:
+        disks = (
+            replace(disk, stall=stalls.get(disk.key), unloaded=tuple(unloaded.get(disk.key, ())))
+            for disk in self.disks(runs, mirrors)
+        )
+        unknown = passed_over(self.catalog)
+        problems = (*self._problems, *unrecognised_problems(self.catalog, unknown))
+        return VolumeSnapshot(tuple(disks), self.scanned_at, problems, tuple(unknown))
+
+    def disks(
+        self, runs: Iterable[tuple[RunSnapshot, Role]] = (), mirrors: Mapping[Path, MirrorView] = {}
+    ) -> list[DiskSnapshot]:
         """Group the runs by filesystem and threshold, and measure each group's disk."""
         roots: dict[DiskKey, list[Path]] = defaultdict(list)
         for root, policy in self.policies.items():
@@ -142,20 +179,15 @@ class Volume:
         for root, found in by_root.items():
             for run in watched_runs(root, self.policies[root], found, mirrors, self.watched_since):
                 members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
-        disks = (
+        return [
             # A key without a root is that of a filesystem which is mounted below a watched path.
-            self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found, stalls.get(key))
+            self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found)
             for key, found in members.items()
-        )
-        unknown = passed_over(self.catalog)
-        problems = (*self._problems, *unrecognised_problems(self.catalog, unknown))
-        return VolumeSnapshot(tuple(disks), self.scanned_at, problems, tuple(unknown))
+        ]
 
-    def _measure(
-        self, key: DiskKey, roots: list[Path], runs: list[WatchedRun], stall: Stall | None
-    ) -> DiskSnapshot:
+    def _measure(self, key: DiskKey, roots: list[Path], runs: list[WatchedRun]) -> DiskSnapshot:
         if key.limits.budget is not None and key not in self._used:
-            beside = [run.snapshot.state_folder for run in runs if run.snapshot.path in roots]
+            beside = [run.state.path for run in filter(None, map(self.catalog.runs.get, roots))]
             self._used[key] = self._counter.total([*roots, *beside])
         return DiskSnapshot(
             key=key,
@@ -164,7 +196,6 @@ class Volume:
             usage=disk_usage(roots[0], self._used.get(key, 0)),
             runs=tuple(runs),
             paused=pause_files([roots[0], *(run.snapshot.path for run in runs)]),
-            stall=stall,
         )
 
     def _listing_problems(self) -> Iterator[Problem]:

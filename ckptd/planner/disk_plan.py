@@ -12,6 +12,8 @@ from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_n
 
 # Surplus may wait for days once it is archived. After this long, the archive is checked again.
 _ARCHIVE_TRUSTED_S = 300.0
+# Room is ample if this many more saves of each live series fit, and this share of the disk besides.
+_AMPLE_SAVES, _AMPLE_SHARE = 10, 0.02
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,21 @@ class DiskPlan:
 
     @property
     def totals(self) -> list[RunTotals]:
-        return [run.totals for run in self.runs]
+        return [*(run.totals for run in self.runs), *self.disk.unloaded]
+
+    @property
+    def has_ample_room(self) -> bool:
+        """Whether it is far from its thresholds, so that the plan depends on no unloaded run's surplus."""
+        usage, limits = self.disk.usage, self.disk.key.limits
+        if not usage:
+            return False
+        copies = sum(task.bytes_needed for run in self.runs for task in run.tasks)
+        size = min(usage.total, limits.budget or usage.total)
+        margin = Amount(
+            _AMPLE_SAVES * self.reserve.bytes + 2 * copies + int(_AMPLE_SHARE * size),
+            _AMPLE_SAVES * self.reserve.inodes + int(_AMPLE_SHARE * usage.total_inodes),
+        )
+        return max(space_needed(limits, usage, margin)) <= 0
 
 
 def plan_disk(

@@ -96,6 +96,7 @@ class DiskSnapshot:
     # By folder, the pause file that stops deletion in it.
     paused: Mapping[Path, Path] = field(default_factory=dict)
     stall: Stall | None = None
+    unloaded: tuple[RunTotals, ...] = ()  # quiet runs, which are not among `runs`
 
     @property
     def free_plus_checkpoint_bytes(self) -> int:

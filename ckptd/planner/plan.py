@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptd.model.tasks import Task, TaskId
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.disk_plan import DiskPlan, plan_disk
-from ckptd.planner.inputs import VolumeSnapshot
+from ckptd.planner.inputs import VolumeSnapshot, WatchedRun
 from ckptd.planner.run_plan import RunPlan, plan_run
 from ckptd.retention.space import Amount, Deletion
 
@@ -43,16 +43,16 @@ def make_plan(
     previous: Plan | None = None,
 ) -> Plan:
     """Plan one volume. `previous` only saves time: the plans of unchanged runs are taken from it."""
-    runs = {}
-    for run in (run for disk in snapshot.disks for run in disk.runs):
-        known = previous.runs.get(run.snapshot.path) if previous else None
-        is_current = known and known.run == run and snapshot.scanned_at <= known.valid_until
-        # A run's clock is that of the last full scan, so a scrub falls due at most once for each.
-        runs[run.snapshot.path] = known if known and is_current else plan_run(run, snapshot.scanned_at)
+    runs = {
+        run.snapshot.path: current_plan(run, snapshot.scanned_at, previous)
+        for disk in snapshot.disks
+        for run in disk.runs
+    }
     next_saves: dict[int, list[Amount]] = defaultdict(list)
-    for plan in runs.values():
-        live = (rate.next_save for rate in plan.rates.values() if rate.live_until > now)
-        next_saves[plan.snapshot.listing.device] += live
+    for disk in snapshot.disks:
+        rates = [rate for run in disk.runs for rate in runs[run.snapshot.path].rates.values()]
+        rates += [rate for run in disk.unloaded for rate in run.rates]
+        next_saves[disk.key.device] += [rate.next_save for rate in rates if rate.live_until > now]
     disks = []
     for disk in snapshot.disks:
         amounts = next_saves[disk.key.device]
@@ -60,3 +60,12 @@ def make_plan(
         plans = tuple(runs[run.snapshot.path] for run in disk.runs)
         disks.append(plan_disk(disk, plans, reserve, attempts, running, now))
     return Plan(snapshot, runs, tuple(disks))
+
+
+def current_plan(run: WatchedRun, scanned_at: float, previous: Plan | None) -> RunPlan:
+    """Plan one run, unless its previous plan still holds."""
+    known = previous.runs.get(run.snapshot.path) if previous else None
+    if known and known.run == run and scanned_at <= known.valid_until:
+        return known
+    # A run's clock is that of the last full scan, so a scrub falls due at most once for each.
+    return plan_run(run, scanned_at)

@@ -43,6 +43,8 @@ class RunPlan:
     run: WatchedRun
     planned_at: float
     valid_until: float
+    changes_at: float  # like `valid_until`, but leaving scrubs aside
+    scrub_at: float  # when the first scrub is due, or was
     reasons: dict[str, list[Reason]]  # by key; a checkpoint that has none is surplus
     surplus: tuple[Surplus, ...]
     tasks: tuple[Task, ...]
@@ -127,6 +129,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     changes = [rate.live_until for rate in rates.values()]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
     tasks: list[Task] = []
+    scrubs: dict[Checkpoint, float] = {}
     exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons))
     if mirror:
         tasks += mirror.tasks
@@ -139,7 +142,6 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         tasks += [probe_task(each, (6,)) for each in newest if not each.probed]
     if run.role == "owner" and not snapshot.state_error:
         scrubs = _scrub_times(run, reasons)
-        changes += scrubs.values()
         exports = plan_exports(run, reasons)
         tasks += [scrub_task(checkpoint) for checkpoint, due in scrubs.items() if due < now]
         tasks += [task for series in snapshot.series for task in guard_tasks(run, series)]
@@ -149,7 +151,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     return RunPlan(
         run=run,
         planned_at=now,
-        valid_until=min((when for when in changes if when >= now), default=math.inf),
+        valid_until=min((when for when in (*changes, *scrubs.values()) if when >= now), default=math.inf),
+        changes_at=min((when for when in changes if when >= now), default=math.inf),
+        scrub_at=min(scrubs.values(), default=math.inf),
         reasons=reasons,
         surplus=tuple(surplus),
         tasks=tuple(tasks),
