@@ -96,14 +96,14 @@ class InlineRunner:
         return {task.id for task, _ in self.results}
 
 
-def reconciler_of(*roots, kind=Reconciler, **settings):
+def reconciler_of(*roots, kind=Reconciler, may_unload=None, **settings):
     """Settings go by their names with `__` for the dot. `latest`, `best` and `metric` need no prefix."""
     short = {"latest": "keep.latest", "best": "keep.best", "metric": "keep.metric"}
     flags = {"settle": "0"} | {
         short.get(name, name.replace("__", ".")): value for name, value in settings.items()
     }
     loaded, runner = load_settings(None, flags, roots, {}), InlineRunner()
-    reconciler = kind(loaded.watch, loaded, runner)
+    reconciler = kind(loaded.watch, loaded, runner, may_unload=may_unload)
     reconciler.runner = runner
     return reconciler
 
