@@ -1,14 +1,16 @@
 """What a save or a `resume` costs because of the things around it. Each row has a case and its baseline."""
 
+import itertools
 import os
 import shutil
 import statistics
 import time
+from contextlib import ExitStack
 
 from benchmarks.measure import CKPTD, cost_of, family_cost_of, side_by_side, with_torch
 from benchmarks.watching import daemon, family_cpu, read_json
 
-_SAVES = 10
+_SAVES = 20
 
 
 def _first_resume(scratch):
@@ -24,19 +26,26 @@ def _first_resume(scratch):
     return [each.seconds for each in costs.values()]
 
 
-def _cpu_for_a_save(scratch, root, *flags, first=20_001):
-    """The mean over some small saves, with the daemon's workers. No full scan falls among them."""
-    seconds = []
-    with daemon(scratch, root, "--rescan", "1h", "--settle", "0", "--set", "export=none", *flags) as process:
-        for step in range(first, first + _SAVES + 1):
-            before = family_cpu(process.pid)
+def _status_folder(root):
+    (folder := root.with_suffix(".status")).mkdir(exist_ok=True)
+    return folder
+
+
+def _cpu_for_a_save(scratch, roots, *flags, first=20_001):
+    """Each root's mean over some small saves, which are made in turns. No full scan falls among them."""
+    seconds = {root: [] for root in roots}
+    flags = ("--rescan", "1h", "--settle", "0", "--set", "export=none", *flags)
+    with ExitStack() as stack:
+        daemons = {root: stack.enter_context(daemon(_status_folder(root), root, *flags)) for root in roots}
+        for step, root in itertools.product(range(first, first + _SAVES + 1), roots):
+            before = family_cpu(daemons[root].pid)
             source = scratch / f"source/run0/step_{step - first + 1}"
             shutil.copytree(source, root / f"run0/step_{step}", copy_function=shutil.copy)
             while read_json(root / "run0/.ckptd/index.json").get("resume") != f"step_{step}":
                 time.sleep(0.02)
             time.sleep(0.5)
-            seconds.append(family_cpu(process.pid) - before)
-    return statistics.mean(seconds[1:])  # the first also starts a worker
+            seconds[root].append(family_cpu(daemons[root].pid) - before)
+    return [statistics.mean(each[1:]) for each in seconds.values()]  # the first also starts a worker
 
 
 def _beside_other_files(scratch):
@@ -46,7 +55,7 @@ def _beside_other_files(scratch):
             os.close(os.open(folder / f"{name}.jpg", os.O_CREAT))
     for flag in (("--budget", "1TB"), ("--min-free", "1MB")):
         shutil.rmtree(scratch / "crowded/run0", ignore_errors=True)
-        yield _cpu_for_a_save(scratch, scratch / "crowded", "--keep-latest", "3", *flag)
+        yield from _cpu_for_a_save(scratch, [scratch / "crowded"], "--keep-latest", "3", *flag)
 
 
 def _cached_items(scratch):
@@ -64,7 +73,7 @@ def _after_rotation(scratch):
         )
         for step in range(1, count - 2):
             shutil.rmtree(root / f"run0/step_{step}")
-        yield _cpu_for_a_save(scratch, root)
+    return _cpu_for_a_save(scratch, [scratch / "rotated", scratch / "young"])
 
 
 def surroundings(scratch):
