@@ -65,7 +65,7 @@ class Unloader:
         volume = self._volume
         if not self._may_unload or volume.checkpoint_count <= _ALWAYS_LOADED:
             return
-        roomy, since = self._disks_with_room(), volume.quiet_since
+        roomy, since = self._disks_with_room(previous), volume.quiet_since
         for run in volume.catalog.runs.values():
             if run.is_unloaded or run.listed_at < volume.scanned_at or run.path in busy:
                 continue
@@ -105,11 +105,17 @@ class Unloader:
             self._entries[path].run.expire()
         return paths
 
-    def _disks_with_room(self) -> set[DiskKey]:
-        """Return the disks that have ample room before any run is counted, and have not lacked it lately."""
-        bare = VolumeSnapshot(tuple(self._volume.disks()), self._volume.scanned_at)
-        now = time.time()
-        roomy = {each.disk.key for each in make_plan(bare, Attempts(), (), now).disks if each.has_ample_room}
+    def _disks_with_room(self, previous: Plan) -> set[DiskKey]:
+        """Return the disks that had ample room in the last plan, and have not lacked it lately."""
+        volume, now = self._volume, time.time()
+        if not previous.disks:
+            previous = make_plan(
+                VolumeSnapshot(tuple(volume.disks()), volume.scanned_at), Attempts(), (), now
+            )
+            volume.forget_usage()  # claiming the runs may yet clear away what a crash has left
+        # A filesystem that is mounted below a watched path is known only through its loaded runs.
+        watched = (each for each in previous.disks if each.disk.path in volume.policies)
+        roomy = {each.disk.key for each in watched if each.has_ample_room}
         return roomy - {key for key, when in self._short_at.items() if now - when < _LOADED_FOR_ROOM_S}
 
     def _is_idle(self, plan: RunPlan) -> bool:

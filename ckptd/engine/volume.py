@@ -131,10 +131,15 @@ class Volume:
                 quiet.add(run.path)
         return quiet
 
+    def forget_usage(self) -> None:
+        """Have a budget count everything again."""
+        self._counter = UsageCounter()
+        self._used.clear()
+
     def _forget_sizes(self, hints: Collection[Path] | None, listed: Collection[Path]) -> None:
         """Have a budget count again what a scan has looked at or been told of, or after a full one, all."""
         if hints is None:
-            self._counter = UsageCounter()
+            self.forget_usage()
             return
         if all(entry.disk.budget is None for entry in self.entries):
             return

@@ -16,7 +16,10 @@ from ckptd.config.loading import load_settings
 from ckptd.daemon.hooks import Hooks
 from ckptd.engine import unloader, volume
 from ckptd.engine.reconciler import Reconciler
+from ckptd.model.files import hashed_id
 from ckptd.model.records import Manifest
+from ckptd.store import deletion
+from ckptd.store.state import StateFolder
 
 NAMES = "abc"
 CHANGES = ["save"] * 3 + ["pin", "unpin", "reject", "score", "damage", "remove", "link"]
@@ -41,6 +44,11 @@ def unloaded(daemon):
 
 def write_runs(root, history="1:3 2:1 3:2"):
     return [write_run(root / name, history, size=8) for name in NAMES]
+
+
+def leftover(run, stage, name):
+    state = StateFolder(run, run / ".ckptd")
+    return state.path / deletion._name(state, stage, hashed_id(name), name)
 
 
 def outcome(root, report):
@@ -206,3 +214,11 @@ def test_a_run_stays_loaded_until_its_hook_has_succeeded(tmp_path):
     (tmp_path / "works").touch()
     until(lambda: settle(daemon) and unloaded(daemon) == "a")
     hooks.close()
+
+
+def test_what_a_crash_left_in_one_run_costs_another_no_saves(tmp_path):
+    crashed, other, _ = write_runs(tmp_path)
+    tend(tmp_path, export="none")
+    leftover(crashed, deletion._TRASH, "step_0.pt").write_bytes(bytes(10_000_000))
+    daemon = unloading(tmp_path, latest=1, export="none", disk__budget="10MB")
+    assert (steps_in(other), unloaded(daemon)) == ([1, 2, 3], NAMES)
