@@ -67,9 +67,13 @@ class ManagedRun:
         return self.role
 
     def unload(self, plan: RunPlan) -> None:
-        """Publish the plan and, if that leaves nothing to report, unload the run. The lock stays."""
+        """Publish the plan and, if that leaves nothing to report or clear away, unload the run.
+
+        The owner lock stays.
+        """
         self.publish(plan)
-        if self._published is plan and not any(self.problems):
+        is_clean = not (has_leftovers(self.run.state) or os.path.lexists(self.run.state.restoring))
+        if self._published is plan and is_clean and not any(self.problems):
             self.run.unload(plan.snapshot, plan.changes_at)
         if self.run.is_unloaded:
             self._claimed_for = self._published = None

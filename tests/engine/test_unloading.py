@@ -222,3 +222,13 @@ def test_what_a_crash_left_in_one_run_costs_another_no_saves(tmp_path):
     leftover(crashed, deletion._TRASH, "step_0.pt").write_bytes(bytes(10_000_000))
     daemon = unloading(tmp_path, latest=1, export="none", disk__budget="10MB")
     assert (steps_in(other), unloaded(daemon)) == ([1, 2, 3], NAMES)
+
+
+def test_a_save_that_a_dying_process_had_moved_aside_is_put_back(tmp_path):
+    run = write_runs(tmp_path)[0]
+    tend(tmp_path, export="none")
+    with deletion.move_lock(StateFolder(run, run / ".ckptd"), False):
+        (run / "step_2.pt").rename(leftover(run, deletion._ASIDE, "step_2.pt"))
+        daemon = unloading(tmp_path, export="none")
+    settle(daemon)
+    assert steps_in(run) == [1, 2, 3]
