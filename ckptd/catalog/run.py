@@ -121,7 +121,7 @@ class Run:
         return self._cache
 
     def unload(self, snapshot: RunSnapshot, until: float) -> None:
-        """Drop the records, if they still give this snapshot. It counts as changed from `until` on."""
+        """Drop the records, if they still give this snapshot. The run counts as changed from `until` on."""
         is_lacking = any(map(lacks_scores, snapshot.series))
         # The fingerprint comes first, so that no change can fall between it and the last reading.
         fingerprint = self._fingerprint(is_lacking)
@@ -144,7 +144,8 @@ class Run:
         if not snapshot or snapshot.changes_at < math.inf or snapshot.state_error or snapshot.score_error:
             return False
         records = self.cache.records
-        return snapshot.last_change < when and records.holds.keys() <= records.pins.keys()
+        has_only_pins = records.holds == {key: (reason,) for key, reason in records.pins.items()}
+        return snapshot.last_change < when and has_only_pins
 
     def record(self, candidate: Candidate, result: VerifyResult) -> None:
         """Take in the result of a reading, unless the checkpoint has changed since that began."""

@@ -232,3 +232,13 @@ def test_a_save_that_a_dying_process_had_moved_aside_is_put_back(tmp_path):
         daemon = unloading(tmp_path, export="none")
     settle(daemon)
     assert steps_in(run) == [1, 2, 3]
+
+
+def test_a_hold_on_a_pinned_save_leaves_the_index_when_it_ends(tmp_path, monkeypatch):
+    run, now = write_runs(tmp_path)[0], time.time
+    cli("pin", run / "step_3.pt"), cli("resume", run, "--hold", "1m")
+    daemon = unloading(tmp_path)
+    assert "held by" in str(index_of(run))
+    monkeypatch.setattr(time, "time", lambda: now() + 120)
+    settle(daemon)
+    assert "held by" not in str(index_of(run)) and unloaded(daemon) == NAMES
