@@ -1,6 +1,6 @@
 """Keeps the quiet runs of a large volume out of memory, and has them read again when they are needed.
 
-An unloaded run is in no plan, so nothing is read, copied or deleted in it. Only its totals are.
+A plan has only the totals of an unloaded run, so nothing in that run is read, copied or deleted.
 """
 
 import math
@@ -21,7 +21,7 @@ from ckptd.planner.run_plan import RunPlan
 
 # Up to this many checkpoints, all stay in memory.
 _ALWAYS_LOADED = 10_000
-# Runs are loaded for scrubbing until this many checkpoints are waiting for that.
+# Runs are loaded for scrubbing until at least this many checkpoints are waiting for that.
 _WAITING_SCRUBS = 1000
 # A disk at its threshold is short after each save, and loading all its runs each time would be slow.
 _LOADED_FOR_ROOM_S = 86400.0
@@ -88,7 +88,10 @@ class Unloader:
     def expire_for_scrubbing(self, plan: Plan) -> None:
         """Have the next full scan load the runs whose scrubs are longest overdue."""
         scrubs = [task for run in plan.runs.values() for task in run.tasks if isinstance(task, Scrub)]
-        self._scrubbing, room, now = {task.run for task in scrubs}, _WAITING_SCRUBS - len(scrubs), time.time()
+        self._scrubbing, volume, now = {task.run for task in scrubs}, self._volume, time.time()
+        period = min(entry.scrub or math.inf for entry in volume.entries)
+        # Twice the pace that would just get through all within the period, so that a backlog shrinks.
+        room = max(_WAITING_SCRUBS, 2 * volume.checkpoint_count * volume.rescan / period) - len(scrubs)
         due = [each for each in self._entries.values() if each.scrub_at < now]
         for each in sorted(due, key=lambda each: each.scrub_at):
             if room > 0:

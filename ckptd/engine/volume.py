@@ -48,7 +48,7 @@ class Volume:
         progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.entries, self._inherit, self._progress = entries, inherit, progress
-        self._rescan = settings.rescan
+        self.rescan = settings.rescan
         self._watched_anywhere = {entry.path for entry in settings.watch}
         self.catalog = Catalog({})
         self.policies: dict[Path, Watch] = {}  # by resolved root
@@ -122,7 +122,7 @@ class Volume:
         runs, count, since = self.catalog.runs.values(), self.checkpoint_count, self.quiet_since
         if count <= _ALWAYS_LISTED:
             return set()
-        share = max(_ALWAYS_LISTED, count * self._rescan / _QUIET_RESCAN_S)
+        share = max(_ALWAYS_LISTED, count * self.rescan / _QUIET_RESCAN_S)
         quiet = set()
         for run in sorted(runs, key=lambda run: run.listed_at):
             if share > 0 or run.listed_at + _QUIET_RESCAN_S < self.scanned_at:

@@ -146,15 +146,16 @@ def test_a_disk_that_fills_takes_from_the_run_with_most_to_spare_though_it_is_un
     assert len(steps_in(large)) < 6 and steps_in(small) == [1, 2, 3] and unloaded(daemon) == ""
 
 
-def test_scrubs_come_in_turns_and_find_rot_in_an_unloaded_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("rescan", "found"), [("1m", [1, 2, 3]), ("2d", [2, 3, 3])])
+def test_scrubs_come_in_turns_and_find_rot_in_an_unloaded_run(tmp_path, monkeypatch, rescan, found):
     monkeypatch.setattr(unloader, "_WAITING_SCRUBS", 1)
     monkeypatch.setattr(volume, "_ALWAYS_LISTED", 1)
     runs = write_runs(tmp_path)
-    daemon, now = unloading(tmp_path, scrub="7d", export="none"), time.time
+    daemon, now = unloading(tmp_path, scrub="7d", rescan=rescan, export="none"), time.time
     for run in runs:
         flip_bit(run / "step_1.pt", keep_mtime=True)
     monkeypatch.setattr(time, "time", lambda: now() + 8 * 86400)
-    assert [len(settle(daemon).problems) for _ in runs] == [1, 2, 3]
+    assert [len(settle(daemon).problems) for _ in runs] == found
 
 
 def test_a_score_that_is_logged_late_changes_the_best_of_an_unloaded_run(tmp_path):
