@@ -69,7 +69,7 @@ class SafetensorsFile(ExitStack):
                 self._left_to_copier.add(name)
 
     def finish(self, has_copier_finished: bool, progress: Progress) -> None:
-        """Write the rest, sync, and check that the safetensors library opens the file."""
+        """Write the rest, check that the safetensors library opens the file, and sync it."""
         done = self._left_to_copier if has_copier_finished else set()
         jobs = _jobs(self._entries, {name: at for name, at in self._offsets.items() if name not in done})
         threads = min(thread_count(), _MOST_THREADS)
@@ -88,8 +88,9 @@ class SafetensorsFile(ExitStack):
             for size in stack.enter_context(closing(map_in_threads(write, jobs, threads))):
                 progress(size)
         self._file.write_at(self._header, 0)
-        self._file.sync()
+        # Opening it reads ahead, by megabytes on some disks, and the sync drops that from the cache too.
         _reopen(self._path, list(self._entries))
+        self._file.sync()
 
     def _write(self, part: _Part, reader: TensorReader) -> int:
         if not part.row_step:
