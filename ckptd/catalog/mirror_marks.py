@@ -3,7 +3,8 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptd.catalog.run import Run, hold_keys
+from ckptd.catalog.run import Run
+from ckptd.catalog.snapshot_builder import hold_keys
 from ckptd.history.changes import tensor_times
 from ckptd.history.mirror_notes import marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ckptd.catalog.run import hold_keys
+from ckptd.catalog.snapshot_builder import hold_keys
 from ckptd.commands.annotate import (
     the_checkpoint,
     writing_state,
