@@ -57,9 +57,9 @@ class FullExport:
         if not is_done:
             archive.begin(folder)
             self._write_other_files(folder / _OTHER_FILES)
-        files = []
+        files, sets = [], self._inventory.sets
         with reader.progress_bar(save.path, 2 * self.bytes) as progress:
-            for weights, place in zip(self._inventory.sets, self._places(folder), strict=True):
+            for weights, place in zip(sets, archive.folders_of_sets(folder, sets), strict=True):
                 if not is_done:
                     request = ExportRequest(
                         save.candidate, place, metadata=export_metadata([save]), weights=weights
@@ -69,14 +69,6 @@ class FullExport:
         if not is_done:
             archive.commit(folder, receipt)
         return files[0]
-
-    def _places(self, folder: Path) -> list[Path]:
-        keys = [each.key for each in self._inventory.sets]
-        names = [
-            f"{each.file}:{each.key}" if keys.count(each.key) > 1 else each.key
-            for each in self._inventory.sets
-        ]
-        return [folder, *(archive.folder_of_set(folder, name) for name in names[1:])]
 
     def _write_other_files(self, folder: Path) -> None:
         for file in (*self._inventory.copied_files, *self._inventory.extracts):

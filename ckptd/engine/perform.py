@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, UsageError
 from ckptd.export.convert import ExportRequest, export
-from ckptd.layouts.weights import are_one_model
+from ckptd.export.inventory import inventory_of
+from ckptd.formats.defects import Defect
+from ckptd.layouts.describe import describe
 from ckptd.model.files import Candidate
 from ckptd.model.records import VerifyRequest
 from ckptd.model.tasks import Archive, DiskTask, Export, Guard, Probe, Scrub, TaskResult, Verify
@@ -61,13 +62,14 @@ def _archive(task: Archive, progress: Progress) -> TaskResult:
 
 
 def _export_every_set(request: ExportRequest, progress: Progress) -> None:
-    """Export the model and its other sets of weights, since it may be of no use without its projector."""
-    exported = export(request, progress)
-    for key in (each for each in exported.other_sets if not are_one_model(exported.weights.key, each)):
-        try:
-            export(request._replace(folder=archive.folder_of_set(request.folder, key), key=key), progress)
-        except UsageError as error:
-            log.warning(f"the weights called {key} are not archived: {error}")
+    """Export all of a save's tensors but its optimizer's. Raises a CkptdError if some cannot be."""
+    described = describe(request.candidate, loose=True)
+    try:
+        sets = inventory_of(described).sets
+    except (UsageError, Defect) as error:
+        raise UsageError(f"its weights cannot be exported in full: {error}") from None
+    for weights, folder in zip(sets, archive.folders_of_sets(request.folder, sets), strict=True):
+        export(request._replace(folder=folder, weights=weights), progress, described=described)
 
 
 def _guard(task: Guard, progress: Progress) -> Path:

@@ -14,7 +14,7 @@ from ckptd.formats.values import tensors_under
 from ckptd.formats.window import opened, window_on
 from ckptd.layouts.describe import Described
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.weights import WeightSet, are_one_model, choose_weights, weight_sets
+from ckptd.layouts.weights import WeightSet, are_one_model, are_slices, choose_weights, weight_sets
 from ckptd.units import format_list
 
 OTHER_TENSORS = "other-tensors"
@@ -81,7 +81,14 @@ def _model_first(described: Described, every: list[WeightSet]) -> list[WeightSet
         is_part = is_joined and f"{each.key}.".startswith(f"{model.key}.") and (each.key, each.file) in models
         is_part = is_part and all(held.issuperset(parts_of(tensor)) for tensor in each.tensors.values())
         is_same = (each.key, each.file) == (model.key, model.file)
-        return is_part or is_same or (are_one_model(model.key, each.key) and (each.key, each.file) in models)
+        # DCP's writer for Hugging Face leaves the slices beside the model that it has joined from them.
+        is_slice = are_slices(parsed, list(each.files)) and each.tensors.keys() <= model.tensors.keys()
+        return (
+            is_part
+            or is_same
+            or is_slice
+            or (are_one_model(model.key, each.key) and (each.key, each.file) in models)
+        )
 
     return [model, *(each for each in every if not is_in_the_model(each))]
 

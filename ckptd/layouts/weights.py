@@ -59,7 +59,7 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
     merged = [
         _merge_shards(parsed, index, files)
         for index, files in shards.items()
-        if not _are_slices(parsed, files)
+        if not are_slices(parsed, files)
     ]
     sets += [each for each in merged if each.tensors]
     in_shards = {file for each in merged for file in each.files}
@@ -154,7 +154,7 @@ def _under_prefix(weights: WeightSet, key: str) -> WeightSet | None:
     return None
 
 
-def _are_slices(parsed: ParsedCheckpoint, files: list[str]) -> bool:
+def are_slices(parsed: ParsedCheckpoint, files: list[str]) -> bool:
     return any(
         "DCP_SHARDING_INFO" in parsed.contents[file].metadata for file in files if file in parsed.contents
     )

@@ -1,12 +1,14 @@
 """Where the weights of pruned saves go. ckptd only ever adds to an archive."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from ckptd.errors import TryAgain
 from ckptd.export.publishing import STAGING_PREFIX, finished_export
 from ckptd.layouts.names import ARCHIVE_RECEIPT, stem_of
+from ckptd.layouts.weights import WeightSet
 from ckptd.model.tasks import Receipt
 from ckptd.store import documents, journal
 from ckptd.store.files import remove_tree
@@ -31,9 +33,11 @@ def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
     raise FileExistsError(f"{folder} holds something else")
 
 
-def folder_of_set(folder: Path, key: str) -> Path:
-    """Return the folder for a set of weights other than the model's own."""
-    return folder / f"weights-{quote(os.fsencode(key), safe='')}"
+def folders_of_sets(folder: Path, sets: Sequence[WeightSet]) -> list[Path]:
+    """Return the folder for each set of weights. The first is the model, and goes into `folder` itself."""
+    keys = [weights.key for weights in sets]
+    names = (f"{each.file}:{each.key}" if keys.count(each.key) > 1 else each.key for each in sets[1:])
+    return [folder, *(folder / f"weights-{quote(os.fsencode(name), safe='')}" for name in names)]
 
 
 def check_mounted(archive: Path, state: StateFolder) -> None:
