@@ -145,7 +145,7 @@ def test_the_mirror_of_version_0_2_0_opens_whole(stored_0_2):
     assert resume(run, mirror).path.name == "step_40.pt", "step 50 was rejected"
     assert resume(run, mirror, "--best").path.name == "step_20.pt", "by a score from outside"
     assert (run / "config.json").read_text() == "{}"
-    send(write_run(run, "70:0.9"), mirror, metric="loss:min", m_latest=1, m_best=1)
+    send(write_run(run, "70:0.9", size=64), mirror, metric="loss:min", m_latest=1, m_best=1)
     assert mirrored_steps(mirror) == [10, 20, 70], "pinned, best and latest"
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.layouts.names import is_named_best, pointer_names
+from ckptd.layouts.name_fields import track_of
+from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
 from ckptd.layouts.part_names import words_in
 from ckptd.model.files import Candidate, CheckpointName, Listing
 
@@ -94,6 +95,8 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
             old, last = os.fsdecode((run / name).read_bytes()), content.rstrip("/").rpartition("/")[2]
             if content.isdigit():
                 new = str(_number_of(good.name))
+            elif RANK_OR_SHARD.search(name):  # each rank follows a pointer of its own
+                new = next((entry for entry in good.entries if track_of(entry) == track_of(last)), path)
             else:
                 new = path if last in bad.entries else os.path.splitext(path)[0]
             pointers[name] = old, new.join(old.rsplit(last, 1))

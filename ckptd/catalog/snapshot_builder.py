@@ -63,7 +63,7 @@ class SnapshotBuilder:
         copies = list(map(self._in_its_present_series, records.copies))
         duplicates = [copy for copy in copies if self._has_sound_original(copy)]
         found = [self._evidence(candidate) for candidate in self.listing.candidates]
-        if any(each.name.naming is Naming.NUMBERED for each in self.listing.candidates):
+        if self.listing.links or self.listing.pointers:
             latest = called_latest(self.listing)
             found = [replace(each, is_called_latest=True) if each.key in latest else each for each in found]
         found += [self._evidence(copy.candidate, copy) for copy in copies if copy not in duplicates]

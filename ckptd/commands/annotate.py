@@ -17,6 +17,7 @@ from ckptd.commands.target import Target
 from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
+from ckptd.history import succession
 from ckptd.history.changes import tensor_times
 from ckptd.history.health import healthy_before
 from ckptd.history.selection import beyond_step, fixed_names_end
@@ -28,6 +29,7 @@ from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
 from ckptd.planner.reads import verify_task
+from ckptd.retention.forecast import once_settled
 from ckptd.store import journal
 from ckptd.store.locks import move_lock
 from ckptd.units import format_list
@@ -245,6 +247,15 @@ def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list
     every = series.available if series else []
     since = list(itertools.dropwhile(lambda each: each.key != accepted.key, every))
     keys = {each.smaller_than for each in since} | ({accepted.key} & {each.smaller_than for each in every})
+    answers = succession.successors_in(once_settled(series, and_verified=True)) if series else {}
+    up_to_it = {each.key for each in since}
+    keys |= {
+        key
+        for key, answer in answers.items()
+        if isinstance(answer, succession.Refusal)
+        and answer.objection in succession.ACCEPTABLE
+        and key in up_to_it
+    }
     fuller = [
         each for each in every if each.key in keys and not (each.annotation and each.annotation.released)
     ]

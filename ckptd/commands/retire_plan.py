@@ -20,6 +20,8 @@ from ckptd.commands.retired import BEST, NEWEST
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.history.ranking import by_score, guessed_metric, has_score, ranking_metrics
 from ckptd.history.selection import resume_order
+from ckptd.history.succession import DECLARABLE, Refusal, successors_in
+from ckptd.history.wording import describe_refusal
 from ckptd.layouts.names import is_named_best, is_temporary
 from ckptd.layouts.scan import list_links
 from ckptd.layouts.unrecognised import is_folder_of_saves
@@ -88,7 +90,8 @@ def plan_retirement(
         plan.metric = plan.metric or next(iter(metrics), None)
         exports = _to_export(series, daemons, metrics)
         plan.exports |= exports
-        valued = _may_be_worth_more(series, daemons, metrics, exports, unscored)
+        valued = _not_succeeded(series, exports)
+        valued |= _may_be_worth_more(series, daemons, metrics, exports, unscored)
         copies = (each for each in series.duplicates if each.origin and each.origin.folder != NOT_MADE_YET)
         for each in (*copies, *reversed(series.checkpoints)):
             if why := linked.get(each.key) or _why_spared(daemons.reasons[each.key]) or valued.get(each):
@@ -201,6 +204,18 @@ def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> d
 
 def _why_spared(reasons: Sequence[Reason]) -> str | None:
     return next((reason.text for reason in reasons if reason.code in _SPARED), None)
+
+
+def _not_succeeded(series: Series, exports: Collection[Checkpoint]) -> dict[Checkpoint, str]:
+    """Return the saves that no export stands for, each with the reason to spare it."""
+    successors, found = successors_in(series), {}
+    for save in series.checkpoints:
+        if isinstance(refusal := successors.get(save.key), Refusal):
+            if save not in exports or refusal.objection in DECLARABLE:
+                found[save] = describe_refusal(save, refusal)
+            if refusal.objection in DECLARABLE and not save.superseded_by:  # the two may be ranks of one save
+                found.setdefault(refusal.later, f"it is not shown to succeed {save.path}")
+    return found
 
 
 def _may_be_worth_more(

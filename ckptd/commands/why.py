@@ -13,11 +13,13 @@ from ckptd.commands.target import has_state, locate, resolved
 from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.wording import next_step, way_back
+from ckptd.history.succession import Succession, successors_in
+from ckptd.history.wording import describe_succession, next_step, way_back
 from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
+from ckptd.planner.run_plan import RunPlan
 from ckptd.store import journal
 from ckptd.store.journal import JournalEntry
 from ckptd.units import format_count, format_list
@@ -42,7 +44,8 @@ def explain(typed: Path, config: Path | None) -> Explanation:
     target = locate(path, ReadOptions(), deep=False)
     if target.key:
         run = target.runs[0]
-        in_run = _preview_of(run.path, config).planned.get(run.path, {})
+        found = _preview_of(run.path, config)
+        in_run = found.planned.get(run.path, {})
         if planned := in_run.get(target.key):
             checkpoint = planned.checkpoint
             is_bad = checkpoint.state in (*DAMAGED, State.UNREADABLE) and not checkpoint.rejected
@@ -50,7 +53,10 @@ def explain(typed: Path, config: Path | None) -> Explanation:
             if checkpoint.suspicions and not is_bad:
                 advice = _way_back(run, checkpoint)
             past = [entry for entry in journal.read(run.state) if set(checkpoint.names) & set(entry.names)]
-            return Explanation(path, checkpoint.state, planned.plan, planned.why, advice, past)
+            why = planned.why
+            if succession := _succession_of(found.runs[run.path], planned):
+                why += f"; {describe_succession(succession)}"
+            return Explanation(path, checkpoint.state, planned.plan, why, advice, past)
     if not target.key and path.is_dir() and (runs := locate(path, ReadOptions()).runs):
         return _explain_run(path, runs, config)
     if path.exists():
@@ -58,6 +64,13 @@ def explain(typed: Path, config: Path | None) -> Explanation:
             path, "not a checkpoint", "keep", "ckptd deletes only what it recognises as a save"
         )
     return _explain_absent(path)
+
+
+def _succession_of(run: RunPlan, planned: Planned) -> Succession | None:
+    """Return what takes a surplus save's place, also where the plan shown is that of a daemon's index."""
+    series = run.snapshot.series_named(planned.checkpoint.candidate.name.series)
+    answer = successors_in(series).get(planned.checkpoint.key) if series and planned.plan != "keep" else None
+    return answer if isinstance(answer, Succession) else None
 
 
 def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explanation:

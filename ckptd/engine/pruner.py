@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.engine.events import log_event
 from ckptd.history.selection import anchors_of
+from ckptd.history.wording import describe_succession
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
 from ckptd.model.problems import Problem, ProblemCode
@@ -81,9 +82,11 @@ class Pruner:
                 reason = why_surplus(checkpoint, plans[path].run.policy.keep)
                 if each.surplus.awaits_mirror:
                     reason += "; its room was needed before the mirror had it"
-                delete_checkpoint(
-                    runs[path].state, checkpoint, anchors[path][checkpoint.candidate.name.series], reason
-                )
+                keepers, record = anchors[path][checkpoint.candidate.name.series], reason
+                if succession := plans[path].successors.get(checkpoint.key):
+                    keepers = list(dict.fromkeys([*keepers, succession.later]))
+                    record += f"; {describe_succession(succession)}" if checkpoint.may_be_usable else ""
+                delete_checkpoint(runs[path].state, checkpoint, keepers, record)
                 runs[path].forget(checkpoint)
             except LockBusy as busy:
                 self._record_busy_lock(path, busy)

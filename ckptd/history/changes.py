@@ -72,7 +72,8 @@ def detect_changes(
         new = _manifest_for(candidate, old, sequence, now)
         if old:
             has_successor = bool(head and _numbers(head) > _numbers(candidate))
-            new = replace(new, additions=_additions(old, candidate, has_successor))
+            conversions = tuple(name for name in old.conversions if name in _names(candidate.members))
+            new = replace(new, additions=_additions(old, candidate, has_successor), conversions=conversions)
         # An NFS cache can show the end of one checkpoint later than the start of the next.
         ended_first = head and old and not old.baseline and new.quiet_since < started_at(manifests[head.key])
         if old and (ended_first or not _was_saved_again(old, candidate, candidate.name.series in copied)):
@@ -100,6 +101,7 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
         smaller_versions=old.smaller_versions,
         files_agreed=old.files_agreed and _names(old.members) <= _names(candidate.members),
         went_nonfinite=old.went_nonfinite,
+        repeats_values=old.repeats_values,
         was_nonfinite=bool(old.reading.nonfinite) if old.reading and old.verified_at else old.was_nonfinite,
     )
 

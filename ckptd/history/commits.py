@@ -13,7 +13,7 @@ from ckptd.model.files import Candidate, Member, Naming, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.mirror import Commit, Marks, MirrorView, Note, Order, Recognised, StateLocation, StoredFile
 from ckptd.model.reasons import Why
-from ckptd.model.records import Annotation, Baseline, Cutoff, VerifyResult
+from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 
 _KEY_PREFIX = "mirror/"
@@ -178,7 +178,10 @@ def checkpoint_for(run: Path, commit: Commit, note: Note, is_note_damaged: bool)
     elif is_note_damaged:
         message = "its note in the mirror cannot be read, and may hold a rejection"
         findings = (Finding(FindingCode.NOTE_DAMAGED, "", message, State.UNREADABLE),)
-    reading = VerifyResult(commit.description, verified_at=commit.committed, signature=commit.signature)
+    # A commit cannot be read again, so what it records has to do.
+    reading = VerifyResult(
+        commit.description, verified_at=commit.committed, signature=commit.signature, version=READER_VERSION
+    )
     baseline = Baseline(members, {}, commit.identity, commit.manifest.place)
     return Checkpoint(
         candidate=Candidate(run, key, commit.name, commit.entries, is_folder, members, commit.committed),

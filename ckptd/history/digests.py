@@ -40,11 +40,14 @@ def apply_result(
     elif reading.verified_at or reading.findings or not (manifest.reading and manifest.verified_at):
         manifest = replace(manifest, reading=replace(reading, digests={}))
     else:  # a probe must not replace a verdict
+        old, new = manifest.reading.figures, reading.figures
+        figures = replace(new, peaks=old.peaks) if old and new else new
         probed = replace(
             manifest.reading,
             description=reading.description,
             signature=reading.signature,
-            figures=reading.figures,
+            figures=figures,
+            version=reading.version,
         )
         manifest = replace(manifest, reading=probed)
     return _with_sighting(manifest)

@@ -59,7 +59,9 @@ class Evidence:
         if annotation.written_ns == max(times, default=0):
             return True
         # It may be about one of the parts, from before they were joined.
-        if self.candidate.name.has_parts and not self.has_fixed_name and annotation.written_ns in times:
+        entries = self.candidate.entries
+        has_parts = self.candidate.name.has_parts or (len(entries) > 1 and annotation.key in entries)
+        if has_parts and not self.has_fixed_name and annotation.written_ns in times:
             return True
         if annotation.identity and self.manifest.identity:
             return annotation.identity == self.manifest.identity

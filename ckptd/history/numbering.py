@@ -1,66 +1,99 @@
-"""Whether the bare numbers in a series' names are steps. `model_3.pt` may be the third of an ensemble."""
+"""What the numbers in a series' names mean, as far as only several saves together can show it.
 
-import json
+`model_3.pt` may be the third of an ensemble, and the 0.1 in `val_split_0.1_step_5.pt` may name a run. What is
+found goes into the manifests, since pruning removes the saves that showed it.
+"""
+
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
+from ckptd.history.changes import written_at
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.counters import Numbered, have_trained_equally, rising_numbers
-from ckptd.layouts.name_fields import pattern_for
+from ckptd.layouts.counters import Numbered, have_trained_equally, is_about, rising_numbers
+from ckptd.layouts.inferred_names import number_of
+from ckptd.layouts.name_fields import values_in
 from ckptd.layouts.names import is_named_best
 from ckptd.layouts.part_names import words_in
-from ckptd.model.files import Candidate, Naming
-from ckptd.model.reasons import Reason, Why
+from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.records import CheckpointInfo
+
+_VALUES_TO_BE_SURE = 3
 
 
-def confirmed_keys(found: Sequence[Evidence]) -> set[str]:
-    """Return the keys of the checkpoints with a bare number that is shown to count steps."""
-    numbered = [each for each in found if each.candidate.name.naming is Naming.NUMBERED]
-    whole = [each for each in numbered if each.description.has_weights]
-    saves = [Numbered(_number(each), each.description) for each in whole]
-    if not saves or have_trained_equally(saves):
+def with_name_evidence(oldest_first: Sequence[Evidence]) -> list[Evidence]:
+    """Return the saves, with all that their names have shown so far in their manifests."""
+    stepped = [save for save in oldest_first if not save.has_fixed_name]
+    counting, spacings = _confirmed_keys(stepped, oldest_first), _spacings(stepped)
+    repeating = _repeating_keys(stepped)
+    logs_values = _logs_values(stepped, repeating)
+
+    def updated(save: Evidence) -> Evidence:
+        old = save.manifest
+        counts_steps = old.counts_steps or save.key in counting
+        spacing, repeats = spacings.get(save.key, old.spacing), save.key in repeating
+        shown = counts_steps, spacing, repeats, logs_values
+        if save.has_fixed_name or shown == (
+            old.counts_steps,
+            old.spacing,
+            old.repeats_values,
+            old.logs_values,
+        ):
+            return save
+        new = replace(
+            old, counts_steps=counts_steps, spacing=spacing, repeats_values=repeats, logs_values=logs_values
+        )
+        return replace(save, manifest=new)
+
+    return list(map(updated, oldest_first))
+
+
+def has_unit(name: CheckpointName) -> bool:
+    """Whether a word such as `step` or `epoch` says what the number in a name counts."""
+    return name.naming is Naming.STEPPED and (name.step, name.epoch) != (None, None)
+
+
+def belies_its_name(name: CheckpointName, description: CheckpointInfo) -> bool:
+    """Whether a save has trained far longer than its name says, as `dqn_n_step_3.pt` at step 50,000 has."""
+    steps = (description.step, description.optimizer_steps)
+    if name.epoch is not None:
+        number, counters = name.epoch, [description.epoch]
+    else:
+        number, counters = number_of(name) or 0, [*steps, description.epoch if name.step is None else None]
+    known = [counter for counter in counters if counter is not None]
+    return bool(known) and all(counter > number and not is_about(counter, number) for counter in known)
+
+
+def _number(save: Evidence) -> int:
+    return number_of(save.candidate.name) or 0
+
+
+def _confirmed_keys(stepped: Sequence[Evidence], every: Sequence[Evidence]) -> set[str]:
+    """Return the keys of the saves whose numbers are shown to count steps, where no word vouches for that."""
+    if all(
+        has_unit(save.candidate.name) and not belies_its_name(save.candidate.name, save.description)
+        for save in stepped
+    ):
         return set()
-    if len(whole) > 1 and _highest_is_the_latest(whole, found):
-        return {each.key for each in numbered}
-    known = {each.key for each in whole if each.manifest.counts_steps}
-    rising = rising_numbers(saves, bool(known), are_folders=whole[0].candidate.is_folder)
-    keys = known | {each.key for each in whole if _number(each) in rising}
-    if not keys:
-        return keys
-    # A damaged checkpoint has no counter to show.
-    unread = (each for each in numbered if not each.manifest.reading or each.manifest.reading.findings)
-    return keys | {each.key for each in unread}
+    whole = [save for save in stepped if save.description.has_weights]
+    numbered = [Numbered(_number(save), save.description) for save in whole]
+    if not numbered or have_trained_equally(numbered):
+        return set()
+    # The last of several folds may be called the latest too.
+    is_belied = any(belies_its_name(save.candidate.name, save.description) for save in whole)
+    if len(whole) > 1 and not is_belied and _highest_is_the_latest(whole, every):
+        return {save.key for save in whole}
+    first = whole[0].candidate
+    are_bare_folders = first.is_folder and first.name.naming is Naming.NUMBERED
+    rising = rising_numbers(numbered, any(save.manifest.counts_steps for save in whole), are_bare_folders)
+    return {save.key for save in whole if _number(save) in rising}
 
 
-def unconfirmed(candidate: Candidate) -> Reason:
-    """Return the reason to keep it, with the setting that would allow pruning."""
-    pattern = pattern_for(candidate.entries[0], candidate.is_folder, candidate.name.number or 0)
-    entry = (
-        f"{{name: {json.dumps(candidate.name.series)}, pattern: {json.dumps(pattern, ensure_ascii=False)}}}"
-    )
-    return Why.MAY_BE_NO_CHECKPOINT.reason(
-        f"nothing says that its number is a step; if it is, set layouts: [{entry}]"
-    )
-
-
-def _number(evidence: Evidence) -> int:
-    return evidence.candidate.name.number or 0
-
-
-def _highest_is_the_latest(numbered: Sequence[Evidence], found: Sequence[Evidence]) -> bool:
+def _highest_is_the_latest(numbered: Sequence[Evidence], every: Sequence[Evidence]) -> bool:
     """Whether the trainer keeps a link or a copy under a name like `latest`, and that is the highest now."""
     highest = max(numbered, key=_number)
-    counts = (
-        each.description.counts
-        for each in numbered
-        if each.manifest.reading and not each.manifest.reading.findings
-    )
-    if len({each.weight_items for each in counts if each}) > 1:
-        return False  # models of different sizes
-    # Numbered folders with such a link are often whole runs.
-    if highest.is_called_latest and not highest.candidate.is_folder:
-        return True
-    fixed = (each for each in found if each.has_fixed_name and each.origin is None)
-    return any(_is_twin(each, highest) for each in fixed)
+    twins = (save for save in every if save.has_fixed_name and _is_twin(save, highest))
+    return highest.is_called_latest or any(twins)
 
 
 def _is_twin(fixed: Evidence, highest: Evidence) -> bool:
@@ -70,3 +103,54 @@ def _is_twin(fixed: Evidence, highest: Evidence) -> bool:
     if (crc := fixed.description.weights_crc) is not None:
         return crc == highest.description.weights_crc
     return fixed.manifest.signature is not None and fixed.manifest.signature == highest.manifest.signature
+
+
+def _spacings(stepped: Sequence[Evidence]) -> dict[str, int]:
+    """Return, by key, the interval of the names like `checkpoint_100` that are evenly spaced.
+
+    An interval of 1 does not count, since ranks and folds are numbered like that.
+    """
+    names = ((save, save.candidate.name) for save in stepped)
+    saves = sorted(
+        (save for save, name in names if name.naming is Naming.STEPPED and not has_unit(name)), key=_number
+    )
+    spacings = {save.key: save.manifest.spacing for save in saves if save.manifest.spacing}
+    for row in zip(saves, saves[1:], saves[2:], strict=False):
+        first, second, third = map(_number, row)
+        if second - first == third - second > 1:
+            spacings |= {save.key: second - first for save in row if save.key not in spacings}
+    for earlier, later in pairwise(saves):
+        if (spacing := spacings.get(earlier.key)) and (_number(later) - _number(earlier)) % spacing == 0:
+            spacings.setdefault(later.key, spacing)
+    return spacings
+
+
+def _values(save: Evidence) -> tuple[str, ...]:
+    entry = save.name_in_run(save.candidate.entries[0])
+    return tuple(field.text for field in values_in(entry, save.candidate.is_folder))
+
+
+def _repeating_keys(stepped: Sequence[Evidence]) -> set[str]:
+    """Return the keys of the saves that have the same values in their names as an earlier one."""
+    seen, keys = set(), set()
+    for save in stepped:
+        if (values := _values(save)) and (values in seen or save.manifest.repeats_values):
+            keys.add(save.key)
+        seen.add(values)
+    return keys
+
+
+def _logs_values(stepped: Sequence[Evidence], repeating: set[str]) -> bool:
+    """Whether the names have taken three new values while the steps rose in the order of writing."""
+    if any(save.manifest.logs_values for save in stepped):
+        return True
+    if len({_values(save) for save in stepped if save.key not in repeating}) < _VALUES_TO_BE_SURE:
+        return False
+
+    def follows(earlier: Evidence, later: Evidence) -> bool:
+        is_later = written_at(earlier.manifest) <= written_at(later.manifest)
+        return is_later and _number(earlier) < _number(later)
+
+    changes = [follows(*pair) for pair in pairwise(stepped) if _values(pair[0]) != _values(pair[1])]
+    # A run may have been rolled back now and then. Runs that lie side by side are out of order throughout.
+    return changes.count(False) <= len(changes) // 10

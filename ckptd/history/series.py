@@ -9,12 +9,12 @@ from itertools import pairwise
 
 from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
-from ckptd.history.numbering import confirmed_keys, unconfirmed
+from ckptd.history.numbering import with_name_evidence
+from ckptd.history.tracks import with_conversions
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.files import Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.records import CheckpointInfo, Manifest
@@ -47,7 +47,7 @@ def judge_series(
             each.location is not Location.GUARD,  # after a run was copied, both wait to be verified
         ),
     )
-    confirmed = confirmed_keys(found)
+    oldest_first = with_name_evidence(oldest_first)
     checkpoints = [
         _checkpoint(
             evidence,
@@ -57,12 +57,12 @@ def judge_series(
             logged_scores,
             scores_setting,
             settled_before,
-            evidence.key in confirmed,
         )
         for evidence, verdict in zip(
             oldest_first, verdicts(oldest_first, excused, settled_before), strict=True
         )
     ]
+    checkpoints = with_conversions(checkpoints)
     if quarantined:
         checkpoints = sorted(
             [*quarantined, *checkpoints], key=lambda each: _order(each.sequence, each.position, each.written)
@@ -147,7 +147,6 @@ def _checkpoint(
     logged_scores: ScoreLookup,
     scores_setting: str,
     settled_before: float,
-    counts_steps: bool,
 ) -> Checkpoint:
     candidate, manifest, description = evidence.candidate, verdict.manifest, evidence.description
     annotation, step, written = evidence.annotation, _step(evidence), written_at(manifest)
@@ -155,8 +154,6 @@ def _checkpoint(
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
     manifest, logged = _remember(manifest, logged_scores(description, step, epoch, written), scores_setting)
-    if counts_steps and description.has_weights and not manifest.counts_steps:
-        manifest = replace(manifest, counts_steps=True)
     return Checkpoint(
         candidate=candidate,
         manifest=manifest,
@@ -180,7 +177,7 @@ def _checkpoint(
         annotation=annotation,
         awaits_digest=evidence.awaits_digest and verdict.state is State.UNVERIFIED,
         holds=evidence.holds,
-        protections=(*evidence.protections, *_doubts(evidence, verdict, counts_steps)),
+        protections=(*evidence.protections, *_doubts(evidence, verdict)),
     )
 
 
@@ -195,14 +192,12 @@ def _remember(manifest: Manifest, logged: Metrics, setting: str) -> tuple[Manife
     return replace(manifest, sighting=sighting), known | logged
 
 
-def _doubts(evidence: Evidence, verdict: Verdict, counts_steps: bool) -> Iterator[Reason]:
+def _doubts(evidence: Evidence, verdict: Verdict) -> Iterator[Reason]:
     """Yield the reasons to keep files in a run that may not be what their name suggests."""
     if evidence.location is not Location.RUN:
         return
     if evidence.awaits_digest and verdict.state is State.UNVERIFIED:
         yield Why.NOT_READ.reason("has a score or other note that applies once it is verified again")
-    if evidence.candidate.name.naming is Naming.NUMBERED and not counts_steps:
-        yield unconfirmed(evidence.candidate)
     if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
         yield Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
     if has_event_file(evidence.candidate):

@@ -1,5 +1,6 @@
 """The state of each checkpoint in a series: its own reading, and how it compares with the last good one."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ class _Judge:
         self._key: str | None = None
         self._files: set[str] | None = None  # the kinds of file that the next one must have too
         self._all_files: set[str] = set()
+        self._added: dict[str, float] = {}  # by kind of file, when it was put into the last good one
         # The small files of the last two, since the next one need only have those that both had.
         self._small_files: deque[dict[str, Member]] = deque(maxlen=2)
         self._all_small_files: Collection[str] = ()
@@ -99,8 +101,15 @@ class _Judge:
         elif is_sound and not evidence.has_fixed_name:
             added = later_additions(evidence)
             # A file that comes late in two checkpoints in a row is one that the trainer writes late.
-            extra = file_kinds(evidence, only=added) - self._all_files if added else set()
+            usual = self._all_files - self._added_after(evidence)
+            extra = file_kinds(evidence, only=added) - usual if added else set()
             self._key, self._files, self._all_files = evidence.key, files - extra, files
+            late = (member for member in evidence.candidate.members if member.name in added)
+            self._added = {
+                kind: math.inf if member.name in manifest.conversions else member.mtime_ns
+                for member in late
+                for kind in file_kinds(evidence, only={member.name})
+            }
             if not reading.description.knows_its_files:
                 small = small_files(evidence)
                 self._small_files.append(saved_with(evidence, small, self._all_small_files))
@@ -146,7 +155,8 @@ class _Judge:
 
     def _lacking_files(self, evidence: Evidence, files: set[str]) -> str | None:
         description = evidence.description
-        if lacking := lacking_files(description, files, self._files):
+        required = None if self._files is None else self._files - self._added_after(evidence)
+        if lacking := lacking_files(description, files, required):
             return lacking
         if not self._small_files or not (last := self._small_files[-1]):
             return None
@@ -159,6 +169,11 @@ class _Judge:
         if not own <= set(self._all_small_files):
             return None  # their names may change from save to save
         return lacking_files(description, own & expected, expected)
+
+    def _added_after(self, evidence: Evidence) -> set[str]:
+        """Return the kinds of file that were put into the last good one only once this one existed."""
+        began = min(tensor_times(evidence.candidate.members), default=0) if self._added else 0
+        return {kind for kind, mtime_ns in self._added.items() if mtime_ns > began}
 
     def _fuller_copy_of(self, evidence: Evidence) -> str | None:
         """Return the key of the last guard copy of this fixed name that holds more than it does now."""

@@ -1,11 +1,14 @@
 """How a verdict is put to a person: the evidence, and the next step."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from ckptd.history.health import healthy_before
+from ckptd.history.succession import ACCEPTABLE, DECLARABLE, Objection, Refusal, Succession
+from ckptd.layouts.name_fields import pattern_for
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import PassedOver
 from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
@@ -56,6 +59,27 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
     if codes <= MAY_BE_INTENDED:
         return f"resume skips it; if this is intended, run `ckptd accept {quoted}`"
     return f"resume skips it; restore it from a copy, or run `ckptd reject {quoted}` to clear this problem"
+
+
+def describe_succession(succession: Succession) -> str:
+    return f"{succession.later.names[0]} succeeds it, {succession.proof.value}"
+
+
+def describe_refusal(save: Checkpoint, refusal: Refusal) -> str:
+    """Say why a later save does not take its place, and what a person can do about that."""
+    objection = refusal.objection
+    why = f"{refusal.later.names[0]} {objection.value.format(refusal.subject)}"
+    if objection in ACCEPTABLE:
+        return f"{why}; if that is intended, `ckptd accept` that save"
+    if objection is Objection.ADDED_FILE:
+        return f"{why}; it stays until you move that file away"
+    if objection not in DECLARABLE:
+        return why
+    name = save.candidate.name
+    counters = {"{step}": name.number if name.step is None else name.step, "{epoch}": name.epoch}
+    pattern = pattern_for(save.names[0], refusal.later.names[0], save.candidate.is_folder, counters)
+    entry = f"{{name: {json.dumps(name.series)}, pattern: {json.dumps(pattern, ensure_ascii=False)}}}"
+    return f"{why}; if they are one run, set layouts: [{entry}]"
 
 
 def describe_suspicion(checkpoint: Checkpoint) -> str | None:

@@ -59,8 +59,8 @@ def rising_numbers(
     Folders must hold their numbers in any case, since those of a sweep are often numbered by their length.
     """
     pairs = [pair for pair in pairwise(sorted(saves, key=lambda each: each.number)) if _are_distinct(*pair)]
-    exact = [pair for pair in pairs if _hold_their_numbers(*pair)]
-    in_pace = [pair for pair in pairs if pair in exact or _keep_pace(*pair)]
+    exact = [pair for pair in pairs if hold_their_numbers(*pair)]
+    in_pace = [pair for pair in pairs if pair in exact or keep_pace(*pair)]
     if are_folders:
         in_pace = [
             pair for pair in in_pace if pair[0].number >= DATE_FROM or all(map(holds_its_number, pair))
@@ -81,21 +81,41 @@ def _are_distinct(first: Numbered, second: Numbered) -> bool:
     return first.number != second.number
 
 
+def shared_counters(first: CheckpointInfo, second: CheckpointInfo) -> dict[str, tuple[int, int]]:
+    """Return the values of each counter that both saves have. One that stays at 0 was never kept."""
+    counters = {
+        "step": (first.step, second.step),
+        "epoch": (first.epoch, second.epoch),
+        "optimizer": (first.optimizer_steps, second.optimizer_steps),
+    }
+    return {
+        kind: (one, other)
+        for kind, (one, other) in counters.items()
+        if one is not None and other is not None and (one or other)
+    }
+
+
 def _rising(first: Numbered, second: Numbered, with_optimizer: bool) -> list[tuple[int, int]]:
     """Return the values of each counter that both have, and that is higher in the second."""
-    one, other = first.description, second.description
-    counters = [(one.step, other.step), (one.epoch, other.epoch)]
-    counters += [(one.optimizer_steps, other.optimizer_steps)] if with_optimizer else []
-    return [(low, high) for low, high in counters if low is not None and high is not None and low < high]
+    counters = shared_counters(first.description, second.description).items()
+    return [
+        (low, high)
+        for kind, (low, high) in counters
+        if low < high and (with_optimizer or kind != "optimizer")
+    ]
 
 
-def _hold_their_numbers(first: Numbered, second: Numbered) -> bool:
+def hold_their_numbers(first: Numbered, second: Numbered) -> bool:
     rising = _rising(first, second, with_optimizer=first.number >= _SMALLEST_INTERVAL)
     return any(abs(low - first.number) <= 1 and abs(high - second.number) <= 1 for low, high in rising)
 
 
-def _keep_pace(first: Numbered, second: Numbered) -> bool:
-    interval = second.number - first.number
+def keep_pace(first: Numbered, second: Numbered) -> bool:
+    interval, epoch = second.number - first.number, first.description.epoch or 0
+    # Within a late epoch the steps cannot grow by much, as they do in a sweep over the amount of data.
+    is_one_epoch = epoch > 1 and epoch == second.description.epoch
+    if is_one_epoch and first.number * (epoch + 1) < second.number * (epoch - 1):
+        return False
     for low, high in _rising(first, second, with_optimizer=True):
         # A count may start at 0 or at 1, and an optimizer may have been started afresh on the way.
         ratios = ((low * (second.number + start), high * (first.number + start)) for start in (0, 1))

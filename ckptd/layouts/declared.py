@@ -45,6 +45,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(
         description,
         layout=layout.name,
+        is_declared=True,
         metrics=description.metrics | _scores(parsed, layout.scores or ""),
         knows_its_files=bool(layout.files or marker),
         marker=parsed.in_run(marker) if marker else description.marker,

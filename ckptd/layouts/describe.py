@@ -10,9 +10,10 @@ from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import words_of
+from ckptd.layouts.names import RANK_OR_SHARD, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.small_files import cut_json_files
+from ckptd.layouts.traits import summarise_tensors
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
@@ -49,6 +50,9 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             description = layout.refine(
                 parsed, replace(description, layout=layout.name, tested=layout.tested)
             )
+        if not candidate.is_folder and RANK_OR_SHARD.search(candidate.entries[0]):
+            # Only an earlier save can show how many ranks there are.
+            description = replace(description, knows_its_files=False)
         if not description.knows_its_files:
             description = replace(description, cut_files=cut_json_files(parsed))
         sets = weight_sets(parsed) or (weight_sets(parsed, loose=True) if loose or layout else [])
@@ -68,8 +72,9 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
         ),
     )
     if sets and not description.is_opaque:
-        description = replace(description, counts=_counts(parsed, sets, description.resumable))
-        if candidate.name.naming is not Naming.STEPPED:
+        counts = _counts(parsed, sets, description.resumable)
+        description = replace(description, counts=counts, tensors=summarise_tensors(parsed, sets))
+        if candidate.name.step is None or candidate.name.naming is not Naming.STEPPED:
             description = replace(description, weights_crc=_weights_crc(sets))
     return Described(parsed, _with_export(description, parsed, sets), sets)
 

@@ -26,6 +26,8 @@ _STEP_KEYS = (
 )  # fmt: skip
 _EPOCH_KEYS = ("epoch", "current_epoch")
 _TOKEN_KEYS = ("tokens_seen", "num_input_tokens_seen", "ntokens_seen", "consumed_tokens")
+# In a trainer's arguments, a plural such as `steps` is how long it is to run.
+COUNTER_KEYS = frozenset({*_STEP_KEYS, *_EPOCH_KEYS, *_TOKEN_KEYS}) - {"steps"}
 _PROGRESS_KEYS = (
     "train_state",
     "trainer_state",

@@ -149,7 +149,7 @@ def _is_a_save(folder: Candidate, description: CheckpointInfo) -> bool:
 def is_a_series(candidates: Sequence[Candidate], has_latest: bool) -> bool:
     """Whether inferred candidates that hold a model follow one another, as an ensemble's members do not.
 
-    This is enough to resume from them. Pruning asks for more; see `ckptd.history.numbering`.
+    This is enough to resume from them. Pruning asks for more; see `ckptd.history.succession`.
     """
     numbered = [each for each in candidates if each.name.naming is not Naming.FIXED]
     if not numbered:

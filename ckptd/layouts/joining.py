@@ -83,13 +83,13 @@ def _relation(main: Part, other: Part, facts: NameFacts) -> Relation:
     if pair in facts.together:
         return Relation.TOGETHER if facts.together[pair] else Relation.APART
     relation = relation_of(main, other)
+    if relation is not Relation.TOGETHER and pair in facts.partners:
+        # Pruning may have left one shared step. Joined, the last save of the shorter series would be surplus.
+        return Relation.PARTNERS
     if relation in (Relation.TOGETHER, Relation.APART):
         facts.together[pair] = relation is Relation.TOGETHER
     elif relation is Relation.PARTNERS and len(main.by_number.keys() & other.by_number.keys()) > 1:
         facts.partners[pair] = True
-    elif relation is Relation.TOGETHER_SO_FAR and pair in facts.partners:
-        # Pruning has left one shared step. Joined, the last save of the shorter series would be surplus.
-        return Relation.PARTNERS
     return relation
 
 

@@ -223,8 +223,10 @@ def parse_name(entry: str, is_folder: bool) -> ParsedName | None:
     if naming is Naming.FIXED and is_ckpt and is_training_state(entry):
         series = stem  # it is no later version of `model.ckpt`
     labels = sorted(lower & FIXED_WORDS)
-    # Each .ckpt file is a whole save, so two with one step are twins and not parts.
-    key = entry if is_folder or is_ckpt else "/".join(map(str, [series, *labels, step, epoch, number]))
+    key = entry if is_folder else "/".join(map(str, [series, *labels, step, epoch, number]))
+    if is_ckpt and not is_folder:
+        # Two .ckpt files with one step are twins and not parts, unless they differ only by their rank.
+        key = entry if naming is Naming.FIXED else with_first_rank(entry)
     name = CheckpointName(
         series or DEFAULT_SERIES, Naming.FIXED if labels else naming, step, epoch, number, scores
     )
@@ -235,6 +237,11 @@ def series_of(text: str) -> str:
     """Return the name of a series from the words of an entry's name, whose step has been taken out."""
     plain = _ROLE_WORDS | FIXED_WORDS | _UNIT_WORDS
     return "_".join(word for word in _split(text) if word.lower() not in plain) or DEFAULT_SERIES
+
+
+def with_first_rank(file: str) -> str:
+    """Return the name that rank 0 would give to one rank's file."""
+    return RANK_OR_SHARD.sub(lambda rank: _DIGIT.sub("0", rank[0]), file)
 
 
 def _only_roles(words: frozenset[str]) -> bool:

@@ -120,6 +120,8 @@ def relation_of(main: Part, other: Part) -> Relation:
     has_a_pause = not _have_no_pause(main, other, shared)
     if has_a_pause and not alternate:
         return Relation.APART
+    if other.has_weights and alternate and not has_a_pause and _differ_by_a_number(main, other):
+        return Relation.PARTNERS  # ranks without a label, even if some of their files are lost
     # Some trainers save their optimizer less often than their weights.
     is_optimizer = other.has_optimizer and not other.has_weights
     if not is_optimizer and (steps := _compare_steps(main, other, shared)) is not Relation.TOGETHER:
@@ -179,10 +181,13 @@ def _name_parts(main: Part, other: Part) -> bool:
     return bool(words - {"g", "d"}) or ("g" in main.words and not other.words.isdisjoint({"g", "d"}))
 
 
+def _differ_by_a_number(main: Part, other: Part) -> bool:
+    return len({template_of(part.first.entries[0], part.first.is_folder).text for part in (main, other)}) == 1
+
+
 def _are_one_model(main: Part, other: Part) -> bool:
     """Whether two parts with weights belong to one model, and not to two runs or a run and its exports."""
-    templates = {template_of(part.first.entries[0], part.first.is_folder).text for part in (main, other)}
-    if len(templates) == 1:
+    if _differ_by_a_number(main, other):
         return False  # folds, seeds or sizes
     # Each may have a best of its own. Adversaries only log their two losses under one name.
     if main.scores & other.scores and not (main.words & LEAD_WORDS and other.words & _ADVERSARY_WORDS):

@@ -3,18 +3,19 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.cached_items import cached_items
 from ckptd.layouts.declared import parse_declared
-from ckptd.layouts.entries import Entries, kinds_in
+from ckptd.layouts.entries import Entries, Kind, kinds_in
 from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     PAUSE_FILE,
+    RANK_OR_SHARD,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     ParsedName,
@@ -23,6 +24,7 @@ from ckptd.layouts.names import (
     pointer_names,
     state_folders_of,
     stem_of,
+    with_first_rank,
 )
 from ckptd.layouts.passed_over import passed_over_in
 from ckptd.layouts.real_saves import real_saves
@@ -30,6 +32,7 @@ from ckptd.layouts.references import link_targets, pointer_targets
 from ckptd.layouts.side_folders import main_folder_of, side_folders_of
 from ckptd.model.files import (
     Candidate,
+    CheckpointName,
     DeclaredLayout,
     Listing,
     NameFacts,
@@ -99,7 +102,7 @@ def list_folder(
     candidates = grouped.candidates
     taken = {entry for candidate in candidates for entry in candidate.entries}
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
-    pointers = {name: read_pointer(path / name) for name in pointer_file_names() if kinds.get(name) == "file"}
+    pointers = {name: read_pointer(path / name) for name in _pointer_files(kinds)}
     return Listing(
         path=path,
         device=device,
@@ -148,13 +151,17 @@ def _by_name(
     The symlinks in the candidates are added to `links`.
     """
     groups: dict[str, list[tuple[str, ParsedName]]] = defaultdict(list)
-    declared, staging, run = [], {}, entries.folder
+    # By layout, and by name with the first rank in place of any other.
+    matches: dict[tuple[DeclaredLayout, str], list[tuple[str, CheckpointName]]] = defaultdict(list)
+    staging, run = {}, entries.folder
     linked = entries.linked_files | entries.linked_folders
     for name in sorted(entries.folders | entries.files | linked):
         parsed = parse_entry(name, name in entries.folders or name in entries.linked_folders)
-        if declared_layouts and (match := parse_declared(name, declared_layouts)):
-            candidate = list_candidate(run, name, match[0], (name,), links, is_link=name in linked)
-            declared.append(replace(candidate, declared=match[1]))
+        first = with_first_rank(name) if declared_layouts and name in entries.files else name
+        if declared_layouts and (
+            match := parse_declared(name, declared_layouts) or parse_declared(first, declared_layouts)
+        ):
+            matches[match[1], first].append((name, match[0]))
         elif parsed and name in linked:
             # A link like `best` or `latest` may lead to another run's checkpoint.
             if parsed.name.naming is not Naming.FIXED:
@@ -167,6 +174,12 @@ def _by_name(
         if (parsed := parse_entry(name, False)) and parsed.key in groups:
             groups[parsed.key] = sorted([*groups[parsed.key], (name, parsed)], key=lambda pair: pair[0])
     listed = [_candidate(entries, key, named, links) for key, named in groups.items()]
+    declared = []
+    for (layout, _), ranks in matches.items():
+        (key, declared_name), names = ranks[0], tuple(entry for entry, _ in ranks)
+        declared.append(
+            replace(list_candidate(run, key, declared_name, names, links, key in linked), declared=layout)
+        )
     return listed, declared, staging
 
 
@@ -249,8 +262,15 @@ def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]
 
 
 @functools.cache
-def pointer_file_names() -> list[str]:
-    return sorted(_POINTERS.union(*(layout.pointers for layout in layouts())))
+def pointer_file_names() -> tuple[str, ...]:
+    return tuple(sorted(_POINTERS.union(*(layout.pointers for layout in layouts()))))
+
+
+def _pointer_files(kinds: Mapping[str, Kind]) -> list[str]:
+    """Return the pointer files among a folder's entries. Each rank may have one of its own."""
+    known = pointer_file_names()
+    alike = (name for name, kind in kinds.items() if kind == "file" and name.startswith(known))
+    return sorted(name for name in alike if RANK_OR_SHARD.sub("", name) in known)
 
 
 def read_pointer(path: Path) -> str | None:

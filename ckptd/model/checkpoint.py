@@ -6,10 +6,10 @@ from enum import Enum
 from pathlib import Path
 
 from ckptd.model.files import Candidate, Naming, path_in
-from ckptd.model.findings import TRANSIENT, Finding, State
+from ckptd.model.findings import SMALLER, TRANSIENT, Finding, State
 from ckptd.model.health import Suspicion
 from ckptd.model.reasons import Reason
-from ckptd.model.records import Annotation, CheckpointInfo, Manifest
+from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
 
 
@@ -116,9 +116,7 @@ class Checkpoint:
     def needs_probing(self) -> bool:
         """Whether its structure is unread, or was read by a release that recorded less of it."""
         reading = self.manifest.reading
-        is_outdated = (
-            reading is not None and None in (reading.signature, reading.figures) and not reading.findings
-        )
+        is_outdated = reading is not None and reading.version < READER_VERSION
         return (reading is None or is_outdated) and self.location is not Location.QUARANTINE
 
     @property
@@ -146,6 +144,12 @@ class Checkpoint:
     @property
     def may_be_usable(self) -> bool:
         return self.state in (State.GOOD, State.UNVERIFIED) and not self.is_set_aside
+
+    @property
+    def only_holds_less(self) -> bool:
+        """Whether all that is wrong is that it holds less than the last good one, as later ones may too."""
+        codes = self.verdict_codes
+        return bool(codes) and codes <= SMALLER and not self.is_set_aside
 
     @property
     def is_verified_and_settled(self) -> bool:

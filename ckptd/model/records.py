@@ -12,6 +12,9 @@ from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Figures, Health
 from ckptd.model.scores import Metric, Metrics
 
+# It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
+READER_VERSION = 1
+
 
 @dataclass(frozen=True, slots=True)
 class TensorCounts:
@@ -22,6 +25,16 @@ class TensorCounts:
     empty: int
     moments: int | None  # None where it holds no optimizer
     moment_items: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSummary:
+    """The names and shapes of a checkpoint's weights, as hashes that are equally small for any model."""
+
+    count: int  # of the names
+    names: str
+    shapes: str
+    sample: str  # for a few tensors, the hash of the name and then that of the shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +71,10 @@ class CheckpointInfo:
     weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
     is_conversion: bool = False  # a tool made it from another checkpoint, and it is loaded in its own way
+    named_by_trainer: bool = False  # its trainer has several ways of naming the saves of one series
+    is_declared: bool = False  # its layout is from the user's config
+    tensors: TensorSummary | None = None
+    arguments: dict[str, str] = field(default_factory=dict)  # a hash of each one that the trainer stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +116,7 @@ class VerifyResult:
     # A hash of a few samples of its bytes, by which a copy is known before it has been verified.
     signature: str | None = None
     figures: Figures | None = None  # empty once they have gone into the manifest's `health`
+    version: int = 0  # the READER_VERSION that made it
 
     @property
     def has_sound_bytes(self) -> bool:
@@ -108,7 +126,8 @@ class VerifyResult:
 
 
 def unreadable(description: CheckpointInfo, code: FindingCode, message: str) -> VerifyResult:
-    return VerifyResult(description, (Finding(code, description.path, message, State.UNREADABLE),))
+    finding = Finding(code, description.path, message, State.UNREADABLE)
+    return VerifyResult(description, (finding,), version=READER_VERSION)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +183,11 @@ class Manifest:
     smaller_versions: tuple[str, ...] = ()
     found_in: int = 0  # the sequence in which its present files were found
     additions: tuple[str, ...] = ()  # members that were put into it after it was finished
+    conversions: tuple[str, ...] = ()  # the additions that cannot be its trainer's own
     counts_steps: bool = False  # other checkpoints have confirmed that the number in its name is a step
+    spacing: int = 0  # the interval at which its series' numbers are evenly spaced, if they are
+    repeats_values: bool = False  # an earlier checkpoint had the same decimal numbers in its name
+    logs_values: bool = False  # its series has shown that those numbers are logged, and name no run
     health: Health | None = None  # of the files with its signature, which may be earlier ones
     order_lost: bool = False  # it replaces a manifest that could not be read
 

@@ -1,11 +1,12 @@
 """The plan for one run: what to keep and why, what is surplus, and what to read and copy."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptd.history.selection import is_resume_point_known
+from ckptd.history.succession import Succession
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
@@ -31,8 +32,9 @@ from ckptd.planner.reads import probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
 from ckptd.retention.forecast import lasting_growth, once_settled
-from ckptd.retention.keep_set import reasons_to_keep, to_archive
-from ckptd.retention.safeguards import RESTORED_KEPT_S, needed_by_partners, recorded_best
+from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
+from ckptd.retention.partners import add_reasons, needed_by_partners
+from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
 
 
@@ -63,6 +65,12 @@ class RunPlan:
         return {key: [reason.text for reason in reasons] for key, reasons in self.reasons.items()}
 
     @cached_property
+    def successors(self) -> dict[str, Succession]:
+        """By key, the kept checkpoint that takes the place of each surplus one."""
+        every = (kept_successors(series, self.reasons) for series in self.snapshot.series)
+        return {key: succession for found in every for key, succession in found.items()}
+
+    @cached_property
     def work(self) -> frozenset[TaskId]:
         """The ids of all its tasks, possible deletions and expendable exports."""
         # A finished export is included so that its attempt is remembered if it is dropped.
@@ -76,15 +84,13 @@ class RunPlan:
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:
         """The checkpoints that are kept only until they or others have been read and have settled."""
-        policy, found = self.run.policy, []
-        if not policy.keep.prunes or policy.prune == "never":
+        policy, every = self.run.policy, self.snapshot.checkpoints.values()
+        is_decided = all(each.settled and each.state is not State.UNVERIFIED for each in every)
+        if not policy.keep.prunes or policy.prune == "never" or is_decided:
             return []
-        for series in self.snapshot.series:
-            if any(not each.settled or each.state is State.UNVERIFIED for each in series.checkpoints):
-                reasons = _reasons(self.run, once_settled(series, and_verified=True), self.planned_at)
-                kept = (each for each in series.checkpoints if self.reasons[each.key])
-                found += [each for each in kept if not each.probed or not reasons[each.key]]
-        return found
+        settled = [once_settled(series, and_verified=True) for series in self.snapshot.series]
+        reasons = _reasons(self.run, settled, self.planned_at)
+        return [each for each in every if self.reasons[each.key] and not (each.probed and reasons[each.key])]
 
     @cached_property
     def status(self) -> RunStatus:
@@ -119,8 +125,8 @@ class RunPlan:
 
 
 def plan_run(run: WatchedRun, now: float) -> RunPlan:
-    snapshot, policy = run.snapshot, run.policy
-    reasons = {key: found for each in snapshot.series for key, found in _reasons(run, each, now).items()}
+    snapshot = run.snapshot
+    reasons = _reasons(run, snapshot.series, now)
     mirror = plan_mirror(run, run.mirror, now) if run.mirror and not snapshot.state_error else None
     awaited = mirror.awaited if mirror else frozenset()
     surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons, awaited)]
@@ -136,7 +142,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         problems += mirror_problems(run, mirror, now)
         changes += filter(None, (mirror.valid_until, behind_at(mirror)))
     if run.role != "follower":
-        tasks += [task for series in snapshot.series for task in read_tasks(series, policy.keep)]
+        tasks += [task for series in snapshot.series for task in read_tasks(series, run.policy.keep)]
         # The newest of these may hold a model after all.
         newest = (series.checkpoints[0] for series in snapshot.other_series)
         tasks += [probe_task(each, (6,)) for each in newest if not each.probed]
@@ -165,16 +171,20 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     )
 
 
-def _reasons(run: WatchedRun, series: Series, now: float) -> dict[str, list[Reason]]:
-    snapshot = run.snapshot
-    # With two Lightning callbacks, a checkpoint of one series names the best of the other.
-    others = (each for each in snapshot.series if each.name != series.name and _records_a_best(each))
-    scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
-    reasons = reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
-    names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}
-    partners = (each for each in snapshot.series if each.name in names - {series.name})
-    for checkpoint, reason in (*needed_by_partners(series, partners), *awaiting_scores(run, series)):
-        reasons[checkpoint.key] = reasons[checkpoint.key] or [reason]
+def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, list[Reason]]:
+    snapshot, reasons = run.snapshot, dict[str, list[Reason]]()
+    for series in every:
+        # With two Lightning callbacks, a checkpoint of one series names the best of the other.
+        others = (each for each in every if each is not series and _records_a_best(each))
+        scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
+        reasons |= reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
+        add_reasons(reasons, awaiting_scores(run, series))
+    needed: list[tuple[Checkpoint, Reason]] = []
+    for series in every:
+        names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}
+        partners = [each for each in every if each.name in names and each is not series]
+        needed += needed_by_partners(series, partners, reasons)
+    add_reasons(reasons, needed)
     return reasons
 
 
@@ -200,7 +210,8 @@ def _surplus(
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
             awaits_mirror = checkpoint.key in awaited
-            yield Surplus(checkpoint, waits or awaits_mirror, checkpoint.key in archived, awaits_mirror)
+            waits_for_need = waits or awaits_mirror
+            yield Surplus(checkpoint, waits_for_need, checkpoint.key in archived, awaits_mirror)
 
 
 def _scrub_times(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> dict[Checkpoint, float]:

@@ -1,12 +1,15 @@
 """Which checkpoints should have a guard copy, and when a copy may go."""
 
+from dataclasses import replace
+
 from ckptd.config.settings import Policy
 from ckptd.history.selection import resume_order
+from ckptd.history.succession import Refusal, succeeds
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED
 from ckptd.model.reasons import Why
 from ckptd.retention.rules import Reasons
-from ckptd.retention.safeguards import can_replace, held_or_protected
+from ckptd.retention.safeguards import held_or_protected
 
 
 def worth_guarding(series: Series) -> list[Checkpoint]:
@@ -35,22 +38,30 @@ def keep_guard_copies(series: Series, policy: Policy) -> Reasons:
         assert copy.origin
         yield from held_or_protected(copy)
         if copy.key in order:
-            is_needed = not any(_succeeds(each, copy, order) for each in successors)
+            is_needed = not any(_replaces(each, copy, order) for each in successors)
         elif policy.guard:
             is_wanted = any(each.key == copy.origin.key for each in wanted)
-            is_needed = is_wanted or not any(_succeeds(each, copy, order) for each in successors)
+            is_needed = is_wanted or not any(_replaces(each, copy, order) for each in successors)
         else:
             is_needed = False
         if is_needed or not (policy.guard or policy.keep.prunes):
             yield copy, Why.GUARD_COPY.reason()
 
 
-def _succeeds(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
+def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
     assert copy.origin
     if copy.state in DAMAGED or copy.rejected:
         return later.settled
     # A restart from an earlier step may be a mistake, and this copy may be all that is left from before.
-    if not can_replace(later, copy) or (copy.step_or_epoch or 0) > (later.step_or_epoch or 0):
+    if (copy.step_or_epoch or 0) > (later.step_or_epoch or 0):
+        return False
+    # A duplicate is no loss while its original is there. A name that is overwritten may never settle.
+    is_only_copy = copy.key in order
+    if is_only_copy and (
+        copy.needs_probing or isinstance(succeeds(replace(later, settled=True), copy), Refusal)
+    ):
+        return False
+    if not is_only_copy and copy.resumable and not later.resumable:
         return False
     if copy.has_fixed_name and copy.origin.key in order:
         return later.key == copy.origin.key

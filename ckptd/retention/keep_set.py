@@ -1,14 +1,17 @@
 """One series' keep set: the union of the safeguards and the user's rules."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ckptd.config.settings import Keep, Policy
+from ckptd.history.succession import Objection, Succession, successors_in
+from ckptd.history.wording import describe_refusal
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention import rules, safeguards
 from ckptd.retention.guard_copies import keep_guard_copies
+from ckptd.retention.partners import add_reasons, at_the_same_step
 
 _NO_KEEP_RULE = Why.NO_KEEP_RULE.reason()
 
@@ -45,7 +48,34 @@ def reasons_to_keep(
     if unchecked := [c for c in own.checkpoints if c.usable and not (c.manifest.identity or reasons[c.key])]:
         archived = to_archive(series, policy)
         reasons |= {each.key: [Why.CANNOT_ARCHIVE.reason()] for each in unchecked if each.key in archived}
+    if not all(reasons[each.key] for each in own.checkpoints):
+        add_reasons(reasons, _without_a_successor(series, reasons))
+        add_reasons(reasons, at_the_same_step(series, reasons))
     return reasons
+
+
+def _without_a_successor(series: Series, reasons: Mapping[str, list[Reason]]) -> rules.Reasons:
+    """Keep whatever no rule keeps, unless another save is shown to take its place."""
+    successors = successors_in(series)
+    for save in (save for save in series.at(Location.RUN) if not reasons[save.key]):
+        answer = successors.get(save.key)
+        if not isinstance(answer, Succession):
+            is_unproven = answer and answer.objection is Objection.NO_EVIDENCE
+            why = Why.MAY_BE_NO_CHECKPOINT if is_unproven else Why.NOT_SUCCEEDED
+            yield save, why.reason(answer and describe_refusal(save, answer))
+
+
+def kept_successors(series: Series, reasons: Mapping[str, list[Reason]]) -> dict[str, Succession]:
+    """Return, by key, the kept save that takes the place of each surplus one, and the first proof of that."""
+    if all(reasons[save.key] for save in series.checkpoints):
+        return {}
+    successors, found = successors_in(series), dict[str, Succession]()
+    # The good ones go first, newest first, so that each one's successor has been followed to its end.
+    for save in sorted(series.checkpoints, key=lambda save: not save.usable):
+        answer = successors.get(save.key)
+        if isinstance(answer, Succession) and not reasons[save.key]:
+            found[save.key] = answer._replace(later=found.get(answer.later.key, answer).later)
+    return found
 
 
 def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:

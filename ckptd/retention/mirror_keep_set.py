@@ -11,8 +11,9 @@ from ckptd.history.selection import anchors_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.reasons import Reason, Why
-from ckptd.retention.keep_set import reasons_to_keep
-from ckptd.retention.safeguards import needed_by_partners, recorded_best
+from ckptd.retention.keep_set import kept_successors, reasons_to_keep
+from ckptd.retention.partners import add_reasons, needed_by_partners
+from ckptd.retention.safeguards import recorded_best
 
 
 class MirrorKeepSet(NamedTuple):
@@ -41,13 +42,19 @@ def keep_in_mirror(
             anchors = tuple(each.key for each in anchors_of(part))
             # A trainer's best under a fixed name is only the newest version, which stays anyway.
             names = best if part.name == series.name else ()
-            for key, found in reasons_to_keep(
-                part, policy, now, series.name in with_unknown_scores, names
-            ).items():
+            reasons = reasons_to_keep(part, policy, now, series.name in with_unknown_scores, names)
+            for key, found in reasons.items():
                 result.reasons[key] += [each for each in found if each not in result.reasons[key]]
                 result.anchors[key] = (*result.anchors.get(key, ()), *anchors)
-        for checkpoint, reason in needed_by_partners(series, (s for s in as_in_a_run if s is not series)):
-            result.reasons[checkpoint.key] = result.reasons[checkpoint.key] or [reason]
+            for key, succession in kept_successors(part, reasons).items():
+                result.anchors[key] += (succession.later.key,)
+    # A mirror does not record which series were written side by side, so all count as partners.
+    needed = (
+        match
+        for series in as_in_a_run
+        for match in needed_by_partners(series, [s for s in as_in_a_run if s is not series], result.reasons)
+    )
+    add_reasons(result.reasons, needed)
     return result
 
 

@@ -6,23 +6,16 @@ from ckptd.config.settings import Keep
 from ckptd.history.ranking import by_score, ranking_metrics
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.findings import SMALLER
 from ckptd.model.reasons import Reason, Why
 from ckptd.units import format_duration
 
 Reasons = Iterator[tuple[Checkpoint, Reason]]
 
 
-def only_holds_less(checkpoint: Checkpoint) -> bool:
-    """Whether all that is wrong is that it holds less than the last good one, as later ones may too."""
-    codes = checkpoint.verdict_codes
-    return bool(codes) and codes <= SMALLER and not checkpoint.is_set_aside
-
-
 def _contenders(series: Series) -> list[Checkpoint]:
     """Return those that are good or may yet turn out so. Fixed names stay anyway, and take no slot."""
     stepped = (each for each in series.checkpoints if not each.has_fixed_name)
-    return [each for each in stepped if each.may_be_usable or only_holds_less(each)]
+    return [each for each in stepped if each.may_be_usable or each.only_holds_less]
 
 
 def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str = "") -> Reasons:

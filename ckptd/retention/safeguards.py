@@ -16,7 +16,7 @@ from ckptd.history.selection import (
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.reasons import Why
-from ckptd.retention.rules import Reasons, fill_slots, only_holds_less, spread_over
+from ckptd.retention.rules import Reasons, fill_slots, spread_over
 
 RESTORED_KEPT_S = 86400.0
 
@@ -38,15 +38,6 @@ def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
         *(name for each in (resume, newest) if each for name in each.description.own_best),
     }
     yield from _named_as_best(series, recorded)
-
-
-def needed_by_partners(series: Series, partners: Iterable[Series]) -> Reasons:
-    """Keep the step at which a series that is written beside this one would resume, or go back to."""
-    anchors = (c for each in partners for c in (*anchors_of(each), *(c for c, _ in _before_suspicions(each))))
-    for anchor in (each for each in anchors if each.position):
-        for checkpoint in series.at(Location.RUN):
-            if checkpoint.position == anchor.position:
-                yield checkpoint, Why.PARTNER.reason(f"was written together with {anchor.path}")
 
 
 def _named_as_best(series: Series, recorded: Collection[str]) -> Reasons:
@@ -99,7 +90,7 @@ def claimed(series: Series, policy: Policy, now: float) -> Reasons:
 def undecided(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep what has no verdict yet, or may still change."""
     for checkpoint in series.available:
-        if not checkpoint.probed:
+        if checkpoint.needs_probing:
             yield checkpoint, Why.NOT_READ.reason()
         elif checkpoint.state is State.UNREADABLE:
             yield checkpoint, Why.UNREADABLE.reason()
@@ -117,7 +108,7 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
         elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
             yield checkpoint, Why.UNSETTLED.reason()
-    for checkpoint in filter(only_holds_less, read[:SAVES_TO_AGREE]):
+    for checkpoint in (each for each in read[:SAVES_TO_AGREE] if each.only_holds_less):
         yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its contents")
     if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
         yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")
@@ -157,7 +148,7 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
         if policy.keep.spread:
             kept += [each for each, _ in spread_over(branch)]
         for checkpoint in kept:
-            reached = next((each.position for each in current if can_replace(each, checkpoint)), None)
+            reached = next((each.position for each in current if _can_replace(each, checkpoint)), None)
             if (checkpoint.position or ()) >= (reached or ()):
                 yield checkpoint, Why.SUPERSEDED.reason()
                 if checkpoint is branch[0]:
@@ -165,7 +156,7 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     yield from _named_as_best(series, recorded)
 
 
-def can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:
+def _can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:
     """Whether `later` holds an optimizer wherever `earlier` does, or may."""
     return later.resumable or (earlier.probed and not earlier.resumable)
 

@@ -70,7 +70,7 @@ def delete_checkpoint(
 ) -> None:
     """Delete a checkpoint, wherever it lies, and write that in the journal. Raises `Refused` or OSError.
 
-    `anchors` are its series' resume point and newest good checkpoint, already synced.
+    `anchors` are its series' resume point and newest good checkpoint, and its successor, already synced.
     """
 
     def last_check() -> None:

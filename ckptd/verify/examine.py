@@ -15,7 +15,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Figures
-from ckptd.model.records import Nonfinite, VerifyRequest, VerifyResult, unreadable
+from ckptd.model.records import READER_VERSION, Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.figures import NamedTensor, peaks_of, take_sample
 from ckptd.verify.nonfinite import is_certain, packed_names
@@ -50,7 +50,7 @@ def examine(
             reading = replace(reading, signature=signature_of(request.candidate))
     if relist(request.candidate).members != request.candidate.members:
         return unreadable(reading.description, FindingCode.CHANGED, "changed while it was being read")
-    return reading
+    return replace(reading, version=READER_VERSION)
 
 
 def _examine_once(

@@ -48,12 +48,19 @@ CHECKS = {
     "state.msgpack": ["structure", "finite"],
     "jax.pkl": ["structure", "finite"],
 }
+WITH_A_STEP = ("state.msgpack", "jax.pkl")
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_series_is_verified_and_pruned_and_says_which_checks_ran(run, real, name):
     last = series_of(real / name, run)
-    assert codes(tend(run, latest=1)) == set() and sorted(snapshot(run)) == [path.name for path in last]
+    # The three hold the same step, so only a declared layout makes them a series.
+    layouts = [{"name": "copies", "pattern": f"step_{{step}}.{name.partition('.')[2]}"}] * (
+        name in WITH_A_STEP
+    )
+    assert codes(tend(run, latest=1, layouts=layouts)) == set() and sorted(snapshot(run)) == [
+        path.name for path in last
+    ]
     (row,) = listed(run)["checkpoints"]
     assert (row["state"], row["resumable"], row["checks"]) == ("good", True, CHECKS[name])
 
@@ -94,8 +101,11 @@ def test_hdf5_without_a_model_is_left_alone(run, real):
 def test_folders_of_such_files_are_saves(run, real):
     for step in (1, 2):
         write(run / f"checkpoint-{step}/state.msgpack", (real / "state.msgpack").read_bytes())
-    tend(run, latest=1)
-    assert list(snapshot(run)) == ["checkpoint-2/state.msgpack"]
+    rows = listed(run)["checkpoints"]
+    assert [(row["path"], row["state"]) for row in rows] == [
+        ("checkpoint-2", "good"),
+        ("checkpoint-1", "good"),
+    ]
 
 
 def test_flax_weights_are_exported(real, tmp_path):

@@ -334,7 +334,7 @@ def test_a_folder_with_a_round_number_in_its_name_is_still_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("names", [("student", "teacher"), ("model_c", "model_d"), ("resnet", "vit")])
-def test_two_models_that_are_each_scored_keep_each_best(run, names):
+def test_two_models_that_are_each_scored_keep_the_step_of_each_best(run, names):
     def files_at(step):
         return {
             f"{name}_step_{step}.pt": full(step, name, best // 50, val_loss=abs(step - best))
@@ -343,7 +343,7 @@ def test_two_models_that_are_each_scored_keep_each_best(run, names):
 
     trainer = Trainer(run, files_at)
     tend(trainer.save(*STEPS), latest=1, metric="val_loss:min")
-    assert trainer.left() == trainer.names(400) | {f"{names[0]}_step_200.pt", f"{names[1]}_step_300.pt"}
+    assert trainer.left() == trainer.names(200, 300, 400)
 
 
 @pytest.mark.parametrize(

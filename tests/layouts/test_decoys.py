@@ -226,7 +226,7 @@ def test_declared_layouts_tell_the_runs_of_such_a_sweep_apart(run):
     ],
 )
 def test_a_loss_that_is_a_score_is_pruned_though_it_repeats(run, name, layouts):
-    losses = {1: 0.13, 2: 0.13, 3: 0.12, 4: 0.12}
+    losses = {1: 0.13, 2: 0.13, 3: 0.12, 4: 0.12, 5: 0.11, 6: 0.11}
     trainer = Trainer(run, lambda n: {name.format(losses[n], n): full(n)})
     tend(trainer.save(*losses), latest=1, layouts=layouts)
-    assert trainer.left() == trainer.names(4)
+    assert trainer.left() == trainer.names(6)

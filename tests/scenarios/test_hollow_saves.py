@@ -142,7 +142,8 @@ def test_the_first_releases_verdicts_serve_as_a_reference_without_a_second_verif
     tend(run)
     (path,) = (run / ".ckptd/saves").glob("*.json")
     manifest = json.loads(path.read_text())
-    del manifest["reading"]["signature"], manifest["reading"]["description"]["counts"]
+    reading = manifest["reading"]
+    del reading["version"], reading["signature"], reading["description"]["counts"]
     path.write_text(json.dumps(manifest))
     save_model(run, 2, layers=1)
     tend(run, latest=1)

@@ -32,6 +32,8 @@ def test_they_hold_with_a_mirror(examples, with_seed):
 def without(safeguard):
     def patch(monkeypatch):
         nothing = lambda *_: iter(())  # noqa: E731
+        # A fixed name has no successor either, which would hide the broken rule.
+        monkeypatch.setattr("ckptd.retention.keep_set._without_a_successor", nothing)
         monkeypatch.setattr(
             safeguards,
             "SAFEGUARDS",
@@ -64,12 +66,12 @@ def the_highest_step_is_the_latest(monkeypatch):
 
 
 def an_older_save_replaces_a_guard_copy(monkeypatch):
-    real = guard_copies._succeeds
+    real = guard_copies._replaces
 
-    def succeeds(later, copy, order):
+    def replaces(later, copy, order):
         return real(later, copy, order) or (copy.location is Location.GUARD and not copy.usable)
 
-    monkeypatch.setattr(guard_copies, "_succeeds", succeeds)
+    monkeypatch.setattr(guard_copies, "_replaces", replaces)
     # This keeps an unread copy too, and so would hide the broken rule.
     monkeypatch.setattr(safeguards, "last_healthy", lambda series: iter(()))
 

@@ -30,6 +30,7 @@ from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, 
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.health import Figures
 from ckptd.model.records import (
+    READER_VERSION,
     Annotation,
     Baseline,
     CheckpointInfo,
@@ -262,6 +263,7 @@ def _reading(entry, marks, info):
         verified_at=None if marks.keys() & {"probed", "torn", "denied"} else NOW,
         signature=f"signature of {entry}",
         figures=Figures(),
+        version=READER_VERSION,
     )
 
 

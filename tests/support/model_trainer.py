@@ -28,7 +28,7 @@ def _serialised(value):
 def contents(step, kind, loss, serial, is_folder=False):
     """Return the bytes of each file, in the order of writing. A single file has the name ""."""
     options = {"nan": kind == "nan", "weights_only": kind == "weights", "seed": serial, "size": 1024}
-    state = state_at(step, loss, **options) | {"seed": serial}
+    state = state_at(step, loss, **options) | {"serial": serial}
     if is_folder:
         model, optimizer = state.pop("model"), state.pop("optimizer", None)
         parts = {"state.pt": state, _WEIGHTS_FILE: model, "optim_state_dict.pt": optimizer}

@@ -14,6 +14,7 @@ from ckptd.model.scores import Metric
 # What it adds to each name where several ranks each write a part of the model.
 _PART = re.compile(r"-shard\d+|-model_part-\d+|-rank-\d+")
 _MOST_RANKS = 100_000
+_NUMBERED = re.compile(r"checkpoint(_\d+_)?\d+")
 _SUFFIXED = re.compile(
     r"checkpoint(?:_(?P<epoch>\d{1,5})_(?P<updates>\d{1,18})|\d+|_last|_best|(?P<best>\.best_\w+?_[\d.]+))"
     r"(?P<suffix>[-_][A-Za-z][\w-]*)\.pt"
@@ -67,6 +68,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     metric = Metric("val_loss", "max" if is_maximised else "min")
     return replace(
         description,
+        named_by_trainer=_NUMBERED.match(file) is not None,
         step=count(dig(history[-1], "num_updates")) if history else None,
         own_metric=metric if "val_loss" in description.metrics else None,
         tested=len(_own_files(parsed)) == 1 and not part,

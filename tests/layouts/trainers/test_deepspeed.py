@@ -19,13 +19,13 @@ from ckptd.formats import window
 WEIGHTS = {"a.weight": torch.arange(15.0).view(5, 3), "b.weight": torch.arange(4.0) - 9}
 
 
-def build_stage_2(folder, ranks=2, groups=1):
+def build_stage_2(folder, ranks=2, groups=1, step=1):
     folder.mkdir(parents=True)
     shapes = [OrderedDict((name, each.shape) for name, each in WEIGHTS.items())]
     flat = torch.cat([each.flatten() for each in WEIGHTS.values()])
     for group in range(groups):
         model = {"module": {name: each.bfloat16() for name, each in WEIGHTS.items()}, "param_shapes": shapes}
-        sizes = {"dp_world_size": ranks, "mp_world_size": groups, "global_steps": 1}
+        sizes = {"dp_world_size": ranks, "mp_world_size": groups, "global_steps": step}
         torch.save(model | sizes, folder / f"mp_rank_{group:02d}_model_states.pt")
         for rank, part in enumerate(flat.chunk(ranks)):
             moments = {"state": {0: {"exp_avg": torch.ones(500_000)}}, "param_groups": []}
@@ -128,7 +128,9 @@ def build_universal(source, folder):
 
 def test_universal_checkpoints_are_good_and_kept_and_do_not_take_over_resume(run, tmp_path):
     for step in (1, 2):
-        build_universal(build_stage_2(run / f"global_step{step}"), run / f"global_step{step}_universal")
+        build_universal(
+            build_stage_2(run / f"global_step{step}", step=step), run / f"global_step{step}_universal"
+        )
     (run / "latest_universal").write_text("global_step1_universal")
     assert not tend(run, latest=1).problems
     assert resumed(run) == "global_step2" and not (run / "global_step1").exists()

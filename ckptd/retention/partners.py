@@ -1,0 +1,61 @@
+"""Keeps together the saves that may be the ranks or parts of one, though their names do not say so."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.reasons import Reason, Why
+from ckptd.retention.rules import Reasons
+
+# These say that a partner cannot be pruned at all, and not that one of its steps is wanted.
+_NOT_ABOUT_THE_STEP = (Why.MAY_BE_NO_CHECKPOINT, Why.UNTESTED_LAYOUT)
+
+
+def needed_by_partners(
+    series: Series, partners: Sequence[Series], reasons: Mapping[str, Sequence[Reason]]
+) -> Reasons:
+    """Keep each step that a series written beside this one keeps, and the last at which all are good."""
+    if not partners:
+        return
+    kept = {
+        save.position: save
+        for partner in partners
+        for save in partner.available
+        if not save.description.is_conversion
+        and any(reason.code not in _NOT_ABOUT_THE_STEP for reason in reasons[save.key])
+    }
+    shared = _good_positions(series).intersection(*map(_good_positions, partners))
+    own = [save for save in series.at(Location.RUN) if save.position]
+    last_whole = next((save for save in own if save.position in shared and not save.superseded_by), None)
+    for save in own:
+        if save.position in kept:
+            yield save, _written_with(kept[save.position])
+        elif save is last_whole:
+            yield save, Why.PARTNER.reason("the last step at which the saves written beside it are good too")
+
+
+def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) -> Reasons:
+    """Keep the saves that hold the very step of one that is kept, under other numbers, as its ranks would."""
+    by_step: dict[object, list[Checkpoint]] = defaultdict(list)
+    for save in series.at(Location.RUN):
+        held = save.description
+        if save.position and (held.step or held.optimizer_steps) and not held.is_declared:
+            by_step[held.epoch, held.step, held.optimizer_steps].append(save)
+    for saves in by_step.values():
+        if kept := next((save for save in saves if reasons[save.key] and save.may_be_usable), None):
+            others = (save for save in saves if save.position != kept.position and save.may_be_usable)
+            yield from ((save, _written_with(kept)) for save in others)
+
+
+def add_reasons(reasons: dict[str, list[Reason]], found: Iterable[tuple[Checkpoint, Reason]]) -> None:
+    """Give each save its reason, unless it has one already."""
+    for save, reason in list(found):
+        reasons[save.key] = reasons[save.key] or [reason]
+
+
+def _good_positions(series: Series) -> set[tuple[int, ...] | None]:
+    return {save.position for save in series.available if save.is_verified_and_settled}
+
+
+def _written_with(other: Checkpoint) -> Reason:
+    return Why.PARTNER.reason(f"was written together with {other.path}")
