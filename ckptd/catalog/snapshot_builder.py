@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ckptd.catalog.pointers import called_latest
@@ -209,7 +210,7 @@ class SnapshotBuilder:
             copy.origin if copy else None,
             annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
             holds=records.holds_on(*hold_keys(candidate, copy.origin if copy else None)),
-            protections=self._protections(key),
+            protections=(*self._protections(key), *(() if copy else self._doubts(candidate))),
             findings=self._damaged_annotation(candidate),
         )
         index = self.listing.trainer_index
@@ -231,6 +232,17 @@ class SnapshotBuilder:
                 message = "cannot be read, and may hold a rejection, an acceptance or a score"
                 return (Finding(FindingCode.NOTE_DAMAGED, file, message, State.UNREADABLE),)
         return ()
+
+    def _doubts(self, candidate: Candidate) -> Iterator[Reason]:
+        """Yield the reasons to keep it that the scan has found in the entries and folders around it."""
+        if candidate.declared:
+            return
+        if self.listing.facts and not self.listing.facts.conversions.keys().isdisjoint(candidate.entries):
+            yield Why.MAY_BE_NO_CHECKPOINT.reason("it was converted or copied from a save afterwards")
+        if self.listing.is_one_rank:
+            yield Why.MAY_BE_NO_CHECKPOINT.reason(
+                "the other ranks of its save lie in other folders; to prune each alone, declare its layout"
+            )
 
     def _protections(self, key: str) -> tuple[Reason, ...]:
         records, reasons = self.cache.records, []

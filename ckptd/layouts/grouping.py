@@ -4,17 +4,20 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.layouts.conversions import without_conversions
 from ckptd.layouts.entries import Entries, kinds_in
 from ckptd.layouts.inferred import infer_candidates
 from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.joining import join_parts, joined_candidate
 from ckptd.layouts.logged_values import merge_series
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.name_fields import template_of
+from ckptd.layouts.name_fields import template_of, track_of
 from ckptd.layouts.names import DEFAULT_SERIES, FIXED_WORDS, STATE_FOLDER
+from ckptd.layouts.namesakes import split_namesakes
 from ckptd.layouts.part_names import is_named_state, words_in
 from ckptd.layouts.shared_state import attach_shared_state
 from ckptd.layouts.sweeps import kept_as_a_sweep
+from ckptd.layouts.timeline import Timeline
 from ckptd.model.files import Candidate, CheckpointName, NameFacts, Naming
 
 
@@ -53,6 +56,10 @@ def group_entries(
         run, [*files, *linked], [*(entries.folders - taken), *side_subfolders], known, list_entries
     )
     found = [*(each for each in known if each not in doubtful), *inferred]
+    if facts.conversions or facts.namesakes or _has_several_kinds(found):
+        timeline = Timeline(found)
+        found = without_conversions(found, timeline, facts, list_entries)
+        found = split_namesakes(found, timeline, facts, list_entries)
     has_latest = any(words_in(os.path.basename(link)) & {"last", "latest"} for link in links)
     joined = join_parts(merge_series(found, facts, kept), facts, has_latest)
     placed = {entry for each in joined.candidates for entry in each.entries} if doubtful else set()
@@ -61,6 +68,13 @@ def group_entries(
     if entries.ignored_files:
         candidates = [_with_ignored_parts(each, candidates, entries) for each in candidates]
     return Grouped(_join_fixed_names(candidates), facts, kept | kept_as_a_sweep(candidates), joined.partners)
+
+
+def _has_several_kinds(candidates: Sequence[Candidate]) -> bool:
+    """Whether the numbered entries are more than one series of single files or folders, all named alike."""
+    numbered = [each for each in candidates if each.name.naming is not Naming.FIXED]
+    has_siblings = any(len(each.entries) > 1 for each in numbered)
+    return has_siblings or len({track_of(each.entries[0]) for each in numbered}) > 1
 
 
 def _may_be_numbered(candidate: Candidate) -> bool:

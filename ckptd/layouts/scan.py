@@ -29,7 +29,7 @@ from ckptd.layouts.names import (
 from ckptd.layouts.passed_over import passed_over_in
 from ckptd.layouts.real_saves import real_saves
 from ckptd.layouts.references import link_targets, pointer_targets
-from ckptd.layouts.side_folders import main_folder_of, side_folders_of
+from ckptd.layouts.side_folders import is_one_rank, main_folder_of, side_folders_of
 from ckptd.model.files import (
     Candidate,
     CheckpointName,
@@ -101,6 +101,8 @@ def list_folder(
     )
     candidates = grouped.candidates
     taken = {entry for candidate in candidates for entry in candidate.entries}
+    # Once its saves are gone, a conversion may be all that is left of a run.
+    converted = set(grouped.facts.conversions) if candidates else set()
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
     pointers = {name: read_pointer(path / name) for name in _pointer_files(kinds)}
     return Listing(
@@ -116,11 +118,12 @@ def list_folder(
         trainer_index=trainer_index,
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & staging.keys())),
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
-        passed_over=passed_over_in(entries, taken, listed, staging),
+        passed_over=passed_over_in(entries, taken | converted, listed, staging),
         facts=None if grouped.facts == NameFacts() else grouped.facts,
         kept=tuple(sorted((grouped.kept | _kept_by_side_folders(path, side_folders, candidates)).items())),
         partners=tuple(grouped.partners),
         side_folders=tuple(path_in(path, name) for name in side_folders),
+        is_one_rank=is_one_rank(path),
     )
 
 

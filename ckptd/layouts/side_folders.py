@@ -1,11 +1,14 @@
 """Folders such as `training_states/` that hold a part of the saves in another folder, such as `models/`."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from ckptd.layouts.entries import kinds_in
 from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, WEIGHT_WORDS, is_named_state, words_in
+
+_RANK_FOLDER = re.compile(r"(rank[-_]?)(\d{1,6})", re.IGNORECASE)
 
 
 def _is_named_as_side(name: str) -> bool:
@@ -53,3 +56,11 @@ def main_folder_of(folder: Path) -> Path | None:
         return None
     mains = list(filter(_is_named_as_main, _folders_in(folder.parent)))
     return folder.parent / mains[0] if len(mains) == 1 else folder.parent
+
+
+def is_one_rank(folder: Path) -> bool:
+    """Whether a folder is one of several such as `rank_0` and `rank_1`. Those of adapters start higher."""
+    if not (match := _RANK_FOLDER.fullmatch(folder.name)):
+        return False
+    other = "0" if int(match[2]) else "1"
+    return any(os.path.isdir(folder.with_name(match[1] + n)) for n in (other, other.zfill(len(match[2]))))

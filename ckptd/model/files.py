@@ -151,6 +151,10 @@ class NameFacts:
     together: dict[str, bool] = field(default_factory=dict)
     # By the names of two series too: those that several shared steps have not shown to be one.
     partners: dict[str, bool] = field(default_factory=dict)
+    # By the name of an entry: that someone converted it from a save, which may be gone by now.
+    conversions: dict[str, bool] = field(default_factory=dict)
+    # By the name of a file: the key of its save, where an earlier save has the key that its name gives.
+    namesakes: dict[str, str] = field(default_factory=dict)
 
     def __or__(self, earlier: "NameFacts") -> "NameFacts":
         """Return a new record with the facts of both. Where they differ, the earlier finding stands."""
@@ -159,6 +163,8 @@ class NameFacts:
             self.logged | earlier.logged,
             self.together | earlier.together,
             self.partners | earlier.partners,
+            self.conversions | earlier.conversions,
+            self.namesakes | earlier.namesakes,
         )
 
 
@@ -188,6 +194,7 @@ class Listing:
     # Pairs of series that are written side by side, and so may need each other's checkpoints.
     partners: tuple[tuple[str, str], ...] = ()
     side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
+    is_one_rank: bool = False  # it is called `rank_1` or the like, and other ranks lie beside it
 
     @property
     def is_run(self) -> bool:
