@@ -134,7 +134,7 @@ class SnapshotBuilder:
             replace(
                 item.checkpoint,
                 candidate=_in_series(item.checkpoint.candidate, name),
-                protections=self._protections(item.checkpoint.key),
+                protections=(*item.checkpoint.protections, *self._protections(item.checkpoint.key)),
             )
             for item in records.quarantined
             if self._series_of(item) == name

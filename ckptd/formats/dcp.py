@@ -52,6 +52,13 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
             size = os.fstat(fd).st_size
             _add_metadata(TorchPickle(path).read(io.BufferedReader(Window(fd, 0, size)), size), table)
 
+    # The last one, since its name shows how many ranks there were.
+    if absent := [shard for shard in table.items if shard not in present and "/" not in shard]:
+        with _defects_attributed_to(
+            metadata_files[0].parent / max(absent, key=lambda name: (len(name), name))
+        ):
+            raise Missing("is missing, though .metadata names it")
+
     records: list[Record] = []
     pieces: dict[str, dict[Shape | None, object]] = defaultdict(dict)
     for shard, items in sorted(table.items.items()):
@@ -59,8 +66,6 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
         if "/" in shard:
             raise Unsupported(f"keeps a shard outside its own folder: {shard!r}")
         with _defects_attributed_to(path):
-            if shard not in present:
-                raise Missing("is missing, though .metadata names it")
             for item, contents in _read_shard(path, sorted(items, key=lambda item: item.offset)):
                 pieces[item.name][item.corner] = contents.tree
                 records += contents.records

@@ -10,13 +10,14 @@ from itertools import pairwise
 from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.numbering import with_name_evidence
+from ckptd.history.shares import may_be_a_share
 from ckptd.history.tracks import with_conversions
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
-from ckptd.model.reasons import Reason, Why
+from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics, merge_scores
 
@@ -200,6 +201,9 @@ def _doubts(evidence: Evidence, verdict: Verdict) -> Iterator[Reason]:
         yield Why.NOT_READ.reason("has a score or other note that applies once it is verified again")
     if verdict.manifest.was_nonfinite and verdict.state is State.UNVERIFIED:
         yield Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
+    is_in_doubt = verdict.state is not State.GOOD and may_be_a_share(evidence)
+    if is_in_doubt and not (evidence.annotation and evidence.annotation.rejected):
+        yield MAY_BE_A_SHARE
     if has_event_file(evidence.candidate):
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds a TensorBoard log, which may be the only copy")
     names = [member.name for member in evidence.candidate.members]

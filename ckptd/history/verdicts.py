@@ -18,6 +18,7 @@ from ckptd.history.contents import (
     why_hollow,
 )
 from ckptd.history.evidence import Evidence
+from ckptd.history.shares import as_a_share, shares_among
 from ckptd.model.files import Member
 from ckptd.model.findings import SMALLER, Finding, FindingCode, State
 from ckptd.model.records import Manifest, Nonfinite, TensorCounts
@@ -41,8 +42,9 @@ def verdicts(
     """Judge each in turn. `excused` names the tensors that may be non-finite."""
     files = list(map(file_kinds, oldest_first))
     agreed, judge = agreeing(oldest_first, files), _Judge(excused, settled_before)
+    shares = shares_among(oldest_first)
     for index, evidence in enumerate(oldest_first):
-        yield judge.next(evidence, files[index], is_agreed=index in agreed)
+        yield judge.next(evidence, files[index], is_agreed=index in agreed, is_share=evidence.key in shares)
 
 
 class _Judge:
@@ -64,12 +66,17 @@ class _Judge:
         self._with_inf: set[str] | None = None  # the tensors in which the last good one had an Inf
         self._is_unread = False  # the last one has not been verified, so `_with_inf` is not known yet
 
-    def next(self, evidence: Evidence, files: set[str], is_agreed: bool) -> Verdict:
+    def next(self, evidence: Evidence, files: set[str], is_agreed: bool, is_share: bool) -> Verdict:
         manifest, reading = evidence.manifest, evidence.manifest.reading
         if reading is None:
             self._is_unread |= not evidence.has_fixed_name
             return Verdict(State.UNVERIFIED, (), manifest)
         findings, smaller_than = [*reading.findings, *evidence.findings], None
+        if is_share:
+            findings = [
+                as_a_share(evidence),
+                *(each for each in findings if each.code != FindingCode.MISSING),
+            ]
         if not findings:
             findings, manifest, smaller_than = self._check_contents(evidence, files, is_agreed)
         nonfinite = [each for each in reading.nonfinite if each.tensor not in self._excused]

@@ -12,8 +12,9 @@ from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import RANK_OR_SHARD, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.shares import ranks_of_a_node, require_last_rank
 from ckptd.layouts.small_files import cut_json_files
-from ckptd.layouts.traits import summarise_tensors
+from ckptd.layouts.traits import stored_arguments, summarise_tensors
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
@@ -55,6 +56,11 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             description = replace(description, knows_its_files=False)
         if not description.knows_its_files:
             description = replace(description, cut_files=cut_json_files(parsed))
+        # The trainers that save folders keep their progress among their arguments.
+        if not (layout and candidate.is_folder):
+            description = replace(description, arguments=stored_arguments(parsed))
+        if not layout:
+            require_last_rank(parsed)
         sets = weight_sets(parsed) or (weight_sets(parsed, loose=True) if loose or layout else [])
     except Defect as defect:
         parsed.findings.append(defect.finding(description.path))
@@ -65,6 +71,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     description = replace(
         description,
         has_weights=description.has_weights or bool(sets),
+        node_ranks=ranks_of_a_node(parsed),
         weight_files=description.weight_files
         or _members_holding(parsed, [file for each in sets for file in each.files]),
         moment_files=_members_holding(

@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 
 from ckptd.model.files import Candidate, Naming, path_in
-from ckptd.model.findings import SMALLER, TRANSIENT, Finding, State
+from ckptd.model.findings import SMALLER, TRANSIENT, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
 from ckptd.model.reasons import Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
@@ -144,6 +144,11 @@ class Checkpoint:
     @property
     def may_be_usable(self) -> bool:
         return self.state in (State.GOOD, State.UNVERIFIED) and not self.is_set_aside
+
+    @property
+    def is_a_share(self) -> bool:
+        """Whether it holds only what one of several nodes has saved."""
+        return FindingCode.NODE_SHARE in self.verdict_codes
 
     @property
     def only_holds_less(self) -> bool:

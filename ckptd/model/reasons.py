@@ -50,3 +50,6 @@ class Reason(NamedTuple):
 
     code: Why
     text: str
+
+
+MAY_BE_A_SHARE = Why.UNREADABLE.reason("may be one node's share of a save")

@@ -71,6 +71,7 @@ class CheckpointInfo:
     weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
     is_conversion: bool = False  # a tool made it from another checkpoint, and it is loaded in its own way
+    node_ranks: tuple[int, int] | None = None  # its first and last rank, if it may hold one node's share
     named_by_trainer: bool = False  # its trainer has several ways of naming the saves of one series
     is_declared: bool = False  # its layout is from the user's config
     tensors: TensorSummary | None = None

@@ -92,7 +92,7 @@ def undecided(series: Series, policy: Policy, now: float) -> Reasons:
     for checkpoint in series.available:
         if checkpoint.needs_probing:
             yield checkpoint, Why.NOT_READ.reason()
-        elif checkpoint.state is State.UNREADABLE:
+        elif checkpoint.state is State.UNREADABLE and not (checkpoint.rejected and checkpoint.is_a_share):
             yield checkpoint, Why.UNREADABLE.reason()
         elif not checkpoint.settled:
             yield checkpoint, Why.UNSETTLED.reason()

@@ -11,6 +11,7 @@ from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
 from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
+from ckptd.model.reasons import MAY_BE_A_SHARE
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable
@@ -38,6 +39,7 @@ class QuarantineRecord:
     findings: tuple[Finding, ...]
     ever_whole: bool
     pointers: dict[str, str]  # what each held before it was turned to another save
+    may_be_a_share: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
 
     `pointers` gives the old and new content of each pointer that must stop naming it.
     """
+    if checkpoint.is_a_share and not checkpoint.rejected:
+        raise Refused("it is one node's share of a save, and may be the only copy")
     candidate = checkpoint.candidate
     record = QuarantineRecord(
         manifest=checkpoint.manifest,
@@ -71,6 +75,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
         findings=checkpoint.findings,
         ever_whole=checkpoint.ever_whole,
         pointers={name: old for name, (old, _) in pointers.items()},
+        may_be_a_share=MAY_BE_A_SHARE in checkpoint.protections,
     )
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
@@ -127,6 +132,7 @@ def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) ->
         position=record.position,
         ever_whole=record.ever_whole,
         annotation=record.note,
+        protections=(MAY_BE_A_SHARE,) if record.may_be_a_share else (),
     )
 
 

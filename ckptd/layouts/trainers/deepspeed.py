@@ -11,7 +11,7 @@ from ckptd.formats.zero import merge_zero, share_of_a_rank, without_padding
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.deepspeed_universal import universal_folders
-from ckptd.model.findings import FindingCode, State
+from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 
 _FILE = re.compile(
@@ -19,7 +19,6 @@ _FILE = re.compile(
     r"mp_rank_(?P<group>\d{2,4})_(?P<kind>model|optim)_states\.pt"
 )
 _MOST_RANKS = 100_000
-_NODE_SHARE = "holds one node's share of a save, {} of its {} ranks, as `use_node_local_storage` asks"
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -38,6 +37,8 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         return description
     root = mapping(parsed.tree(found[models[0]][0]))
     is_stage_3 = found[models[0]]["rank"] is not None
+    is_on_each_node = dig(root, "ds_config", "checkpoint", "use_node_local_storage") is True
+    parsed.has_first_rank = models[0] == ("model", 0, 0) and not is_on_each_node
     partitions, prefix = None, folder
     if optimizers:
         first = found[optimizers[0]]
@@ -57,12 +58,8 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
             return []
         return [f"{prefix}zero_pp_rank_{rank}_mp_rank_{group:02d}_optim_states.pt" for rank in range(ranks)]
 
-    if _is_share_of_a_node(root, len(optimizers), ranks * groups):
-        message = _NODE_SHARE.format(len(optimizers), ranks * groups)
-        parsed.report(FindingCode.NODE_SHARE, "", message, State.UNREADABLE)
-    else:
-        for group in range(groups):
-            parsed.require(*model_files(group), *optimizer_files(group))
+    for group in range(groups):
+        parsed.require(*model_files(group), *optimizer_files(group))
     if extra := [match[0] for (_, _, rank), match in found.items() if rank >= ranks and root]:
         parsed.report(FindingCode.MIXED, extra[0], f"is from another save: this one has {ranks} ranks")
 
@@ -108,12 +105,6 @@ def _rank_files(parsed: ParsedCheckpoint) -> list[re.Match[str]]:
     conversions = universal_folders(parsed)
     matches = filter(None, map(_FILE.fullmatch, parsed.files))
     return [match for match in matches if (match["folder"] or "") not in conversions]
-
-
-def _is_share_of_a_node(root: object, present: int, total: int) -> bool:
-    """Whether it was saved to each node's own disk, and has as many ranks as one of several nodes would."""
-    is_local = dig(root, "ds_config", "checkpoint", "use_node_local_storage") is True
-    return is_local and 0 < present < total and total % present == 0
 
 
 def _check_stage_3(

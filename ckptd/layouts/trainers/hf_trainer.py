@@ -12,7 +12,7 @@ from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.findings import FindingCode, State
+from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
@@ -61,10 +61,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     is_resumable = only_model is False or bool(parsed.find("optimizer*", "scheduler.pt", "rng_state*.pth"))
     # Where ZeRO-3 does not gather the weights, DeepSpeed's whole folder is all that can hold the model.
     is_resumable |= only_model is not True and bool(parsed.find("global_step*/*"))
-    if not _report_share_of_a_node(parsed, arguments):
-        parsed.require(_STATE)
-        if is_resumable:
-            _require_training_state(parsed, arguments)
+    parsed.require(_STATE)
+    if is_resumable:
+        _require_training_state(parsed, arguments)
     step = count(state.get("global_step"))
     best_step = count(state.get("best_global_step"))
     best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
@@ -109,7 +108,7 @@ def _require_training_state(parsed: ParsedCheckpoint, arguments: object) -> None
     ranks = _ranks(parsed, arguments)
     if parsed.find("pytorch_model_fsdp_rank*"):
         parsed.require(*(f"pytorch_model_fsdp_rank{rank}.bin" for rank in range(min(ranks, 100_000))))
-    if ranks > 1 and _is_on_one_volume(arguments):
+    if ranks > 1:
         parsed.require(*(f"rng_state_{rank}.pth" for rank in range(min(ranks, 100_000))))
     elif not parsed.find("rng_state_*.pth"):
         parsed.require("rng_state.pth")
@@ -120,38 +119,6 @@ def _ranks(parsed: ParsedCheckpoint, arguments: object) -> int:
     names = (*parsed.files, *(finding.file for finding in parsed.findings))
     last = max((int(match[1]) for match in map(_SHARD.search, names) if match), default=0)
     return count(dig(arguments, "distributed_state", "num_processes")) or last + 1
-
-
-def _report_share_of_a_node(parsed: ParsedCheckpoint, arguments: object) -> bool:
-    """Report it if it has the ranks of exactly one of several nodes, and return whether it has.
-
-    On a shared volume the same files mean that the other nodes died. So it is never taken for whole.
-    """
-    if any(finding.code == FindingCode.NODE_SHARE for finding in parsed.findings):
-        return True
-    present = sorted(int(match[1]) for match in map(_RNG_FILE.fullmatch, parsed.files) if match)
-    if not present or not _is_on_one_volume(arguments):
-        return False
-    first, last, size = present[0], present[-1], len(present)
-    # A rank saves the random state of every GPU that it can see.
-    devices = len(sequence(dig(parsed.tree(f"rng_state_{first}.pth"), "cuda")))
-    if last - first >= size or first % size or not 0 < devices <= size:
-        return False
-    # Only the first node writes the Trainer's state.
-    if (_STATE in parsed.files) != (first == 0) or (first == 0 and _ranks(parsed, arguments) <= size):
-        return False
-    parsed.findings = [
-        each
-        for each in parsed.findings
-        if each.code != FindingCode.MISSING or not each.file.endswith((".distcp", ".metadata", "_states.pt"))
-    ]
-    message = f"holds one node's share of a save, ranks {first} to {last}, as when each node has its own disk"
-    parsed.report(FindingCode.NODE_SHARE, "", message, State.UNREADABLE)
-    return True
-
-
-def _is_on_one_volume(arguments: object) -> bool:
-    return dig(arguments, "save_on_each_node") is not True
 
 
 def _scores_at(step: int | None, state: dict[str, Any]) -> Metrics:

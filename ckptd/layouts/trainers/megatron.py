@@ -103,7 +103,7 @@ def _check_rank_folders(parsed: ParsedCheckpoint) -> None:
 def _absent_folder(
     files: list[str], arguments: object, tensor: int, pipeline: int, expert: int
 ) -> str | None:
-    """Return the first `mp_rank_<tensor>[_<pipeline>][_<expert>]` that it lacks. A `*` is any number."""
+    """Return the last `mp_rank_<tensor>[_<pipeline>][_<expert>]` that it lacks. A `*` is any number."""
     present = set()
     for match in filter(None, (_RANK_FOLDER.fullmatch(posixpath.dirname(file)) for file in files)):
         stage, last = (match[2], match[3]) if pipeline > 1 else (None, match[2])
@@ -117,8 +117,8 @@ def _absent_folder(
         pairs = list(itertools.product(tensors, experts))
     else:  # the experts are split in another way than the rest, so not every pair of ranks exists
         pairs = [*((each, "*") for each in tensors), *(("*", each) for each in experts)]
-    for stage in stages:
-        for first, last in pairs:
+    for stage in reversed(stages):
+        for first, last in reversed(pairs):
             if (first, stage, last) not in present:
                 return "_".join(filter(None, ("mp_rank", first, stage, last if expert > 1 else None)))
     return None

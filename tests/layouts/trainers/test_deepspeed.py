@@ -260,7 +260,7 @@ def test_real_saves_on_the_nodes_own_disks(tmp_path, stage):
     for node in (tmp_path / "node0", tmp_path / "node1"):
         tend(node, latest=1)
         assert states(node) == {2: "unreadable", 1: "unreadable"}
-        assert "one node's share of a save, 1 of its 2 ranks" in cli("verify", node).out
+        assert "one node's share of a save, rank" in cli("verify", node).out
         shutil.copytree(node / "global_step2", tmp_path / "joined/global_step2", dirs_exist_ok=True)
     assert states(tmp_path / "joined") == {2: "good"}
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.driving import cli, listed, resumed, states, tend
-from support.saves import state_at, steps_in
+from support.saves import set_mtime, state_at, steps_in
 
 
-def spread_over(run, ranks, present, devices):
-    """Make each save one of `ranks` ranks, of which those `present` each saw so many GPUs."""
+def spread_over(run, ranks, present):
+    """Make each save one of `ranks` ranks, of which only those `present` have saved here."""
     for save in run.glob("checkpoint-*"):
         arguments = torch.load(save / "training_args.bin", weights_only=False)
         arguments.distributed_state = argparse.Namespace(num_processes=ranks)
@@ -19,14 +19,12 @@ def spread_over(run, ranks, present, devices):
         random_state = torch.load(save / "rng_state.pth", weights_only=False)
         (save / "rng_state.pth").unlink()
         for rank in present:
-            torch.save(
-                random_state | {"cuda": [torch.zeros(16).byte()] * devices}, save / f"rng_state_{rank}.pth"
-            )
+            torch.save(random_state, save / f"rng_state_{rank}.pth")
 
 
 def test_the_first_nodes_share_is_reported_as_that_and_kept(real_run):
     run = real_run("hf_trainer plain")
-    spread_over(run, 4, [0, 1], devices=2)
+    spread_over(run, 4, [0, 1])
     problems = [each for each in tend(run, latest=1).problems if each.code == "unreadable"]
     assert len(problems) == len(steps_in(run)) == 6
     assert "one node's share of a save, ranks 0 to 1" in problems[0].message
@@ -44,27 +42,16 @@ def test_another_nodes_share_is_only_random_state(run):
     assert "one node's share of a save, ranks 2 to 3" in cli("verify", save).out
 
 
-@pytest.mark.parametrize(
-    ("present", "devices", "lost"),
-    [
-        ([0, 1], 4, None),  # all four ranks are on one node
-        ([0], 2, None),
-        ([0, 2], 2, None),
-        ([0, 1], 0, None),
-        ([0, 1], 2, "trainer_state.json"),
-    ],
-)
-def test_any_other_set_of_ranks_is_damage(real_run, present, devices, lost):
+@pytest.mark.parametrize("present", [[0, 2], [1, 2], [0, 1, 2]])
+def test_a_set_of_ranks_that_no_node_would_have_is_damage(real_run, present):
     run = real_run("hf_trainer plain")
-    spread_over(run, 4, present, devices)
-    if lost:
-        (run / "checkpoint-12" / lost).unlink()
+    spread_over(run, 4, present)
     assert states(run)[12] == "incomplete"
 
 
 def test_a_save_that_looks_like_a_share_pushes_out_no_whole_one(real_run):
     run = real_run("hf_trainer plain")
-    spread_over(run, 4, range(4), devices=2)
+    spread_over(run, 4, range(4))
     for rank in (2, 3):
         (run / f"checkpoint-12/rng_state_{rank}.pth").unlink()
     tend(run, latest=1)
@@ -93,6 +80,7 @@ def test_fsdps_local_state_dict_needs_leave(real_run):
     run = real_run("hf_trainer plain")
     for save in run.glob("checkpoint-*"):
         torch.save(state_at(1)["model"], save / "pytorch_model_fsdp_rank0.bin")
+        set_mtime(save, (save / "trainer_state.json").stat().st_mtime)
     tend(run, latest=1)
     assert len(steps_in(run)) == 6
     tend(run, latest=1, prune_untested="hf-trainer-fsdp")
