@@ -14,6 +14,19 @@ from ckptd.formats.zip_archive import read_zip
 _HEAD_BYTES = 512
 # A file of at most this size has no room for a header.
 SHORTEST_FILE = 8
+# How the legacy torch format starts, and a pickle that has frames.
+_CLEAR_PICKLES = (b"\x80\x02\x8a\x0a", b"\x80\x04\x95", b"\x80\x05\x95")
+
+
+def has_clear_format(path: Path) -> bool:
+    """Whether a file starts like one of tensors, as raw data would not by chance. Raises OSError."""
+    with opened(path) as fd:
+        head = os.pread(fd, _HEAD_BYTES, 0)
+    return head.startswith((zip_records.MAGIC, hdf5.MAGIC, *_CLEAR_PICKLES)) or _starts_like_safetensors(head)
+
+
+def _starts_like_safetensors(head: bytes) -> bool:
+    return head[8:].lstrip().startswith(b"{") and head[4:8] == bytes(4)
 
 
 def read_contents(path: Path) -> Contents:
@@ -26,7 +39,7 @@ def read_contents(path: Path) -> Contents:
             return read_zip(path, window)
         if head.startswith(hdf5.MAGIC):
             return hdf5.read_hdf5(window)
-        if head[8:].lstrip().startswith(b"{") and head[4:8] == bytes(4):
+        if _starts_like_safetensors(head):
             return read_safetensors(path, window)
         if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", torch_legacy.TEXT_MAGIC)):
             return read_pickled(path, window)

@@ -97,6 +97,7 @@ def commit_for(
         path=name_in_run(checkpoint, checkpoint.path),
         weight_files=(),
         moment_files=(),
+        other_parsed_files=(),
         usual_files=(),
         marker=None,
         safetensors=None,

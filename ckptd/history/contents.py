@@ -187,6 +187,7 @@ def agreeing(oldest_first: Sequence[Evidence], files: Sequence[set[str]]) -> set
                 if reading.description.knows_its_files
                 else set(saved_with(evidence, small_files(evidence))),
                 counts and (counts.weights, counts.moments),
+                len(reading.description.other_parsed_files),
             ),
         )
         row = [*row[-SAVES_TO_AGREE:], index] if shape == before else [index]

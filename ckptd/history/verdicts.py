@@ -59,6 +59,7 @@ class _Judge:
         # The small files of the last two, since the next one need only have those that both had.
         self._small_files: deque[dict[str, Member]] = deque(maxlen=2)
         self._all_small_files: Collection[str] = ()
+        self._parsed: Collection[str] = ()  # those of the last one that are in a known format
         # The last good ones. Resumable checkpoints and weights-only ones rightly differ, so they are apart.
         self._references: dict[bool, deque[Evidence]] = defaultdict(lambda: deque(maxlen=SAVES_TO_AGREE))
         self._fixed_copies: list[Evidence] = []  # the sound guard copies of fixed names
@@ -120,7 +121,7 @@ class _Judge:
             if not reading.description.knows_its_files:
                 small = small_files(evidence)
                 self._small_files.append(saved_with(evidence, small, self._all_small_files))
-                self._all_small_files = small.keys()
+                self._all_small_files, self._parsed = small.keys(), reading.description.other_parsed_files
             if counts:
                 self._references[reading.description.resumable].appendleft(evidence)
             self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
@@ -172,7 +173,14 @@ class _Judge:
         expected = {
             kind for kind in last.keys() & self._small_files[0].keys() if last[kind].mtime_ns <= began
         }
-        own = small_files(evidence).keys()
+        own = {
+            kind
+            for kind, member in small_files(evidence).items()
+            # A file that has lost its format, as by a power cut, counts as absent.
+            if kind not in last
+            or last[kind].name not in self._parsed
+            or member.name in description.other_parsed_files
+        }
         if not own <= set(self._all_small_files):
             return None  # their names may change from save to save
         return lacking_files(description, own & expected, expected)

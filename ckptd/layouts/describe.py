@@ -10,7 +10,7 @@ from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import RANK_OR_SHARD, words_of
+from ckptd.layouts.names import RANK_OR_SHARD, is_tensor_file, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.shares import ranks_of_a_node, require_last_rank
 from ckptd.layouts.small_files import cut_json_files
@@ -72,6 +72,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
         description,
         has_weights=description.has_weights or bool(sets),
         node_ranks=ranks_of_a_node(parsed),
+        other_parsed_files=tuple(parsed.in_run(file) for file in parsed.contents if not is_tensor_file(file)),
         weight_files=description.weight_files
         or _members_holding(parsed, [file for each in sets for file in each.files]),
         moment_files=_members_holding(

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from ckptd.formats import limits
 from ckptd.formats.dcp import read_dcp
 from ckptd.formats.defects import Defect, OverLimit, Truncated, UnknownFormat, Unsupported, io_finding
-from ckptd.formats.detect import SHORTEST_FILE, read_contents
+from ckptd.formats.detect import SHORTEST_FILE, has_clear_format, read_contents
 from ckptd.formats.roles import Roles, find_roles
 from ckptd.formats.tensors import AnyTensor, Contents
 from ckptd.formats.tf_bundle import DATA_SUFFIX
@@ -43,7 +43,7 @@ _DISTRIBUTED = re.compile(r"\.distcp$|(^|/)(__\d+)?\.metadata$")
 _SLOW_COPY_BYTES_PER_S = 10e6
 _RESTART_S = 2.0
 _ANY_DATA = ("npz", "pickle", "msgpack")
-# In a folder, only this many files of other names are tried.
+# In a folder, only this many files of no clear format are tried.
 _MOST_TRIED = 100
 _TEXT_BYTES = 4096
 _RAW_SUFFIXES = ("", ".bin", ".dat", ".weights")
@@ -153,15 +153,18 @@ class ParsedCheckpoint:
                 self.require(DATA_SUFFIX.sub(".index", file))
             elif is_tensor_file(file) or not (self.candidate.is_folder or file.endswith(".json")):
                 self._parse(file, partial(read_contents, self.path(file)))
-            elif not (is_harmless(file) or is_named_as_data(file)):
+            elif not is_harmless(file):
                 others.append(file)
         for folder, names in distributed.items():
             self._parse_distributed(folder, names)
-        # Beside a model in a known format, an archive of something else does not decide on the save.
+        # Raw data can pass for the start of some formats, so a name must speak for trying those.
+        likely = [file for file in others if not is_named_as_data(file)]
         if any(roles.weights for roles in self.roles.values()):
-            others = [file for file in others if is_named_state(file) or words_in(file) & MODEL_PART_WORDS]
-        for file in sorted(others, key=lambda file: not is_container(file))[:_MOST_TRIED]:
-            self._parse(file, partial(read_contents, self.path(file)))
+            likely = [file for file in likely if is_named_state(file) or words_in(file) & MODEL_PART_WORDS]
+        tried = set(sorted(likely, key=lambda file: not is_container(file))[:_MOST_TRIED])
+        for file in others:
+            if file in tried or self._attempt(file, partial(has_clear_format, self.path(file))):
+                self._parse(file, partial(read_contents, self.path(file)))
         self._find_raw_files()
 
     def _find_raw_files(self) -> None:

@@ -61,6 +61,7 @@ class CheckpointInfo:
     looks_mixed: bool = False  # by their times, the weights were saved later than the marker
     weight_files: tuple[str, ...] = ()
     moment_files: tuple[str, ...] = ()
+    other_parsed_files: tuple[str, ...] = ()  # in a known format, though not named as files of tensors
     safetensors: str | None = None  # the weights, if they need no conversion
     export_bytes: int | None = None  # None if the weights cannot be exported
     is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 from support.driving import cli, codes, listed, spawn, tend
 from support.parts import Trainer, adam, full, net, write
-from support.saves import assert_same_bits, set_mtime, truncate
+from support.saves import assert_same_bits, flip_bit, set_mtime, truncate
 
 from ckptd.commands.one_checkpoint import lone_candidate
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -463,3 +463,24 @@ def test_a_weighted_f1_is_a_score_and_a_weight_is_not(run):
     numbers = {"f1_weighted": 0.5, "max_error": 2.0, "loss_weight": 0.1, "max_accuracy": 0.9}
     write(run / "step_1.pt", full(1) | {"metrics": numbers})
     assert listed(run)["checkpoints"][0]["metrics"] == {"f1_weighted": 0.5, "max_error": 2.0}
+
+
+@pytest.mark.parametrize(
+    "harm", [truncate, flip_bit, *(lambda path, n=n: path.write_bytes(bytes(n)) for n in (0, 999))]
+)
+@pytest.mark.parametrize("name", ["extra", "replay_buffer", "part.b"])
+def test_a_file_of_any_name_beside_the_model_is_checked_by_its_contents(run, name, harm):
+    trainer = Trainer(
+        run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/{name}": {"x": torch.ones(999)}}
+    )
+    harm(trainer.save(100, 200, 300) / "step_300" / name)
+    set_mtime(run / "step_300", trainer.clock)
+    tend(run, latest=1)
+    assert trainer.left() == trainer.names(200, 300) and resumed_files(trainer) == [200]
+
+
+def test_raw_data_that_starts_like_a_pickle_is_no_damage(run):
+    trainer = Trainer(
+        run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/blob": b"\x80\x03" + b"\xff" * 99}
+    )
+    assert codes(tend(trainer.save(100, 200), latest=1)) == set() and trainer.left() == trainer.names(200)
