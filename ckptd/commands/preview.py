@@ -123,6 +123,8 @@ def _planned(
         remarks.append("pruning is off")
     elif not is_deleted and run.mirror and checkpoint.key in run.mirror.awaited:
         remarks.append("stays until the mirror has it, unless room is needed")
+    elif not is_deleted and checkpoint.key in run.awaiting_reading:
+        remarks.append("stays until the saves around it are verified, unless room is needed")
     elif not is_deleted and indexed is None:
         remarks.append("stays until room is needed")
     return Planned(checkpoint, "delete" if is_deleted else "surplus", (), "; ".join(filter(None, remarks)))

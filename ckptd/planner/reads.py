@@ -1,23 +1,22 @@
 """The tasks that read checkpoints, which the daemon and the one-shot commands share."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ckptd.history.digests import expected_digests
 from ckptd.history.provenance import export_metadata
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.model.records import VerifyRequest
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Export, Probe, Scrub, Task, Verify
-
-if TYPE_CHECKING:  # `resume` imports this module, and pydantic would slow its start
-    from ckptd.config.settings import Keep
 
 # Up to this size, reading every byte costs little more than reading the structure.
 SMALL_BYTES = 64 << 20
 _LIKELY_KEPT = 3
 # The newest checkpoint may have been torn by the very signal that stops the daemon.
 _URGENT = 2
+# Of the saves that arrive faster than they can be read, only this many wait to be.
+_MOST_WAITING = 10
 
 
 def request_for(checkpoint: Checkpoint, every_byte: bool = True) -> VerifyRequest:
@@ -38,10 +37,10 @@ def verify_task(checkpoint: Checkpoint, priority: tuple[float, ...] = (), is_urg
     return Verify(candidate=checkpoint.candidate, request=request, priority=priority, is_urgent=is_urgent)
 
 
-def read_tasks(series: Series, keep: "Keep") -> Iterator[Task]:
+def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
     """Yield what the daemon must read of a series. The newest of every series come before older ones.
 
-    Probes go ahead of verifying, so that pruning goes on when checkpoints arrive faster than they are read.
+    Probes go ahead of verifying, so that room can be made when checkpoints arrive faster than they are read.
     """
     has_good = any(each.usable for each in series.checkpoints)
     for rank, checkpoint in enumerate(series.available):
@@ -51,14 +50,27 @@ def read_tasks(series: Series, keep: "Keep") -> Iterator[Task]:
             continue
         is_urgent, is_old = rank < _URGENT, rank > _LIKELY_KEPT
         # Older ones go series by series, since a run is judged again whenever it has new results.
-        place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, rank)
+        # The oldest goes first, since pruning starts there.
+        place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, -rank)
         is_large = checkpoint.size > SMALL_BYTES
-        # An old checkpoint may turn out to be surplus, and then its bytes need never be read.
-        may_be_surplus = is_old and keep.prunes and rank >= keep.latest_count
-        if not checkpoint.probed and (is_large or may_be_surplus):
+        # If its room is needed, an old checkpoint can go as soon as it is probed.
+        if not checkpoint.probed and (is_large or (is_old and prunes)):
             yield probe_task(checkpoint, (1, *place), is_urgent)
         if checkpoint.probed or not is_large:
             yield verify_task(checkpoint, (3 if is_old else 2 if has_good else 0, *place), is_urgent)
+
+
+def awaiting_reading(series: Series, watched_since: float) -> set[str]:
+    """Return the keys of the checkpoints that may only be pruned for room, since some bytes are unread.
+
+    Any of them may prove to be the last healthy one, once it, the next one and all before it are read.
+    """
+    saves = [save for save in series.at(Location.RUN) if not save.has_fixed_name]
+    unread = [at for at, save in enumerate(saves) if save.needs_verifying and save.state is State.UNVERIFIED]
+    waiting = saves[: unread[-1] + 2] if unread else []
+    # Otherwise a run would grow without bound under a quota that cannot be seen.
+    overdue = [save for save in waiting if save.written > watched_since][_MOST_WAITING:]
+    return {save.key for save in waiting} - {save.key for save in overdue}
 
 
 def scrub_task(checkpoint: Checkpoint) -> Scrub:

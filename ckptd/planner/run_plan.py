@@ -28,7 +28,7 @@ from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
 from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
 from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
 from ckptd.planner.problems import run_problems
-from ckptd.planner.reads import probe_task, read_tasks, scrub_task
+from ckptd.planner.reads import awaiting_reading, probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
 from ckptd.retention.forecast import lasting_growth, once_settled
@@ -69,6 +69,12 @@ class RunPlan:
         """By key, the kept checkpoint that takes the place of each surplus one."""
         every = (kept_successors(series, self.reasons) for series in self.snapshot.series)
         return {key: succession for found in every for key, succession in found.items()}
+
+    @cached_property
+    def awaiting_reading(self) -> frozenset[str]:
+        """The keys of the surplus checkpoints that stay for now, since some around them are unread."""
+        every = self.snapshot.series
+        return frozenset(key for series in every for key in awaiting_reading(series, self.run.watched_since))
 
     @cached_property
     def work(self) -> frozenset[TaskId]:
@@ -142,7 +148,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         problems += mirror_problems(run, mirror, now)
         changes += filter(None, (mirror.valid_until, behind_at(mirror)))
     if run.role != "follower":
-        tasks += [task for series in snapshot.series for task in read_tasks(series, run.policy.keep)]
+        tasks += [task for series in snapshot.series for task in read_tasks(series, run.policy.keep.prunes)]
         # The newest of these may hold a model after all.
         newest = (series.checkpoints[0] for series in snapshot.other_series)
         tasks += [probe_task(each, (6,)) for each in newest if not each.probed]
@@ -205,12 +211,13 @@ def _surplus(
         return
     archived = to_archive(series, policy)
     waits = policy.disk.has_threshold and policy.prune != "always"
+    unread = awaiting_reading(series, run.watched_since)
     for checkpoint in reversed(series.at(Location.RUN, Location.QUARANTINE)):
         if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
             awaits_mirror = checkpoint.key in awaited
-            waits_for_need = waits or awaits_mirror
+            waits_for_need = waits or awaits_mirror or checkpoint.key in unread
             yield Surplus(checkpoint, waits_for_need, checkpoint.key in archived, awaits_mirror)
 
 

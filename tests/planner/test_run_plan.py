@@ -1,6 +1,7 @@
 """The plan for one run: its surplus, its tasks and its problems."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,13 +31,21 @@ def tasks_of(run, now=NOW):
         ("100 200:guarded 300", {"disk__min_free": "10%"}, "+200", "100 200"),
         # For room the oldest must go first, so nothing goes that is later than an unread one.
         ("100 200:unread 300 400", {"disk__min_free": "10%"}, "", "100"),
-        ("100 200:unread 300 400", {}, "100 300", ""),
+        # Any of these may prove to be the last healthy one.
+        ("100 200 300:unread 400 500", {}, "100", "200 400"),
+        ("100 200 300:probed 400 500", {}, "100", "200 300 400"),
     ],
 )
 def test_surplus(saves, settings, at_once, when_needed):
     surplus = plan_run(watched(saves, {"latest": 1} | settings), NOW).surplus
     assert labels(each.checkpoint for each in surplus if not each.waits_for_need) == at_once
     assert labels(each.checkpoint for each in surplus if each.waits_for_need) == when_needed
+
+
+def test_saves_that_arrive_faster_than_they_are_read_do_not_pile_up():
+    run = watched(" ".join(f"{step}:probed" for step in range(1, 20)) + " 20", {"latest": 1})
+    surplus = plan_run(replace(run, watched_since=START + 4.5 * 60), NOW).surplus
+    assert labels(each.checkpoint for each in surplus if not each.waits_for_need) == "6 7 8 9 10"
 
 
 @pytest.mark.parametrize(
@@ -49,11 +58,10 @@ def test_surplus(saves, settings, at_once, when_needed):
         # A large one is probed first. Probes go ahead of verifying, unless no checkpoint is good yet.
         (f"100 200:unread:{LARGE} 300:probed:{LARGE}", {}, "probe 200, verify 300"),
         (f"200:unread:{LARGE} 300:probed:{LARGE}", {}, "verify 300, probe 200"),
-        # An old one is probed too, since it may then be deleted unread.
+        # An old one is probed too, since it may then make room unread.
         ("1:unread 2 3 4 5", {"latest": 1}, "probe 1, verify 1"),
-        ("1:unread 2 3 4 5", {"latest": 4}, "probe 1, verify 1"),
-        ("1:unread 2 3 4 5", {"latest": 5}, "verify 1"),
-        ("1:unread 2 3 4 5", {}, "verify 1"),
+        # Of the old ones the oldest goes first, since pruning starts there.
+        ("1:unread 2:unread 3 4 5:unread 6:unread", {}, "verify 6, verify 5, verify 1, verify 2"),
         ("100 200 300:nan", {"guard": True}, "guard 200"),
         ("100 200:guarded", {"guard": True}, ""),
         ("100 200:probed", {"guard": True, "export": "all"}, "guard 100, verify 200, export 100"),

@@ -84,6 +84,8 @@ def a_copy_counts_as_written_anew(monkeypatch):
 def a_copy_loses_a_score_until_it_is_read(monkeypatch):
     monkeypatch.setattr("ckptd.history.evidence.Evidence.awaits_digest", False)
     monkeypatch.setattr("ckptd.model.records.Manifest.signature", None)
+    # It would otherwise be read before it is deleted, which hides the broken rule.
+    monkeypatch.setattr("ckptd.planner.run_plan.awaiting_reading", lambda *_: set())
 
 
 def good(*losses):
