@@ -7,8 +7,8 @@ from ckptd.history.changes import tensor_times
 from ckptd.history.evidence import Evidence
 from ckptd.layouts.names import (
     SHARD_NUMBER,
+    after_a_pause,
     dating_members,
-    is_long_after,
     is_shared_state,
     is_temporary,
     is_tensor_file,
@@ -31,11 +31,7 @@ def later_additions(evidence: Evidence) -> set[str]:
     """Return the members that were added after the save, as ckptd saw it or as the mtimes show."""
     added = set(filter(is_tensor_file, evidence.manifest.additions))
     if evidence.candidate.is_folder:  # a copy of sibling files would leave such gaps between them too
-        by_time = sorted(dating_members(evidence.candidate.members), key=lambda member: member.mtime_ns)
-        for index in range(1, len(by_time)):
-            if is_long_after(by_time[index], by_time[index - 1].mtime_ns):
-                added |= {member.name for member in by_time[index:]}
-                break
+        added |= {member.name for member in after_a_pause(dating_members(evidence.candidate.members))}
     # Nobody adds an optimizer or an end marker afterwards. Those were only slow to come.
     return added - {evidence.description.marker, *evidence.description.moment_files}
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from ckptd.history.changes import started_at
 from ckptd.layouts.name_fields import RANK, track_of
 from ckptd.layouts.names import (
+    after_a_pause,
     dating_members,
     is_bookkeeping,
-    is_long_after,
     is_shared_state,
     is_temporary,
     is_tensor_file,
@@ -45,20 +45,11 @@ def added_files(save: Checkpoint) -> dict[Member, str]:
     """Return what was put into its folder after it was saved, such as a converted model, with its track."""
     if not save.candidate.is_folder:
         return {}
-    by_time = sorted(
-        (member for member in save.candidate.members if _is_of_a_model(_inside(save, member))),
-        key=lambda member: member.mtime_ns,
-    )
-    late = next(
-        (
-            by_time[at:]
-            for at in range(1, len(by_time))
-            if is_long_after(by_time[at], by_time[at - 1].mtime_ns)
-        ),
-        [],
-    )
-    seen_to_come = (member for member in by_time if member.name in save.manifest.additions)
-    return {member: _inner_track(save, _inside(save, member)) for member in (*late, *seen_to_come)}
+    members = [member for member in save.candidate.members if _is_of_a_model(_inside(save, member))]
+    by_time = sorted(members, key=lambda member: member.mtime_ns)
+    seen_to_come = [member for member in by_time if member.name in save.manifest.additions]
+    added = after_a_pause(members) + seen_to_come
+    return {member: _inner_track(save, _inside(save, member)) for member in added}
 
 
 def with_conversions(oldest_first: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -143,6 +143,15 @@ def is_long_after(member: Member, mtime_ns: int) -> bool:
     return (member.mtime_ns - mtime_ns) / 1e9 > _PAUSE_S + member.size / _SLOW_BYTES_PER_S
 
 
+def after_a_pause(members: Iterable[Member]) -> list[Member]:
+    """Return the members that were written after the first long pause among them, oldest first."""
+    by_time = sorted(members, key=lambda member: member.mtime_ns)
+    for index in range(1, len(by_time)):
+        if is_long_after(by_time[index], by_time[index - 1].mtime_ns):
+            return by_time[index:]
+    return []
+
+
 def stem_of(name: str) -> str:
     return _SAVE_SUFFIX.sub("", name.rpartition("/")[2])
 
