@@ -30,22 +30,28 @@ def without_conversions(
             facts.conversions[late.entry] = True
         else:
             misses[tracks] += 1
-    if not facts.conversions:
-        return list(candidates)
+    return _take_out(candidates, facts, list_entries) if facts.conversions else list(candidates)
+
+
+def _take_out(candidates: Sequence[Candidate], facts: NameFacts, list_entries: Lister) -> list[Candidate]:
+    """Return the saves without their conversions, and the series that hold nothing but conversions."""
     own = {save.key: tuple(e for e in save.entries if e not in facts.conversions) for save in candidates}
-    saves = {
+    only_conversions = {
         save.key
         for save in candidates
-        if own[save.key] == save.entries or any(map(is_tensor_file, own[save.key]))
+        if own[save.key] != save.entries and not any(map(is_tensor_file, own[save.key]))
     }
-    with_saves = {save.name.series for save in candidates if save.key in saves}
-    return [
-        list_entries(save.key, save.name, own[save.key])
-        if save.key in saves and own[save.key] != save.entries
-        else save
-        for save in candidates
-        if save.key in saves or save.name.series not in with_saves
-    ]
+    series_with_saves = {save.name.series for save in candidates if save.key not in only_conversions}
+    remaining = []
+    for save in candidates:
+        if save.key in only_conversions:
+            if save.name.series not in series_with_saves:
+                remaining.append(save)
+        elif own[save.key] == save.entries:
+            remaining.append(save)
+        else:
+            remaining.append(list_entries(save.key, save.name, own[save.key]))
+    return remaining
 
 
 def _late_entries(timeline: Timeline) -> Iterator[tuple[Written, Written]]:
