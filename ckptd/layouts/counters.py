@@ -106,11 +106,13 @@ def _rising(first: Numbered, second: Numbered, with_optimizer: bool) -> list[tup
 
 
 def hold_their_numbers(first: Numbered, second: Numbered) -> bool:
+    """Whether a rising counter inside both saves equals the numbers in their names, give or take one."""
     rising = _rising(first, second, with_optimizer=first.number >= _SMALLEST_INTERVAL)
     return any(abs(low - first.number) <= 1 and abs(high - second.number) <= 1 for low, high in rising)
 
 
 def keep_pace(first: Numbered, second: Numbered) -> bool:
+    """Whether a counter inside both saves rises in step with the numbers in their names."""
     interval, epoch = second.number - first.number, first.description.epoch or 0
     # Within a late epoch the steps cannot grow by much, as they do in a sweep over the amount of data.
     is_one_epoch = epoch > 1 and epoch == second.description.epoch

@@ -72,7 +72,7 @@ class RunPlan:
 
     @cached_property
     def awaiting_reading(self) -> frozenset[str]:
-        """The keys of the surplus checkpoints that stay for now, since some around them are unread."""
+        """The keys of the checkpoints that are only pruned for room, since some around them are unread."""
         every = self.snapshot.series
         return frozenset(key for series in every for key in awaiting_reading(series, self.run.watched_since))
 

@@ -35,7 +35,7 @@ def needed_by_partners(
 
 
 def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) -> Reasons:
-    """Keep the saves that hold the very step of one that is kept, under other numbers, as its ranks would."""
+    """Keep the saves that hold the same step as a kept one under another number. They may be its ranks."""
     by_step: dict[object, list[Checkpoint]] = defaultdict(list)
     for save in series.at(Location.RUN):
         held = save.description
