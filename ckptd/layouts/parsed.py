@@ -69,6 +69,7 @@ class ParsedCheckpoint:
         # Why no file's tensors are the model's whole ones, if so.
         self.cannot_merge: str | None = None
         self.has_first_rank = False  # a file with no rank in its name shows that rank 0 has saved here
+        self.counts_ranks_from = 0  # in the names of its files
         self.weights_key: str | None = None
         self.not_exported: set[str] = set()  # files of the run that do not belong with these weights
         # Checksums that the trainer recorded as it wrote, by file.

@@ -31,7 +31,8 @@ def ranks_of_a_node(parsed: ParsedCheckpoint) -> tuple[int, int] | None:
         return None
     if first > 0:
         return None if parsed.has_first_rank else (first, last)
-    absent = {int(match[1]) for finding in faults if (match := _RANK.search(finding.file))}
+    matches = filter(None, (_RANK.search(finding.file) for finding in faults))
+    absent = {int(match[1]) - parsed.counts_ranks_from for match in matches}
     return (first, last) if absent and min(absent) > last and (max(absent) + 1) % size == 0 else None
 
 
@@ -64,5 +65,6 @@ def _files_of_the_ranks(parsed: ParsedCheckpoint) -> dict[int, re.Match[str]]:
     by_kind: dict[tuple[str, str], dict[int, re.Match[str]]] = defaultdict(dict)
     for file in parsed.files:
         if (match := _RANK.search(file)) and not is_harmless(file):
-            by_kind[file[: match.start(1)], file[match.end(1) :]][int(match[1])] = match
+            rank = int(match[1]) - parsed.counts_ranks_from
+            by_kind[file[: match.start(1)], file[match.end(1) :]][rank] = match
     return max(by_kind.values(), key=lambda ranks: (len(ranks), max(ranks)), default={})

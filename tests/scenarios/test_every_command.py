@@ -302,6 +302,7 @@ OPTIONAL_IN_A_FIRST_SAVE = (
     "weights_step_00000010.pt",
     "model_step_00000010.safetensors",
 )
+OF_RANK_ONE = re.compile(r"__1_0\.distcp|rank_1_|rng_state_1|shard-00002-")
 
 
 @every_trainer
@@ -324,11 +325,7 @@ def test_a_kill_at_any_moment_of_a_save_costs_only_that_save(trained, tmp_path, 
         case = Case(trainer, copy_run(moment, tmp_path / "runs/run"), recording / "finished", count)
         answers[moment.name], expected[moment.name] = resumes_at(case), answer_with(count, trainer)
         # If rank 1 was quicker, its file alone may be another node's share, which is no empty run.
-        if (
-            not number
-            and found
-            and all(re.search(r"__1_0\.distcp|rank_1_|rng_state_1", name) for name in found)
-        ):
+        if not number and found and all(map(OF_RANK_ONE.search, found)):
             assert answers.pop(moment.name) in ((4, None), expected.pop(moment.name))
     assert answers == expected
     assert set(expected.values()) == {answer_with(count, trainer) for count in (number, number + 1)}

@@ -70,6 +70,26 @@ def test_a_first_save_that_was_killed_before_its_marker_is_no_share(trained, run
     assert states(run) == {10: "incomplete"} and cli("resume", run).code == 3
 
 
+def pieces_for_hugging_face(trained, run, *numbers):
+    """A first save of DCP's Hugging Face writer, which numbers the ranks from 1."""
+    piece = "step-10/sharded/shard-{:05d}-model-00001-of-00001.safetensors"
+    (run / "step-10/sharded").mkdir(parents=True)
+    for number in numbers:
+        shutil.copy(trained("dcp_ranks hf") / piece.format(2 - number % 2), run / piece.format(number))
+    return run
+
+
+@pytest.mark.parametrize(("numbers", "ranks"), [((2,), "rank 1,"), ((3, 4), "ranks 2 to 3,")])
+def test_a_share_whose_ranks_are_numbered_from_one(trained, run, tmp_path, numbers, ranks):
+    assert_left_alone(pieces_for_hugging_face(trained, run, *numbers), tmp_path)
+    assert ranks in cli("verify", run).out
+
+
+def test_the_piece_of_the_first_rank_alone_is_no_share(trained, run):
+    pieces_for_hugging_face(trained, run, 1)
+    assert states(run) == {10: "incomplete"} and cli("resume", run, "--weights").code == 3
+
+
 TRAINER_STATE = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "training_args.bin"]
 
 

@@ -18,6 +18,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     shards = [match for file in parsed.files if (match := _HF_SHARD.fullmatch(file))]
     if shards:
         # The writer numbers ranks from 1, and records nowhere how many there were.
+        parsed.counts_ranks_from = 1
         ranks = {int(match[2]) for match in shards}
         for rank in sorted(set(range(1, max(ranks))) - ranks)[:10]:
             parsed.require(f"{shards[0][1]}shard-{rank:05d}-model-{shards[0][3]}.safetensors")
