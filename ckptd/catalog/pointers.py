@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptd.layouts.name_fields import track_of
 from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
 from ckptd.layouts.part_names import words_in
+from ckptd.layouts.pointer_files import mentions
 from ckptd.model.files import Candidate, CheckpointName, Listing
 
 
@@ -51,7 +52,7 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
         for link, target in listing.links
         if os.path.dirname(link) == str(listing.path) and not target.startswith(f"{listing.path}/")
     }
-    if not (linked or listing.pointers or outward or listing.ignored_entries) and best == ():
+    if not (linked or listing.pointer_texts or outward or listing.ignored_entries) and best == ():
         return reasons
     for candidate in listing.candidates:
         if best is None:
@@ -62,10 +63,13 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
             reasons[candidate.key] = f"its file {entry} is ignored"
         for entry in linked.keys() & candidate.entries:
             reasons[candidate.key] = linked[entry]
-        for file, content in (outward | listing.pointers).items():
+        for link, target in outward.items():
+            if link not in listing.pointer_texts and pointer_names(target, candidate):
+                reasons[candidate.key] = f"{link} names it"
+        for file, content in listing.pointer_texts.items():
             if content is None:
                 reasons[candidate.key] = f"{file} cannot be read, and may name it"
-            elif pointer_names(content, candidate):
+            elif mentions(file, content, candidate):
                 reasons[candidate.key] = f"{file} names it"
     return reasons
 
@@ -87,7 +91,7 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
             Path(link).parent == run
             and not is_named_best(name)
             and os.path.relpath(target, run) in bad.entries
-            and name not in listing.pointers
+            and name not in listing.pointer_texts
         ):
             pointers[name] = os.readlink(link), path
     for name, content in listing.pointers.items():

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.run import Run
-from ckptd.layouts.scan import list_folder, list_links, read_pointer
+from ckptd.layouts.pointer_files import read_pointer
+from ckptd.layouts.scan import list_folder, list_links
 from ckptd.layouts.side_folders import main_folder_of
 from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.store import documents
@@ -116,7 +117,7 @@ class Catalog:
             folder
             for folder, listing in self.listings.items()
             if _modified(folder) != self._modified.get(folder)
-            or any(read_pointer(folder / name) != content for name, content in listing.pointers.items())
+            or any(read_pointer(folder / name) != text for name, text in listing.pointer_texts.items())
         }
 
     def _folders_in(self, listing: Listing) -> tuple[str, ...]:

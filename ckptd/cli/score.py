@@ -11,6 +11,7 @@ from ckptd.cli.options import PATH
 from ckptd.cli.output import say
 from ckptd.commands import annotate
 from ckptd.errors import UsageError
+from ckptd.formats.values import number
 
 
 @click.command("score", epilog=examples("score runs/gpt/checkpoint-500 accuracy=0.93"))
@@ -20,12 +21,9 @@ def command(path: Path, scores: tuple[str, ...]) -> None:
     """Record scores that were measured outside the checkpoint."""
     parsed: dict[str, float | None] = {}
     for each in scores:
-        name, _, number = each.rpartition("=")
-        try:
-            parsed[name.strip()] = float(number) if math.isfinite(float(number)) else None
-        except ValueError:
-            name = ""
-        if not name.strip():
+        name, _, typed = each.rpartition("=")
+        if (score := number(typed)) is None or not name.strip():
             raise UsageError(f"{each!r} is not a score; write it like accuracy=0.93, with a decimal point")
+        parsed[name.strip()] = float(score) if math.isfinite(score) else None
     annotate.score(*options.open_target(path), parsed)
     say(f"scored {path}")

@@ -10,7 +10,7 @@ from ckptd.commands.mirrored_target import ComparedRun
 from ckptd.engine.events import log
 from ckptd.engine.reader import ProgressBar
 from ckptd.errors import CkptdError, Damaged
-from ckptd.layouts.scan import pointer_file_names
+from ckptd.layouts.pointer_files import pointer_file_names
 from ckptd.layouts.side_folders import is_side_folder_beside
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.download import download

@@ -82,10 +82,10 @@ def _as_json_value(
         return value
     if isinstance(value, Global):
         return f"{value.module}.{value.name}"
-    if (found := number(value)) is not None:
-        return found if math.isfinite(found) else str(found)
     if (words := text(value)) is not None:
         return "<removed>" if not keeps_secrets and _SECRET_VALUE.search(words) else words
+    if (found := number(value)) is not None:
+        return found if math.isfinite(found) else str(found)
     if id(value) in ancestors or len(ancestors) > limits.NESTING:
         return None
     inside = ancestors | {id(value)}

@@ -10,6 +10,8 @@ INFLATED_PICKLE_BYTES = 1 << 30
 ZIP_DIRECTORY_BYTES = 128 << 20
 SAFETENSORS_HEADER_BYTES = 100_000_000
 JSON_BYTES = 256 << 20
+YAML_BYTES = 64 << 10
+POINTER_BYTES = 16 << 10
 DIMENSIONS = 32
 NESTING = 64
 # Shared objects multiply the paths through a pickle, so a small file can name very many.

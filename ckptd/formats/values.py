@@ -66,8 +66,10 @@ def text(value: object) -> str | None:
 
 
 def number(value: object) -> int | float | None:
-    """Return the value of a number, a NumPy scalar, or an array or tensor of one item, or else None."""
+    """Return the value of a number, also as text or in an array or tensor of one item, or else None."""
     value = attributes(value).get("_val", value)
+    if type(value) is str:
+        return _typed_number(value)
     if type(value) is float or (type(value) is int and abs(value) < 1 << 63):
         return value
     if isinstance(value, Tensor) and math.prod(value.shape) == 1:
@@ -85,6 +87,14 @@ def count(value: object) -> int | None:
     """Return `value` as a non-negative integer, or None if it is negative, too large or not a number."""
     found = number(value)
     return int(found) if found is not None and 0 <= found < 1 << 63 else None
+
+
+def _typed_number(typed: str) -> int | float | None:
+    try:
+        value = float(typed)
+    except ValueError:
+        return None
+    return int(typed) if typed.strip().isdecimal() and len(typed) < 19 else value
 
 
 def _numpy_number(dtype: object, data: object) -> int | float | None:

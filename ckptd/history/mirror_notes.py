@@ -105,7 +105,11 @@ def _pointers_in(listing: Listing) -> Iterator[tuple[str, Pointer, Candidate]]:
     found = {name: Pointer(text) for name, text in listing.pointers.items() if text}
     for link, target in listing.links:
         folder, name = posixpath.split(link)
-        if folder == str(listing.path) and target.startswith(f"{folder}/") and name not in listing.pointers:
+        if (
+            folder == str(listing.path)
+            and target.startswith(f"{folder}/")
+            and name not in listing.pointer_texts
+        ):
             found[name] = Pointer(target.removeprefix(f"{folder}/"), is_link=True)
     for name, pointer in found.items():
         named = next((each for each in listing.candidates if pointer_names(pointer.text, each)), None)

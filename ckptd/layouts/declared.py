@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptd.formats.values import dig, mapping
-from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.files import CheckpointName, DeclaredLayout, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metrics

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ckptd.layouts.pointer_files import paths_in
+
 _MOST_HOPS = 40
 _MOST_SUBFOLDERS = 100
 
@@ -31,9 +33,10 @@ def pointer_targets(
     for name, content in pointers.items():
         if not content or "\0" in content:
             continue
-        last = os.path.basename(content.rstrip("/"))
-        below = (f"{folder}/{subfolder}/{last}" for subfolder in subfolders[:_MOST_SUBFOLDERS])
-        places = filter(os.path.exists, (os.path.join(folder, content), *below))
+        paths = paths_in(name, content)
+        names = dict.fromkeys(os.path.basename(path.rstrip("/")) for path in paths)
+        below = (f"{folder}/{each}/{last}" for each in subfolders[:_MOST_SUBFOLDERS] for last in names)
+        places = filter(os.path.exists, (*(os.path.join(folder, path) for path in paths), *below))
         for target in dict.fromkeys(map(os.path.realpath, places)):
             if os.path.dirname(target) != str(folder):
                 yield f"{folder}/{name}", target

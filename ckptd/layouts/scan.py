@@ -3,33 +3,33 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.cached_items import cached_items
 from ckptd.layouts.declared import parse_declared
-from ckptd.layouts.entries import Entries, Kind, kinds_in
+from ckptd.layouts.entries import Entries, kinds_in
 from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
     PAUSE_FILE,
-    RANK_OR_SHARD,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
     ParsedName,
     is_staging,
     parse_name,
-    pointer_names,
     state_folders_of,
     stem_of,
     with_first_rank,
 )
 from ckptd.layouts.passed_over import passed_over_in
+from ckptd.layouts.pointer_files import is_trainers_pointer, mentions, read_pointers
 from ckptd.layouts.real_saves import real_saves
 from ckptd.layouts.references import link_targets, pointer_targets
-from ckptd.layouts.side_folders import is_one_rank, main_folder_of, side_folders_of
+from ckptd.layouts.side_folders import is_one_rank, main_folder_of, other_part_beside, side_folders_of
 from ckptd.model.files import (
     Candidate,
     CheckpointName,
@@ -52,7 +52,6 @@ _NEVER_LISTED = _NO_RUNS_BELOW | {
     ".zfs",
     UNPUBLISHED_STATE_FOLDER,
 }
-_POINTERS = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 
 
 # Takes a run's folder and its state folder. Gives what its names have shown before.
@@ -104,14 +103,17 @@ def list_folder(
     # Once its saves are gone, a conversion may be all that is left of a run.
     converted = set(grouped.facts.conversions) if candidates else set()
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
-    pointers = {name: read_pointer(path / name) for name in _pointer_files(kinds)}
+    texts = read_pointers(
+        path, (name for name, kind in kinds.items() if kind == "file" and name not in taken)
+    )
     return Listing(
         path=path,
         device=device,
         candidates=tuple(candidates),
         subfolders=subfolders,
-        links=(*link_targets(links), *pointer_targets(path, pointers, subfolders)),
-        pointers=pointers,
+        links=(*link_targets(links), *pointer_targets(path, texts, subfolders)),
+        pointers={name: text for name, text in texts.items() if is_trainers_pointer(name)},
+        pointer_texts=texts,
         state=state,
         has_state=has_state,
         has_second_state=UNPUBLISHED_STATE_FOLDER in kinds and kinds.get(STATE_FOLDER) == "folder",
@@ -124,6 +126,7 @@ def list_folder(
         partners=tuple(grouped.partners),
         side_folders=tuple(path_in(path, name) for name in side_folders),
         is_one_rank=is_one_rank(path),
+        other_part=other_part_beside(path, candidates, side_folders),
     )
 
 
@@ -138,10 +141,11 @@ def _kept_by_side_folders(
             for each in candidates
             if (names := tuple(e.rpartition("/")[2] for e in each.entries if e.startswith(f"{side}/")))
         ]
-        for name in (PAUSE_FILE, *pointer_file_names()) if parts else ():
-            if (file := run / side / name).is_file() and not file.is_symlink():
-                content = None if name == PAUSE_FILE else read_pointer(file)
-                named = (each for each in parts if content is None or pointer_names(content, each))
+        with suppress(OSError):
+            files = [name for name, kind in kinds_in(run / side).items() if kind == "file"] if parts else []
+            pause = {PAUSE_FILE: None} if PAUSE_FILE in files else {}
+            for name, text in (read_pointers(run / side, files) | pause).items():
+                named = (each for each in parts if text is None or mentions(name, text, each))
                 kept |= {each.key: f"{side}/{name} keeps it" for each in named}
     return kept
 
@@ -262,24 +266,3 @@ def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]
     checks = [layout.needs_state_outside for layout in layouts() if layout.needs_state_outside]
     is_outside = any(check(candidate) for check in checks for candidate in candidates)
     return beside if is_outside else run / STATE_FOLDER, False
-
-
-@functools.cache
-def pointer_file_names() -> tuple[str, ...]:
-    return tuple(sorted(_POINTERS.union(*(layout.pointers for layout in layouts()))))
-
-
-def _pointer_files(kinds: Mapping[str, Kind]) -> list[str]:
-    """Return the pointer files among a folder's entries. Each rank may have one of its own."""
-    known = pointer_file_names()
-    alike = (name for name, kind in kinds.items() if kind == "file" and name.startswith(known))
-    return sorted(name for name in alike if RANK_OR_SHARD.sub("", name) in known)
-
-
-def read_pointer(path: Path) -> str | None:
-    """Return what a pointer file says, or None if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            return os.fsdecode(file.read(4096).removeprefix(b"\xef\xbb\xbf")).strip()
-    except OSError:
-        return None

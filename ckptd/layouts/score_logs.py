@@ -1,6 +1,7 @@
 """Scores that a trainer or an evaluator logs outside its checkpoints, as CSV or JSON Lines."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -11,14 +12,20 @@ from pathlib import Path
 from typing import TextIO
 
 from ckptd.errors import UsageError
-from ckptd.model.scores import Metrics
+from ckptd.formats.text import encoding_of
+from ckptd.formats.values import number
+from ckptd.model.scores import SPLITS, Metrics, score_words
 
 MAX_LOG_BYTES = 1 << 30
 _STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")
 _NOT_SCORES = {*_STEP_COLUMNS, "epoch", ""}
+_HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
+_DELIMITERS = ",;\t|"
+_OTHER_SEPARATOR = re.compile(rf"\s*\d+\s*[{_DELIMITERS}]")
 _TITLE_ROWS = 20
 _BLOCK = 4096  # a write buffer, a full disk and a crash all cut a file at a multiple of this
 _HALF_A_NUMBER = re.compile(r"[,;\t|]\s*-?[\d.]*(\.|\d[eE][-+]?)$")
+_WITH_A_COMMA = re.compile(r"[-+]?(?=.*,)(?=.*\d)[\d.,]+")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.'\u2019\s]\d{3})+")
 
 
@@ -40,7 +47,7 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
         raise UsageError(f"{path} is larger than {MAX_LOG_BYTES} bytes; log scores to a file of their own")
     log = ScoreLog()
     try:
-        with path.open(encoding="utf-8-sig", newline="") as lines:
+        with path.open("rb") as file, io.TextIOWrapper(file, encoding_of(file.peek(4)), newline="") as lines:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             rows = _json_rows(lines) if is_json else _csv_rows(_whole_lines(lines))
             for line, row in rows:
@@ -50,8 +57,8 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
                 raise ValueError(
                     f"{log.garbled[column]}, which is not a number; write one like 0.25, or nothing"
                 )
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except (ValueError, csv.Error, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
     return log
@@ -59,31 +66,43 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
 
 def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[int], line: int) -> None:
     names = {name.casefold(): name for name in row}
-    column = next((names[name] for name in (*_STEP_COLUMNS, "epoch") if name in names), None)
-    position = None if column is None else _position(row[column], column, line)
-    if column is None or position is None or not math.isfinite(position):
+    if (column := next((names[name] for name in (*_STEP_COLUMNS, "epoch") if name in names), None)) is None:
         return
+    position = _position(row[column], column, line)
     wanted, table = (epochs, log.by_epoch) if column.casefold() == "epoch" else (steps, log.by_step)
-    if position in wanted:
-        scores = {
-            name: _number(value, name, line)
-            for name, value in row.items()
-            if name.casefold() not in _NOT_SCORES
-        }
-        for name in (name for name, score in scores.items() if score is None):
-            if (
-                isinstance(cell := row[name], str)
-                and any(map(str.isdigit, cell))
-                and not cell.startswith("#")
-            ):
-                log.garbled[name] = f"line {line}: {name} is {cell!r}"
-        table.setdefault(int(position), {}).update(
-            {
-                name: score if math.isfinite(score) else None
-                for name, score in scores.items()
-                if score is not None
-            }
-        )
+    if position not in wanted and not _is_garbled(row[column]):
+        return
+    cells = {name: cell for name, cell in row.items() if name.casefold() not in _NOT_SCORES}
+    scores = {name: score for name, cell in cells.items() if (score := _number(cell, name, line)) is not None}
+    if position is not None:
+        log.garbled |= {name: f"line {line}: {name} is {c!r}" for name, c in cells.items() if _is_garbled(c)}
+        _add_row(table.setdefault(int(position), {}), scores, _split_of(cells))
+    elif scores:
+        raise ValueError(f"line {line}: {column} is {row[column]!r}; write just its number")
+
+
+def _split_of(cells: dict[str, object]) -> str | None:
+    """Return the data that a row was measured on, if a cell says so, as under `split` or `mode`."""
+    words = (cell.strip().lower() for cell in cells.values() if isinstance(cell, str))
+    return next((word for word in words if word in SPLITS), None)
+
+
+def _add_row(known: Metrics, scores: dict[str, float], split: str | None) -> None:
+    """Add a row to the earlier ones of its step. The `loss` of a `val` row is also the `val_loss`."""
+    for name, score in scores.items():
+        value = score if math.isfinite(score) else None
+        if split and score_words(name)[0] not in SPLITS:
+            known[f"{split}_{name}"] = value
+            if SPLITS[split] in ("train", "test") and any(f"{each}_{name}" in known for each in _HELD_OUT):
+                continue
+        known[name] = value
+
+
+def _is_garbled(cell: object) -> bool:
+    """Whether it has digits, and is neither a number nor a comment."""
+    if number(cell) is not None or isinstance(cell, dict):
+        return False
+    return any(map(str.isdigit, typed := str(cell))) and not typed.startswith("#")
 
 
 def _position(value: object, column: str, line: int) -> float | None:
@@ -94,32 +113,27 @@ def _position(value: object, column: str, line: int) -> float | None:
 
 
 def _number(value: object, column: str, line: int) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        return None
-    try:
-        return float(value)
-    except OverflowError:
-        return None
-    except ValueError:
-        if str(value).strip().lstrip("+-").replace(",", "").replace(".", "").isdigit() and "," in str(value):
-            raise ValueError(
-                f"line {line}: {column} is {value!r}, which could be a decimal or thousands; "
-                "write numbers with a decimal point and no separators"
-            ) from None
-        return None
+    if (found := number(value)) is not None:
+        return float(found)
+    if isinstance(value, str) and _WITH_A_COMMA.fullmatch(value.strip()):
+        raise ValueError(
+            f"line {line}: {column} is {value!r}, which could be a decimal or thousands; "
+            "write numbers with a decimal point and no separators"
+        )
+    return None
 
 
 def _json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
-    for number, line in enumerate(lines, 1):
+    for at, line in enumerate(lines, 1):
         try:
             row = json.loads(line) if line.strip() else {}
         except ValueError:
-            if not line.endswith("\n"):
+            if not line.endswith(("\n", "\r")):
                 return  # still being written
-            raise ValueError(f"line {number} is not JSON; write one object on each line") from None
+            raise ValueError(f"line {at} is not JSON; write one object on each line") from None
         if isinstance(row, dict):
             nested = row.get("metrics")
-            yield number, row | (nested if isinstance(nested, dict) else {})
+            yield at, row | (nested if isinstance(nested, dict) else {})
 
 
 def _whole_lines(file: TextIO) -> Iterator[str]:
@@ -133,16 +147,52 @@ def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
     """Yield the rows below the header, which is the first row with a step or epoch column."""
     lines, skipped = iter(lines), 0
     for skipped, line in enumerate(lines, 1):
-        for delimiter in ",;\t|":
-            header = [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
-            if len(header) > 1 and {name.casefold() for name in header} & (_NOT_SCORES - {""}):
-                rows = csv.reader(lines, delimiter=delimiter)
-                for row in rows:
-                    if len(row) > len(header) and any(cell.strip() for cell in row[len(header) :]):
-                        raise ValueError(f"line {skipped + rows.line_num} has more cells than the header")
-                    yield skipped + rows.line_num, dict(zip(header, row, strict=False))
+        for delimiter in _DELIMITERS:
+            if header := _as_header(next(csv.reader([line], delimiter=delimiter), [])):
+                yield from _rows_below(header, lines, delimiter, skipped)
                 return
         if skipped == _TITLE_ROWS:
             break
     if skipped:
         raise ValueError("no header row names a step or epoch column; add one, such as `step,eval_loss`")
+
+
+def _as_header(row: list[str]) -> list[str] | None:
+    names = [cell.strip().lstrip("\ufeff") for cell in row]
+    return (
+        names if len(names) > 1 and any(name and name.casefold() in _NOT_SCORES for name in names) else None
+    )
+
+
+def _rows_below(
+    header: list[str], lines: Iterable[str], delimiter: str, skipped: int
+) -> Iterator[tuple[int, dict[str, object]]]:
+    """Yield each row by the last header above it, since a restart may append one with other columns."""
+    rows, counter = csv.reader(lines, delimiter=delimiter), _counter_in(header)
+    for row in rows:
+        has_a_count = counter < len(row) and number(row[counter]) is not None
+        if not has_a_count and (new_header := _as_header(row)):
+            header, counter = new_header, _counter_in(new_header)
+        else:
+            yield skipped + rows.line_num, _by_column(header, row, skipped + rows.line_num)
+
+
+def _counter_in(header: list[str]) -> int:
+    names = [name.casefold() for name in header]
+    return next(names.index(name) for name in (*_STEP_COLUMNS, "epoch") if name in names)
+
+
+def _by_column(header: list[str], row: list[str], line: int) -> dict[str, object]:
+    if len(row) > len(header) and any(cell.strip() for cell in row[len(header) :]):
+        raise ValueError(f"line {line} has more cells than the header")
+    if len(row) == 1 and _OTHER_SEPARATOR.match(row[0]):
+        raise ValueError(f"line {line} has another separator than the header; use one throughout")
+    cells: dict[str, object] = dict(zip(header, row, strict=False))
+    if len(cells) < min(len(header), len(row)):
+        filled = {
+            (name, cell.strip()) for name, cell in zip(header, row, strict=False) if name and cell.strip()
+        }
+        cells |= dict(filled)
+        for name in (name for name, cell in filled if cells[name] != cell):
+            raise ValueError(f"line {line}: two columns are called {name}, and they differ; rename one")
+    return cells

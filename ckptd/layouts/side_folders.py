@@ -1,13 +1,25 @@
 """Folders such as `training_states/` that hold a part of the saves in another folder, such as `models/`."""
 
+import heapq
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ckptd.layouts.entries import kinds_in
-from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, WEIGHT_WORDS, is_named_state, words_in
+from ckptd.layouts.part_names import (
+    HELPER_WORDS,
+    LEAD_WORDS,
+    MODEL_PART_WORDS,
+    WEIGHT_WORDS,
+    is_named_state,
+    words_in,
+)
+from ckptd.model.files import Candidate
 
+_TIMES_COMPARED = 5
+_TOGETHER_S = 600.0
 _RANK_FOLDER = re.compile(r"(rank[-_]?)(\d{1,6})", re.IGNORECASE)
 
 
@@ -56,6 +68,25 @@ def main_folder_of(folder: Path) -> Path | None:
         return None
     mains = list(filter(_is_named_as_main, _folders_in(folder.parent)))
     return folder.parent / mains[0] if len(mains) == 1 else folder.parent
+
+
+def other_part_beside(folder: Path, saves: Sequence[Candidate], joined: Collection[str]) -> str | None:
+    """Return a folder such as `decoder` beside `encoder`, if it is written to when this one is."""
+    if not (saves and _is_named_as_a_part(folder.name)):
+        return None
+    own = heapq.nlargest(_TIMES_COMPARED, (member.mtime_ns / 1e9 for s in saves for member in s.members[:1]))
+    for name in filter(_is_named_as_a_part, sorted(_folders_in(folder.parent))):
+        if words_in(name) != words_in(folder.name) and f"../{name}" not in joined:
+            with suppress(OSError), os.scandir(folder.parent / name) as entries:
+                times = (each.stat().st_mtime for each in entries if not each.name.startswith("."))
+                if any(abs(time - each) < _TOGETHER_S for time in times for each in own):
+                    return name
+    return None
+
+
+def _is_named_as_a_part(name: str) -> bool:
+    words = words_in(name)
+    return bool(words & MODEL_PART_WORDS) and words <= MODEL_PART_WORDS | WEIGHT_WORDS
 
 
 def is_one_rank(folder: Path) -> bool:

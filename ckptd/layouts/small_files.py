@@ -1,18 +1,20 @@
 """Reads the small text files in a save: whether its JSON is whole, and the counters and scores in them."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from ckptd.formats import limits
+from ckptd.formats.text import decode, yaml_value
+from ckptd.formats.values import number
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import is_named_side_file, is_note, split_suffix, words_in
+from ckptd.layouts.part_names import is_note, split_suffix, words_in
 
 _MOST_FILES = 100
 _MOST_BYTES = 1 << 20
-_RECORD_BYTES = 4096
+_TAIL_BYTES = _COUNTER_BYTES = 4096
 _LONGEST_LITERAL = len("-Infinity")
-_YAML_NUMBER = re.compile(r"^([A-Za-z][\w /-]*): +(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?) *\r?$", re.MULTILINE)
+_YAML = (".yaml", ".yml")
 _RECORD_WORDS = {"checkpoint", "ckpt", "meta", "metadata", "state", "step"}
 # What a file with one of these names counts, if it holds just a number.
 _COUNTS = {"step": "step", "iteration": "step", "epoch": "epoch", "counter": "epoch"}
@@ -28,10 +30,11 @@ def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
     """Whether it is the start of a JSON value. Some trainers put YAML or JSON Lines under this suffix."""
     size = parsed.files[file].size
     with parsed.path(file).open("rb") as stream:
-        content = stream.read(_MOST_BYTES).decode("utf-8-sig", "replace").strip()
+        content = decode(stream.read(_MOST_BYTES)).strip()
         if size > _MOST_BYTES:
-            stream.seek(size - _RECORD_BYTES)
-            return content.startswith(("{", "[")) and not stream.read().rstrip().endswith((b"}", b"]"))
+            stream.seek(size - _TAIL_BYTES)
+            end = stream.read().replace(b"\0", b"").rstrip()  # UTF-16 has a NUL beside each bracket
+            return content.startswith(("{", "[")) and not end.endswith((b"}", b"]"))
     try:
         json.loads(content)
     except json.JSONDecodeError as error:
@@ -42,22 +45,42 @@ def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
     return False
 
 
-def text_records(parsed: ParsedCheckpoint) -> Iterator[dict[str, Any]]:
-    """Yield the numbers in files such as `meta.yaml`, `training_step.json`, or an `epoch` with one number."""
-    for file, contents in parsed.contents.items():
-        if type(contents.tree) is int and (counted := _COUNTS.get(split_suffix(file)[0].lower())):
-            yield {counted: contents.tree}
-    small = [file for file, member in parsed.files.items() if 0 < member.size <= _RECORD_BYTES]
-    for file in (file for file in small[:_MOST_FILES] if file not in parsed.contents):
-        stem, suffix = split_suffix(file.rpartition("/")[2])
-        words = words_in(stem)
-        is_record = bool(words & _RECORD_WORDS) and words <= _RECORD_WORDS | {"train", "training"}
-        if suffix == ".json":
-            if is_record or (not parsed.candidate.is_folder and is_named_side_file(file)):
-                yield parsed.document(file, needed=False)
-        elif stem.lower() in _COUNTS or (is_record and suffix in (".yaml", ".yml")):
-            content = parsed.path(file).read_bytes().decode("utf-8-sig", "replace")
-            if stem.lower() in _COUNTS and re.fullmatch(r"\s*[0-9]{1,18}\s*", content):
-                yield {_COUNTS[stem.lower()]: int(content)}
-            else:
-                yield {name: float(value) for name, value in _YAML_NUMBER.findall(content)}
+def counter_files(parsed: ParsedCheckpoint) -> Iterator[tuple[str, dict[str, int]]]:
+    """Yield the files that hold just a number, such as `step.txt` or `epoch`, with what it counts."""
+    for file, member in parsed.files.items():
+        if not (counted := _COUNTS.get(split_suffix(file.rpartition("/")[2])[0].lower())):
+            continue
+        value = parsed.tree(file)
+        if file not in parsed.contents and member.size <= _COUNTER_BYTES:
+            value = number(decode(parsed.path(file).read_bytes()))
+        if type(value) is int:
+            yield file, {counted: value}
+
+
+def is_text_record(file: str) -> bool:
+    return file.lower().endswith((".json", *_YAML))
+
+
+def record_files(parsed: ParsedCheckpoint) -> list[str]:
+    """Return the files such as `meta.yaml` or `training_step.json`, which may hold counters and scores."""
+
+    def is_record(file: str) -> bool:
+        words = words_in(split_suffix(file.rpartition("/")[2])[0])
+        return bool(words & _RECORD_WORDS) and words <= _RECORD_WORDS | {"train", "training"}
+
+    return [file for file in parsed.files if is_text_record(file) and is_record(file)][:_MOST_FILES]
+
+
+def read_record(parsed: ParsedCheckpoint, file: str) -> tuple[dict[Any, Any], str | None]:
+    """Return the mapping in a JSON or YAML file, and what is wrong if it cannot be parsed."""
+    is_yaml = file.lower().endswith(_YAML)
+    if not is_yaml and (document := parsed.document(file, needed=False)):
+        return document, None
+    if parsed.files[file].size > (limit := limits.YAML_BYTES if is_yaml else limits.JSON_BYTES):
+        return {}, f"is larger than {limit} bytes"
+    content = decode(parsed.path(file).read_bytes())
+    try:
+        value = yaml_value(content) if is_yaml else json.loads(content)
+    except (ValueError, RecursionError) as error:
+        return {}, f"is not valid {'YAML' if is_yaml else 'JSON'} ({error})"
+    return (value, None) if isinstance(value, dict) else ({}, "holds no names with values")

@@ -12,11 +12,11 @@ import xxhash
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import OpaqueTensor
 from ckptd.formats.values import dig, mapping, sequence, text
-from ckptd.layouts.generic import COUNTER_KEYS
 from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import MODEL_WORDS
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.part_names import words_in
+from ckptd.layouts.progress import COUNTER_KEYS
 from ckptd.layouts.weights import WeightSet
 from ckptd.model.records import TensorSummary
 

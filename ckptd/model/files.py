@@ -178,8 +178,10 @@ class Listing:
     subfolders: tuple[str, ...] = ()
     # As (source, target): each symlink in the folder or its checkpoints, and each pointer to another folder.
     links: tuple[tuple[str, str], ...] = ()
-    # Pointer files, with what they hold. None if one could not be read.
+    # The pointer files that trainers follow, with what they hold. None if one could not be read.
     pointers: dict[str, str | None] = field(default_factory=dict)
+    # Those, and the files in which people note a save, such as `best_checkpoint.json`.
+    pointer_texts: dict[str, str | None] = field(default_factory=dict)
     state: Path | None = None
     has_state: bool = False
     has_second_state: bool = False  # an older ckptd has made a `.ckptd` beside `_ckptd`
@@ -195,6 +197,7 @@ class Listing:
     partners: tuple[tuple[str, str], ...] = ()
     side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
     is_one_rank: bool = False  # it is called `rank_1` or the like, and other ranks lie beside it
+    other_part: str | None = None  # a folder beside it, if their names make them parts of one model
 
     @property
     def is_run(self) -> bool:

@@ -48,6 +48,11 @@ class CheckpointInfo:
     tokens: int | None = None
     phase: str | None = None
     metrics: Metrics = field(default_factory=dict)
+    # Where its files give one score different values, as those of two models or ranks do: the values.
+    rival_scores: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    # By name, why a score that it seems to hold cannot be read. The empty name stands for any.
+    unreadable_scores: dict[str, str] = field(default_factory=dict)
+    skipped_scores: tuple[str, ...] = ()  # its trainer's own record has these for earlier steps only
     own_metric: Metric | None = None  # what the trainer itself ranks by
     own_best: tuple[str, ...] = ()  # entries that the trainer remembers as its best
     own_limit: int | None = None  # how many checkpoints the trainer's own rotation keeps
@@ -160,6 +165,7 @@ class Sighting:
     written: float
     # What logs have said of it, since a restart may empty them. By the `scores` setting that was in force.
     logged_scores: dict[str, Metrics] = field(default_factory=dict)
+    logged_at: float = 0.0  # the mtime of the log that `scores` names, when it last gave a new score
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,6 +242,7 @@ class Annotation:
     released: bool = False  # it need no longer stay as the last checkpoint with all files and tensors
     signature: str | None = None
     judged_at: float = 0.0  # when it was last rejected or accepted
+    scored_at: float = 0.0
     cutoffs: tuple[Cutoff, ...] = ()  # in the annotation of a whole series
 
 

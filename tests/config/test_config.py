@@ -184,12 +184,16 @@ LINES = """{"step": 1, "val_loss": 0.5}
         ("a.csv", LOG + "4,0."),
         ("a.csv", LOG + "4,1.5e-"),
         pytest.param("a.csv", (LOG + "4,0.1").rjust(4096), id="cut at a block"),
+        ("a.csv", LOG.encode("utf-16")),
+        ("a.csv", LOG.replace("\n", "\r")),
         ("a.jsonl", LINES),
+        ("a.jsonl", LINES.encode("utf-16-be")),
+        ("a.jsonl", LINES.replace("\n", "\r")),
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n") + '{"step": 4, "val_'),
     ],
 )
 def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content):
-    (write_run(run, "1 2 3 4") / name).write_bytes(content.encode())
+    (write_run(run, "1 2 3 4") / name).write_bytes(content.encode() if isinstance(content, str) else content)
     assert codes(tend(run, scores=name, metric="val_loss:min")) == set()
     assert [list(entry["metrics"].values()) for entry in index_of(run)["checkpoints"]] == [
         [],
@@ -214,7 +218,10 @@ def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content)
         (b"step,val_loss\n1,85%\n", "no row of a.csv has a save's step and a number"),
         (b"step,val_loss\n", "no row of a.csv has a save's step and a number"),
         (b"when,val_loss\n1,0.5\n", "no header row names a step or epoch column"),
-        (LOG.encode("utf-16"), "save it as UTF-8"),
+        (b"caf\xe9\nstep,val_loss\n", "save it as UTF-8"),
+        (b"step,val_loss,val_loss\n1,0.5,0.1\n", "line 2: two columns are called val_loss, and they differ"),
+        (b"step,val_loss\n1,0.5\nstep;val_loss\n2;0.1\n", "line 4 has another separator than the header"),
+        (b"step,val_loss\nstep_1,0.1\n2,0.5\n", "line 2: step is 'step_1'; write just its number"),
         (None, "No such file"),
     ],
 )

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ckptd.formats.values import count, dig, mapping, sequence
+from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName, parse_name
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -65,12 +65,15 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     history = sequence(dig(root, "optimizer_history"))
     is_maximised = dig(root, "cfg", "checkpoint", "maximize_best_checkpoint_metric") is True
     # fairseq calls its score `val_loss`, whatever it has measured.
-    metric = Metric("val_loss", "max" if is_maximised else "min")
+    measured = text(dig(root, "cfg", "checkpoint", "best_checkpoint_metric"))
+    metric = Metric(measured or "val_loss", "max") if is_maximised else Metric("val_loss", "min")
+    score = {metric.name: description.metrics["val_loss"]} if "val_loss" in description.metrics else {}
     return replace(
         description,
         named_by_trainer=_NUMBERED.match(file) is not None,
         step=count(dig(history[-1], "num_updates")) if history else None,
-        own_metric=metric if "val_loss" in description.metrics else None,
+        metrics=description.metrics | score,
+        own_metric=metric if score else None,
         tested=len(_own_files(parsed)) == 1 and not part,
         knows_its_files=len(parsed.files) == 1 and not part,
     )

@@ -9,9 +9,9 @@ from typing import Any
 from ckptd.formats.defects import Defect
 from ckptd.formats.detect import read_contents
 from ckptd.formats.values import count, dig, mapping, sequence, text
-from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
@@ -65,6 +65,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     if is_resumable:
         _require_training_state(parsed, arguments)
     step = count(state.get("global_step"))
+    scores, skipped = _scores_at(step, state)
     best_step = count(state.get("best_global_step"))
     best = [posixpath.basename((text(state.get("best_model_checkpoint")) or "").rstrip("/"))]
     best += [f"checkpoint-{best_step}"] if best_step else []
@@ -78,7 +79,8 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         step=step,
         epoch=count(state.get("epoch")),
         tokens=count(state.get("num_input_tokens_seen")) or None,
-        metrics=description.metrics | _scores_at(step, state),
+        metrics=description.metrics | scores,
+        skipped_scores=tuple(sorted(skipped)),
         own_metric=_own_metric(arguments),
         own_best=tuple(dict.fromkeys(filter(None, best))),
         own_limit=count(dig(arguments, "save_total_limit")) or None,
@@ -121,12 +123,12 @@ def _ranks(parsed: ParsedCheckpoint, arguments: object) -> int:
     return count(dig(arguments, "distributed_state", "num_processes")) or last + 1
 
 
-def _scores_at(step: int | None, state: dict[str, Any]) -> Metrics:
-    scores: Metrics = {}
-    for entry in map(mapping, sequence(state.get("log_history"))):
-        if entry.get("step") == step:
-            scores |= scores_in({name: value for name, value in entry.items() if name not in _NOT_SCORES})
-    return scores
+def _scores_at(step: int | None, state: dict[str, Any]) -> tuple[Metrics, set[str]]:
+    """Return the scores of this step, and the names of those that the log has only for others."""
+    rows = list(map(mapping, sequence(state.get("log_history"))))
+    own = {name: value for row in rows if count(row.get("step")) == step for name, value in row.items()}
+    others = {name: 0 for row in rows for name in row if name not in own and name not in _NOT_SCORES}
+    return scores_in({k: v for k, v in own.items() if k not in _NOT_SCORES}), set(scores_in(others))
 
 
 def _own_metric(arguments: object) -> Metric | None:

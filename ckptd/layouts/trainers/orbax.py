@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ckptd.formats.values import mapping
-from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ckptd.formats import limits
 from ckptd.formats.values import mapping, sequence
-from ckptd.layouts.generic import scores_in
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.files import CheckpointName, Naming, TrainerIndex
 from ckptd.model.records import CheckpointInfo
 
