@@ -23,7 +23,7 @@ class LoggedScores:
 
     def __init__(self, run: Path, in_a_hurry: bool = False) -> None:
         self._run = run
-        self._own: Path | None = None
+        self.own_log: Path | None = None  # the table that `scores` names
         self._logs: dict[Path, ScoreLog] = {}
         self._read_as: object = None
         self._wants_trainer_logs = False
@@ -36,19 +36,24 @@ class LoggedScores:
         """A value that changes whenever `locate` finds that a lookup may give another answer."""
         return self.stamps, self._events.revision
 
+    @property
+    def own_log_modified(self) -> float:
+        stamp = self.stamps.get(self.own_log) if self.own_log else None
+        return stamp[0] if stamp else 0.0
+
     def locate(self, configured: str | None, manifests: Iterable[Manifest] | None) -> None:
         """Find the logs, and note their times and sizes in `stamps`. None stands for the last `manifests`."""
         if manifests is not None:
             readings = filter(None, (each.reading for each in manifests))
             self._wants_trainer_logs = any(each.description.log_step is not None for each in readings)
-        self._own = self._run / os.path.expanduser(configured) if configured else None
-        if not self._own:
+        self.own_log = self._run / os.path.expanduser(configured) if configured else None
+        if not self.own_log:
             self._events.follow(find_event_files(self._run))
-        elif (is_event_file(self._own.name) or os.path.isdir(self._own)) and (
-            named := named_event_files(self._own)
+        elif (is_event_file(self.own_log.name) or os.path.isdir(self.own_log)) and (
+            named := named_event_files(self.own_log)
         ).paths:
             self._events.follow(named)
-            self._own = None
+            self.own_log = None
         else:
             self._events.follow(EventFiles())
         paths = []
@@ -57,7 +62,7 @@ class LoggedScores:
                 paths = [path for each in layouts() if each.score_logs for path in each.score_logs(self._run)]
             except OSError:
                 return
-        self.stamps = {path: _stamp(path) for path in filter(None, [*paths, self._own])}
+        self.stamps = {path: _stamp(path) for path in filter(None, [*paths, self.own_log])}
 
     def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
         """Read the rows for these checkpoints, unless neither they nor the logs have changed."""
@@ -122,7 +127,7 @@ class LoggedScores:
             p for p in rows if ended[p] > -_LOG_LEADS_S
         ]
         scores = rows[launches[0]] if launches else next(reversed(rows.values()), {})
-        if own := self._own and self._logs.get(self._own):
+        if own := self.own_log and self._logs.get(self.own_log):
             by_step = own.by_step.get(step) if step is not None else None
             scores = scores | (by_step or (own.by_epoch.get(epoch) if epoch is not None else None) or {})
         return scores

@@ -13,7 +13,7 @@ from ckptd.history.changes import recent_writes
 from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
 from ckptd.history.ranking import lacks_scores, ranking_metrics
-from ckptd.history.series import holds_no_model, judge_series
+from ckptd.history.series import ScoreLogs, holds_no_model, judge_series
 from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
@@ -140,9 +140,8 @@ class SnapshotBuilder:
             if self._series_of(item) == name
         ]
         said = records.annotations.get(series_annotation_key(name), Annotation(name))
-        checkpoints = judge_series(
-            found, settled_before, quarantined, said.excused, self.scores.lookup, self.options.scores or ""
-        )
+        logs = ScoreLogs(self.scores.lookup, self.options.scores or "", self.scores.own_log_modified)
+        checkpoints = judge_series(found, settled_before, quarantined, said.excused, logs)
         known = (each.health for each in manifests.values() if each.health and each.series == name)
         metric = next(iter(ranking_metrics(Series(name, checkpoints), self.options.metrics)), None)
         rules = HealthRules(said.accepted, metric, self.options.suspect_worse_by)

@@ -109,7 +109,6 @@ def settings_from(
 ) -> "Settings":
     """Load the settings for a command. `fixed` has those that the command sets itself."""
     from ckptd.config.loading import load_settings, parse_assignments
-    from ckptd.model.scores import score_words
 
     named = {_SETTING_OF.get(name, name): given for name, given in flags.items() if given not in (None, ())}
     typed = parse_assignments(assignments) | named
@@ -120,9 +119,6 @@ def settings_from(
                 _warn_once(f"the watch entry for {entry.path} sets {name} itself, which overrides the flag")
     if not settings.watch:
         raise UsageError("nothing to watch; give a PATH, `watch` in a config file, or CKPTD_WATCH")
-    for metric in (metric for entry in settings.watch for metric in entry.keep.metric):
-        if metric.mode == "max" and "loss" in score_words(metric.name):
-            _warn_once(f"{metric} takes the highest loss for the best; did you mean {metric.name}:min?")
     return settings
 
 

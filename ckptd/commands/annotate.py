@@ -186,7 +186,9 @@ def score(target: Target, reader: Reader, scores: Metrics) -> None:
     run, checkpoint = the_checkpoint(target, reader)
     if checkpoint.needs_verifying:
         reader.read(run, verify_task(checkpoint))
-    _annotate(target, checkpoint, lambda annotation: replace(annotation, scores=annotation.scores | scores))
+    _annotate(
+        target, checkpoint, lambda said: replace(said, scores=said.scores | scores, scored_at=time.time())
+    )
     listed = ", ".join(f"{name}={value}" for name, value in scores.items())
     journal.record(run.state, "scored", checkpoint.names, listed, checkpoint.step)
 

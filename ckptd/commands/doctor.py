@@ -17,8 +17,6 @@ from ckptd.history.wording import describe_passed_over
 from ckptd.mirror.trial import try_store
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.store.deletion import pause_files
 from ckptd.store.status_file import default_path
 from ckptd.store.volumes import mount_of
@@ -51,20 +49,6 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
                 f"set {name} to another place",
             )
     yield from result.report.problems
-    yield from (problem for run in runs for problem in _of_unscored_series(run))
-
-
-def _of_unscored_series(run: WatchedRun) -> Iterator[Problem]:
-    """Yield a problem for each series that is pruned as if no best were wanted, for lack of any score."""
-    if not run.policy.wants_best or run.snapshot.score_error:
-        return
-    for series in run.snapshot.series:
-        is_scored = any(each.metrics for each in series.checkpoints if not each.has_fixed_name)
-        is_pruned = any(not each.has_fixed_name for each in series.checkpoints)
-        if is_pruned and not is_scored and not why_best_is_unknown(run, series):
-            message = f"no scores found in the series {series.name}, so no save is kept as the best"
-            fix = "name a log of them with `scores`, or set keep.unscored and use `ckptd score`"
-            yield Problem(ProblemCode.METRIC_MISSING, str(run.snapshot.path), message, fix)
 
 
 def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str | Problem]:

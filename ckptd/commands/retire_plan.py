@@ -18,7 +18,7 @@ from ckptd.commands.job_processes import is_any_job_at
 from ckptd.commands.open_files import writer_of
 from ckptd.commands.retired import BEST, NEWEST
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
-from ckptd.history.ranking import by_score, guessed_metric, has_score, ranking_metrics
+from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
 from ckptd.history.selection import resume_order
 from ckptd.history.succession import DECLARABLE, Refusal, successors_in
 from ckptd.history.wording import describe_refusal
@@ -30,8 +30,9 @@ from ckptd.model.files import Listing
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
+from ckptd.planner.missing_scores import why_scores_are_in_doubt
 from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import NOT_MADE_YET
 from ckptd.retention.rules import keep_unscored
 from ckptd.store.deletion import pause_files
@@ -136,10 +137,8 @@ def _modified(run: Path) -> Iterator[tuple[float, str]]:
 def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
     """Return, by key, what links to each checkpoint. A file that only says which is latest does not count."""
     everywhere = linked_entries([*listings, list_links(run.path.parent)])
-    pointers = {
-        name: text for name, text in run.listing.pointers.items() if text is None or is_named_best(name)
-    }
-    found = pointed_at(replace(run.listing, pointers=pointers), linked_in_run(run.listing, everywhere))
+    texts = {name: t for name, t in run.listing.pointer_texts.items() if t is None or is_named_best(name)}
+    found = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, everywhere))
     # The daemon has seen the links in all the folders that it watches.
     for key, reasons in stored_reasons(run.snapshot()).items():
         for reason in reasons:
@@ -173,12 +172,14 @@ def _unscored(run: WatchedRun, series: Series, metrics: Sequence[Metric]) -> dic
     """Return the saves whose score is still to come. Raises UsageError where a daemon would keep them all."""
     keep = run.policy.keep.model_copy(update={"best": 1, "metric": tuple(metrics)})
     run = replace(run, policy=run.policy.model_copy(update={"keep": keep}))
-    if sum(each.usable for each in series.checkpoints) > 1 and (missing := why_best_is_unknown(run, series)):
+    has_a_choice = sum(each.usable for each in series.checkpoints) > 1
+    if has_a_choice and (missing := why_scores_are_in_doubt(run, series)):
         raise UsageError(
             f"its best save is unknown, because {missing.message}; give the scores with `ckptd score` "
             "or the `scores` setting, or pass --no-best"
         )
-    return {each: why.text for each, why in chain(keep_unscored(series, keep), awaiting_scores(run, series))}
+    waiting = chain(keep_unscored(series, keep), awaiting_scores(run, series, time.time()))
+    return {each: why.text for each, why in waiting}
 
 
 def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> dict[Checkpoint, list[str]]:
@@ -187,8 +188,9 @@ def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> d
         each: [_EXPORTED[r.code] for r in daemons.reasons[each.key] if r.code in _EXPORTED] for each in good
     }
     for metric in metrics:
-        for each in (*by_score(good, metric)[:1], *by_score(good, metric, with_zeros=True)[:1]):
-            reasons[each].append(BEST)
+        for ranked in (by_score(good, metric), *(each for each, _ in other_rankings(good, metric, metrics))):
+            for each in ranked[:1]:
+                reasons[each].append(BEST)
     for each in (c for c in good if c.has_fixed_name and c.location is Location.RUN and not reasons[c]):
         # `last.ckpt` is mostly a copy of a numbered save, but `last_ema.pt` has weights of its own.
         alike = (other for other, found in reasons.items() if found and each.step in (None, other.step))

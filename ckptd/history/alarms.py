@@ -154,7 +154,7 @@ def explosion(losses: Mapping[str, float], highest: Mapping[str, float]) -> Alar
 
 def worse_score(metric: Metric, score: float, earlier: Sequence[float], share: float) -> Alarm | None:
     """Return an alarm if a score is worse, by this share, than each of the last few."""
-    sign = 1 if metric.mode == "min" else -1
+    sign = metric.sign
     if len(earlier) < 2:
         return None
     worst = max(earlier, key=lambda each: sign * each)

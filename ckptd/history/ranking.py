@@ -1,7 +1,8 @@
 """Ranks the checkpoints of a series by a score."""
 
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.scores import Metric
@@ -50,14 +51,54 @@ def by_score(
 
     With `with_zeros`, a 0 in a name counts as a score.
     """
-    sign = 1 if metric.mode == "min" else -1
-    scored = []
-    for each in newest_first:
-        score = metric.score(each.zero_scores | each.metrics if with_zeros else each.metrics)
-        if score is not None:
-            scored.append((sign * score, each))
+    scores = {c: metric.score(c.zero_scores | c.metrics if with_zeros else c.metrics) for c in newest_first}
+    return _ranked(scores, metric)
+
+
+def _ranked(scores: Mapping[Checkpoint, float | None], metric: Metric) -> list[Checkpoint]:
+    scored = [(metric.sign * score, each) for each, score in scores.items() if score is not None]
     scored.sort(key=lambda pair: (pair[0], pair[1].has_fixed_name, not pair[1].resumable))
     return [checkpoint for _, checkpoint in scored]
+
+
+def other_rankings(
+    newest_first: Sequence[Checkpoint], metric: Metric, metrics: Sequence[Metric]
+) -> Iterator[tuple[list[Checkpoint], str]]:
+    """Yield each ranking that may be truer than `by_score`, with why. `metric` is one of `metrics`."""
+    if any(each.zero_scores for each in newest_first):
+        yield by_score(newest_first, metric, with_zeros=True), f"its name rounds {metric.name} to 0"
+    if metric in doubtful_directions(metrics):
+        yield by_score(newest_first, metric.opposite, with_zeros=True), f"it is if {metric.opposite} is meant"
+    rivals = {each: rival_scores(each, metric) for each in newest_first}
+    for part in range(max(map(len, rivals.values()), default=0)):
+        scores = {
+            c: found[part] if part < len(found) else metric.score(c.metrics) for c, found in rivals.items()
+        }
+        yield _ranked(scores, metric), f"it is by the {metric.name} in another of its files"
+
+
+def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
+    """Return those that contradict their names. Naming both directions shows that the first is meant."""
+    return [each for each in metrics if each.contradicts_its_name and each.opposite not in metrics]
+
+
+def rival_scores(checkpoint: Checkpoint, metric: Metric) -> tuple[float, ...]:
+    """Return the values that its files or their names give a score, if they differ and nobody has chosen."""
+    inside, named = checkpoint.description.rival_scores, checkpoint.candidate.name.metrics
+    given = checkpoint.annotation.scores if checkpoint.annotation else {}
+    if not (inside or len(named) > 1) or metric.key_in(given):
+        return ()
+    key = metric.key_in(dict(named))
+    in_names = tuple(value for name, value in named if name == key and value and math.isfinite(value))
+    return inside.get(metric.key_in(inside) or "") or (in_names if len(set(in_names)) > 1 else ())
+
+
+def why_unreadable(checkpoint: Checkpoint, metric: Metric) -> str | None:
+    """Say what is wrong, if it lacks a score and has a file that may hold it."""
+    faults = checkpoint.description.unreadable_scores
+    if not faults or metric.key_in(checkpoint.metrics):
+        return None
+    return faults.get(metric.key_in(faults) or "")
 
 
 def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:

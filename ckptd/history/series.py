@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
@@ -18,12 +19,25 @@ from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, i
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
-from ckptd.model.records import CheckpointInfo, Manifest
+from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics, merge_scores
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
 Position = tuple[int, ...]
+# A file that is this much newer than the tensors beside it may be an evaluator's.
+_ADDED_LATER_S = 60.0
+
+
+class ScoreLogs(NamedTuple):
+    """The logs that give a run's checkpoints their scores."""
+
+    lookup: ScoreLookup = lambda *_: {}
+    setting: str = ""  # the log that `scores` names
+    modified: float = 0.0  # its mtime
+
+
+_NO_LOGS = ScoreLogs()
 
 
 def judge_series(
@@ -31,8 +45,7 @@ def judge_series(
     settled_before: float,
     quarantined: Sequence[Checkpoint] = (),
     excused: Collection[str] = (),
-    logged_scores: ScoreLookup = lambda *_: {},
-    scores_setting: str = "",
+    logs: ScoreLogs = _NO_LOGS,
 ) -> tuple[Checkpoint, ...]:
     """Return the checkpoints, the last written first.
 
@@ -55,8 +68,7 @@ def judge_series(
             verdict,
             sequences[evidence.key],
             positions[evidence.key],
-            logged_scores,
-            scores_setting,
+            logs,
             settled_before,
         )
         for evidence, verdict in zip(
@@ -145,8 +157,7 @@ def _checkpoint(
     verdict: Verdict,
     sequence: int,
     position: Position | None,
-    logged_scores: ScoreLookup,
-    scores_setting: str,
+    logs: ScoreLogs,
     settled_before: float,
 ) -> Checkpoint:
     candidate, manifest, description = evidence.candidate, verdict.manifest, evidence.description
@@ -154,7 +165,7 @@ def _checkpoint(
     epoch = candidate.name.epoch if description.epoch is None else description.epoch
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
-    manifest, logged = _remember(manifest, logged_scores(description, step, epoch, written), scores_setting)
+    manifest, logged = _remember(manifest, logs.lookup(description, step, epoch, written), logs)
     return Checkpoint(
         candidate=candidate,
         manifest=manifest,
@@ -167,6 +178,7 @@ def _checkpoint(
         metrics=merge_scores(
             named, evidence.scores, logged, description.metrics, annotation.scores if annotation else {}
         ),
+        scored_at=_scored_at(manifest, annotation, written),
         findings=verdict.findings,
         smaller_than=verdict.smaller_than,
         written=written,
@@ -182,14 +194,24 @@ def _checkpoint(
     )
 
 
-def _remember(manifest: Manifest, logged: Metrics, setting: str) -> tuple[Manifest, Metrics]:
+def _scored_at(manifest: Manifest, annotation: Annotation | None, written: float) -> float:
+    added = max((member.mtime_ns for member in manifest.members), default=0) / 1e9
+    return max(
+        added if added > written + _ADDED_LATER_S else 0.0,
+        sighting.logged_at if (sighting := manifest.current_sighting) else 0.0,
+        annotation.scored_at if annotation else 0.0,
+    )
+
+
+def _remember(manifest: Manifest, logged: Metrics, logs: ScoreLogs) -> tuple[Manifest, Metrics]:
     """Return the manifest with these logged scores in it, and them with any that the log has since lost."""
     if not (sighting := manifest.current_sighting):
         return manifest, logged
-    known = sighting.logged_scores.get(setting, {})
+    known = sighting.logged_scores.get(logs.setting, {})
     if logged.items() <= known.items():
         return manifest, known
-    sighting = replace(sighting, logged_scores=sighting.logged_scores | {setting: known | logged})
+    scores = sighting.logged_scores | {logs.setting: known | logged}
+    sighting = replace(sighting, logged_scores=scores, logged_at=logs.modified)
     return replace(manifest, sighting=sighting), known | logged
 
 

@@ -13,6 +13,7 @@ from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import PassedOver
 from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
+from ckptd.model.scores import Metric
 
 _MOST_FINDINGS = 3
 _MOST_PASSED_OVER = 20
@@ -113,3 +114,8 @@ def describe_passed_over(found: Sequence[PassedOver]) -> list[str]:
     if rest := found[_MOST_PASSED_OVER:]:
         lines.append(f"passed over {len(rest)} more, which `ckptd ls --json` lists")
     return lines
+
+
+def describe_direction(metric: Metric) -> str:
+    extreme = "highest" if metric.mode == "max" else "lowest"
+    return f"{metric} takes the {extreme} {metric.name} for the best; did you mean {metric.opposite}?"

@@ -52,6 +52,7 @@ class Checkpoint:
     step: int | None = None
     epoch: int | None = None
     metrics: Metrics = field(default_factory=dict)
+    scored_at: float = 0.0  # when it last got a score from outside its trainer's own save
     findings: tuple[Finding, ...] = ()
     written: float = 0.0
     sequence: int = 0

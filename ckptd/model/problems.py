@@ -21,6 +21,7 @@ class ProblemCode(StrEnum):
     HOOK_MISSING = "hook-missing"
     INTERNAL_ERROR = "internal-error"
     LOCKS_UNRELIABLE = "locks-unreliable"
+    METRIC_DIRECTION = "metric-direction"
     METRIC_MISSING = "metric-missing"
     MIRROR_BEHIND = "mirror-behind"
     MIRROR_UNREACHABLE = "mirror-unreachable"

@@ -18,6 +18,8 @@ class Why(Enum):
     WITHIN = "within"
     SPREAD = "spread"
     UNSCORED = "waiting for its score"
+    JUST_PASSED = "scores may still arrive out of order"
+    SCORE_UNREADABLE = "its score cannot be read"
     NO_KEEP_RULE = "no keep rule is set"
     HELD = "pinned or held"
     POINTED_AT = "a link or pointer names it"

@@ -15,6 +15,14 @@ SPLITS = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
     "eval": "eval", "evaluation": "eval", "test": "test",
 }  # fmt: skip
+_LOWER_IS_BETTER = re.compile(
+    r"loss(?!less)|error|perplexity|(?<![a-z])(err|ppl|nll|bp[bc]|wer|cer|eer|mae|mape|r?mse|fid|lpips)(?![a-z])"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|reward|fitness|bleu|rouge|success|(?<![a-z])"
+    r"(acc|f1|auc|auroc|auprc|m?ap|m?iou|dice|psnr|ssim|r2|mrr|ndcg|top[15]|returns?|pearson|spearman)(?![a-z])"
+)
+_NEGATED = re.compile(r"(?<![a-z])(neg|negative|minus|inv|inverse)(?![a-z])|^-")
 
 
 @functools.lru_cache(maxsize=16384)
@@ -23,6 +31,15 @@ def score_words(name: str) -> tuple[str, ...]:
     words = re.split(r"[/_ ]", name.casefold())
     splits = [SPLITS[word] for word in words if word in SPLITS]
     return (*splits, *(word for word in words if word not in SPLITS))
+
+
+@functools.lru_cache(maxsize=4096)
+def usual_mode(name: str) -> Literal["min", "max"] | None:
+    """Return which way is better, if the name says so. In `dice_loss` or `top1_error`, lower is."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
+    if _NEGATED.search(spaced):
+        return None
+    return "min" if _LOWER_IS_BETTER.search(spaced) else "max" if _HIGHER_IS_BETTER.search(spaced) else None
 
 
 def merge_scores(*sources: Metrics) -> Metrics:
@@ -45,6 +62,22 @@ class Metric:
 
     def __str__(self) -> str:
         return f"{self.name}:{self.mode}"
+
+    @property
+    def sign(self) -> int:
+        """What to multiply scores by, so that the best sorts first."""
+        return 1 if self.mode == "min" else -1
+
+    @property
+    def opposite(self) -> "Metric":
+        return Metric(self.name, "max" if self.mode == "min" else "min")
+
+    @property
+    def contradicts_its_name(self) -> bool:
+        return usual_mode(self.name) == self.opposite.mode
+
+    def is_better(self, score: float, other: float) -> bool:
+        return self.sign * score < self.sign * other
 
     @staticmethod
     def parse(text: str) -> "Metric":

@@ -11,11 +11,12 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.comparison import Comparison
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView, Note
-from ckptd.model.reasons import Reason, Why
+from ckptd.model.reasons import Reason
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.mirror_uploads import is_ready, upload_tasks
-from ckptd.planner.missing_scores import MissingScores, awaiting_scores, why_best_is_unknown
+from ckptd.planner.missing_scores import why_best_is_unknown
+from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import MirrorKeepSet, keep_in_mirror, mirror_policy
 
@@ -63,14 +64,12 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     run = replace(run, policy=mirror_policy(run.policy))
     comparison = compare(snapshot, view)
     wanted, kept = (_keep_set(run, view, each, now) for each in (comparison.together, comparison.stored))
-    unscored = {each.key for series in snapshot.series for each, _ in awaiting_scores(run, series)}
+    unscored = {each.key for series in snapshot.series for each, _ in awaiting_scores(run, series, now)}
     own = [each for series in snapshot.series for each in series.at(Location.RUN, Location.GUARD)]
     unsent = [
         each
         for each in own
-        if each.may_be_usable
-        and each.key not in comparison.mirrored
-        and (wanted.reasons[each.key] or each.key in unscored)
+        if each.may_be_usable and each.key not in comparison.mirrored and wanted.reasons[each.key]
     ]
     notes = {
         identifier: note
@@ -87,9 +86,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
             kept.reasons[stored.key] or wanted.reasons[stored.key] or if_sound.get(stored.key, [])
         )
         if twin and is_its_copy and not reasons[stored.key]:
-            reasons[stored.key] = (
-                [Why.UNSCORED.reason()] if twin.key in unscored else wanted.reasons[twin.key]
-            )
+            reasons[stored.key] = wanted.reasons[twin.key]
     awaited = {each.key for each in unsent} | (unscored if run.policy.keep.prunes else set())
     awaited |= {comparison.on_disk[each].key for each in notes if each in comparison.on_disk}
     plan = MirrorPlan(
@@ -128,17 +125,6 @@ def _reasons_if_sound(
     return {key: found for key, found in _keep_set(run, view, every, now).reasons.items() if key in damaged}
 
 
-def why_mirrors_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None:
-    """Say what is missing. The sign of an unread log may have been lost with an earlier disk."""
-    if missing := why_best_is_unknown(run, series):
-        return missing
-    if run.policy.keep.best_count and not any(each.metrics for each in series.checkpoints):
-        return MissingScores(
-            "its saves have no scores", "name a log with `scores`, or set mirror.keep.best to 0"
-        )
-    return None
-
-
 def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float) -> MirrorKeepSet:
     """Apply the mirror's rules. Of the holds on the disk, only pins count there."""
     snapshot, held = run.snapshot, {key_of(each) for each in view.listing.held} if view.listing else set()
@@ -149,8 +135,9 @@ def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float
         return replace(each, holds=tuple(filter(None, [snapshot.pins.get(each.key)]))) if each.holds else each
 
     every = [Series(series.name, tuple(map(with_pins, series.checkpoints))) for series in every]
-    unknown = {each.name for each in every if snapshot.score_error or why_mirrors_best_is_unknown(run, each)}
-    return keep_in_mirror(every, run.policy, now, unknown)
+    unknown = {each.name for each in every if snapshot.score_error or why_best_is_unknown(run, each)}
+    unscored = (match for series in every for match in awaiting_scores(run, series, now))
+    return keep_in_mirror(every, run.policy, now, unknown, unscored)
 
 
 def _deletions(

@@ -8,8 +8,9 @@ from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import MirrorStatus
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.mirror_plan import MirrorPlan, why_mirrors_best_is_unknown
+from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.mirror_uploads import why_not_mirrored
+from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.retention.mirror_keep_set import mirror_policy
 from ckptd.units import format_count, format_duration
 
@@ -96,8 +97,9 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
         yield behind(f"the trainer overwrites its saves before they have reached {view.place}", fix)
     in_mirror = replace(run, policy=mirror_policy(run.policy))
     for series in plan.comparison.stored if in_mirror.policy.keep.prunes else ():
-        if len(series.checkpoints) > 1 and (missing := why_mirrors_best_is_unknown(in_mirror, series)):
-            fix = f"{missing.fix}; nothing of this series is deleted there until then"
+        if len(series.checkpoints) > 1 and (missing := why_best_is_unknown(in_mirror, series)):
+            fix = missing.fix.replace("keep.best", "mirror.keep.best")
+            fix += "; nothing of this series is deleted there until then"
             yield Problem(ProblemCode.METRIC_MISSING, path, f"in {view.place}, {missing.message}", fix)
     if plan.deletions and view.claim and not (view.claim.is_exclusive or run.policy.owner):
         message = f"{view.place} ignores conditional writes, so its surplus saves are not deleted"

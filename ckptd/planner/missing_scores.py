@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ckptd.history.ranking import ranking_metrics
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import LoggedSave, Metric
 from ckptd.planner.inputs import WatchedRun
 
 _SET_METRIC = "set keep.metric to a score that the saves have"
+_SUPPLY_SCORES = "name a CSV or JSON Lines log with `scores`, use `ckptd score`, or set keep.best to 0"
 _NAME_THE_LOG = "name the run's own log with `scores`, use `ckptd score`, or set keep.best to 0"
 
 
@@ -21,6 +21,22 @@ class MissingScores(NamedTuple):
 
 
 def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None:
+    if missing := why_scores_are_in_doubt(run, series):
+        return missing
+    stepped = [c for c in series.available if not (c.has_fixed_name or c.description.is_conversion)]
+    if not run.policy.wants_best or len(stepped) < 2:
+        return None
+    metrics = ranking_metrics(series, run.policy.keep.metric)
+    if not (run.policy.keep.unscored or any(m.key_in(each.metrics) for m in metrics for each in stepped)):
+        return MissingScores("its numbered saves have no scores, so any may be the best", _SUPPLY_SCORES)
+    if (other := run.snapshot.listing.other_part) and not stepped[0].description.is_declared:
+        message = f"its saves may belong with those in ../{other}, whose best may be at another step"
+        return MissingScores(message, "to rank each folder alone, declare its layout; or set keep.best to 0")
+    return None
+
+
+def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | None:
+    """Say what is missing, if the series has scores or a sign of them, and yet cannot be ranked."""
     keep = run.policy.keep
     if not (run.policy.wants_best or keep.metric):
         return None
@@ -35,7 +51,7 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
     if not (metrics := ranking_metrics(series, keep.metric)):
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)
     lacking = [m for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
-    if any(_depends_on_the_event_log(run, series, metric) for metric in lacking):
+    if any(depends_on_the_event_log(run, series, metric) for metric in lacking):
         message = f"no row of {lacking[0].name} in the TensorBoard log is clearly that of a save"
         return MissingScores(message, "log it at the steps that are saved, or use `ckptd score`")
     # A metric that no series has is probably mistyped, and was meant to keep something here too.
@@ -46,23 +62,15 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
     if run.policy.wants_best and not any(m.key_in(each.metrics) for m in metrics for each in stepped):
         return _why_scores_are_expected(run, series)
     # Of several metrics, one that the event files lack may be in the other log.
-    is_logged = any(_depends_on_the_event_log(run, series, metric) for metric in metrics)
+    is_logged = any(depends_on_the_event_log(run, series, metric) for metric in metrics)
     if is_logged and run.snapshot.unread_log and (others := [m for m in keep.metric if m not in metrics]):
         message = f"its saves lack {others[0].name}, and ckptd does not read {run.snapshot.unread_log}"
         return MissingScores(message, _NAME_THE_LOG)
     return None
 
 
-def awaiting_scores(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Reason]]:
-    """Yield the saves whose row may not have been flushed yet, or may have been lost in a crash."""
-    for checkpoint, metric, logged in _lacking_a_row(run, series):
-        if not metric.key_in(logged.skipped):
-            reason = f"may be the best: the TensorBoard log has no {metric.name} for it so far"
-            yield checkpoint, Why.UNSCORED.reason(reason)
-
-
 def _doubt_about_the_event_log(run: WatchedRun, series: Series) -> MissingScores | None:
-    for checkpoint, metric, logged in _lacking_a_row(run, series):
+    for checkpoint, metric, logged in lacking_a_row(run, series):
         assert run.snapshot.event_log
         doubt = run.snapshot.event_log.refusal or logged.doubts.get(metric.key_in(logged.doubts) or "")
         if doubt:
@@ -70,12 +78,12 @@ def _doubt_about_the_event_log(run: WatchedRun, series: Series) -> MissingScores
     return None
 
 
-def _lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Metric, LoggedSave]]:
+def lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Metric, LoggedSave]]:
     """Yield the saves that could be deleted and lack a score for which only the event files can speak."""
     if not (log := run.snapshot.event_log) or not run.policy.wants_best:
         return
     for metric in ranking_metrics(series, run.policy.keep.metric):
-        if _depends_on_the_event_log(run, series, metric):
+        if depends_on_the_event_log(run, series, metric):
             for each in series.at(Location.RUN):
                 logged = log.saves.get((each.path, each.written), LoggedSave())
                 given = each.annotation.scores if each.annotation else {}
@@ -84,7 +92,7 @@ def _lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint
                     yield each, metric, logged
 
 
-def _depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) -> bool:
+def depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) -> bool:
     if not (log := run.snapshot.event_log):
         return False
     stepped = [each for each in series.checkpoints if not each.has_fixed_name]
@@ -104,12 +112,15 @@ def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores |
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
     if all(each.has_fixed_name for each in series.checkpoints):
         return None  # these are never deleted anyway
-    fix = "name a CSV or JSON Lines log with `scores`, use `ckptd score`, or set keep.best to 0"
     if events:
         why = events.refusal or f"no row in the TensorBoard log {events.path} is clearly theirs"
         return MissingScores(f"its saves lack scores, and {why}", _NAME_THE_LOG)
     if unread := run.snapshot.unread_log:
-        return MissingScores(f"its saves lack scores, and ckptd does not read those in {unread}", fix)
+        return MissingScores(
+            f"its saves lack scores, and ckptd does not read those in {unread}", _SUPPLY_SCORES
+        )
     if any(each.zero_scores for each in series.checkpoints):
-        return MissingScores("the only scores are in the names, and they are all rounded to 0", fix)
+        return MissingScores(
+            "the only scores are in the names, and they are all rounded to 0", _SUPPLY_SCORES
+        )
     return None

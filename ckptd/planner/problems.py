@@ -13,7 +13,7 @@ from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import why_best_is_unknown
+from ckptd.planner.score_problems import score_problems
 from ckptd.retention.guard_copies import worth_guarding
 
 _MOST_PER_SERIES = 10
@@ -72,10 +72,7 @@ def _series_problems(
     for suspicion in {each.step: each for each in series.suspicions}.values():
         fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1, bool(run.mirror))
         yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
-    has_all_scores = all(each.probed for each in series.available) and not run.snapshot.score_error
-    if has_all_scores and not run.awaits_other_runs and (missing := why_best_is_unknown(run, series)):
-        fix = f"{missing.fix}; nothing in this series is deleted until then"
-        yield ProblemCode.METRIC_MISSING, missing.message, fix
+    yield from score_problems(run, series, reasons)
     if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
         yield (

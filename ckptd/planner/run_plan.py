@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ckptd.history.late_scores import passes_others_at
 from ckptd.history.selection import is_resume_point_known
 from ckptd.history.succession import Succession
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -26,11 +27,12 @@ from ckptd.planner.copies import (
 from ckptd.planner.inputs import RunTotals, WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
 from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
-from ckptd.planner.missing_scores import awaiting_scores, why_best_is_unknown
+from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import awaiting_reading, probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
+from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
 from ckptd.retention.partners import add_reasons, needed_by_partners
@@ -140,6 +142,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     # The times at which the plan changes though the run does not.
     changes = [rate.live_until for rate in rates.values()]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
+    if run.policy.wants_best:
+        waiting = (c for key, c in snapshot.checkpoints.items() if reasons[key] and c.scored_at)
+        changes += [passes_others_at(snapshot, each) for each in waiting]
     tasks: list[Task] = []
     scrubs: dict[Checkpoint, float] = {}
     exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons))
@@ -184,7 +189,7 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
         others = (each for each in every if each is not series and _records_a_best(each))
         scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
         reasons |= reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
-        add_reasons(reasons, awaiting_scores(run, series))
+        add_reasons(reasons, awaiting_scores(run, series, now))
     needed: list[tuple[Checkpoint, Reason]] = []
     for series in every:
         names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}

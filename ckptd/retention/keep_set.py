@@ -89,8 +89,7 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
     why = "no rule keeps it"
-    # A score that the trainer logs elsewhere cannot keep a checkpoint, and the plan is where people notice.
-    return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
+    return f"{why}; it was not scored" if keep.best_count and not checkpoint.metrics else why
 
 
 def to_archive(series: Series, policy: Policy) -> set[str]:
@@ -102,6 +101,6 @@ def to_archive(series: Series, policy: Policy) -> set[str]:
     if not (archive.every_steps or archive.best):
         return {checkpoint.key for checkpoint in own.checkpoints if checkpoint.may_be_usable}
     chosen = policy.keep.model_copy(update={"every_steps": archive.every_steps, "best": archive.best or 0})
-    choosing = (rules.keep_every_steps, rules.keep_best, rules.keep_best_if_zero)
+    choosing = (rules.keep_every_steps, rules.keep_best, rules.keep_possible_best)
     matches = (match for rule in choosing for match in rule(own, chosen))
     return {checkpoint.key for checkpoint, _ in matches if checkpoint.may_be_usable}

@@ -13,6 +13,7 @@ from ckptd.model.files import Naming
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep
 from ckptd.retention.partners import add_reasons, needed_by_partners
+from ckptd.retention.rules import Reasons
 from ckptd.retention.safeguards import recorded_best
 
 
@@ -31,7 +32,11 @@ def mirror_policy(policy: Watch) -> Watch:
 
 
 def keep_in_mirror(
-    every: Sequence[Series], policy: Watch, now: float, with_unknown_scores: Collection[str]
+    every: Sequence[Series],
+    policy: Watch,
+    now: float,
+    with_unknown_scores: Collection[str],
+    unscored: Reasons,
 ) -> MirrorKeepSet:
     """Apply `policy` to the series as if all their checkpoints lay in a run and had settled."""
     result = MirrorKeepSet(defaultdict(list), {})
@@ -48,6 +53,7 @@ def keep_in_mirror(
                 result.anchors[key] = (*result.anchors.get(key, ()), *anchors)
             for key, succession in kept_successors(part, reasons).items():
                 result.anchors[key] += (succession.later.key,)
+    add_reasons(result.reasons, unscored)
     # A mirror does not record which series were written side by side, so all count as partners.
     needed = (
         match

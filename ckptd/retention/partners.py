@@ -8,7 +8,7 @@ from ckptd.model.reasons import Reason, Why
 from ckptd.retention.rules import Reasons
 
 # These say that a partner cannot be pruned at all, and not that one of its steps is wanted.
-_NOT_ABOUT_THE_STEP = (Why.MAY_BE_NO_CHECKPOINT, Why.UNTESTED_LAYOUT)
+_NOT_ABOUT_THE_STEP = (Why.MAY_BE_NO_CHECKPOINT, Why.UNTESTED_LAYOUT, Why.SCORES_UNKNOWN)
 
 
 def needed_by_partners(

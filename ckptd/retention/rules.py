@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptd.config.settings import Keep
-from ckptd.history.ranking import by_score, ranking_metrics
+from ckptd.history.ranking import by_score, other_rankings, ranking_metrics
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.reasons import Reason, Why
@@ -76,15 +76,15 @@ def keep_best(series: Series, keep: Keep) -> Reasons:
         yield from fill_slots(by_score(_contenders(series), metric), keep.best_count, Why.BEST, suffix)
 
 
-def keep_best_if_zero(series: Series, keep: Keep) -> Reasons:
-    """Keep those that are among the best if the 0 in their name is a real score. They take no slot."""
-    if not any(each.zero_scores for each in series.checkpoints):
-        return
-    for metric in ranking_metrics(series, keep.metric):
-        ranked = by_score(_contenders(series), metric, with_zeros=True)
-        for checkpoint, _ in fill_slots(ranked, keep.best_count, Why.BEST):
-            if metric.key_in(checkpoint.zero_scores):
-                yield checkpoint, Why.BEST.reason(f"may be the best: its name rounds {metric.name} to 0")
+def keep_possible_best(series: Series, keep: Keep) -> Reasons:
+    """Keep those that are among the best if the scores are to be read in another way. They take no slot."""
+    metrics = ranking_metrics(series, keep.metric) if keep.best_count else ()
+    contenders = _contenders(series)
+    for metric in metrics:
+        for ranked, why in other_rankings(contenders, metric, metrics):
+            best = dict(fill_slots(by_score(contenders, metric), keep.best_count, Why.BEST))
+            others = (each for each, _ in fill_slots(ranked, keep.best_count, Why.BEST) if each not in best)
+            yield from ((each, Why.BEST.reason(f"may be the best: {why}")) for each in others)
 
 
 def keep_every_steps(series: Series, keep: Keep) -> Reasons:
@@ -152,7 +152,7 @@ def keep_unscored(series: Series, keep: Keep) -> Reasons:
 RULES: tuple[Callable[[Series, Keep], Reasons], ...] = (
     keep_latest,
     keep_best,
-    keep_best_if_zero,
+    keep_possible_best,
     keep_every_steps,
     keep_one_per_period,
     keep_within,

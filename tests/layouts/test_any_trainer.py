@@ -251,7 +251,7 @@ def test_one_overwritten_optimizer_belongs_to_one_save(run, shape):
     for step in STEPS[:2]:
         tend(trainer.save(step))
         (weights,) = trainer.names(step) - trainer.names(0)
-        assert step == 200 or cli("score", run / weights, "loss=0.1").code == 0
+        assert cli("score", run / weights, f"loss={step}").code == 0
     trainer.save(300)
     assert [row["resumable"] for row in listed(run)["checkpoints"]] == [True, False, False]
     assert codes(tend(run, latest=1, metric="loss:min")) == set() and trainer.left() == trainer.names(

@@ -32,8 +32,8 @@ def names_in(run):
     ],
 )
 def test_a_score_that_rounds_to_zero_is_kept_if_it_would_be_the_best(run, mode, scores, kept):
-    paths = [save_file_at(run, n, name=f"model-epoch={n}-val_loss={s:.2f}.pt") for n, s in enumerate(scores)]
-    tend(run, latest=1, metric=f"val_loss:{mode}")
+    paths = [save_file_at(run, n, name=f"model-epoch={n}-val_score={s:.2f}.pt") for n, s in enumerate(scores)]
+    tend(run, latest=1, metric=f"val_score:{mode}")
     assert [n for n, path in enumerate(paths) if path.exists()] == kept
 
 

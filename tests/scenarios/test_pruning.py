@@ -34,12 +34,12 @@ LOSS = {"metric": "loss:min"}
         ("1 2 3 4", {"latest": 2, "disk__budget": "1GB", "prune": "always"}, "3 4"),
         ("1 2 3 4", {"disk__budget": "1kB"}, "1 2 3 4"),
         ("1:0.3 2:0.1 3:0.2 4:0.9", {"best": 2, **LOSS}, "2 3 4"),
-        ("1:0.3 2:0.1 3:0.2 4:0.9", {"latest": 1, "metric": "LOSS:MAX"}, "4"),
+        ("1:0.3 2:0.1 3:0.2 4:0.9", {"latest": 1, "metric": "LOSS:MAX"}, "2 4"),
         ("1:0.9 2:0.1 3:0.2 4:0.5", {"latest": 1, "metric": "loss:min,loss:max"}, "1 2 4"),
         ("1:0.1 2:0.1 3:0.5", {"latest": 1, **LOSS}, "2 3"),
-        ("1 2:0.5 3 4", {"latest": 1, **LOSS}, "2 4"),
+        ("1 2:0.5 3 4", {"latest": 1, **LOSS}, "2 3 4"),
         ("1 2:0.5 3 4:0.9", {"latest": 1, "keep__unscored": True, **LOSS}, "1 2 3 4"),
-        ("1 2 3", {"latest": 1, **LOSS}, "3"),
+        ("1 2 3", {"latest": 1, **LOSS}, "1 2 3"),
         ("1:0.1 2:0.2 3:0.3", {"latest": 1, "metric": "los:min"}, "1 2 3"),
         ("5 10 15 20 25", {"keep__every_steps": 10}, "10 20 25"),
         ("1:0.5 2:0.1:flip 3:0.6 4:0.7", {"latest": 1, **LOSS}, "1 4"),
@@ -97,9 +97,9 @@ def test_a_save_that_has_not_settled_justifies_no_deletion(run):
 def test_the_plan_and_the_doctor_say_when_the_best_has_no_score_to_go_by(run):
     write_run(run, "1 2")
     flags = ["--keep-latest", "1", "--metric", "loss:min"]
-    assert listed(run, *flags)["checkpoints"][1]["why"] == "no rule keeps it; it has no score"
+    assert listed(run, *flags)["checkpoints"][1]["why"] == "the best is unknown, since scores are missing"
     assert listed(run, *flags[:2])["checkpoints"][1]["why"] == "no rule keeps it"
-    assert f"FIX  {run}: no scores found" in cli("doctor", run, *flags).out
+    assert f"FIX  {run}: its numbered saves have no scores" in cli("doctor", run, *flags).out
 
 
 def test_ls_and_a_dry_run_write_nothing_and_show_the_plan_that_is_carried_out(run):

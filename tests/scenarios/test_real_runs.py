@@ -89,7 +89,7 @@ def test_the_trainers_own_best_is_kept_whatever_ckptd_ranks_by(real_run):
     tend(run, latest=1, metric="eval_loss:max")
     assert {entry["step"]: entry["keep"] for entry in index_of(run)["checkpoints"]} == {
         12: ["resume point", "latest 1 of 1"],
-        6: ["the trainer's best"],
+        6: ["the trainer's best", "may be the best: it is if eval_loss:min is meant"],
         2: ["best 1 of 1"],
     }
 

@@ -235,7 +235,11 @@ def test_the_best_save_keeps_every_rank(run, name, is_live):
         trainer.save(step)
         if is_live or step == 500:
             tend(run, latest=1, metric="val_loss:min")
-    assert trainer.left() >= trainer.names(200, 500) and not trainer.left() & trainer.names(300)
+    assert trainer.left() >= trainer.names(200, 500) and name.format(step=300, rank=0) not in trainer.left()
+    # Where nothing shows that the other files are ranks, they wait for scores of their own.
+    (run / "eval.csv").write_text("step,val_loss\n100,100.1\n200,0.1\n300,100.1\n400,200.1\n500,300.1\n")
+    tend(run, latest=1, metric="val_loss:min", scores="eval.csv")
+    assert trainer.left() == trainer.names(200, 500) | {"eval.csv"}
 
 
 @pytest.mark.parametrize("name", RANKS)

@@ -1,0 +1,42 @@
+"""What keeps the best save of a series in doubt, and needs a person."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+
+from ckptd.history.ranking import doubtful_directions, ranking_metrics
+from ckptd.history.wording import describe_direction
+from ckptd.model.checkpoint import Series
+from ckptd.model.problems import ProblemCode
+from ckptd.model.reasons import Reason, Why
+from ckptd.planner.inputs import WatchedRun
+from ckptd.planner.missing_scores import why_best_is_unknown
+from ckptd.planner.unscored_saves import unreadable_scores
+
+# An evaluator that is this many saves behind may have died.
+_OVERDUE_SAVES = 5
+
+
+def score_problems(
+    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
+) -> Iterator[tuple[ProblemCode, str, str]]:
+    """Yield each problem's code, message and fix."""
+    if run.snapshot.score_error or run.awaits_other_runs or not all(each.probed for each in series.available):
+        return
+    metrics = ranking_metrics(series, run.policy.keep.metric) if run.policy.wants_best else ()
+    for metric in doubtful_directions(metrics):
+        fix = f"if {metric} is meant, name both in keep.metric, with it first; both extremes stay meanwhile"
+        yield ProblemCode.METRIC_DIRECTION, describe_direction(metric), fix
+    for metric in metrics:
+        for save, why in list(unreadable_scores(series, metric))[:1]:
+            command = shlex.join(["ckptd", "score", str(save.full_path), f"{metric.name}=VALUE"])
+            message = f"the {metric.name} of {save.path} is unknown, as {why}"
+            yield ProblemCode.SCORES_UNREADABLE, message, f"correct that, or run `{command}`; the save stays"
+    if missing := why_best_is_unknown(run, series):
+        fix = f"{missing.fix}; nothing in this series is deleted until then"
+        yield ProblemCode.METRIC_MISSING, missing.message, fix
+        return
+    waiting = [each for each in series.checkpoints if any(r.code is Why.UNSCORED for r in reasons[each.key])]
+    if len(waiting) >= _OVERDUE_SAVES and not run.policy.keep.unscored:
+        message = f"{len(waiting)} saves stay only because they have no score yet, from {waiting[-1].path} on"
+        fix = "check what scores them; to let one go unmeasured, give it the score nan with `ckptd score`"
+        yield ProblemCode.METRIC_MISSING, message, fix
