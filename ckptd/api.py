@@ -88,7 +88,8 @@ def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequen
         nonlocal ranked_by, is_unscored
         ranked_by, usable = metric_of(views), [each for each in newest_first(views) if each.may_be_usable]
         is_unscored = bool(usable) and not any(each.metrics for each in usable)
-        return [] if is_unscored else best_first(views)
+        ranked = [] if is_unscored else best_first(views)
+        return [each for each in ranked if each.metrics] or ranked
 
     options, reader = options_for(metric), reader_from_environment()
     query = Query(order=order, series=_names(series), quick=True, lease=0, options=options, reader=reader)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ckptd.catalog.vanished import vanished_entry
 from ckptd.model.files import Candidate, hashed_id
 from ckptd.model.records import Annotation, JobEnd, Manifest, Retirement
 from ckptd.model.snapshot import CachedExport
@@ -165,14 +166,7 @@ class StateCache:
 
     def _move_to_journal(self, manifest: Manifest) -> bool:
         """Keep only what it takes to know the checkpoint again, since every scan looks at each manifest."""
-        names = tuple(dict.fromkeys(member.name.partition("/")[0] for member in manifest.members))
-        entry = journal.JournalEntry(
-            manifest.missing_since or 0,
-            "vanished",
-            names or (manifest.key,),
-            identity=manifest.identity,
-            signature=manifest.signature,
-        )
+        entry = vanished_entry(manifest, self.records.annotations.get(manifest.key))
         if not journal.append(self.state, entry):
             return False
         if self._pruned is not None:

@@ -1,6 +1,7 @@
 """Chooses the best checkpoint of a sweep."""
 
 from ckptd.commands.acquire import Acquirer, Choice
+from ckptd.commands.best_choice import explain_best
 from ckptd.commands.doubts import check_state_readable
 from ckptd.commands.query import Query, best_first, metric_of
 from ckptd.commands.retired import retired_error
@@ -50,13 +51,13 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     }
     if unscored := sorted({str(ref.run.relative_to(target.path)) for ref in refs if ref.run not in scored}):
         log.warning(f"these runs have no {metric.name}, and were not compared: {format_list(unscored)}")
+    explain_best(target, views, choice.checkpoint)
     return choice
 
 
 def _check_no_retired_run_is_better(target: Target, metric: Metric, best: float | None) -> None:
-    sign = 1 if metric.mode == "min" else -1
     scored = [
-        (sign * score, run, retirement)
+        (metric.sign * score, run, retirement)
         for run in target.runs
         if (retirement := run.cache.records.retirement)
         for each in retirement.exports
@@ -64,5 +65,5 @@ def _check_no_retired_run_is_better(target: Target, metric: Metric, best: float 
     ]
     if scored:
         score, run, retirement = min(scored, key=lambda each: each[0])
-        if best is None or score < sign * best:
+        if best is None or score < metric.sign * best:
             raise retired_error(run, retirement, f"has the best {metric.name}, but was retired")

@@ -9,6 +9,7 @@ from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.ranking import by_score, ranking_metrics
 from ckptd.history.selection import resume_order
+from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
@@ -32,15 +33,23 @@ def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
 
 
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    """Rank by score. Raises UsageError if there are good checkpoints and none has a score to rank by."""
+    """Rank by score. Raises UsageError if there are good checkpoints and nothing says which is the best."""
     checkpoints = [each for view in views for each in view.series.available]
     check_annotations_readable(checkpoints)  # a lost score may have been the best
     metric = metric_of(views)
     ranked = by_score(checkpoints, metric) if metric else []
-    if not ranked and any(each.may_be_usable for each in checkpoints):
+    hopeful = [each for each in checkpoints if each.may_be_usable]
+    named = [each for each in hopeful if each.has_fixed_name and is_named_best(each.names[0])]
+    # `last.pt` may be all that has a score, and then `best.pt` is the trainer's own answer.
+    may_go_by_name = (ranked or not metric) and all(c.has_fixed_name for c in hopeful if c.metrics)
+    if may_go_by_name and len(named) == 1 and named[0] not in ranked:
+        return [*named, *ranked]
+    if not ranked and hopeful:
         found = ", ".join(sorted({name for each in checkpoints for name in each.metrics})) or "none"
         lack = f"no save has a score called {metric.name}" if metric else "--best needs --metric NAME:min|max"
-        raise UsageError(f"{views[0].snapshot.path}: {lack}; scores found: {found}")
+        paths = " or ".join(str(each.full_path) for each in named)
+        advice = f"; to take what the trainer calls its best, name {paths}" if named else ""
+        raise UsageError(f"{views[0].snapshot.path}: {lack}; scores found: {found}{advice}")
     return ranked
 
 

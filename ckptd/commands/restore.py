@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.commands.best_choice import explain_best
 from ckptd.commands.fetcher import Fetcher
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.query import Query, newest_first
+from ckptd.commands.query import Query, best_first, newest_first
 from ckptd.commands.restorer import NameTaken, Restorer
 from ckptd.commands.resume import finish_restores
 from ckptd.commands.select_series import SeriesView, select_among
@@ -30,7 +31,10 @@ def restore_first(folder: StrPath, query: Query) -> Path:
     """Restore the first of the mirror's saves in the query's order, and return its path."""
     mirrored = _open(folder, query)
 
+    compared: list[SeriesView] = []
+
     def in_the_mirror(views: Sequence[SeriesView]) -> list[Checkpoint]:
+        compared[:] = views
         return [each for each in query.order(views) if _is_in_the_mirror(mirrored, each)]
 
     fetcher = Fetcher(mirrored, replace(query, order=in_the_mirror), query.order is resumable_first)
@@ -40,6 +44,8 @@ def restore_first(folder: StrPath, query: Query) -> Path:
             raise fetcher.why_none(NoCheckpoints(f"{mirrored.target.path} has no copy of a mirrored save"))
         if (has_fetched and not first.manifest.verified_at) or _proves_sound(mirrored, first):
             fetcher.warn_of_skipped(first)
+            if query.order is best_first:
+                explain_best(mirrored.target, compared, first)
             return first.full_path
 
 

@@ -13,6 +13,7 @@ from itertools import takewhile
 from ckptd.catalog.passed_over import HOW_TO_DECLARE, passed_over
 from ckptd.commands.acquire import Acquirer, Choice
 from ckptd.commands.across_runs import best_across_runs
+from ckptd.commands.best_choice import explain_best
 from ckptd.commands.doubts import (
     RecordsLost,
     check_annotations_readable,
@@ -117,6 +118,8 @@ def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
         if choice:
             if not (target.key or is_quiet):
                 warn_of_skipped(target, tried, query, choice.checkpoint)
+            if query.order is best_first and not target.key:
+                explain_best(target, tried[-1], choice.checkpoint)
             _warn_if_suspect(choice, has_mirror=bool(query.mirror))
             return choice
     target.check_listable()

@@ -1,6 +1,7 @@
 """Names on stderr whatever looks like a better answer than the one that `resume` gives."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, takewhile
 from pathlib import Path
@@ -9,9 +10,11 @@ from ckptd.catalog.passed_over import passed_over
 from ckptd.commands.query import Query, best_first, metric_of
 from ckptd.commands.select_series import SeriesView
 from ckptd.commands.target import Target
-from ckptd.history.ranking import by_score
+from ckptd.history.late_scores import still_to_be_scored
+from ckptd.history.ranking import by_score, why_unreadable
 from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.names import is_named_best
 from ckptd.layouts.sweeps import loss_weights_in
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
@@ -42,7 +45,7 @@ def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query,
             _unrecognised(target, chosen),
         )
     elif query.order is best_first:
-        others = chain(_rounded_to_zero(tried[-1], chosen), _with_a_doubtful_score(tried[-1]))
+        others = chain(_rounded_to_zero(tried[-1], chosen), _with_an_unknown_score(tried[-1], chosen))
     for path, why in chain(others, _unreadable(target)):
         lines.setdefault(path, f"{path}: {why}")
     for line in list(lines.values())[:_MOST_LISTED]:
@@ -136,12 +139,17 @@ def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tu
             yield each.full_path, why
 
 
-def _with_a_doubtful_score(views: list[SeriesView]) -> Iterator[tuple[Path, str]]:
-    metric = metric_of(views)
+def _with_an_unknown_score(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
+    """Yield the saves that lack the score, unless a log shows that they were never measured."""
+    if not (metric := metric_of(views)) or not metric.key_in(chosen.metrics):
+        return
     for snapshot, series in views:
-        if not (metric and (events := snapshot.event_log)):
-            continue
+        events = snapshot.event_log
+        waiting = {each.save for each in still_to_be_scored(snapshot, series, metric, time.time())}
         for each in (c for c in series.available if c.may_be_usable and not metric.key_in(c.metrics)):
-            doubts = events.saves.get((each.path, each.written), LoggedSave()).doubts
-            if doubt := events.refusal or doubts.get(metric.key_in(doubts) or ""):
+            logged = events.saves.get((each.path, each.written), LoggedSave()) if events else LoggedSave()
+            doubt = (events and events.refusal) or logged.doubts.get(metric.key_in(logged.doubts) or "")
+            if doubt := doubt or why_unreadable(each, metric):
                 yield each.full_path, f"it may be the best, but its {metric.name} is unknown: {doubt}"
+            elif is_named_best(each.names[0]) or (each in waiting and not metric.key_in(logged.skipped)):
+                yield each.full_path, f"it may be the best, but it has no {metric.name}"

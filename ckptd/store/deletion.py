@@ -95,6 +95,8 @@ def delete_checkpoint(
         entry = replace(entry, event="deleted-copy")
     else:
         entry = replace(entry, identity=victim.manifest.identity, signature=victim.manifest.signature)
+        if victim.may_be_usable:
+            entry = entry.of_a_good_save(victim.candidate.name.series, victim.metrics)
     is_journalled = journal.append(state, entry)
     with suppress(OSError):  # the deletion stands, and `empty_trash` tries again
         _empty(state, holding)

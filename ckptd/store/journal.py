@@ -2,13 +2,16 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from ckptd.history.ranking import likeliest_first
+from ckptd.model.scores import Metrics
 from ckptd.store import documents
 from ckptd.store.documents import unshare
 from ckptd.store.state import StateFolder
 
 _CAP_BYTES = 2 << 20
+_MOST_SCORES = 32
 _CURRENT, _PREVIOUS = "journal.jsonl", "journal.1.jsonl"
 
 
@@ -24,6 +27,13 @@ class JournalEntry:
     bytes: int = 0
     identity: str | None = None
     signature: str | None = None
+    # Of a save that was good when it went, so that whoever asks for the best can be told of it:
+    series: str | None = None
+    scores: Metrics = field(default_factory=dict)
+
+    def of_a_good_save(self, series: str, scores: Metrics) -> "JournalEntry":
+        names = sorted(scores, key=likeliest_first)[:_MOST_SCORES]
+        return replace(self, series=series, scores={name: scores[name] for name in names})
 
 
 def append(state: StateFolder, entry: JournalEntry) -> bool:

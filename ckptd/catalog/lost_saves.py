@@ -1,0 +1,36 @@
+"""The scores of the good saves that a run no longer has."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptd.catalog.run import Run
+from ckptd.catalog.vanished import vanished_entry
+from ckptd.errors import UsageError
+from ckptd.layouts.score_logs import read_score_log
+from ckptd.model.scores import merge_scores
+from ckptd.store import journal
+from ckptd.store.guard import is_guard_key
+from ckptd.store.journal import JournalEntry
+
+
+def lost_saves(run: Run) -> Iterator[JournalEntry]:
+    """Yield a record of each that ckptd has deleted or that has vanished, unless it is back."""
+    records, every = run.cache.records, run.snapshot().checkpoints.values()
+    missing = (m for key, m in run.cache.manifests.items() if m.missing_since and not is_guard_key(key))
+    entries = [
+        *journal.read(run.state),
+        *(vanished_entry(m, records.annotations.get(m.key)) for m in missing),
+    ]
+    present = {each.manifest.signature for each in every if each.may_be_usable}
+    lost = [each for each in entries if each.series is not None and each.signature not in present]
+    # An evaluator may have logged a score since, or the log may not have been named then.
+    logged = {}
+    with suppress(OSError, UsageError):
+        if lost and run.scores.own_log:
+            steps = {each.step for each in lost if each.step is not None}
+            logged = read_score_log(run.scores.own_log, steps, set()).by_step
+    for each in lost:
+        yield replace(
+            each, scores=merge_scores(logged.get(-1 if each.step is None else each.step, {}), each.scores)
+        )

@@ -1,0 +1,46 @@
+"""Says on stderr how the best checkpoint was chosen, and what may have been better."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from ckptd.catalog.lost_saves import lost_saves
+from ckptd.commands.query import metric_of
+from ckptd.commands.select_series import SeriesView
+from ckptd.commands.target import Target
+from ckptd.engine.events import log
+from ckptd.history.ranking import doubtful_directions, ranking_metrics, rival_scores
+from ckptd.history.wording import describe_direction
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.scores import Metric
+from ckptd.store.journal import JournalEntry
+from ckptd.units import format_list
+
+
+def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint) -> None:
+    metric = metric_of(views)
+    if not metric or (score := metric.score(chosen.metrics)) is None:
+        log.info(f"chose {chosen.path} by its name, since it has no score to rank it by")
+        return
+    log.info(f"ranked by {metric}; the best is {chosen.path}, with {score:.6g}")
+    if metric in doubtful_directions(ranking_metrics(views[0].series, views[0].snapshot.options.metrics)):
+        log.warning(describe_direction(metric))
+    if rivals := [f"{each:.6g}" for each in rival_scores(chosen, metric) if each != score]:
+        log.warning(f"other files of {chosen.path} give {metric.name} as {format_list(rivals)}")
+    if better := [each for each in _lost_scores(target, views, metric) if metric.is_better(each[0], score)]:
+        value, path, entry = min(better, key=lambda each: metric.sign * each[0])
+        fate = "ckptd has deleted it" if entry.event == "deleted" else "something other than ckptd removed it"
+        step = "" if entry.step is None else f" (step {entry.step})"
+        log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")
+
+
+def _lost_scores(
+    target: Target, views: Sequence[SeriesView], metric: Metric
+) -> Iterator[tuple[float, str, JournalEntry]]:
+    """Yield the score, path and record of each save that these series have lost."""
+    for run in target.runs:
+        asked = {view.series.name for view in views if view.snapshot.path == run.path}
+        # A series may have been called otherwise when the save went.
+        others = {series.name for series in run.snapshot().series} - asked
+        for entry in lost_saves(run) if asked else ():
+            if entry.series not in others and (score := metric.score(entry.scores)) is not None:
+                yield score, os.path.join(run.path, entry.names[0]), entry
