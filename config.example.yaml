@@ -16,7 +16,7 @@ keep:
   # every_steps: 10000
   # every: 1d                     # the first save of each day
   # within: 6h                    # all within this time of the newest
-  # unscored: true                # wait for `ckptd score`
+  # unscored: true                # wait for every score, however late
   # spread: true                  # older saves at ever wider spacing
 
 # With a threshold, surplus saves stay as history until their room is needed.
