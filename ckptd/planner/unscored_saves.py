@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptd.history.late_scores import still_to_be_scored
 from ckptd.history.ranking import ranking_metrics, why_unreadable
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.model.reasons import Why
 from ckptd.model.scores import Metric
 from ckptd.planner.inputs import WatchedRun
@@ -44,5 +45,9 @@ def _late(run: WatchedRun, series: Series, metric: Metric, now: float) -> Reason
 
 def unreadable_scores(series: Series, metric: Metric) -> Iterator[tuple[Checkpoint, str]]:
     for save in series.at(Location.RUN, Location.MIRROR):
-        if save.may_be_usable and not save.has_fixed_name and (why := why_unreadable(save, metric)):
+        if save.has_fixed_name or save.rejected or not (why := why_unreadable(save, metric)):
+            continue
+        # A mistyped `metadata.json` makes a save incomplete, though its tensors are sound.
+        is_sound = all(each.file.endswith(".json") for each in save.findings if each.state)
+        if is_sound and save.state is not State.WRITING:
             yield save, why

@@ -84,6 +84,13 @@ def test_a_score_that_was_never_measured_keeps_nothing(run, content):
     assert codes(tend(with_notes(run, "meta.yaml", content), **BEST)) == set() and steps_in(run) == [1, 4]
 
 
+def test_a_mistyped_marker_does_not_cost_the_best_its_tensors(run):
+    report = tend(with_notes(run, "metadata.json", '{"val_loss": 0.03,}'), **BEST)
+    assert codes(report) == {"incomplete", "scores-unreadable"} and steps_in(run) == [1, 2, 4]
+    cli("reject", run / "step_2")
+    assert codes(tend(run, **BEST)) == set() and steps_in(run) == [1, 4]
+
+
 def test_yaml_in_a_save_is_never_executed(run, tmp_path):
     with_notes(run, "meta.yaml", f"val_loss: 0.03\nx: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\n")
     tend(run, **BEST)
