@@ -1,7 +1,6 @@
 """Describes a checkpoint as a commit, shows a commit as a checkpoint, and tells whether two are the same."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -80,8 +79,7 @@ def has_all_of(commit: Commit, checkpoint: Checkpoint) -> bool:
 
 
 def recognition_of(checkpoint: Checkpoint) -> Recognised:
-    name = checkpoint.candidate.name
-    name = replace(name, metrics=tuple(each for each in name.metrics if math.isfinite(each[1])))
+    name = checkpoint.candidate.name.with_finite_scores()
     return Recognised(key_in_run(checkpoint), name, checkpoint.step, checkpoint.epoch, checkpoint.position)
 
 

@@ -1,7 +1,8 @@
 """What a scan finds from names and file sizes alone, before any checkpoint is opened."""
 
+import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +69,10 @@ class CheckpointName:
     metrics: tuple[tuple[str, float], ...] = ()
     is_inferred: bool = False  # only its siblings or its contents show that it names a checkpoint
     has_parts: bool = False  # the checkpoints of its series are made of entries with different names
+
+    def with_finite_scores(self) -> "CheckpointName":
+        """Return it as JSON can store it, without a score such as the `inf` of `val_loss=inf`."""
+        return replace(self, metrics=tuple(each for each in self.metrics if math.isfinite(each[1])))
 
 
 @dataclass(frozen=True, slots=True)

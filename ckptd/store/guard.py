@@ -127,8 +127,9 @@ def make_copy(
     candidate = _candidate(state, folder, original.name, original.declared)
     originals = {state.relative(folder / name): entry for entry, name in names.items()}
     baseline = replace(baseline, members=candidate.members, digests=digests)
+    name = original.name.with_finite_scores()
     return GuardCopy(
-        folder, GuardRecord(original.key, original.name, originals, baseline, original.declared), candidate
+        folder, GuardRecord(original.key, name, originals, baseline, original.declared), candidate
     )
 
 

@@ -153,3 +153,10 @@ def test_a_copy_keeps_its_score_when_a_later_version_is_rejected(run):
     tend(run, guard=True)
     cli("reject", write_run(run, "20", name="last.pt") / "last.pt")
     assert cli("resume", run, "--json").json["metrics"] == {"loss": 0.25}
+
+
+def test_a_save_with_an_infinite_score_in_its_name_is_guarded(run):
+    original = save_file_at(run, 1, name="step_{}-val_loss=inf.pt")
+    assert codes(tend(run, guard=True)) == set()
+    original.unlink()
+    assert cli("resume", run, "--json").json["step"] == 1
