@@ -172,6 +172,7 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
     for names, text in (
         (exported.other_sets, "left out these other weights, which --key chooses"),
         (exported.pieces, "wrote these further weights of the save to files of their own"),
+        (exported.secret_entries, "left out these entries of its header, which look like secrets"),
         (weights.not_tensors, "left out these entries, which are not tensors"),
         (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (

@@ -19,6 +19,9 @@ COMPANION = re.compile(
     r"|special_tokens_map\.json|added_tokens\.json|chat_template\.\w+|normalizer\.json|(modeling|configuration|tokenization)_\w+\.py"
 )
 _CONFIG_KEYS = ("model_config", "model_args", "config", "cfg", "hyper_parameters", "hparams", "args")
+# Header entries that describe the source file's own bytes, and would be wrong in another.
+_ABOUT_THE_FILE = re.compile(r"format$|ckptd\.|DCP_|sshs_\w*hash$|modelspec\.hash_")
+_SHORTEST_ACCESS_TOKEN = 16
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|authoriz|(api|access|private|wandb|license)_?key|(^|[_.-])(auth|key|pwd|dsn)$"
     r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token$|webhook",
@@ -63,6 +66,30 @@ def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | Non
         if mapping(config):
             return json.dumps(_as_json_value(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"
     return None
+
+
+def header_entries(parsed: ParsedCheckpoint, weights: WeightSet) -> tuple[dict[str, str], list[str]]:
+    """Return the source's header metadata that an export takes, and the names of entries that seem secret.
+
+    Loaders read settings there, such as a LoRA's alpha.
+    """
+    files = (parsed.contents[file] for file in weights.files if file in parsed.contents)
+    entries = {
+        name: value
+        for contents in files
+        for name, value in contents.metadata.items()
+        # Tied names become tensors of their own.
+        if not (_ABOUT_THE_FILE.match(name) or value in weights.tensors)
+    }
+    secret = [name for name, value in entries.items() if _seems_secret(name, value)]
+    return {name: value for name, value in entries.items() if name not in secret}, secret
+
+
+def _seems_secret(name: str, value: str) -> bool:
+    pairs = [(name, value), *re.findall(r'"([^"]+)"\s*:\s*"([^"]+)', value)]  # the value may be JSON
+    # A short `token` is a word of the vocabulary, such as the one that calls up an adapter.
+    names = (key for key, each in pairs if not key.endswith("token") or len(each) >= _SHORTEST_ACCESS_TOKEN)
+    return bool(_SECRET_VALUE.search(value)) or any(map(_SECRET_NAME.search, names))
 
 
 def as_json(tree: object) -> bytes:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.average import Mean, mean_of
-from ckptd.export.companions import companion_files, embedded_config, with_dtype
+from ckptd.export.companions import companion_files, embedded_config, header_entries, with_dtype
 from ckptd.export.copier import Copier
 from ckptd.export.entries import Entries, cast_target, entries_of
 from ckptd.export.existing_files import check_existing_files
@@ -60,6 +60,7 @@ class Exported(NamedTuple):
     replaced: list[str]  # files that were overwritten though no export had written them
     foreign: list[str]  # config and tokenizer files that lie beside it and are no part of it
     replaced_an_export: bool
+    secret_entries: list[str]  # of the source's header, which were left out
 
 
 def export(
@@ -80,6 +81,7 @@ def export(
         weights, entries, pieces = _contents(described, request)
         if request.averaged_with:
             entries, pieces = _averaged(entries, pieces, request)
+        header, secret = _header(parsed, weights, request)
         shards, small_files = _plan_files(parsed, weights, entries, request)
         shards |= {f"{key}.safetensors": each for key, each in pieces.items()}
         piece_files = [f"{key}.safetensors" for key in pieces]
@@ -98,7 +100,7 @@ def export(
                 Path(staging),
                 shards,
                 small_files,
-                request.metadata,
+                header,
                 _file_mode(parsed, weights),
                 progress,
                 verify,
@@ -116,7 +118,9 @@ def export(
     others = [
         key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
     ]
-    return Exported(folder / files[-1], weights, others, piece_files, replaced, foreign, had_an_export)
+    return Exported(
+        folder / files[-1], weights, others, piece_files, replaced, foreign, had_an_export, secret
+    )
 
 
 def _contents(described: Described, request: ExportRequest) -> tuple[WeightSet, Entries, dict[str, Entries]]:
@@ -129,6 +133,18 @@ def _contents(described: Described, request: ExportRequest) -> tuple[WeightSet, 
     pieces = _pieces(described.weights, weights) if request.with_pieces else {}
     entries = entries_of(weights, cast, parsed.widened, request.strip_prefix)
     return weights, entries, {key: entries_of(each, cast, set()) for key, each in pieces.items()}
+
+
+def _header(
+    parsed: ParsedCheckpoint, weights: WeightSet, request: ExportRequest
+) -> tuple[dict[str, str], list[str]]:
+    """Return the export's header metadata, and the entries left out. A mean takes what its saves share."""
+    entries, secret = header_entries(parsed, weights)
+    for candidate in request.averaged_with if entries else ():
+        other = describe(candidate, loose=True)
+        own, _ = header_entries(other.parsed, _contents(other, request)[0])
+        entries = {name: value for name, value in entries.items() if own.get(name) == value}
+    return {**entries, **request.metadata}, secret
 
 
 def _averaged(

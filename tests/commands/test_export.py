@@ -7,7 +7,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.driving import cli, codes, index_of, resumed, tend
 from support.processes import on_small_disk
 from support.saves import assert_same_bits, save_file_at, save_folder_at, snapshot, state_at, write_run
@@ -318,3 +318,46 @@ def test_best_means_the_best_among_all_of_lightnings_versions(real_run, out):
     assert "val_loss=0.30" in cli("export", logs, "--best", "-o", out).err
     assert "val_loss=0.30" in resumed(logs, "--best", "--metric", "val_loss:min")
     assert ckptd.best_score(logs) == pytest.approx(0.3)
+
+
+ALPHA = json.dumps({"transformer.r": 4, "transformer.lora_alpha": 16})
+
+
+def adapters(run, **header):
+    for step in (1, 2):
+        run.mkdir(parents=True, exist_ok=True)
+        entries = {"format": "pt", "lora_adapter_metadata": ALPHA, "steps": str(step), **header}
+        save_file(state_at(step)["model"], run / f"lora_step_{step}.safetensors", entries)
+    return run
+
+
+def header_in(folder):
+    (file,) = folder.rglob("*.safetensors")
+    with safe_open(file, "pt") as opened:
+        return {name: value for name, value in opened.metadata().items() if not name.startswith("ckptd.")}
+
+
+def test_the_sources_header_comes_along_without_secrets_or_its_hash(run, out):
+    secrets = {"hub_token": "made-up-" * 3, "args": json.dumps({"rank": 4, "wandb_api_key": "made-up"})}
+    exported = cli(
+        "export", adapters(run, sshs_model_hash="0123", trigger_token="<cat>", **secrets), "-o", out
+    )
+    assert header_in(out) == {
+        "format": "pt",
+        "lora_adapter_metadata": ALPHA,
+        "steps": "2",
+        "trigger_token": "<cat>",
+    }
+    assert "look like secrets" in exported.err and all(name in exported.err for name in secrets)
+
+
+def test_a_mean_has_the_header_entries_that_its_saves_share(run, out):
+    cli("export", adapters(run), "--average", 2, "-o", out)
+    assert header_in(out) == {"format": "pt", "lora_adapter_metadata": ALPHA}
+
+
+def test_retiring_and_archiving_keep_the_header(run, out, tmp_path):
+    (archive := tmp_path / "archive").mkdir()
+    tend(adapters(run), latest=1, archive__to=archive)
+    assert cli("retire", run, "-o", out, "--idle", 0, "--yes").code == 0
+    assert header_in(archive)["lora_adapter_metadata"] == header_in(out)["lora_adapter_metadata"] == ALPHA
