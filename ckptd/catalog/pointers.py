@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptd.errors import Damaged
+from ckptd.layouts.layout import layouts
 from ckptd.layouts.name_fields import track_of
 from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
 from ckptd.layouts.part_names import words_in
 from ckptd.layouts.pointer_files import mentions
 from ckptd.model.files import Candidate, CheckpointName, Listing
+
+_TRACKER_BYTES = 1 << 20
 
 
 def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
@@ -105,6 +109,32 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
                 new = path if last in bad.entries else os.path.splitext(path)[0]
             pointers[name] = old, new.join(old.rsplit(last, 1))
     return pointers
+
+
+def recopied(listing: Listing, bad: Candidate, good: Candidate, is_named: bool) -> dict[str, tuple[str, str]]:
+    """Return the old and new bytes of each tracker that was copied from `bad`, as file names hold bytes.
+
+    With `is_named`, another pointer shows that they stand for it. Raises Damaged if `good` has no such file.
+    """
+    found = {}
+    for name, inside in filter(None, (layout.copied_tracker for layout in layouts())):
+        old, own, new = (
+            _small_file(listing.path / file)
+            for file in (name, f"{bad.entries[0]}/{inside}", f"{good.entries[0]}/{inside}")
+        )
+        if old is None or old == new or not (is_named or old == own):
+            continue
+        if new is None:
+            raise Damaged(
+                f"{listing.path / name} would go on naming {bad.entries[0]}, and {good.entries[0]} has no "
+                f"{inside} to replace it with; remove it"
+            )
+        found[name] = os.fsdecode(old), os.fsdecode(new)
+    return found
+
+
+def _small_file(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() and path.stat().st_size <= _TRACKER_BYTES else None
 
 
 def _number_of(name: CheckpointName) -> int:

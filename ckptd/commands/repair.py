@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.pointers import repointed
+from ckptd.catalog.pointers import recopied, repointed
 from ckptd.catalog.run import Run
 from ckptd.commands.acquire import Acquirer, Choice
 from ckptd.commands.open_files import writer_of
@@ -194,12 +194,13 @@ def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
 
 
 def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
-    pointers = {}
+    pointers, copies = {}, {}
     if point:
         path = point.origin.names.get(point.path, point.path) if point.origin else point.path
         pointers = repointed(run.listing, bad.candidate, point.candidate, path)
+        copies = recopied(run.listing, bad.candidate, point.candidate, is_named=bool(pointers))
     try:
-        quarantine(run.state, bad, pointers)
+        quarantine(run.state, bad, pointers | copies)
     except Refused as refusal:
         if not os.path.lexists(run.path / bad.names[0]):
             return []  # another node was quicker
@@ -210,6 +211,7 @@ def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Cha
     changes = [
         Change("repointed", run.path / name, f"to {new.strip()}") for name, (_, new) in pointers.items()
     ]
+    changes += [Change("repointed", run.path / name, f"to {point.names[0]}") for name in copies if point]
     return [Change("quarantined", bad.full_path, describe_findings(bad)), *changes]
 
 

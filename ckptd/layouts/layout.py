@@ -53,6 +53,8 @@ class Layout:
     pointers: tuple[str, ...] = ()
     # Of those, the one without which the trainer starts from scratch.
     tracker: str | None = None
+    # A file in the run that the trainer copies from its newest save, and that file's name in a save.
+    copied_tracker: tuple[str, str] | None = None
     # Whether a save's name is only what the trainer's own rotation left behind.
     is_remnant: Callable[[Candidate], bool] | None = None
     # Whether the trainer breaks when this save gets a neighbour.

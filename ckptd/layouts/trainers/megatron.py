@@ -14,6 +14,7 @@ from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 
 TRACKER = "latest_checkpointed_iteration.txt"
+_BINARY_TRACKER = "latest_train_state.pt"
 _RANK_FILE, _OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 _RANK_FOLDER = re.compile(r"mp_rank_(\d{2,4})(?:_(\d{3,4}))?(?:_(\d{3,4}))?")
 _MOST_RANKS = 1000
@@ -126,9 +127,15 @@ def _absent_folder(
 
 def _is_binary_tracker(candidate: Candidate) -> bool:
     """Megatron keeps the newest iteration in a torch file too. It is named like a save, and is none."""
-    return candidate.entries == ("latest_train_state.pt",) and (candidate.run / TRACKER).exists()
+    return candidate.entries == (_BINARY_TRACKER,) and (candidate.run / TRACKER).exists()
 
 
 LAYOUT = Layout(
-    "megatron", _claims, _refine, pointers=(TRACKER,), tracker=TRACKER, is_remnant=_is_binary_tracker
+    "megatron",
+    _claims,
+    _refine,
+    pointers=(TRACKER,),
+    tracker=TRACKER,
+    copied_tracker=(_BINARY_TRACKER, "train_state.pt"),
+    is_remnant=_is_binary_tracker,
 )

@@ -56,6 +56,32 @@ def test_the_tracker_that_is_a_torch_file_is_no_save(run):
     assert "latest_train_state.pt" not in cli("ls", run).out
 
 
+def with_both_trackers(run, text):
+    for step in (10, 20):
+        save_by_rank(run, step)
+        torch.save({"step": torch.tensor(step)}, run / f"iter_{step:07d}/train_state.pt")
+    (run / TRACKER).write_text(text)
+    cli("reject", run / "iter_0000020")
+    return shutil.copy(run / "iter_0000020/train_state.pt", run / "latest_train_state.pt")
+
+
+@pytest.mark.parametrize("text", ["20", "10"])
+def test_a_repair_turns_both_trackers_and_can_be_undone(run, text):
+    tracker = with_both_trackers(run, text)
+    assert cli("repair", run, "--settle", 0).code == 0
+    assert (torch.load(tracker)["step"], (run / TRACKER).read_text()) == (10, "10")
+    cli("repair", run, "--undo")
+    assert (torch.load(tracker)["step"], (run / TRACKER).read_text()) == (20, text)
+
+
+def test_a_repair_refuses_to_leave_the_second_tracker_behind(run):
+    with_both_trackers(run, "20")
+    (run / "iter_0000010/train_state.pt").unlink()
+    refused = cli("repair", run, "--settle", 0)
+    assert refused.code == 4 and "latest_train_state.pt would go on naming" in refused.err
+    assert steps_in(run) == [10, 20]
+
+
 def test_the_formats_that_are_plain_dcp_have_no_metadata_json_and_need_leave(run):
     for step in (10, 20, 30):
         state = state_at(step) | {"iteration": step, "checkpoint_version": 3.0, "args": argparse.Namespace()}
