@@ -12,13 +12,11 @@ from ckptd.history.changes import written_at
 from ckptd.history.evidence import Evidence
 from ckptd.layouts.counters import Numbered, have_trained_equally, is_about, rising_numbers
 from ckptd.layouts.inferred_names import number_of
-from ckptd.layouts.name_fields import values_in
+from ckptd.layouts.name_fields import VALUES_TO_BE_SURE, values_in
 from ckptd.layouts.names import is_named_best
 from ckptd.layouts.part_names import words_in
 from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
-
-_VALUES_TO_BE_SURE = 3
 
 
 def with_name_evidence(oldest_first: Sequence[Evidence]) -> list[Evidence]:
@@ -144,7 +142,7 @@ def _logs_values(stepped: Sequence[Evidence], repeating: set[str]) -> bool:
     """Whether the names have taken three new values while the steps rose in the order of writing."""
     if any(save.manifest.logs_values for save in stepped):
         return True
-    if len({_values(save) for save in stepped if save.key not in repeating}) < _VALUES_TO_BE_SURE:
+    if len({_values(save) for save in stepped if save.key not in repeating}) < VALUES_TO_BE_SURE:
         return False
 
     def follows(earlier: Evidence, later: Evidence) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from ckptd.history.additions import with_conversions
 from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.numbering import with_name_evidence
 from ckptd.history.shares import may_be_a_share
-from ckptd.history.tracks import with_conversions
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file

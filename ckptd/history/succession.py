@@ -7,9 +7,10 @@ from collections import deque
 from enum import Enum
 from typing import NamedTuple
 
+from ckptd.history.additions import added_files
 from ckptd.history.numbering import belies_its_name, has_unit
 from ckptd.history.selection import anchors_of
-from ckptd.history.tracks import added_files, entry_tracks, file_tracks, inner_tracks
+from ckptd.history.tracks import entry_tracks, file_tracks, inner_tracks
 from ckptd.layouts.counters import Numbered, hold_their_numbers, keep_pace, shared_counters
 from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.name_fields import template_of, values_in

@@ -11,12 +11,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ckptd.layouts.inferred_names import number_of
-from ckptd.layouts.name_fields import Field, template_of
+from ckptd.layouts.name_fields import VALUES_TO_BE_SURE, Field, template_of
 from ckptd.layouts.names import DEFAULT_SERIES, SCORE_NAME, written_ns
 from ckptd.layouts.part_names import words_in
 from ckptd.model.files import Candidate, CheckpointName, NameFacts, Naming
 
-_VALUES_TO_BE_SURE = 3
 _FIXED_LABEL = re.compile(r"[-_.]?(last|latest|best|final)(?![a-z])|-v\d+(?=\.ckpt$)", re.IGNORECASE)
 _LARGEST_STEP = 10**9
 
@@ -118,7 +117,7 @@ def _are_logged(family: str, members: list[Candidate], facts: NameFacts) -> bool
     by_step = sorted(stepped, key=lambda each: (_position(each), written_ns(each)))
     changes = [pair for pair in pairwise(by_step) if _texts(pair[0]) != _texts(pair[1])]
     is_in_order = all(_follows(earlier, later) for earlier, later in changes)
-    if not is_in_order or distinct >= _VALUES_TO_BE_SURE:
+    if not is_in_order or distinct >= VALUES_TO_BE_SURE:
         facts.logged[family] = is_in_order
     return is_in_order
 

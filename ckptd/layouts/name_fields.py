@@ -11,6 +11,8 @@ from ckptd.layouts.part_names import split_suffix
 _NUMBER = re.compile(r"(?:(?<=[=_-])-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?|(?<==)(?:nan|-?inf)(?![a-z])")
 _LABEL = re.compile(r"(?:([A-Za-z][A-Za-z_\d]*)=|([A-Za-z]+)[-_. ]?)$")
 _LABEL_CHARACTERS = 40
+# A number in the names that takes this many values along one run is a logged value, and names no run.
+VALUES_TO_BE_SURE = 3
 RANK = re.compile(r"(?<![a-z])(?:rank|shard)[-_]?(\d{1,18})", re.IGNORECASE)
 # A step that is saved again gets a version, and a score may be no number.
 _VERSION = re.compile(r"-v\d+(?=\.ckpt$|$)")
