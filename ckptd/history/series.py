@@ -16,6 +16,7 @@ from ckptd.history.shares import may_be_a_share
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
+from ckptd.layouts.part_names import is_text_record
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
@@ -25,8 +26,6 @@ from ckptd.model.scores import Metrics, merge_scores
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
 Position = tuple[int, ...]
-# A file that is this much newer than the tensors beside it may be an evaluator's.
-_ADDED_LATER_S = 60.0
 
 
 class ScoreLogs(NamedTuple):
@@ -178,7 +177,7 @@ def _checkpoint(
         metrics=merge_scores(
             named, evidence.scores, logged, description.metrics, annotation.scores if annotation else {}
         ),
-        scored_at=_scored_at(manifest, annotation, written),
+        scored_at=_scored_at(manifest, annotation),
         findings=verdict.findings,
         smaller_than=verdict.smaller_than,
         written=written,
@@ -194,10 +193,10 @@ def _checkpoint(
     )
 
 
-def _scored_at(manifest: Manifest, annotation: Annotation | None, written: float) -> float:
-    added = max((member.mtime_ns for member in manifest.members), default=0) / 1e9
+def _scored_at(manifest: Manifest, annotation: Annotation | None) -> float:
+    notes = (member.mtime_ns for member in manifest.members if is_text_record(member.name))
     return max(
-        added if added > written + _ADDED_LATER_S else 0.0,
+        max(notes, default=0) / 1e9,  # any of them may be an evaluator's
         sighting.logged_at if (sighting := manifest.current_sighting) else 0.0,
         annotation.scored_at if annotation else 0.0,
     )

@@ -28,6 +28,7 @@ _NOTE_SUFFIX = re.compile(r"\.(log|out|err|md|csv|tsv|html|png|jpe?g|gif|wav|mp4
 _SUFFIX = re.compile(rf"{DATA_SUFFIX.pattern}|(\.(pt|pth|ckpt|weights))?\.[A-Za-z][A-Za-z\d]{{0,11}}$")
 # As in `model.pt.ep3` and `model.pt.best`, where all of the name is the stem.
 NUMBER_AFTER_SUFFIX = re.compile(r"\.(pt|pth|ckpt)(?=\.(?:[a-z]*\d+(?:\.\d+)?|best|last|latest)$)")
+YAML_SUFFIXES = (".yaml", ".yml")
 _CONTAINERS = (".zip", ".keras", ".npz", ".h5", ".hdf5", ".msgpack", ".pickle", ".index")
 
 
@@ -46,6 +47,10 @@ def split_suffix(file: str) -> tuple[str, str]:
 def is_container(file: str) -> bool:
     """Whether its suffix promises a format that ckptd can check, other than torch's and safetensors."""
     return file.lower().endswith(_CONTAINERS)
+
+
+def is_text_record(file: str) -> bool:
+    return file.lower().endswith((".json", *YAML_SUFFIXES))
 
 
 def is_named_optimizer(name: str) -> bool:

@@ -11,8 +11,7 @@ from ckptd.formats import limits
 from ckptd.formats.text import decode, yaml_scalars
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import RANK_OR_SHARD, is_named_best
-from ckptd.layouts.part_names import split_suffix
-from ckptd.layouts.small_files import is_text_record
+from ckptd.layouts.part_names import is_text_record, split_suffix
 from ckptd.model.files import Candidate
 
 _USUAL = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}

@@ -11,9 +11,9 @@ from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import mapping, number, sequence, text
 from ckptd.layouts.names import SCORE_NAME
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import HELPER_WORDS, words_in
+from ckptd.layouts.part_names import HELPER_WORDS, is_text_record, words_in
 from ckptd.layouts.progress import EPOCH_KEYS, STEP_KEYS, Record
-from ckptd.layouts.small_files import is_text_record, read_record
+from ckptd.layouts.small_files import read_record
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import SPLITS, Metrics
 

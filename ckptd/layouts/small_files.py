@@ -8,13 +8,12 @@ from ckptd.formats import limits
 from ckptd.formats.text import decode, yaml_value
 from ckptd.formats.values import number
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import is_note, split_suffix, words_in
+from ckptd.layouts.part_names import YAML_SUFFIXES, is_note, is_text_record, split_suffix, words_in
 
 _MOST_FILES = 100
 _MOST_BYTES = 1 << 20
 _TAIL_BYTES = _COUNTER_BYTES = 4096
 _LONGEST_LITERAL = len("-Infinity")
-_YAML = (".yaml", ".yml")
 _RECORD_WORDS = {"checkpoint", "ckpt", "meta", "metadata", "state", "step"}
 # What a file with one of these names counts, if it holds just a number.
 _COUNTS = {"step": "step", "iteration": "step", "epoch": "epoch", "counter": "epoch"}
@@ -57,10 +56,6 @@ def counter_files(parsed: ParsedCheckpoint) -> Iterator[tuple[str, dict[str, int
             yield file, {counted: value}
 
 
-def is_text_record(file: str) -> bool:
-    return file.lower().endswith((".json", *_YAML))
-
-
 def record_files(parsed: ParsedCheckpoint) -> list[str]:
     """Return the files such as `meta.yaml` or `training_step.json`, which may hold counters and scores."""
 
@@ -73,7 +68,7 @@ def record_files(parsed: ParsedCheckpoint) -> list[str]:
 
 def read_record(parsed: ParsedCheckpoint, file: str) -> tuple[dict[Any, Any], str | None]:
     """Return the mapping in a JSON or YAML file, and what is wrong if it cannot be parsed."""
-    is_yaml = file.lower().endswith(_YAML)
+    is_yaml = file.lower().endswith(YAML_SUFFIXES)
     if not is_yaml and (document := parsed.document(file, needed=False)):
         return document, None
     if parsed.files[file].size > (limit := limits.YAML_BYTES if is_yaml else limits.JSON_BYTES):

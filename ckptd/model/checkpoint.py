@@ -52,7 +52,7 @@ class Checkpoint:
     step: int | None = None
     epoch: int | None = None
     metrics: Metrics = field(default_factory=dict)
-    scored_at: float = 0.0  # when it last got a score from outside its trainer's own save
+    scored_at: float = 0.0  # the last time at which an evaluator may have given it a score
     findings: tuple[Finding, ...] = ()
     written: float = 0.0
     sequence: int = 0

@@ -89,6 +89,15 @@ def test_a_skipped_save_waits_an_hour_for_a_score_out_of_order(run, score, monke
     assert after(3700, {}) == [2, 6]
 
 
+def test_score_files_that_follow_their_saves_at_once_start_the_hour_too(run, monkeypatch):
+    by_file(write_run(run, "1 2 3 4", save=save_folder_at), {1: 0.5, 3: 0.4, 4: 0.6})
+    start = time.time()
+    for delay in (0, 100):
+        monkeypatch.setattr(time, "time", lambda delay=delay: start + delay)
+        tend(run, **BEST, settle="30s")
+    assert steps_in(run) == [2, 3, 4]
+
+
 def test_a_daemon_lets_a_skipped_save_go_when_the_hour_is_over(run, monkeypatch):
     start = time.time()
     by_command(old_run(run, 1, 2, 3), {2: 0.5})
