@@ -1,6 +1,7 @@
 """Tells the saves whose score is still to come from those that were never going to be measured."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -12,27 +13,47 @@ _OUT_OF_ORDER_S = 3600.0
 
 
 class Unscored(NamedTuple):
-    """A numbered save that may still get its score."""
+    """A numbered save that may still get its score, or may have had one."""
 
     save: Checkpoint
-    passed_by: Checkpoint | None  # a later one that has only just got its own
+    # The scored saves that show this, and must stay as long as it does.
+    witnesses: tuple[Checkpoint, ...] = ()
+    is_just_passed: bool = False  # a later save has only just got its own
 
 
 def still_to_be_scored(
     snapshot: RunSnapshot, series: Series, metric: Metric, now: float
 ) -> Iterator[Unscored]:
-    """Yield the saves without a score, except where a later one has had its score for a while."""
+    """Yield the saves without a score, except where the scores around one show that it was skipped."""
+    saves = [each for each in series.at(Location.RUN, Location.MIRROR) if not each.has_fixed_name]
+    first_scored = tuple(islice((each for each in reversed(saves) if metric.key_in(each.metrics)), 2))
     reached: tuple[int, ...] | None = None
-    just_scored = None
-    for save in (each for each in series.at(Location.RUN, Location.MIRROR) if not each.has_fixed_name):
-        if not metric.key_in(save.metrics):
-            is_passed_over = reached is not None and reached >= (save.position or ())
-            if not is_passed_over and _may_be_scored(snapshot, save, metric):
-                yield Unscored(save, just_scored)
-        elif now < passes_others_at(snapshot, save):
-            just_scored = save
-        else:
-            reached = max(reached or (), save.position or ())
+    just_scored, is_before_all = None, False
+    for save in saves:
+        if metric.key_in(save.metrics):
+            is_before_all = save is first_scored[0]
+            if now < passes_others_at(snapshot, save):
+                just_scored = save
+            else:
+                reached = max(reached or (), save.position or ())
+        elif not _may_be_scored(snapshot, save, metric):
+            continue
+        elif is_before_all and _precedes_the_scores(save, first_scored, metric):
+            yield Unscored(save, first_scored)
+        elif reached is None or reached < (save.position or ()):
+            yield Unscored(save, (just_scored,), is_just_passed=True) if just_scored else Unscored(save)
+
+
+def _precedes_the_scores(save: Checkpoint, first_scored: tuple[Checkpoint, ...], metric: Metric) -> bool:
+    """Whether it lies further before the first score than that does before the second.
+
+    A restart may have emptied the log or renamed the score, unless a known trainer records it in each save.
+    """
+    first = first_scored[0]
+    if save.description.knows_its_files and metric.key_in(first.description.metrics):
+        return False
+    own, start, following = (each.step_or_epoch or 0 for each in (save, first, first_scored[-1]))
+    return start - own > abs(following - start)
 
 
 def passes_others_at(snapshot: RunSnapshot, save: Checkpoint) -> float:

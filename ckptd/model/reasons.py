@@ -18,7 +18,7 @@ class Why(Enum):
     WITHIN = "within"
     SPREAD = "spread"
     UNSCORED = "waiting for its score"
-    JUST_PASSED = "scores may still arrive out of order"
+    SCORES_MAY_COME = "stays while saves before it may still be scored"
     SCORE_UNREADABLE = "its score cannot be read"
     NO_KEEP_RULE = "no keep rule is set"
     HELD = "pinned or held"

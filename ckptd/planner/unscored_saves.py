@@ -34,13 +34,15 @@ def awaiting_scores(run: WatchedRun, series: Series, now: float) -> Reasons:
 
 def _late(run: WatchedRun, series: Series, metric: Metric, now: float) -> Reasons:
     text = f"may be the best: it has no {metric.name} so far"
-    for save, passed_by in still_to_be_scored(run.snapshot, series, metric, now):
-        if not passed_by:
-            yield save, Why.UNSCORED.reason(text)
-            continue
-        yield save, Why.JUST_PASSED.reason(f"{text}, and a later save got its own less than an hour ago")
-        # Once it was gone, nothing would show that the other was skipped.
-        yield passed_by, Why.JUST_PASSED.reason("stays while the saves before it may still be scored")
+    for save, witnesses, is_just_passed in still_to_be_scored(run.snapshot, series, metric, now):
+        if is_just_passed:
+            yield (
+                save,
+                Why.SCORES_MAY_COME.reason(f"{text}, and a later save got its own less than an hour ago"),
+            )
+        else:
+            yield save, Why.UNSCORED.reason(f"{text}, and the scores begin later" if witnesses else text)
+        yield from ((each, Why.SCORES_MAY_COME.reason()) for each in witnesses)
 
 
 def unreadable_scores(series: Series, metric: Metric) -> Iterator[tuple[Checkpoint, str]]:

@@ -69,8 +69,8 @@ def test_another_series_lost_best_is_not_its_own(run):
 
 
 def test_it_names_the_saves_that_are_not_scored_yet(run):
-    said = cli("resume", write_run(run, "1 2:0.5 3"), "--best", *LOSS).err
-    assert "step_3.pt: it may be the best, but it has no loss" in said and "step_1.pt" not in said
+    said = cli("resume", write_run(run, "1:0.6 2 3:0.5 4"), "--best", *LOSS).err
+    assert "step_4.pt: it may be the best, but it has no loss" in said and "step_2.pt" not in said
 
 
 def test_restore_says_what_it_ranked_by(run, tmp_path):

@@ -37,7 +37,7 @@ LOSS = {"metric": "loss:min"}
         ("1:0.3 2:0.1 3:0.2 4:0.9", {"latest": 1, "metric": "LOSS:MAX"}, "2 4"),
         ("1:0.9 2:0.1 3:0.2 4:0.5", {"latest": 1, "metric": "loss:min,loss:max"}, "1 2 4"),
         ("1:0.1 2:0.1 3:0.5", {"latest": 1, **LOSS}, "2 3"),
-        ("1 2:0.5 3 4", {"latest": 1, **LOSS}, "2 3 4"),
+        ("1 2:0.5 3 4:0.6 5 6", {"latest": 1, **LOSS}, "2 5 6"),
         ("1 2:0.5 3 4:0.9", {"latest": 1, "keep__unscored": True, **LOSS}, "1 2 3 4"),
         ("1 2 3", {"latest": 1, **LOSS}, "1 2 3"),
         ("1:0.1 2:0.2 3:0.3", {"latest": 1, "metric": "los:min"}, "1 2 3"),

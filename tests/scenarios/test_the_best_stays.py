@@ -84,8 +84,8 @@ def test_a_skipped_save_waits_an_hour_for_a_score_out_of_order(run, score, monke
         return steps_in(run)
 
     old_run(run, 1, 2, 3, 4, 5, 6)
-    assert after(30, {4: 0.5, 5: 0.4}) == [1, 2, 3, 4, 5, 6]
-    assert after(600, {4: 0.5, 5: 0.4, 2: 0.1}) == [1, 2, 3, 4, 6]
+    assert after(30, {1: 0.6, 4: 0.5, 5: 0.4}) == [2, 3, 4, 5, 6]
+    assert after(600, {1: 0.6, 4: 0.5, 5: 0.4, 2: 0.1}) == [2, 3, 4, 6]
     assert after(3700, {}) == [2, 6]
 
 
@@ -100,13 +100,30 @@ def test_score_files_that_follow_their_saves_at_once_start_the_hour_too(run, mon
 
 def test_a_daemon_lets_a_skipped_save_go_when_the_hour_is_over(run, monkeypatch):
     start = time.time()
-    by_command(old_run(run, 1, 2, 3), {2: 0.5})
+    by_command(old_run(run, 1, 2, 3), {2: 0.5, 3: 0.6})
     daemon = reconciler_of(run, **BEST, settle="1s")
     for delay, left in ((30, [1, 2, 3]), (60, [1, 2, 3]), (3700, [2, 3])):
         monkeypatch.setattr(time, "time", lambda delay=delay: start + delay)
         settle(daemon)
         assert steps_in(run) == left
     daemon.close()
+
+
+def test_saves_from_before_a_log_that_was_begun_afresh_stay(run):
+    write_run(run, "1 2 3 4")
+    for step in range(5, 12):
+        scores = {each: 1 / each for each in range(5, step + 1)}
+        tend(save_file_at(run, step).parent, **BEST, **by_log(run, scores))
+    assert steps_in(run) == [1, 2, 3, 5, 6, 11]
+    tend(run, **BEST, **by_log(run, {1: 0.9, 2: 0.01, 3: 0.9}))
+    assert steps_in(run) == [2, 11]
+
+
+def test_saves_before_the_first_of_regular_evaluations_go(run):
+    tend(write_run(run, "1 2 3:0.5 4 5"), **BEST)
+    assert steps_in(run) == [1, 2, 3, 4, 5]
+    tend(write_run(run, "6:0.4"), **BEST)
+    assert steps_in(run) == [6]
 
 
 def test_an_evaluator_that_has_stopped_is_a_problem(run):
