@@ -25,7 +25,7 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
     if metric in doubtful_directions(ranking_metrics(views[0].series, views[0].snapshot.options.metrics)):
         log.warning(describe_direction(metric))
     if rivals := [f"{each:.6g}" for each in rival_scores(chosen, metric) if each != score]:
-        log.warning(f"other files of {chosen.path} give {metric.name} as {format_list(rivals)}")
+        log.warning(f"other files or rows of {chosen.path} give {metric.name} as {format_list(rivals)}")
     if better := [each for each in _lost_scores(target, views, metric) if metric.is_better(each[0], score)]:
         value, path, entry = min(better, key=lambda each: metric.sign * each[0])
         fate = "ckptd has deleted it" if entry.event == "deleted" else "something other than ckptd removed it"

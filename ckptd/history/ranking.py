@@ -3,9 +3,13 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, takewhile
 
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.scores import Metric
+from ckptd.model.scores import Metric, earlier_row
+
+# What loops record before their first evaluation.
+_PLACEHOLDERS = (0, -1)
 
 
 def has_score(series: Series, metric: Metric) -> bool:
@@ -69,12 +73,16 @@ def other_rankings(
         yield by_score(newest_first, metric, with_zeros=True), f"its name rounds {metric.name} to 0"
     if metric in doubtful_directions(metrics):
         yield by_score(newest_first, metric.opposite, with_zeros=True), f"it is if {metric.opposite} is meant"
+    measured = {c: score for c in newest_first if (score := metric.score(c.metrics)) is not None}
+    if any(score in _PLACEHOLDERS for score in measured.values()):
+        real = {each: score for each, score in measured.items() if score not in _PLACEHOLDERS}
+        yield _ranked(real, metric), f"it is if a {metric.name} of exactly 0 or -1 was never measured"
     rivals = {each: rival_scores(each, metric) for each in newest_first}
     for part in range(max(map(len, rivals.values()), default=0)):
         scores = {
             c: found[part] if part < len(found) else metric.score(c.metrics) for c, found in rivals.items()
         }
-        yield _ranked(scores, metric), f"it is by the {metric.name} in another of its files"
+        yield _ranked(scores, metric), f"it is by the {metric.name} in another of its files or rows"
 
 
 def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
@@ -83,14 +91,28 @@ def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def rival_scores(checkpoint: Checkpoint, metric: Metric) -> tuple[float, ...]:
-    """Return the values that its files or their names give a score, if they differ and nobody has chosen."""
-    inside, named = checkpoint.description.rival_scores, checkpoint.candidate.name.metrics
-    given = checkpoint.annotation.scores if checkpoint.annotation else {}
-    if not (inside or len(named) > 1) or metric.key_in(given):
+    """Return the values that its files, their names or a log give a score, if they differ and none was chosen."""
+    scores, given = checkpoint.metrics, checkpoint.annotation.scores if checkpoint.annotation else {}
+    if not (key := metric.key_in(scores)) or metric.key_in(given):
         return ()
-    key = metric.key_in(dict(named))
-    in_names = tuple(value for name, value in named if name == key and value and math.isfinite(value))
-    return inside.get(metric.key_in(inside) or "") or (in_names if len(set(in_names)) > 1 else ())
+    inside, named = checkpoint.description.rival_scores, checkpoint.candidate.name.metrics
+    spelled = metric.key_in(dict(named))
+    in_names = [value for name, value in named if name == spelled and value and math.isfinite(value)]
+    rows = takewhile(scores.__contains__, (earlier_row(key, number) for number in count(1)))
+    # Lightning stores the score of the last validation, which may be that of an earlier step.
+    sighting, own = checkpoint.manifest.current_sighting, metric.score(checkpoint.description.metrics)
+    logs = sighting.logged_scores.values() if sighting and own is not None else ()
+    found = (
+        *inside.get(metric.key_in(inside) or "", ()),
+        *(in_names if len(set(in_names)) > 1 else ()),
+        *(scores[name] for name in rows),
+        *(
+            each
+            for each in map(metric.score, logs)
+            if each and not math.isclose(each, own or 0, rel_tol=1e-3)
+        ),
+    )
+    return tuple(each for each in found if each is not None)
 
 
 def why_unreadable(checkpoint: Checkpoint, metric: Metric) -> str | None:

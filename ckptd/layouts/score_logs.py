@@ -8,13 +8,14 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from ckptd.errors import UsageError
 from ckptd.formats.text import encoding_of
 from ckptd.formats.values import number
-from ckptd.model.scores import SPLITS, Metrics, score_words
+from ckptd.model.scores import SPLITS, Metrics, earlier_row, score_words
 
 MAX_LOG_BYTES = 1 << 30
 _STEP_COLUMNS = ("step", "global_step", "_step", "iteration", "iter", "steps")
@@ -23,6 +24,7 @@ _HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
 _DELIMITERS = ",;\t|"
 _OTHER_SEPARATOR = re.compile(rf"\s*\d+\s*[{_DELIMITERS}]")
 _TITLE_ROWS = 20
+_MOST_ROWS = 8  # of one step, that are told apart
 _BLOCK = 4096  # a write buffer, a full disk and a crash all cut a file at a multiple of this
 _HALF_A_NUMBER = re.compile(r"[,;\t|]\s*-?[\d.]*(\.|\d[eE][-+]?)$")
 _WITH_A_COMMA = re.compile(r"[-+]?(?=.*,)(?=.*\d)[\d.,]+")
@@ -40,7 +42,7 @@ class ScoreLog:
 
 
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
-    """Read the rows for `steps` or `epochs`. Of two rows for one step, the later wins."""
+    """Read the rows for `steps` or `epochs`. Of two rows for one step, the later has the plain name."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise UsageError(f"{path} is not an ordinary file; write the scores to one")
     if path.stat().st_size > MAX_LOG_BYTES:
@@ -95,6 +97,10 @@ def _add_row(known: Metrics, scores: dict[str, float], split: str | None) -> Non
             known[f"{split}_{name}"] = value
             if SPLITS[split] in ("train", "test") and any(f"{each}_{name}" in known for each in _HELD_OUT):
                 continue
+        elif value != (earlier := known.get(name, value)) and earlier is not None:
+            # The rows may be of two data sets or ranks, so the later need not be a correction.
+            free = (other for n in range(1, _MOST_ROWS) if (other := earlier_row(name, n)) not in known)
+            known |= dict.fromkeys(islice(free, 1), earlier)
         known[name] = value
 
 

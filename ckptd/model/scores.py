@@ -42,6 +42,11 @@ def usual_mode(name: str) -> Literal["min", "max"] | None:
     return "min" if _LOWER_IS_BETTER.search(spaced) else "max" if _HIGHER_IS_BETTER.search(spaced) else None
 
 
+def earlier_row(name: str, number: int) -> str:
+    """Return what a score is called that a later row for the same step has replaced."""
+    return f"{name}#{number}"
+
+
 def merge_scores(*sources: Metrics) -> Metrics:
     """Return the scores of all sources. A later one wins, also where it spells a name differently."""
     merged: Metrics = {}

@@ -179,7 +179,7 @@ LINES = """{"step": 1, "val_loss": 0.5}
         ("a.csv", LOG.replace(",", "\t")),
         ("a.csv", LOG.replace(",", ", ")),
         ("a.csv", "Results of my run\n\n" + LOG),
-        ("a.csv", LOG.replace("\n2,", "\n2,0.9,\n2.0,")),
+        ("a.csv", LOG.replace("\n2,", "\n2,0.125,\n2.0,")),
         ("a.csv", LOG.rstrip()),
         ("a.csv", LOG + "4,0."),
         ("a.csv", LOG + "4,1.5e-"),

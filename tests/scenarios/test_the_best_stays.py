@@ -267,3 +267,23 @@ def test_training_scores_do_not_stand_in_for_validation_scores(run):
         name: resumed(run, "--best", "--metric", f"{name}:min") for name in ("loss", "val_loss", "train_loss")
     }
     assert best == {"loss": "step_2.pt", "val_loss": "step_2.pt", "train_loss": "step_4.pt"}
+
+
+def test_the_best_by_each_of_a_steps_rows_stays_and_the_last_row_ranks(run):
+    rows = (f"{step},{name},{LOSSES[name][step]}\n" for step in range(1, 6) for name in ("other", "main"))
+    (write_run(run, "1 2 3 4 5") / "eval.csv").write_text("step,data,loss\n" + "".join(rows))
+    tend(run, **BEST, scores="eval.csv")
+    assert steps_in(run) == [2, 3, 5] and resumed(run, "--best") == "step_2.pt"
+    assert resumed(run, "--best", "--metric", "loss#1:min") == "step_3.pt"
+
+
+def test_the_best_by_a_log_stays_if_the_saves_say_otherwise(run):
+    tend(write_run(run, "1:0.9 2:0.5 3:0.1 4:0.6"), **BEST, **by_log(run, {1: 0.5, 2: 0.1, 3: 0.6, 4: 0.7}))
+    assert steps_in(run) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("placeholder", [0.0, -1.0])
+def test_a_placeholder_does_not_displace_the_best(run, placeholder):
+    save_file_at(run, 1, placeholder)
+    tend(write_run(run, "2:0.5 3:0.2 4:0.6 5:0.7"), **BEST)
+    assert steps_in(run) == [1, 3, 5]
