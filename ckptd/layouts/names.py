@@ -42,7 +42,7 @@ _SCORE_WORDS = (
 )
 _LABELLED_SCORE = re.compile(
     rf"(?<![A-Za-z])((?:(?:val|valid|eval|test|train)[A-Za-z_]*?)?(?:{_SCORE_WORDS})|(?:val|eval)_[A-Za-z_]+)"
-    rf"(?:=|[_-]?(?!-)){_FLOAT}",
+    rf"(?:[=_-]|(?!-)){_FLOAT}",
     re.IGNORECASE,
 )
 _UNLABELLED_SCORE = re.compile(r"(?<=\0)[-_]\d+\.\d+$")

@@ -17,7 +17,8 @@ from ckptd.model.files import Candidate
 _USUAL = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 _INTEGER = r"(\d{1,18})(?:\.0)?(?![\w:/-]|\.\d)"
 _LABELLED = re.compile(rf"(?<![a-z])(epoch|step|iter|iteration|checkpoint|ckpt|best)[\s:=,#\"']*{_INTEGER}")
-_FIRST_IN_A_LINE = re.compile(rf"^[ \t\"']*{_INTEGER}", re.MULTILINE)
+_STANDING_ALONE = re.compile(rf"(?<![\w.:/-]){_INTEGER}")
+_TEXT_SUFFIXES = ("", ".txt", ".md", ".log", ".out", ".csv", ".tsv", ".jsonl")
 _MOST_PATHS = 20
 
 
@@ -51,7 +52,7 @@ def read_pointer(path: Path) -> str | None:
 
 
 def _may_be_a_pointer(name: str) -> bool:
-    if is_named_best(name) and (is_text_record(name) or split_suffix(name.lower())[1] in ("", ".txt")):
+    if is_named_best(name) and (is_text_record(name) or split_suffix(name.lower())[1] in _TEXT_SUFFIXES):
         return True
     return is_trainers_pointer(name.lower())
 
@@ -70,7 +71,7 @@ def mentions(file: str, text: str, candidate: Candidate) -> bool:
 def paths_in(file: str, text: str) -> list[str]:
     """Return the text, and those of its lines and words that could be the path of a numbered save."""
     spelled = _with_its_values(file, text)
-    pieces = [*(line.strip(" \t\"'") for line in spelled.splitlines()), *re.split(r"[\s,;\"']+", spelled)]
+    pieces = [*(line.strip(" \t\"'") for line in spelled.splitlines()), *re.split(r"[\s,;`\"']+", spelled)]
     named = [each for each in pieces if re.search(r"\d", each) and re.search(r"[^\W\d]", each)]
     return list(dict.fromkeys([text, *reversed(named)]))[:_MOST_PATHS]
 
@@ -80,7 +81,7 @@ def _contents(file: str, text: str) -> tuple[str, frozenset[int], frozenset[int]
     """Return its text in lower case, and the numbers in it that may be a step and an epoch."""
     spelled = "\n".join(_with_its_values(file, text).lower().splitlines())
     labelled = [(label, int(digits)) for label, digits in _LABELLED.findall(spelled)]
-    bare = () if is_text_record(file) and not text.isdecimal() else _FIRST_IN_A_LINE.findall(spelled)
+    bare = () if is_text_record(file) and not text.isdecimal() else _STANDING_ALONE.findall(spelled)
     steps = frozenset([*map(int, bare), *(n for label, n in labelled if label != "epoch")])
     epochs = frozenset(
         [*map(int, bare), *(n for label, n in labelled if not label.startswith(("step", "iter")))]

@@ -36,7 +36,8 @@ def pointer_targets(
         paths = paths_in(name, content)
         names = dict.fromkeys(os.path.basename(path.rstrip("/")) for path in paths)
         below = (f"{folder}/{each}/{last}" for each in subfolders[:_MOST_SUBFOLDERS] for last in names)
-        places = filter(os.path.exists, (*(os.path.join(folder, path) for path in paths), *below))
+        above = (f"{folder.parent}/{last}" for last in names if not os.path.lexists(folder / last))
+        places = filter(os.path.exists, (*(os.path.join(folder, path) for path in paths), *below, *above))
         for target in dict.fromkeys(map(os.path.realpath, places)):
             if os.path.dirname(target) != str(folder):
                 yield f"{folder}/{name}", target

@@ -113,6 +113,8 @@ def _garbled(value: object) -> str | None:
     """Describe a value that holds digits and yet is no single number. `null` or `n/a` was never measured."""
     if (typed := text(value)) and number(typed) is None and any(map(str.isdigit, typed)):
         return repr(typed[:_SHOWN_CHARACTERS])
+    if isinstance(value, dict) and any(number(each) is not None for each in value.values()):
+        return "a mapping"
     is_several = bool(sequence(value)) or (isinstance(value, Tensor) and math.prod(value.shape) > 1)
     return "a list" if is_several else None
 

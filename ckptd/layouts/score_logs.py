@@ -23,6 +23,7 @@ _NOT_SCORES = {*_STEP_COLUMNS, "epoch", ""}
 _HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
 _DELIMITERS = ",;\t|"
 _OTHER_SEPARATOR = re.compile(rf"\s*\d+\s*[{_DELIMITERS}]")
+_ROW_IN_A_CELL = re.compile(rf"[\r\n]\d+[{_DELIMITERS}]")
 _TITLE_ROWS = 20
 _MOST_ROWS = 8  # of one step, that are told apart
 _BLOCK = 4096  # a write buffer, a full disk and a crash all cut a file at a multiple of this
@@ -139,7 +140,9 @@ def _json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
             raise ValueError(f"line {at} is not JSON; write one object on each line") from None
         if isinstance(row, dict):
             nested = row.get("metrics")
-            yield at, row | (nested if isinstance(nested, dict) else {})
+            groups = ((key, group) for key, group in row.items() if key in SPLITS and isinstance(group, dict))
+            by_split = {f"{key}_{name}": value for key, group in groups for name, value in group.items()}
+            yield at, by_split | row | (nested if isinstance(nested, dict) else {})
 
 
 def _whole_lines(file: TextIO) -> Iterator[str]:
@@ -175,7 +178,11 @@ def _rows_below(
 ) -> Iterator[tuple[int, dict[str, object]]]:
     """Yield each row by the last header above it, since a restart may append one with other columns."""
     rows, counter = csv.reader(lines, delimiter=delimiter), _counter_in(header)
+    ended = 0
     for row in rows:
+        if rows.line_num > ended + 1 and any(_ROW_IN_A_CELL.search(cell) for cell in row):
+            raise ValueError(f"line {skipped + ended + 1} opens a quote that swallows the next row; close it")
+        ended = rows.line_num
         has_a_count = counter < len(row) and number(row[counter]) is not None
         if not has_a_count and (new_header := _as_header(row)):
             header, counter = new_header, _counter_in(new_header)
@@ -193,6 +200,8 @@ def _by_column(header: list[str], row: list[str], line: int) -> dict[str, object
         raise ValueError(f"line {line} has more cells than the header")
     if len(row) == 1 and _OTHER_SEPARATOR.match(row[0]):
         raise ValueError(f"line {line} has another separator than the header; use one throughout")
+    if row and len(row) < len(header) and _HALF_A_NUMBER.search(f",{row[-1]}"):
+        raise ValueError(f"line {line} is cut short in a number; remove or complete it")
     cells: dict[str, object] = dict(zip(header, row, strict=False))
     if len(cells) < min(len(header), len(row)):
         filled = {

@@ -222,6 +222,8 @@ def test_other_spellings_of_a_score_log_give_the_same_scores(run, name, content)
         (b"step,val_loss,val_loss\n1,0.5,0.1\n", "line 2: two columns are called val_loss, and they differ"),
         (b"step,val_loss\n1,0.5\nstep;val_loss\n2;0.1\n", "line 4 has another separator than the header"),
         (b"step,val_loss\nstep_1,0.1\n2,0.5\n", "line 2: step is 'step_1'; write just its number"),
+        (b"step,val_loss,acc\n1,0.\n2,0.5,0.9\n", "line 2 is cut short in a number"),
+        (b'step,val_loss,note\n1,0.5,"hm\n2,0.1,\n3,0.4,ok"\n', "line 2 opens a quote that swallows"),
         (None, "No such file"),
     ],
 )

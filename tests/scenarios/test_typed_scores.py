@@ -61,6 +61,7 @@ def test_other_spellings_of_a_score_in_a_save(run, name, content):
         ("meta.yaml", "[" * 5000, "is not valid YAML"),
         ("metadata.json", '{"val_loss": "tensor(0.0300)"}', "gives it as 'tensor(0.0300)'"),
         ("metrics.json", "{'val_loss': 0.03}", "metrics.json is not valid JSON"),
+        ("metrics.json", '{"val_loss": {"mean": 0.03, "std": 0.1}}', "gives it as a mapping"),
         ("metrics.json", '[{"val_loss": 0.03}]', "holds no names with values"),
         ("scores.pt", {"val_loss": torch.tensor([0.03, 0.04])}, "gives it as a list"),
     ],
@@ -136,6 +137,11 @@ def test_a_log_whose_columns_change_or_repeat(run, log):
         ("best.txt", "step_1.pt".encode("utf-16")),
         ("best.txt", "Best model: C:\\runs\\a\\STEP_1.PT (0.10)."),
         ("best.txt", "1 0.25\n"),
+        ("best.txt", "0.25 @ 1\n"),
+        ("best.csv", "val_loss,step\n0.25,1\n"),
+        ("best.md", "Use `step_1.pt`."),
+        ("best.jsonl", '{"step": 1}\n'),
+        ("logs/best.txt", "step_1.pt"),
         ("BEST", "step_1.pt\n"),
         ("Latest.TXT", "'./step_1.pt'"),
         ("best_checkpoint.txt", "step_1.pt"),
@@ -158,6 +164,21 @@ def test_a_typed_pointer_above_the_saves(run, content):
     write(run / "best_checkpoint.txt", content)
     tend(run, latest=1)
     assert steps_in(run / "checkpoints") == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["step_{}_val_loss_{:.2f}.pt", "step-{}-val_loss-{:.2f}.pt"])
+def test_negative_scores_in_names(run, name):
+    for step, loss in enumerate((0.3, -0.2, -0.1, 0.1), 1):
+        save_file_at(run, step, name=name.format(step, loss))
+    assert codes(tend(run, **BEST)) == set() and steps_in(run) == [2, 4]
+
+
+def test_a_log_with_a_group_for_each_split(run):
+    rows = (
+        {"step": step, "val": {"loss": abs(step - 2.1)}, "train": {"loss": 1 / step}} for step in range(1, 5)
+    )
+    (write_run(run, "1 2 3 4") / "eval.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert codes(tend(run, **BEST, scores="eval.jsonl")) == set() and steps_in(run) == [2, 4]
 
 
 def test_a_large_file_with_best_in_its_name_is_no_pointer(run):
