@@ -21,7 +21,10 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
     if not metric or (score := metric.score(chosen.metrics)) is None:
         log.info(f"chose {chosen.path} by its name, since it has no score to rank it by")
         return
-    log.info(f"ranked by {metric}; the best is {chosen.path}, with {score:.6g}")
+    name = os.path.relpath(chosen.full_path, target.path)
+    log.info(f"ranked by {metric}; the best is {name}, with {score:.6g}")
+    for error in {view.snapshot.score_error for view in views} - {None}:
+        log.warning(f"another save may be better, since a log of scores cannot be read: {error}")
     if metric in doubtful_directions(ranking_metrics(views[0].series, views[0].snapshot.options.metrics)):
         log.warning(describe_direction(metric))
     if rivals := [f"{each:.6g}" for each in rival_scores(chosen, metric) if each != score]:

@@ -118,4 +118,4 @@ def describe_passed_over(found: Sequence[PassedOver]) -> list[str]:
 
 def describe_direction(metric: Metric) -> str:
     extreme = "highest" if metric.mode == "max" else "lowest"
-    return f"{metric} takes the {extreme} {metric.name} for the best; did you mean {metric.opposite}?"
+    return f"{metric} takes the {extreme} {metric.name} for the best, so you may mean {metric.opposite}"

@@ -1,5 +1,6 @@
 """A command that chooses the best says what it ranked by, and what may have been better."""
 
+import re
 import shutil
 
 import pytest
@@ -30,7 +31,8 @@ def choose(request, tmp_path):
 def test_it_names_a_metric_that_it_remembers(run, choose):
     tend(write_run(run, "1:0.5 2:0.2 3:0.4"), metric="loss:min")
     said = choose(run)
-    assert said.count("ranked by loss:min; the best is step_2.pt, with 0.2") == 1 and "better" not in said
+    assert len(re.findall("ranked by loss:min; the best is (run/)?step_2.pt, with 0.2", said)) == 1
+    assert "better" not in said
 
 
 def test_it_names_a_better_save_that_ckptd_has_deleted(run, choose):
@@ -71,6 +73,14 @@ def test_another_series_lost_best_is_not_its_own(run):
 def test_it_names_the_saves_that_are_not_scored_yet(run):
     said = cli("resume", write_run(run, "1:0.6 2 3:0.5 4"), "--best", *LOSS).err
     assert "step_4.pt: it may be the best, but it has no loss" in said and "step_2.pt" not in said
+
+
+@pytest.mark.parametrize(("history", "code"), [("1 2", 2), ("1:0.5 2", 0)])
+def test_it_names_a_log_that_cannot_be_read(run, monkeypatch, history, code):
+    monkeypatch.setenv("CKPTD_SCORES", "eval.csv")
+    (write_run(run, history) / "eval.csv").write_text("step,loss\n1,0.5\n2,~0.1\n")
+    chosen = cli("resume", run, "--best", *LOSS)
+    assert chosen.code == code and "line 3: loss is '~0.1'" in chosen.err
 
 
 def test_restore_says_what_it_ranked_by(run, tmp_path):

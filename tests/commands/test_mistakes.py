@@ -34,8 +34,8 @@ def test_a_failed_export_leaves_no_folders(run, tmp_path):
 
 def test_a_loss_that_is_to_be_as_high_as_possible_gets_a_warning(run):
     write_run(run, "1:0.5")
-    assert "did you mean loss:min?" in cli("ls", run, "--metric", "loss:max").out
-    assert "did you mean" not in cli("ls", run, "--metric", "loss:min").out
+    assert "you may mean loss:min" in cli("ls", run, "--metric", "loss:max").out
+    assert "you may mean" not in cli("ls", run, "--metric", "loss:min").out
 
 
 def test_rejecting_the_last_healthy_save_gets_a_warning(run):

@@ -196,8 +196,8 @@ def test_a_direction_against_the_name_keeps_both_extremes(run, metric):
     Trainer(run, lambda n: {f"step_{n}.pt": full(n, **{name: (0.5, 0.1, 0.9, 0.4, 0.6)[n]})}).save(*range(5))
     (problem,) = tend(run, latest=1, metric=metric).problems
     opposite = f"{name}:{'max' if mode == 'min' else 'min'}"
-    assert problem.code == "metric-direction" and f"did you mean {opposite}?" in problem.message
-    assert steps_in(run) == [1, 2, 4] and f"did you mean {opposite}?" in cli("resume", run, "--best").err
+    assert problem.code == "metric-direction" and f"you may mean {opposite}" in problem.message
+    assert steps_in(run) == [1, 2, 4] and f"you may mean {opposite}" in cli("resume", run, "--best").err
     assert codes(tend(run, latest=1, metric=[metric, opposite])) == set()
     assert resumed(run, "--best") == ("step_1.pt" if mode == "min" else "step_2.pt")
 
