@@ -21,7 +21,15 @@ def yaml_value(text: str) -> object:
     import yaml  # few saves need it, and it is slow to import
 
     with _as_value_error():
-        return yaml.load(text, yaml.BaseLoader)
+        loader = yaml.BaseLoader(text)
+        root = loader.get_single_node()
+        pairs = root.value if isinstance(root, yaml.MappingNode) else ()
+        seen: dict[str, str] = {}
+        # The library would let the last of two keys win silently.
+        for key, value in (pair for pair in pairs if all(isinstance(node, yaml.ScalarNode) for node in pair)):
+            if seen.setdefault(key.value, value.value) != value.value:
+                raise ValueError(f"{key.value} is given twice")
+        return root and loader.construct_document(root)
 
 
 def yaml_scalars(text: str) -> list[str]:

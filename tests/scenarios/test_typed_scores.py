@@ -54,6 +54,7 @@ def test_other_spellings_of_a_score_in_a_save(run, name, content):
         ("meta.yaml", "val_loss: 0,03\n", "meta.yaml gives it as '0,03'"),
         ("meta.yaml", "val_loss: 3%\n", "gives it as '3%'"),
         ("meta.yaml", "Results of step 2\nval_loss: 0.03\n", "meta.yaml is not valid YAML"),
+        ("meta.yaml", "val_loss: 0.03\nval_loss: 0.9\n", "val_loss is given twice"),
         ("meta.yaml", "val_loss = 0.03\n", "holds no names with values"),
         ("meta.yaml", "summary:\n  val_loss: 0.03\n", "has it under summary"),
         ("meta.yaml", yaml.dump({"val_loss": np.float64(0.03)}), "gives it as a list"),
