@@ -27,6 +27,8 @@ def still_to_be_scored(
     """Yield the saves without a score, except where the scores around one show that it was skipped."""
     saves = [each for each in series.at(Location.RUN, Location.MIRROR) if not each.has_fixed_name]
     first_scored = tuple(islice((each for each in reversed(saves) if metric.key_in(each.metrics)), 2))
+    oldest = next((each for each in reversed(saves) if each.may_be_usable), None)
+    begin_late = bool(oldest and first_scored and _precedes_the_scores(oldest, first_scored, metric))
     reached: tuple[int, ...] | None = None
     just_scored, is_before_all = None, False
     for save in saves:
@@ -38,7 +40,7 @@ def still_to_be_scored(
                 reached = max(reached or (), save.position or ())
         elif not _may_be_scored(snapshot, save, metric):
             continue
-        elif is_before_all and _precedes_the_scores(save, first_scored, metric):
+        elif is_before_all and begin_late:
             yield Unscored(save, first_scored)
         elif reached is None or reached < (save.position or ()):
             yield Unscored(save, (just_scored,), is_just_passed=True) if just_scored else Unscored(save)

@@ -91,7 +91,7 @@ def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def rival_scores(checkpoint: Checkpoint, metric: Metric) -> tuple[float, ...]:
-    """Return the values that its files, their names or a log give a score, if they differ and none was chosen."""
+    """Return the differing values that its files, their names or a log give a score, unless one was set."""
     scores, given = checkpoint.metrics, checkpoint.annotation.scores if checkpoint.annotation else {}
     if not (key := metric.key_in(scores)) or metric.key_in(given):
         return ()

@@ -89,7 +89,7 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
     if checkpoint.superseded_by:
         return f"superseded by {checkpoint.superseded_by}"
     why = "no rule keeps it"
-    return f"{why}; it was not scored" if keep.best_count and not checkpoint.metrics else why
+    return f"{why}; it has no score" if keep.best_count and not checkpoint.metrics else why
 
 
 def to_archive(series: Series, policy: Policy) -> set[str]:

@@ -114,7 +114,7 @@ def test_saves_from_before_a_log_that_was_begun_afresh_stay(run):
     for step in range(5, 12):
         scores = {each: 1 / each for each in range(5, step + 1)}
         tend(save_file_at(run, step).parent, **BEST, **by_log(run, scores))
-    assert steps_in(run) == [1, 2, 3, 5, 6, 11]
+    assert steps_in(run) == [1, 2, 3, 4, 5, 6, 11]
     tend(run, **BEST, **by_log(run, {1: 0.9, 2: 0.01, 3: 0.9}))
     assert steps_in(run) == [2, 11]
 
@@ -250,7 +250,9 @@ def test_parts_in_folders_side_by_side_are_not_ranked_apart(tmp_path):
 
 def test_a_teacher_that_was_trained_before_its_student_is_ranked_alone(tmp_path):
     for days, name in enumerate(("student", "teacher")):
-        trainer = Trainer(tmp_path / "run" / name, lambda n: {f"step_{n}.pt": full(n, loss=abs(n % 10 - 2))})
+        trainer = Trainer(
+            tmp_path / "run" / name, lambda n: {f"step_{n}.pt": full(n, loss=abs(n % 10 - 2.1))}
+        )
         trainer.clock -= days * 86400
         trainer.save(*range(days * 10 + 1, days * 10 + 5))
     assert codes(tend(tmp_path / "run", **BEST)) == set()

@@ -41,7 +41,7 @@ def test_folders_with_a_marker_a_weights_key_and_a_score_file(run, tmp_path):
 def test_single_files_of_any_suffix_with_the_score_inside(run):
     run.mkdir(parents=True)
     for epoch in (1, 2, 3):
-        torch.save(state_at(epoch) | {"stats": {"mine": -epoch}}, run / f"e{epoch}.state")
+        torch.save(state_at(epoch) | {"stats": {"mine": -epoch / 10}}, run / f"e{epoch}.state")
     tend(
         run,
         latest=1,
