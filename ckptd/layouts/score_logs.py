@@ -73,7 +73,7 @@ def _enter(log: ScoreLog, row: dict[str, object], steps: set[int], epochs: set[i
         return
     position = _position(row[column], column, line)
     wanted, table = (epochs, log.by_epoch) if column.casefold() == "epoch" else (steps, log.by_step)
-    if position not in wanted and not _is_garbled(row[column]):
+    if position not in wanted and not (position is None and _is_garbled(row[column])):
         return
     cells = {name: cell for name, cell in row.items() if name.casefold() not in _NOT_SCORES}
     scores = {name: score for name, cell in cells.items() if (score := _number(cell, name, line)) is not None}
