@@ -23,16 +23,24 @@ class MissingScores(NamedTuple):
 def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None:
     if missing := why_scores_are_in_doubt(run, series):
         return missing
-    stepped = [c for c in series.available if not (c.has_fixed_name or c.description.is_conversion)]
-    if not run.policy.wants_best or len(stepped) < 2:
+    prunable = list(filter(_could_be_pruned, series.available))
+    if not run.policy.wants_best or len(prunable) < 2:
         return None
     metrics = ranking_metrics(series, run.policy.keep.metric)
-    if not (run.policy.keep.unscored or any(m.key_in(each.metrics) for m in metrics for each in stepped)):
-        return MissingScores("its numbered saves have no scores, so any may be the best", _SUPPLY_SCORES)
-    if (other := run.snapshot.listing.other_part) and not stepped[0].description.is_declared:
+    if not (run.policy.keep.unscored or any(m.key_in(each.metrics) for m in metrics for each in prunable)):
+        saves = "saves" if all(each.has_fixed_name for each in prunable) else "numbered saves"
+        return MissingScores(f"its {saves} have no scores, so any may be the best", _SUPPLY_SCORES)
+    if (other := run.snapshot.listing.other_part) and not prunable[0].description.is_declared:
         message = f"its saves may belong with those in ../{other}, whose best may be at another step"
         return MissingScores(message, "to rank each folder alone, declare its layout; or set keep.best to 0")
     return None
+
+
+def _could_be_pruned(save: Checkpoint) -> bool:
+    """A fixed name stays on a disk, but a mirror prunes its versions."""
+    return (
+        save.location is Location.MIRROR or not save.has_fixed_name
+    ) and not save.description.is_conversion
 
 
 def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | None:

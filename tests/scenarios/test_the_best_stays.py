@@ -160,6 +160,14 @@ def test_the_mirror_keeps_an_unscored_save_that_the_disk_has_lost(run, tmp_path)
     assert len(commits_in(mirror)) == 2
 
 
+def test_the_mirror_keeps_every_unscored_version_of_a_fixed_name(run, tmp_path):
+    (mirror := tmp_path / "mirror").mkdir()
+    for step in (1, 2, 3):
+        save_file_at(run, step, name="last.pt")
+        report = send(run, mirror, metric="loss:min", mirror__keep__latest=1)
+    assert len(commits_in(mirror)) == 3 and codes(report) == {"metric-missing"}
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_best_outlasts_an_evaluator_of_any_pace(run, seed):
     rng = random.Random(seed)
