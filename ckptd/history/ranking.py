@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count, takewhile
 
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.scores import Metric, earlier_row
@@ -91,28 +90,41 @@ def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def rival_scores(checkpoint: Checkpoint, metric: Metric) -> tuple[float, ...]:
-    """Return the differing values that its files, their names or a log give a score, unless one was set."""
-    scores, given = checkpoint.metrics, checkpoint.annotation.scores if checkpoint.annotation else {}
-    if not (key := metric.key_in(scores)) or metric.key_in(given):
+    """Return the values of a score where its sources disagree. `ckptd score` settles that."""
+    given = checkpoint.annotation.scores if checkpoint.annotation else {}
+    if not (key := metric.key_in(checkpoint.metrics)) or metric.key_in(given):
         return ()
-    inside, named = checkpoint.description.rival_scores, checkpoint.candidate.name.metrics
-    spelled = metric.key_in(dict(named))
-    in_names = [value for name, value in named if name == spelled and value and math.isfinite(value)]
-    rows = takewhile(scores.__contains__, (earlier_row(key, number) for number in count(1)))
-    # Lightning stores the score of the last validation, which may be that of an earlier step.
-    sighting, own = checkpoint.manifest.current_sighting, metric.score(checkpoint.description.metrics)
-    logs = sighting.logged_scores.values() if sighting and own is not None else ()
-    found = (
-        *inside.get(metric.key_in(inside) or "", ()),
-        *(in_names if len(set(in_names)) > 1 else ()),
-        *(scores[name] for name in rows),
-        *(
-            each
-            for each in map(metric.score, logs)
-            if each and not math.isclose(each, own or 0, rel_tol=1e-3)
-        ),
+    by_name = checkpoint.description.rival_scores
+    return (
+        *by_name.get(metric.key_in(by_name) or "", ()),
+        *_in_the_names_of_its_parts(checkpoint, metric),
+        *_in_earlier_rows(checkpoint, key),
+        *_in_logs_that_disagree(checkpoint, metric),
     )
-    return tuple(each for each in found if each is not None)
+
+
+def _in_the_names_of_its_parts(checkpoint: Checkpoint, metric: Metric) -> list[float]:
+    named = checkpoint.candidate.name.metrics
+    key = metric.key_in(dict(named))
+    scores = [score for name, score in named if name == key and score and math.isfinite(score)]
+    return scores if len(set(scores)) > 1 else []
+
+
+def _in_earlier_rows(checkpoint: Checkpoint, key: str) -> Iterator[float]:
+    number = 1
+    while (name := earlier_row(key, number)) in checkpoint.metrics:
+        if (score := checkpoint.metrics[name]) is not None:
+            yield score
+        number += 1
+
+
+def _in_logs_that_disagree(checkpoint: Checkpoint, metric: Metric) -> list[float]:
+    """Lightning stores the score of the last validation, which may be that of an earlier step."""
+    sighting = checkpoint.manifest.current_sighting
+    if not sighting or (own := metric.score(checkpoint.description.metrics)) is None:
+        return []
+    logged = map(metric.score, sighting.logged_scores.values())
+    return [score for score in logged if score and not math.isclose(score, own, rel_tol=1e-3)]
 
 
 def why_unreadable(checkpoint: Checkpoint, metric: Metric) -> str | None:

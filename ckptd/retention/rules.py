@@ -81,8 +81,10 @@ def keep_possible_best(series: Series, keep: Keep) -> Reasons:
     metrics = ranking_metrics(series, keep.metric) if keep.best_count else ()
     contenders = _contenders(series)
     for metric in metrics:
-        for ranked, why in other_rankings(contenders, metric, metrics):
-            best = dict(fill_slots(by_score(contenders, metric), keep.best_count, Why.BEST))
+        if not (rankings := list(other_rankings(contenders, metric, metrics))):
+            continue
+        best = dict(fill_slots(by_score(contenders, metric), keep.best_count, Why.BEST))
+        for ranked, why in rankings:
             others = (each for each, _ in fill_slots(ranked, keep.best_count, Why.BEST) if each not in best)
             yield from ((each, Why.BEST.reason(f"may be the best: {why}")) for each in others)
 
