@@ -51,6 +51,10 @@ def has_unit(name: CheckpointName) -> bool:
     return name.naming is Naming.STEPPED and (name.step, name.epoch) != (None, None)
 
 
+def has_credible_unit(name: CheckpointName, description: CheckpointInfo) -> bool:
+    return has_unit(name) and not belies_its_name(name, description)
+
+
 def belies_its_name(name: CheckpointName, description: CheckpointInfo) -> bool:
     """Whether a save has trained far longer than its name says, as `dqn_n_step_3.pt` at step 50,000 has."""
     steps = (description.step, description.optimizer_steps)
@@ -68,10 +72,7 @@ def _number(save: Evidence) -> int:
 
 def _confirmed_keys(stepped: Sequence[Evidence], every: Sequence[Evidence]) -> set[str]:
     """Return the keys of the saves whose numbers are shown to count steps, where no word vouches for that."""
-    if all(
-        has_unit(save.candidate.name) and not belies_its_name(save.candidate.name, save.description)
-        for save in stepped
-    ):
+    if all(has_credible_unit(save.candidate.name, save.description) for save in stepped):
         return set()
     whole = [save for save in stepped if save.description.has_weights]
     numbered = [Numbered(_number(save), save.description) for save in whole]

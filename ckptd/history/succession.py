@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ckptd.history.additions import added_files
-from ckptd.history.numbering import belies_its_name, has_unit
+from ckptd.history.numbering import belies_its_name, has_credible_unit, has_unit
 from ckptd.history.selection import anchors_of
 from ckptd.history.tracks import entry_tracks, file_tracks, inner_tracks
 from ckptd.layouts.counters import Numbered, hold_their_numbers, keep_pace, shared_counters
@@ -248,10 +248,7 @@ def _counters_fit_the_names(later: Checkpoint, earlier: Checkpoint) -> bool:
 
 
 def _have_credible_units(later: Checkpoint, earlier: Checkpoint) -> bool:
-    name = earlier.candidate.name
-    return (
-        has_unit(later.candidate.name) and has_unit(name) and not belies_its_name(name, earlier.description)
-    )
+    return has_unit(later.candidate.name) and has_credible_unit(earlier.candidate.name, earlier.description)
 
 
 def _names_suffice(later: Checkpoint, earlier: Checkpoint) -> bool:

@@ -35,7 +35,8 @@ from ckptd.planner.stalls import last_save, stalls_at
 from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
-from ckptd.retention.partners import add_reasons, needed_by_partners
+from ckptd.retention.partners import needed_by_partners
+from ckptd.retention.rules import add_reasons
 from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
 

@@ -11,7 +11,8 @@ from ckptd.model.findings import State
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention import rules, safeguards
 from ckptd.retention.guard_copies import keep_guard_copies
-from ckptd.retention.partners import add_reasons, at_the_same_step
+from ckptd.retention.partners import at_the_same_step
+from ckptd.retention.rules import add_reasons
 
 _NO_KEEP_RULE = Why.NO_KEEP_RULE.reason()
 

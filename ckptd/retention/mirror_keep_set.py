@@ -12,8 +12,8 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep
-from ckptd.retention.partners import add_reasons, needed_by_partners
-from ckptd.retention.rules import Reasons
+from ckptd.retention.partners import needed_by_partners
+from ckptd.retention.rules import Reasons, add_reasons
 from ckptd.retention.safeguards import recorded_best
 
 

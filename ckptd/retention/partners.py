@@ -1,7 +1,7 @@
 """Keeps together the saves that may be the ranks or parts of one, though their names do not say so."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Reason, Why
@@ -45,12 +45,6 @@ def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) ->
         if kept := next((save for save in saves if reasons[save.key] and save.may_be_usable), None):
             others = (save for save in saves if save.position != kept.position and save.may_be_usable)
             yield from ((save, _written_with(kept)) for save in others)
-
-
-def add_reasons(reasons: dict[str, list[Reason]], found: Iterable[tuple[Checkpoint, Reason]]) -> None:
-    """Give each save its reason, unless it has one already."""
-    for save, reason in list(found):
-        reasons[save.key] = reasons[save.key] or [reason]
 
 
 def _good_positions(series: Series) -> set[tuple[int, ...] | None]:

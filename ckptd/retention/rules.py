@@ -12,6 +12,12 @@ from ckptd.units import format_duration
 Reasons = Iterator[tuple[Checkpoint, Reason]]
 
 
+def add_reasons(reasons: dict[str, list[Reason]], found: Iterable[tuple[Checkpoint, Reason]]) -> None:
+    """Give each save its reason, unless it has one already."""
+    for save, reason in list(found):
+        reasons[save.key] = reasons[save.key] or [reason]
+
+
 def _contenders(series: Series) -> list[Checkpoint]:
     """Return those that are good or may yet turn out so. Fixed names stay anyway, and take no slot."""
     stepped = (each for each in series.checkpoints if not each.has_fixed_name)
