@@ -89,6 +89,7 @@ def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequen
         ranked_by, usable = metric_of(views), [each for each in newest_first(views) if each.may_be_usable]
         is_unscored = bool(usable) and not any(each.metrics for each in usable)
         ranked = [] if is_unscored else best_first(views)
+        # A `best.pt` that is first by its name has no score to give.
         return [each for each in ranked if each.metrics] or ranked
 
     options, reader = options_for(metric), reader_from_environment()

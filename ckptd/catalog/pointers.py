@@ -112,9 +112,10 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
 
 
 def recopied(listing: Listing, bad: Candidate, good: Candidate, is_named: bool) -> dict[str, tuple[str, str]]:
-    """Return the old and new bytes of each tracker that was copied from `bad`, as file names hold bytes.
+    """Return the old and new content of each tracker that the trainer has copied out of `bad`.
 
-    With `is_named`, another pointer shows that they stand for it. Raises Damaged if `good` has no such file.
+    The content is binary, and is decoded as a file name is. `is_named` says that a text pointer names `bad`,
+    so that the tracker is taken to name it too. Raises Damaged if `good` has no file to replace it with.
     """
     found = {}
     for name, inside in filter(None, (layout.copied_tracker for layout in layouts())):

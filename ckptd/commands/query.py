@@ -45,7 +45,7 @@ def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
     if may_go_by_name and len(named) == 1 and named[0] not in ranked:
         return [*named, *ranked]
     if not ranked and hopeful:
-        for error in filter(None, (view.snapshot.score_error for view in views)):
+        if error := next(filter(None, (view.snapshot.score_error for view in views)), None):
             raise UsageError(error)
         found = ", ".join(sorted({name for each in checkpoints for name in each.metrics})) or "none"
         lack = f"no save has a score called {metric.name}" if metric else "--best needs --metric NAME:min|max"

@@ -47,7 +47,7 @@ def still_to_be_scored(
 
 
 def _precedes_the_scores(save: Checkpoint, first_scored: tuple[Checkpoint, ...], metric: Metric) -> bool:
-    """Whether it lies further before the first score than that does before the second.
+    """Whether the first score comes more than one interval between scores after this save.
 
     A restart may have emptied the log or renamed the score, unless a known trainer records it in each save.
     """
@@ -59,7 +59,7 @@ def _precedes_the_scores(save: Checkpoint, first_scored: tuple[Checkpoint, ...],
 
 
 def passes_others_at(snapshot: RunSnapshot, save: Checkpoint) -> float:
-    """Return when its score comes to show that the unscored saves before it were skipped."""
+    """Return the time from which the unscored saves before this one count as skipped."""
     return save.scored_at + _OUT_OF_ORDER_S if save.scored_at and snapshot.settle else 0.0
 
 

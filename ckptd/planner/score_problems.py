@@ -24,7 +24,7 @@ def score_problems(
         return
     metrics = ranking_metrics(series, run.policy.keep.metric) if run.policy.wants_best else ()
     for metric in doubtful_directions(metrics):
-        fix = f"if {metric} is meant, name both in keep.metric, with it first; both extremes stay meanwhile"
+        fix = f"if it is meant, set keep.metric to {metric},{metric.opposite}; both extremes stay"
         yield ProblemCode.METRIC_DIRECTION, describe_direction(metric), fix
     for metric in metrics:
         for save, why in list(unreadable_scores(series, metric))[:1]:

@@ -127,6 +127,7 @@ def _scores_at(step: int | None, state: dict[str, Any]) -> tuple[Metrics, set[st
     """Return the scores of this step, and the names of those that the log has only for others."""
     rows = list(map(mapping, sequence(state.get("log_history"))))
     own = {name: value for row in rows if count(row.get("step")) == step for name, value in row.items()}
+    # The 0 is only there so that `scores_in` can tell which of the names are scores.
     others = {name: 0 for row in rows for name in row if name not in own and name not in _NOT_SCORES}
     return scores_in({k: v for k, v in own.items() if k not in _NOT_SCORES}), set(scores_in(others))
 
