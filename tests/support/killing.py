@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -14,9 +15,9 @@ def files_under(run):
     found = set()
     for folder, folders, files in os.walk(run):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        found |= {
-            (folder, name, os.stat(f"{folder}/{name}").st_size > 0) for name in files if "." in name[1:]
-        }
+        for name in (name for name in files if "." in name[1:]):
+            with suppress(FileNotFoundError):  # a daemon may be pruning an earlier save
+                found.add((folder, name, os.stat(f"{folder}/{name}").st_size > 0))
         found |= {(folder, name, True) for name in folders}
     return found
 
