@@ -81,7 +81,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         tokens=count(state.get("num_input_tokens_seen")) or None,
         metrics=description.metrics | scores,
         skipped_scores=tuple(sorted(skipped)),
-        own_metric=_own_metric(arguments),
+        own_metric=_own_metric(arguments, {*scores, *skipped}),
         own_best=tuple(dict.fromkeys(filter(None, best))),
         own_limit=count(dig(arguments, "save_total_limit")) or None,
         resumable=is_resumable,
@@ -132,10 +132,12 @@ def _scores_at(step: int | None, state: dict[str, Any]) -> tuple[Metrics, set[st
     return scores_in({k: v for k, v in own.items() if k not in _NOT_SCORES}), set(scores_in(others))
 
 
-def _own_metric(arguments: object) -> Metric | None:
+def _own_metric(arguments: object, logged: set[str]) -> Metric | None:
+    """Return what the Trainer was told to rank by, or else its loss if it evaluates nothing else."""
     name = text(dig(arguments, "metric_for_best_model"))
     if not name:
-        return None
+        evaluated = {each for each in logged if each.startswith("eval_")}
+        return Metric("eval_loss", "min") if evaluated == {"eval_loss"} else None
     name = name if name.startswith("eval_") else f"eval_{name}"
     return Metric(name, "max" if dig(arguments, "greater_is_better") is True else "min")
 
