@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptd.catalog.run import Run
-from ckptd.catalog.snapshot_builder import hold_keys
+from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.history.changes import tensor_times
 from ckptd.history.mirror_notes import marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
@@ -43,8 +43,10 @@ def adopt_marks(
             if checkpoint.location is Location.QUARANTINE:
                 continue
             if note.marks != marks_of(checkpoint.annotation, snapshot.pins.get(checkpoint.key)):
-                write_marks(run.state, checkpoint.manifest, note.marks)
-                for key in () if note.marks.pin else hold_keys(checkpoint.candidate, checkpoint.origin):
+                keys = pin_keys(series[series_identifier(checkpoint.candidate.name.series)], checkpoint)
+                version = keys[-1] if checkpoint.has_fixed_name else None
+                write_marks(run.state, checkpoint.manifest, note.marks, version)
+                for key in () if note.marks.pin else keys:
                     holds.unpin(run.state, key)
                 has_changed = True
         if identifier in series or identifier in comparison.on_disk:
@@ -52,7 +54,7 @@ def adopt_marks(
     return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
 
 
-def write_marks(state: StateFolder, manifest: Manifest, marks: Marks) -> None:
+def write_marks(state: StateFolder, manifest: Manifest, marks: Marks, pin_key: str | None = None) -> None:
     """Write the annotation and the pin of the checkpoint that has this manifest."""
     written_ns = max(tensor_times(manifest.members), default=0)
     signature = manifest.signature or (manifest.sighting.signature if manifest.sighting else None)
@@ -61,4 +63,4 @@ def write_marks(state: StateFolder, manifest: Manifest, marks: Marks) -> None:
     )
     if marks.pin:
         with suppress(holds.BeingMoved):
-            holds.Hold(state, manifest.key, marks.pin, None)
+            holds.Hold(state, pin_key or manifest.key, marks.pin, None)

@@ -129,6 +129,9 @@ class Run:
         """Take in the result of a reading, unless the checkpoint has changed since that began."""
         manifest = self.cache.manifests.get(candidate.key)
         if manifest and manifest.members == candidate.members and manifest.missing_since is None:
+            copies = (each for each in self.cache.records.copies if each.candidate.key == candidate.key)
+            if not manifest.reading and (copy := next(copies, None)):
+                result = copy.with_known_verdict(result, self.cache.manifests.get(copy.record.key))
             self.cache.put(apply_result(manifest, result, partial(self._is_restored, candidate), time.time()))
             self._snapshot = None
 

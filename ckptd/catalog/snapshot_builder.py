@@ -25,7 +25,7 @@ from ckptd.model.records import (
     series_annotation_key,
 )
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
+from ckptd.store.guard import GuardCopy, guard_folder, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
 from ckptd.store.state import ANNOTATION
 
@@ -36,6 +36,11 @@ def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
         return keys_of(candidate)
     # A hold on a fixed name is on its present version, and would keep the copies of all earlier ones.
     return (candidate.key,) if candidate.name.naming is Naming.FIXED else (candidate.key, origin.key)
+
+
+def pin_keys(series: Series, save: Checkpoint) -> tuple[str, ...]:
+    """Return the keys on which a pin of this save may lie."""
+    return *hold_keys(save.candidate, save.origin), *(copy.key for copy in series.duplicates_of(save))
 
 
 def _in_series(candidate: Candidate, series: str) -> Candidate:
@@ -108,7 +113,7 @@ class SnapshotBuilder:
                 each.key: pin
                 for series in (models if records.pins else ())
                 for each in series.available
-                if (pin := records.pin_on(*hold_keys(each.candidate, each.origin)))
+                if (pin := records.pin_on(*pin_keys(series, each)))
             },
             score_error=self.scores.error,
             event_log=self.scores.event_log(),
@@ -155,19 +160,26 @@ class SnapshotBuilder:
             if each.key in manifests and each.manifest is not manifests[each.key]:
                 self.cache.put(each.manifest)
         originals = {each.key: each for each in checkpoints} if duplicates else {}
+        own = [self._duplicate(c, originals[c.record.key]) for c in duplicates if c.record.key in originals]
+        # The pin of a fixed name lies on its copy, so that it stays with that version.
+        pins = {c.origin.key: pin for c in own if c.origin and (pin := records.pin_on(c.key))}
+        checkpoints = tuple(
+            replace(each, holds=(*each.holds, pins[each.key])) if each.key in pins else each
+            for each in checkpoints
+        )
+        job = records.job_end
         self.writes_by_series[name] = recent_writes(checkpoints, self.writes_by_series[name])
         gone = (each for each in manifests.values() if each.series == name and each.baseline)
         return Series(
             name,
             checkpoints,
-            duplicates=tuple(
-                self._duplicate(copy, originals[copy.record.key])
-                for copy in duplicates
-                if copy.record.key in originals
-            ),
+            duplicates=tuple(own),
             vanished=frozenset(each.missing_since for each in gone if each.missing_since is not None),
             recent_writes=tuple(self.writes_by_series[name].values()),
             annotation=said,
+            launched_at=records.launched_at,
+            # A network filesystem's clock may be somewhat ahead of the trainer's.
+            ended_at=job.time + (0 if job.kernel else self.settle) if job else -math.inf,
         )
 
     def _has_sound_original(self, copy: GuardCopy) -> bool:
@@ -180,13 +192,15 @@ class SnapshotBuilder:
         return shared_digests(original.baseline) == copy.shared_digests
 
     def _duplicate(self, copy: GuardCopy, original: Checkpoint) -> Checkpoint:
+        baseline = original.manifest.baseline
+        is_current = baseline and copy.folder == guard_folder(self.cache.state, original.key, baseline)
         return replace(
             original,
             candidate=copy.candidate,
             description=replace(original.description, path=copy.candidate.entries[0]),
             location=Location.GUARD,
-            origin=copy.origin,
-            holds=self.cache.records.holds_on(*hold_keys(copy.candidate, copy.origin)),
+            origin=replace(copy.origin, is_outdated=not is_current),
+            holds=self.cache.records.holds_on(copy.candidate.key),
             protections=self._protections(copy.candidate.key),
         )
 
@@ -194,12 +208,7 @@ class SnapshotBuilder:
         records, key = self.cache.records, candidate.key
         known = self.cache.manifests.get(key)
         if copy and (not known or known.members != candidate.members):
-            baseline, since = copy.record.baseline, min(candidate.changed, time.time())
-            self.cache.put(
-                Manifest(
-                    key, candidate.name.series, candidate.members, since, baseline.place, baseline=baseline
-                )
-            )
+            self.cache.put(self._manifest_of(copy, known))
         keys = (key, copy.record.key) if copy else keys_of(candidate)
         location = Location.GUARD if copy else Location.LINK if candidate.is_link else Location.RUN
         evidence = Evidence(
@@ -220,6 +229,22 @@ class SnapshotBuilder:
         message = "is not in the trainer's list of finished saves"
         unlisted = Finding(FindingCode.MISSING, entry, message, State.INCOMPLETE)
         return replace(evidence, findings=(*evidence.findings, unlisted))
+
+    def _manifest_of(self, copy: GuardCopy, outdated: Manifest | None) -> Manifest:
+        """Return the first manifest of a copy, with what is remembered of its original."""
+        candidate, record = copy.candidate, copy.record
+        earlier = outdated or self.cache.manifests.get(record.key)
+        return Manifest(
+            candidate.key,
+            candidate.name.series,
+            candidate.members,
+            min(candidate.changed, time.time()),
+            record.baseline.place,
+            baseline=record.baseline,
+            sighting=earlier.sighting if earlier else None,
+            health=known.health if (known := earlier or record.verified) else None,
+            left_behind=bool(outdated and outdated.left_behind),
+        )
 
     def _damaged_annotation(self, candidate: Candidate) -> tuple[Finding, ...]:
         """Return a finding if what someone said about this checkpoint, or its series, cannot be read."""

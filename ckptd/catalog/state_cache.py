@@ -38,6 +38,7 @@ class RunRecords:
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
     exports: dict[Path, CachedExport] = field(default_factory=dict)
+    launched_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
     error: str | None = None  # why the state folder cannot be trusted
@@ -208,6 +209,7 @@ class StateCache:
             copies=copies,
             unfinished_copies=unfinished,
             exports=list_exports(self.state, self.records.exports),
+            launched_at=self.state.launched_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),
         )

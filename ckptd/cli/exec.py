@@ -102,6 +102,7 @@ def command(
         path,
         trainer,
         query,
+        settings.watch[0],
         resume_flag,
         allow_fresh_start,
         require_resume,

@@ -80,7 +80,7 @@ policy = together(
     value("--min-free", "SIZE|N%", "Delete only as much as it takes to keep this much free."),
     value("--budget", "SIZE", "Delete only as much as it takes to stay under this size."),
     settle,
-    value("--set assignments", "NAME=VALUE", "Any other setting, such as guard=true.", multiple=True),
+    value("--set assignments", "NAME=VALUE", "Any other setting, such as export=none.", multiple=True),
 )
 daemon = together(
     policy,

@@ -166,9 +166,9 @@ class Acquirer:
     def _next_to_read(self, run: Run, pick: Checkpoint) -> Checkpoint | None:
         """Return the pick itself or, if its verdict waits for them, one of the checkpoints before it."""
         verified_at = pick.manifest.verified_at
-        is_trusted = verified_at and (
-            self._query.quick or verified_at != self._verified_before.get(_id(pick))
-        )
+        # A guard copy may have taken over an old verdict meanwhile.
+        is_fresh = not pick.origin and verified_at != self._verified_before.get(_id(pick))
+        is_trusted = verified_at and (self._query.quick or is_fresh)
         waiting = [] if is_trusted else [pick]
         if pick.state is State.UNVERIFIED and (
             series := run.snapshot().series_named(pick.candidate.name.series)

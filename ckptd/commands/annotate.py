@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run
-from ckptd.commands.job_end import write_end
+from ckptd.commands.job_end import clear_launch, write_end
 from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
 from ckptd.commands.target import Target
 from ckptd.engine.events import log
@@ -130,6 +130,7 @@ def accept_silence(target: Target, reader: Reader, series: Sequence[str]) -> boo
     for run in stalled:
         with writing_state(run):
             write_end(run, JobEnd(time.time(), finished=True))
+            clear_launch(run)
     return bool(stalled)
 
 

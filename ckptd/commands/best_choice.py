@@ -29,6 +29,9 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
         log.warning(describe_direction(metric))
     if rivals := [f"{each:.6g}" for each in rival_scores(chosen, metric) if each != score]:
         log.warning(f"other files or rows of {chosen.path} give {metric.name} as {format_list(rivals)}")
+    for each in (each for view in views for each in view.series.available if each.manifest.left_behind):
+        if each.may_be_usable and (own := metric.score(each.metrics)) and metric.is_better(own, score):
+            log.warning(f"{each.full_path} is better, with {own:.6g}, but is from before training went back")
     if better := [each for each in _lost_scores(target, views, metric) if metric.is_better(each[0], score)]:
         value, path, entry = min(better, key=lambda each: metric.sign * each[0])
         fate = "ckptd has deleted it" if entry.event == "deleted" else "something other than ckptd removed it"

@@ -17,6 +17,7 @@ from ckptd.history.wording import describe_passed_over
 from ckptd.mirror.trial import try_store
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.problems import own_rotation
 from ckptd.store.deletion import pause_files
 from ckptd.store.status_file import default_path
 from ckptd.store.volumes import mount_of
@@ -69,7 +70,14 @@ def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str 
         yield f"{root}: no keep rule is set, so nothing is ever deleted"
     if paused := pause_files([root]).get(root):
         yield f"{root}: deletion is paused by {paused}"
+    guard = (
+        "guard keeps its resume point"
+        if entry.guard
+        else "guard is off, so it can destroy the last good save"
+    )
     for run in runs:
+        if rotation := next(filter(None, map(own_rotation, run.series)), None):
+            yield f"{run.path}: {rotation}; {guard}"
         folders = [run.path, run.state_folder if run.listing.has_state else run.state_folder.parent]
         if locked := next((folder for folder in folders if not _can_write_in(folder)), None):
             yield Problem(

@@ -1,5 +1,6 @@
 """The cases in which a command refuses to choose a checkpoint, because something cannot be read."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from ckptd.commands.select_series import SeriesView
@@ -15,6 +16,10 @@ from ckptd.model.findings import FindingCode
 
 class RecordsLost(Damaged):
     """The answer depends on a record that cannot be read. Good checkpoints may well exist."""
+
+
+class Cleared(Damaged):
+    """The run's saves are gone, and nothing says whether that was meant."""
 
 
 def check_state_readable(views: Sequence[SeriesView]) -> None:
@@ -53,6 +58,18 @@ def check_nothing_hidden(target: Target, chosen: Checkpoint) -> None:
         is_later = is_later_launch(folder, run) or is_later_launch(folder / run.name, run)
         if is_later or (folder.parent == run and is_folder_of_saves(folder.name)):
             target.check_listable(folder)
+
+
+def check_not_cleared(views: Sequence[SeriesView], chosen: Checkpoint) -> None:
+    """Raise Cleared if all that is left to resume from is a copy of a save that someone has removed."""
+    if chosen.is_withdrawn:
+        snapshot = next(view.snapshot for view in views if view.snapshot.path == chosen.candidate.run)
+        run, state = (shlex.quote(str(path)) for path in (snapshot.path, snapshot.state_folder))
+        raise Cleared(
+            f"{chosen.names[0]} was removed from {snapshot.path}, by a person or by the trainer, and only "
+            f"its guard copy is left to resume from: {chosen.full_path}\n"
+            f"To go on from it, run `ckptd repair {run}`. To forget the old run, remove {state}"
+        )
 
 
 def check_no_copy_is_lost(target: Target) -> None:

@@ -5,13 +5,16 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Protocol
 
+from ckptd.catalog.run import Run
 from ckptd.commands.acquire import Choice
 from ckptd.commands.child_process import ChildProcess
 from ckptd.commands.exec_monitor import RESTART_GRACE_S, Fault, Monitor
 from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_environment, repair_for_start
-from ckptd.commands.job_end import confirm_ends, record_end
+from ckptd.commands.guarding import drop_old_copies, guard_before_launch
+from ckptd.commands.job_end import clear_launch, confirm_ends, record_end, record_launch
 from ckptd.commands.job_processes import is_any_job_at
 from ckptd.commands.resume import held
 from ckptd.commands.target import Target, locate
@@ -65,6 +68,7 @@ class Job:
         self._is_preparing, self._is_ending = True, False
         self._furthest: Checkpoint | None = None  # of the resume points so far
         self._fault: Fault | None = None  # of the last launch
+        self._launched: dict[Run, Target] = {}  # the runs from which a trainer has resumed
         self._restarts = 0  # in a row, without a new good save
 
     def run(self) -> int:
@@ -80,6 +84,9 @@ class Job:
             code = 128 + self._stop_signals[0]
         finally:
             self._is_preparing, self._is_ending = False, True
+            for run, target in self._launched.items():
+                clear_launch(run)
+                self._drop_old_copies(target, run, may_read=not self._stop_signals)
             if self._companion and self._beside.is_alive():
                 end = self._companion.terminate if self._stop_signals else self._companion.finish
                 end()
@@ -105,14 +112,18 @@ class Job:
         try:
             target = self._locate()
             confirm_ends(target)
-            choice = choose_start(target, request)
-            if choice:
-                choice.held_until(holds)
+            choice = self._choose(target, holds)
             self._note_progress(choice)
             if self._fault and not (has_paused := self._pause(self._fault)):
                 return self._fault.exit_code
             if not target.key:
                 repair_for_start(target, request, choice)
+                # A guard copy is back in the run by now. Many trainers read the step from its name there.
+                if choice and choice.checkpoint.origin:
+                    choice.release()
+                    choice = self._choose(target, holds)
+            if choice:
+                self._guard(target, choice.run)
         except CkptdError as error:
             if not self._fault:
                 raise
@@ -126,6 +137,25 @@ class Job:
     def _locate(self) -> Target:
         query = self._request.query
         return locate(self._request.path, query.options, in_a_hurry=query.wants_latest)
+
+    def _choose(self, target: Target, holds: ExitStack) -> Choice | None:
+        query = replace(self._request.query, is_restart=bool(self._fault))
+        if choice := choose_start(target, replace(self._request, query=query)):
+            choice.held_until(holds)
+        return choice
+
+    def _guard(self, target: Target, run: Run) -> None:
+        self._launched = {old: at for old, at in self._launched.items() if old.path != run.path} | {
+            run: target
+        }
+        record_launch(run)
+        guard_before_launch(target, run, self._request.policy, self._request.query.reader)
+        self._drop_old_copies(target, run, may_read=False)
+
+    def _drop_old_copies(self, target: Target, run: Run, may_read: bool) -> None:
+        if not self._companion:  # a daemon does that by itself
+            with suppress(CkptdError):
+                drop_old_copies(target, run, self._request.policy, self._request.query.reader, may_read)
 
     def _note_progress(self, choice: Choice | None) -> None:
         if choice and (not self._furthest or has_trained_longer(choice.checkpoint, self._furthest)):

@@ -9,11 +9,12 @@ from pathlib import Path
 from ckptd.commands.acquire import Choice
 from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import Query
-from ckptd.commands.repair import Repair
+from ckptd.commands.repair import NotCopiedBack, Repair
 from ckptd.commands.results import HeldCheckpoint
 from ckptd.commands.resume import choose
 from ckptd.commands.select_series import UnknownSeries, select_groups
 from ckptd.commands.target import Target
+from ckptd.config.settings import Watch
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints
 
@@ -25,6 +26,7 @@ class ExecRequest:
     path: Path
     command: Sequence[str]
     query: Query
+    policy: Watch
     resume_flag: str | None = None
     allow_fresh_start: bool = False
     require_resume: bool = False
@@ -80,7 +82,7 @@ def repair_for_start(target: Target, request: ExecRequest, choice: Choice | None
         try:
             for change in repair.around(ref, point):
                 log.warning(str(change))
-        except Damaged as error:
+        except (Damaged, NotCopiedBack) as error:
             # A trainer that is told where to resume does not care what else lies there.
             if not request.resume_flag:
                 raise

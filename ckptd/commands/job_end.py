@@ -1,4 +1,4 @@
-"""Records in a run that its trainer has ended, so that nothing waits for the saves that it left."""
+"""Records in a run that a trainer has been started on it, or has ended."""
 
 import os
 import time
@@ -13,13 +13,25 @@ from ckptd.commands.select_series import select_groups
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
-from ckptd.model.records import JobEnd
+from ckptd.model.records import JobEnd, Launch
 from ckptd.store import documents
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 
 # A launcher sets one of these. Other ranks may be in containers whose processes cannot be seen from here.
 _TASK_COUNTS = ("WORLD_SIZE", "PET_NNODES", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def record_launch(run: Run) -> None:
+    """Have the run count as live before it saves again, since that save may overwrite its only one."""
+    if not run.cache.records.error:
+        with suppress(OSError):
+            documents.replace_file(run.state.launch, documents.encode(Launch(time.time())), sync=False)
+
+
+def clear_launch(run: Run) -> None:
+    with suppress(OSError):
+        run.state.launch.unlink()
 
 
 def record_end(target: Target, series: Sequence[str], finished: bool) -> None:

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from ckptd.catalog.snapshot_builder import hold_keys
-from ckptd.commands.annotate import (
-    the_checkpoint,
-    writing_state,
-)
+from ckptd.catalog.run import Run
+from ckptd.catalog.snapshot_builder import pin_keys
+from ckptd.commands.annotate import the_checkpoint, writing_state
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
-from ckptd.errors import TryAgain
+from ckptd.errors import CkptdError, TryAgain, UsageError
+from ckptd.model.checkpoint import PINNED, Checkpoint, Location, Series
+from ckptd.planner.guarding import guard_task
+from ckptd.planner.reads import verify_task
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
 
@@ -20,23 +21,61 @@ def pin(target: Target, reader: Reader, reason: str | None) -> Path:
         recover(run.state)
         was_pinned = holds.is_pinned(run.state, checkpoint.key)
         try:
-            holds.Hold(run.state, checkpoint.key, f"pinned: {reason}" if reason else "pinned", None)
+            holds.Hold(run.state, checkpoint.key, f"{PINNED}: {reason}" if reason else PINNED, None)
             is_there = target.rescan(run) and checkpoint.key in run.snapshot().candidates
         except holds.BeingMoved:
             is_there = False
         if not is_there and not was_pinned:
             holds.unpin(run.state, checkpoint.key)
             raise TryAgain(f"{target.path} was being deleted or moved, and is not pinned")
+    if checkpoint.has_fixed_name and checkpoint.location is Location.RUN:
+        _pin_this_version(target, run, checkpoint, reader)
     journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)
     return checkpoint.full_path
+
+
+def _pin_this_version(target: Target, run: Run, named: Checkpoint, reader: Reader) -> None:
+    """Copy a fixed name, and move its pin to the copy. The trainer may overwrite the name itself."""
+    if named.needs_verifying:
+        reader.read(run, verify_task(named))
+        run.try_flush()
+    save = run.snapshot().checkpoints.get(named.key)
+    if not (save and save.usable and save.manifest.identity):
+        return  # its pin keeps it out of quarantine
+    try:
+        reader.perform(guard_task(run.snapshot(), save, is_automatic=True))
+        if target.rescan(run) and (copy := _series_of(run, save).current_copies.get(save.key)):
+            holds.move_pin(run.state, save.key, copy.key)
+    except (CkptdError, OSError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise TryAgain(
+            f"{save.full_path} is pinned, but a trainer can still overwrite it: it cannot be copied ({why})"
+        ) from None
 
 
 def unpin(target: Target, reader: Reader) -> bool:
     """Remove the pin. Return False if there was none."""
     run, checkpoint = the_checkpoint(target, reader)
+    series = _series_of(run, checkpoint)
+    if checkpoint.location is Location.RUN and not checkpoint.is_pinned:
+        checkpoint = _pinned_version(series, checkpoint) or checkpoint
     with writing_state(run):
-        removed = [holds.unpin(run.state, key) for key in hold_keys(checkpoint.candidate, checkpoint.origin)]
+        removed = [holds.unpin(run.state, key) for key in pin_keys(series, checkpoint)]
     was_pinned = any(removed)
     if was_pinned:
         journal.record(run.state, "unpinned", checkpoint.names, "", checkpoint.step)
     return was_pinned
+
+
+def _pinned_version(series: Series, named: Checkpoint) -> Checkpoint | None:
+    """Return what was pinned under this name before it was overwritten. Raises UsageError for several."""
+    versions = [each for each in series.at(Location.GUARD) if each.is_pinned and each.names == named.names]
+    if len(versions) > 1:
+        listed = "".join(f"\n  {each.full_path} (step {each.step_or_epoch})" for each in versions)
+        raise UsageError(f"several earlier versions of {named.full_path} are pinned; name one:{listed}")
+    return next(iter(versions), None)
+
+
+def _series_of(run: Run, save: Checkpoint) -> Series:
+    name = save.candidate.name.series
+    return run.snapshot().series_named(name) or Series(name, ())

@@ -60,7 +60,7 @@ def preview(settings: Settings, reader: Reader, quick: bool, inherit: bool = Tru
     for found in volume.catalog.runs.values():
         snapshot = reader.probe(found) if quick else reader.verify(found)
         policy = volume.policy_of(found)
-        series = tuple(once_guarded(once_settled(each), policy) for each in snapshot.series)
+        series = tuple(once_guarded(once_settled(each), policy, time.time()) for each in snapshot.series)
         settled.append(replace(snapshot, series=series))
     mirrors = list_mirrors(volume)
     as_owner = volume.snapshot(((each, "owner") for each in settled), mirrors=mirrors.views)

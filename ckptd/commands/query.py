@@ -7,7 +7,7 @@ from ckptd.commands.doubts import check_annotations_readable
 from ckptd.commands.select_series import SeriesView
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
-from ckptd.history.ranking import by_score, ranking_metrics
+from ckptd.history.ranking import by_score, ranking_metrics, rivals_in
 from ckptd.history.selection import resume_order
 from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint
@@ -34,12 +34,13 @@ def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
 
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
     """Rank by score. Raises UsageError if there are good checkpoints and nothing says which is the best."""
-    checkpoints = [each for view in views for each in view.series.available]
+    checkpoints = [each for view in views for each in rivals_in(view.series)]
     check_annotations_readable(checkpoints)  # a lost score may have been the best
     metric = metric_of(views)
     ranked = by_score(checkpoints, metric) if metric else []
     hopeful = [each for each in checkpoints if each.may_be_usable]
     named = [each for each in hopeful if each.has_fixed_name and is_named_best(each.names[0])]
+    named = [each for each in named if not each.origin] or named[:1]  # copies are its earlier versions
     # `last.pt` may be all that has a score, and then `best.pt` is the trainer's own answer.
     may_go_by_name = (ranked or not metric) and all(c.has_fixed_name for c in hopeful if c.metrics)
     if may_go_by_name and len(named) == 1 and named[0] not in ranked:
@@ -78,6 +79,7 @@ class Query:
     quick: bool = False  # trust a verdict that holds for its fingerprint
     lease: float = LEASE_S  # with 0, no hold is taken
     purpose: str = "resume"
+    is_restart: bool = False  # the trainer has only just failed, so what is gone is its own doing
     mirror: MirrorPlace | None = None  # of the path that is asked about
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)

@@ -30,6 +30,10 @@ from ckptd.store.quarantine import quarantine, release
 from ckptd.store.volumes import revalidate
 
 
+class NotCopiedBack(TryAgain):
+    """The resume point could not be put where a trainer looks for it."""
+
+
 @dataclass(frozen=True)
 class Change:
     """One thing that a repair did, or would do."""
@@ -50,7 +54,7 @@ class Repair:
     reader: Reader
     allow_fresh_start: bool = False
     dry_run: bool = False
-    # False where the trainer is given its path, so that it needs no copy under a name that it looks for.
+    # False where the trainer is given its path, so that it needs no copy under another save's name.
     stand_ins: bool = True
 
     def of_every_series(self) -> Iterator[Change | Damaged | TryAgain]:
@@ -87,8 +91,8 @@ class Repair:
         correct_index(run, leaving={each.key for each in bad})
         try:
             changes = [change for each in bad for change in _quarantine(run, each, point)]
-            if self.stand_ins and point:
-                changes += _put_stand_ins(run, point, bad)
+            if point:
+                changes += _put_stand_ins(run, point, bad if self.stand_ins else [])
         except OSError as error:
             raise TryAgain(f"cannot repair {run.path}: {error.filename}: {error.strerror}") from None
         finally:
@@ -247,7 +251,10 @@ def _put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Iter
         if not any(os.path.lexists(run.path / name) for name in names.values()):
             if point.origin and point.annotation and names == point.origin.names:
                 run.state.write(replace(point.annotation, key=point.origin.key))
-            copy_into_run(run.state, point.candidate, names)
+            try:
+                copy_into_run(run.state, point.candidate, names)
+            except OSError as error:
+                raise NotCopiedBack(f"cannot copy {point.full_path} into the run: {error.strerror}") from None
             for source, name in names.items():
                 journal.record(run.state, "copied", (name,), f"from {source}")
                 yield Change("copied", run.path / name, f"from {source}")

@@ -15,15 +15,18 @@ from ckptd.commands.acquire import Acquirer, Choice
 from ckptd.commands.across_runs import best_across_runs
 from ckptd.commands.best_choice import explain_best
 from ckptd.commands.doubts import (
+    Cleared,
     RecordsLost,
     check_annotations_readable,
     check_no_copy_is_lost,
+    check_not_cleared,
     check_nothing_hidden,
     check_order_known,
     check_state_readable,
 )
+from ckptd.commands.job_end import record_launch
 from ckptd.commands.parts import named_part
-from ckptd.commands.query import Query, best_first
+from ckptd.commands.query import Query, best_first, to_resume
 from ckptd.commands.results import HeldCheckpoint, fields_of
 from ckptd.commands.retired import check_not_retired
 from ckptd.commands.select_series import SeriesView, SeveralRuns, UnknownSeries, select_groups, views_of
@@ -49,7 +52,11 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
     while True:
         try:
             target = locate(path, query.options, in_a_hurry=query.wants_latest)
-            return held(choose(target, query, is_quiet=attempt > 0), query)
+            choice = choose(target, query, is_quiet=attempt > 0)
+            job = choice.run.cache.records.job_end
+            if choice.hold and query.order is to_resume and not (job and job.finished):
+                record_launch(choice.run)
+            return held(choice, query)
         except (NoCheckpoints, UnknownSeries, Damaged, TryAgain) as error:
             if time.monotonic() >= deadline:
                 raise
@@ -111,7 +118,9 @@ def _choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
                 if choice:
                     check_nothing_hidden(target, choice.checkpoint)
                     check_not_retired(target, query, choice.checkpoint)
-        except (RecordsLost, TryAgain):
+                if choice and query.order is to_resume and not (query.mirror or query.is_restart):
+                    check_not_cleared(tried[-1], choice.checkpoint)
+        except (Cleared, RecordsLost, TryAgain):
             if choice:
                 choice.release()
             raise

@@ -65,6 +65,8 @@ def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple
     for each in (each for view in views for each in view.series.available):
         is_higher = _has_higher_step(each, chosen)
         is_later = each.written > chosen.written + CLEAR_GAP_S and not each.has_fixed_name
+        if each.is_withdrawn and each.may_be_usable and is_higher:
+            yield each.full_path, f"it is the guard copy of {each.names[0]}, which was removed from the run"
         if not (is_higher or is_later) or each.location is Location.GUARD:
             continue
         if not each.may_be_usable:

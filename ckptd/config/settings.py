@@ -147,7 +147,7 @@ class Policy(Section):
     export: Annotated[Literal["newest-and-best", "all", "none"], Word] = "newest-and-best"
     archive: Archive = Archive()
     mirror: Mirror = Mirror()
-    guard: bool = False
+    guard: Annotated[Literal["auto"] | bool, Word] = "auto"
     scores: str | None = None
     suspect_worse_by: Share | None = None
     stall_after: PeriodOrNever = None

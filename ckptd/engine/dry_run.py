@@ -20,9 +20,8 @@ class DryRun(Reconciler):
     def _claim_runs(self, is_full_scan: bool) -> Iterator[tuple[RunSnapshot, Role]]:
         for run in self.volume.catalog.runs.values():
             snapshot, policy = run.snapshot(), self.volume.policy_of(run)
-            if policy.guard:
-                snapshot = replace(snapshot, series=tuple(once_guarded(s, policy) for s in snapshot.series))
-            yield snapshot, "owner"
+            series = tuple(once_guarded(each, policy, self.volume.scanned_at) for each in snapshot.series)
+            yield snapshot if series == snapshot.series else replace(snapshot, series=series), "owner"
 
     @property
     def is_mirror_behind(self) -> bool:

@@ -8,12 +8,14 @@ from ckptd.export.convert import ExportRequest, export
 from ckptd.export.inventory import inventory_of
 from ckptd.formats.defects import Defect
 from ckptd.layouts.describe import describe
-from ckptd.model.files import Candidate
+from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import VerifyRequest
 from ckptd.model.tasks import Archive, DiskTask, Export, Guard, Probe, Scrub, TaskResult, Verify
 from ckptd.store import archive, guard
 from ckptd.store.exports import fill_export
 from ckptd.store.files import remove_tree
+from ckptd.store.holds import move_pin
+from ckptd.store.locks import work_lock
 from ckptd.store.state import StateFolder
 from ckptd.verify.cluster import executor_for
 from ckptd.verify.examine import examine
@@ -73,13 +75,26 @@ def _export_every_set(request: ExportRequest, progress: Progress) -> None:
 
 
 def _guard(task: Guard, progress: Progress) -> Path:
-    original = task.candidate
-    state = StateFolder(original.run, task.state_folder)
-    folder = guard.guard_folder(state, original.key, task.baseline)
+    state = StateFolder(task.run, task.state_folder)
+    if task.may_link:
+        return _make_guard_copy(state, task, progress)
+    with work_lock(state.path / "guard.lock") as lock:  # a command and a daemon may want the same copy
+
+        def advance(size: int) -> None:
+            lock.beat()
+            progress(size)
+
+        return _make_guard_copy(state, task, advance)
+
+
+def _make_guard_copy(state: StateFolder, task: Guard, progress: Progress) -> Path:
+    folder = guard.guard_folder(state, task.candidate.key, task.baseline)
+    if guard.is_committed(folder):
+        return folder
     try:
-        copy = guard.make_copy(state, original, task.baseline, progress)
+        copy = guard.make_copy(state, task, progress)
         # A hard link is the very file that was verified, if nothing has touched it.
-        if _stamps(copy.candidate) != _stamps(original):
+        if _stamps(copy.candidate) != _stamps(task.candidate):
             expected = copy.record.baseline.digests
             request = VerifyRequest(copy.candidate, expected=expected, despite_missing=True)
             with sparing_the_cache(copy.candidate, progress) as sparing:
@@ -89,6 +104,8 @@ def _guard(task: Guard, progress: Progress) -> Path:
     except BaseException:
         remove_tree(folder)
         raise
+    if task.candidate.name.naming is Naming.FIXED:
+        move_pin(state, task.candidate.key, copy.candidate.key)
     return folder
 
 

@@ -80,6 +80,8 @@ class Pruner:
                         series.name: anchors_of(series) for series in plans[path].snapshot.series
                     }
                 reason = why_surplus(checkpoint, plans[path].run.policy.keep)
+                if each.surplus.gives_way:
+                    reason = "its guard copy gave way, since its room was needed"
                 if each.surplus.awaits_mirror:
                     reason += "; its room was needed before the mirror had it"
                 keepers, record = anchors[path][checkpoint.candidate.name.series], reason

@@ -83,6 +83,8 @@ def _compare_digests(
     if old and shared and not differing:
         if description.is_opaque and (lost := _lost_files(old, reading)):
             return incomplete(FindingCode.MISSING, min(lost), "is gone since the save was verified")
+        if reading.digests == old.digests:  # in a guard copy, the names no longer show a shared optimizer
+            identity = old.identity
         baseline = Baseline(manifest.members, reading.digests, identity, old.place)
         return replace(manifest, reading=stored, baseline=baseline, place=old.place)
 

@@ -137,5 +137,11 @@ def why_unreadable(checkpoint: Checkpoint, metric: Metric) -> str | None:
 
 def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
     metrics = ranking_metrics(series, configured)
-    ranked = by_score((each for each in series.checkpoints if each.usable), metrics[0]) if metrics else []
+    ranked = by_score((each for each in rivals_in(series) if each.usable), metrics[0]) if metrics else []
     return ranked[0] if ranked else None
+
+
+def rivals_in(series: Series) -> list[Checkpoint]:
+    """Return those that can be chosen as the best. The run's own come first, and so win a tie with a copy."""
+    rivals = (each for each in series.available if not each.manifest.left_behind)
+    return sorted(rivals, key=lambda each: each.origin is not None)

@@ -32,7 +32,9 @@ def resume_order(series: Series) -> list[Checkpoint]:
     for fixed in sorted((each for each in available if each.has_fixed_name), key=_merit_of_fixed):
         behind = (at for at, other in enumerate(order) if other.has_fixed_name or _is_ahead(fixed, other))
         order.insert(next(behind, len(order)), fixed)
-    return order + [each for each in available if not each.has_fixed_name and not is_on_current_branch(each)]
+    order += [each for each in available if not each.has_fixed_name and not is_on_current_branch(each)]
+    # Whoever removes the newest save by hand means to go on from an earlier one.
+    return sorted(order, key=lambda each: each.is_withdrawn)
 
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
@@ -117,7 +119,8 @@ def summarise(series: Series, configured: Sequence[Metric]) -> Summary:
 
 def is_behind(series: Series, checkpoint: Checkpoint) -> bool:
     """Whether training had reached this checkpoint's step before it appeared."""
-    earlier = (c for c in series.checkpoints if c.sequence < checkpoint.sequence and c.may_be_usable)
+    own = series.at(Location.RUN, Location.LINK)
+    earlier = (c for c in own if c.sequence < checkpoint.sequence and c.may_be_usable)
     return any(is_on_current_branch(c) and (c.position or ()) >= (checkpoint.position or ()) for c in earlier)
 
 
@@ -141,6 +144,7 @@ def main_series(every: Sequence[Series]) -> list[Series]:
         lambda series: any(not each.description.is_conversion for each in series.checkpoints),
         lambda series: any(not each.has_fixed_name for each in series.checkpoints),
         lambda series: any(not each.candidate.name.is_inferred for each in series.checkpoints),
+        lambda series: any(each.location is not Location.GUARD for each in series.checkpoints),
         lambda series: series.name == DEFAULT_SERIES and _others_are_single_copies(every),
     )
     left = list(every)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ckptd.history.additions import with_conversions
 from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
 from ckptd.history.evidence import Evidence
+from ckptd.history.lone_copies import mark_lone_copies
 from ckptd.history.numbering import with_name_evidence
 from ckptd.history.shares import may_be_a_share
 from ckptd.history.verdicts import Verdict, verdicts
@@ -79,7 +80,7 @@ def judge_series(
         checkpoints = sorted(
             [*quarantined, *checkpoints], key=lambda each: _order(each.sequence, each.position, each.written)
         )
-    return tuple(mark_superseded(checkpoints[::-1]))
+    return mark_lone_copies(list(mark_superseded(checkpoints[::-1])))
 
 
 def _order(sequence: int, position: Position | None, written: float) -> tuple[object, ...]:

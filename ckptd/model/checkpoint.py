@@ -1,5 +1,6 @@
 """A judged checkpoint, and the series that it belongs to."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -11,6 +12,8 @@ from ckptd.model.health import Suspicion
 from ckptd.model.reasons import Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
+
+PINNED = "pinned"  # how the reason of a pin begins
 
 
 class Location(Enum):
@@ -30,6 +33,9 @@ class Origin:
     folder: Path  # the folder of ckptd's that holds it
     key: str  # its key in the run
     names: Mapping[str, str]  # for each of its entries, the name that this had in the run
+    is_automatic: bool = False  # a guard copy that nobody asked for with `guard: true`
+    ranking: str = ""  # how the best was chosen when that copy was made, if it was wanted
+    is_outdated: bool = False  # a small file has been added to its original since, or changed there
 
     def name_in_run(self, file: str) -> str:
         """Return the name that one of its files had in the run."""
@@ -66,6 +72,8 @@ class Checkpoint:
     awaits_digest: bool = False  # an annotation may be about it, and only verifying it can tell
     suspicions: tuple[Suspicion, ...] = ()  # those that arose at it or before it, and were not accepted
     awaits_health: bool = False  # it is still to be compared with the one before it, or the next with it
+    # An automatic copy of a save that was removed with none saved since, which may be a person's doing.
+    is_withdrawn: bool = False
     holds: tuple[str, ...] = ()
     protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
 
@@ -90,6 +98,20 @@ class Checkpoint:
     @property
     def has_fixed_name(self) -> bool:
         return self.candidate.name.naming is Naming.FIXED
+
+    @property
+    def is_written_once(self) -> bool:
+        """Whether its name changes with each save. An epoch's name may be saved many times."""
+        name, info = self.candidate.name, self.description
+        if self.has_fixed_name or name.step is not None or name.metrics or info.name_counts_saves:
+            return not self.has_fixed_name
+        if name.number is None or name.number in (name.epoch, info.epoch):
+            return False
+        return name.number >= (info.step or 0) - 1
+
+    @property
+    def is_pinned(self) -> bool:
+        return any(hold.startswith(PINNED) for hold in self.holds)
 
     @property
     def size(self) -> int:
@@ -191,12 +213,22 @@ class Series:
     # When the last few good checkpoints were written, those that have been pruned included.
     recent_writes: tuple[float, ...] = ()
     annotation: Annotation | None = None  # what people have said about the whole series
+    launched_at: float | None = None  # when a trainer was started on the run, unless that has ended
+    ended_at: float = -math.inf  # the saves up to this time are from a job that has ended
 
     @property
     def suspicions(self) -> list[Suspicion]:
         """The open suspicions, the earliest first."""
         found = {each.identifier: each for one in self.checkpoints for each in one.suspicions}
         return sorted(found.values(), key=lambda each: (each.sequence, each.step))
+
+    def duplicates_of(self, save: Checkpoint) -> list[Checkpoint]:
+        return [each for each in self.duplicates if each.origin and each.origin.key == save.key]
+
+    @property
+    def current_copies(self) -> dict[str, Checkpoint]:
+        """The duplicates that hold all that their originals do, by the keys of those."""
+        return {c.origin.key: c for c in self.duplicates if c.origin and not c.origin.is_outdated}
 
     def at(self, *locations: Location) -> list[Checkpoint]:
         return [each for each in self.checkpoints if each.location in locations]

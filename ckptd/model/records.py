@@ -198,6 +198,7 @@ class Manifest:
     logs_values: bool = False  # its series has shown that those numbers are logged, and name no run
     health: Health | None = None  # of the files with its signature, which may be earlier ones
     order_lost: bool = False  # it replaces a manifest that could not be read
+    left_behind: bool = False  # of a guard copy: training has since started again from an earlier step
 
     @property
     def signature(self) -> str | None:
@@ -216,6 +217,16 @@ class Manifest:
     @property
     def verified_at(self) -> float | None:
         return self.reading.verified_at if self.reading else None
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """What verifying a save has shown beyond its structure. A guard copy takes that over."""
+
+    time: float
+    checks: tuple[str, ...]
+    nonfinite: tuple[Nonfinite, ...]
+    health: Health | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,6 +264,13 @@ def deleted_annotation_key(signature: str) -> str:
 
 def series_annotation_key(series: str) -> str:
     return f"series:{series}"
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """The record that a trainer has been given a run's resume point, and is not known to have ended."""
+
+    time: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """One run at one moment: the only thing that decisions about it are made from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +91,11 @@ class RunSnapshot:
     @cached_property
     def is_probed(self) -> bool:
         return all(each.probed for series in self.series for each in series.available)
+
+    def partners_of(self, series: Series, among: Sequence[Series] = ()) -> list[Series]:
+        """Return the series that are written beside this one, each with a part of the same training."""
+        names = {name for pair in self.listing.partners if series.name in pair for name in pair}
+        return [each for each in among or self.series if each.name in names - {series.name}]
 
     def series_named(self, name: str) -> Series | None:
         return next((each for each in self.series if each.name == name), None)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.mirror import Claim, Commit, MirrorListing, MirrorPlace, Note
-from ckptd.model.records import Baseline, VerifyRequest, VerifyResult
+from ckptd.model.records import Baseline, Verified, VerifyRequest, VerifyResult
 from ckptd.model.scores import Metrics
 
 
@@ -92,6 +92,10 @@ class Guard(CheckpointTask):
     kind = "guard"
     state_folder: Path
     baseline: Baseline
+    verified: Verified
+    may_link: bool
+    is_automatic: bool
+    ranking: str
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""Which copies a run should have: guard copies, cached exports and archived weights."""
+"""Which copies a run should have: cached exports and archived weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from ckptd.history.selection import newest_good
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
-from ckptd.model.tasks import Archive, Export, Guard, Receipt, Task
+from ckptd.model.tasks import Archive, Export, Receipt
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.reads import export_task, request_for
-from ckptd.retention.guard_copies import guarded_keys, worth_guarding
 
 
 class Discard(NamedTuple):
@@ -32,29 +31,6 @@ class ExportPlan(NamedTuple):
     unwanted: list[Discard]
     # Exports that are wanted, but give way when nothing else can make room.
     expendable: list[Discard]
-
-
-def guard_tasks(run: WatchedRun, series: Series) -> Iterator[Guard]:
-    if not run.policy.guard:
-        return
-    done = guarded_keys(series)
-    for checkpoint in worth_guarding(series):
-        if checkpoint.key not in done and checkpoint.manifest.identity and checkpoint.manifest.baseline:
-            yield Guard(
-                candidate=checkpoint.candidate,
-                state_folder=run.snapshot.state_folder,
-                baseline=checkpoint.manifest.baseline,
-                bytes_needed=checkpoint.size if checkpoint.has_fixed_name else 0,  # the others are linked
-                priority=(-1,),
-                is_urgent=True,
-            )
-
-
-def unfinished_copies(run: WatchedRun, tasks: Sequence[Task]) -> list[Discard]:
-    """Return what a crash left of guard copies. One that is being made looks the same, so they wait."""
-    if any(isinstance(task, Guard) for task in tasks):
-        return []
-    return [Discard(run.snapshot.path, folder) for folder in run.snapshot.unfinished_copies]
 
 
 def archive_task(run: WatchedRun, checkpoint: Checkpoint) -> Archive | None:

@@ -1,14 +1,15 @@
 """The plan for one disk: which surplus goes now, and which copies there is room for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.tasks import Archive, Export, Guard, MirrorTask, Sync, Task, TaskId
 from ckptd.planner.attempts import Attempts, lock_id, mirror_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import DiskSnapshot, RunTotals
 from ckptd.planner.run_plan import RunPlan
-from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, space_needed
+from ckptd.retention.space import Amount, Deletion, Surplus, plan_space, room_left, space_needed
 
 # Surplus may wait for days once it is archived. After this long, the archive is checked again.
 _ARCHIVE_TRUSTED_S = 300.0
@@ -65,6 +66,7 @@ def plan_disk(
     )
     needed = space_needed(disk.key.limits, disk.usage, reserve) if disk.usage else Amount()
     free = disk.usage.free - reserve.bytes if disk.usage else 0
+    room = room_left(disk.key.limits, disk.usage) - reserve.bytes if disk.usage else 0
     owned = [run for run in runs if run.run.role == "owner" and run.snapshot.path not in disk.paused]
     tasks = [
         _with_margin(task, attempts)
@@ -96,8 +98,12 @@ def plan_disk(
         discards += expendable
     missing = Amount(max(0, missing.bytes - sum(each.bytes for each in expendable)), missing.inodes)
     tasks += _archives_to_check(runs, deletions, attempts, running, now)
-    fitting = tuple(_that_fit(tasks, spare=-needed.bytes, free=free))
+    fitting = tuple(_that_fit(tasks, spare=-needed.bytes, free=free, room=room))
     guards = [] if deletions or discards else [task for task in tasks if isinstance(task, Guard)]
+    without_room = tuple(task for task in guards if task not in fitting)
+    if disk.usage and not (deletions or discards):
+        copies = [each for run in owned for each in run.spare_copies if _may_go(each, attempts, now)]
+        deletions = _giving_way(copies, room, without_room)
     return DiskPlan(
         disk=disk,
         runs=runs,
@@ -106,7 +112,7 @@ def plan_disk(
         due_deletions=tuple(each for each in deletions if _is_due(each.surplus, attempts, now)),
         discards=tuple(each for each in discards if attempts.is_due(lock_id(each.run), now)),
         tasks=fitting,
-        guards_without_room=tuple(task for task in guards if task not in fitting),
+        guards_without_room=() if deletions else without_room,
         is_stalled=is_stalled,
         short_now=left,
         missing=missing,
@@ -178,12 +184,31 @@ def _make_room(surplus: list[Surplus], lacking: Amount, tasks: list[Task], free:
     return plan_space(surplus, Amount(lacking.bytes + made_anyway, lacking.inodes)).deletions
 
 
-def _that_fit(tasks: list[Task], spare: int, free: int) -> Iterator[Task]:
+def _giving_way(copies: list[Surplus], room: int, without_room: Sequence[Guard]) -> tuple[Deletion, ...]:
+    """Return the guard copies that go for the next saves, or else the old ones that go for a new copy."""
+    if room < 0:
+        return plan_space(copies, Amount(-room)).deletions
+    for guard in without_room:
+        old = [each for each in copies if _is_earlier_version(each.checkpoint, guard)]
+        if (plan := plan_space(old, Amount(guard.bytes_needed - room))).missing.bytes <= 0:
+            return plan.deletions
+    return ()
+
+
+def _is_earlier_version(copy: Checkpoint, guard: Guard) -> bool:
+    is_of_its_series = (
+        copy.candidate.run == guard.run and copy.candidate.name.series == guard.candidate.name.series
+    )
+    return is_of_its_series and (not copy.has_fixed_name or copy.names[0] == guard.candidate.entries[0])
+
+
+def _that_fit(tasks: list[Task], spare: int, free: int, room: int) -> Iterator[Task]:
     """Yield the tasks that there is room for. `spare` is the room above the threshold."""
     for task in tasks:
         # A guard copy may become the last good checkpoint, so it may dip below the threshold.
-        if not task.bytes_needed or task.bytes_needed <= (free if isinstance(task, Guard) else spare):
-            spare, free = spare - task.bytes_needed, free - task.bytes_needed
+        limit = (room if task.is_automatic else free) if isinstance(task, Guard) else spare
+        if not task.bytes_needed or task.bytes_needed <= limit:
+            spare, free, room = (each - task.bytes_needed for each in (spare, free, room))
             yield task
 
 

@@ -101,10 +101,11 @@ class DiskSnapshot:
     @property
     def free_plus_checkpoint_bytes(self) -> int:
         """Free space plus the checkpoints' own. Only a deletion that gives no space back lowers this sum."""
-        listed = (
-            each.candidate.footprint.bytes for run in self.runs for each in run.snapshot.checkpoints.values()
-        )
-        return (self.usage.free if self.usage else 0) + sum(listed)
+        every = (series for run in self.runs for series in run.snapshot.series)
+        footprints = [c.candidate.footprint for each in every for c in (*each.checkpoints, *each.duplicates)]
+        linked = {link.inode: link.bytes for each in footprints for link in each.shared}
+        own = sum(each.bytes for each in footprints) + sum(linked.values())
+        return (self.usage.free if self.usage else 0) + own
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
             reasons[stored.key] = wanted.reasons[twin.key]
     awaited = {each.key for each in unsent} | (unscored if run.policy.keep.prunes else set())
     awaited |= {comparison.on_disk[each].key for each in notes if each in comparison.on_disk}
+    has_a_good_save = any(each.usable and not each.is_withdrawn for each in own)
     plan = MirrorPlan(
         view=view,
         comparison=comparison,
@@ -96,7 +97,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         unsent=unsent,
         awaited=frozenset({*awaited, *view.sending}),
         notes=notes,
-        deletions=tuple(_deletions(run, comparison, reasons, kept)) if any(c.usable for c in own) else (),
+        deletions=tuple(_deletions(run, comparison, reasons, kept)) if has_a_good_save else (),
         tasks=(),
         valid_until=view.listed_at + RELIST_S if listing else math.inf,
     )

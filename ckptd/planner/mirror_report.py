@@ -93,7 +93,7 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
         fix = f"if this lasts, {faster} or save less often; the newest save is always sent next"
         yield behind(f"{view.place} is {lag} behind", fix)
     elif view.overwritten_in_a_row >= BEHIND_SAVES - 1 and plan.unsent:
-        fix = "set `guard: true`, so that the upload reads a copy, or raise mirror.limit"
+        fix = "use `guard: auto` with room for a copy, which the upload then reads, or raise mirror.limit"
         yield behind(f"the trainer overwrites its saves before they have reached {view.place}", fix)
     in_mirror = replace(run, policy=mirror_policy(run.policy))
     for series in plan.comparison.stored if in_mirror.policy.keep.prunes else ():

@@ -30,12 +30,17 @@ def upload_tasks(
     )
     best = recorded_best(snapshot.series)
     for series in snapshot.series:
-        copies = {copy.origin.key: copy for copy in series.duplicates if copy.origin}
+        copies = series.current_copies
         order = [each for each in resume_order(series) if each in ready]
         first = next((each for each in order if each.resumable), order[0] if order else None)
         for rank, each in enumerate(order):
             source, is_ahead = copies.get(each.key, each), each.key in comparison.ahead
-            if view.was_overwritten and run.policy.guard and each.has_fixed_name and not source.origin:
+            if (
+                view.was_overwritten
+                and run.policy.guard is True
+                and each.has_fixed_name
+                and not source.origin
+            ):
                 continue  # its guard copy is being made, and stays as it is
             is_needed = each.has_fixed_name or each.names[0] in best
             yield Upload(

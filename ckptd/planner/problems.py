@@ -14,14 +14,14 @@ from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.score_problems import score_problems
-from ckptd.retention.guard_copies import worth_guarding
+from ckptd.retention.guard_copies import guarded_until, resume_points
 
 _MOST_PER_SERIES = 10
 # Checkpoints that vanish on this many separate occasions are no one's tidying by hand.
 _ROTATIONS = 3
 
 
-def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Iterator[Problem]:
+def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]], now: float) -> Iterator[Problem]:
     snapshot, where = run.snapshot, str(run.snapshot.path)
     if snapshot.state_error:
         fix = "upgrade this ckptd, or run it as the user who owns the state folder"
@@ -48,7 +48,7 @@ def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Iterat
                 each.state, str(each.full_path), describe_findings(each), next_step(each, each.full_path)
             )
         name = f"{series.name}: " if len(snapshot.series) > 1 else ""
-        for code, message, fix in _series_problems(run, series, reasons):
+        for code, message, fix in _series_problems(run, series, reasons, now):
             yield Problem(code, where, name + message, fix)
         yield from _tracker_problems(snapshot, series)
 
@@ -61,7 +61,7 @@ def _needs_attention(checkpoint: Checkpoint) -> bool:
 
 
 def _series_problems(
-    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
+    run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]], now: float
 ) -> Iterator[tuple[ProblemCode, str, str]]:
     """Yield each problem's code, message and fix."""
     policy, checkpoints = run.policy, series.checkpoints
@@ -75,11 +75,8 @@ def _series_problems(
     yield from score_problems(run, series, reasons)
     if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
-        yield (
-            ProblemCode.ROLLBACK,
-            f"{left[0].superseded_by} was written after {left[0].path}, and takes its place",
-            fix,
-        )
+        later = left[0].superseded_by or f"a {left[0].names[0]} of an earlier step"
+        yield ProblemCode.ROLLBACK, f"{later} was written after {left[0].path}, and takes its place", fix
     if by_mtime := by_mtime_if_it_disagrees(series):
         first, newest = next(filter(is_on_current_branch, checkpoints)), by_mtime[0]
         if first is not newest and first.may_be_usable and newest.may_be_usable:
@@ -89,7 +86,8 @@ def _series_problems(
                 message,
                 "the step decides; if that is wrong, reject the stale saves",
             )
-    if policy.guard and (unguarded := [c for c in worth_guarding(series) if not c.manifest.identity]):
+    is_guarded = now < guarded_until(series, policy)
+    if is_guarded and (unguarded := [c for c in resume_points(series) if not c.manifest.identity]):
         message = f"{unguarded[0].path} is good only because it was accepted, so no copy of it can be checked"
         yield (
             ProblemCode.GUARD_FAILED,
@@ -102,20 +100,13 @@ def _series_problems(
         )
         yield ProblemCode.ARCHIVE_FAILED, message, "it stays; move it away yourself, or `ckptd reject` it"
     # To any other instance, the owner's deletions can look like a rotation.
-    if (
-        run.role == "owner"
-        and policy.keep.prunes
-        and not policy.guard
-        and (rotation := _competing_rotation(series))
-    ):
-        yield (
-            ProblemCode.ROTATION_COMPETES,
-            rotation,
-            "turn the trainer's own rotation off, or set `guard: true`",
-        )
+    if run.role == "owner" and policy.keep.prunes and not policy.guard and (rotation := own_rotation(series)):
+        fix = "turn the trainer's own rotation off, or set `guard: auto`"
+        yield ProblemCode.ROTATION_COMPETES, rotation, fix
 
 
-def _competing_rotation(series: Series) -> str | None:
+def own_rotation(series: Series) -> str | None:
+    """Describe the trainer's own rotation, if there is a sign of one."""
     newest = next((each for each in series.at(Location.RUN) if each.usable), None)
     if newest and newest.description.own_limit:
         return f"the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"

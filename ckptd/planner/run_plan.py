@@ -11,7 +11,7 @@ from ckptd.history.succession import Succession
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
-from ckptd.model.reasons import Reason
+from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
 from ckptd.model.tasks import Export, Task, TaskId
@@ -20,10 +20,9 @@ from ckptd.planner.copies import (
     Discard,
     ExportPlan,
     archive_task,
-    guard_tasks,
     plan_exports,
-    unfinished_copies,
 )
+from ckptd.planner.guarding import guard_tasks, spare_copies, surplus_copies, unfinished_copies
 from ckptd.planner.inputs import RunTotals, WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
 from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
@@ -34,6 +33,7 @@ from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
 from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import lasting_growth, once_settled
+from ckptd.retention.guard_copies import guarded_until, keep_duplicates, worth_guarding
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
 from ckptd.retention.partners import needed_by_partners
 from ckptd.retention.rules import add_reasons
@@ -52,6 +52,7 @@ class RunPlan:
     scrub_at: float  # when the first scrub is due, or was
     reasons: dict[str, list[Reason]]  # by key; a checkpoint that has none is surplus
     surplus: tuple[Surplus, ...]
+    spare_copies: tuple[Surplus, ...]  # guard copies that give way before a save would fail
     tasks: tuple[Task, ...]
     unwanted: tuple[Discard, ...]
     expendable: tuple[Discard, ...]
@@ -85,8 +86,8 @@ class RunPlan:
         # A finished export is included so that its attempt is remembered if it is dropped.
         sources = (self.snapshot.checkpoints[each.key] for each in self.expendable if each.key)
         exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
-        deletions = [each.deletion_id for each in self.surplus]
-        lock = [lock_id(self.snapshot.path)] if self.surplus or self.unwanted or self.expendable else []
+        deletions = [each.deletion_id for each in (*self.surplus, *self.spare_copies)]
+        lock = [lock_id(self.snapshot.path)] if deletions or self.unwanted or self.expendable else []
         mirror = [mirror_id(self.snapshot.path)] if self.mirror and self.mirror.tasks else []
         return frozenset((*(task.id for task in self.tasks), *deletions, *exports, *lock, *mirror))
 
@@ -95,7 +96,8 @@ class RunPlan:
         """The checkpoints that are kept only until they or others have been read and have settled."""
         policy, every = self.run.policy, self.snapshot.checkpoints.values()
         is_decided = all(each.settled and each.state is not State.UNVERIFIED for each in every)
-        if not policy.keep.prunes or policy.prune == "never" or is_decided:
+        has_copies = any(each.location is Location.GUARD for each in every)
+        if is_decided or not (has_copies or (policy.keep.prunes and policy.prune != "never")):
             return []
         settled = [once_settled(series, and_verified=True) for series in self.snapshot.series]
         reasons = _reasons(self.run, settled, self.planned_at)
@@ -142,13 +144,14 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     rates = {series.name: rate for series in snapshot.series if (rate := save_rate(series))}
     # The times at which the plan changes though the run does not.
     changes = [rate.live_until for rate in rates.values()]
+    changes += [guarded_until(series, run.policy) for series in snapshot.series]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
     if run.policy.wants_best:
         waiting = (c for key, c in snapshot.checkpoints.items() if reasons[key] and c.scored_at)
         changes += [passes_others_at(snapshot, each) for each in waiting]
     tasks: list[Task] = []
     scrubs: dict[Checkpoint, float] = {}
-    exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons))
+    exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons, now))
     if mirror:
         tasks += mirror.tasks
         problems += mirror_problems(run, mirror, now)
@@ -162,7 +165,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         scrubs = _scrub_times(run, reasons)
         exports = plan_exports(run, reasons)
         tasks += [scrub_task(checkpoint) for checkpoint, due in scrubs.items() if due < now]
-        tasks += [task for series in snapshot.series for task in guard_tasks(run, series)]
+        for series in snapshot.series:
+            wanted = worth_guarding(series, snapshot.partners_of(series), run.policy, reasons, now)
+            tasks += guard_tasks(run, series, wanted)
         tasks += filter(None, (archive_task(run, each.checkpoint) for each in surplus if each.needs_archive))
         tasks += exports.tasks
         exports.unwanted.extend(unfinished_copies(run, tasks))
@@ -174,6 +179,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         scrub_at=min(scrubs.values(), default=math.inf),
         reasons=reasons,
         surplus=tuple(surplus),
+        spare_copies=tuple(each for series in snapshot.series for each in spare_copies(run, series, reasons)),
         tasks=tuple(tasks),
         unwanted=tuple(exports.unwanted),
         expendable=tuple(exports.expendable),
@@ -193,10 +199,12 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
         add_reasons(reasons, awaiting_scores(run, series, now))
     needed: list[tuple[Checkpoint, Reason]] = []
     for series in every:
-        names = {name for pair in snapshot.listing.partners if series.name in pair for name in pair}
-        partners = [each for each in every if each.name in names and each is not series]
-        needed += needed_by_partners(series, partners, reasons)
+        needed += needed_by_partners(series, snapshot.partners_of(series, every), reasons)
     add_reasons(reasons, needed)
+    for series in (series for series in every if series.duplicates):
+        wanted = worth_guarding(series, snapshot.partners_of(series, every), run.policy, reasons, now)
+        for copy, reason in keep_duplicates(series, wanted, run.policy, now):
+            reasons[copy.key].append(reason)
     return reasons
 
 
@@ -209,21 +217,21 @@ def _surplus(
 ) -> Iterator[Surplus]:
     """Yield what nothing keeps: guard copies first, since they may be links to the rest, then the oldest."""
     policy = run.policy
-    for copy in (*series.duplicates, *series.at(Location.GUARD)):
-        if not reasons[copy.key]:
-            awaits_mirror = copy.key in awaited
-            yield Surplus(copy, waits_for_need=awaits_mirror, awaits_mirror=awaits_mirror)
+    yield from surplus_copies(run, series, reasons, awaited)
     if policy.prune == "never":
         return
     archived = to_archive(series, policy)
     waits = policy.disk.has_threshold and policy.prune != "always"
-    unread = awaiting_reading(series, run.watched_since)
+    # Deleting a save before its copy would free nothing.
+    copies = series.current_copies if policy.guard else {}
+    waiting = {key for key, copy in copies.items() if Why.GUARD_COPY.reason() in reasons[copy.key]}
+    waiting |= awaiting_reading(series, run.watched_since)
     for checkpoint in reversed(series.at(Location.RUN, Location.QUARANTINE)):
         if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
             awaits_mirror = checkpoint.key in awaited
-            waits_for_need = waits or awaits_mirror or checkpoint.key in unread
+            waits_for_need = waits or awaits_mirror or checkpoint.key in waiting
             yield Surplus(checkpoint, waits_for_need, checkpoint.key in archived, awaits_mirror)
 
 

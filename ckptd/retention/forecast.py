@@ -8,7 +8,7 @@ from ckptd.history.selection import is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Footprint
 from ckptd.model.findings import State
-from ckptd.retention.guard_copies import guarded_keys, worth_guarding
+from ckptd.retention.guard_copies import guarded_until, resume_points
 from ckptd.retention.space import SaveRate
 
 NOT_MADE_YET = Path("/dev/null")  # the folder of a guard copy that is only planned
@@ -44,17 +44,17 @@ def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
     return min(share, 1.0) * pace.next_save.bytes / pace.interval
 
 
-def once_guarded(series: Series, policy: Policy) -> Series:
+def once_guarded(series: Series, policy: Policy, now: float) -> Series:
     """Return the series as it will be once its new hard-linked guard copies exist. This is for previews.
 
     Until then an old copy stays, and the checkpoint that it is linked to would seem to free no room.
     """
-    if not policy.guard:
+    if now >= guarded_until(series, policy):
         return series
-    done, planned = guarded_keys(series), []
-    for each in worth_guarding(series):
-        if each.key not in done and each.manifest.identity and not each.has_fixed_name:
+    done, planned = series.current_copies, []
+    for each in resume_points(series):
+        if each.key not in done and each.manifest.identity and each.is_written_once:
             candidate = replace(each.candidate, key=f"guard/planned/{each.key}", footprint=Footprint())
             origin = Origin(NOT_MADE_YET, each.key, {entry: entry for entry in each.names})
             planned.append(replace(each, candidate=candidate, location=Location.GUARD, origin=origin))
-    return replace(series, duplicates=(*series.duplicates, *planned))
+    return replace(series, duplicates=(*series.duplicates, *planned)) if planned else series

@@ -1,69 +1,101 @@
-"""Which checkpoints should have a guard copy, and when a copy may go."""
+"""When a series is guarded, which of its saves get a copy, and when such a duplicate may go."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping, Sequence
 
 from ckptd.config.settings import Policy
+from ckptd.history.changes import tensor_times
 from ckptd.history.selection import resume_order
-from ckptd.history.succession import Refusal, succeeds
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.findings import DAMAGED
-from ckptd.model.reasons import Why
+from ckptd.model.reasons import Reason, Why
 from ckptd.retention.rules import Reasons
 from ckptd.retention.safeguards import held_or_protected
+from ckptd.retention.space import save_rate
+
+# So many of the saves whose score is still to come outlast a trainer's rotation. That bounds their room.
+MOST_UNSCORED = 4
+_PATIENCE_AFTER_A_LAUNCH_S = 86400.0
+_VALUED = (Why.BEST, Why.LAST_HEALTHY, Why.LAST_FULL)
+_UNSCORED = (Why.UNSCORED, Why.SCORE_UNREADABLE, Why.SCORES_UNKNOWN)
+
+ReasonsByKey = Mapping[str, Sequence[Reason]]
 
 
-def worth_guarding(series: Series) -> list[Checkpoint]:
-    """Return the newest good checkpoint in the run, the newest settled one, and every good fixed name."""
+def guarded_until(series: Series, policy: Policy) -> float:
+    """Return the time up to which the series is guarded, unless it saves again."""
+    if policy.guard != "auto":
+        return math.inf if policy.guard else -math.inf
+    if not (rate := save_rate(series)):
+        return -math.inf
+    last = max(map(_saved_at, series.at(Location.RUN)))
+    if series.launched_at is not None:
+        return max(last, series.launched_at) + max(rate.patience, _PATIENCE_AFTER_A_LAUNCH_S)
+    return -math.inf if last <= series.ended_at else last + rate.patience
+
+
+def _saved_at(save: Checkpoint) -> float:
+    return min(save.written, max(tensor_times(save.candidate.members), default=math.inf) / 1e9)
+
+
+def resume_points(series: Series) -> list[Checkpoint]:
+    """Return the newest good save in the run, the newest settled one, and every good fixed name."""
     good = [each for each in resume_order(series) if each.usable and each.location is Location.RUN]
     preferred = [each for each in good if each.resumable] or good
     settled = next((each for each in preferred if each.settled), None)
     return [each for each in good if each is preferred[0] or each is settled or each.has_fixed_name]
 
 
-def guarded_keys(series: Series) -> set[str]:
-    """Return the keys of the checkpoints that have a current copy."""
-    return {copy.origin.key for copy in series.duplicates if copy.origin}
+def worth_guarding(
+    series: Series, partners: Sequence[Series], policy: Policy, reasons: ReasonsByKey, now: float
+) -> list[Checkpoint]:
+    """Return the saves that should have a copy. A pinned fixed name has one whatever the policy says."""
+    if now >= guarded_until(series, policy):
+        return [each for each in series.at(Location.RUN) if each.is_pinned and _is_good_fixed_name(each)]
+    good = [each for each in series.at(Location.RUN) if each.usable]
+    beside = valued_positions(partners, reasons)
+    valued = (each for each in good if _is_valued(each, reasons) or each.position in beside)
+    unscored = [each for each in good if any(r.code in _UNSCORED for r in reasons[each.key])]
+    kept = (each for each in (*valued, *unscored[:MOST_UNSCORED]) if reasons[each.key])
+    return list(dict.fromkeys([*resume_points(series), *kept]))
 
 
-def keep_guard_copies(series: Series, policy: Policy) -> Reasons:
-    """Keep each copy until a later checkpoint is verified and, while guard is on, has a copy itself."""
-    copies = [*series.at(Location.GUARD), *series.duplicates]
-    if not copies:
+def valued_positions(every: Sequence[Series], reasons: ReasonsByKey) -> set[tuple[int, ...]]:
+    """Return the steps at which these series have a best, pinned or last healthy save."""
+    saves = (each for series in every for each in series.available)
+    return {each.position for each in saves if each.position and _is_valued(each, reasons)}
+
+
+def _is_valued(save: Checkpoint, reasons: ReasonsByKey) -> bool:
+    return save.is_pinned or any(reason.code in _VALUED for reason in reasons[save.key])
+
+
+def _is_good_fixed_name(save: Checkpoint) -> bool:
+    return save.usable and save.has_fixed_name
+
+
+def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy, now: float) -> Reasons:
+    """Keep the copy of each wanted save, and any other until a later save has a copy of its own."""
+    if not series.duplicates:
         return
-    wanted = worth_guarding(series)
-    guarded = guarded_keys(series)
-    successors = [each for each in wanted if each.key in guarded or not policy.guard]
+    is_guarded, guarded = now < guarded_until(series, policy), series.current_copies
     order = {each.key: rank for rank, each in enumerate(resume_order(series))}
-    for copy in copies:
+    successors = [each for each in resume_points(series) if each.key in guarded and each.settled]
+    for copy in series.duplicates:
         assert copy.origin
         yield from held_or_protected(copy)
-        if copy.key in order:
-            is_needed = not any(_replaces(each, copy, order) for each in successors)
-        elif policy.guard:
-            is_wanted = any(each.key == copy.origin.key for each in wanted)
-            is_needed = is_wanted or not any(_replaces(each, copy, order) for each in successors)
-        else:
-            is_needed = False
-        if is_needed or not (policy.guard or policy.keep.prunes):
+        is_replaced = any(
+            order[later.key] < order[copy.origin.key]
+            and later.resumable >= copy.resumable
+            and (later.step_or_epoch or 0) >= (copy.step_or_epoch or 0)
+            for later in successors
+        )
+        if copy.origin.is_outdated and copy.origin.key in guarded:
+            continue
+        is_wanted = any(each.key == copy.origin.key for each in wanted)
+        if (is_guarded and (is_wanted or not (is_replaced or copy.rejected))) or deletes_nothing(policy):
             yield copy, Why.GUARD_COPY.reason()
 
 
-def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
-    assert copy.origin
-    if copy.state in DAMAGED or copy.rejected:
-        return later.settled
-    # A restart from an earlier step may be a mistake, and this copy may be all that is left from before.
-    if (copy.step_or_epoch or 0) > (later.step_or_epoch or 0):
-        return False
-    # A duplicate is no loss while its original is there. A name that is overwritten may never settle.
-    is_only_copy = copy.key in order
-    if is_only_copy and (
-        copy.needs_probing or isinstance(succeeds(replace(later, settled=True), copy), Refusal)
-    ):
-        return False
-    if not is_only_copy and copy.resumable and not later.resumable:
-        return False
-    if copy.has_fixed_name and copy.origin.key in order:
-        return later.key == copy.origin.key
-    # A duplicate stands in the order where its original does.
-    return later.settled and order[later.key] < order.get(copy.key, order.get(copy.origin.key, 0))
+def deletes_nothing(policy: Policy) -> bool:
+    """Whether even old copies stay, since guard is off and no keep rule is set."""
+    return not (policy.guard or policy.keep.prunes)

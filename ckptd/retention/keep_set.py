@@ -10,7 +10,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention import rules, safeguards
-from ckptd.retention.guard_copies import keep_guard_copies
+from ckptd.retention.lone_copies import keep_lone_copies
 from ckptd.retention.partners import at_the_same_step
 from ckptd.retention.rules import add_reasons
 
@@ -24,11 +24,11 @@ def reasons_to_keep(
     scores_unknown: bool = False,
     trainers_best: Collection[str] = (),
 ) -> dict[str, list[Reason]]:
-    """Return the reasons by checkpoint key. A checkpoint that has none is surplus.
+    """Return the reasons by checkpoint key. A checkpoint that has none is surplus. Duplicates get none here.
 
     `trainers_best` has the names that checkpoints of the run's other series have recorded as the best.
     """
-    # A copy takes no slot, since it goes as soon as its successor is guarded.
+    # A guard copy takes no slot from the saves in the run.
     own = Series(series.name, tuple(series.at(Location.RUN, Location.QUARANTINE)))
     sources = [safeguards.anchors(series, trainers_best)]
     if policy.keep.prunes:
@@ -39,7 +39,7 @@ def reasons_to_keep(
     sources.append((each, Why.LINK.reason()) for each in series.at(Location.LINK))
     sources.append(safeguards.last_full(series))
     sources.append(safeguards.last_healthy(series))
-    sources.append(keep_guard_copies(series, policy))
+    sources.append(keep_lone_copies(series, policy, now))
     reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):
         if reason not in reasons[checkpoint.key]:

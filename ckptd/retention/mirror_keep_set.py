@@ -85,10 +85,6 @@ def _as_in_a_run(series: Series) -> Iterator[Checkpoint]:
             location=Location.RUN,
             settled=True,
             restored_at=None,
-            # A pin is on a name, and would otherwise keep every version that a fixed name has had.
-            holds=each.holds
-            if not each.has_fixed_name
-            else tuple(h for h in each.holds if not h.startswith("pinned")),
             protections=tuple(kept),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Reason, Why
+from ckptd.retention.guard_copies import valued_positions
 from ckptd.retention.rules import Reasons
 
 # These say that a partner cannot be pruned at all, and not that one of its steps is wanted.
@@ -32,6 +33,10 @@ def needed_by_partners(
             yield save, _written_with(kept[save.position])
         elif save is last_whole:
             yield save, Why.PARTNER.reason("the last step at which the saves written beside it are good too")
+    valued = valued_positions(partners, reasons)
+    for copy in series.at(Location.GUARD):
+        if copy.position in valued and copy.position in kept and copy.may_be_usable:
+            yield copy, _written_with(kept[copy.position])
 
 
 def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) -> Reasons:

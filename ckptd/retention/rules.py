@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptd.config.settings import Keep
-from ckptd.history.ranking import by_score, other_rankings, ranking_metrics
+from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.reasons import Reason, Why
@@ -86,6 +86,10 @@ def keep_possible_best(series: Series, keep: Keep) -> Reasons:
     """Keep those that are among the best if the scores are to be read in another way. They take no slot."""
     metrics = ranking_metrics(series, keep.metric) if keep.best_count else ()
     contenders = _contenders(series)
+    is_unranked = keep.best_count and not any(has_score(series, each) for each in metrics)
+    if is_unranked and (guess := guessed_metric(name for each in contenders for name in each.metrics)):
+        for each, _ in fill_slots(by_score(contenders, guess), keep.best_count, Why.BEST):
+            yield each, Why.BEST.reason(f"may be the best: it is by {guess.name}")
     for metric in metrics:
         if not (rankings := list(other_rankings(contenders, metric, metrics))):
             continue

@@ -35,6 +35,7 @@ class SaveRate:
 
     next_save: Amount
     interval: float | None
+    patience: float  # how long after a save the next is expected at the latest
     live_until: float
 
 
@@ -46,6 +47,7 @@ class Surplus:
     waits_for_need: bool
     needs_archive: bool = False
     awaits_mirror: bool = False  # it goes last, since the mirror still wants it
+    gives_way: bool = False  # a guard copy that is wanted, but not at the price of a failed save
 
     @property
     def deletion_id(self) -> TaskId:
@@ -91,9 +93,13 @@ def save_rate(series: Series) -> SaveRate | None:
     gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
     patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
-    return SaveRate(
-        Amount(max(0, size - under_way), inodes), interval, max(each.written for each in own) + patience
-    )
+    live_until = max(each.written for each in own) + patience
+    return SaveRate(Amount(max(0, size - under_way), inodes), interval, patience, live_until)
+
+
+def room_left(disk: Disk, space: DiskUsage) -> int:
+    """Return the bytes that can be written before a save fails. A budget stands for a quota."""
+    return space.free if disk.budget is None else min(space.free, disk.budget - space.used_by_runs)
 
 
 def space_needed(disk: Disk, space: DiskUsage, reserve: Amount) -> Amount:

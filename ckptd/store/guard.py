@@ -1,11 +1,8 @@
 """Copies of good saves, kept where a trainer's rotation and overwriting do not reach."""
 
-import fcntl
 import os
 import posixpath
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,17 +12,17 @@ from ckptd.layouts.names import is_shared_state, is_temporary, shared_state
 from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
 from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
-from ckptd.model.records import Baseline
+from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
+from ckptd.model.tasks import Guard
 from ckptd.store import documents
+from ckptd.store.copying import Copier, copy_access, make_parents
 from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
-from ckptd.verify.page_cache import WriteBehind
 
 _RECORD = "record.json"
 _KEY_PREFIX = "guard/"
 _ROLE_WORDS = MODEL_PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim", "optimizer", "rng", "state"}
-_FICLONE = 0x40049409
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,9 @@ class GuardRecord:
     names: dict[str, str]  # the original's entries, by those of the copy
     baseline: Baseline  # under the copy's own names
     declared: DeclaredLayout | None = None
+    is_automatic: bool = False
+    ranking: str = ""
+    verified: Verified | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,25 @@ class GuardCopy:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.folder, self.record.key, self.record.names)
+        record = self.record
+        return Origin(self.folder, record.key, record.names, record.is_automatic, record.ranking)
+
+    def with_known_verdict(self, probed: VerifyResult, original: Manifest | None) -> VerifyResult:
+        """Return a probe's result as a verdict, if the files are still those that were verified."""
+        known, baseline = self.record.verified, self.record.baseline
+        if probed.verified_at or probed.findings or not known or self.candidate.members != baseline.members:
+            return probed
+        linked = {each[1:] for each in original.members} if original else set()
+        is_faulty = original and original.reading and original.reading.findings
+        if is_faulty and any(each[1:] in linked for each in baseline.members):  # a hard link shares any rot
+            return probed
+        return replace(
+            probed,
+            verified_at=known.time,
+            checks=known.checks,
+            nonfinite=known.nonfinite,
+            digests=baseline.digests,
+        )
 
 
 def is_guard_key(key: str) -> bool:
@@ -66,7 +84,7 @@ def is_guard_key(key: str) -> bool:
 
 
 def guard_folder(state: StateFolder, key: str, baseline: Baseline) -> Path:
-    return state.guard / hashed_id("/".join([key, baseline.identity, *shared_digests(baseline)]))
+    return state.guard / hashed_id("/".join([key, *sorted(baseline.digests.values())]))
 
 
 def shared_digests(baseline: Baseline) -> list[str]:
@@ -112,25 +130,42 @@ def _rebased(record: GuardRecord, folder: str) -> GuardRecord:
     )
 
 
-def make_copy(
-    state: StateFolder, original: Candidate, baseline: Baseline, progress: Callable[[int], None]
-) -> GuardCopy:
+def is_committed(folder: Path) -> bool:
+    try:
+        documents.read(folder / _RECORD, GuardRecord)
+    except (OSError, ValueError):
+        return False
+    return len(entries_of(folder)) > 1
+
+
+def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) -> GuardCopy:
     """Copy or link a checkpoint into the state folder. It counts only once `commit` has run."""
+    original, baseline = task.candidate, task.baseline
     folder = guard_folder(state, original.key, baseline)
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
+    if state.path.parent != state.run:  # the run's own mode does not cover a state folder beside it
+        copy_access(state.run, folder)
     names = _names_in_copy(original)
-    # A hard link shares any overwriting, which is how fixed names are saved.
-    copies = _copy_entries(original, names, folder, original.name.naming is not Naming.FIXED, progress)
+    next_save = original.size if task.is_automatic else 0
+    copies = _copy_entries(original, names, folder, Copier(progress, task.may_link, next_save))
     digests = {state.relative(target): baseline.digests[name] for name, target in copies.items()}
     candidate = _candidate(state, folder, original.name, original.declared)
     originals = {state.relative(folder / name): entry for entry, name in names.items()}
     baseline = replace(baseline, members=candidate.members, digests=digests)
     name = original.name.with_finite_scores()
-    return GuardCopy(
-        folder, GuardRecord(original.key, name, originals, baseline, original.declared), candidate
+    record = GuardRecord(
+        original.key,
+        name,
+        originals,
+        baseline,
+        original.declared,
+        task.is_automatic,
+        task.ranking,
+        task.verified,
     )
+    return GuardCopy(folder, record, candidate)
 
 
 def _names_in_copy(original: Candidate) -> dict[str, str]:
@@ -164,7 +199,7 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
         state.make_folder(staging)
         try:
             encoded = {entry: flat_name(name) for entry, name in names.items()}
-            for target in _copy_entries(original, encoded, staging, False, lambda _: beat()).values():
+            for target in _copy_entries(original, encoded, staging, Copier(lambda _: beat())).values():
                 documents.sync_path(target)
             for name in names.values():
                 if not os.path.lexists(state.run / name):
@@ -174,15 +209,15 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
 
 
 def _copy_entries(
-    original: Candidate, names: dict[str, str], folder: Path, may_link: bool, progress: Callable[[int], None]
+    original: Candidate, names: dict[str, str], folder: Path, copier: Copier
 ) -> dict[str, Path]:
     copies, shared = {}, shared_state(original.members)
     for member in original.members:
         entry = next((entry for entry in names if f"{member.name}/".startswith(f"{entry}/")), None)
         if entry and not is_temporary(member.name):
             copies[member.name] = target = folder / f"{names[entry]}{member.name.removeprefix(entry)}"
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _duplicate(original.run / member.name, target, may_link and member not in shared, progress)
+            make_parents(original.run / member.name, target)
+            copier.duplicate(original.run / member.name, target, is_overwritten=member in shared)
     return copies
 
 
@@ -199,19 +234,3 @@ def _candidate(
     )
     listed = list_candidate(state.run, _KEY_PREFIX + folder.name, name, entries)
     return replace(listed, declared=declared)
-
-
-def _duplicate(source: Path, target: Path, may_link: bool, progress: Callable[[int], None]) -> None:
-    if may_link:
-        with suppress(OSError):
-            os.link(os.path.realpath(source), target)
-            return
-    with source.open("rb") as original, open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
-        try:
-            fcntl.ioctl(copy.fileno(), _FICLONE, original.fileno())
-        except OSError:  # this filesystem has no reflinks
-            behind = WriteBehind(copy)
-            while chunk := original.read(1 << 20):
-                progress(behind.write(chunk))
-            behind.sync()
-    shutil.copystat(source, target)

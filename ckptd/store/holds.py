@@ -126,6 +126,15 @@ def unpin(state: StateFolder, key: str) -> bool:
     return was_pinned
 
 
+def move_pin(state: StateFolder, key: str, to: str) -> None:
+    """Move a pin, if there is one, from one key to another."""
+    folder = state.file_of(key, HOLDS)
+    if pin := read_holds(state, folder).get(folder / PIN):
+        with suppress(BeingMoved):
+            Hold(state, to, pin.reason, None)
+            unpin(state, key)
+
+
 def read_holds(state: StateFolder, folder: Path) -> dict[Path, HoldRecord]:
     holds = {}
     for name in entries_of(folder):

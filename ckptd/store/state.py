@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
-from ckptd.model.records import Annotation, JobEnd, Manifest
+from ckptd.model.records import Annotation, JobEnd, Launch, Manifest
 from ckptd.store import documents
 
 MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
@@ -59,6 +59,7 @@ class StateFolder:
         self.announced = path / "announced.json"
         self.mirror_link = path / "mirror.json"
         self.job_end = path / "job.json"
+        self.launch = path / "launch.json"
         self.retirement = path / "retired.json"
         self.restoring = path / "restoring"
         self.saves = path / "saves"
@@ -150,6 +151,12 @@ class StateFolder:
     def last_job(self) -> JobEnd | None:
         try:
             return documents.read(self.job_end, JobEnd)
+        except (OSError, ValueError, documents.NewerSchema):
+            return None
+
+    def launched_at(self) -> float | None:
+        try:
+            return documents.read(self.launch, Launch).time
         except (OSError, ValueError, documents.NewerSchema):
             return None
 

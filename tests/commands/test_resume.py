@@ -45,7 +45,7 @@ def test_exit_codes_tell_no_checkpoints_yet_from_damage(run, history, code):
 
 
 def test_a_torn_save_after_a_good_one_that_is_gone_is_damage_until_the_run_is_emptied(run):
-    tend(write_run(run, "1"))
+    tend(write_run(run, "1"), guard=False)
     write_run(run, "2:torn")
     (run / "step_1.pt").unlink()
     assert cli("resume", run).code == 4

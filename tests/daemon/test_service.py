@@ -335,6 +335,7 @@ def test_doctor_gives_each_fault_its_fix(run, tmp_path, monkeypatch):
     config = configured(
         tmp_path,
         watch=watch,
+        guard=False,
         keep={"latest": 2, "metric": "acc:max"},
         hooks=[{"when": "good", "run": ["nope"]}],
     )

@@ -125,7 +125,7 @@ def test_quiet_runs_take_turns_and_are_listed_again_before_anything_is_deleted(t
 
 
 def test_a_status_is_encoded_alike_with_and_without_the_last_one(tmp_path):
-    daemon, encoder = reconciler_of(tmp_path, export="none"), documents.QuickEncoder()
+    daemon, encoder = reconciler_of(tmp_path, export="none", guard=False), documents.QuickEncoder()
     for name, steps in (("a", "1"), ("a", ""), ("b", "1 2"), ("a", "2:flip"), (os.fsdecode(b"\xff"), "1")):
         write_run(tmp_path / name, steps, size=8)
         settle(daemon)

@@ -151,7 +151,7 @@ def test_scrubs_come_in_turns_and_find_rot_in_an_unloaded_run(tmp_path, monkeypa
     monkeypatch.setattr(unloader, "_WAITING_SCRUBS", 1)
     monkeypatch.setattr(volume, "_ALWAYS_LISTED", 1)
     runs = write_runs(tmp_path)
-    daemon, now = unloading(tmp_path, scrub="7d", rescan=rescan, export="none"), time.time
+    daemon, now = unloading(tmp_path, scrub="7d", rescan=rescan, export="none", guard=False), time.time
     for run in runs:
         flip_bit(run / "step_1.pt", keep_mtime=True)
     monkeypatch.setattr(time, "time", lambda: now() + 8 * 86400)
@@ -169,7 +169,7 @@ def test_a_score_that_is_logged_late_changes_the_best_of_an_unloaded_run(tmp_pat
 
 def test_a_run_stops_being_live_while_it_is_unloaded(tmp_path, monkeypatch):
     write_runs(tmp_path)
-    daemon, now = unloading(tmp_path), time.time
+    daemon, now = unloading(tmp_path, guard=False), time.time
     assert unloaded(daemon) == NAMES and daemon.report.volumes[0].reserved > 0
     monkeypatch.setattr(time, "time", lambda: now() + 7200)
     report = settle(daemon)

@@ -356,14 +356,14 @@ def test_a_start_from_scratch_leaves_a_save_that_does_not_say_its_step(run, mirr
 
 
 def test_saves_that_are_always_overwritten_before_they_arrive_raise_a_problem(run, mirror):
-    daemon = daemon_of(write_run(run, "10", name="last.pt"), mirror)
+    daemon = daemon_of(write_run(run, "10", name="last.pt"), mirror, guard=False)
     for step in ("20", "30"):
         until_uploads_wait(daemon)
         write_run(run, step, name="last.pt")
         daemon.runner.finish()
     until_uploads_wait(daemon)
     (problem,) = daemon.report.problems
-    assert "guard: true" in problem.fix and daemon.report.runs[0].mirror.behind_s > 0
+    assert "guard: auto" in problem.fix and daemon.report.runs[0].mirror.behind_s > 0
 
 
 def test_saves_that_are_not_recognised_do_not_pass_for_mirrored(run, mirror):

@@ -6,7 +6,7 @@ import pytest
 from support.building import NOW, label, labels, policy, series
 
 from ckptd.model.reasons import Why
-from ckptd.retention.guard_copies import worth_guarding
+from ckptd.retention.guard_copies import keep_duplicates, resume_points, worth_guarding
 from ckptd.retention.keep_set import reasons_to_keep, to_archive, why_surplus
 from ckptd.retention.safeguards import RESTORED_KEPT_S
 
@@ -14,6 +14,8 @@ from ckptd.retention.safeguards import RESTORED_KEPT_S
 def kept(found, rules, because=None, now=NOW):
     """Return those kept for one kind of reason or else for any, oldest first, and duplicates last."""
     reasons = reasons_to_keep(found, rules, now)
+    for copy, reason in keep_duplicates(found, worth_guarding(found, (), rules, reasons, now), rules, now):
+        reasons[copy.key].append(reason)
     every = (*reversed(found.checkpoints), *reversed(found.duplicates))
     return labels(each for each in every if any(because in (None, r.code) for r in reasons[each.key]))
 
@@ -116,7 +118,7 @@ def test_adding_a_rule_loses_no_checkpoint():
     ],
 )
 def test_which_checkpoints_get_a_guard_copy(saves, expected):
-    assert labels(worth_guarding(series(saves))) == expected
+    assert labels(resume_points(series(saves))) == expected
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,6 @@ def test_which_checkpoints_get_a_guard_copy(saves, expected):
         ("100:copy 200:guarded:fresh", {"guard": True}, "+100 +200"),
         ("100:copy 200:guarded", {"guard": True}, "+200"),
         ("100:copy 200:guarded:weights", {"guard": True}, "+100 +200"),
-        ("900:copy 200:guarded", {"guard": True}, "+900 +200"),
         ("900:copy:flip 200:guarded", {"guard": True}, "+200"),
         ("100:copy 200:guarded", {"latest": 1}, ""),
         ("100 200:copy", {"latest": 1}, "+200"),

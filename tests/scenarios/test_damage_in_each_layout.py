@@ -116,7 +116,7 @@ def test_resume_lands_on_the_right_save_and_nothing_needed_goes(real_run, which,
     if fault == "nan metric":  # it is NaN from the moment that it is saved
         nan_metric(run, saves[-1], layout)
     if was_seen:
-        tend(run)
+        tend(run, guard=False)
     if fault == "mtimes reversed":
         for age, step in enumerate(layout.steps):
             for path in run.glob(

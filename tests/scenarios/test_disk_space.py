@@ -64,7 +64,7 @@ def test_a_budget_counts_everything_under_the_path(run):
 def test_inodes_count_too(run):
     def scenario():
         write_run(run, "1 2 3 4 5 6", save_folder_at)
-        tend(run, latest=1, disk__min_free_inodes="50%", **PLAIN)
+        tend(run, latest=1, disk__min_free_inodes="50%", guard=False, **PLAIN)
         assert 1 < len(steps_in(run)) < 6 and os.statvfs(run).f_favail >= 25
 
     on_small_disk(run.parent, "size=10m,nr_inodes=50", scenario)
@@ -114,7 +114,7 @@ def test_each_root_is_measured_on_its_own_filesystem_and_roots_on_one_share_it(t
 def test_a_hard_linked_save_is_not_spent_where_it_frees_nothing(run, tmp_path):
     write_run(run, "1 2 3 4", size=SIZE)
     os.link(run / "step_1.pt", run / "model_best.pt")
-    tend(run, latest=1, disk__budget="560kB", **PLAIN)
+    tend(run, latest=1, disk__budget="560kB", guard=False, **PLAIN)
     assert steps_in(run) == [1, 3, 4]
 
 

@@ -83,7 +83,7 @@ def test_old_copies_go_and_keep_no_pruned_save_alive(run):
     for step in (1, 2, 3):
         tend(write_run(run, str(step)), latest=1, guard=True)
     assert (steps_in(run), copies(run)) == ([3], 1)
-    tend(run, latest=1)
+    tend(run, latest=1, guard=False)
     assert copies(run) == 0
 
 
@@ -91,16 +91,16 @@ def test_without_it_a_competing_rotation_is_reported(run):
     for step in range(1, 6):
         save_file_at(run, step)
         (run / f"step_{step - 2}.pt").unlink(missing_ok=True)
-        report = tend(run, latest=5)
+        report = tend(run, latest=5, guard=False)
     assert codes(report) == {"rotation-competes"}
-    assert codes(tend(run, latest=5, guard=True)) == set()
+    assert codes(tend(run, latest=5)) == set()
 
 
 def test_the_trainers_own_limit_is_reported_at_once(run):
     from runs.hf_trainer import build_model, build_trainer
 
     build_trainer(run, build_model(), max_steps=2, save_total_limit=2).train()
-    assert codes(tend(run, latest=3)) == {"rotation-competes"}
+    assert codes(tend(run, latest=3, guard=False)) == {"rotation-competes"}
 
 
 def test_once_archives_and_prunes_a_save_whose_guard_link_it_has_just_dropped(run, tmp_path):
@@ -128,13 +128,6 @@ def test_the_copy_of_a_pinned_save_stays_when_the_trainer_removes_the_original(r
     assert cli("unpin", copy).code == 0
     tend(run, latest=1, guard=True)
     assert not copy.exists()
-
-
-def test_a_pin_on_a_fixed_name_does_not_keep_a_copy_of_each_version(run):
-    assert cli("pin", save_file_at(run, 1, name="ckpt.pt")).code == 0
-    for step in (2, 3, 4):
-        tend(save_file_at(run, step, name="ckpt.pt").parent, guard=True)
-    assert copies(run) == 1
 
 
 def test_the_last_full_copy_of_a_fixed_name_stays_until_a_smaller_version_is_accepted(run):

@@ -88,7 +88,7 @@ LOSSES = {
 def test_a_save_that_holds_less_stays_incomplete_even_when_rotation_takes_the_good_one(run, loss):
     save_model(run, 1)
     save_model(run, 2, **LOSSES[loss])
-    tend(run, latest=1)
+    tend(run, latest=1, guard=False)
     assert states(run) == {2: "incomplete", 1: "good"}
     (run / "step_1.pt").unlink()
     assert cli("resume", run).code == 4
@@ -107,7 +107,7 @@ def test_a_fixed_name_that_holds_less_three_times_in_a_row_is_good_again(run):
     verdicts = []
     for step, layers in enumerate((8, 4, 4, 4, 4)):
         save_model(run, step, layers, name="ckpt.pt")
-        tend(run)
+        tend(run, guard=False)
         verdicts += states(run).values()
     assert verdicts == ["good", "incomplete", "incomplete", "good", "good"]
 

@@ -92,7 +92,8 @@ def test_remembered_paths_authorise_nothing(real_run, tmp_path):  # Lightning-AI
     )
     tend(tmp_path / "second", latest=1, best=0)
     assert (
-        snapshot(first, with_state=True) == before and len(list((tmp_path / "second").rglob("*.ckpt"))) == 2
+        snapshot(first, with_state=True) == before
+        and len(list((tmp_path / "second").rglob("checkpoints/*.ckpt"))) == 2
     )
 
 
@@ -102,7 +103,7 @@ def test_staging_names_are_left_alone_and_a_late_file_is_verified(run):  # huggi
     tend(run, latest=1)
     assert states(run) == {1: "good"} and len(os.listdir(staging)) == 3
     staging.rename(run / "step_2")
-    tend(run)
+    tend(run, guard=False)
     torch.save(state_at(2), run / "step_2/late_rank.pt")
     flip_bit(run / "step_2/late_rank.pt")
     assert states(run) == {2: "corrupt", 1: "good"}

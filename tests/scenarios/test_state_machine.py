@@ -8,7 +8,7 @@ from support.mirror_machine import WithAMirror
 
 from ckptd.model.checkpoint import Location
 from ckptd.model.reasons import Why
-from ckptd.retention import guard_copies, rules, safeguards
+from ckptd.retention import lone_copies, rules, safeguards
 
 
 @pytest.mark.parametrize(
@@ -66,12 +66,12 @@ def the_highest_step_is_the_latest(monkeypatch):
 
 
 def an_older_save_replaces_a_guard_copy(monkeypatch):
-    real = guard_copies._replaces
+    real = lone_copies._replaces
 
     def replaces(later, copy, order):
         return real(later, copy, order) or (copy.location is Location.GUARD and not copy.usable)
 
-    monkeypatch.setattr(guard_copies, "_replaces", replaces)
+    monkeypatch.setattr(lone_copies, "_replaces", replaces)
     # This keeps an unread copy too, and so would hide the broken rule.
     monkeypatch.setattr(safeguards, "last_healthy", lambda series: iter(()))
 

@@ -154,7 +154,7 @@ def test_the_index_names_nothing_that_is_gone_at_any_moment_of_pruning(run, monk
 
 
 def test_with_no_daemon_the_commands_keep_the_index_true(run):
-    tend(write_run(run, "1 2 3:nan"))
+    tend(write_run(run, "1 2 3:nan"), guard=False)
     cli("reject", run / "step_2.pt")
     assert index_of(run)["resume"] == "step_1.pt"
     cli("repair", run, "--settle", "0")

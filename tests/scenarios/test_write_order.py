@@ -116,7 +116,7 @@ def test_a_re_save_that_stopped_halfway_is_incomplete(run, was_seen):
     for step in (1, 2):
         set_mtime(save_folder_at(run, step), time.time() - 100 + step)
     if was_seen:
-        tend(run)
+        tend(run, guard=False)
     torch.save(state_at(2, seed=99)["model"], run / "step_2/model_state_dict.pt")
     assert (states(run), resumed(run)) == ({2: "incomplete", 1: "good"}, "step_1")
     save_folder_at(run, 2, seed=99)

@@ -63,10 +63,10 @@ _MARKS = {
 
 
 def policy(**settings):
-    """Return a policy. Settings are named as for `reconciler_of`, and nothing is exported by default."""
+    """Return a policy. Settings are named as for `reconciler_of`, and by default nothing is copied."""
     short = {name: f"keep.{name}" for name in ("latest", "best", "metric")}
     flags = {short.get(name, name.replace("__", ".")): value for name, value in settings.items()}
-    return load_settings(None, {"export": "none"} | flags, [ROOT], {}).watch[0]
+    return load_settings(None, {"export": "none", "guard": False} | flags, [ROOT], {}).watch[0]
 
 
 def counts(weights=8, items=None, empty=0, moments=8):

@@ -75,7 +75,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         latest=st.integers(1, 3),
         best=st.integers(0, 2),
         budget=st.sampled_from([None, 90_000, 180_000]),
-        guard=st.booleans(),
+        guard=st.sampled_from([False, True, "auto"]),
         export=st.booleans(),
         saves=st.lists(SAVES, max_size=8),
         then=THEN,
@@ -113,6 +113,11 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     def run(self):
         return self.home / "run"
 
+    @property
+    def is_always_guarded(self):
+        """An automatic copy gives way to a budget."""
+        return self.guard is True or (self.guard == "auto" and not self.budget)
+
     # The promises
 
     @contextmanager
@@ -128,7 +133,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         assert trainer.resume_point is point, f"the resume point is gone: {point}"
         assert not (lost := needed - {*trainer.in_run}), f"gone from the keep set: {lost}"
         assert not (lost := evidence - {*trainer.in_run, *trainer.quarantined}), f"evidence is gone: {lost}"
-        if guarded:
+        if guarded and self.is_always_guarded:
             # The trainer cannot reach a copy, so this is what leaves it a save whatever it does next.
             since = trainer.history[: trainer.history.index(guarded) + 1]
             assert trainer.first_good(trainer.guarded) in since, f"no copy has replaced that of {guarded}"
@@ -155,7 +160,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         offered = index["resume"] and trainer.save_at(self.run / index["resume"])
         assert offered is trainer.resume_point, f"the index has {offered} for {trainer.resume_point}"
         # An accepted save with a bad checksum has no digests to check a copy against, and is reported.
-        if self.guard and offered and offered.kind != "flipped":
+        if self.is_always_guarded and offered and offered.kind != "flipped":
             assert offered in trainer.guarded, f"the resume point has no guard copy: {offered}"
         scores = {entry["path"]: entry["metrics"].get("loss") for entry in index["checkpoints"]}
         for save in filter(trainer.is_good, trainer.in_run):
@@ -267,7 +272,9 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(which=WHICH, then=THEN)
     def rotate_a_save_away(self, which, then):
         """Not always the oldest, since trainers spare their best."""
-        self.trainer.remove(pick(self.trainer.in_run, which))
+        # Under `auto`, the removal of the newest save counts as a person's doing.
+        if saves := self.trainer.in_run[self.guard == "auto" :]:
+            self.trainer.remove(pick(saves, which))
         self.go_on(then)
 
     # The person

@@ -19,7 +19,7 @@ def test_real_diffusers(run, tmp_path):
         ema.step(unet.parameters())
         accelerator.save_state(run / f"checkpoint-{step}")
 
-    tend(run, latest=2)
+    tend(run, latest=2, guard=False)
     assert index_of(run)["weights"] == "checkpoint-15/unet/diffusion_pytorch_model.safetensors"
     assert {entry["layout"] for entry in index_of(run)["checkpoints"]} == {"diffusers"}
     # The examples take the part after the hyphen of every such name for a number.

@@ -1,0 +1,48 @@
+"""Marks the guard copies whose originals have gone in a way that no rotation explains."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptd.model.checkpoint import Checkpoint, Location
+
+
+def mark_lone_copies(newest_first: Sequence[Checkpoint]) -> tuple[Checkpoint, ...]:
+    """Return the checkpoints with `is_withdrawn` set, and with `left_behind` in their manifests."""
+    if not any(each.location is Location.GUARD for each in newest_first):
+        return tuple(newest_first)
+    others = [each for each in newest_first if each.location is not Location.GUARD]
+
+    def marked(copy: Checkpoint) -> Checkpoint:
+        assert copy.origin
+        if not copy.manifest.left_behind and any(_has_gone_back(each, copy) for each in others):
+            copy = replace(copy, manifest=replace(copy.manifest, left_behind=True))
+        return replace(copy, is_withdrawn=_is_withdrawn(copy, others))
+
+    return tuple(marked(each) if each.location is Location.GUARD else each for each in newest_first)
+
+
+def _is_withdrawn(copy: Checkpoint, others: Sequence[Checkpoint]) -> bool:
+    if not (copy.origin and copy.origin.is_automatic):
+        return False
+    place = copy.sequence, copy.position or ()
+    return not any(
+        each.names[0] == copy.names[0] or (each.sequence, each.position or ()) > place for each in others
+    )
+
+
+def _has_gone_back(later: Checkpoint, copy: Checkpoint) -> bool:
+    """Whether training has started again from before the copy, and `later` is a save of that."""
+    is_alike = later.names[0] == copy.names[0] or not (later.has_fixed_name or copy.has_fixed_name)
+    if not (is_alike and later.usable and later.sequence > copy.sequence):
+        return False
+    if later.resumable < copy.resumable or not copy.probed:
+        return False
+    # A name with a step is written once in each training.
+    is_saved_again = later.step == copy.step and later.manifest.identity != copy.manifest.identity
+    return is_further(copy, later) or (is_saved_again and later.is_written_once and later.step is not None)
+
+
+def is_further(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether its counters show that it has trained longer. A step may start again in each epoch."""
+    pairs = [(a, b) for a, b in ((one.epoch, other.epoch), (one.step, other.step)) if None not in (a, b)]
+    return [own or 0 for own, _ in pairs] > [others or 0 for _, others in pairs]

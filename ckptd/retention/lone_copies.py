@@ -1,0 +1,127 @@
+"""Which guard copies stay once the trainer has removed or overwritten their originals."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from ckptd.config.settings import Policy
+from ckptd.history.lone_copies import is_further
+from ckptd.history.ranking import has_score, ranking_metrics
+from ckptd.history.selection import resume_order
+from ckptd.history.succession import Refusal, succeeds
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Naming
+from ckptd.model.findings import DAMAGED
+from ckptd.model.reasons import Why
+from ckptd.retention.guard_copies import (
+    MOST_UNSCORED,
+    deletes_nothing,
+    guarded_until,
+    resume_points,
+)
+from ckptd.retention.rules import Reasons, keep_best, keep_possible_best
+from ckptd.retention.safeguards import held_or_protected
+
+
+def ranking_of(policy: Policy) -> str:
+    """Return a label for the way in which the best is chosen, which is empty if the best is not wanted."""
+    return " ".join(["best", *map(str, policy.keep.metric), policy.scores or ""]) if policy.wants_best else ""
+
+
+def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
+    if not (copies := series.at(Location.GUARD)):
+        return
+    is_guarded = now < guarded_until(series, policy)
+    # While a trainer is at work, only a save that it cannot destroy takes the place of a copy.
+    safe = set(series.current_copies) if is_guarded else {each.key for each in series.at(Location.RUN)}
+    successors = [each for each in resume_points(series) if each.key in safe]
+    order = {each.key: rank for rank, each in enumerate(resume_order(series))}
+    for copy in copies:
+        yield from held_or_protected(copy)
+        if deletes_nothing(policy):
+            yield copy, Why.GUARD_COPY.reason()
+        elif copy.is_withdrawn and copy.may_be_usable:
+            yield copy, Why.GUARD_COPY.reason("guarded copy of a save that was removed, with none since")
+        elif not any(_replaces(each, copy, order) for each in successors):
+            is_abandoned = copy.manifest.left_behind and any(is_further(copy, each) for each in successors)
+            yield copy, (Why.SUPERSEDED if is_abandoned else Why.GUARD_COPY).reason()
+        if _was_ranked_otherwise(series, copy, policy):
+            yield copy, Why.BEST.reason("may be the best by the rules under which it was guarded")
+    if policy.wants_best:
+        yield from _best(series, policy, safe)
+    if policy.wants_best and (is_guarded or policy.scores):
+        yield from _unscored(series, policy)
+
+
+def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
+    assert copy.origin
+    if copy.state in DAMAGED or copy.rejected:
+        return later.settled
+    # A restart from an earlier step may be a mistake, and this copy may be all that is left from before.
+    if is_further(copy, later) or copy.needs_probing:
+        return False
+    # A name that is overwritten may never settle.
+    if isinstance(succeeds(replace(later, settled=True), copy), Refusal):
+        return False
+    if copy.has_fixed_name and copy.origin.key in order:
+        return later.key == copy.origin.key
+    return later.settled and order[later.key] < order[copy.key]
+
+
+def _was_ranked_otherwise(series: Series, copy: Checkpoint, policy: Policy) -> bool:
+    """Whether it may have stayed as the best under other rules, and the present ones say nothing of it."""
+    assert copy.origin
+    if copy.origin.ranking in ("", ranking_of(policy)) or not copy.may_be_usable:
+        return False
+    if not policy.wants_best:
+        return not policy.keep.prunes
+    return not any(metric.key_in(copy.metrics) for metric in ranking_metrics(series, policy.keep.metric))
+
+
+def _best(series: Series, policy: Policy, safe: Collection[str]) -> Reasons:
+    """Keep the copies that are among the best of all saves, where each version of a fixed name is one."""
+    keep = policy.keep.model_copy(update={"best": max(policy.keep.best_count, policy.archive.best or 0)})
+    copies = {each.key: each for each in series.at(Location.GUARD)}
+    saves = [
+        replace(_as_numbered(each), settled=each.key in safe or each.key in copies)
+        for each in _without_twins([*series.at(Location.RUN), *copies.values()])
+    ]
+    # What an abandoned training had reached takes no slot from the present one.
+    for ranked in (saves, [each for each in saves if not each.manifest.left_behind]):
+        for rule in (keep_best, keep_possible_best):
+            found = rule(Series(series.name, tuple(ranked)), keep)
+            yield from ((copies[each.key], reason) for each, reason in found if each.key in copies)
+
+
+def _as_numbered(save: Checkpoint) -> Checkpoint:
+    name = replace(save.candidate.name, naming=Naming.STEPPED)
+    return replace(save, candidate=replace(save.candidate, name=name)) if save.has_fixed_name else save
+
+
+def _without_twins(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Leave out each that only repeats an earlier one, as `best.pt` repeats a version of `last.pt`."""
+    found: dict[object, Checkpoint] = {}
+    for each in saves:
+        is_known = each.usable and each.step_or_epoch is not None
+        state = each.epoch, each.step, each.resumable, each.manifest.left_behind, *each.metrics.items()
+        found.setdefault(state if is_known else each.key, each)
+    return list(found.values())
+
+
+def _unscored(series: Series, policy: Policy) -> Reasons:
+    """Keep the newest few copies whose score may still come."""
+    for metric in ranking_metrics(series, policy.keep.metric):
+        is_expected = bool(policy.scores) or has_score(series, metric)
+        numbered = (each for each in series.checkpoints if each.may_be_usable and not _is_in_use(each))
+        waiting = [
+            each
+            for each in takewhile(lambda each: not metric.key_in(each.metrics), numbered)  # noqa: B023
+            if each.location is Location.GUARD and (is_expected or not each.has_fixed_name)
+            if not metric.key_in(each.description.skipped_scores)
+        ]
+        reason = Why.UNSCORED.reason(f"may be the best: it has no {metric.name} so far")
+        yield from ((each, reason) for each in waiting[:MOST_UNSCORED])
+
+
+def _is_in_use(save: Checkpoint) -> bool:
+    return save.has_fixed_name and save.location is Location.RUN
