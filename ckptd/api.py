@@ -144,7 +144,7 @@ def wait_for_checkpoint(
 
 def list_runs(path: StrPath, *, metric: str | None = None, verify: bool = True) -> list[RunSummary]:
     """One summary for each run under `path`, the best first, as `ckptd ls --summary` gives them."""
-    from ckptd.commands.preview import preview
+    from ckptd.commands.preview import preview, what_to_inherit
     from ckptd.commands.summary import summarise_runs
     from ckptd.config.loading import load_settings
 
@@ -152,7 +152,8 @@ def list_runs(path: StrPath, *, metric: str | None = None, verify: bool = True) 
         raise UsageError(f"{folder} does not exist, or is not a folder")
     environment = {"CKPTD_IGNORE": os.environ.get("CKPTD_IGNORE", "")}
     settings = load_settings(None, {"keep.metric": metric}, [folder], environment)
-    return summarise_runs(preview(settings, reader_from_environment(), quick=not verify))
+    inherit = what_to_inherit(settings, has_config=False)
+    return summarise_runs(preview(settings, reader_from_environment(), quick=not verify, inherit=inherit))
 
 
 def inspect_checkpoint(path: StrPath, *, stats: bool = False) -> Inspection:

@@ -1,4 +1,4 @@
-"""A run that meets a torn save, a divergence and a lost disk. Everything happens in a temporary folder."""
+"""A run that meets a torn save, a divergence, a wrong rule and a lost disk, all in a temporary folder."""
 
 import os
 import shutil
@@ -40,8 +40,15 @@ def divergence():
     show(f"{TRAIN} --steps 900")
 
 
+def wrong_rule():
+    tell("3. A WRONG RULE. Someone prunes to one save, and then misses step 700.")
+    show("ckptd run run --once --keep-latest 1 --set keep.best=0 2>&1 | tail -n 2")
+    show("ckptd undelete run --step 700")
+    assert Path("run/step_700.pt").exists()
+
+
 def lost_disk():
-    tell("3. A LOST DISK. The mirror is a folder here, and could be s3://bucket/run.")
+    tell("4. A LOST DISK. The mirror is a folder here, and could be s3://bucket/run.")
     show("mkdir mirror && ckptd run run --once --mirror mirror 2>&1 | tail -n 1")
     show("rm -r run")
     tell("On a new machine, the same line with --mirror brings the run back.")
@@ -58,6 +65,7 @@ def main():
         shutil.copy(trainer, "train.py")
         torn_save()
         divergence()
+        wrong_rule()
         lost_disk()
         assert Path("run/step_1000.pt").exists() and not Path("run/step_800.pt").exists(), "it began afresh"
 

@@ -1,4 +1,4 @@
-"""The index that trainers read. It is derived: nothing in ckptd decides by it."""
+"""The index that trainers read. It is derived from the other records."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -102,6 +102,8 @@ class SnapshotBuilder:
                 for each in records.exports
                 if f"exports/{each.name}" in self.pointed_at or records.holds_on(each.name)
             ),
+            trash=tuple(records.trash.values()),
+            pruning=records.pruning,
             unfinished_copies=records.unfinished_copies,
             state_error=records.error,
             damaged_annotations=tuple(

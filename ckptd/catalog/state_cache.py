@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.model.files import Candidate, hashed_id
-from ckptd.model.records import Annotation, JobEnd, Manifest, Retirement
-from ckptd.model.snapshot import CachedExport
+from ckptd.model.records import Annotation, JobEnd, Manifest, Pruning, Retirement
+from ckptd.model.snapshot import CachedExport, Trashed
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
 from ckptd.store.guard import GuardCopy, is_guard_key, list_guard_copies
@@ -18,6 +18,7 @@ from ckptd.store.holds import PIN, read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.retirement import read_retirement
 from ckptd.store.state import HOLDS, StateFolder
+from ckptd.store.trash import list_trash
 
 _TOMBSTONE_S = 86400.0
 _STALE_RETRIES = 3
@@ -38,6 +39,8 @@ class RunRecords:
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
     exports: dict[Path, CachedExport] = field(default_factory=dict)
+    trash: dict[Path, Trashed] = field(default_factory=dict)
+    pruning: Pruning = field(default_factory=Pruning)
     launched_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
@@ -209,6 +212,8 @@ class StateCache:
             copies=copies,
             unfinished_copies=unfinished,
             exports=list_exports(self.state, self.records.exports),
+            trash=list_trash(self.state, self.records.trash),
+            pruning=self.state.last_pruning(),
             launched_at=self.state.launched_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),

@@ -4,7 +4,7 @@ import click
 
 GROUPS = {
     "Look at runs": ("ls", "why", "verify", "inspect", "diff"),
-    "Verify and prune while training": ("run", "status", "doctor"),
+    "Verify and prune while training": ("run", "status", "doctor", "undelete"),
     "Resume training": ("exec", "resume", "restore", "repair"),
     "Mark checkpoints": ("pin", "unpin", "reject", "accept", "score"),
     "After training": ("export", "retire"),

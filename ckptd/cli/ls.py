@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from ckptd.cli.options import PATH, flag
 from ckptd.cli.output import complain, print_json, progress_bar
 from ckptd.cli.render.listing import listing_document, print_listing
 from ckptd.cli.render.summary import print_summary
-from ckptd.commands.preview import preview
+from ckptd.commands.preview import preview, what_to_inherit
 from ckptd.commands.summary import summarise_runs
-from ckptd.commands.target import locate
+from ckptd.commands.target import locate, resolved
+from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.model.files import ReadOptions
@@ -37,12 +39,10 @@ from ckptd.model.problems import ProblemCode
 @options.together(options.policy, options.mirror)
 def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, **flags: Any) -> None:
     """List checkpoints with their states, scores and plan. Writes nothing."""
-    folders = list(dict.fromkeys(map(_folder_of, paths or [Path()])))
-    settings = options.settings_from(folders, **flags)
-    for folder, policy in zip(folders, settings.watch, strict=True):
-        if not folder.is_dir() and (folder.exists() or not policy.mirror.to):
-            raise UsageError(f"{folder} does not exist, or is not a folder")
-    result = preview(settings, Reader(settings.ray, progress_bar), quick)
+    settings, only = _settings_for(paths, flags)
+    folders = only or [entry.path for entry in settings.watch]
+    inherit = what_to_inherit(settings, has_config=bool(flags["config"]))
+    result = preview(settings, Reader(settings.ray, progress_bar), quick, inherit, only)
     if summary and as_json:
         print_json({"schema": 1, "runs": summarise_runs(result), "problems": result.report.problems})
     elif summary:
@@ -65,6 +65,26 @@ def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, 
             complain(f"{folder} is a mirror; list it with `ckptd ls RUN --mirror {shlex.quote(str(folder))}`")
     if result.is_mirror_unreachable:
         sys.exit(TryAgain.exit_code)
+
+
+def _settings_for(paths: Sequence[Path], flags: dict[str, Any]) -> tuple[Settings, list[Path]]:
+    """Return what to plan and, if that is more than was asked for, the folders to show."""
+    watched = options.settings_from([], must_watch=False, **flags) if flags["config"] else None
+    if watched and watched.watch and not paths:
+        return watched, []
+    folders = list(dict.fromkeys(map(_folder_of, paths or [Path()])))
+    typed = options.settings_from(folders, **flags)
+    for folder, policy in zip(folders, typed.watch, strict=True):
+        if not folder.is_dir() and (folder.exists() or not policy.mirror.to):
+            raise UsageError(f"{folder} does not exist, or is not a folder")
+    roots = {resolved(entry.path) for entry in watched.watch} if watched else set()
+    # A folder's plan depends on the rest through a threshold, several metrics or an entry inside it.
+    is_shared = any(entry.disk.has_threshold or entry.keep.metric[1:] for entry in typed.watch)
+    has_inner = any(root != folder and root.is_relative_to(folder) for root in roots for folder in folders)
+    if not (watched and roots and (is_shared or has_inner)) or flags["mirror"]:
+        return typed, []
+    outside = (entry for entry in typed.watch if not any(map(entry.path.is_relative_to, roots)))
+    return watched.model_copy(update={"watch": (*watched.watch, *outside)}), folders
 
 
 def _folder_of(path: Path) -> Path:

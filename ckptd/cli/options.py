@@ -105,6 +105,7 @@ def settings_from(
     config: Path | None = None,
     assignments: Sequence[str] = (),
     fixed: Mapping[str, object] = {},
+    must_watch: bool = True,
     **flags: Any,
 ) -> "Settings":
     """Load the settings for a command. `fixed` has those that the command sets itself."""
@@ -117,7 +118,7 @@ def settings_from(
         for entry in settings.watch:
             if hasattr(entry, name.partition(".")[0]) and _value_of(entry, name) != _value_of(settings, name):
                 _warn_once(f"the watch entry for {entry.path} sets {name} itself, which overrides the flag")
-    if not settings.watch:
+    if must_watch and not settings.watch:
         raise UsageError("nothing to watch; give a PATH, `watch` in a config file, or CKPTD_WATCH")
     return settings
 

@@ -49,7 +49,7 @@ def _show_plan(settings: Settings) -> int:
     from ckptd.engine.reader import Reader
     from ckptd.planner.report import is_blocked
 
-    result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit=False)
+    result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit="nothing")
     print_listing(result)
     if is_blocked(result.plan):
         return NoRoom.exit_code

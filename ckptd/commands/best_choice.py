@@ -35,6 +35,8 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
     if better := [each for each in _lost_scores(target, views, metric) if metric.is_better(each[0], score)]:
         value, path, entry = min(better, key=lambda each: metric.sign * each[0])
         fate = "ckptd has deleted it" if entry.event == "deleted" else "something other than ckptd removed it"
+        if any(each.names == entry.names for view in views for each in view.snapshot.trash):
+            fate += "; `ckptd undelete` brings it back"
         step = "" if entry.step is None else f" (step {entry.step})"
         log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")
 

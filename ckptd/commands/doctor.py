@@ -29,7 +29,7 @@ _WATCH_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
 def diagnose(settings: Settings) -> Iterator[str | Problem]:
     """Yield each problem, and as a string each check that passed and each fact worth knowing."""
     yield "config: valid"
-    result = preview(settings, Reader(), quick=True)
+    result = preview(settings, Reader(), quick=True, inherit="nothing")
     runs = [result.plan.runs[path].run for path in result.planned]
     for root, entry in result.volume.policies.items():
         if root.is_dir():

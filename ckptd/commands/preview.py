@@ -1,14 +1,13 @@
 """The daemon's plan, made once, for `ls`, `why`, `doctor`, `retire` and `run --once --dry-run`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ckptd.catalog.index import stored_reasons
 from ckptd.commands.mirror_preview import list_mirrors
-from ckptd.config.settings import Settings
+from ckptd.config.settings import Settings, Watch
 from ckptd.engine.reader import Reader
 from ckptd.engine.volume import Volume
 from ckptd.history.commits import identifier_of
@@ -17,6 +16,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.problems import ProblemCode
 from ckptd.model.status import Report
 from ckptd.planner.attempts import Attempts
+from ckptd.planner.inputs import VolumeSnapshot, WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
@@ -24,6 +24,10 @@ from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.forecast import once_guarded, once_settled
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import mirror_policy
+from ckptd.retention.space import Deletion
+
+# What a run's state folder may fill in: nothing, how the run was last read, or the keep rules too.
+Inherit = Literal["nothing", "options", "rules"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Planned:
     plan: Literal["keep", "surplus", "delete"]
     keep: tuple[str, ...]
     why: str
+    to_trash: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,37 +57,55 @@ class Preview:
         return any(each.code == ProblemCode.MIRROR_UNREACHABLE for each in self.report.problems)
 
 
-def preview(settings: Settings, reader: Reader, quick: bool, inherit: bool = True) -> Preview:
-    """Plan as the runs' owner would once their checkpoints had settled. `quick` only probes them."""
-    volume = Volume(settings.watch, settings, inherit)
+def preview(
+    settings: Settings, reader: Reader, quick: bool, inherit: Inherit = "options", only: Sequence[Path] = ()
+) -> Preview:
+    """Plan as the runs' owner would once their checkpoints had settled. `quick` only probes them.
+
+    With `only`, the runs outside those folders are probed and planned, but not shown.
+    """
+
+    def is_shown(path: Path) -> bool:
+        return not only or any(map(path.is_relative_to, only))
+
+    volume = Volume(settings.watch, settings, inherit != "nothing")
     volume.scan()
-    settled = []
+    settled, stored = [], {}
     for found in volume.catalog.runs.values():
-        snapshot = reader.probe(found) if quick else reader.verify(found)
+        snapshot = reader.verify(found) if is_shown(found.path) and not quick else reader.probe(found)
         policy = volume.policy_of(found)
+        if inherit == "rules" and (rules := found.state.last_rules()):
+            policy = policy.with_rules(rules, found.options.metrics)
+            policy = stored[found.path] = policy.model_copy(update={"scores": found.options.scores})
         series = tuple(once_guarded(once_settled(each), policy, time.time()) for each in snapshot.series)
         settled.append(replace(snapshot, series=series))
     mirrors = list_mirrors(volume)
     as_owner = volume.snapshot(((each, "owner") for each in settled), mirrors=mirrors.views)
-    plan = make_plan(as_owner, Attempts(), (), time.time())
-    deleted = {each.checkpoint for each in plan.deletions}
+    plan = make_plan(_with_policies(as_owner, stored), Attempts(), (), time.time())
+    deleted = {each.checkpoint: each for each in plan.deletions}
     paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}
-    planned = {}
-    for path, run in sorted(plan.runs.items()):
-        # Given no rules of its own, a listing shows those by which the daemon last planned.
-        shows_index = inherit and not run.run.policy.keep.prunes
-        indexed = stored_reasons(run.snapshot) if shows_index else {}
-        if checkpoints := run.snapshot.checkpoints:
-            planned[path] = {
-                key: _planned(run, each, indexed.get(key), each in deleted, path in paused)
-                for key, each in checkpoints.items()
-            }
-    runs, report = dict(sorted((plan.runs | mirrors.only_mirrored).items())), build_report(plan)
+    planned = {
+        path: {
+            key: _planned(run, each, deleted.get(each), path in paused, path in stored)
+            for key, each in run.snapshot.checkpoints.items()
+        }
+        for path, run in sorted(plan.runs.items())
+        if run.snapshot.checkpoints and is_shown(path)
+    }
+    runs = {path: run for path, run in sorted((plan.runs | mirrors.only_mirrored).items()) if is_shown(path)}
+    report = build_report(plan)
     elsewhere = (problem for run in mirrors.only_mirrored.values() for problem in run.problems)
     # A path that is still to be restored is not missing.
     restorable = {str(run.run.root) for run in mirrors.only_mirrored.values()}
     own = (p for p in report.problems if not (p.code == ProblemCode.ROOT_MISSING and p.path in restorable))
-    report = replace(report, problems=(*own, *mirrors.problems, *elsewhere))
+    problems = (
+        each
+        for each in (*own, *mirrors.problems, *elsewhere)
+        if is_shown(Path(each.path)) or any(path.is_relative_to(each.path) for path in only)
+    )
+    report = replace(report, problems=tuple(problems))
+    unknown = tuple(each for each in plan.snapshot.passed_over if is_shown(each.path))
+    plan = replace(plan, snapshot=replace(plan.snapshot, passed_over=unknown))
     in_mirror = {
         path: {
             each.key: _planned_in_mirror(run, run.mirror, each, path in paused)
@@ -93,6 +116,20 @@ def preview(settings: Settings, reader: Reader, quick: bool, inherit: bool = Tru
         if run.mirror
     }
     return Preview(volume, plan, report, planned, runs, in_mirror)
+
+
+def what_to_inherit(settings: Settings, has_config: bool) -> Inherit:
+    """Given rules, a listing shows what `run` would do with just those. Otherwise it shows the daemon's."""
+    has_rules = any(entry.keep.prunes or entry.mirror.keep.prunes for entry in settings.watch)
+    return "nothing" if has_rules or has_config else "rules"
+
+
+def _with_policies(snapshot: VolumeSnapshot, policies: Mapping[Path, Watch]) -> VolumeSnapshot:
+    def changed(run: WatchedRun) -> WatchedRun:
+        return replace(run, policy=policies.get(run.snapshot.path, run.policy))
+
+    disks = (replace(disk, runs=tuple(map(changed, disk.runs))) for disk in snapshot.disks)
+    return replace(snapshot, disks=tuple(disks))
 
 
 def _planned_in_mirror(run: RunPlan, mirror: MirrorPlan, stored: Checkpoint, is_paused: bool) -> Planned:
@@ -106,25 +143,31 @@ def _planned_in_mirror(run: RunPlan, mirror: MirrorPlan, stored: Checkpoint, is_
 
 
 def _planned(
-    run: RunPlan, checkpoint: Checkpoint, indexed: Sequence[str] | None, is_deleted: bool, is_paused: bool
+    run: RunPlan,
+    checkpoint: Checkpoint,
+    deletion: Deletion | None,
+    is_paused: bool,
+    is_by_daemons_rules: bool,
 ) -> Planned:
     reasons = [reason.text for reason in run.reasons[checkpoint.key]]
-    if indexed is not None:
-        reasons = list(dict.fromkeys([*indexed, *checkpoint.holds]))
     remarks = [
         describe_findings(checkpoint),
         describe_suspicion(checkpoint),
         "in quarantine" if checkpoint.location is Location.QUARANTINE else "",
+        "only its guard copy is left" if checkpoint.location is Location.GUARD and reasons else "",
     ]
     if reasons:
         return Planned(checkpoint, "keep", tuple(reasons), "; ".join(filter(None, [*remarks, *reasons])))
     remarks.append(why_surplus(checkpoint, run.run.policy.keep))
-    if is_paused or run.run.policy.prune == "never":
+    if deletion:
+        why = "; ".join(filter(None, remarks))
+        return Planned(checkpoint, "delete", (), why, deletion.surplus.to_trash)
+    if is_paused or (run.run.policy.prune == "never" and not is_by_daemons_rules):
         remarks.append("pruning is off")
-    elif not is_deleted and run.mirror and checkpoint.key in run.mirror.awaited:
+    elif run.mirror and checkpoint.key in run.mirror.awaited:
         remarks.append("stays until the mirror has it, unless room is needed")
-    elif not is_deleted and checkpoint.key in run.awaiting_reading:
+    elif checkpoint.key in run.awaiting_reading:
         remarks.append("stays until the saves around it are verified, unless room is needed")
-    elif not is_deleted and indexed is None:
+    elif not is_by_daemons_rules:
         remarks.append("stays until room is needed")
-    return Planned(checkpoint, "delete" if is_deleted else "surplus", (), "; ".join(filter(None, remarks)))
+    return Planned(checkpoint, "surplus", (), "; ".join(filter(None, remarks)))

@@ -140,3 +140,6 @@ class RunSummary:
     checkpoints: int
     bytes: int
     prunable_bytes: int
+    unverified: int = 0  # checkpoints
+    may_be_prunable_bytes: int = 0  # besides, if those prove good
+    trash_bytes: int = 0

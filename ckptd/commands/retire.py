@@ -23,7 +23,7 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.records import RetiredSave, Retirement
 from ckptd.store import journal
 from ckptd.store.archive import check_mounted
-from ckptd.store.deletion import delete_checkpoint, discard_unless_held, empty_trash, recover
+from ckptd.store.deletion import delete_checkpoint, discard_unless_held, recover, remove_deleted
 from ckptd.store.holds import Refused
 from ckptd.store.retirement import write_retirement
 from ckptd.store.usage import bytes_under
@@ -58,7 +58,7 @@ def retire(settings: Settings, request: Request, reader: Reader) -> Iterator[Out
     for run in (run for path in typed if request.is_meant for run in locate(path, ReadOptions()).runs):
         with suppress(OSError):  # an earlier attempt may have died in a deletion
             recover(run.state)
-            empty_trash(run.state)
+            remove_deleted(run.state)
     found = preview(settings, reader, quick=False)
     if errors := [each.error for each in found.volume.catalog.listings.values() if each.error]:
         raise TryAgain(f"{errors[0].filename} cannot be listed: {errors[0].strerror}")

@@ -70,7 +70,7 @@ class RetirePlan:
     exports: dict[Checkpoint, list[str]] = field(default_factory=dict)  # with the reasons
     spared: dict[Checkpoint, str] = field(default_factory=dict)
     deletions: list[Checkpoint] = field(default_factory=list)  # in the order in which they go
-    caches: list[Path] = field(default_factory=list)  # of converted weights
+    caches: list[Path] = field(default_factory=list)  # converted weights, and the trash that is due
     metric: Metric | None = None
     refusal: CkptdError | None = None
 
@@ -107,6 +107,7 @@ def plan_retirement(
     plan.deletions.sort(key=lambda each: (each in plan.exports, NEWEST in plan.exports.get(each, ())))
     in_use = {*snapshot.exports_in_use, *map(snapshot.export_folder, plan.spared)}
     plan.caches = [each for each in snapshot.exports if each not in in_use]
+    plan.caches += [each.folder for each in daemons.unwanted if each.trashed]
     return plan
 
 

@@ -17,7 +17,7 @@ from ckptd.store.usage import bytes_under
 
 def summarise_runs(preview: Preview) -> list[RunSummary]:
     """Return the runs ranked by one metric. Those that lack it follow, by their paths."""
-    every = (run.snapshot for run in preview.plan.runs.values())
+    every = (run.snapshot for path, run in preview.plan.runs.items() if path in preview.runs)
     snapshots = sorted(
         (each for each in every if each.checkpoints or each.retirement), key=lambda each: each.path
     )
@@ -53,6 +53,8 @@ def _summary(snapshot: RunSnapshot, metric: Metric | None, preview: Preview) -> 
     ranked = sorted((score, path) for score, path in scored if score is not None)
     score, best = (ranked[-1] if metric and metric.mode == "max" else ranked[0]) if ranked else (None, None)
     latest = hopeful[0] if hopeful else None
+    # A final model may not say how far training had come.
+    counted = next((each for each in hopeful if each.step_or_epoch is not None), None)
     last_retired = max(retired, key=lambda each: each.written, default=None)
     is_retired = bool(snapshot.retirement) and not (
         latest and last_retired and latest.written > last_retired.written
@@ -68,13 +70,16 @@ def _summary(snapshot: RunSnapshot, metric: Metric | None, preview: Preview) -> 
         metric=str(metric) if metric else None,
         best_score=score,
         best=best,
-        step=shown.step if shown else None,
-        epoch=latest.epoch if latest and not is_retired else None,
+        step=numbered.step if (numbered := last_retired if is_retired else counted) else None,
+        epoch=counted.epoch if counted and not is_retired else None,
         written=shown.written if shown else None,
         health="retired" if is_retired else next(filter(None, map(_trouble, every)), "good"),
         checkpoints=len(snapshot.checkpoints),
         bytes=bytes_under([*entries, snapshot.state_folder]),
         prunable_bytes=sum(each.candidate.footprint.bytes for each in surplus),
+        unverified=sum(each.state is State.UNVERIFIED for each in snapshot.checkpoints.values()),
+        may_be_prunable_bytes=sum(each.size for each in preview.runs[snapshot.path].soon_surplus),
+        trash_bytes=sum(each.bytes for each in snapshot.trash),
     )
 
 

@@ -1,5 +1,6 @@
 """`ckptd why`: the present plan for a checkpoint or a run, and its past from the journal."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
-from ckptd.commands.preview import Planned, Preview, preview
+from ckptd.commands.preview import Planned, Preview, preview, what_to_inherit
 from ckptd.commands.retired import describe_retirement
 from ckptd.commands.target import has_state, locate, resolved
 from ckptd.config.loading import load_settings
@@ -67,7 +68,7 @@ def explain(typed: Path, config: Path | None) -> Explanation:
 
 
 def _succession_of(run: RunPlan, planned: Planned) -> Succession | None:
-    """Return what takes a surplus save's place, also where the plan shown is that of a daemon's index."""
+    """Return what takes a surplus save's place."""
     series = run.snapshot.series_named(planned.checkpoint.candidate.name.series)
     answer = successors_in(series).get(planned.checkpoint.key) if series and planned.plan != "keep" else None
     return answer if isinstance(answer, Succession) else None
@@ -100,9 +101,12 @@ def _preview_of(run: Path, config: Path | None) -> Preview:
     """Plan the run along with the other watched ones, since they share its disk threshold and its metrics."""
     watched = load_settings(config)
     is_watched = any(run.is_relative_to(resolved(entry.path)) for entry in watched.watch)
-    if is_watched and run in (found := preview(watched, Reader(), quick=True)).planned:
-        return found
-    return preview(load_settings(config, paths=[run], uses_mirror=False), Reader(), quick=True)
+    if is_watched:
+        found = preview(watched, Reader(), True, what_to_inherit(watched, bool(config)))
+        if run in found.planned:
+            return found
+    alone = load_settings(config, paths=[run], uses_mirror=False)
+    return preview(alone, Reader(), True, what_to_inherit(alone, bool(config)))
 
 
 def _last_written(run: Run) -> float:
@@ -133,6 +137,14 @@ def _explain_absent(path: Path) -> Explanation:
         if each.location is Location.QUARANTINE and name in each.names:
             advice = f"it is in {each.full_path}; `ckptd repair --undo` moves it back"
             return Explanation(path, "in quarantine", advice=advice, journal=past)
+    if any(name in each.names for each in run.snapshot().trash):
+        advice = f"it is in the trash; `ckptd undelete {shlex.quote(str(run.path / name))}` brings it back"
+        why = next((entry.reason for entry in reversed(past) if entry.event == "deleted"), None)
+        return Explanation(path, "deleted", why=why, advice=advice, journal=past)
+    for each in run.snapshot().checkpoints.values():
+        if each.location is Location.GUARD and name in each.names and each.may_be_usable:
+            advice = f"the run no longer has it, but its guard copy is {each.full_path}"
+            return Explanation(path, "gone", advice=advice, journal=past)
     own = [entry for entry in past if entry.event not in ("deleted-copy", "deleted-in-mirror", "mirrored")]
     if own and own[-1].event == "deleted":
         return Explanation(path, "deleted", why=own[-1].reason, journal=past)

@@ -31,6 +31,8 @@ from ckptd.config.values import (
 )
 from ckptd.model.files import DeclaredLayout, ReadOptions
 from ckptd.model.mirror import MirrorPlace
+from ckptd.model.records import Rules
+from ckptd.model.scores import Metric
 
 Event = Literal["good", "best", "damage", "blocked", "problem"]
 
@@ -148,6 +150,7 @@ class Policy(Section):
     archive: Archive = Archive()
     mirror: Mirror = Mirror()
     guard: Annotated[Literal["auto"] | bool, Word] = "auto"
+    trash: Duration = 86400.0
     scores: str | None = None
     suspect_worse_by: Share | None = None
     stall_after: PeriodOrNever = None
@@ -162,6 +165,24 @@ class Policy(Section):
     def wants_best(self) -> bool:
         """Whether the best checkpoints are to be kept or archived."""
         return bool(self.keep.best_count or self.archive.best)
+
+    @property
+    def rules(self) -> Rules:
+        keep = self.keep.model_dump(exclude={"metric"})
+        return Rules(keep, self.prune_untested, self.guard, self.archive.best)
+
+    def with_rules(self, rules: Rules, metrics: tuple[Metric, ...]) -> Self:
+        """Return a policy that keeps the same saves as one with these rules, and deletes none."""
+        keep = {name: value for name, value in rules.keep.items() if name in Keep.model_fields}
+        return self.model_copy(
+            update={
+                "keep": Keep().model_copy(update=keep | {"metric": metrics}),
+                "archive": Archive().model_copy(update={"best": rules.archive_best}),
+                "prune_untested": rules.prune_untested,
+                "guard": rules.guard,
+                "prune": "never",
+            }
+        )
 
     @property
     def read_options(self) -> ReadOptions:

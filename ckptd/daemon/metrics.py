@@ -42,6 +42,7 @@ def families(status: Status) -> Iterator[Metric]:
         ("free_bytes", "free", "Free space."),
         ("reserved_bytes", "reserved", "Size of the next save of each live series."),
         ("reclaimable_bytes", "reclaimable", "Size of the surplus saves."),
+        ("trash_bytes", "trash_bytes", "Size of the saves in the trash."),
         ("missing_bytes", "missing", "What the thresholds still lack after pruning."),
         ("next_save_fits", "next_save_fits", "1 if the next saves fit."),
         ("full_in_seconds", "full_in_s", "Time until the volume is full at today's rate."),

@@ -18,7 +18,12 @@ from ckptd.daemon import resources
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.loop import Loop
 from ckptd.daemon.problem_hooks import ProblemHooks
-from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_mirror_lacks
+from ckptd.daemon.status_publisher import (
+    StatusPublisher,
+    summary_of,
+    what_the_mirror_lacks,
+    what_the_trash_holds,
+)
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
@@ -119,6 +124,8 @@ class Service:
         self.is_mirror_behind = any(loop.is_mirror_behind for loop in self.loops)
         if self.is_mirror_behind:
             log_event("not-mirrored", "", what_the_mirror_lacks(status), warning=True)
+        if trash := what_the_trash_holds(status):
+            log_event("trash", "", trash)
         if once:
             log_event("finished", "", summary_of(status))
         if self._deadline < math.inf:

@@ -121,8 +121,19 @@ def summary_of(status: Status) -> str:
     others = ", ".join(f"{count} {state}" for state, count in states.most_common() if state != State.GOOD)
     left = f"{format_count(states.total(), 'save')} in {format_count(len(status.runs), 'run')}"
     problems = format_count(len(status.problems), "problem") if status.problems else "no problems"
-    gone = f"{format_count(deleted, 'save')} ({format_size(freed)})" if deleted else "nothing"
+    gone = format_count(deleted, "save") if deleted else "nothing"
+    gone += f" ({format_size(freed)} freed)" if freed else ""
     return f"with {problems}: deleted {gone}, and left {left}" + (f" ({others})" if others else "")
+
+
+def what_the_trash_holds(status: Status) -> str | None:
+    if not (count := sum(volume.trash_saves for volume in status.volumes)):
+        return None
+    size = format_size(sum(volume.trash_bytes for volume in status.volumes))
+    return (
+        f"holds {format_count(count, 'save')} ({size}); `ckptd undelete RUN` brings them back, "
+        "and `ckptd run RUN --once --set trash=0s` frees their room now"
+    )
 
 
 def what_the_mirror_lacks(status: Status) -> str:

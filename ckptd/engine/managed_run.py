@@ -19,7 +19,7 @@ from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import Role
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store import documents
-from ckptd.store.deletion import empty_trash, has_leftovers, recover
+from ckptd.store.deletion import has_leftovers, recover, remove_deleted
 from ckptd.store.holds import drop_expired
 from ckptd.store.locks import OUT_OF_SPACE, Lock, LockBusy
 from ckptd.store.restoring import clean_up_restore
@@ -105,6 +105,7 @@ class ManagedRun:
             )
             is_indexed, self._index_stamp = True, _stamp(state.index)
             documents.replace_if_different(state.options, documents.encode(self.run.options))
+            documents.replace_if_different(state.rules, documents.encode(self._policy.rules))
             self.run.flush()
         except OSError as error:
             if not is_indexed:
@@ -153,7 +154,7 @@ class ManagedRun:
             clean_up_restore(state)
             if has_leftovers(state):
                 recover(state, is_daemon=True)
-                empty_trash(state)
+                remove_deleted(state)
                 state.remove_stale_temporaries(time.time() - _STALE_TEMPORARY_S)
             for folder in self.run.cache.with_expired_holds:
                 drop_expired(state, folder)

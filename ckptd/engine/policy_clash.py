@@ -72,6 +72,7 @@ def _signature(policy: Watch, mirror: MirrorPlace | None) -> str:
         "mirror.to": mirror,
         "prune": policy.prune,
         "guard": policy.guard,
+        "trash": policy.trash,
     }
     return "".join(
         f"{name}={printable('unset' if value in (None, '') else value)}\n" for name, value in settings.items()

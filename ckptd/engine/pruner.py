@@ -3,20 +3,25 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptd.catalog.run import Run
 from ckptd.engine.events import log_event
 from ckptd.history.selection import anchors_of
 from ckptd.history.wording import describe_succession
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.files import Member
+from ckptd.model.files import Member, path_in
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.records import FirstPruning
+from ckptd.model.snapshot import Trashed
 from ckptd.planner.attempts import DELETE_BACKOFF, Attempts, lock_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, Stall
 from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.trash import is_pruned_before, rules_of
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion, Surplus
 from ckptd.store.deletion import delete_checkpoint, discard_unless_held
@@ -25,7 +30,7 @@ from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.locks import LockBusy
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import disk_usage
-from ckptd.units import format_size
+from ckptd.units import format_duration, format_size
 
 # Rounding hides whether fewer bytes than this came back.
 _MEASURABLE_BYTES = 32 << 10
@@ -36,6 +41,20 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 60.0, 86400.0
 _MAY_BE_UNSYNCED_S = 3600.0
 # A deletion that events overtook is no problem until that has happened this often.
 _QUIET_ATTEMPTS = 5
+
+
+class _Outcome(NamedTuple):
+    reason: str
+    is_in_trash: bool
+
+
+def _note_first_pruning(state: StateFolder, plan: RunPlan, series: str) -> None:
+    """Record which saves belong to it, since it may take many passes."""
+    known, rules = state.last_pruning(), rules_of(plan.run.policy)
+    if series not in known.first or known.first[series].rules != rules:
+        saves = (*(each.checkpoint for each in plan.surplus), *plan.soon_surplus)
+        up_to = max(each.written for each in saves if each.candidate.name.series == series)
+        state.try_write_pruning(replace(known, first=known.first | {series: FirstPruning(rules, up_to)}))
 
 
 class Pruner:
@@ -69,7 +88,7 @@ class Pruner:
         plans = {run.snapshot.path: run for run in plan.runs}
         anchors: dict[Path, dict[str, list[Checkpoint]]] = {}
         for each in plan.due_deletions:
-            checkpoint, path = each.checkpoint, each.checkpoint.candidate.run
+            path = each.checkpoint.candidate.run
             if path not in runs or not self._attempts.is_due(lock_id(path), time.time()):
                 continue
             before = disk_usage(disk.path)
@@ -79,23 +98,13 @@ class Pruner:
                     anchors[path] = {
                         series.name: anchors_of(series) for series in plans[path].snapshot.series
                     }
-                reason = why_surplus(checkpoint, plans[path].run.policy.keep)
-                if each.surplus.gives_way:
-                    reason = "its guard copy gave way, since its room was needed"
-                if each.surplus.awaits_mirror:
-                    reason += "; its room was needed before the mirror had it"
-                keepers, record = anchors[path][checkpoint.candidate.name.series], reason
-                if succession := plans[path].successors.get(checkpoint.key):
-                    keepers = list(dict.fromkeys([*keepers, succession.later]))
-                    record += f"; {describe_succession(succession)}" if checkpoint.may_be_usable else ""
-                delete_checkpoint(runs[path].state, checkpoint, keepers, record)
-                runs[path].forget(checkpoint)
+                outcome = self._delete(runs[path], plans[path], each.surplus, anchors[path])
             except LockBusy as busy:
                 self._record_busy_lock(path, busy)
             except (Refused, OSError) as error:
                 self._record_failure(each.surplus, error)
             else:
-                self._record_success(disk, each, reason)
+                self._record_success(disk, each, outcome)
                 if each.surplus.waits_for_need and disk.key.limits.min_free and before:
                     promised += each.frees
                     gained += (disk_usage(disk.path) or before).free - before.free
@@ -104,8 +113,30 @@ class Pruner:
             if not self._keep_going() or time.monotonic() > deadline:
                 return
 
-    def discard(self, state: StateFolder, discard: Discard) -> bool:
-        """Remove a cached export or an unfinished copy. Return False if it has to stay for now."""
+    def _delete(
+        self, run: Run, plan: RunPlan, surplus: Surplus, anchors: Mapping[str, list[Checkpoint]]
+    ) -> _Outcome:
+        save, series = surplus.checkpoint, surplus.checkpoint.candidate.name.series
+        reason = why_surplus(save, plan.run.policy.keep)
+        if surplus.gives_way:
+            reason = "its guard copy gave way, since its room was needed"
+        if surplus.awaits_mirror:
+            reason += "; its room was needed before the mirror had it"
+        keepers, record = anchors[series], reason
+        if succession := plan.successors.get(save.key):
+            keepers = list(dict.fromkeys([*keepers, succession.later]))
+            record += f"; {describe_succession(succession)}" if save.may_be_usable else ""
+        sequence = plan.snapshot.last_sequence if surplus.to_trash else None
+        is_in_trash = delete_checkpoint(run.state, save, keepers, record, sequence)
+        run.forget(save)
+        if not (save.origin or surplus.waits_for_need or is_pruned_before(plan.run, series)):
+            _note_first_pruning(run.state, plan, series)
+        if is_in_trash:
+            reason += f"; it stays in the trash for up to {format_duration(plan.run.policy.trash)}"
+        return _Outcome(reason, is_in_trash)
+
+    def discard(self, state: StateFolder, discard: Discard, disk: DiskSnapshot) -> bool:
+        """Remove an export, an unfinished copy or a save in the trash. Return False if it has to stay."""
         if not self._attempts.is_due(lock_id(state.run), time.time()):
             return False
         try:
@@ -115,8 +146,19 @@ class Pruner:
         except (Refused, OSError):
             pass
         else:
+            if discard.trashed:
+                self._record_emptied(state, discard, discard.trashed, disk)
             return True
         return False
+
+    def _record_emptied(
+        self, state: StateFolder, discard: Discard, save: Trashed, disk: DiskSnapshot
+    ) -> None:
+        self.freed[str(disk.path)] += save.bytes
+        message = f"it has left the trash ({format_size(save.bytes)})"
+        log_event("purged", path_in(state.run, save.names[0]), message, step=save.step, bytes=save.bytes)
+        if discard.pushed_out_by and discard.pushed_out_by > (known := state.last_pruning()).pushed_up_to:
+            state.try_write_pruning(replace(known, pushed_up_to=discard.pushed_out_by))
 
     def _record_busy_lock(self, run: Path, busy: LockBusy) -> None:
         problem = None
@@ -138,14 +180,14 @@ class Pruner:
         self.stalls[disk.key] = Stall(promised, before, pause, time.time() + pause)
         return True
 
-    def _record_success(self, disk: DiskSnapshot, deletion: Deletion, reason: str) -> None:
+    def _record_success(self, disk: DiskSnapshot, deletion: Deletion, outcome: _Outcome) -> None:
         checkpoint = deletion.checkpoint
         self._attempts.forget(lock_id(checkpoint.candidate.run))
-        self.freed[str(disk.path)] += deletion.frees
+        self.freed[str(disk.path)] += 0 if outcome.is_in_trash else deletion.frees
         if checkpoint.location is not Location.GUARD:
             self.deleted[str(disk.path)] += 1
         event = "deleted-copy" if checkpoint.location is Location.GUARD else "deleted"
-        message = f"{reason} ({format_size(checkpoint.size)})"
+        message = f"{outcome.reason} ({format_size(checkpoint.size)})"
         log_event(event, checkpoint.full_path, message, step=checkpoint.step, bytes=checkpoint.size)
 
     def _record_failure(self, surplus: Surplus, error: Refused | OSError) -> None:

@@ -28,6 +28,7 @@ from ckptd.model.status import Report
 from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload, Verify
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.copies import Discard
+from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.inputs import Role, VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
@@ -135,7 +136,7 @@ class Reconciler:
         if self._finish is Finish.NEWEST_ONLY or self.changes_at > self._cutoff_time:
             return False
         return any(
-            run.soon_surplus
+            run.soon_deleted
             or (run.mirror and run.mirror.awaits_settling)
             or any(
                 c.state is State.WRITING or (run.run.policy.hooks and not c.settled)
@@ -252,7 +253,7 @@ class Reconciler:
         # `run --once` reads and guards everything first, so that it makes the same plan as its dry run.
         if self._finish is Finish.EVERYTHING and (self._is_reading_or_guarding() or self.awaits_settling):
             return
-        self._discard([each for disk in self.plan.disks for each in disk.discards])
+        self._rescan({path for disk in self.plan.disks for path in self._discard(disk)})
         due = {each.checkpoint.candidate.run for disk in self.plan.disks for each in disk.due_deletions}
         if not due:
             return
@@ -282,16 +283,17 @@ class Reconciler:
         self._rescan(self.plan.runs.keys() if self._pruner.stalls else due)
         self.hint(min(due))
 
-    def _discard(self, discards: list[Discard]) -> None:
+    def _discard(self, disk: DiskPlan) -> set[Path]:
+        """Make the discards, and return the runs that have changed."""
         by_run: dict[Path, list[Discard]] = defaultdict(list)
-        for each in discards:
+        for each in disk.discards:
             by_run[each.run].append(each)
         changed = set()
         for path, found in by_run.items():
             managed = self._managed[path]
             managed.publish(self.plan.runs[path], dropped={each.folder for each in found})
-            changed |= {path for each in found if self._pruner.discard(managed.run.state, each)}
-        self._rescan(changed)
+            changed |= {path for each in found if self._pruner.discard(managed.run.state, each, disk.disk)}
+        return changed
 
     def _is_reading_or_guarding(self) -> bool:
         tasks = (*self._runner.running(), *(task.id for task in self._tasks_to_start()))

@@ -267,6 +267,32 @@ def series_annotation_key(series: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class Rules:
+    """The keep rules by which a run's owner last planned. The metrics are in its `ReadOptions`."""
+
+    keep: dict[str, int | float | bool | None]
+    prune_untested: tuple[str, ...]
+    guard: bool | str
+    archive_best: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class FirstPruning:
+    """The first pruning of a series under some rules, which covers the saves written up to a time."""
+
+    rules: str
+    up_to: float
+
+
+@dataclass(frozen=True, slots=True)
+class Pruning:
+    """What the trash goes by."""
+
+    first: dict[str, FirstPruning] = field(default_factory=dict)  # by series
+    pushed_up_to: int = 0  # the sequence of the last save that has pushed older trash out
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """The record that a trainer has been given a run's resume point, and is not known to have ended."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
-from ckptd.model.records import Annotation, JobEnd, Retirement
+from ckptd.model.records import Annotation, JobEnd, Pruning, Retirement
 from ckptd.model.scores import EventLogReport
 
 
@@ -19,6 +19,18 @@ class CachedExport:
     folder: Path
     weights: str | None  # relative to the run; None while the export is unfinished
     bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trashed:
+    """A deleted save that can still be brought back. It is no part of any series."""
+
+    folder: Path
+    names: tuple[str, ...]  # that its entries had in the run
+    step: int | None
+    bytes: int
+    deleted_at: float
+    sequence: int  # the highest in its run at that time
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +46,8 @@ class RunSnapshot:
     other_series: tuple[Series, ...] = ()
     exports: Mapping[Path, CachedExport] = field(default_factory=dict)
     exports_in_use: frozenset[Path] = frozenset()  # those that are held, or that a symlink leads into
+    trash: tuple[Trashed, ...] = ()  # the first deleted first
+    pruning: Pruning = field(default_factory=Pruning)
     # Folders of guard copies that were never committed.
     unfinished_copies: tuple[Path, ...] = ()
     # Why the state folder cannot be trusted, so that nothing in it or in the run may be changed.
@@ -87,6 +101,10 @@ class RunSnapshot:
     @cached_property
     def last_change(self) -> float:
         return max((each.changed for each in self.listing.candidates), default=0.0)
+
+    @cached_property
+    def last_sequence(self) -> int:
+        return max((each.sequence for each in self.checkpoints.values()), default=0)
 
     @cached_property
     def is_probed(self) -> bool:

@@ -74,6 +74,8 @@ class VolumeStatus:
     last_scan: float
     deleted: int
     deleted_bytes: int
+    trash_saves: int = 0
+    trash_bytes: int = 0
 
 
 @dataclass(frozen=True)

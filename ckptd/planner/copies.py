@@ -10,6 +10,7 @@ from ckptd.history.selection import newest_good
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
+from ckptd.model.snapshot import Trashed
 from ckptd.model.tasks import Archive, Export, Receipt
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.reads import export_task, request_for
@@ -22,6 +23,8 @@ class Discard(NamedTuple):
     folder: Path
     bytes: int = 0
     key: str | None = None  # the checkpoint whose holds cover it
+    trashed: Trashed | None = None  # the save in it, if it lies in the trash
+    pushed_out_by: int = 0  # the sequence of the new save that takes its room
 
 
 class ExportPlan(NamedTuple):
@@ -29,7 +32,7 @@ class ExportPlan(NamedTuple):
 
     tasks: list[Export]
     unwanted: list[Discard]
-    # Exports that are wanted, but give way when nothing else can make room.
+    # Exports that are wanted, but give way before any save does.
     expendable: list[Discard]
 
 

@@ -81,6 +81,7 @@ class RunTotals:
     rates: tuple[SaveRate, ...]
     growth: float  # bytes a second that no rule will give up again
     reclaimable: int
+    trash: tuple[int, ...]  # the size of each save in it
     last_save: float
 
 
@@ -105,6 +106,7 @@ class DiskSnapshot:
         footprints = [c.candidate.footprint for each in every for c in (*each.checkpoints, *each.duplicates)]
         linked = {link.inode: link.bytes for each in footprints for link in each.shared}
         own = sum(each.bytes for each in footprints) + sum(linked.values())
+        own += sum(each.bytes for run in self.runs for each in run.snapshot.trash)
         return (self.usage.free if self.usage else 0) + own
 
 

@@ -9,6 +9,7 @@ from ckptd.model.tasks import Guard
 from ckptd.planner.disk_plan import DiskPlan
 from ckptd.planner.plan import Plan
 from ckptd.planner.stalls import stall_problems
+from ckptd.retention.space import room_left
 from ckptd.units import format_size
 
 # With this many unverified checkpoints in one series, reading has fallen behind.
@@ -45,7 +46,7 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
     lack = format_size(missing.bytes) if missing.bytes > 0 else f"{missing.inodes} inodes"
     goal = "the disk threshold and the next saves" if disk.key.limits.has_threshold else "the next saves"
     short, path = f"{lack} short of {goal}", str(disk.path)
-    pause_files = (disk.paused.get(run.snapshot.path) for run in plan.runs if run.surplus)
+    pause_files = (disk.paused.get(run.snapshot.path) for run in plan.runs if run.surplus or run.trash)
     if paused := next(filter(None, pause_files), None):
         return Problem(ProblemCode.DISK_BLOCKED, path, f"{short} while paused", f"remove {paused}")
     if disk.stall and plan.is_stalled:
@@ -99,7 +100,7 @@ def _disk_status(plan: DiskPlan, scanned_at: float) -> VolumeStatus:
     disk, budget = plan.disk, plan.disk.key.limits.budget
     usage = disk.usage or DiskUsage(0, 0)
     reclaimable = sum(each.reclaimable for each in plan.totals)
-    room = usage.free if budget is None else min(usage.free, budget - usage.used_by_runs)
+    room, trash = room_left(disk.key.limits, usage), [size for each in plan.totals for size in each.trash]
     growth = sum(each.growth for each in plan.totals)
     return VolumeStatus(
         path=str(disk.path),
@@ -112,9 +113,11 @@ def _disk_status(plan: DiskPlan, scanned_at: float) -> VolumeStatus:
         budget=budget,
         budget_used=None if budget is None else usage.used_by_runs,
         next_save_fits=room >= plan.reserve.bytes,
-        full_in_s=round(max(0, room + reclaimable) / growth) if growth else None,
+        full_in_s=round(max(0, room + reclaimable + sum(trash)) / growth) if growth else None,
         paused=disk.path in disk.paused,
         last_scan=scanned_at,
         deleted=0,
         deleted_bytes=0,
+        trash_saves=len(trash),
+        trash_bytes=sum(trash),
     )

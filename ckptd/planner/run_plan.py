@@ -31,6 +31,7 @@ from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import awaiting_reading, probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
+from ckptd.planner.trash import mark_for_trash, plan_trash
 from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.guard_copies import guarded_until, keep_duplicates, worth_guarding
@@ -56,6 +57,7 @@ class RunPlan:
     tasks: tuple[Task, ...]
     unwanted: tuple[Discard, ...]
     expendable: tuple[Discard, ...]
+    trash: tuple[Discard, ...]  # what may stay in it unless room is short
     rates: dict[str, SaveRate]  # by series
     problems: tuple[Problem, ...]
     mirror: MirrorPlan | None = None
@@ -87,9 +89,19 @@ class RunPlan:
         sources = (self.snapshot.checkpoints[each.key] for each in self.expendable if each.key)
         exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
         deletions = [each.deletion_id for each in (*self.surplus, *self.spare_copies)]
-        lock = [lock_id(self.snapshot.path)] if deletions or self.unwanted or self.expendable else []
+        lock = (
+            [lock_id(self.snapshot.path)]
+            if deletions or self.unwanted or self.expendable or self.trash
+            else []
+        )
         mirror = [mirror_id(self.snapshot.path)] if self.mirror and self.mirror.tasks else []
         return frozenset((*(task.id for task in self.tasks), *deletions, *exports, *lock, *mirror))
+
+    @cached_property
+    def soon_deleted(self) -> list[Checkpoint]:
+        """Those of `soon_surplus` that the policy lets go."""
+        is_pruned = self.run.policy.prune != "never"
+        return [each for each in self.soon_surplus if is_pruned or each.location is Location.GUARD]
 
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:
@@ -97,7 +109,7 @@ class RunPlan:
         policy, every = self.run.policy, self.snapshot.checkpoints.values()
         is_decided = all(each.settled and each.state is not State.UNVERIFIED for each in every)
         has_copies = any(each.location is Location.GUARD for each in every)
-        if is_decided or not (has_copies or (policy.keep.prunes and policy.prune != "never")):
+        if is_decided or not (has_copies or policy.keep.prunes):
             return []
         settled = [once_settled(series, and_verified=True) for series in self.snapshot.series]
         reasons = _reasons(self.run, settled, self.planned_at)
@@ -122,6 +134,7 @@ class RunPlan:
             rates=tuple(self.rates.values()),
             growth=growth,
             reclaimable=sum(each.checkpoint.candidate.footprint.bytes for each in self.surplus),
+            trash=tuple(each.bytes for each in snapshot.trash),
             last_save=last_save(snapshot),
         )
 
@@ -140,12 +153,16 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     reasons = _reasons(run, snapshot.series, now)
     mirror = plan_mirror(run, run.mirror, now) if run.mirror and not snapshot.state_error else None
     awaited = mirror.awaited if mirror else frozenset()
-    surplus = [each for series in snapshot.series for each in _surplus(run, series, reasons, awaited)]
+    surplus: list[Surplus] = []
+    for series in snapshot.series:
+        surplus += mark_for_trash(run, series, list(_surplus(run, series, reasons, awaited)), reasons)
+    emptied, trash = plan_trash(run, now) if run.role == "owner" and not snapshot.state_error else ([], [])
     rates = {series.name: rate for series in snapshot.series if (rate := save_rate(series))}
     # The times at which the plan changes though the run does not.
     changes = [rate.live_until for rate in rates.values()]
     changes += [guarded_until(series, run.policy) for series in snapshot.series]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
+    changes += [each.deleted_at + run.policy.trash for each in snapshot.trash]
     if run.policy.wants_best:
         waiting = (c for key, c in snapshot.checkpoints.items() if reasons[key] and c.scored_at)
         changes += [passes_others_at(snapshot, each) for each in waiting]
@@ -181,8 +198,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         surplus=tuple(surplus),
         spare_copies=tuple(each for series in snapshot.series for each in spare_copies(run, series, reasons)),
         tasks=tuple(tasks),
-        unwanted=tuple(exports.unwanted),
+        unwanted=(*emptied, *exports.unwanted),
         expendable=tuple(exports.expendable),
+        trash=tuple(trash),
         rates=rates,
         problems=tuple(problems),
         mirror=mirror,

@@ -20,12 +20,17 @@ from ckptd.retention.guard_copies import (
     resume_points,
 )
 from ckptd.retention.rules import Reasons, keep_best, keep_possible_best
-from ckptd.retention.safeguards import held_or_protected
+from ckptd.retention.safeguards import RESTORED_KEPT_S, held_or_protected
 
 
 def ranking_of(policy: Policy) -> str:
     """Return a label for the way in which the best is chosen, which is empty if the best is not wanted."""
-    return " ".join(["best", *map(str, policy.keep.metric), policy.scores or ""]) if policy.wants_best else ""
+    rule = "best", _best_count(policy), *policy.keep.metric, policy.scores or ""
+    return " ".join(map(str, rule)) if policy.wants_best else ""
+
+
+def _best_count(policy: Policy) -> int:
+    return max(policy.keep.best_count, policy.archive.best or 0)
 
 
 def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
@@ -35,14 +40,17 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
     # While a trainer is at work, only a save that it cannot destroy takes the place of a copy.
     safe = set(series.current_copies) if is_guarded else {each.key for each in series.at(Location.RUN)}
     successors = [each for each in resume_points(series) if each.key in safe]
+    later_copies = [each for each in copies if each.usable and not (each.is_withdrawn or each.superseded_by)]
     order = {each.key: rank for rank, each in enumerate(resume_order(series))}
     for copy in copies:
         yield from held_or_protected(copy)
+        if copy.restored_at is not None and now < copy.restored_at + RESTORED_KEPT_S:
+            yield copy, Why.RESTORED.reason()
         if deletes_nothing(policy):
             yield copy, Why.GUARD_COPY.reason()
         elif copy.is_withdrawn and copy.may_be_usable:
-            yield copy, Why.GUARD_COPY.reason("guarded copy of a save that was removed, with none since")
-        elif not any(_replaces(each, copy, order) for each in successors):
+            yield copy, Why.GUARD_COPY.reason("nothing was saved since it was removed")
+        elif not any(_replaces(each, copy, order) for each in (*successors, *later_copies[:1])):
             is_abandoned = copy.manifest.left_behind and any(is_further(copy, each) for each in successors)
             yield copy, (Why.SUPERSEDED if is_abandoned else Why.GUARD_COPY).reason()
         if _was_ranked_otherwise(series, copy, policy):
@@ -64,7 +72,7 @@ def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> boo
     if isinstance(succeeds(replace(later, settled=True), copy), Refusal):
         return False
     if copy.has_fixed_name and copy.origin.key in order:
-        return later.key == copy.origin.key
+        return later.key == copy.origin.key or (later.names == copy.names and later.sequence > copy.sequence)
     return later.settled and order[later.key] < order[copy.key]
 
 
@@ -80,7 +88,7 @@ def _was_ranked_otherwise(series: Series, copy: Checkpoint, policy: Policy) -> b
 
 def _best(series: Series, policy: Policy, safe: Collection[str]) -> Reasons:
     """Keep the copies that are among the best of all saves, where each version of a fixed name is one."""
-    keep = policy.keep.model_copy(update={"best": max(policy.keep.best_count, policy.archive.best or 0)})
+    keep = policy.keep.model_copy(update={"best": _best_count(policy)})
     copies = {each.key: each for each in series.at(Location.GUARD)}
     saves = [
         replace(_as_numbered(each), settled=each.key in safe or each.key in copies)

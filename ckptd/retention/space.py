@@ -46,7 +46,8 @@ class Surplus:
     checkpoint: Checkpoint
     waits_for_need: bool
     needs_archive: bool = False
-    awaits_mirror: bool = False  # it goes last, since the mirror still wants it
+    awaits_mirror: bool = False  # the mirror still wants it
+    to_trash: bool = False
     gives_way: bool = False  # a guard copy that is wanted, but not at the price of a failed save
 
     @property
@@ -131,7 +132,7 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     gone: Counter[int] = Counter()
     deletions = []
     missing_bytes, missing_inodes = needed
-    in_order = sorted(_in_fair_order(worthwhile), key=lambda each: each.awaits_mirror)
+    in_order = sorted(_in_fair_order(worthwhile), key=_worth)
     for each in (*at_once, *in_order):
         if each.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
             break
@@ -147,6 +148,13 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
             missing_inodes - footprint.inodes - len(last_links),
         )
     return SpacePlan(tuple(deletions), Amount(missing_bytes, missing_inodes))
+
+
+def _worth(surplus: Surplus) -> int:
+    """Bad saves go first, then copies that only wait for a mirror, and last the saves that do."""
+    if surplus.checkpoint.location is Location.GUARD:
+        return 1
+    return 3 if surplus.awaits_mirror else 2 if surplus.checkpoint.may_be_usable else 0
 
 
 def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:

@@ -2,8 +2,10 @@
 
 Its entries are renamed to `aside-*`, checked once more, and renamed to `trash-*`. The first of those
 second renames commits the deletion: `recover` finishes one that got so far, and undoes any other.
+A deletion that can be taken back goes through `trash.py` instead, with the same checks.
 """
 
+import errno
 import functools
 import os
 import re
@@ -21,21 +23,27 @@ from ckptd.model.records import Manifest
 from ckptd.store import documents, journal
 from ckptd.store.files import (
     IN_A_FOLDER,
+    LONGEST_NAME,
     entry_from,
     flat_name,
     folder_fd,
+    move_back,
     remove_tree,
 )
 from ckptd.store.holds import Overtaken, Refused, check_not_held, clear_marker, deletion_marker
 from ckptd.store.journal import JournalEntry
 from ckptd.store.locks import move_lock
 from ckptd.store.state import DELETION_MARKER, MANIFEST, StateFolder, entries_of
-from ckptd.store.volumes import filesystem_of, mount_point_in, revalidate
+from ckptd.store.trash import MOVING, finish_moves, move_to_trash, unfinished_moves
+from ckptd.store.volumes import disk_usage, filesystem_of, mount_point_in, revalidate
 
 # A name in the run, or in a side folder that lies in the run or beside it.
 _ENTRY = re.compile(r"((\.\./)?[^./][^/]*/)?[^./][^/]*")
-_ASIDE, _TRASH = "aside", "trash"
-_LONGEST_NAME = 255
+_ASIDE, _GONE = "aside", "trash"  # every release removes the latter, which has nothing to do with `trash/`
+_FULL_BYTES, _FULL_INODES = 1 << 20, 16
+
+# Takes a folder, and the names in it to which a checkpoint's entries have been moved. Raises `Refused`.
+_Check = Callable[[Path, tuple[str, ...]], None]
 
 
 def pause_files(folders: Iterable[Path]) -> dict[Path, Path]:
@@ -66,11 +74,16 @@ def check_movable(candidate: Candidate) -> None:
 
 
 def delete_checkpoint(
-    state: StateFolder, victim: Checkpoint, anchors: Sequence[Checkpoint], reason: str
-) -> None:
+    state: StateFolder,
+    victim: Checkpoint,
+    anchors: Sequence[Checkpoint],
+    reason: str,
+    trash_sequence: int | None = None,
+) -> bool:
     """Delete a checkpoint, wherever it lies, and write that in the journal. Raises `Refused` or OSError.
 
     `anchors` are its series' resume point and newest good checkpoint, and its successor, already synced.
+    With the run's highest sequence as `trash_sequence`, it goes to the trash. Return whether it did.
     """
 
     def last_check() -> None:
@@ -86,10 +99,12 @@ def delete_checkpoint(
         last_check()
         holding = _holding_folders(state)[0]
         with deletion_marker(state, victim.key):
-            if victim.origin:
-                _trash_own_folder(state, victim.origin.folder)
-            else:
-                _trash_entries(state, holding, victim.candidate, last_check)
+            check = _check_after_moving(state, victim, last_check)
+            is_in_trash = trash_sequence is not None and _try_trash(state, victim, trash_sequence, check)
+            if not is_in_trash and victim.origin:
+                _give_up_own_folder(state, victim.origin.folder)
+            elif not is_in_trash:
+                _give_up_entries(state, holding, victim.candidate, check)
     entry = JournalEntry(time.time(), "deleted", victim.names, reason, victim.step, victim.size)
     if victim.location is Location.GUARD:  # the checkpoint itself may still be in the run
         entry = replace(entry, event="deleted-copy")
@@ -98,17 +113,18 @@ def delete_checkpoint(
         if victim.may_be_usable:
             entry = entry.of_a_good_save(victim.candidate.name.series, victim.metrics)
     is_journalled = journal.append(state, entry)
-    with suppress(OSError):  # the deletion stands, and `empty_trash` tries again
+    with suppress(OSError):  # the deletion stands, and `remove_deleted` tries again
         _empty(state, holding)
     if not is_journalled:  # the disk may have been full until now
         journal.append(state, entry)
+    return is_in_trash
 
 
 def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> None:
     """Remove a cached export or other folder that holds no checkpoint. The holds on `key` cover it."""
     with move_lock(state, is_daemon=True), deletion_marker(state, key or folder.name):
         _check_not_paused(state)
-        trash = _trash_own_folder(state, folder)
+        trash = _give_up_own_folder(state, folder)
     remove_tree(trash)
 
 
@@ -117,39 +133,71 @@ def _check_not_paused(state: StateFolder, entries: Iterable[str] = ()) -> None:
         raise Overtaken(f"deletion is paused by {paused}")
 
 
-def _trash_entries(
-    state: StateFolder, holding: Path, victim: Candidate, last_check: Callable[[], None]
-) -> None:
+def _check_after_moving(state: StateFolder, victim: Checkpoint, last_check: Callable[[], None]) -> _Check:
+    """Check that a checkpoint can be moved, and return the check for its entries once they have been."""
+    candidate = victim.candidate
+    if victim.origin:  # no trainer writes there
+        return lambda *_: None
+    check_movable(candidate)
+    before = _own_files(state.run, candidate, candidate.entries)
+
+    def check(folder: Path, entries: tuple[str, ...]) -> None:
+        moved = _own_files(folder, candidate, entries)
+        is_same = moved == before and set(moved) <= {member[1:] for member in candidate.members}
+        if not is_same and filesystem_of(state.run).is_object_store:
+            # It renames by copying, which gives each file a new time and inode.
+            is_same = [size for size, _, _ in moved] == [size for size, _, _ in before]
+        if not is_same:
+            raise Overtaken("it has changed")
+        check_not_held(state, victim.key)
+        last_check()
+
+    return check
+
+
+def _try_trash(state: StateFolder, victim: Checkpoint, sequence: int, check: _Check) -> bool:
+    """Move it to the trash. Return False if not even its record fits, so that its room is needed now."""
+    if filesystem_of(state.run).is_object_store:  # there, renaming a folder is no single step
+        return False
+    try:
+        move_to_trash(state, victim, sequence, check)
+    except OSError as error:
+        if not _is_out_of_room(state, error):
+            raise
+        return False
+    return True
+
+
+def _is_out_of_room(state: StateFolder, error: OSError) -> bool:
+    """Whether the disk is full for more than a moment. Some quotas show only in the error."""
+    usage = disk_usage(state.run)
+    is_full = usage and (
+        usage.free < _FULL_BYTES or (usage.total_inodes and usage.free_inodes < _FULL_INODES)
+    )
+    return error.errno == errno.EDQUOT or bool(is_full and error.errno == errno.ENOSPC)
+
+
+def _give_up_entries(state: StateFolder, holding: Path, victim: Candidate, check: _Check) -> None:
     """Move a checkpoint out of its run, check everything once more, and commit."""
-    check_movable(victim)
     aside = {entry: _name(state, _ASIDE, hashed_id(victim.key), entry) for entry in victim.entries}
     if any(_entry_of(state, name) != entry for entry, name in aside.items()):
         raise Refused("its name is too long to be moved while its manifest cannot be written")
-    before = _own_files(state.run, victim, victim.entries)
     with folder_fd(state.run) as run, folder_fd(holding) as hold:
         try:
             for entry, name in aside.items():
                 os.rename(entry, name, src_dir_fd=run, dst_dir_fd=hold)
-            moved = _own_files(holding, victim, tuple(aside.values()))
-            is_same = moved == before and set(moved) <= {member[1:] for member in victim.members}
-            if not is_same and filesystem_of(state.run).is_object_store:
-                # It renames by copying, which gives each file a new time and inode.
-                is_same = [size for size, _, _ in moved] == [size for size, _, _ in before]
-            if not is_same:
-                raise Overtaken("it has changed")
-            check_not_held(state, victim.key)
-            last_check()
+            check(holding, tuple(aside.values()))
             first = aside[victim.entries[0]]
-            os.rename(first, first.replace(_ASIDE, _TRASH, 1), src_dir_fd=hold, dst_dir_fd=hold)
+            os.rename(first, first.replace(_ASIDE, _GONE, 1), src_dir_fd=hold, dst_dir_fd=hold)
         finally:
             _resolve(state, holding)
 
 
-def _trash_own_folder(state: StateFolder, folder: Path) -> Path:
+def _give_up_own_folder(state: StateFolder, folder: Path) -> Path:
     """Take a folder out of the state folder's use with one rename, and return where it went."""
-    if folder.parent not in (state.guard, state.quarantine, state.exports):
+    if folder.parent not in (state.guard, state.quarantine, state.exports, state.trash):
         raise Refused(f"{folder} is not one of ckptd's own folders")
-    trash = state.path / _name(state, _TRASH, "own", f"{folder.parent.name}-{folder.name}")
+    trash = state.path / _name(state, _GONE, "own", f"{folder.parent.name}-{folder.name}")
     remove_tree(trash)
     with folder_fd(folder.parent) as parent:
         os.rename(folder.name, trash, src_dir_fd=parent)
@@ -165,7 +213,7 @@ def _own_files(folder: Path, candidate: Candidate, entries: tuple[str, ...]) -> 
 
 def has_leftovers(state: StateFolder) -> bool:
     """Whether a deletion or a write was cut short, or is under way. It lists each folder once."""
-    starts = _prefix(state, _ASIDE), _prefix(state, _TRASH), documents.TEMPORARY_PREFIX
+    starts = _prefix(state, _ASIDE), _prefix(state, _GONE), documents.TEMPORARY_PREFIX, MOVING
     # One search of all names is much quicker than a test of each, and no name holds a slash.
     names = "/".join(
         ["", *entries_of(state.path.parent), *entries_of(state.path), *entries_of(state.saves), ""]
@@ -176,9 +224,11 @@ def has_leftovers(state: StateFolder) -> bool:
 def recover(state: StateFolder, is_daemon: bool = False) -> None:
     """Clean up after a mover that died."""
     is_marked = any(name.endswith(DELETION_MARKER) for name in entries_of(state.saves))
-    if not is_marked and not any(_leftovers(state, holding, _ASIDE) for holding in _holding_folders(state)):
+    is_aside = any(_leftovers(state, holding, _ASIDE) for holding in _holding_folders(state))
+    if not (is_marked or is_aside or unfinished_moves(state)):
         return
     with move_lock(state, is_daemon):
+        finish_moves(state)
         for holding in _holding_folders(state):
             _resolve(state, holding)
         for name in entries_of(state.saves):
@@ -186,7 +236,7 @@ def recover(state: StateFolder, is_daemon: bool = False) -> None:
                 clear_marker(state.saves / name)
 
 
-def empty_trash(state: StateFolder) -> None:
+def remove_deleted(state: StateFolder) -> None:
     """Remove what has been deleted. Raises OSError if something stays, as an open file on NFS does."""
     for holding in _holding_folders(state):
         _empty(state, holding)
@@ -194,8 +244,8 @@ def empty_trash(state: StateFolder) -> None:
 
 def _empty(state: StateFolder, holding: Path) -> None:
     if _leftovers(state, holding, _ASIDE):
-        return  # the trash is the only record that their deletion was committed
-    for path in _leftovers(state, holding, _TRASH):
+        return  # these are the only record that their deletion was committed
+    for path in _leftovers(state, holding, _GONE):
         remove_tree(path)
 
 
@@ -214,7 +264,7 @@ def _name(state: StateFolder, stage: str, identifier: str, entry: str) -> str:
     name = f"{_prefix(state, stage)}{identifier}.{flat_name(entry)}"
     return (
         name
-        if len(os.fsencode(name)) <= _LONGEST_NAME
+        if len(os.fsencode(name)) <= LONGEST_NAME
         else f"{_prefix(state, stage)}{identifier}..{hashed_id(entry)}"
     )
 
@@ -239,15 +289,10 @@ def _leftovers(state: StateFolder, holding: Path, stage: str) -> list[Path]:
 
 def _resolve(state: StateFolder, holding: Path) -> None:
     """Finish each deletion that was committed, and undo the others."""
-    committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _TRASH)}
+    committed = {path.name.split(".")[4] for path in _leftovers(state, holding, _GONE)}
     for path in _leftovers(state, holding, _ASIDE):
-        identifier, encoded = path.name.split(".", 5)[4:]
         entry = _entry_of(state, path.name)
-        if identifier in committed:
-            os.rename(path, holding / path.name.replace(_ASIDE, _TRASH, 1))
-        elif entry is None or os.path.lexists(state.run / entry):
-            # The trainer has saved under this name since. Neither may be lost.
-            displaced = f".ckptd-displaced-{os.lstat(path).st_ino}-{encoded}"
-            os.rename(path, state.run / os.fsdecode(os.fsencode(displaced)[:_LONGEST_NAME]))
+        if path.name.split(".")[4] in committed:
+            os.rename(path, holding / path.name.replace(_ASIDE, _GONE, 1))
         else:
-            os.rename(path, state.run / entry)
+            move_back(path, state.run / entry if entry else None, state.run)

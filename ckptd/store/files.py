@@ -14,6 +14,7 @@ from ckptd.store import documents
 
 # No entry of a run starts like this.
 IN_A_FOLDER = ".-"
+LONGEST_NAME = 255
 
 
 def encode_name(name: str) -> str:
@@ -30,6 +31,14 @@ def entry_from(flat: str) -> str:
     """Undo `flat_name`."""
     name = encode_name(flat)
     return os.fsdecode(unquote_to_bytes(name[2:])) if name.startswith(IN_A_FOLDER) else name
+
+
+def move_back(path: Path, home: Path | None, run: Path) -> None:
+    """Undo a move. If the trainer has saved under that name since, neither save may be lost."""
+    if home is None or os.path.lexists(home):
+        displaced = f".ckptd-displaced-{os.lstat(path).st_ino}-{flat_name(home.name) if home else ''}"
+        home = run / os.fsdecode(os.fsencode(displaced)[:LONGEST_NAME])
+    os.rename(path, home)
 
 
 def sync_checkpoint(candidate: Candidate) -> None:

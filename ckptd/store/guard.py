@@ -145,7 +145,7 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
-    if state.path.parent != state.run:  # the run's own mode does not cover a state folder beside it
+    if state.is_beside_the_run:
         copy_access(state.run, folder)
     names = _names_in_copy(original)
     next_save = original.size if task.is_automatic else 0

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
-from ckptd.model.records import Annotation, JobEnd, Launch, Manifest
+from ckptd.model.records import Annotation, JobEnd, Launch, Manifest, Pruning, Rules
 from ckptd.store import documents
 
 MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
@@ -24,6 +24,14 @@ def entries_of(folder: Path) -> list[str]:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _read_if_sound(path: Path, kind: type[documents.Document]) -> documents.Document | None:
+    """Read a record that ckptd can do without."""
+    try:
+        return documents.read(path, kind)
+    except (OSError, ValueError, documents.NewerSchema):
+        return None
 
 
 def _sharing(manifest: Manifest, listed: Mapping[str, tuple[Member, ...]]) -> Manifest:
@@ -55,6 +63,7 @@ class StateFolder:
         self.run, self.path = run, path
         self.index = path / "index.json"
         self.options = path / "view.json"
+        self.rules = path / "rules.json"
         self.names = path / "names.json"
         self.announced = path / "announced.json"
         self.mirror_link = path / "mirror.json"
@@ -66,8 +75,15 @@ class StateFolder:
         self.exports = path / "exports"
         self.quarantine = path / "quarantine"
         self.guard = path / "guard"
+        self.trash = path / "trash"
+        self.pruning = path / "pruning.json"
         self._saves_prefix = f"{self.saves}/"
         self._parsed: dict[str, tuple[tuple[int, int, int], Any]] = {}
+
+    @property
+    def is_beside_the_run(self) -> bool:
+        """Whether it lies where the run's own mode does not cover it."""
+        return self.path.parent != self.run
 
     def exists(self) -> bool:
         return os.path.isdir(self.saves)
@@ -143,22 +159,23 @@ class StateFolder:
 
     def name_facts(self) -> NameFacts:
         """Return what the run's names have shown. Without the record, a scan goes by what is there now."""
-        try:
-            return documents.read(self.names, NameFacts)
-        except (OSError, ValueError, documents.NewerSchema):
-            return NameFacts()
+        return _read_if_sound(self.names, NameFacts) or NameFacts()
 
     def last_job(self) -> JobEnd | None:
-        try:
-            return documents.read(self.job_end, JobEnd)
-        except (OSError, ValueError, documents.NewerSchema):
-            return None
+        return _read_if_sound(self.job_end, JobEnd)
 
     def launched_at(self) -> float | None:
-        try:
-            return documents.read(self.launch, Launch).time
-        except (OSError, ValueError, documents.NewerSchema):
-            return None
+        return launch.time if (launch := _read_if_sound(self.launch, Launch)) else None
+
+    def last_rules(self) -> Rules | None:
+        return _read_if_sound(self.rules, Rules)
+
+    def last_pruning(self) -> Pruning:
+        return _read_if_sound(self.pruning, Pruning) or Pruning()
+
+    def try_write_pruning(self, pruning: Pruning) -> None:
+        with suppress(OSError):
+            documents.replace_file(self.pruning, documents.encode(pruning), sync=False)
 
     def add_name_facts(self, facts: NameFacts) -> None:
         stored = self.name_facts()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
-from ckptd.store.deletion import empty_trash, recover
+from ckptd.store.deletion import recover, remove_deleted
 from ckptd.store.locks import move_lock
 from ckptd.store.state import ANNOTATION, HOLDS, StateFolder, entries_of
 
@@ -17,7 +17,7 @@ def move_out_of_upload(run: Path) -> StateFolder:
     if os.path.isdir(old.path) and not os.path.islink(old.path):
         recover(old, is_daemon=True)
         with suppress(OSError):
-            empty_trash(old)
+            remove_deleted(old)
         with move_lock(old, is_daemon=True):
             if os.path.lexists(moved.path):
                 _take_over(old, moved)
@@ -34,7 +34,11 @@ def _take_over(old: StateFolder, state: StateFolder) -> None:
     state.create()
     holds = [old.saves / name for name in entries_of(old.saves) if name.endswith(HOLDS)]
     notes = [old.saves / name for name in entries_of(old.saves) if name.endswith(ANNOTATION)]
-    inside = [folder / name for folder in (*holds, old.guard, old.quarantine) for name in entries_of(folder)]
+    inside = [
+        folder / name
+        for folder in (*holds, old.guard, old.quarantine, old.trash)
+        for name in entries_of(folder)
+    ]
     for source in (*notes, *inside):
         target = state.path / source.relative_to(old.path)
         state.make_folder(target.parent)

@@ -309,7 +309,7 @@ def test_an_awkward_name_stays_text_everywhere(tmp_path, log_format):
     for text in [*shown, *([log] if log_format == "text" else [])]:
         assert escaped in text and "\x1b" not in text
     if log_format == "json":
-        assert all(json.loads(line)["path"].startswith(str(run)) for line in log.splitlines()[:-1])
+        assert all(json.loads(line)["path"].startswith(str(run)) for line in log.splitlines()[:-2])
     families = text_string_to_metric_families((tmp_path / "m.prom").read_text())
     assert {s.labels["run"] for f in families for s in f.samples if "run" in s.labels} == {
         f"{run.parents[1]}/{escaped}"

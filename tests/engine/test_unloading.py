@@ -220,7 +220,7 @@ def test_a_run_stays_loaded_until_its_hook_has_succeeded(tmp_path):
 def test_what_a_crash_left_in_one_run_costs_another_no_saves(tmp_path):
     crashed, other, _ = write_runs(tmp_path)
     tend(tmp_path, export="none")
-    leftover(crashed, deletion._TRASH, "step_0.pt").write_bytes(bytes(10_000_000))
+    leftover(crashed, deletion._GONE, "step_0.pt").write_bytes(bytes(10_000_000))
     daemon = unloading(tmp_path, latest=1, export="none", disk__budget="10MB")
     assert (steps_in(other), unloaded(daemon)) == ([1, 2, 3], NAMES)
 

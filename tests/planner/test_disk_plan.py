@@ -83,9 +83,7 @@ def test_after_a_deletion_that_freed_nothing_the_next_waits_for_the_space_or_the
     "saves, settings, free, deletions, tasks",
     [
         ("100 200", {"export": "all"}, 6300, "", ["export"]),
-        ("100 200", {"export": "all"}, 6299, "100", []),
-        # Nothing is deleted for an export that would still not fit.
-        ("100:bytes=100 200", {"export": "all"}, 6000, "", []),
+        ("100 200", {"export": "all"}, 6299, "", []),  # no save is deleted for an export
         # A guard copy may go below the threshold, but not into the room for the next save.
         ("last.ckpt", {"guard": True}, 2000, "", ["guard"]),
         ("last.ckpt", {"guard": True}, 1999, "", []),
@@ -109,11 +107,11 @@ def test_an_export_that_was_dropped_is_made_again_after_a_pause_and_with_room_to
 
 
 @pytest.mark.parametrize(
-    "saves, free, discards", [("200", 6000, ""), ("200", 5999, "200"), ("100 200", 0, "")]
+    "saves, free, discards", [("200", 6000, ""), ("200", 5999, "200"), ("100 200", 5999, "200")]
 )
-def test_a_wanted_export_is_dropped_only_when_no_surplus_is_left(saves, free, discards):
+def test_a_wanted_export_is_dropped_before_any_save(saves, free, discards):
     plan = plan_of(volume(watched(saves, FLOOR | {"export": "all"}, exported="200"), free=free))
-    assert labels(plan.disks[0].discards) == discards
+    assert (labels(plan.disks[0].discards), deleted(plan)) == (discards, "")
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,11 @@ def prune_siblings(run):
     return lambda: tend(run, latest=1, archive__to=run.parent / "archive"), {"step_2"}
 
 
+def prune_for_good(run):
+    write_run(run, "1 2", save_folder_at, size=8)
+    return lambda: tend(run, latest=1, trash="0s"), {"step_2"}
+
+
 def repair_and_annotate(run):
     write_run(run, "1 2:nan", save_folder_at, size=8)
 
@@ -73,7 +78,7 @@ def repair_and_annotate(run):
 
 
 @pytest.mark.parametrize("fault", ["crash", "ENOSPC"])
-@pytest.mark.parametrize("scenario", [prune_siblings, prune_folders, repair_and_annotate])
+@pytest.mark.parametrize("scenario", [prune_siblings, prune_folders, prune_for_good, repair_and_annotate])
 @pytest.mark.integration
 def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch, scenario, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # only a loss of power would tell the difference
@@ -104,6 +109,46 @@ def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch,
         assert not list(run.rglob(".ckptd.*")) and not list(run.rglob("*.moving"))
     print(f"{position} positions")
     assert position > 25
+
+
+def copies_of_each(run, original):
+    """Count the copies of each save in the run and in the trash. Each must be whole."""
+    in_trash = {digest for digest, _ in snapshot(run / ".ckptd/trash").values()}
+    in_run, counts = by_save(snapshot(run)), {}
+    for name, own in by_save(original).items():
+        contents = {digest for digest, _ in own.values()}
+        assert in_run.get(name) in (own, None) and contents & in_trash in (contents, set())
+        counts[name] = (name in in_run) + (contents <= in_trash)
+    return counts
+
+
+@pytest.mark.parametrize("fault", ["crash", "ENOSPC"])
+@pytest.mark.parametrize("way", ["in", "out"])
+@pytest.mark.integration
+def test_an_interrupted_move_by_the_trash_leaves_each_save_in_one_place(tmp_path, monkeypatch, way, fault):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    run = tmp_path / "work/run"
+    for step in (1, 2, 3):
+        save_file_at(run, step, size=8)
+        torch.save(state_at(step, size=8)["model"], run / f"weights_step_{step}.pt")
+    original, settings = snapshot(run), {"export": "none", "guard": False}
+    tend(run, latest=1 if way == "out" else None, **settings)
+    template = shutil.copytree(run, tmp_path / "template")
+
+    def interrupted(position):
+        was_reached = interrupt_at(position, fault)
+        tend(run, latest=1, **settings) if way == "in" else cli("undelete", run)
+        os._exit(0 if was_reached() else _NOT_REACHED)
+
+    for position in itertools.count():
+        shutil.rmtree(run.parent)
+        shutil.copytree(template, run)
+        if forked(interrupted, position, allowed=(0, -signal.SIGKILL, _NOT_REACHED)) == _NOT_REACHED:
+            break
+        assert cli("resume", run, "--hold", "0").path.name == "step_3.pt"
+        assert set(copies_of_each(run, original).values()) == {1}
+        assert cli("undelete", run).code in (0, 3) and snapshot(run) == original
+    assert position > 15
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.campaign)])

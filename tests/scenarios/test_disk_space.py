@@ -29,9 +29,9 @@ def fill(path):
 def test_only_as_much_goes_as_the_threshold_and_the_next_save_need(run):
     def scenario():
         write_run(run, "1 2 3 4 5 6 7 8", size=SIZE)
-        (volume,) = tend(run, latest=1, disk__min_free="30%", **PLAIN).volumes
+        (volume,) = tend(run, latest=1, disk__min_free="29%", **PLAIN).volumes
         assert steps_in(run) == [3, 4, 5, 6, 7, 8]
-        assert 0.3 * 2**20 + SAVE <= free(run) < 0.3 * 2**20 + 2 * SAVE + 4096
+        assert 0.29 * 2**20 + SAVE <= free(run) < 0.29 * 2**20 + 2 * SAVE + 4096
         assert (volume.next_save_fits, volume.missing, volume.free) == (True, 0, free(run))
 
     on_small_disk(run.parent, "size=1m", scenario)
@@ -65,9 +65,9 @@ def test_inodes_count_too(run):
     def scenario():
         write_run(run, "1 2 3 4 5 6", save_folder_at)
         tend(run, latest=1, disk__min_free_inodes="50%", guard=False, **PLAIN)
-        assert 1 < len(steps_in(run)) < 6 and os.statvfs(run).f_favail >= 25
+        assert 1 < len(steps_in(run)) < 6 and os.statvfs(run).f_favail >= 28
 
-    on_small_disk(run.parent, "size=10m,nr_inodes=50", scenario)
+    on_small_disk(run.parent, "size=10m,nr_inodes=56", scenario)
 
 
 def test_a_floor_that_does_not_fit_exits_5_and_says_what_holds_the_bytes(run):

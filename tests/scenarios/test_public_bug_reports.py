@@ -128,7 +128,7 @@ def test_a_file_that_is_busy_over_nfs_is_retried(run, monkeypatch):  # PrimeInte
     write_run(run, "1 2", save_folder_at)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", busy)
-        assert codes(tend(run, latest=1, export="none")) & {"delete-failed", "cleanup-failed"}
+        assert codes(tend(run, latest=1, export="none", trash="0s")) & {"delete-failed", "cleanup-failed"}
     assert steps_in(run) == [2] and [entry["step"] for entry in index_of(run)["checkpoints"]] == [2]
     assert codes(tend(run, latest=1)) == set() and not list(run.rglob(".ckptd.*"))
 

@@ -450,7 +450,11 @@ def generated_folder(rng):
 def test_independent_runs_in_one_folder_each_keep_their_last_save(run, seed):
     rng = random.Random(seed)
     files, lasts, only_names_can_tell = generated_folder(rng)
-    lost = lasts - train(run, files, is_live=rng.random() < 0.5, export="none")
+    is_live = rng.random() < 0.5
+    lost = lasts - train(run, files, is_live, export="none")
     assert only_names_can_tell or not lost
     for name in lost:
         assert "by its name alone" in why(run / name.partition("/")[0])
+    # While they arrive one by one, each pushes the one before last out of the trash.
+    if wanted := lost & set([*files][-2:] if is_live else files):
+        assert cli("undelete", run).code == 0 and all((run / name).exists() for name in wanted)

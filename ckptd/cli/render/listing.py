@@ -1,5 +1,6 @@
 """How `ls` and `run --once --dry-run` show a plan."""
 
+import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.run_plan import RunPlan
-from ckptd.units import format_duration, format_size
+from ckptd.units import format_count, format_duration, format_list, format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CHART_SAVES = 24
@@ -40,7 +41,11 @@ def listing_document(preview: Preview) -> dict[str, Any]:
         for entry in index["checkpoints"]:
             entry |= {"plan": by_path[entry["path"]].plan, "why": by_path[entry["path"]].why}
         mirror = _mirror_document(run, preview.in_mirror[path]) if run.mirror else None
-        documents.append({"path": path, **index, "mirror": mirror})
+        trash = [
+            {"path": each.names[0], "step": each.step, "bytes": each.bytes, "deleted": each.deleted_at}
+            for each in run.snapshot.trash
+        ]
+        documents.append({"path": path, **index, "mirror": mirror, "trash": trash})
     return {
         "schema": 1,
         "runs": documents,
@@ -54,7 +59,7 @@ def _shown(preview: Preview) -> dict[Path, RunPlan]:
     return {
         path: run
         for path, run in preview.runs.items()
-        if path in preview.planned or preview.in_mirror.get(path)
+        if path in preview.planned or preview.in_mirror.get(path) or run.snapshot.trash
     }
 
 
@@ -113,8 +118,20 @@ def print_listing(preview: Preview) -> None:
     )
     has_mirror = any(policy.mirror.to for policy in preview.volume.policies.values())
     lines += wrapped(_totals(on_disk) if on_disk else "no checkpoints" + " on the disk" * has_mirror)
+    if count := sum(each.to_trash for each in on_disk):
+        lines += wrapped(
+            f"the trash would take {count} of those, so that `ckptd undelete` can bring them back"
+        )
+    if any(run.soon_surplus for run in preview.runs.values()):
+        unread = format_count(sum(each.checkpoint.state is State.UNVERIFIED for each in on_disk), "save")
+        lines += wrapped(f"{unread} are not verified, so more may be surplus; leave out --quick to see")
     if in_mirror:
         lines += wrapped(f"in the mirror, {_totals(in_mirror)}")
+    for path, run in preview.runs.items():
+        if trash := run.snapshot.trash:
+            names, size = [each.names[0] for each in trash], format_size(sum(each.bytes for each in trash))
+            undo = f"`ckptd undelete {shlex.quote(str(path))}` brings them back"
+            lines += wrapped(f"in the trash, {len(trash)} ({size}): {format_list(names)}; {undo}")
     for line in describe_passed_over(preview.plan.snapshot.passed_over):
         lines += wrapped(line)
     # What is wrong with a single save stands in its row.
@@ -131,7 +148,8 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
     metrics = [next(filter(None, (m.key_in(c.metrics) for c in saves)), m.name) for m in ranked_by] or found[
         :1
     ]
-    by_epoch = all(each.step is None for each in saves if not each.has_fixed_name)
+    numbered = [each for each in saves if not each.has_fixed_name]
+    by_epoch = all(each.step is None for each in numbered or saves)
     numbers = [each.epoch if by_epoch else each.step for each in saves]
     names = list(map(_name_in_run, saves))
     columns: dict[str, Sequence[object]] = {"NAME" + "~" * (max(map(len, names)) > _UNBROKEN_NAME): names}

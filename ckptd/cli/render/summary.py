@@ -41,6 +41,11 @@ def print_summary(runs: Sequence[RunSummary]) -> None:
         say(f"not ranked, for lack of that score: {format_count(unscored, 'run')}")
     size, prunable = sum(run.bytes for run in runs), sum(run.prunable_bytes for run in runs)
     freed = f"pruning would free {format_size(prunable)}" if prunable else "nothing to prune"
+    if more := sum(run.may_be_prunable_bytes for run in runs):
+        unread = format_count(sum(run.unverified for run in runs), "save")
+        freed = f"pruning may free {format_size(prunable + more)} once {unread} are verified"
+    if trash := sum(run.trash_bytes for run in runs):
+        freed += f"; {format_size(trash)} are in the trash"
     say(f"{format_count(len(runs), 'run')}, {format_size(size)}; {freed}")
 
 

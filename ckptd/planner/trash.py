@@ -1,0 +1,87 @@
+"""Which deletions can be taken back, and when a save leaves the trash."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ckptd.config.settings import Policy
+from ckptd.history.succession import Proof
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import hashed_id
+from ckptd.model.findings import State
+from ckptd.model.reasons import Reason
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.planner.copies import Discard
+from ckptd.planner.inputs import WatchedRun
+from ckptd.retention.keep_set import kept_successors
+from ckptd.retention.lone_copies import ranking_of
+from ckptd.retention.space import Surplus
+
+_RULES = {"keep", "scores", "layouts", "ignore", "prune", "prune_untested"}
+
+
+def rules_of(policy: Policy) -> str:
+    """Return a hash of the settings that decide which saves are surplus."""
+    return hashed_id(repr([getattr(policy, name) for name in sorted(_RULES)]))
+
+
+def is_pruned_before(run: WatchedRun, series: str) -> bool:
+    """Whether the series has been pruned under the present rules."""
+    first = run.snapshot.pruning.first.get(series)
+    return first is not None and first.rules == rules_of(run.policy)
+
+
+def mark_for_trash(
+    run: WatchedRun, series: Series, surplus: Sequence[Surplus], reasons: Mapping[str, list[Reason]]
+) -> Sequence[Surplus]:
+    """Return the series' surplus, with `to_trash` set where a deletion may be a mistake."""
+    if not run.policy.trash or all(each.waits_for_need for each in surplus):
+        return surplus
+    first = run.snapshot.pruning.first[series.name] if is_pruned_before(run, series.name) else None
+    successors = kept_successors(series, reasons) if first else {}
+
+    def may_be_a_mistake(save: Checkpoint) -> bool:
+        if save.origin:
+            is_ranked_anew = save.origin.ranking not in ("", ranking_of(run.policy))
+            return is_ranked_anew and save.may_be_usable and save in series.checkpoints
+        by_name = save.key in successors and successors[save.key].proof is Proof.NAME
+        return first is None or save.written <= first.up_to or by_name
+
+    return [
+        replace(each, to_trash=True)
+        if not each.waits_for_need and may_be_a_mistake(each.checkpoint)
+        else each
+        for each in surplus
+    ]
+
+
+def plan_trash(run: WatchedRun, now: float) -> tuple[list[Discard], list[Discard]]:
+    """Return what leaves the trash now, and what leaves it if room is short. The oldest comes first."""
+    snapshot = run.snapshot
+    if not snapshot.trash or run.policy.prune == "never":
+        return [], []
+
+    def discard(index: int, pushed_out_by: int = 0) -> Discard:
+        item = snapshot.trash[index]
+        return Discard(snapshot.path, item.folder, item.bytes, trashed=item, pushed_out_by=pushed_out_by)
+
+    waiting = deque(range(len(snapshot.trash)))
+    leaving = []
+    for save in _new_saves(snapshot):
+        freed = 0
+        while waiting and freed < save.size and snapshot.trash[waiting[0]].sequence < save.sequence:
+            leaving.append(discard(waiting.popleft(), save.sequence))
+            freed += leaving[-1].bytes
+    # A plan's clock is that of the last full scan, which may be before a deletion.
+    kept = [n for n in waiting if run.policy.trash and now < snapshot.trash[n].deleted_at + run.policy.trash]
+    leaving += [discard(index) for index in sorted(set(waiting) - set(kept))]
+    return leaving, list(map(discard, kept))
+
+
+def _new_saves(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
+    """Yield the finished saves that have made the run grow, and have not pushed any trash out yet."""
+    for save in sorted(snapshot.checkpoints.values(), key=lambda each: each.sequence):
+        is_added = save.location is Location.RUN and not save.has_fixed_name and save.restored_at is None
+        is_finished = save.settled and save.probed and save.state is not State.WRITING
+        if is_added and is_finished and save.sequence > snapshot.pruning.pushed_up_to:
+            yield save
