@@ -7,6 +7,7 @@ from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.history.changes import tensor_times
 from ckptd.history.mirror_notes import marks_of, series_identifier, with_marks
+from ckptd.layouts.names import PAUSE_FILE
 from ckptd.model.checkpoint import Location
 from ckptd.model.comparison import Comparison
 from ckptd.model.mirror import Marks, MirrorLink, MirrorView
@@ -35,7 +36,12 @@ def adopt_marks(
         write_marks(run.state, snapshot.checkpoints[key].manifest, marks)
     has_changed = bool(comparison.unsent_marks)
     for identifier, note in comparison.notes.items():
-        if identifier in series and note.marks != marks_of(series[identifier].annotation):
+        if note.marks.paused and not view.is_paused_here:
+            (run.path / PAUSE_FILE).touch()
+            has_changed = True
+        if identifier in series and replace(note.marks, paused=False) != marks_of(
+            series[identifier].annotation
+        ):
             key = series_annotation_key(series[identifier].name)
             run.state.write(with_marks(Annotation(key), note.marks))
             has_changed = True

@@ -12,6 +12,7 @@ from ckptd.model.mirror import MirrorListing, MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.run_plan import RunPlan, plan_run
+from ckptd.store.deletion import pause_files
 from ckptd.store.mirror_link import read_link
 from ckptd.store.state import StateFolder
 
@@ -51,7 +52,8 @@ def list_mirrors(volume: Volume) -> ListedMirrors:
                 result.only_mirrored[path] = plan_run(replace(run, mirror=view), now)
     for path, own in volume.catalog.runs.items():
         if where := volume.mirror_of(own):
-            view = MirrorView(where, read_link(own.state, where), since=now)
+            is_paused = bool(pause_files([path]))
+            view = MirrorView(where, read_link(own.state, where), since=now, is_paused_here=is_paused)
             if where.root in answered:
                 view = replace(view, listing=listings.get(where, MirrorListing()), listed_at=now)
             result.views[path] = view

@@ -14,6 +14,7 @@ from ckptd.model.tasks import MirrorFailure, MirrorTask, Sync, Synced, TaskId, T
 from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, mirror_id
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store import journal
+from ckptd.store.deletion import pause_files
 from ckptd.store.mirror_link import read_link, write_link
 from ckptd.units import format_duration, format_size
 
@@ -38,8 +39,9 @@ class MirroredRun:
     def refresh(self, running: Collection[TaskId], is_ending: bool) -> MirrorView:
         """Return the view, with the uploads that are under way."""
         sending = frozenset(task.key for each, task in self._assigned.items() if each in running)
-        if (sending, is_ending) != (self.view.sending, self.view.is_ending):
-            self.view = replace(self.view, sending=sending, is_ending=is_ending)
+        view, is_paused = self.view, bool(pause_files([self._run.path]))
+        if (sending, is_ending, is_paused) != (view.sending, view.is_ending, view.is_paused_here):
+            self.view = replace(view, sending=sending, is_ending=is_ending, is_paused_here=is_paused)
         return self.view
 
     def note_assigned(self, uploads: Sequence[Upload], running: Collection[TaskId]) -> None:

@@ -66,6 +66,9 @@ class _SeriesComparer:
             merge_marks(marks_of(own.annotation), before, stored.marks) if self._own else stored.marks
         )
         if self._own:
+            # Only a disk that has known of a pause can lift it.
+            is_paused = view.is_paused_here or (stored.marks.paused and not (before and before.paused))
+            self._said = replace(self._said, paused=is_paused)
             result.notes[identifier] = Note(self._said)
         self._new_cutoffs = set(self._said.cutoffs) - set(marks_of(own.annotation).cutoffs)
         self._marks: dict[str, Marks] = {}  # by key

@@ -14,7 +14,7 @@ from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
 
 _NO_MARKS = Marks()
-_IN_AN_ANNOTATION = [each.name for each in fields(Marks) if each.name != "pin"]
+_IN_AN_ANNOTATION = [each.name for each in fields(Marks) if each.name not in ("pin", "paused")]
 
 
 def series_identifier(series: str) -> str:

@@ -60,6 +60,7 @@ class Marks:
     released: bool = False
     cutoffs: tuple[Cutoff, ...] = ()
     pin: str | None = None
+    paused: bool = False  # of a series: its run has a pause file
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,3 +185,4 @@ class MirrorView:
     was_overwritten: bool = False  # a trainer has overwritten a save during its upload
     overwritten_in_a_row: int = 0
     is_ending: bool = False  # after SIGTERM
+    is_paused_here: bool = False  # by a file on this disk

@@ -146,6 +146,8 @@ def _deletions(
 ) -> Iterator[MirrorDeletion]:
     if run.policy.prune == "never" or not run.policy.keep.prunes or not comparison.is_up_to_date:
         return
+    if any(note.marks.paused for note in comparison.notes.values()):
+        return
     stored = {each.key: each for series in comparison.stored for each in reversed(series.checkpoints)}
     for key, each in stored.items():
         if not reasons[key] and (anchors := kept.anchors.get(key)):

@@ -197,6 +197,19 @@ def test_a_first_save_of_unknown_files_waits_until_it_has_settled(run, mirror):
     assert until_uploads_wait(daemon) == [20]
 
 
+def test_a_pause_outlives_the_disk_until_it_is_lifted(run, mirror):
+    send(write_run(run, "1 2 3"), mirror)
+    (run / ".ckptd-pause").touch()
+    send(run, mirror, m_latest=1)
+    resume(lose(run), mirror)
+    for _ in range(2):
+        send(run, mirror, m_latest=1)
+    assert mirrored_steps(mirror) == [1, 2, 3]
+    (run / ".ckptd-pause").unlink()
+    send(run, mirror, m_latest=1)
+    assert mirrored_steps(mirror) == [3] and not (run / ".ckptd-pause").exists()
+
+
 def test_a_file_that_comes_late_is_sent_too(run, mirror):
     send(write_run(run, "10", save_folder_at), mirror)
     (run / "step_10/rng_state_1.json").write_text("{}")
