@@ -150,10 +150,10 @@ def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Rea
 
 
 def open_target(path: Path, **flags: Any) -> "tuple[Target, Reader]":
-    from ckptd.commands.target import locate
+    from ckptd.commands.target import locate_save
 
     options, reader = read_options(path, **flags)
-    return locate(path, options), reader
+    return locate_save(path, options), reader
 
 
 def seconds(name: str, text: str) -> float:

@@ -83,6 +83,8 @@ def _print(outcome: "Outcome", is_done: bool) -> None:
         say(f"  {'kept' if is_done else 'keep'} {save.path}: {reason}")
     count = format_count(len(plan.deletions), "save")
     say(f"  {'deleted' if is_done else 'delete'} {count} ({format_size(outcome.freed_bytes)})")
+    if trash := sum(each.bytes for each in plan.run.snapshot().trash if each.folder not in plan.caches):
+        say(f"  {format_size(trash)} of earlier deletions stay in {plan.run.state.trash}")
 
 
 def _document(outcome: "Outcome") -> dict[str, object]:

@@ -171,6 +171,8 @@ def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> 
     if serving and all((each.candidate.run, each.key) in keys for each in serving):
         where = " on this disk" if any(run.state.mirror_link.exists() for run in target.runs) else ""
         log.warning(f"this leaves no save{where} to resume from; `ckptd accept` takes a rejection back")
+        if any(run.snapshot().trash for run in target.runs):
+            log.warning("the trash has earlier saves, which `ckptd undelete` brings back")
 
 
 def _warn_if_the_healthy_one_goes(target: Target, rejected: Sequence[Checkpoint]) -> None:

@@ -73,7 +73,8 @@ class Repair:
         if not (views := views_of(self.target, [ref])):
             return []
         snapshot, series = views[0]
-        bad = _in_the_way(series, point)
+        copies = _copies_of_damaged_names(series) if point else {}
+        bad = list(dict.fromkeys([*_in_the_way(series, point), *copies]))
         if not bad and not (point and point.origin):
             return []
         if not point and not never_finished(series) and not self.allow_fresh_start:
@@ -83,7 +84,7 @@ class Repair:
             )
         if reason := snapshot.listing.read_only_reason or snapshot.state_error:
             raise Damaged(f"{ref.run} cannot be repaired: {reason}")
-        self._check_replaceable(bad, point)
+        self._check_replaceable([each for each in bad if each not in copies], point)
         if self.dry_run:
             return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
         run = self.target.catalog.runs[ref.run]
@@ -92,7 +93,11 @@ class Repair:
         try:
             changes = [change for each in bad for change in _quarantine(run, each, point)]
             if point:
-                changes += _put_stand_ins(run, point, bad if self.stand_ins else [])
+                changes += _put_stand_ins(
+                    run, point, [each for each in bad if self.stand_ins and _is_looked_for(each, True)]
+                )
+            for copy in copies.values():
+                changes += _put_stand_ins(run, copy, [])
         except OSError as error:
             raise TryAgain(f"cannot repair {run.path}: {error.filename}: {error.strerror}") from None
         finally:
@@ -183,6 +188,18 @@ def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
 
     bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
     return [each for each in bad if each.location is not Location.GUARD and would_be_picked(each)]
+
+
+def _copies_of_damaged_names(series: Series) -> dict[Checkpoint, Checkpoint]:
+    """Return each damaged fixed name that has a guard copy of an earlier version, with that copy."""
+    copies = [each for each in series.at(Location.GUARD) if each.may_be_usable and each.probed]
+    found = {}
+    for bad in series.at(Location.RUN):
+        is_damaged = (bad.state in DAMAGED or bad.state is State.WRITING) and not bad.only_holds_less
+        newest = next((copy for copy in copies if _is_copy_of(copy, bad)), None)
+        if newest and bad.has_fixed_name and is_damaged and not bad.is_pinned:
+            found[bad] = newest
+    return found
 
 
 def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:

@@ -215,6 +215,8 @@ def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
             f"To go on, {HOW_TO_DECLARE}, as in CKPTD_IGNORE={example}"
         )
     unfinished = "; its first save never finished" if tried else ""
+    if any(run.snapshot().trash for run in target.runs):
+        log.warning(f"{target.path} has deleted saves in its trash, which `ckptd undelete` brings back")
     return NoCheckpoints(f"{target.path} has no checkpoints yet{unfinished}")
 
 

@@ -32,6 +32,7 @@ from ckptd.model.scores import Metric
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.missing_scores import why_scores_are_in_doubt
 from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.trash import best_in_trash
 from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import NOT_MADE_YET
 from ckptd.retention.rules import keep_unscored
@@ -87,6 +88,9 @@ def plan_retirement(
     linked = _linked(run, listings)
     for series in snapshot.series:
         metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()
+        for better in filter(None, (best_in_trash(snapshot, each) for each in metrics)):
+            advice = "`ckptd undelete` it first, or pass --no-best"
+            raise UsageError(f"its best save, {better.names[0]}, is in the trash; {advice}")
         unscored = _unscored(daemons.run, series, metrics) if wants_best else {}
         plan.metric = plan.metric or next(iter(metrics), None)
         exports = _to_export(series, daemons, metrics)

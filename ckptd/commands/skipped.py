@@ -11,6 +11,7 @@ from ckptd.commands.query import Query, best_first, metric_of
 from ckptd.commands.select_series import SeriesView
 from ckptd.commands.target import Target
 from ckptd.history.late_scores import still_to_be_scored
+from ckptd.history.lone_copies import is_further
 from ckptd.history.ranking import by_score, why_unreadable
 from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.wording import describe_findings
@@ -67,6 +68,9 @@ def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple
         is_later = each.written > chosen.written + CLEAR_GAP_S and not each.has_fixed_name
         if each.is_withdrawn and each.may_be_usable and is_higher:
             yield each.full_path, f"it is the guard copy of {each.names[0]}, which was removed from the run"
+        elif each.manifest.left_behind and each.may_be_usable and is_further(each, chosen):
+            why = f"it has trained longer, but {chosen.path} was written later; reject that to go back"
+            yield each.full_path, why
         if not (is_higher or is_later) or each.location is Location.GUARD:
             continue
         if not each.may_be_usable:

@@ -14,7 +14,7 @@ from ckptd.layouts.names import state_folders_of
 from ckptd.layouts.scan import parse_entry
 from ckptd.layouts.side_folders import main_folder_of
 from ckptd.layouts.unrecognised import is_folder_of_saves
-from ckptd.model.files import ReadOptions
+from ckptd.model.files import NameFacts, ReadOptions, path_in
 from ckptd.model.snapshot import RunSnapshot
 
 StrPath = str | os.PathLike[str]
@@ -79,6 +79,7 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True, in_a_hurry: 
     path = resolved(typed)
     if not os.path.lexists(path):
         _check_links_lead_somewhere(Path(os.path.abspath(os.path.expanduser(typed))))
+    by_contents = None
     if os.path.lexists(path) and not has_state(path):
         for inner, folder in pairwise((path, *path.parents[:_LEVELS_UP])):
             if not (has_state(folder) or options.layouts or _may_name_a_checkpoint(inner)):
@@ -86,8 +87,29 @@ def locate(typed: StrPath, options: ReadOptions, deep: bool = True, in_a_hurry: 
             for run in filter(None, (main_folder_of(folder), folder)):
                 catalog = _scanned(run, options, deep=False, in_a_hurry=in_a_hurry)
                 if run in catalog.runs and (key := _key_of(path, catalog.runs[run].snapshot())):
-                    return Target(path, catalog, key)
-    return Target(path, _scanned(path, options, deep, in_a_hurry))
+                    if has_state(run) or key not in (catalog.runs[run].listing.facts or NameFacts()).series:
+                        return Target(path, catalog, key)
+                    by_contents = Target(path, catalog, key)  # unless its folder is itself a save
+    return by_contents or Target(path, _scanned(path, options, deep, in_a_hurry))
+
+
+def locate_save(typed: StrPath, options: ReadOptions) -> Target:
+    """Like `locate`, but a save that only lives on as a guard copy is found by the name that it had.
+
+    In a hook, the hook's own checkpoint means the version that its event was about.
+    """
+    path = resolved(typed)
+    wanted = os.environ.get("CKPTD_IDENTITY") if os.environ.get("CKPTD_CHECKPOINT") == str(path) else None
+    if (os.path.lexists(path) and not wanted) or not (run := next(filter(has_state, path.parents[:2]), None)):
+        return locate(typed, options)
+    catalog = _scanned(run, options, deep=False, in_a_hurry=False)
+    saves = catalog.runs[run].snapshot().candidates.values() if run in catalog.runs else ()
+    named = [each for each in saves if any(path.is_relative_to(path_in(run, name)) for name in each.names)]
+    for each in (each for each in named if wanted in (None, each.manifest.identity)):
+        return Target(each.full_path if each.origin else path, catalog, each.key)
+    if wanted and any(each.has_fixed_name for each in named):
+        raise UsageError(f"{path} was overwritten while the hook ran, and that version has no guard copy")
+    return locate(typed, options)
 
 
 def _may_name_a_checkpoint(path: Path) -> bool:

@@ -13,6 +13,7 @@ from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, U
 from ckptd.history.wording import describe_findings
 from ckptd.model.files import ReadOptions, path_in
 from ckptd.model.findings import DAMAGED, State
+from ckptd.model.records import Cutoff, series_annotation_key
 from ckptd.model.snapshot import Trashed
 from ckptd.planner.reads import verify_task
 from ckptd.store import journal, trash
@@ -41,7 +42,9 @@ def undelete(
     every = [(run, each) for run in target.runs for each in run.snapshot().trash]
     chosen = [(run, each) for run, each in every if _is_meant(run, each, path, steps)]
     if absent := sorted(set(steps) - {each.step for _, each in chosen}):
-        raise NoCheckpoints(f"the trash of {path} has no step {absent[0]}{_contents(every)}")
+        raise NoCheckpoints(
+            f"the trash of {path} has no step {absent[0]}, so nothing was moved{_contents(every)}"
+        )
     if not chosen:
         raise NoCheckpoints(f"the trash has nothing from {path}{_contents(every)}")
     for run in target.runs:
@@ -52,6 +55,15 @@ def undelete(
 def _is_meant(run: Run, item: Trashed, path: Path, steps: Collection[int]) -> bool:
     is_named = run.path.is_relative_to(path) or any(path_in(run.path, name) == path for name in item.names)
     return is_named and (not steps or item.step in steps)
+
+
+def _missed_cutoff(run: Run, item: Trashed) -> Cutoff | None:
+    """Return the last `reject --after` or `accept --after` that would have covered it in the run."""
+    said = run.cache.records.annotations.get(series_annotation_key(item.series))
+    missed = (each for each in said.cutoffs if each.time > item.deleted_at) if said else ()
+    return max(
+        (each for each in missed if (item.step or 0) > each.after), key=lambda each: each.time, default=None
+    )
 
 
 def _contents(every: list[tuple[Run, Trashed]]) -> str:
@@ -68,7 +80,7 @@ def _bring_back(
             log.warning(f"an earlier save that was also called {path} stays in the trash")
             continue
         try:
-            back[trash.undelete(run.state, item) or item.names[0]] = item
+            back[trash.undelete(run.state, item, _missed_cutoff(run, item)) or item.names[0]] = item
         except Refused as refusal:
             yield Damaged(f"{path} stays in the trash, because {refusal}")
         except OSError as error:
@@ -88,4 +100,6 @@ def _bring_back(
         if save and save.state in (*DAMAGED, State.UNREADABLE):
             yield Damaged(f"{save.full_path} is back, but is {save.state}: {describe_findings(save)}")
         else:
+            if save and save.rejected:
+                log.warning(f"{save.full_path} is back, and rejected: {save.rejected}")
             yield save.full_path if save else path_in(run.path, item.names[0])

@@ -152,5 +152,8 @@ def _explain_absent(path: Path) -> Explanation:
     if not past and all(member.partition("/")[0] != name for member in members):
         raise UsageError(f"{path} does not exist, and the journal of its run does not name it")
     return Explanation(
-        path, "gone", advice="ckptd did not delete it; the trainer's own rotation may have", journal=past
+        path,
+        "gone",
+        advice="ckptd did not delete it from the run; the trainer's own rotation may have",
+        journal=past,
     )

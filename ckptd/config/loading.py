@@ -21,7 +21,8 @@ _SHORT_NAMES = {
     "budget": "disk.budget",
     "mirror": "mirror.to",
 }
-_NOT_SETTINGS = {"config", "resume", "exec_id", "event", "checkpoint", "run", "step", "message", "code"}
+_HOOK_VALUES = {"event", "checkpoint", "run", "step", "message", "code", "identity"}
+_NOT_SETTINGS = {"config", "resume", "exec_id", *_HOOK_VALUES}
 
 _LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 

@@ -24,6 +24,8 @@ class Call:
     token: str
     hold: Hold | None = None
     error: str | None = None
+    # Gives the checkpoint's path when the call starts, since a trainer may have removed it by then.
+    find_checkpoint: Callable[[], str] | None = None
 
     @property
     def id(self) -> TaskId:
@@ -77,6 +79,8 @@ class HookQueues:
 
     def _serve(self, waiting: queue.SimpleQueue[Call | None]) -> None:
         while (call := waiting.get()) and not self._is_closed:
+            if call.find_checkpoint:
+                call.values["checkpoint"] = call.find_checkpoint()
             call.error = self._runner.run(call.hook, call.values)
             if call.hold:
                 call.hold.release()

@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ckptd.daemon.hook_queues import Call, HookQueues
 from ckptd.history.ranking import best
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.members import relist
+from ckptd.layouts.names import dating_members
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State
@@ -19,6 +22,7 @@ from ckptd.planner.attempts import HOOK_BACKOFF, Attempts
 from ckptd.planner.plan import Plan
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store import documents
+from ckptd.store.guard import guard_folder, key_of_copy, path_in_copy
 from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
 from ckptd.store.state import StateFolder
 
@@ -100,6 +104,11 @@ class Hooks:
             with suppress(BeingMoved, OSError):
                 if call.values["event"] != "damage":
                     call.hold = Hold(_state_of(plan), checkpoint.key, holder("a hook"), RENEWED_LEASE_S)
+                if call.hold and (baseline := checkpoint.manifest.baseline):
+                    folder = guard_folder(_state_of(plan), checkpoint.key, baseline)
+                    call.hold.extend_to(key_of_copy(folder))
+                    call.values["identity"] = baseline.identity
+                    call.find_checkpoint = partial(_present_path, checkpoint, folder)
                 yield call
 
     def _unhandled(self, plan: RunPlan) -> Iterator[tuple[Call, Checkpoint]]:
@@ -136,6 +145,12 @@ class Hooks:
         content = documents.encode(Announced(tuple(sorted(done)), tuple(sorted(self._pending[run]))))
         with suppress(OSError):
             documents.replace_file(_state_of(plan).announced, content)
+
+
+def _present_path(checkpoint: Checkpoint, copy: Path) -> str:
+    """Return its own path while it is unchanged, and after that the path of its guard copy if it has one."""
+    is_there = set(dating_members(checkpoint.candidate.members)) <= set(relist(checkpoint.candidate).members)
+    return str(checkpoint.full_path if is_there else path_in_copy(copy, checkpoint) or checkpoint.full_path)
 
 
 def _state_of(plan: RunPlan) -> StateFolder:

@@ -131,8 +131,8 @@ def what_the_trash_holds(status: Status) -> str | None:
         return None
     size = format_size(sum(volume.trash_bytes for volume in status.volumes))
     return (
-        f"holds {format_count(count, 'save')} ({size}); `ckptd undelete RUN` brings them back, "
-        "and `ckptd run RUN --once --set trash=0s` frees their room now"
+        f"holds {format_count(count, 'save')} ({size}); `ckptd undelete RUN` brings them back. "
+        "To free their room now, remove RUN/.ckptd/trash, or add `--set trash=0s` to this command"
     )
 
 

@@ -15,9 +15,11 @@ from ckptd.model.checkpoint import Location
 from ckptd.model.findings import DAMAGED
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.records import Pruning
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import Role
 from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.trash import rules_of
 from ckptd.store import documents
 from ckptd.store.deletion import has_leftovers, recover, remove_deleted
 from ckptd.store.holds import drop_expired
@@ -106,6 +108,7 @@ class ManagedRun:
             is_indexed, self._index_stamp = True, _stamp(state.index)
             documents.replace_if_different(state.options, documents.encode(self.run.options))
             documents.replace_if_different(state.rules, documents.encode(self._policy.rules))
+            self._forget_other_rules(snapshot.pruning)
             self.run.flush()
         except OSError as error:
             if not is_indexed:
@@ -120,6 +123,14 @@ class ManagedRun:
             )
         else:
             self._published, self._publish_problem = plan if is_final else None, None
+
+    def _forget_other_rules(self, pruning: Pruning) -> None:
+        """Have an earlier rule count as a new one, should it come back."""
+        rules = rules_of(self._policy) if pruning.first else ""
+        if any(each.rules != rules for each in pruning.first.values()):
+            stored = self.run.state.last_pruning()
+            first = {series: each for series, each in stored.first.items() if each.rules == rules}
+            self.run.state.try_write_pruning(replace(stored, first=first))
 
     def _take_lock(self, snapshot: RunSnapshot) -> tuple[Role, Problem | None]:
         if self._mount.why_locks_fail and not self._policy.owner:

@@ -157,8 +157,9 @@ class Pruner:
         self.freed[str(disk.path)] += save.bytes
         message = f"it has left the trash ({format_size(save.bytes)})"
         log_event("purged", path_in(state.run, save.names[0]), message, step=save.step, bytes=save.bytes)
-        if discard.pushed_out_by and discard.pushed_out_by > (known := state.last_pruning()).pushed_up_to:
-            state.try_write_pruning(replace(known, pushed_up_to=discard.pushed_out_by))
+        if discard.pushed:
+            sequence, credit = discard.pushed
+            state.try_write_pruning(replace(state.last_pruning(), pushed_up_to=sequence, credit=credit))
 
     def _record_busy_lock(self, run: Path, busy: LockBusy) -> None:
         problem = None

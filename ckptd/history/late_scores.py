@@ -9,7 +9,7 @@ from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
 
 # Parallel jobs and shell loops score saves in any order, so a skipped save may get its score this much later.
-_OUT_OF_ORDER_S = 3600.0
+OUT_OF_ORDER_S = 3600.0
 
 
 class Unscored(NamedTuple):
@@ -60,7 +60,7 @@ def _precedes_the_scores(save: Checkpoint, first_scored: tuple[Checkpoint, ...],
 
 def passes_others_at(snapshot: RunSnapshot, save: Checkpoint) -> float:
     """Return the time from which the unscored saves before this one count as skipped."""
-    return save.scored_at + _OUT_OF_ORDER_S if save.scored_at and snapshot.settle else 0.0
+    return save.scored_at + OUT_OF_ORDER_S if save.scored_at and snapshot.settle else 0.0
 
 
 def _may_be_scored(snapshot: RunSnapshot, save: Checkpoint, metric: Metric) -> bool:

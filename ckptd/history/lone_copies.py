@@ -45,4 +45,7 @@ def _has_gone_back(later: Checkpoint, copy: Checkpoint) -> bool:
 def is_further(one: Checkpoint, other: Checkpoint) -> bool:
     """Whether its counters show that it has trained longer. A step may start again in each epoch."""
     pairs = [(a, b) for a, b in ((one.epoch, other.epoch), (one.step, other.step)) if None not in (a, b)]
+    updates = one.description.optimizer_steps, other.description.optimizer_steps
+    if not pairs and None not in updates:
+        pairs = [updates]
     return [own or 0 for own, _ in pairs] > [others or 0 for _, others in pairs]

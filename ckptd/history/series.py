@@ -141,7 +141,9 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
     if not (restored := [key for key in placed if not sequences[key]]):
         return sequences
     branch: list[tuple[Position, int]] = []  # the current one, from its highest step down
-    for sequence, position in sorted(((sequences[key], placed[key]) for key in placed), reverse=True):
+    # A bad save of a lower step is no rollback, and must not turn the restored ones into one.
+    sound = (each.key for each in found if each.key in placed and not _is_faulty(each.manifest))
+    for sequence, position in sorted(((sequences[key], placed[key]) for key in sound), reverse=True):
         if sequence and (not branch or position < branch[-1][0]):
             branch.append((position, sequence))
     branch.reverse()
@@ -150,6 +152,11 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
     return sequences
+
+
+def _is_faulty(manifest: Manifest) -> bool:
+    reading = manifest.reading
+    return bool(reading and (reading.findings or any(each.certain for each in reading.nonfinite)))
 
 
 def _checkpoint(

@@ -10,6 +10,7 @@ from ckptd.layouts.inferred import infer_candidates
 from ckptd.layouts.inferred_names import number_of
 from ckptd.layouts.joining import join_parts, joined_candidate
 from ckptd.layouts.logged_values import merge_series
+from ckptd.layouts.lone_states import lone_states
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.name_fields import template_of, track_of
 from ckptd.layouts.names import DEFAULT_SERIES, FIXED_WORDS, STATE_FOLDER
@@ -65,6 +66,7 @@ def group_entries(
     placed = {entry for each in joined.candidates for entry in each.entries} if doubtful else set()
     candidates = [*joined.candidates, *(each for each in doubtful if each.entries[0] not in placed)]
     candidates = attach_shared_state(candidates, [*entries.files, *side_files], list_entries, kept)
+    candidates += lone_states(entries, {e for each in candidates for e in each.entries}, facts, list_entries)
     if entries.ignored_files:
         candidates = [_with_ignored_parts(each, candidates, entries) for each in candidates]
     return Grouped(_join_fixed_names(candidates), facts, kept | kept_as_a_sweep(candidates), joined.partners)

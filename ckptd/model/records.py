@@ -290,6 +290,7 @@ class Pruning:
 
     first: dict[str, FirstPruning] = field(default_factory=dict)  # by series
     pushed_up_to: int = 0  # the sequence of the last save that has pushed older trash out
+    credit: int = 0  # the bytes by which that was more than it had to
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
 from ckptd.model.records import Annotation, JobEnd, Pruning, Retirement
-from ckptd.model.scores import EventLogReport
+from ckptd.model.scores import EventLogReport, Metrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,8 @@ class Trashed:
     bytes: int
     deleted_at: float
     sequence: int  # the highest in its run at that time
+    series: str = ""
+    scores: Metrics = field(default_factory=dict)  # none unless it was good
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ class Discard(NamedTuple):
     bytes: int = 0
     key: str | None = None  # the checkpoint whose holds cover it
     trashed: Trashed | None = None  # the save in it, if it lies in the trash
-    pushed_out_by: int = 0  # the sequence of the new save that takes its room
+    pushed: tuple[int, int] | None = None  # by a new save: its sequence, and the credit that is left
 
 
 class ExportPlan(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from ckptd.model.tasks import Archive, Export, Guard, MirrorTask, Sync, Task, TaskId
 from ckptd.planner.attempts import Attempts, lock_id, mirror_id
@@ -87,7 +88,8 @@ def plan_disk(
     is_pressed = max(needed.bytes + sum(task.bytes_needed for task in guards), needed.inodes) > 0
     spare = Spare(
         unwanted=[each for run in owned for each in run.unwanted],
-        trash=sorted((each for run in owned for each in run.trash), key=lambda each: each.folder.name),
+        # Each run gives up one save in turn.
+        trash=[each for turn in zip_longest(*(run.trash for run in owned)) for each in turn if each],
         exports=[each for run in owned for each in run.expendable],
         surplus=[
             each

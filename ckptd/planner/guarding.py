@@ -66,7 +66,11 @@ def spare_copies(run: WatchedRun, series: Series, reasons: Mapping[str, list[Rea
     """Yield the copies that `guard: auto` keeps only for as long as a trainer is at work."""
     if run.policy.guard != "auto" or not (copies := (*series.at(Location.GUARD), *series.duplicates)):
         return
-    needed = {copy.key for copy, _ in keep_lone_copies(series, run.policy, math.inf)}
+    needed = {
+        copy.key
+        for copy, why in keep_lone_copies(series, run.policy, math.inf)
+        if why.code is not Why.UNSCORED
+    }
     for copy in copies:
         codes = {reason.code for reason in reasons[copy.key]}
         if codes and codes <= {Why.GUARD_COPY, Why.UNSCORED} and copy.key not in needed:

@@ -1,6 +1,7 @@
 """What goes when a disk is short of room: the trash, exports, surplus saves and last of all guard copies."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.model.checkpoint import Checkpoint
@@ -65,10 +66,15 @@ def _free(spare: Spare, lacking: Amount, wanted_of_trash: int) -> Room:
         return Room([*discards, *spare.trash], at_once, Amount())
     freed = _bytes_of(discards) + sum(each.frees for each in at_once if not each.surplus.to_trash)
     discards += _first(spare.trash, max(lacking.bytes, wanted_of_trash) - freed)
-    # What is on its way to the trash goes in the next plan, and so before any export.
-    freed = _bytes_of(discards) + sum(each.frees for each in at_once)
+    freed = _bytes_of(discards) + sum(each.frees for each in at_once if not each.surplus.to_trash)
+    direct = set()  # these would leave the trash at once
+    for each in (each for each in at_once if each.surplus.to_trash):
+        if freed < max(lacking.bytes, wanted_of_trash) or lacking.inodes > 0:
+            direct.add(each.checkpoint)
+            freed += each.frees
     discards += _first(spare.exports, lacking.bytes - freed)
-    plan = plan_space(spare.surplus, Amount(lacking.bytes - _bytes_of(discards), lacking.inodes))
+    surplus = [replace(each, to_trash=False) if each.checkpoint in direct else each for each in spare.surplus]
+    plan = plan_space(surplus, Amount(lacking.bytes - _bytes_of(discards), lacking.inodes))
     return Room(discards, plan.deletions, Amount(*(max(0, each) for each in plan.missing)))
 
 

@@ -1,16 +1,18 @@
 """Which deletions can be taken back, and when a save leaves the trash."""
 
-from collections import deque
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptd.config.settings import Policy
+from ckptd.history.ranking import guessed_metric, ranking_metrics
 from ckptd.history.succession import Proof
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
-from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.scores import Metric
+from ckptd.model.snapshot import RunSnapshot, Trashed
 from ckptd.planner.copies import Discard
 from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.keep_set import kept_successors
@@ -56,26 +58,48 @@ def mark_for_trash(
 
 
 def plan_trash(run: WatchedRun, now: float) -> tuple[list[Discard], list[Discard]]:
-    """Return what leaves the trash now, and what leaves it if room is short. The oldest comes first."""
-    snapshot = run.snapshot
+    """Return what leaves the trash now, and what leaves it next if room is short."""
+    snapshot, lasts = run.snapshot, run.policy.trash
     if not snapshot.trash or run.policy.prune == "never":
         return [], []
 
-    def discard(index: int, pushed_out_by: int = 0) -> Discard:
-        item = snapshot.trash[index]
-        return Discard(snapshot.path, item.folder, item.bytes, trashed=item, pushed_out_by=pushed_out_by)
+    def discard(item: Trashed, pushed: tuple[int, int] | None = None) -> Discard:
+        return Discard(snapshot.path, item.folder, item.bytes, trashed=item, pushed=pushed)
 
-    waiting = deque(range(len(snapshot.trash)))
-    leaving = []
+    best = best_in_trash(snapshot)
+    waiting = sorted(snapshot.trash, key=lambda each: each is best)
+    leaving, credit = [], snapshot.pruning.credit
     for save in _new_saves(snapshot):
-        freed = 0
-        while waiting and freed < save.size and snapshot.trash[waiting[0]].sequence < save.sequence:
-            leaving.append(discard(waiting.popleft(), save.sequence))
-            freed += leaving[-1].bytes
+        owed = save.size - min(credit, save.size - 1)
+        for item in [each for each in waiting if each.sequence < save.sequence]:
+            if owed > 0:
+                owed -= item.bytes
+                credit = max(0, -owed)
+                waiting.remove(item)
+                leaving.append(discard(item, (save.sequence, credit)))
     # A plan's clock is that of the last full scan, which may be before a deletion.
-    kept = [n for n in waiting if run.policy.trash and now < snapshot.trash[n].deleted_at + run.policy.trash]
-    leaving += [discard(index) for index in sorted(set(waiting) - set(kept))]
-    return leaving, list(map(discard, kept))
+    is_due = {each.folder: not lasts or now >= each.deleted_at + lasts for each in waiting}
+    leaving += [discard(each) for each in waiting if is_due[each.folder]]
+    return leaving, [discard(each) for each in waiting if not is_due[each.folder]]
+
+
+def best_in_trash(snapshot: RunSnapshot, metric: Metric | None = None) -> Trashed | None:
+    """Return the save in the trash that is better than any in its series. The metric may be a guess."""
+    found = []
+    for series in snapshot.series:
+        own = [each for each in snapshot.trash if each.series == series.name]
+        ranks_by = metric or next(iter(ranking_metrics(series, snapshot.options.metrics)), None)
+        if not (ranks_by := ranks_by or guessed_metric(name for each in own for name in each.scores)):
+            continue
+        kept = [each.metrics for each in series.checkpoints if each.may_be_usable]
+        to_beat = min(
+            (ranks_by.sign * s for s in map(ranks_by.score, kept) if s is not None), default=math.inf
+        )
+        scores = ((each, ranks_by.score(each.scores)) for each in own)
+        found += [
+            (ranks_by.sign * s, each) for each, s in scores if s is not None and ranks_by.sign * s < to_beat
+        ]
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def _new_saves(snapshot: RunSnapshot) -> Iterator[Checkpoint]:

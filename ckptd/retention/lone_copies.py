@@ -1,10 +1,11 @@
 """Which guard copies stay once the trainer has removed or overwritten their originals."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from ckptd.config.settings import Policy
+from ckptd.history.late_scores import OUT_OF_ORDER_S
 from ckptd.history.lone_copies import is_further
 from ckptd.history.ranking import has_score, ranking_metrics
 from ckptd.history.selection import resume_order
@@ -20,7 +21,7 @@ from ckptd.retention.guard_copies import (
     resume_points,
 )
 from ckptd.retention.rules import Reasons, keep_best, keep_possible_best
-from ckptd.retention.safeguards import RESTORED_KEPT_S, held_or_protected
+from ckptd.retention.safeguards import held_or_protected, recently_restored
 
 
 def ranking_of(policy: Policy) -> str:
@@ -44,8 +45,7 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
     order = {each.key: rank for rank, each in enumerate(resume_order(series))}
     for copy in copies:
         yield from held_or_protected(copy)
-        if copy.restored_at is not None and now < copy.restored_at + RESTORED_KEPT_S:
-            yield copy, Why.RESTORED.reason()
+        yield from recently_restored(copy, now)
         if deletes_nothing(policy):
             yield copy, Why.GUARD_COPY.reason()
         elif copy.is_withdrawn and copy.may_be_usable:
@@ -57,8 +57,7 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
             yield copy, Why.BEST.reason("may be the best by the rules under which it was guarded")
     if policy.wants_best:
         yield from _best(series, policy, safe)
-    if policy.wants_best and (is_guarded or policy.scores):
-        yield from _unscored(series, policy)
+        yield from _unscored(series, policy, now)
 
 
 def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
@@ -98,7 +97,7 @@ def _best(series: Series, policy: Policy, safe: Collection[str]) -> Reasons:
     for ranked in (saves, [each for each in saves if not each.manifest.left_behind]):
         for rule in (keep_best, keep_possible_best):
             found = rule(Series(series.name, tuple(ranked)), keep)
-            yield from ((copies[each.key], reason) for each, reason in found if each.key in copies)
+            yield from ((copies[c.key], r) for c, r in found if c.key in copies)
 
 
 def _as_numbered(save: Checkpoint) -> Checkpoint:
@@ -116,20 +115,22 @@ def _without_twins(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     return list(found.values())
 
 
-def _unscored(series: Series, policy: Policy) -> Reasons:
+def _unscored(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep the newest few copies whose score may still come."""
+    saves = [each for each in series.checkpoints if each.may_be_usable]
+    patience = math.inf if policy.keep.unscored else 0.0 if policy.settle == 0 else OUT_OF_ORDER_S
     for metric in ranking_metrics(series, policy.keep.metric):
-        is_expected = bool(policy.scores) or has_score(series, metric)
-        numbered = (each for each in series.checkpoints if each.may_be_usable and not _is_in_use(each))
-        waiting = [
-            each
-            for each in takewhile(lambda each: not metric.key_in(each.metrics), numbered)  # noqa: B023
-            if each.location is Location.GUARD and (is_expected or not each.has_fixed_name)
-            if not metric.key_in(each.description.skipped_scores)
-        ]
+        is_expected = bool(policy.scores or policy.keep.unscored) or has_score(series, metric)
+        waiting = []
+        for each in saves:
+            if metric.key_in(each.metrics) and (not patience or now >= each.scored_at + patience):
+                break
+            is_measured = metric.key_in(each.metrics) or metric.key_in(each.description.skipped_scores)
+            if (
+                each.location is Location.GUARD
+                and not is_measured
+                and (is_expected or not each.has_fixed_name)
+            ):
+                waiting.append(each)
         reason = Why.UNSCORED.reason(f"may be the best: it has no {metric.name} so far")
         yield from ((each, reason) for each in waiting[:MOST_UNSCORED])
-
-
-def _is_in_use(save: Checkpoint) -> bool:
-    return save.has_fixed_name and save.location is Location.RUN

@@ -73,6 +73,14 @@ def held_or_protected(checkpoint: Checkpoint) -> Reasons:
         yield checkpoint, reason
 
 
+def recently_restored(checkpoint: Checkpoint, now: float) -> Reasons:
+    """Keep a save for a day after it came back, unless someone has rejected it since."""
+    since, said = checkpoint.restored_at, checkpoint.annotation
+    is_given_up = since is not None and said is not None and said.rejected and said.judged_at > since
+    if since is not None and now < since + RESTORED_KEPT_S and not is_given_up:
+        yield checkpoint, Why.RESTORED.reason()
+
+
 def claimed(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep what a person, a reader or the trainer has a claim on."""
     untested = {each.description.layout for each in series.checkpoints if not each.description.tested}
@@ -81,8 +89,7 @@ def claimed(series: Series, policy: Policy, now: float) -> Reasons:
         yield from held_or_protected(checkpoint)
         if checkpoint.has_fixed_name and checkpoint.location is Location.RUN:
             yield checkpoint, Why.FIXED_NAME.reason()
-        if checkpoint.restored_at is not None and now < checkpoint.restored_at + RESTORED_KEPT_S:
-            yield checkpoint, Why.RESTORED.reason()
+        yield from recently_restored(checkpoint, now)
         for layout in sorted(untested):
             yield checkpoint, Why.UNTESTED_LAYOUT.reason(f"pruning {layout} needs prune_untested")
 

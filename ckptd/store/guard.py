@@ -10,7 +10,7 @@ from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import is_shared_state, is_temporary, shared_state
 from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
-from ckptd.model.checkpoint import Origin
+from ckptd.model.checkpoint import Checkpoint, Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
@@ -81,6 +81,18 @@ class GuardCopy:
 
 def is_guard_key(key: str) -> bool:
     return key.startswith(_KEY_PREFIX)
+
+
+def key_of_copy(folder: Path) -> str:
+    return _KEY_PREFIX + folder.name
+
+
+def path_in_copy(folder: Path, original: Checkpoint) -> Path | None:
+    """Return what stands for a checkpoint's own path in its copy, if that exists."""
+    for entry, name in _names_in_copy(original.candidate).items():
+        if f"{original.path}/".startswith(f"{entry}/") and is_committed(folder):
+            return folder / f"{name}{original.path.removeprefix(entry)}"
+    return None
 
 
 def guard_folder(state: StateFolder, key: str, baseline: Baseline) -> Path:
@@ -232,5 +244,5 @@ def _candidate(
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")
     )
-    listed = list_candidate(state.run, _KEY_PREFIX + folder.name, name, entries)
+    listed = list_candidate(state.run, key_of_copy(folder), name, entries)
     return replace(listed, declared=declared)

@@ -11,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptd.history.changes import tensor_times
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import hashed_id
-from ckptd.model.records import Annotation, Manifest, WriteOrder
+from ckptd.model.records import Annotation, Cutoff, Manifest, WriteOrder
+from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import Trashed
 from ckptd.store import documents
 from ckptd.store.copying import copy_access
@@ -38,6 +40,7 @@ class TrashRecord:
     sequence: int  # the highest in its run at that time
     manifest: Manifest
     note: Annotation | None
+    scores: Metrics
 
 
 def move_to_trash(
@@ -49,8 +52,9 @@ def move_to_trash(
     """
     name = f"{time.time_ns()}-{hashed_id(victim.key)}"
     folder = state.path / f"{MOVING}{name}"
+    scores = victim.metrics if victim.may_be_usable else {}
     record = TrashRecord(
-        victim.names, victim.step_or_epoch, victim.size, sequence, victim.manifest, victim.annotation
+        victim.names, victim.step_or_epoch, victim.size, sequence, victim.manifest, victim.annotation, scores
     )
     if victim.origin:
         sources = {_COPY_PREFIX + victim.origin.folder.name: victim.origin.folder}
@@ -71,8 +75,11 @@ def move_to_trash(
         finish_moves(state)
 
 
-def undelete(state: StateFolder, item: Trashed) -> str | None:
-    """Bring a save back, and return its key if that is on record. Raises `Refused` or OSError."""
+def undelete(state: StateFolder, item: Trashed, cutoff: Cutoff | None) -> str | None:
+    """Bring a save back, and return its key if that is on record. Raises `Refused` or OSError.
+
+    `cutoff` is a rejection or an acceptance that it has missed.
+    """
     with move_lock(state):
         homes = _homes(state, item.folder)
         if not homes:
@@ -84,8 +91,8 @@ def undelete(state: StateFolder, item: Trashed) -> str | None:
         if record := _record_in(item.folder):
             # First, or it would come back as the latest save.
             state.write(_as_restored(record.manifest))
-            if record.note:
-                state.write(replace(record.note, key=record.manifest.key))
+            if note := _note_for(record, cutoff):
+                state.write(note)
         folder, moved = state.path / f"{MOVING}{item.folder.name}", []
         os.rename(item.folder, folder)
         try:
@@ -99,6 +106,15 @@ def undelete(state: StateFolder, item: Trashed) -> str | None:
             raise
         remove_tree(folder)
     return record.manifest.key if record else None
+
+
+def _note_for(record: TrashRecord, cutoff: Cutoff | None) -> Annotation | None:
+    manifest, note = record.manifest, record.note
+    if cutoff:
+        written_ns = max(tensor_times(manifest.members), default=0)
+        note = note or Annotation(manifest.key, manifest.identity, written_ns, signature=manifest.signature)
+        note = replace(note, rejected=cutoff.reason, judged_at=cutoff.time)
+    return note and replace(note, key=manifest.key)
 
 
 def _as_restored(manifest: Manifest) -> Manifest:
@@ -148,7 +164,8 @@ def list_trash(state: StateFolder, known: Mapping[Path, Trashed]) -> dict[Path, 
 def _describe(state: StateFolder, folder: Path) -> Trashed:
     deleted_at = int(folder.name.partition("-")[0]) / 1e9
     if record := _record_in(folder):
-        return Trashed(folder, record.names, record.step, record.bytes, deleted_at, record.sequence)
+        facts = record.sequence, record.manifest.series, record.scores
+        return Trashed(folder, record.names, record.step, record.bytes, deleted_at, *facts)
     names = tuple(map(state.relative, _homes(state, folder).values())) or (state.relative(folder),)
     return Trashed(folder, names, None, bytes_under([folder]), deleted_at, 0)
 

@@ -1,7 +1,9 @@
 """What the default, `guard: auto`, saves from a trainer, and what it costs."""
 
 import errno
+import json
 import os
+import shlex
 import shutil
 import stat
 import sys
@@ -10,17 +12,20 @@ import time
 import pytest
 import torch
 from safetensors import safe_open
-from support.driving import cli, codes, index_of, listed, reconciler_of, settle, spawn, tend
+from support.driving import Daemon, cli, codes, index_of, listed, reconciler_of, settle, spawn, tend
 from support.mirrors import mirrored_steps, send
-from support.processes import on_small_disk
+from support.parts import full
+from support.processes import CKPTD, on_small_disk, until
 from support.saves import (
     assert_same_bits,
     flip_bit,
     save_file_at,
     save_folder_at,
     set_mtime,
+    snapshot,
     state_at,
     steps_in,
+    truncate,
     write_run,
 )
 
@@ -147,6 +152,72 @@ def test_the_part_that_belongs_to_the_best_stays_with_it(run):
         tend(run, **BEST)
     copies = [torch.load(path)["step"] for path in run.glob(".ckptd/guard/*/save*.pt")]
     assert copies.count(1) == 2
+
+
+@pytest.mark.parametrize("name", ["model.pt", "training_state.pth", "gpt.pt"])
+def test_a_whole_state_under_any_name_is_guarded(run, name):
+    train(run, "1 2", name)
+    tend(write_run(run, "3:torn", name=name))
+    assert chosen_step(run) == 2 and cli("repair", run, "--settle", "0").code == 0
+    assert cli("resume", run).path == run / name
+
+
+def test_weights_and_optimizer_under_plain_names_are_guarded_together(run):
+    run.mkdir(parents=True)
+    state = state_at(1)
+    torch.save(state["model"], run / "model.pt"), torch.save(state["optimizer"], run / "optimizer.pt")
+    before = snapshot(run)
+    tend(run)
+    torch.save(state_at(2)["model"], run / "model.pt"), truncate(run / "optimizer.pt")
+    assert cli("repair", run, "--settle", "0").code == 0 and snapshot(run) == before
+
+
+def test_such_a_file_in_a_subfolder_does_not_hide_the_run(run):
+    save_file_at(write_run(run, "1 2") / "copied", 1, name="model.pt")
+    assert cli("resume", run).path == run / "step_2.pt"
+
+
+def test_the_optimizers_count_shows_a_start_from_scratch(run):
+    run.mkdir(parents=True)
+    for count in (500, 100):
+        state = full(count)
+        torch.save({name: state[name] for name in ("model", "optimizer")}, run / "last.pt")
+        report = tend(run)
+    assert codes(report) == {"rollback"} and "it has trained longer" in cli("resume", run).err
+
+
+@pytest.mark.parametrize("name", ["best.pt", "last.pt"])
+def test_a_damaged_fixed_name_is_put_back_from_its_own_copy(run, name):
+    whole = save_file_at(write_run(run, "1 2"), 1, name=name).read_bytes()
+    tend(run)
+    truncate(save_file_at(run, 2, name=name))
+    assert shell(run, "true", "--resume-flag=--from").code == 0 and (run / name).read_bytes() == whole
+
+
+def test_a_save_that_was_rotated_away_can_be_scored_out_of_order_by_its_name(run):
+    settings = {"settle": "1ms", **BEST}
+    for step in "1234":
+        train(run, step, **settings), time.sleep(0.01), tend(run, **settings)
+    cli("score", run / "step_4.pt", "loss=0.9")
+    shell(run, "true", "--watch", "--metric", "loss:min", "--keep-best", "1", "--settle", "1ms")
+    assert cli("score", run / "step_2.pt", "loss=0.1").code == 0 and chosen_step(run, "--best") == 2
+
+
+def test_a_hook_reads_and_scores_the_version_that_its_event_was_about(run, tmp_path):
+    script = (
+        f'echo "$CKPTD_STEP" >> {tmp_path}/began; until [ -e {tmp_path}/go ]; do sleep 0.05; done; '
+        f'{shlex.join(CKPTD)} score "$CKPTD_CHECKPOINT" "loss=0.$CKPTD_STEP"'
+    )
+    hooks = json.dumps([{"when": "good", "run": ["sh", "-c", script]}])
+    flags = ("--settle", "0", "--keep-best", "3", "--metric", "loss:min", "--set", f"hooks={hooks}")
+    with Daemon(tmp_path / "daemon", save_file_at(run, 1, name="last.pt").parent, *flags) as daemon:
+        for step in (2, 3):
+            until(lambda: daemon.log.count(" guarded ") == step - 1 and (tmp_path / "began").exists())  # noqa: B023
+            save_file_at(tmp_path, step, name="last.pt").rename(run / "last.pt")
+        until(lambda: daemon.log.count(" guarded ") == 3)
+        (tmp_path / "go").touch()
+        until(lambda: daemon.log.count("has run for `good`") == 3)
+    assert {c["step"]: c["metrics"]["loss"] for c in listed(run)["checkpoints"]} == {1: 0.1, 2: 0.2, 3: 0.3}
 
 
 # Pins

@@ -87,6 +87,49 @@ def test_an_abandoned_branch_comes_back_as_abandoned(run):
     assert resumed(run) == "step_15.pt"
 
 
+def test_a_rejection_by_step_covers_the_saves_in_the_trash(run):
+    tend(write_run(run, "1 2 3 4 5"), latest=1)
+    assert "the trash has earlier saves" in cli("reject", run, "--after", 2).err
+    assert cli("undelete", run).code == 0 and resumed(run) == "step_2.pt"
+
+
+def test_a_save_that_was_cut_short_in_the_trash_moves_no_resume_point(run):
+    tend(write_run(run, "1 2 3 4 5"), latest=2)
+    os.truncate(next(run.glob(".ckptd/trash/*/fgrc_3.cg")), 999)
+    assert cli("undelete", run).code == 4 and resumed(run) == "step_5.pt"
+
+
+def test_a_rule_that_comes_back_is_a_new_one(run):
+    tend(write_run(run, "1 2"), latest=1)
+    tend(write_run(run, "3 4"), latest=20)
+    tend(run, latest=1)
+    assert in_trash(run) == [2, 3]
+
+
+def test_the_best_leaves_the_trash_last_and_stops_a_retirement(run, tmp_path):
+    tend(write_run(run, "1:0.1 2:0.5 3:0.5 4:0.5"), latest=1)
+    write_run(run, "5:0.5 6:0.5")
+    shown = {each["step"]: each["plan"] for each in listed(run, "--keep-latest", 1)["trash"]}
+    tend(run, latest=1)
+    assert shown == {1: "keep", 2: "delete", 3: "delete"} and in_trash(run) == [1]
+    refusal = cli("retire", run, "-o", tmp_path / "out", "--idle", 0, "--yes")
+    assert refusal.code == 2 and "step_1.pt, is in the trash" in refusal.err
+
+
+def test_saves_that_grow_a_little_push_out_one_each(run):
+    for step in range(1, 13):
+        run.mkdir(parents=True, exist_ok=True)
+        torch.save(state_at(step) | {"log": "x" * 64 * step}, run / f"step_{step}.pt")
+        if step >= 8:
+            tend(run, latest=1)
+    assert len(in_trash(run)) == 2
+
+
+def test_no_preview_promises_the_trash_where_the_room_is_needed(run):
+    flags = ("--settle", "0", "--keep-latest", 1, "--budget", "1MB", "--set", "prune=always")
+    assert "the trash would" not in cli("ls", write_run(run, "1 2 3", size=100_000), *flags).out
+
+
 def test_a_save_whose_record_is_lost_still_comes_back(run):
     tend(write_run(run, "1 2"), latest=1)
     next(run.glob(".ckptd/trash/*/.record.json")).write_text("")
@@ -146,7 +189,7 @@ def test_the_trash_is_emptied_after_a_day_unless_deletion_is_off(run, monkeypatc
 
 def test_the_command_says_how_to_free_the_room_now(run):
     log = spawn("run", write_run(run, "1 2 3"), "--once", "--settle", "0", "--keep-latest", 1).err
-    assert "holds 2 saves" in log and "`ckptd run RUN --once --set trash=0s`" in log
+    assert "holds 2 saves" in log and "`--set trash=0s`" in log
     assert spawn("run", run, "--once", "--set", "trash=0s").code == 0
     assert in_trash(run) == [] and bytes_under([run / ".ckptd/trash"]) < 10_000
 

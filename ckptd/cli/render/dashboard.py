@@ -47,7 +47,8 @@ def _volumes(volumes: list[dict[str, Any]]) -> list[str]:
             [
                 volume["path"] + (" (paused)" if volume["paused"] else ""),
                 format_size(free),
-                format_size(volume["reclaimable"]),
+                format_size(volume["reclaimable"])
+                + (f" and {format_size(trash)} of trash" if (trash := volume.get("trash_bytes")) else ""),
                 format_size(volume["reserved"]) + ("" if volume["next_save_fits"] else " (will not fit)"),
                 None if volume["full_in_s"] is None else format_duration(volume["full_in_s"]),
             ]

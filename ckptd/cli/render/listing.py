@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from ckptd.history.ranking import likeliest_first, ranking_metrics
 from ckptd.history.wording import describe_passed_over
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
-from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.snapshot import RunSnapshot, Trashed
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.trash import best_in_trash
 from ckptd.units import format_count, format_duration, format_list, format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -32,7 +33,7 @@ Rows = dict[str, tuple[Planned, str | None]]
 
 def listing_document(preview: Preview) -> dict[str, Any]:
     """Return each run as its index would have it, with the plan added."""
-    documents = []
+    documents, purged = [], _purged(preview)
     for path, run in _shown(preview).items():
         planned = preview.planned.get(path, {})
         keep = {key: each.keep for key, each in planned.items()}
@@ -43,6 +44,7 @@ def listing_document(preview: Preview) -> dict[str, Any]:
         mirror = _mirror_document(run, preview.in_mirror[path]) if run.mirror else None
         trash = [
             {"path": each.names[0], "step": each.step, "bytes": each.bytes, "deleted": each.deleted_at}
+            | {"plan": "delete" if each.folder in purged else "keep"}
             for each in run.snapshot.trash
         ]
         documents.append({"path": path, **index, "mirror": mirror, "trash": trash})
@@ -127,17 +129,32 @@ def print_listing(preview: Preview) -> None:
         lines += wrapped(f"{unread} are not verified, so more may be surplus; leave out --quick to see")
     if in_mirror:
         lines += wrapped(f"in the mirror, {_totals(in_mirror)}")
-    for path, run in preview.runs.items():
-        if trash := run.snapshot.trash:
-            names, size = [each.names[0] for each in trash], format_size(sum(each.bytes for each in trash))
-            undo = f"`ckptd undelete {shlex.quote(str(path))}` brings them back"
-            lines += wrapped(f"in the trash, {len(trash)} ({size}): {format_list(names)}; {undo}")
+    lines += (line for text in _about_the_trash(preview) for line in wrapped(text))
     for line in describe_passed_over(preview.plan.snapshot.passed_over):
         lines += wrapped(line)
     # What is wrong with a single save stands in its row.
     for problem in (each for each in preview.report.problems if each.code not in set(State)):
         lines += problem_lines(problem.code, problem.path, problem.message, problem.fix)
     print(*lines, sep="\n")
+
+
+def _purged(preview: Preview) -> set[Path]:
+    return {each.folder for disk in preview.plan.disks for each in disk.discards if each.trashed}
+
+
+def _about_the_trash(preview: Preview) -> Iterator[str]:
+    def listed(saves: Sequence[Trashed]) -> str:
+        size = format_size(sum(each.bytes for each in saves))
+        return f"{len(saves)} ({size}): {format_list([each.names[0] for each in saves])}"
+
+    purged = _purged(preview)
+    for path, run in preview.runs.items():
+        if trash := run.snapshot.trash:
+            yield f"in the trash, {listed(trash)}; `ckptd undelete {shlex.quote(str(path))}` brings them back"
+        if better := best_in_trash(run.snapshot) if trash else None:
+            yield f"{better.names[0]} in the trash has a better score than any save that is kept"
+        if leaving := [each for each in trash if each.folder in purged]:
+            yield f"of those, the next pass would remove for good {listed(leaving)}"
 
 
 def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
