@@ -9,10 +9,11 @@ from pathlib import Path
 from ckptd.commands.acquire import Choice
 from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import Query
-from ckptd.commands.repair import NotCopiedBack, Repair
+from ckptd.commands.repair import Repair
 from ckptd.commands.results import HeldCheckpoint
 from ckptd.commands.resume import choose
 from ckptd.commands.select_series import UnknownSeries, select_groups
+from ckptd.commands.stand_ins import NotCopiedBack
 from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
 from ckptd.engine.events import log

@@ -3,9 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
 
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.pointers import recopied, repointed
@@ -14,36 +13,25 @@ from ckptd.commands.acquire import Acquirer, Choice
 from ckptd.commands.open_files import writer_of
 from ckptd.commands.query import Order, Query, newest_first, to_resume
 from ckptd.commands.select_series import SeriesRef, views_of
+from ckptd.commands.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
 from ckptd.commands.target import Target
 from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import never_finished, resume_order
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.names import MODEL_WORDS, is_named_best, is_tensor_file, role_words, words_of
+from ckptd.layouts.names import (
+    MODEL_WORDS,
+    is_named_best,
+    words_of,
+)
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.planner.reads import verify_task
 from ckptd.store import journal
-from ckptd.store.guard import copy_into_run
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
 from ckptd.store.volumes import revalidate
-
-
-class NotCopiedBack(TryAgain):
-    """The resume point could not be put where a trainer looks for it."""
-
-
-@dataclass(frozen=True)
-class Change:
-    """One thing that a repair did, or would do."""
-
-    action: str
-    path: Path
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.action} {self.path}: {self.detail}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +61,7 @@ class Repair:
         if not (views := views_of(self.target, [ref])):
             return []
         snapshot, series = views[0]
-        copies = _copies_of_damaged_names(series) if point else {}
+        copies = copies_of_damaged_names(series) if point else {}
         bad = list(dict.fromkeys([*_in_the_way(series, point), *copies]))
         if not bad and not (point and point.origin):
             return []
@@ -93,17 +81,25 @@ class Repair:
         try:
             changes = [change for each in bad for change in _quarantine(run, each, point)]
             if point:
-                changes += _put_stand_ins(
+                changes += put_stand_ins(
                     run, point, [each for each in bad if self.stand_ins and _is_looked_for(each, True)]
                 )
             for copy in copies.values():
-                changes += _put_stand_ins(run, copy, [])
+                changes += put_stand_ins(run, copy, [])
         except OSError as error:
             raise TryAgain(f"cannot repair {run.path}: {error.filename}: {error.strerror}") from None
         finally:
             if self.target.rescan(run):
+                self._verify_put_back(run, point)
                 correct_index(run)
         return changes
+
+    def _verify_put_back(self, run: Run, point: Checkpoint | None) -> None:
+        """Verify what came out of guard, since its copy stands in for it until then."""
+        put_back = self.reader.probe(run).candidates.get(point.origin.key) if point and point.origin else None
+        if put_back and put_back.needs_verifying:
+            self.reader.read(run, verify_task(put_back))
+            run.try_flush()
 
     def _check_replaceable(self, bad: list[Checkpoint], point: Checkpoint | None) -> None:
         """Raise Damaged if a trainer would miss one of `bad`, and `point` cannot take its name."""
@@ -113,7 +109,7 @@ class Repair:
                     f"{each.full_path} links to a bad save ({describe_findings(each)}); remove the link"
                 )
             is_missed = point and self.stand_ins and each.has_fixed_name and not self.allow_fresh_start
-            if point and is_missed and not _can_stand_in(point, each) and not _is_copy_of(point, each):
+            if point and is_missed and not can_stand_in(point, each) and not is_copy_of(point, each):
                 raise Damaged(
                     f"{each.full_path} is bad ({describe_findings(each)}). {point.path} may hold something "
                     "else, so it cannot take its name; put a good save there, or use exec --resume-flag"
@@ -190,18 +186,6 @@ def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
     return [each for each in bad if each.location is not Location.GUARD and would_be_picked(each)]
 
 
-def _copies_of_damaged_names(series: Series) -> dict[Checkpoint, Checkpoint]:
-    """Return each damaged fixed name that has a guard copy of an earlier version, with that copy."""
-    copies = [each for each in series.at(Location.GUARD) if each.may_be_usable and each.probed]
-    found = {}
-    for bad in series.at(Location.RUN):
-        is_damaged = (bad.state in DAMAGED or bad.state is State.WRITING) and not bad.only_holds_less
-        newest = next((copy for copy in copies if _is_copy_of(copy, bad)), None)
-        if newest and bad.has_fixed_name and is_damaged and not bad.is_pinned:
-            found[bad] = newest
-    return found
-
-
 def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
     """Whether a trainer would resume from a bad checkpoint under this fixed name."""
     reading, words = fixed.manifest.reading, words_of(fixed.path)
@@ -234,44 +218,3 @@ def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Cha
     ]
     changes += [Change("repointed", run.path / name, f"to {point.names[0]}") for name in copies if point]
     return [Change("quarantined", bad.full_path, describe_findings(bad)), *changes]
-
-
-def _is_copy_of(point: Checkpoint, bad: Checkpoint) -> bool:
-    return point.origin is not None and point.origin.key == bad.key
-
-
-def _can_stand_in(point: Checkpoint, bad: Checkpoint) -> bool:
-    """Whether `point` holds what a trainer expects under the name of `bad`."""
-    name = point.origin.names.get(point.path, point.path) if point.origin else point.path
-    has_parts = sum(map(is_tensor_file, bad.names)) > 1
-    if has_parts or point.candidate.is_folder != bad.candidate.is_folder:
-        return False
-    if not point.candidate.is_folder and Path(name).suffix.lower() != Path(bad.path).suffix.lower():
-        return False
-    held = bad.manifest.reference or bad.description.counts
-    if held and (held.moments is not None) != point.resumable:
-        return False
-    unmatched = role_words(bad.path) - role_words(name)
-    return not unmatched or (held is not None and unmatched <= MODEL_WORDS)
-
-
-def _put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Iterator[Change]:
-    """Copy the resume point to where a trainer looks for it: out of guard, and to a name like `last.ckpt`.
-
-    Without that file some trainers start from scratch. A link would let them overwrite the good checkpoint.
-    """
-    wanted = [dict(point.origin.names)] if point.origin else []
-    wanted += [
-        {point.path: each.path} for each in moved if each.has_fixed_name and _can_stand_in(point, each)
-    ]
-    for names in wanted:
-        if not any(os.path.lexists(run.path / name) for name in names.values()):
-            if point.origin and point.annotation and names == point.origin.names:
-                run.state.write(replace(point.annotation, key=point.origin.key))
-            try:
-                copy_into_run(run.state, point.candidate, names)
-            except OSError as error:
-                raise NotCopiedBack(f"cannot copy {point.full_path} into the run: {error.strerror}") from None
-            for source, name in names.items():
-                journal.record(run.state, "copied", (name,), f"from {source}")
-                yield Change("copied", run.path / name, f"from {source}")

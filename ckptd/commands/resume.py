@@ -53,6 +53,9 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
         try:
             target = locate(path, query.options, in_a_hurry=query.wants_latest)
             choice = choose(target, query, is_quiet=attempt > 0)
+            if choice.checkpoint.origin and query.order is to_resume and not target.key:
+                repair = f"`ckptd repair {shlex.quote(str(choice.run.path))}` puts it back under that name"
+                log.warning(f"this is the guard copy of {choice.checkpoint.names[0]}; {repair}")
             job = choice.run.cache.records.job_end
             if choice.hold and query.order is to_resume and not (job and job.finished):
                 record_launch(choice.run)

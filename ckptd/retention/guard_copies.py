@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ckptd.config.settings import Policy
 from ckptd.history.changes import tensor_times
+from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Reason, Why
@@ -84,9 +85,8 @@ def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy
         assert copy.origin
         yield from held_or_protected(copy)
         is_replaced = any(
-            order[later.key] < order[copy.origin.key]
-            and later.resumable >= copy.resumable
-            and (later.step_or_epoch or 0) >= (copy.step_or_epoch or 0)
+            (not later.resumable, order[later.key]) < (not copy.resumable, order[copy.origin.key])
+            and not is_further(copy, later)
             for later in successors
         )
         if copy.origin.is_outdated and copy.origin.key in guarded:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from ckptd.config.settings import Policy
 from ckptd.history.late_scores import OUT_OF_ORDER_S
@@ -41,6 +42,9 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
     # While a trainer is at work, only a save that it cannot destroy takes the place of a copy.
     safe = set(series.current_copies) if is_guarded else {each.key for each in series.at(Location.RUN)}
     successors = [each for each in resume_points(series) if each.key in safe]
+    if any(each.resumable for each in successors):  # then weights alone need no copy
+        numbered = (each for each in series.at(Location.RUN) if each.usable and not each.has_fixed_name)
+        successors += islice((each for each in numbered if not each.resumable), 1)
     later_copies = [each for each in copies if each.usable and not (each.is_withdrawn or each.superseded_by)]
     order = {each.key: rank for rank, each in enumerate(resume_order(series))}
     for copy in copies:

@@ -33,12 +33,16 @@ def entry_from(flat: str) -> str:
     return os.fsdecode(unquote_to_bytes(name[2:])) if name.startswith(IN_A_FOLDER) else name
 
 
-def move_back(path: Path, home: Path | None, run: Path) -> None:
-    """Undo a move. If the trainer has saved under that name since, neither save may be lost."""
+def move_back(path: Path, home: Path | None, run: Path) -> Path:
+    """Undo a move. If the trainer has saved under that name since, neither save may be lost.
+
+    Return where it went.
+    """
     if home is None or os.path.lexists(home):
         displaced = f".ckptd-displaced-{os.lstat(path).st_ino}-{flat_name(home.name) if home else ''}"
         home = run / os.fsdecode(os.fsencode(displaced)[:LONGEST_NAME])
     os.rename(path, home)
+    return home
 
 
 def sync_checkpoint(candidate: Candidate) -> None:

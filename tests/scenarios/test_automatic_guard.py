@@ -172,6 +172,34 @@ def test_weights_and_optimizer_under_plain_names_are_guarded_together(run):
     assert cli("repair", run, "--settle", "0").code == 0 and snapshot(run) == before
 
 
+@pytest.mark.parametrize("rules", [{}, {"latest": 1}])
+def test_a_torn_optimizer_that_every_save_overwrites_is_put_back_with_its_weights(run, rules):
+    run.mkdir(parents=True)
+    for step in (100, 200, 300):
+        state = state_at(step)
+        torch.save({"optimizer": state.pop("optimizer"), "step": step}, run / "optimizer.pt")
+        torch.save(state, run / f"model_step_{step}.pt")
+        if step == 300:
+            truncate(run / "optimizer.pt")
+        tend(run, **rules)
+    assert "ckptd repair" in cli("resume", run, "--hold", "0").err
+    assert shell(run, 'echo "$0"', "--resume-flag=--from=").out == f"--from={run}/model_step_200.pt\n"
+    assert torch.load(run / "optimizer.pt")["step"] == 200 and list(run.glob(".ckptd-displaced-*"))
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_copies_of_weights_beside_an_overwritten_state_do_not_pile_up(run, rotates):
+    for step in range(1, 6):
+        save_file_at(run, step, weights_only=True)
+        truncate(save_file_at(run, step, name="checkpoint.pt"))
+        if rotates:
+            (run / f"step_{step - 1}.pt").unlink(missing_ok=True)
+        tend(run, latest=1)
+        torch.save({k: v for k, v in state_at(step).items() if k != "step"}, run / "checkpoint.pt")
+        tend(run, latest=1)
+    assert len(list(run.glob("step_*"))) == 1 == len(os.listdir(run / ".ckptd/guard"))
+
+
 def test_such_a_file_in_a_subfolder_does_not_hide_the_run(run):
     save_file_at(write_run(run, "1 2") / "copied", 1, name="model.pt")
     assert cli("resume", run).path == run / "step_2.pt"

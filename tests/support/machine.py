@@ -344,7 +344,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(then=THEN)
     def repair(self, then):
         trainer, point = self.trainer, self.trainer.resume_point
-        trainer.unfinished = None
+        trainer.unfinished, was_in_run = None, point in trainer.in_run
         result = self.command("repair", self.run, "--settle", "0")
         newer = trainer.history[: trainer.history.index(point)]
         in_the_way = [save for save in trainer.in_run if save in newer or save.step > point.step]
@@ -353,6 +353,8 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         else:
             assert not any(map(trainer.is_bad, in_the_way)), f"a trainer would pick one of {in_the_way}"
             assert (self.run / point.name).exists(), f"a trainer would not find {point}"
+            for save in () if was_in_run else newer:
+                save.is_followed_by_a_copy = True
         self.go_on(then)
 
     @precondition(has_saves)

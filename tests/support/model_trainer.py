@@ -65,6 +65,7 @@ class Save:
     rejected: bool = False
     accepted: bool = False
     was_read: bool = False  # False where that is not certain
+    is_followed_by_a_copy: bool = False  # a repair has since put an earlier save back into the run
 
 
 class ModelTrainer:
@@ -175,4 +176,5 @@ class ModelTrainer:
         kept = self.among(self.in_run, self.quarantined)
         nonfinite = [save for save in kept if save.kind == "nan" and not self.nan_is_accepted]
         first_nan = [save for save in nonfinite[-1:] if save.was_read]
-        return set(filter(self.is_bad, [*kept[:1], *first_nan]))
+        last = [save for save in kept[:1] if not save.is_followed_by_a_copy]
+        return set(filter(self.is_bad, [*last, *first_nan]))
