@@ -122,7 +122,7 @@ def scale(scratch):
         unchanged = float(subprocess.check_output([sys.executable, "-c", _ONE_PASS, root]))
         idle = idle_cost(scratch, root) if runs * saves >= 10_000 else ["-", "-"]
         written = _changed_since(root, quiet_since)
-        pruning = family_cost_of([*once, 3])
+        pruning = family_cost_of([*once, 3, "--set", "trash=0s"])
         assert len(list(root.glob("*/step_*"))) == 3 * runs
         label = f"{runs * saves:,} in {runs} run{'s' * (runs > 1)}"
         yield (
