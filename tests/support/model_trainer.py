@@ -83,7 +83,7 @@ class ModelTrainer:
         files = contents(self.step, kind, loss, len(self.history) + 1, is_folder)
         save = Save(name, self.step, kind, loss, list(files.items()), earlier_copies=set(self._copies()))
         for old in (each for each in self.in_run if each.name == name):
-            save.pinned = old.pinned
+            save.pinned = old.pinned and self.layout != "one file"  # a pin stays with its version
             if is_folder or not in_place:
                 self.remove(old)
         self.history.insert(0, save)
