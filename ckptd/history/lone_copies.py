@@ -11,12 +11,18 @@ def mark_lone_copies(newest_first: Sequence[Checkpoint]) -> tuple[Checkpoint, ..
     if not any(each.location is Location.GUARD for each in newest_first):
         return tuple(newest_first)
     others = [each for each in newest_first if each.location is not Location.GUARD]
+    copies = (each for each in newest_first if each.location is Location.GUARD)
+    if any(_is_withdrawn(copy, others) for copy in copies):
+        # Then an earlier copy is no better a guess, unless the run has a later save to resume from.
+        staying = [each for each in others if each.resumable or not each.may_be_usable or not each.probed]
+    else:
+        staying = others
 
     def marked(copy: Checkpoint) -> Checkpoint:
         assert copy.origin
         if not copy.manifest.left_behind and any(_has_gone_back(each, copy) for each in others):
             copy = replace(copy, manifest=replace(copy.manifest, left_behind=True))
-        return replace(copy, is_withdrawn=_is_withdrawn(copy, others))
+        return replace(copy, is_withdrawn=_is_withdrawn(copy, staying))
 
     return tuple(marked(each) if each.location is Location.GUARD else each for each in newest_first)
 

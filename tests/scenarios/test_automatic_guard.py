@@ -312,6 +312,15 @@ def test_an_emptied_run_is_neither_resumed_nor_started_afresh_unasked(run, name)
     assert cli("repair", run).code == 0 and cli("resume", run).path == run / name.format(2)
 
 
+def test_an_old_copy_does_not_stand_in_for_a_removed_save_unasked(run):
+    train(run, "1:0.1", "last.pt", **BEST)
+    save_file_at(run, 1, name="final.pt", weights_only=True)
+    tend(run, **BEST)
+    tend(write_run(run, "2:0.5", name="last.pt"), **BEST)
+    (run / "last.pt").unlink()
+    assert cli("resume", run).code == 4
+
+
 def test_a_trainer_that_removes_its_save_and_dies_is_restarted_from_the_copy(run):
     write_run(run, "1")
     script = f'if mkdir {run}/once; then rm {run}/step_1.pt; exit 1; fi; ls "$CKPTD_RESUME"'

@@ -87,7 +87,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         for bystander in BYSTANDERS:
             (self.home / bystander).write_bytes(contents(0, "weights", None, 0)[""])
         (self.run / "step_9999.pt").symlink_to("../step_1.pt")
-        self.bystanders = snapshot(self.home)
+        self.bystanders, self.has_pinned = snapshot(self.home), False
         self.latest, self.best, self.budget, self.guard = latest, best, budget, guard
         self.settings = {
             "keep.latest": latest,
@@ -272,8 +272,9 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(which=WHICH, then=THEN)
     def rotate_a_save_away(self, which, then):
         """Not always the oldest, since trainers spare their best."""
-        # Under `auto`, the removal of the newest save counts as a person's doing.
-        if saves := self.trainer.in_run[self.guard == "auto" :]:
+        # With an automatic copy, which a pin makes too, removing the newest save is a person's doing.
+        is_pinned = self.trainer.layout == "one file" and self.has_pinned
+        if saves := self.trainer.in_run[self.guard == "auto" or is_pinned :]:
             self.trainer.remove(pick(saves, which))
         self.go_on(then)
 
@@ -302,7 +303,7 @@ class TrainerAndDaemon(RuleBasedStateMachine):
     @rule(which=WHICH)
     def pin(self, which):
         self.annotate("pin", save := pick(self.whole_saves(), which))
-        save.pinned = True
+        save.pinned = self.has_pinned = True
 
     @precondition(whole_saves)
     @rule(which=WHICH, loss=SCORES, then=THEN)
