@@ -45,6 +45,22 @@ def check_whole_or_gone(run, original, keepers, at_once=False):
             assert now.get(name) in (files, None)
 
 
+def after_each_interruption(act, fault, run, template):
+    """Interrupt `act` at each of its writes in turn, on a fresh copy of `template`, and yield."""
+
+    def interrupted(position):
+        was_reached = interrupt_at(position, fault)
+        act()
+        os._exit(0 if was_reached() else _NOT_REACHED)
+
+    for position in itertools.count():
+        shutil.rmtree(run.parent)
+        shutil.copytree(template, run)
+        if forked(interrupted, position, allowed=(0, -signal.SIGKILL, _NOT_REACHED)) == _NOT_REACHED:
+            return
+        yield
+
+
 def prune_folders(run):
     write_run(run, "1:0.1 2:0.5 3:0.4", save_folder_at, size=8)
     return lambda: tend(run, latest=1, metric="loss:min", guard=True), {"step_1", "step_3"}
@@ -88,16 +104,9 @@ def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch,
     act()
     expected = snapshot(run)
 
-    def interrupted(position):
-        was_reached = interrupt_at(position, fault)
-        act()
-        os._exit(0 if was_reached() else _NOT_REACHED)
-
-    for position in itertools.count():
-        shutil.rmtree(run.parent)
-        shutil.copytree(template, run)
-        if forked(interrupted, position, allowed=(0, -signal.SIGKILL, _NOT_REACHED)) == _NOT_REACHED:
-            break
+    positions = 0
+    for _ in after_each_interruption(act, fault, run, template):
+        positions += 1
         check_published(run.parent)
         check_whole_or_gone(run, original, keepers, at_once=True)
         assert all((run / entry["path"]).exists() for entry in index_of(run)["checkpoints"])
@@ -107,8 +116,8 @@ def test_an_interruption_at_every_write_rename_and_unlink(tmp_path, monkeypatch,
         assert snapshot(run) == expected
         tend(run, export="none")
         assert not list(run.rglob(".ckptd.*")) and not list(run.rglob("*.moving"))
-    print(f"{position} positions")
-    assert position > 25
+    print(f"{positions} positions")
+    assert positions > 25
 
 
 def copies_of_each(run, original):
@@ -135,20 +144,16 @@ def test_an_interrupted_move_by_the_trash_leaves_each_save_in_one_place(tmp_path
     tend(run, latest=1 if way == "out" else None, **settings)
     template = shutil.copytree(run, tmp_path / "template")
 
-    def interrupted(position):
-        was_reached = interrupt_at(position, fault)
-        tend(run, latest=1, **settings) if way == "in" else cli("undelete", run)
-        os._exit(0 if was_reached() else _NOT_REACHED)
+    def act():
+        return tend(run, latest=1, **settings) if way == "in" else cli("undelete", run)
 
-    for position in itertools.count():
-        shutil.rmtree(run.parent)
-        shutil.copytree(template, run)
-        if forked(interrupted, position, allowed=(0, -signal.SIGKILL, _NOT_REACHED)) == _NOT_REACHED:
-            break
+    positions = 0
+    for _ in after_each_interruption(act, fault, run, template):
+        positions += 1
         assert cli("resume", run, "--hold", "0").path.name == "step_3.pt"
         assert set(copies_of_each(run, original).values()) == {1}
         assert cli("undelete", run).code in (0, 3) and snapshot(run) == original
-    assert position > 15
+    assert positions > 15
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.campaign)])
