@@ -39,13 +39,20 @@ def perform(task: DiskTask, progress: Progress, ray: str | None = None) -> TaskR
             return _archive(task, progress)
 
 
+def _with_heartbeat(progress: Progress, beat: Callable[[], None]) -> Progress:
+    """Return a callback that reports progress, and also shows that a lock's holder is alive."""
+
+    def advance(size: int) -> None:
+        beat()
+        progress(size)
+
+    return advance
+
+
 def _export(task: Export, progress: Progress) -> Path:
     def write(beat: Callable[[], None]) -> Path:
-        def advance(size: int) -> None:
-            beat()
-            progress(size)
-
-        return export(ExportRequest(task.candidate, task.folder, metadata=task.metadata), advance).path
+        request = ExportRequest(task.candidate, task.folder, metadata=task.metadata)
+        return export(request, _with_heartbeat(progress, beat)).path
 
     return fill_export(StateFolder(task.candidate.run, task.state_folder), task.folder, write)
 
@@ -79,12 +86,7 @@ def _guard(task: Guard, progress: Progress) -> Path:
     if task.may_link:
         return _make_guard_copy(state, task, progress)
     with work_lock(state.path / "guard.lock") as lock:  # a command and a daemon may want the same copy
-
-        def advance(size: int) -> None:
-            lock.beat()
-            progress(size)
-
-        return _make_guard_copy(state, task, advance)
+        return _make_guard_copy(state, task, _with_heartbeat(progress, lock.beat))
 
 
 def _make_guard_copy(state: StateFolder, task: Guard, progress: Progress) -> Path:
