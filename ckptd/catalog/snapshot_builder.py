@@ -180,8 +180,7 @@ class SnapshotBuilder:
             recent_writes=tuple(self.writes_by_series[name].values()),
             annotation=said,
             launched_at=records.launched_at,
-            # A network filesystem's clock may be somewhat ahead of the trainer's.
-            ended_at=job.time + (0 if job.kernel else self.settle) if job else -math.inf,
+            ended_at=job.latest_file_time(self.settle) if job else -math.inf,
         )
 
     def _has_sound_original(self, copy: GuardCopy) -> bool:

@@ -309,6 +309,10 @@ class JobEnd:
     kernel: str | None = None  # of its host, if no other host can have been writing
     writers_gone: bool = False  # none of its processes is left, so what it wrote will not change
 
+    def latest_file_time(self, settle: float) -> float:
+        """Return the latest time that its saves can bear. A network filesystem's clock may be ahead."""
+        return self.time if self.kernel else self.time + settle
+
 
 @dataclass(frozen=True, slots=True)
 class RetiredSave:

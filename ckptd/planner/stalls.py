@@ -17,8 +17,7 @@ def stalls_at(run: WatchedRun) -> float:
     if not run.policy.stall_after:
         return math.inf
     last, job = last_save(run.snapshot), run.snapshot.job_end
-    # A network filesystem's clock may be somewhat ahead of the trainer's.
-    is_finished = job and job.finished and job.time >= last - (0 if job.kernel else run.snapshot.settle)
+    is_finished = job and job.finished and last <= job.latest_file_time(run.snapshot.settle)
     return math.inf if last < run.watched_since or is_finished else last + run.policy.stall_after
 
 
