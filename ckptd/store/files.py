@@ -33,16 +33,20 @@ def entry_from(flat: str) -> str:
     return os.fsdecode(unquote_to_bytes(name[2:])) if name.startswith(IN_A_FOLDER) else name
 
 
-def move_back(path: Path, home: Path | None, run: Path) -> Path:
-    """Undo a move. If the trainer has saved under that name since, neither save may be lost.
-
-    Return where it went.
-    """
+def move_back(path: Path, home: Path | None, run: Path) -> None:
+    """Undo a move. If the trainer has saved under that name since, neither save may be lost."""
     if home is None or os.path.lexists(home):
-        displaced = f".ckptd-displaced-{os.lstat(path).st_ino}-{flat_name(home.name) if home else ''}"
-        home = run / os.fsdecode(os.fsencode(displaced)[:LONGEST_NAME])
-    os.rename(path, home)
-    return home
+        displace(path, home.name if home else "", run)
+    else:
+        os.rename(path, home)
+
+
+def displace(path: Path, name: str, run: Path) -> Path:
+    """Move a file or folder to a hidden name in the run that ends in `name`. Return where it went."""
+    hidden = f".ckptd-displaced-{os.lstat(path).st_ino}-{flat_name(name)}"
+    target = run / os.fsdecode(os.fsencode(hidden)[:LONGEST_NAME])
+    os.rename(path, target)
+    return target
 
 
 def sync_checkpoint(candidate: Candidate) -> None:
