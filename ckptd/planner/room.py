@@ -64,12 +64,14 @@ def _free(spare: Spare, lacking: Amount, wanted_of_trash: int) -> Room:
     discards = list(spare.unwanted)
     if lacking.inodes > 0 and spare.trash:  # the next plan sees whether that was enough
         return Room([*discards, *spare.trash], at_once, Amount())
+    wanted = max(lacking.bytes, wanted_of_trash)
     freed = _bytes_of(discards) + sum(each.frees for each in at_once if not each.surplus.to_trash)
-    discards += _first(spare.trash, max(lacking.bytes, wanted_of_trash) - freed)
-    freed = _bytes_of(discards) + sum(each.frees for each in at_once if not each.surplus.to_trash)
+    of_trash = _first(spare.trash, wanted - freed)
+    discards += of_trash
+    freed += _bytes_of(of_trash)
     direct = set()  # these would leave the trash at once
     for each in (each for each in at_once if each.surplus.to_trash):
-        if freed < max(lacking.bytes, wanted_of_trash) or lacking.inodes > 0:
+        if freed < wanted or lacking.inodes > 0:
             direct.add(each.checkpoint)
             freed += each.frees
     discards += _first(spare.exports, lacking.bytes - freed)

@@ -85,21 +85,28 @@ def plan_trash(run: WatchedRun, now: float) -> tuple[list[Discard], list[Discard
 
 def best_in_trash(snapshot: RunSnapshot, metric: Metric | None = None) -> Trashed | None:
     """Return the save in the trash that is better than any in its series. The metric may be a guess."""
-    found = []
-    for series in snapshot.series:
-        own = [each for each in snapshot.trash if each.series == series.name]
-        ranks_by = metric or next(iter(ranking_metrics(series, snapshot.options.metrics)), None)
-        if not (ranks_by := ranks_by or guessed_metric(name for each in own for name in each.scores)):
-            continue
-        kept = [each.metrics for each in series.checkpoints if each.may_be_usable]
-        to_beat = min(
-            (ranks_by.sign * s for s in map(ranks_by.score, kept) if s is not None), default=math.inf
-        )
-        scores = ((each, ranks_by.score(each.scores)) for each in own)
-        found += [
-            (ranks_by.sign * s, each) for each, s in scores if s is not None and ranks_by.sign * s < to_beat
-        ]
+    found = [pair for series in snapshot.series for pair in _better_than_kept(snapshot, series, metric)]
     return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _better_than_kept(
+    snapshot: RunSnapshot, series: Series, metric: Metric | None
+) -> Iterator[tuple[float, Trashed]]:
+    """Yield the series' saves in the trash that beat all it still has, each with its signed score."""
+    trashed = [each for each in snapshot.trash if each.series == series.name]
+    metric = (
+        metric
+        or next(iter(ranking_metrics(series, snapshot.options.metrics)), None)
+        or guessed_metric(name for each in trashed for name in each.scores)
+    )
+    if not metric:
+        return
+    kept = [metric.score(each.metrics) for each in series.checkpoints if each.may_be_usable]
+    to_beat = min((metric.sign * score for score in kept if score is not None), default=math.inf)
+    for each in trashed:
+        score = metric.score(each.scores)
+        if score is not None and metric.sign * score < to_beat:
+            yield metric.sign * score, each
 
 
 def _new_saves(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
