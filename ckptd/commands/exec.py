@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from ckptd.catalog.run import Run
@@ -68,7 +69,7 @@ class Job:
         self._is_preparing, self._is_ending = True, False
         self._furthest: Checkpoint | None = None  # of the resume points so far
         self._fault: Fault | None = None  # of the last launch
-        self._launched: dict[Run, Target] = {}  # the runs from which a trainer has resumed
+        self._launched: dict[Path, tuple[Target, Run]] = {}  # the runs from which a trainer has resumed
         self._restarts = 0  # in a row, without a new good save
 
     def run(self) -> int:
@@ -84,7 +85,7 @@ class Job:
             code = 128 + self._stop_signals[0]
         finally:
             self._is_preparing, self._is_ending = False, True
-            for run, target in self._launched.items():
+            for target, run in self._launched.values():
                 clear_launch(run)
                 self._drop_old_copies(target, run, may_read=not self._stop_signals)
             if self._companion and self._beside.is_alive():
@@ -145,9 +146,7 @@ class Job:
         return choice
 
     def _guard(self, target: Target, run: Run) -> None:
-        self._launched = {old: at for old, at in self._launched.items() if old.path != run.path} | {
-            run: target
-        }
+        self._launched[run.path] = target, run
         record_launch(run)
         guard_before_launch(target, run, self._request.policy, self._request.query.reader)
         self._drop_old_copies(target, run, may_read=False)

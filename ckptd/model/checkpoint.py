@@ -103,8 +103,10 @@ class Checkpoint:
     def is_written_once(self) -> bool:
         """Whether its name changes with each save. An epoch's name may be saved many times."""
         name, info = self.candidate.name, self.description
-        if self.has_fixed_name or name.step is not None or name.metrics or info.name_counts_saves:
-            return not self.has_fixed_name
+        if self.has_fixed_name:
+            return False
+        if name.step is not None or name.metrics or info.name_counts_saves:
+            return True
         if name.number is None or name.number in (name.epoch, info.epoch):
             return False
         return name.number >= (info.step or 0) - 1
