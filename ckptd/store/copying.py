@@ -16,7 +16,7 @@ _FICLONE = 0x40049409
 
 
 @dataclass(frozen=True)
-class Copier:
+class Duplicator:
     """Duplicates a file by a hard link if it may, or else by a reflink, or else byte by byte."""
 
     progress: Callable[[int], None]

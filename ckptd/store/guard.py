@@ -15,7 +15,7 @@ from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming,
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
 from ckptd.store import documents
-from ckptd.store.copying import Copier, copy_access, make_parents
+from ckptd.store.copying import Duplicator, copy_access, make_parents
 from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
@@ -161,7 +161,7 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
         copy_access(state.run, folder)
     names = _names_in_copy(original)
     next_save = original.size if task.is_automatic else 0
-    copies = _copy_entries(original, names, folder, Copier(progress, task.may_link, next_save))
+    copies = _copy_entries(original, names, folder, Duplicator(progress, task.may_link, next_save))
     digests = {state.relative(target): baseline.digests[name] for name, target in copies.items()}
     candidate = _candidate(state, folder, original.name, original.declared)
     originals = {state.relative(folder / name): entry for entry, name in names.items()}
@@ -211,7 +211,7 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
         state.make_folder(staging)
         try:
             encoded = {entry: flat_name(name) for entry, name in names.items()}
-            for target in _copy_entries(original, encoded, staging, Copier(lambda _: beat())).values():
+            for target in _copy_entries(original, encoded, staging, Duplicator(lambda _: beat())).values():
                 documents.sync_path(target)
             for name in names.values():
                 if not os.path.lexists(state.run / name):
@@ -221,7 +221,7 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
 
 
 def _copy_entries(
-    original: Candidate, names: dict[str, str], folder: Path, copier: Copier
+    original: Candidate, names: dict[str, str], folder: Path, duplicator: Duplicator
 ) -> dict[str, Path]:
     copies, shared = {}, shared_state(original.members)
     for member in original.members:
@@ -229,7 +229,7 @@ def _copy_entries(
         if entry and not is_temporary(member.name):
             copies[member.name] = target = folder / f"{names[entry]}{member.name.removeprefix(entry)}"
             make_parents(original.run / member.name, target)
-            copier.duplicate(original.run / member.name, target, is_overwritten=member in shared)
+            duplicator.duplicate(original.run / member.name, target, is_overwritten=member in shared)
     return copies
 
 
