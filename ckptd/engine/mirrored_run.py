@@ -149,7 +149,7 @@ class MirroredRun:
             self.view = replace(
                 self.view, was_overwritten=True, overwritten_in_a_row=self.view.overwritten_in_a_row + 1
             )
-            log_event("not-mirrored", path, f"{failure.message}; a guard copy prevents that")
+            log_event("not-mirrored", path, f"{failure.message}; a guard copy would have kept it")
             self._attempts.record(task.id, now, MIRROR_BACKOFF)
         else:
             fix = "it is tried again; `ckptd verify` checks a save, and `ckptd doctor` the mirror"

@@ -103,7 +103,7 @@ def way_back(
         reject = f"`ckptd reject {target} --after {suspicion.healthy_step}`"
         return f"to go back to an earlier save in the mirror, stop the trainer and run {reject}; {accept}"
     if not earlier:
-        return f"no earlier save is left to go back to, which guard prevents while it is on; {accept}"
+        return f"no earlier save is left to go back to (guard keeps one while it is on); {accept}"
     step = next((each for each in earlier if each.resumable), earlier[0]).step_or_epoch
     return f"to go back, stop the trainer and run `ckptd reject {target} --after {step}`; {accept}"
 
