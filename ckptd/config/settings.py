@@ -118,6 +118,7 @@ class Mirror(Section):
     to: MirrorUrl | None = None
     keep: Keep = Keep()
     limit: Rate | None = None
+    include: Names = ()
 
 
 class OwnLayout(Section):
