@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
+from typing import BinaryIO
 
-from ckptd.model.access import PUBLIC, Access
+from ckptd.model.access import PRIVATE, PUBLIC, Access
 
 _ACL = "system.posix_acl_access"
 
@@ -53,6 +54,14 @@ def set_access(path: Path, access: Access) -> None:
         os.removexattr(path, _ACL)
     with suppress(OSError):  # some filesystems have one mode for all files
         os.chmod(path, mode)
+
+
+def create_file(path: Path, access: Access) -> BinaryIO:
+    """Open a new file for writing. At no time can anyone open it who is not to read it."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE.mode)
+    file = os.fdopen(fd, "wb")
+    set_access(path, access)
+    return file
 
 
 def _who_may_enter(folder: Path) -> Access:

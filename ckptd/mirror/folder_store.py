@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.errors import MirrorUnreachable
+from ckptd.layouts.access import create_file
 from ckptd.mirror.stores import StoredObject
+from ckptd.model.access import PUBLIC, Access
 from ckptd.store import documents
 from ckptd.store.files import remove_tree
 from ckptd.verify.page_cache import WriteBehind
@@ -66,12 +68,14 @@ class FolderStore:
             documents.sync_path(path.parent)
         return True
 
-    def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int) -> None:
+    def write_stream(
+        self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
+    ) -> None:
         with self._reaching():
             path = self._with_parents(key)
             temporary = path.with_name(f"{documents.TEMPORARY_PREFIX}{os.urandom(8).hex()}")
             try:
-                with temporary.open("xb") as file:
+                with create_file(temporary, access._replace(mode=access.mode & 0o666)) as file:
                     behind = WriteBehind(file)
                     for piece in pieces:
                         behind.write(piece)
