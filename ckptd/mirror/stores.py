@@ -20,6 +20,14 @@ class SendAgain(MirrorUnreachable):
     """The store has refused this way of sending, and the next attempt takes another."""
 
 
+class MirrorFull(MirrorUnreachable):
+    """The store has no room for what was to be written. Deleting may still work."""
+
+
+class AccessRefused(MirrorUnreachable):
+    """The store answers, but will not give or take this object. Asking again would not help."""
+
+
 class StoredObject(NamedTuple):
     """What a listing says of one object. Its `version` changes whenever it is written."""
 
