@@ -15,6 +15,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from ckptd.errors import MirrorUnreachable
 from ckptd.mirror.stores import SendAgain, StoredObject, part_size
+from ckptd.model.access import PUBLIC, Access
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -96,7 +97,9 @@ class BucketStore:
                 self.write(key, content)
         return True
 
-    def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int) -> None:
+    def write_stream(
+        self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
+    ) -> None:
         part, client = part_size(size), self._sending_with_crc or self._sending
         with self._reaching():
             try:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ckptd.config.mirror_url import is_folder
 from ckptd.errors import MirrorUnreachable
+from ckptd.model.access import PUBLIC, Access
 
 _SMALLEST_PART = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000
@@ -60,9 +61,12 @@ class Store(Protocol):
     def create(self, key: str, content: bytes) -> bool:
         """Write a small object unless it exists, and return whether it was written. Some stores always do."""
 
-    def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int) -> None:
+    def write_stream(
+        self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
+    ) -> None:
         """Write an object, with about `memory` bytes under way. If `pieces` raises, nothing is left.
 
+        A folder gives the file this `access`, and a bucket goes by its own policy.
         Raises SendAgain at most once for each object.
         """
 

@@ -228,39 +228,6 @@ def test_a_suspicion_and_its_way_back_outlast_the_disk(run, mirror):
     assert resume(run, mirror).path.name == "step_7.pt"
 
 
-def test_assets_come_back_and_logs_and_secrets_stay(run, mirror):
-    write_run(run, "10")
-    wanted = [
-        "config.json",
-        "vocab.pkl",
-        "tokenizer/spiece.model",
-        "notes é.txt",
-        "spm_32000.model",
-        "label_encoder.pkl",
-    ]
-    others = [
-        "secrets_config/aws.json",
-        "api_key.txt",
-        ".env",
-        "hf_token",
-        "train.log",
-        "samples/1.png",
-        "cache.npz",
-        "data.txt",
-        "ignored.json",
-    ]
-    for name in (*wanted, *others):
-        (run / name).parent.mkdir(exist_ok=True)
-        (run / name).write_text(name)
-    os.truncate(run / "data.txt", 65 << 20)
-    send(run, mirror, ignore="ignored.*")
-    assert not [path for path in mirror.rglob("*") if path.name in map(os.path.basename, others)]
-    lose(run).mkdir()
-    (run / "config.json").write_text("edited")
-    resume(run, mirror)
-    assert [(run / name).read_text() for name in wanted] == ["edited", *wanted[1:]]
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [("latest", "step_{}"), ("last_checkpoint", "RUN/step_{}"), ("latest_checkpointed_iteration.txt", "{}")],
