@@ -102,6 +102,11 @@ class Reconciler:
         self._finish, self._mirrors.ends_at = finish, deadline
         self.hint(None)
 
+    def try_mirrors_again(self) -> None:
+        """Have the next pass list each mirror, and repeat what has failed there without further pause."""
+        self._mirrors.try_again(self.plan)
+        self.hint(None)
+
     def stop(self) -> None:
         """Make no further deletion, even of a plan that is being applied."""
         self._is_stopped = True
