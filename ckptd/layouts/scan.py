@@ -43,8 +43,9 @@ from ckptd.model.files import (
 )
 from ckptd.model.mirror import MIRROR_FOLDER
 
-_NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found", MIRROR_FOLDER}
+_NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}
 _NEVER_LISTED = _NO_RUNS_BELOW | {
+    MIRROR_FOLDER,
     ".git",
     ".snapshot",
     ".snapshots",
@@ -102,7 +103,7 @@ def list_folder(
     taken = {entry for candidate in candidates for entry in candidate.entries}
     # Once its saves are gone, a conversion may be all that is left of a run.
     converted = set(grouped.facts.conversions) if candidates else set()
-    subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _NO_RUNS_BELOW))
+    subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _without_runs(entries)))
     texts = read_pointers(
         path, (name for name, kind in kinds.items() if kind == "file" and name not in taken)
     )
@@ -128,6 +129,15 @@ def list_folder(
         is_one_rank=is_one_rank(path),
         other_part=other_part_beside(path, candidates, side_folders),
     )
+
+
+def _without_runs(entries: Entries) -> set[str]:
+    """Return the names of the folders that are not searched. A run may be called as a mirror's folder is."""
+    mirror = entries.folder / MIRROR_FOLDER
+    is_a_mirror = MIRROR_FOLDER in entries.folders and any(
+        os.path.isdir(mirror / name) for name in ("records", "saves")
+    )
+    return _NO_RUNS_BELOW | {MIRROR_FOLDER} if is_a_mirror else _NO_RUNS_BELOW
 
 
 def _kept_by_side_folders(
