@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ckptd.errors import MirrorUnreachable
 from ckptd.layouts.access import create_file
-from ckptd.mirror.stores import StoredObject
+from ckptd.mirror.stores import AccessRefused, MirrorFull, StoredObject
 from ckptd.model.access import PUBLIC, Access
 from ckptd.store import documents
 from ckptd.store.files import remove_tree
+from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.verify.page_cache import WriteBehind
 
 _PIECE_BYTES = 1 << 20
@@ -64,6 +65,9 @@ class FolderStore:
                     file.write(content)
             except FileExistsError:
                 return False
+            except OSError:  # a full disk would leave it empty
+                path.unlink(missing_ok=True)
+                raise
             documents.sync_path(path)
             documents.sync_path(path.parent)
         return True
@@ -115,7 +119,9 @@ class FolderStore:
                 ) from None
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise
-            raise MirrorUnreachable(f"{error.filename or self._root}: {error.strerror}") from None
+            kind = MirrorFull if error.errno in OUT_OF_SPACE else MirrorUnreachable
+            kind = AccessRefused if isinstance(error, PermissionError) else kind
+            raise kind(f"{error.filename or self._root}: {error.strerror}") from None
 
 
 def _stat(path: Path) -> os.stat_result:

@@ -163,6 +163,7 @@ class Sync(BaseTask):
     deletions: tuple[MirrorDeletion, ...] = ()
     checks: tuple[str, ...] = ()  # the commits whose files must be there
     uploads: frozenset[str] = frozenset()  # whose files are no leftovers
+    tidies: bool = False  # remove the files that have long been without a commit
 
     @cached_property
     def id(self) -> TaskId:
