@@ -1,40 +1,46 @@
-"""S3, GCS or Azure as a mirror, through obstore. Credentials and endpoints come from the environment."""
+"""S3, GCS or Azure as a mirror, through obstore."""
 
-import html
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from ckptd.errors import MirrorUnreachable
+from ckptd.mirror import aws
+from ckptd.mirror.bucket_errors import is_about_an_odd_key, is_no_such_key, may_be_about_the_crc, mirror_error
+from ckptd.mirror.bucket_settings import bucket_settings, without_misread_variables
 from ckptd.mirror.stores import SendAgain, StoredObject, part_size
 from ckptd.model.access import PUBLIC, Access
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta
+    from obstore import ObjectMeta, PutMode
 
 _STORES = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
-_ENDPOINTS = {
-    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
-}
+_TIMEOUTS = {"connect_timeout": "5s", "timeout": "10m"}
 _RETRIES = {
     "max_retries": 6,
     "retry_timeout": timedelta(seconds=20),
     "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
 }
+# The time for retries includes the first attempt, which is long for a part on a slow link. It stays below
+# the five minutes for which the credentials of a request are sure to last.
+_PART_RETRY_TIME = timedelta(minutes=4)
 # Larger pieces are joined in fresh memory, whose page faults cost more than the extra calls do.
 _PIECE_BYTES = 128 << 10
 # What a store refuses or changes in a key, and a `%` that would read as an escape.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff\ufffe\uffff]|%(?=[\dA-Fa-f]{2})|\.(?=/|\Z)")
-_SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(KEY|SECRET|TOKEN|KEY_ID)")
+
+
+class _Clients(NamedTuple):
+    """One client for small requests, and one for the files of saves."""
+
+    asking: S3Store
+    sending: S3Store
 
 
 class BucketStore:
@@ -42,30 +48,57 @@ class BucketStore:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        scheme, _, rest = url.partition("://")
-        bucket, _, self._prefix = rest.partition("/")
-        endpoints = (os.environ.get(name, "") for name in _ENDPOINTS.get(scheme, ()))
-        client: dict[str, Any] = {"connect_timeout": "5s", "timeout": "10m"}
-        if any(endpoint.lower().startswith("http://") for endpoint in endpoints):
-            client["allow_http"] = True
-        kind: Any = _STORES[scheme]
-        with self._reaching():
-            options = {"retry_config": _RETRIES, **(_profile_options() if scheme == "s3" else {})}
-            # The time to the first byte of an answer includes sending the request, which is long for a part.
-            self._sending: S3Store = kind(bucket, client_options=client, **options)
-            # A CRC lets the store check each part, and costs both sides far less than signing it does.
-            crc = {"unsigned_payload": True, "checksum_algorithm": "CRC64NVME"}
-            self._sending_with_crc: S3Store | None = (
-                kind(bucket, client_options=client, **options, **crc) if scheme == "s3" else None
+        self._scheme, _, rest = url.partition("://")
+        self._bucket, _, self._prefix = rest.partition("/")
+        self.keeps_versions = False  # known once something has been written
+        with self._reaching(), without_misread_variables():
+            self._settings = bucket_settings(self._scheme, self._bucket)
+            self._plain = self._clients(with_crc=False)
+            # The store checks the CRC, and Amazon takes nothing without one under Object Lock.
+            self._writing = self._clients(with_crc=True) if self._scheme == "s3" else self._plain
+        self._asking = self._plain.asking
+
+    def _clients(self, with_crc: bool) -> _Clients:
+        def client(config: dict[str, str], options: dict[str, str], retries: dict[str, Any]) -> S3Store:
+            kind: Any = _STORES[self._scheme]
+            store: S3Store = kind(
+                self._bucket,
+                config=self._settings.config | config,
+                client_options=self._settings.client_options | _TIMEOUTS | options,
+                retry_config=_RETRIES | retries,
+                credential_provider=self._settings.credential_provider,
             )
-            self._asking: S3Store = kind(bucket, client_options=client | {"read_timeout": "15s"}, **options)
+            return store
+
+        crc = {"checksum_algorithm": "CRC64NVME"} if with_crc else {}
+        # Signing a part costs both sides far more than its CRC does.
+        unsigned = {"unsigned_payload": "true"} if with_crc else {}
+        return _Clients(
+            asking=client(crc, {"read_timeout": "15s"}, {}),
+            # The time to the first byte of an answer includes sending the request, which is long for a part.
+            sending=client(crc | unsigned, {}, {"retry_timeout": _PART_RETRY_TIME}),
+        )
 
     def children(self, folder: str) -> tuple[dict[str, StoredObject], list[str]]:
         with self._reaching():
-            found = self._asking.list_with_delimiter(self._path(folder) or None)
-        objects = {self._below(folder, each["path"]): _stored(each) for each in found["objects"]}
-        folders = [self._below(folder, path) for path in found["common_prefixes"]]
-        return {name: each for name, each in objects.items() if name}, list(filter(None, folders))
+            by_path, paths = self._list_folder(self._path(folder))
+        objects = {self._below(folder, path): stored for path, stored in by_path.items()}
+        folders = [self._below(folder, path) for path in paths]
+        return {name: stored for name, stored in objects.items() if name}, list(filter(None, folders))
+
+    def _list_folder(self, path: str) -> tuple[dict[str, StoredObject], list[str]]:
+        try:
+            found = self._asking.list_with_delimiter(path or None)
+        except exceptions.BaseError as error:
+            if not (self._scheme == "s3" and is_about_an_odd_key(error)):
+                raise
+            proxy = self._settings.client_options.get("proxy_url")
+            objects, folders = aws.list_folder(
+                self._bucket, path and f"{path}/", self._settings.config, proxy
+            )
+            # ckptd escapes such characters, so these folders are another program's.
+            return objects, [folder for folder in folders if not re.search(r"[\x00-\x1f\x7f]", folder)]
+        return {meta["path"]: _stored(meta) for meta in found["objects"]}, list(found["common_prefixes"])
 
     def walk(self, folder: str) -> dict[str, StoredObject]:
         with self._reaching():
@@ -83,12 +116,12 @@ class BucketStore:
 
     def write(self, key: str, content: bytes) -> None:
         with self._reaching():
-            self._asking.put(self._path(key), content, use_multipart=False)
+            self._put(key, content, "overwrite")
 
     def create(self, key: str, content: bytes) -> bool:
         with self._reaching():
             try:
-                self._asking.put(self._path(key), content, mode="create")
+                self._put(key, content, "create")
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 return False
             except exceptions.BaseError as error:
@@ -97,10 +130,22 @@ class BucketStore:
                 self.write(key, content)
         return True
 
+    def _put(self, key: str, content: bytes, mode: "PutMode") -> None:
+        path, clients = self._path(key), self._writing
+        try:
+            answer = clients.asking.put(path, content, mode=mode, use_multipart=False)
+        except exceptions.BaseError as error:
+            if clients is self._plain or not may_be_about_the_crc(error):
+                raise
+            answer = self._plain.asking.put(path, content, mode=mode, use_multipart=False)
+            self._writing = self._plain
+        # GCS gives every object a version, whether or not it keeps the old ones.
+        self.keeps_versions = self._scheme != "gs" and answer["version"] not in (None, "null")
+
     def write_stream(
         self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
     ) -> None:
-        part, client = part_size(size), self._sending_with_crc or self._sending
+        part, client = part_size(size), self._writing.sending
         with self._reaching():
             try:
                 if size <= part:
@@ -110,9 +155,9 @@ class BucketStore:
                         self._path(key), pieces, chunk_size=part, max_concurrency=max(1, memory // part)
                     )
             except exceptions.BaseError as error:
-                if client is self._sending or not re.search(r"status code: (400|501)", str(error)):
+                if client is self._plain.sending or not may_be_about_the_crc(error):
                     raise
-                self._sending_with_crc = None
+                self._writing = self._plain
                 raise SendAgain(f"{self._url} does not take a CRC") from None
 
     def delete(self, key: str) -> None:
@@ -142,44 +187,16 @@ class BucketStore:
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
-            if may_be_absent and isinstance(error, FileNotFoundError):
+            if may_be_absent and is_no_such_key(error, self._bucket):
                 raise FileNotFoundError from None
-            raise MirrorUnreachable(f"{self._url}: {describe_error(str(error))}") from None
-
-
-def describe_error(text: str) -> str:
-    """Return the gist of obstore's message, without the signed queries and keys that it may repeat."""
-    text = text.partition("\n\nDebug source")[0]
-    if status := re.search(r"status code: (\d+[^:]*)", text):
-        said = (re.search(rf"<{tag}>([^<\n]+)", text) for tag in ("Code", "Message"))
-        text = ": ".join([status[1], *(html.unescape(each[1]) for each in said if each)])
-    else:
-        text = re.sub(r"\?\S*|(?<=://)[^/\s]*@|, max_retries: \d+, retry_timeout: \w+", "", text)
-    for name, secret in os.environ.items():
-        if _SECRET_NAME.fullmatch(name) and len(secret) >= 8:
-            text = text.replace(secret, f"${name}")
-    return " ".join(text.split())
+            raise mirror_error(self._url, error) from None
+        except BaseException as error:
+            # A panic in obstore's Rust code is no Exception, and its class cannot be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise mirror_error(self._url, ValueError(f"a setting cannot be used: {error}")) from None
 
 
 def _stored(meta: "ObjectMeta") -> StoredObject:
     modified = meta["last_modified"].timestamp()
     return StoredObject(meta["size"], modified, f"{meta['e_tag']}-{modified}")
-
-
-def _profile_options() -> dict[str, Any]:
-    """Return the options that use an AWS profile, if one is meant. obstore reads none by itself."""
-    if os.environ.get("AWS_ACCESS_KEY_ID"):
-        return {}
-    file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or os.path.expanduser("~/.aws/credentials")
-    if not (os.environ.get("AWS_PROFILE") or os.path.isfile(file)):
-        return {}
-    if not find_spec("boto3"):
-        if os.environ.get("AWS_PROFILE"):
-            raise ValueError("AWS_PROFILE needs boto3; install it, or set AWS_ACCESS_KEY_ID")
-        return {}
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    try:
-        return {"credential_provider": Boto3CredentialProvider(ttl=timedelta(minutes=10))}
-    except Exception as error:  # botocore's errors have no base that can be named without importing it
-        raise ValueError(f"the AWS profile cannot be used: {error}") from None

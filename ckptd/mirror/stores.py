@@ -6,10 +6,12 @@ from typing import NamedTuple, Protocol
 
 from ckptd.config.mirror_url import is_folder
 from ckptd.errors import MirrorUnreachable
+from ckptd.mirror.parallel import with_timeout
 from ckptd.model.access import PUBLIC, Access
 
 _SMALLEST_PART = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000
+_CONNECTING_S = 50.0
 
 
 def part_size(size: int) -> int:
@@ -40,7 +42,8 @@ class StoredObject(NamedTuple):
 class Store(Protocol):
     """Objects by key. Each appears whole or not at all, and is durable once its call has returned.
 
-    Reading an absent key raises FileNotFoundError. Every other failure raises MirrorUnreachable.
+    Reading an absent key raises FileNotFoundError, but only on the word of the store itself.
+    Every other failure raises MirrorUnreachable.
     """
 
     def children(self, folder: str) -> tuple[dict[str, StoredObject], list[str]]:
@@ -85,4 +88,5 @@ def open_store(url: str) -> Store:
         return FolderStore(url)
     from ckptd.mirror.bucket_store import BucketStore
 
-    return BucketStore(url)
+    # A profile may get its keys from a program, which may hang.
+    return with_timeout(lambda: BucketStore(url), _CONNECTING_S)

@@ -17,7 +17,7 @@ from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, stat
 from ckptd.config.loading import load_settings
 from ckptd.engine.reconciler import Finish
 from ckptd.errors import UsageError
-from ckptd.mirror.bucket_store import describe_error
+from ckptd.mirror.bucket_errors import describe_error
 from ckptd.mirror.folder_store import FolderStore
 from ckptd.mirror.records import RunMirror
 from ckptd.mirror.stores import part_size

@@ -11,9 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.driving import Daemon, cli, spawn
+from support.mirrors import lose, resume, send
 from support.processes import ROOT, until
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
-from support.servers import KEY, SECRET, Azurite, Garage, Minio, s3_variables
+from support.servers import BUCKET, KEY, SECRET, Azurite, Garage, Minio, s3_variables
+
+from ckptd.mirror.bucket_settings import bucket_settings
 
 pytestmark = pytest.mark.integration
 
@@ -115,22 +118,45 @@ def test_a_server_that_never_answers_ends_the_wait(run, monkeypatch):
         assert spawn("resume", run, "--mirror", "s3://bucket").code == 75
 
 
-def test_an_aws_profile_is_used(run, tmp_path, monkeypatch):
-    server = Minio(tmp_path / "server")
-    try:
-        for name in ("AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"):
-            monkeypatch.setenv(name, server.variables[name])
-        (file := tmp_path / "credentials").write_text(
-            f"[lab]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}"
-        )
-        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        monkeypatch.setenv("AWS_PROFILE", "lab")
-        assert spawn("resume", run, "--mirror", server.url).code == 3
-        monkeypatch.setenv("AWS_PROFILE", "mistyped")
-        assert "mistyped" in cli("resume", run, "--mirror", server.url).err
-    finally:
-        server.kill()
+@pytest.mark.parametrize("started", [Minio], indirect=True)
+def test_an_aws_profile_is_used_with_its_endpoint(run, server, url, tmp_path, set_variables):
+    (tmp_path / "aws-credentials").write_text(
+        f"[lab]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}"
+    )
+    (tmp_path / "aws-config").write_text(
+        f"[profile lab]\nendpoint_url={server.variables['AWS_ENDPOINT_URL']}"
+    )
+    set_variables(
+        AWS_PROFILE="lab", AWS_ACCESS_KEY_ID=None, AWS_SECRET_ACCESS_KEY=None, AWS_ENDPOINT_URL=None
+    )
+    assert bucket_settings("s3", BUCKET).config["endpoint"] == server.variables["AWS_ENDPOINT_URL"]
+    assert spawn("run", write_run(run, "10"), "--once", "--mirror", url).code == 0
+    assert resume(lose(run), url).path.name == "step_10.pt"
+    set_variables(AWS_PROFILE="mistyped", AWS_ENDPOINT_URL=server.variables["AWS_ENDPOINT_URL"])
+    assert "mistyped" in resume(run, url).err
+
+
+@pytest.mark.parametrize("started", [Minio], indirect=True)
+def test_doctor_says_that_a_locked_and_versioned_bucket_frees_no_room(run, server, url):
+    server.client().create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+    assert not send(write_run(run, "10"), "s3://locked/run").problems
+    flags = ["--set", "mirror.keep.latest=1"]
+    assert "keeps versions" in cli("doctor", run, "--mirror", "s3://locked/run", *flags).out
+    assert "keeps versions" not in cli("doctor", run, "--mirror", url, *flags).out
+
+
+@pytest.mark.parametrize("started", [Azurite], indirect=True)
+def test_the_variables_of_azures_command_line_work(run, server, url, set_variables):
+    key, endpoint = (server.variables[f"AZURE_STORAGE_{name}"] for name in ("ACCOUNT_KEY", "ENDPOINT"))
+    set_variables(AZURE_STORAGE_ACCOUNT_NAME=None, AZURE_STORAGE_ACCOUNT_KEY=None)
+    set_variables(AZURE_STORAGE_ACCOUNT="account", AZURE_STORAGE_KEY=key)
+    assert not send(write_run(run, "10"), url).problems
+    set_variables(AZURE_STORAGE_ACCOUNT=None, AZURE_STORAGE_KEY=None, AZURE_STORAGE_ENDPOINT=None)
+    set_variables(
+        AZURE_STORAGE_CONNECTION_STRING=f"AccountName=account;AccountKey={key};BlobEndpoint={endpoint};"
+    )
+    assert bucket_settings("az", BUCKET).config["endpoint"] == endpoint
+    assert resume(lose(run), url).path.name == "step_10.pt"
 
 
 def test_a_store_that_refuses_the_crc_gets_signed_parts(run, tmp_path, monkeypatch):
