@@ -121,6 +121,8 @@ def _of_mirror(root: Path, entry: Watch, url: str) -> Iterator[str | Problem]:
         message = "ignores conditional writes, so its surplus saves would not be deleted"
         fix = "set `owner: true` if only one job at a time writes there"
         yield Problem(ProblemCode.LOCKS_UNRELIABLE, url, message, fix)
+    if trial.keeps_versions and entry.mirror.keep.prunes:
+        yield f"{url}: keeps versions, so deleting frees no room unless a lifecycle rule expires the old ones"
     with suppress(OSError):
         if is_folder(url) and os.stat(url).st_dev == os.stat(root).st_dev:
             yield f"{url}: works, but shares a filesystem with {root} and would be lost with it"

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from ckptd.errors import MirrorUnreachable
+from ckptd.mirror.bucket_store import BucketStore
 from ckptd.mirror.parallel import with_timeout
 from ckptd.mirror.stores import open_store
 from ckptd.model.mirror import MIRROR_FOLDER
@@ -16,6 +17,7 @@ class Trial(NamedTuple):
 
     is_exclusive: bool  # it refuses to create an object twice
     why_no_deleting: str | None
+    keeps_versions: bool  # so deleting frees no room
 
 
 def try_store(url: str) -> Trial:
@@ -39,4 +41,4 @@ def _try(url: str) -> Trial:
             why_no_deleting = f"{error}; {name} stays there"
     if not is_sound:
         raise MirrorUnreachable(f"{url} does not list, or does not give back, what was just written to it")
-    return Trial(is_exclusive, why_no_deleting)
+    return Trial(is_exclusive, why_no_deleting, isinstance(store, BucketStore) and store.keeps_versions)
