@@ -101,6 +101,11 @@ class Fetcher:
             return Damaged(f"{on_disk}\nNo save in the mirror can serve either:{listed}")
         if not isinstance(on_disk, NoCheckpoints):
             return on_disk
+        if contents.unrecorded:
+            return Damaged(
+                f"{url} has saves whose records are lost: {format_list(contents.unrecorded)}; "
+                "copy the files of one into the run"
+            )
         if contents.foreign:
             message = f"{url} has what could be saves, but ckptd did not put them there"
             return Damaged(

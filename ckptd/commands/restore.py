@@ -170,7 +170,8 @@ def _one_for_each_name(mirrored: MirroredTarget, run: ComparedRun) -> list[Check
 def _no_such_step(
     mirrored: MirroredTarget, step: int, stored: list[Checkpoint]
 ) -> UsageError | NoCheckpoints:
-    if not stored and not any(each.commits or each.damaged for each in mirrored.contents.runs.values()):
+    has_records = any(listing.commits or listing.damaged for listing in mirrored.contents.runs.values())
+    if not (stored or has_records or mirrored.contents.unrecorded):
         return NoCheckpoints(f"{mirrored.place} has no checkpoints yet")
     steps = sorted({each.step_or_epoch for each in stored if each.step_or_epoch is not None}, reverse=True)
     return UsageError(

@@ -13,6 +13,10 @@ Result = TypeVar("Result")
 Progress = Callable[[int], None]
 
 STALLED_S = 240.0
+# A transfer may be silent for this long, plus the time that the bytes under way need.
+SILENT_S = 40.0
+_MOST_UNDER_WAY = 96 << 20
+_SLOWEST_BYTES_PER_S = 400_000
 _LOOK_S = 0.2
 # After a failure, the others get this long to withdraw their unfinished uploads.
 _GRACE_S = 2.0
@@ -27,24 +31,26 @@ def in_parallel(
     items: Sequence[Item],
     threads: int,
     progress: Progress = lambda _: None,
-    patience: float = STALLED_S,
+    patience: float | None = None,
 ) -> list[Result]:
     """Return the result for each item, or raise the first error. `progress` is never called twice at once.
 
+    It gives up after `patience` seconds without progress or, by default, once a transfer seems to hang.
     The standard executor would wait at exit for a thread that hangs on a dead mount.
     """
     waiting, lock = deque(enumerate(items)), threading.Lock()
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
-    last_progress = time.monotonic()
+    began = last_progress = time.monotonic()
+    moved = 0
 
     def advance(count: int) -> None:
-        nonlocal last_progress
+        nonlocal last_progress, moved
         with lock:
             if errors:
                 raise _Stopped
             progress(count)
-            last_progress = time.monotonic()
+            last_progress, moved = time.monotonic(), moved + count
 
     def serve() -> None:
         try:
@@ -67,8 +73,9 @@ def in_parallel(
                 thread.join(_LOOK_S)
                 with lock:
                     progress(0)
-                    if time.monotonic() > last_progress + patience:
-                        raise MirrorUnreachable(f"the mirror has not answered for {patience:g} s")
+                    limit = patience or allowed_silence(moved, last_progress - began)
+                    if time.monotonic() > last_progress + limit:
+                        raise MirrorUnreachable(f"the mirror has not answered for {limit:.0f} s")
     except BaseException as error:
         errors.append(error)
     if errors:
@@ -77,6 +84,17 @@ def in_parallel(
             thread.join(max(0.0, deadline - time.monotonic()))
         raise errors[0]
     return [results[index] for index in range(len(items))]
+
+
+def allowed_silence(moved: int, seconds: float) -> float:
+    """Return how long to wait for a transfer that has taken `moved` bytes in `seconds`.
+
+    An upload counts its bytes as it hands them over. So the last of them may still be under way, at the
+    speed that the earlier ones have shown, or a quarter of it.
+    """
+    under_way = min(moved, _MOST_UNDER_WAY)
+    speed = max(_SLOWEST_BYTES_PER_S, (moved - under_way) / max(seconds, 1.0) / 4)
+    return min(SILENT_S + under_way / speed, STALLED_S)
 
 
 def with_timeout(request: Callable[[], Result], seconds: float) -> Result:

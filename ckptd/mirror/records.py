@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptd.errors import MirrorUnreachable, TryAgain
+from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
 from ckptd.mirror.parallel import Progress, in_parallel, with_timeout
-from ckptd.mirror.stores import StoredObject, open_store
+from ckptd.mirror.stores import AccessRefused, StoredObject, open_store
 from ckptd.model.mirror import (
     MIRROR_FOLDER,
     SERIES_PREFIX,
@@ -29,7 +29,10 @@ HOLD_S = 86400.0
 MOST_RECORD_BYTES = 64 << 20
 # The folder that stands for `..`, where a part of a save lies beside its run.
 _PARENT = "ckptd-parent"
-_RECORD = re.compile(r"(commit|note|claim|hold)-([\w-]+)(\.\w+)?\.json", re.ASCII)
+_RECORD = re.compile(r"(commit|note|claim|hold|first)-([\w-]+)(\.\w+)?\.json", re.ASCII)
+# It lies among the records from the first claim until the first commit. Only with it are files without any
+# commit known to be an upload that was cut short, and not saves whose records were lost.
+_FIRST_UPLOAD = "first-upload.json"
 _THREADS = 16
 _PATIENCE_S = 60.0
 _CLAIM_TRIES = 20
@@ -49,7 +52,16 @@ class RunMirror:
     def sizes_in(self, identifier: str) -> dict[str, int]:
         """Return the sizes of the files that have arrived, by key."""
         folder = f"{self.saves}/{identifier}"
-        return {f"{folder}/{name}": each.size for name, each in self.store.walk(folder).items()}
+        found = with_timeout(lambda: self.store.walk(folder), _PATIENCE_S)
+        return {f"{folder}/{name}": stored.size for name, stored in found.items()}
+
+    def unrecorded_saves(self, listing: MirrorListing) -> list[str]:
+        """Return the folders that hold files though no commit is left, and may be all there is of a run."""
+        if listing.commits or listing.damaged or _FIRST_UPLOAD in listing.versions:
+            return []
+        paths = with_timeout(lambda: self.store.walk(self.saves), _PATIENCE_S)
+        whole = (path for path in paths if f"/{documents.TEMPORARY_PREFIX}" not in path)
+        return sorted({path.partition("/")[0] for path in whole if not path.startswith(".")})
 
     def what_is_missing(self, commit: Commit) -> str | None:
         """Say which file of a save is absent or has another size, if any."""
@@ -68,7 +80,7 @@ class RunMirror:
     def listing(self, known: MirrorListing | None = None) -> MirrorListing:
         """List the records, and read those that are not `known`."""
         known = known or MirrorListing()
-        objects = with_timeout(self._objects, _PATIENCE_S)
+        objects = with_timeout(lambda: self._objects() or self._checked_if_empty(), _PATIENCE_S)
         parsed = {name: match for name in sorted(objects) if (match := _RECORD.fullmatch(name))}
 
         def record(name: str, _: Progress) -> Commit | Note | Exception:
@@ -97,7 +109,7 @@ class RunMirror:
 
     def has_commit(self, identifier: str) -> bool:
         with suppress(FileNotFoundError):
-            self.store.read(self._key("commit", identifier))
+            with_timeout(lambda: self.store.read(self._key("commit", identifier)), _PATIENCE_S)
             return True
         return False
 
@@ -114,7 +126,26 @@ class RunMirror:
         return _held(self._objects())
 
     def write_commit(self, commit: Commit) -> None:
-        self.store.write(self._key("commit", commit.identifier), documents.encode(commit))
+        """Raises Damaged for a commit that could not be read back."""
+        content = documents.encode(commit)
+        try:
+            if len(content) > MOST_RECORD_BYTES:
+                raise ValueError("it is too large")
+            parse_commit(content, commit.identifier)
+        except ValueError as error:
+            raise Damaged(f"the record of {commit.description.path} would be of no use: {error}") from None
+        with_timeout(lambda: self.store.write(self._key("commit", commit.identifier), content), _PATIENCE_S)
+
+    def begin_first_upload(self, listing: MirrorListing) -> None:
+        """Record that nothing has been committed here yet, if that is so."""
+        if not (listing.commits or listing.damaged or self.unrecorded_saves(listing)):
+            self.store.write(f"{self._records}/{_FIRST_UPLOAD}", b"{}\n")
+
+    def end_first_upload(self, listing: MirrorListing) -> None:
+        """Withdraw that record once there is a commit, if this writer may delete."""
+        if listing.commits and _FIRST_UPLOAD in listing.versions:
+            with suppress(AccessRefused):
+                self.store.delete(f"{self._records}/{_FIRST_UPLOAD}")
 
     def write_note(self, identifier: str, note: Note) -> None:
         self.store.write(self._key("note", identifier), documents.encode(note))
@@ -173,6 +204,16 @@ class RunMirror:
 
     def _objects(self) -> dict[str, StoredObject]:
         return self.store.children(self._records)[0]
+
+    def _checked_if_empty(self) -> dict[str, StoredObject]:
+        """Ask for the first record by its name, since any web page passes for an empty listing."""
+        try:
+            self.store.read(self._key("claim", "1"))
+        except FileNotFoundError:
+            return {}
+        if objects := self._objects():  # a writer has just begun
+            return objects
+        raise MirrorUnreachable(f"{self.place} does not answer as a bucket does; check the endpoint")
 
     def _read(self, name: str, listed: StoredObject, identifier: str, is_commit: bool) -> Commit | Note:
         if listed.size > MOST_RECORD_BYTES:

@@ -34,6 +34,7 @@ class MirrorPlan:
     unsent: list[Checkpoint]  # those on the disk that the mirror wants and lacks
     awaited: frozenset[str]  # the keys of those that stay on the disk until the mirror has all about them
     notes: dict[str, Note]  # those that are to be sent
+    may_prune: bool  # the rules ask for it, and nothing forbids it
     deletions: tuple[MirrorDeletion, ...]
     tasks: tuple[MirrorTask, ...]
     valid_until: float
@@ -90,6 +91,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     awaited = {each.key for each in unsent} | (unscored if run.policy.keep.prunes else set())
     awaited |= {comparison.on_disk[each].key for each in notes if each in comparison.on_disk}
     has_a_good_save = any(each.usable and not each.is_withdrawn for each in own)
+    may_prune = has_a_good_save and _may_prune(run, comparison)
     plan = MirrorPlan(
         view=view,
         comparison=comparison,
@@ -97,7 +99,8 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         unsent=unsent,
         awaited=frozenset({*awaited, *view.sending}),
         notes=notes,
-        deletions=tuple(_deletions(run, comparison, reasons, kept)) if has_a_good_save else (),
+        may_prune=may_prune,
+        deletions=tuple(_deletions(run, comparison, reasons, kept)) if may_prune else (),
         tasks=(),
         valid_until=view.listed_at + RELIST_S if listing else math.inf,
     )
@@ -141,13 +144,16 @@ def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float
     return keep_in_mirror(every, run.policy, now, unknown, unscored)
 
 
+def _may_prune(run: WatchedRun, comparison: Comparison) -> bool:
+    is_paused = any(note.marks.paused for note in comparison.notes.values())
+    return (
+        run.policy.prune != "never" and run.policy.keep.prunes and comparison.is_up_to_date and not is_paused
+    )
+
+
 def _deletions(
     run: WatchedRun, comparison: Comparison, reasons: Mapping[str, list[Reason]], kept: MirrorKeepSet
 ) -> Iterator[MirrorDeletion]:
-    if run.policy.prune == "never" or not run.policy.keep.prunes or not comparison.is_up_to_date:
-        return
-    if any(note.marks.paused for note in comparison.notes.values()):
-        return
     stored = {each.key: each for series in comparison.stored for each in reversed(series.checkpoints)}
     for key, each in stored.items():
         if not reasons[key] and (anchors := kept.anchors.get(key)):
@@ -169,16 +175,20 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
         yield sync
         return
     uploads = list(upload_tasks(run, view, plan.comparison, plan.unsent))
-    may_delete = bool(plan.deletions) and not plan.is_overtaken
-    wants_claim = not claim and (may_delete or any(each.is_ahead for each in uploads))
-    yield from (each for each in uploads if claim or not each.is_ahead)
+    may_prune = plan.may_prune and not plan.is_overtaken
+    may_prune &= not claim or claim.is_exclusive or bool(run.policy.owner)
+    deletions = plan.deletions if may_prune else ()
+    wants_claim = not claim and (bool(deletions) or any(upload.is_ahead for upload in uploads))
+    yield from (upload for upload in uploads if claim or not upload.is_ahead)
+    spared = frozenset(upload.commit.identifier for upload in uploads)
+    sync = replace(sync, claim=claim, deletions=deletions, uploads=spared, tidies=may_prune)
     if plan.notes or wants_claim:
-        yield replace(sync, notes=plan.notes, wants_claim=wants_claim)
-    elif may_delete and claim and (claim.is_exclusive or run.policy.owner):
-        spared = frozenset(each.commit.identifier for each in uploads)
+        # It deletes only if the mirror is too full for these records.
         yield replace(
-            sync, claim=claim, deletions=plan.deletions, uploads=spared, is_urgent=False, priority=(1,)
+            sync, notes=plan.notes, wants_claim=wants_claim, tidies=may_prune and not view.is_ending
         )
+    elif deletions:
+        yield replace(sync, is_urgent=False, priority=(1,))
     elif view.is_stale or now > plan.valid_until:
         anchors = {identifier_of(each) for series in plan.comparison.stored for each in anchors_of(series)}
         yield replace(sync, checks=tuple(sorted(anchors)), is_urgent=False, priority=(2,))
