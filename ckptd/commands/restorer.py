@@ -24,7 +24,6 @@ from ckptd.layouts.names import shared_state
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit
-from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.holds import Refused
 from ckptd.store.locks import OUT_OF_SPACE
@@ -64,10 +63,9 @@ class Restorer:
         if error := run.snapshot.state_error:
             raise TryAgain(f"nothing can be restored into {path}, because {error}")
         try:
-            with rights_of(path):
-                os.makedirs(path, exist_ok=True)
-                run.state.create()
-                self._beats[path] = self._locks.enter_context(restore_lock(run.state)).beat
+            os.makedirs(path, exist_ok=True)
+            run.state.create()
+            self._beats[path] = self._locks.enter_context(restore_lock(run.state)).beat
         except OSError as failure:
             raise _cannot_write(path, failure) from None
         return True
@@ -84,15 +82,14 @@ class Restorer:
 
         Raises NotRestored, NameTaken, NoRoom or TryAgain.
         """
-        with rights_of(run.snapshot.path):
-            try:
-                begin_restore(run.state)
-                self._restore(run, save, others, is_resume_point, with_assets)
-            except OSError as error:
-                raise _cannot_write(run.snapshot.path, error) from None
-            finally:
-                with suppress(OSError):
-                    clean_up_staging(run.state)
+        try:
+            begin_restore(run.state)
+            self._restore(run, save, others, is_resume_point, with_assets)
+        except OSError as error:
+            raise _cannot_write(run.snapshot.path, error) from None
+        finally:
+            with suppress(OSError):
+                clean_up_staging(run.state)
 
     def _restore(
         self,
