@@ -25,6 +25,7 @@ from ckptd.model.records import (
     deleted_annotation_key,
 )
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.rights import rights_of
 from ckptd.store.guard import is_guard_key
 from ckptd.store.state import StateFolder
 from ckptd.store.unpublished import move_out_of_upload
@@ -138,7 +139,7 @@ class Run:
     def snapshot(self) -> RunSnapshot:
         """Return the run as it was last listed. It is the very same object until something changes."""
         if self._snapshot is None:
-            self._snapshot = SnapshotBuilder(
+            builder = SnapshotBuilder(
                 cache=self.cache,
                 listing=self.listing,
                 listed_at=self.listed_at,
@@ -147,16 +148,21 @@ class Run:
                 scores=self.scores,
                 pointed_at={key: why for key, (why, _) in self._pointed_at.items()},
                 writes_by_series=self._recent_writes,
-            ).build()
+            )
+            with rights_of(self.path):
+                self._snapshot = builder.build()
         return self._snapshot
 
     def flush(self) -> None:
         """Write what has been learnt to the state folder. Raises OSError."""
         records = self.cache.records
-        self.cache.expire_tombstones(not (self.listing.candidates or records.quarantined or records.copies))
-        if self.listing.facts and not records.error:
-            self.state.add_name_facts(self.listing.facts)
-        self.cache.flush()
+        is_empty = not (self.listing.candidates or records.quarantined or records.copies)
+        with rights_of(self.path):
+            self.state.match_the_run()
+            self.cache.expire_tombstones(is_empty)
+            if self.listing.facts and not records.error:
+                self.state.add_name_facts(self.listing.facts)
+            self.cache.flush()
 
     def try_flush(self, create: bool = False) -> None:
         """Flush if there is a state folder, or `create` one. A run that cannot be written to is no error."""
@@ -171,7 +177,8 @@ class Run:
         if not self.snapshot().would_publish_state:
             self.state.create()
             return
-        self.cache.state = self.state = move_out_of_upload(self.path)
+        with rights_of(self.path):
+            self.cache.state = self.state = move_out_of_upload(self.path)
         self.refresh(
             replace(self.listing, state=self.state.path, has_state=True, has_second_state=False),
             self.listed_at,
@@ -203,7 +210,8 @@ class Run:
 
     def _locate_scores(self, manifests: Iterable[Manifest] | None) -> None:
         before = self.scores.version
-        self.scores.locate(self.options.scores, manifests)
+        with rights_of(self.path):
+            self.scores.locate(self.options.scores, manifests)
         if self.scores.version != before:
             self._snapshot = None
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.catalog.vanished import vanished_entry
+from ckptd.formats.small import TooLarge
 from ckptd.model.files import Candidate, hashed_id
 from ckptd.model.records import Annotation, JobEnd, Manifest, Pruning, Retirement
 from ckptd.model.snapshot import CachedExport, Trashed
+from ckptd.rights import own_rights, rights_of
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
 from ckptd.store.guard import GuardCopy, is_guard_key, list_guard_copies
@@ -71,14 +73,16 @@ class StateCache:
     def load(self, listed: Sequence[Candidate]) -> bool:
         """Read the folder again. Return True if anything has changed."""
         try:
-            records, stored = self._read_with_retries(listed)
+            # A state folder that root has not handed over yet may be closed to the run's owner.
+            with own_rights(), rights_of(self.state.path):
+                records, stored = self._read_with_retries(listed)
         except documents.NewerSchema:
             records, stored = RunRecords(error="a later version of ckptd has written its state"), {}
         except OSError as error:
             # The order stays as it was last read, or a save that arrives now would count as the first.
-            records = RunRecords(
-                error=f"{error.filename or self.state.path} cannot be read: {error.strerror}"
-            )
+            why = f"{error.filename or self.state.path} cannot be read: {error.strerror}"
+            advice = " (it is damaged, so move it away)" if isinstance(error, TooLarge) else ""
+            records = RunRecords(error=why + advice)
             stored = self._stored
         for key, theirs in stored.items():
             if theirs is not self._stored.get(key) and theirs != self._stored.get(key):
@@ -196,6 +200,7 @@ class StateCache:
         return self._read(listed)
 
     def _read(self, listed: Iterable[Candidate]) -> tuple[RunRecords, dict[str, Manifest]]:
+        self.state.check_sizes()
         stored = self.state.load(listed)
         damaged: list[Path] = []
         copies, unfinished = list_guard_copies(self.state, damaged)

@@ -13,6 +13,7 @@ from ckptd.layouts.pointer_files import read_pointer
 from ckptd.layouts.scan import list_folder, list_links
 from ckptd.layouts.side_folders import main_folder_of
 from ckptd.model.files import Listing, NameFacts, ReadOptions
+from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of
@@ -78,7 +79,8 @@ class Catalog:
             listed_at, old = time.time(), self.listings.get(folder)
             if old:
                 folder = old.path  # comparing every candidate's run is much quicker if it is the same object
-            listing, options = self._list(folder)
+            with rights_of(folder):
+                listing, options = self._list(folder)
             listed[folder] = listed_at, options
             self.listings[folder] = (
                 old if old and old == listing and not (old.error or listing.error) else listing

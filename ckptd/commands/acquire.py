@@ -18,6 +18,7 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
+from ckptd.rights import rights_of
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder
 from ckptd.store.locks import LockBusy, work_lock
@@ -62,6 +63,7 @@ class Acquirer:
     def acquire(self, group: Group) -> Choice | None:
         """Return the first checkpoint of the group that proves good, or None. Raises TryAgain."""
         for run in self._runs(group):
+            run.state.match_the_run()
             with suppress(OSError):
                 recover(run.state)
         for _ in range(_ROUNDS_FOR_EACH_CHECKPOINT * len(self._verified_before) + _SPARE_ROUNDS):
@@ -69,7 +71,8 @@ class Acquirer:
                 return None
             run, hold = self._target.catalog.runs[hopeful[0].candidate.run], None
             try:
-                hold = self._hold(run, hopeful[0])
+                with rights_of(run.path):  # a link must not lead to a hold in another user's run
+                    hold = self._hold(run, hopeful[0])
                 if checkpoint := self._verify(run, group, hopeful):
                     choice, hold = Choice(run, checkpoint, hold), None
                     if choice.hold:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.model.files import Candidate
+from ckptd.rights import own_rights
 
 
 def writer_of(*candidates: Candidate) -> int | None:
@@ -13,7 +14,7 @@ def writer_of(*candidates: Candidate) -> int | None:
     if not paths:
         return None
     for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
+        with suppress(OSError), own_rights():
             for descriptor in os.listdir(process / "fd"):
                 with suppress(OSError):
                     link = f"{process}/fd/{descriptor}"

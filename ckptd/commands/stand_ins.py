@@ -17,6 +17,7 @@ from ckptd.layouts.names import (
 )
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.files import displace
 from ckptd.store.guard import copy_into_run
@@ -76,7 +77,8 @@ def _displace_shared_state(run: Run, point: Checkpoint) -> Iterator[Change]:
         if torn.members and (pid := writer_of(torn)):
             raise TryAgain(f"process {pid} is still writing {run.path / name}; is a trainer running?")
         if torn.members:
-            moved = displace(run.path / name, Path(name).name, run.path)
+            with rights_of(run.path):
+                moved = displace(run.path / name, Path(name).name, run.path)
             yield Change("moved", run.path / name, f"to {moved.name}, since it belongs to no good save")
 
 

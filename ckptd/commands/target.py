@@ -1,6 +1,7 @@
 """What a path that someone typed stands for: a tree of runs, one run, or one checkpoint."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +17,7 @@ from ckptd.layouts.side_folders import main_folder_of
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.files import NameFacts, ReadOptions, path_in
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.rights import real_path
 
 StrPath = str | os.PathLike[str]
 
@@ -67,7 +69,7 @@ class Target:
 def resolved(path: StrPath) -> Path:
     if not os.fspath(path):
         raise UsageError("the path is empty")
-    return Path(os.path.realpath(os.path.expanduser(path)))
+    return real_path(os.path.expanduser(path))
 
 
 def has_state(folder: Path) -> bool:
@@ -131,9 +133,11 @@ def _scanned(folder: Path, options: ReadOptions, deep: bool, in_a_hurry: bool) -
     links = [
         each.path for listing in catalog.listings.values() for each in listing.passed_over if each.is_link
     ]
-    for target in [resolved(link) for link in links if deep and is_folder_of_saves(link.name)]:
-        if not (is_listed(catalog, target) or folder.is_relative_to(target)):
-            catalog.add_root(target, options)
+    for link in (link for link in links if deep and is_folder_of_saves(link.name)):
+        with suppress(UsageError):  # a link that root may not follow stays among what is passed over
+            target = resolved(link)
+            if not (is_listed(catalog, target) or folder.is_relative_to(target)):
+                catalog.add_root(target, options)
     return catalog
 
 

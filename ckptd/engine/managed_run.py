@@ -20,6 +20,7 @@ from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import Role
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import rules_of
+from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.deletion import has_leftovers, recover, remove_deleted
 from ckptd.store.holds import drop_expired
@@ -58,6 +59,10 @@ class ManagedRun:
         """Become or stay the owner if that is possible, and return the role."""
         if snapshot is self._claimed_for and not is_in_full_scan and self.role != "follower":
             return self.role
+        with rights_of(self.run.path):
+            return self._claim(snapshot, is_in_full_scan)
+
+    def _claim(self, snapshot: RunSnapshot, is_in_full_scan: bool) -> Role:
         self._claimed_for, was_owner = snapshot, self.role == "owner"
         if self._lock and (snapshot.would_publish_state or not self._lock.is_intact()):
             self.release()
@@ -114,7 +119,7 @@ class ManagedRun:
             if not is_indexed:
                 # No index is better than one that names a checkpoint which is gone.
                 with suppress(OSError):
-                    state.index.unlink()
+                    state.remove_file(state.index)
             message = f"{state.path} cannot be written: {error.strerror}"
             fix = "make room, or run ckptd as the user who trains; `ckptd resume` works without the index"
             self._published, self._publish_problem = (
@@ -160,6 +165,10 @@ class ManagedRun:
 
     def clean_up(self) -> None:
         """Finish what a crash or a busy file left behind."""
+        with rights_of(self.run.path):
+            self._clean_up()
+
+    def _clean_up(self) -> None:
         state = self.run.state
         try:
             clean_up_restore(state)

@@ -24,6 +24,7 @@ from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import is_pruned_before, rules_of
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion, Surplus
+from ckptd.rights import rights_of
 from ckptd.store.deletion import delete_checkpoint, discard_unless_held
 from ckptd.store.files import sync_checkpoint
 from ckptd.store.holds import Overtaken, Refused
@@ -78,7 +79,8 @@ class Pruner:
         known = self._synced.get(snapshot.path, {})
         for key, members in synced.items():
             if known.get(key) != members:
-                sync_checkpoint(snapshot.checkpoints[key].candidate)
+                with rights_of(snapshot.path):
+                    sync_checkpoint(snapshot.checkpoints[key].candidate)
                 self._keep_going()
         self._synced[snapshot.path] = synced
 

@@ -11,6 +11,7 @@ from ckptd.model.records import VerifyRequest, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import DiskTask, Probe, TaskId, TaskResult, Verify
 from ckptd.planner.reads import probe_task, verify_task
+from ckptd.rights import rights_of
 
 # Takes a label and a number of bytes. Gives a call that counts bytes as they are read.
 ProgressBar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -37,7 +38,7 @@ class Reader:
         from ckptd.engine.perform import perform
 
         size = 0 if isinstance(task, Probe) else task.bytes_needed or task.candidate.size
-        with self.progress_bar(task.candidate.entries[0], size) as show:
+        with self.progress_bar(task.candidate.entries[0], size) as show, rights_of(task.run):
 
             def progress(count: int) -> None:
                 beat()

@@ -235,6 +235,8 @@ class Reconciler:
         for path in [path for path in self._managed if path not in runs]:
             self._managed.pop(path).release()
         for run in runs.values():
+            if is_full_scan:
+                run.state.limit_access()
             if not run.is_unloaded:
                 role = self._claim(run, is_full_scan).role
                 yield run.snapshot(), role  # claiming may have moved the state folder

@@ -2,7 +2,6 @@
 
 import errno
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from ckptd.catalog.passed_over import passed_over, unrecognised_problems
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
 from ckptd.config.settings import Settings, Watch
+from ckptd.errors import UsageError
 from ckptd.model.files import Listing, path_in
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
@@ -27,6 +27,7 @@ from ckptd.planner.inputs import (
     WatchedRun,
     watched_runs,
 )
+from ckptd.rights import real_path
 from ckptd.store.deletion import pause_files
 from ckptd.store.usage import UsageCounter
 from ckptd.store.volumes import Mount, disk_usage, mount_of
@@ -60,10 +61,19 @@ class Volume:
         self._used: dict[DiskKey, int] = {}  # since the last scan
         self._counter = UsageCounter()
         self._problems: tuple[Problem, ...] = ()
+        self._refused: list[Problem] = []
 
     def resolve_roots(self) -> dict[Path, Watch]:
-        """Return where the watched paths lead now."""
-        return {Path(os.path.realpath(entry.path)): entry for entry in self.entries}
+        """Return where the watched paths lead now, without those that root may not follow."""
+        roots, refused = {}, []
+        for entry in self.entries:
+            try:
+                roots[real_path(entry.path)] = entry
+            except UsageError as error:
+                fix = "watch the folder itself, or run ckptd as that user"
+                refused.append(Problem(ProblemCode.FOLDER_UNREADABLE, str(entry.path), str(error), fix))
+        self._refused = refused
+        return roots
 
     @property
     def checkpoint_count(self) -> int:
@@ -112,7 +122,7 @@ class Volume:
             path: self._roots.get(path) or self.catalog.root_of(path) or path for path in self.catalog.runs
         }
         self._used.clear()
-        self._problems = (*self._listing_problems(), *self._mount_problems())
+        self._problems = (*self._refused, *self._listing_problems(), *self._mount_problems())
 
     def _quiet_folders(self) -> set[Path]:
         """Return the runs that this full scan may leave out, so that a large tree costs little while idle.

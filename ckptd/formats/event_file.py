@@ -12,6 +12,7 @@ from ckptd.formats.curves import Curve, LoggedLaunch
 from ckptd.formats.defects import OverLimit
 from ckptd.formats.event_messages import Event, decode_event, varint
 from ckptd.formats.event_records import read_records
+from ckptd.formats.window import open_to_read
 
 _SAMPLE_BYTES = 256
 _LATEST_TIME = 1e11
@@ -43,7 +44,7 @@ class EventFile:
         stamp = info.st_ino, info.st_size, info.st_ctime_ns
         has_changed = stamp != self._stamp and stat.S_ISREG(info.st_mode)
         if has_changed:
-            with open(self.path, "rb", buffering=0) as file:
+            with open(self.path, "rb", buffering=0, opener=open_to_read) as file:
                 has_grown = self._stamp and self._stamp[0] == info.st_ino and self._stamp[1] < info.st_size
                 if not (has_grown and self._has_its_samples(file.fileno())):
                     self._start_afresh()

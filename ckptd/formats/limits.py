@@ -12,6 +12,10 @@ SAFETENSORS_HEADER_BYTES = 100_000_000
 JSON_BYTES = 256 << 20
 YAML_BYTES = 64 << 10
 POINTER_BYTES = 16 << 10
+JOURNAL_BYTES = 32 << 20  # ckptd begins a new journal long before that
+LOCK_BYTES = 1 << 20
+SCORE_LOG_BYTES = 1 << 30
+SCORE_LINE_CHARACTERS = 4_000_000
 DIMENSIONS = 32
 NESTING = 64
 # Shared objects multiply the paths through a pickle, so a small file can name very many.

@@ -12,6 +12,7 @@ from typing import Any
 from ckptd.formats.defects import Malformed, OverLimit, Truncated
 from ckptd.formats.limits import ZIP_DIRECTORY_BYTES
 from ckptd.formats.tensors import Record
+from ckptd.rights import rights_of
 
 _CHUNK = 1 << 16
 
@@ -19,12 +20,18 @@ _CHUNK = 1 << 16
 @contextmanager
 def opened(path: Path | str) -> Iterator[int]:
     """Open a file for reading, and yield its descriptor."""
-    # O_NONBLOCK: opening a FIFO that has taken a file's name must not hang.
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    fd = open_to_read(path)
     try:
         yield fd
     finally:
         os.close(fd)
+
+
+def open_to_read(path: Path | str, flags: int = os.O_RDONLY) -> int:
+    """Open a file in a run, as root with the rights of its owner. It also serves as an `opener` of `open`."""
+    with rights_of(os.path.dirname(path)):
+        # O_NONBLOCK: opening a FIFO that has taken a file's name must not hang.
+        return os.open(path, flags | os.O_NONBLOCK)
 
 
 def page_aligned(size: int) -> memoryview:

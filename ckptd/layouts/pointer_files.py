@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckptd.formats import limits
 from ckptd.formats.text import decode, yaml_scalars
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.names import RANK_OR_SHARD, is_named_best
 from ckptd.layouts.part_names import is_text_record, split_suffix
@@ -41,7 +42,7 @@ def read_pointers(folder: Path, files: Iterable[str]) -> dict[str, str | None]:
 def read_pointer(path: Path) -> str | None:
     """Return what a pointer file says, or None if it cannot be read. A long file is something else."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=open_to_read) as file:
             content = file.read(limits.POINTER_BYTES + 1)
     except OSError:
         return None

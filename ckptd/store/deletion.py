@@ -20,6 +20,7 @@ from ckptd.layouts.names import PAUSE_FILE
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id, path_in
 from ckptd.model.records import Manifest
+from ckptd.rights import own_rights, rights_of
 from ckptd.store import documents, journal
 from ckptd.store.files import (
     IN_A_FOLDER,
@@ -90,8 +91,7 @@ def delete_checkpoint(
         # Apart from the policy, so that a bug in a rule is not enough to lose the last good checkpoint.
         if not anchors or any(anchor.key == victim.key for anchor in anchors):
             raise Refused("no other good save would be left")
-        revalidate([each.candidate for each in anchors])
-        if changed := [each for each in anchors if relist(each.candidate).members != each.candidate.members]:
+        if changed := [anchor for anchor in anchors if _has_changed(anchor.candidate)]:
             raise Overtaken(f"{changed[0].path}, which was to take its place, has changed")
 
     with move_lock(state, is_daemon=True):
@@ -120,12 +120,19 @@ def delete_checkpoint(
     return is_in_trash
 
 
+def _has_changed(anchor: Candidate) -> bool:
+    with own_rights(), rights_of(anchor.run):  # that of `retire` is an export, which only root may see
+        revalidate([anchor])
+        return relist(anchor).members != anchor.members
+
+
 def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> None:
     """Remove a cached export or other folder that holds no checkpoint. The holds on `key` cover it."""
     with move_lock(state, is_daemon=True), deletion_marker(state, key or folder.name):
         _check_not_paused(state)
         trash = _give_up_own_folder(state, folder)
-    remove_tree(trash)
+    with rights_of(state.run):
+        remove_tree(trash)
 
 
 def _check_not_paused(state: StateFolder, entries: Iterable[str] = ()) -> None:
@@ -246,7 +253,8 @@ def _empty(state: StateFolder, holding: Path) -> None:
     if _leftovers(state, holding, _ASIDE):
         return  # these are the only record that their deletion was committed
     for path in _leftovers(state, holding, _GONE):
-        remove_tree(path)
+        with rights_of(state.run):
+            remove_tree(path)
 
 
 def _holding_folders(state: StateFolder) -> list[Path]:

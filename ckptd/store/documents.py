@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ckptd.formats import limits
+from ckptd.formats.small import read_json_text, read_small
+from ckptd.rights import rights_of
+
 SCHEMA = 1
 TEMPORARY_PREFIX = ".writing-"
 _LONGEST_SHARED = 1000
@@ -77,12 +81,17 @@ def _shared(text: str) -> str:
 
 
 def read(path: Path, kind: type[Document]) -> Document:
-    return decode(path.read_bytes(), kind)
+    return decode(read_json_text(path), kind)
 
 
 def replace_file(
     path: Path, content: bytes, sync: bool = True, staging: Path | None = None, mode: int | None = None
 ) -> None:
+    with rights_of(path.parent):
+        _replace_file(path, content, sync, staging, mode)
+
+
+def _replace_file(path: Path, content: bytes, sync: bool, staging: Path | None, mode: int | None) -> None:
     temporary = (staging or path.parent) / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     try:
         with temporary.open("xb") as file:
@@ -103,7 +112,7 @@ def replace_file(
 
 def replace_if_different(path: Path, content: bytes) -> None:
     with suppress(OSError):
-        if path.read_bytes() == content:
+        if read_small(path, len(content)) == content:
             return
     replace_file(path, content)
 
@@ -112,7 +121,7 @@ def unshare(path: Path) -> None:
     """Give a file an inode of its own, if `cp -al` has linked it into another run."""
     with suppress(FileNotFoundError):
         if os.lstat(path).st_nlink > 1:
-            replace_file(path, path.read_bytes(), sync=False)
+            replace_file(path, read_small(path, limits.JOURNAL_BYTES), sync=False)
 
 
 def sync_path(path: Path) -> None:

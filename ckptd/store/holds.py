@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.store.state import DELETION_MARKER, HOLDS, MANIFEST, StateFolder, entries_of
@@ -74,8 +75,9 @@ class Hold:
         content = documents.encode(HoldRecord(self._reason, until))
         for tries_left in reversed(range(100)):
             try:
-                self._state.make_folder(file.parent)
-                documents.replace_file(file, content, sync=until is None, staging=self._state.saves)
+                with rights_of(self._state.run):
+                    self._state.make_folder(file.parent)
+                    documents.replace_file(file, content, sync=until is None, staging=self._state.saves)
                 return
             except FileNotFoundError:  # a mover, or another reader's release, removed the empty folder
                 if not tries_left or not self._state.exists():
@@ -121,7 +123,7 @@ def is_pinned(state: StateFolder, key: str) -> bool:
 def unpin(state: StateFolder, key: str) -> bool:
     file = state.file_of(key, HOLDS) / PIN
     was_pinned = file.exists()
-    file.unlink(missing_ok=True)
+    state.remove_file(file)
     _remove(file)
     return was_pinned
 
@@ -204,7 +206,8 @@ def clear_marker(mark: Path) -> None:
 
 
 def _remove(hold: Path) -> None:
-    with suppress(OSError):
-        os.unlink(hold)
-    with suppress(OSError):
-        os.rmdir(hold.parent)
+    with rights_of(hold.parent):
+        with suppress(OSError):
+            os.unlink(hold)
+        with suppress(OSError):
+            os.rmdir(hold.parent)

@@ -4,8 +4,11 @@ import os
 import time
 from dataclasses import dataclass, field, replace
 
+from ckptd.formats import limits
+from ckptd.formats.small import read_small
 from ckptd.history.ranking import likeliest_first
 from ckptd.model.scores import Metrics
+from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.documents import unshare
 from ckptd.store.state import StateFolder
@@ -38,19 +41,24 @@ class JournalEntry:
 
 def append(state: StateFolder, entry: JournalEntry) -> bool:
     """Add an entry to the journal. Return False if it cannot be written."""
-    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     try:
-        unshare(state.path / _CURRENT)
-        with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            # A full disk may have cut the last line short.
-            start = b"\n" if size and os.pread(file.fileno(), 1, size - 1) != b"\n" else b""
-            file.write(start + documents.encode(entry))
-        if size > _CAP_BYTES:
-            os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
+        with rights_of(state.run):
+            _append(state, entry)
     except OSError:
         return False
     return True
+
+
+def _append(state: StateFolder, entry: JournalEntry) -> None:
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+    unshare(state.path / _CURRENT)
+    with open(os.open(state.path / _CURRENT, flags, 0o666), "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        # A full disk may have cut the last line short.
+        start = b"\n" if size and os.pread(file.fileno(), 1, size - 1) != b"\n" else b""
+        file.write(start + documents.encode(entry))
+    if size > _CAP_BYTES:
+        os.replace(state.path / _CURRENT, state.path / _PREVIOUS)
 
 
 def record(
@@ -63,7 +71,7 @@ def read(state: StateFolder) -> list[JournalEntry]:
     entries = []
     for name in (_PREVIOUS, _CURRENT):
         try:
-            lines = (state.path / name).read_bytes().splitlines()
+            lines = read_small(state.path / name, limits.JOURNAL_BYTES).splitlines()
         except OSError:
             continue
         for line in lines:

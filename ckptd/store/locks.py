@@ -12,6 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from ckptd.formats import limits
+from ckptd.formats.small import read_small
+from ckptd.formats.window import opened
+from ckptd.rights import rights_of
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import filesystem_of
 
@@ -38,7 +42,8 @@ class Lock:
 
     def __init__(self, path: Path, patience: float = 0.0, follows_beats: bool = True) -> None:
         self.path, self._beaten = path, 0.0
-        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        with rights_of(path.parent):
+            self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             self._acquire(patience, follows_beats)
         except BaseException:
@@ -106,15 +111,15 @@ def _try_to_lock(fd: int, path: Path) -> None:
 def signature_in(path: Path) -> str:
     """Return what the last holder of a lock has left in its file."""
     try:
-        return path.read_text(errors="replace")
+        return read_small(path, limits.LOCK_BYTES).decode(errors="replace")
     except OSError:
         return ""
 
 
 def _stamp(path: Path) -> int | None:
     """Return the mtime of the file as newly opened, since that makes an NFS client ask the server."""
-    with suppress(OSError), path.open("rb") as file:
-        return os.fstat(file.fileno()).st_mtime_ns
+    with suppress(OSError), opened(path) as fd:
+        return os.fstat(fd).st_mtime_ns
     return None
 
 
@@ -130,10 +135,10 @@ def move_lock(state: StateFolder, is_daemon: bool = False) -> Iterator[Callable[
     """Lock the moving of a run's checkpoints, and yield the call that shows progress. Raises LockBusy.
 
     Whoever has it knows that any deletion marker it finds was left by a crash. The daemon has other runs
-    to look after, so it hardly waits.
+    to look after, so it hardly waits. Root has the rights of the run's owner until the lock is released.
     """
     patience = 0.5 if is_daemon else PATIENCE_S
-    with ExitStack() as held:
+    with rights_of(state.run), ExitStack() as held:
         beat: Callable[[], None] = lambda: None  # noqa: E731
         try:
             state.create()

@@ -12,11 +12,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ckptd.formats import limits
+from ckptd.formats.small import TooLarge
+from ckptd.layouts.access import access_of, set_access
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
 from ckptd.model.records import Annotation, JobEnd, Launch, Manifest, Pruning, Rules
+from ckptd.rights import is_acting_for_a_user, rights_of
 from ckptd.store import documents
+from ckptd.store.hand_over import hand_over, make_as_root
 
 MANIFEST, ANNOTATION, HOLDS, DELETION_MARKER = ".json", ".note", ".holds", ".moving"
+_ACL = "system.posix_acl_access"
+_LIMITS = {".json": limits.JSON_BYTES, ".jsonl": limits.JOURNAL_BYTES, ".lock": limits.LOCK_BYTES}
 
 
 def entries_of(folder: Path) -> list[str]:
@@ -32,6 +39,14 @@ def _read_if_sound(path: Path, kind: type[documents.Document]) -> documents.Docu
         return documents.read(path, kind)
     except (OSError, ValueError, documents.NewerSchema):
         return None
+
+
+def _have_one_acl(one: Path, other: Path) -> bool:
+    """Whether the two have the same ACL and group, as when both got them from the folder above."""
+    try:
+        return len({(os.getxattr(path, _ACL), os.stat(path).st_gid) for path in (one, other)}) == 1
+    except OSError:
+        return False
 
 
 def _sharing(manifest: Manifest, listed: Mapping[str, tuple[Member, ...]]) -> Manifest:
@@ -77,6 +92,7 @@ class StateFolder:
         self.guard = path / "guard"
         self.trash = path / "trash"
         self.pruning = path / "pruning.json"
+        self._is_handed_over = False
         self._saves_prefix = f"{self.saves}/"
         self._parsed: dict[str, tuple[tuple[int, int, int], Any]] = {}
 
@@ -90,11 +106,42 @@ class StateFolder:
 
     def create(self) -> None:
         """Make the folder, but never its parents, since a run that has vanished must stay so."""
-        for folder in (self.path, self.saves):
-            self.make_folder(folder)
+        with rights_of(self.run):
+            if self.is_beside_the_run:
+                self._create_beside()
+            self.match_the_run()
+            for folder in (self.path, self.saves):
+                self.make_folder(folder)
+
+    def match_the_run(self) -> None:
+        """Give the run's owner whatever root has left in the folder, and limit its access to the run's."""
+        if not self._is_handed_over:
+            with rights_of(self.run):
+                hand_over(self.path)
+                self._is_handed_over = is_acting_for_a_user()
+        self.limit_access()
+
+    def _create_beside(self) -> None:
+        with suppress(FileExistsError):
+            try:
+                os.mkdir(self.path)
+            except PermissionError:
+                make_as_root(self.path)
+
+    def limit_access(self) -> None:
+        """Close a folder beside the run to all whom the run is closed to. This never opens it further."""
+        if not self.is_beside_the_run:
+            return
+        with suppress(OSError), rights_of(self.run):
+            info, run = os.lstat(self.path), access_of(self.run)
+            mode = stat.S_IMODE(info.st_mode)
+            has_another_group = info.st_gid != run.group and mode & 0o050 and not run.is_public
+            is_too_open = mode & ~run.mode & 0o055 or has_another_group
+            if is_too_open and stat.S_ISDIR(info.st_mode) and not _have_one_acl(self.path, self.run):
+                set_access(self.path, run._replace(mode=mode & (run.mode | ~0o077), owner=-1))
 
     def make_folder(self, folder: Path) -> None:
-        with suppress(FileExistsError):
+        with suppress(FileExistsError), rights_of(self.run):
             os.mkdir(folder)
         if not stat.S_ISDIR(os.lstat(folder).st_mode):
             raise NotADirectoryError(
@@ -129,6 +176,14 @@ class StateFolder:
             elif suffix == HOLDS:
                 records.held.add(identifier)
         return records
+
+    def check_sizes(self) -> None:
+        """Raise TooLarge for a file that ckptd cannot have written, though it has the name of one of its."""
+        for name in entries_of(self.path):
+            if limit := _LIMITS.get(os.path.splitext(name)[1]):
+                with suppress(FileNotFoundError):
+                    if os.lstat(self.path / name).st_size > limit:
+                        raise TooLarge(self.path / name, limit)
 
     def fingerprint(self) -> int:
         """Return a number that changes whenever anything in the folder does."""
@@ -184,8 +239,13 @@ class StateFolder:
 
     def forget(self, key: str, and_annotation: bool = True) -> None:
         if and_annotation:
-            self.file_of(key, ANNOTATION).unlink(missing_ok=True)
-        self.file_of(key, MANIFEST).unlink(missing_ok=True)
+            self.remove_file(self.file_of(key, ANNOTATION))
+        self.remove_file(self.file_of(key, MANIFEST))
+
+    def remove_file(self, path: Path) -> None:
+        """Remove one of the folder's files, if it is there."""
+        with rights_of(path.parent):
+            path.unlink(missing_ok=True)
 
     def remove_stale_temporaries(self, older_than: float) -> None:
         for folder in (self.path, self.saves):
