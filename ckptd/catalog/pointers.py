@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptd.errors import Damaged
+from ckptd.formats.small import read_small
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.name_fields import track_of
 from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
@@ -100,7 +101,10 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
             pointers[name] = os.readlink(link), path
     for name, content in listing.pointers.items():
         if content and not is_named_best(name) and pointer_names(content, bad):
-            old, last = os.fsdecode((run / name).read_bytes()), content.rstrip("/").rpartition("/")[2]
+            old, last = (
+                os.fsdecode(read_small(run / name, _TRACKER_BYTES)),
+                content.rstrip("/").rpartition("/")[2],
+            )
             if content.isdigit():
                 new = str(_number_of(good.name))
             elif RANK_OR_SHARD.search(name):  # each rank follows a pointer of its own
@@ -135,7 +139,8 @@ def recopied(listing: Listing, bad: Candidate, good: Candidate, is_named: bool) 
 
 
 def _small_file(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() and path.stat().st_size <= _TRACKER_BYTES else None
+    is_small = path.is_file() and path.stat().st_size <= _TRACKER_BYTES
+    return read_small(path, _TRACKER_BYTES) if is_small else None
 
 
 def _number_of(name: CheckpointName) -> int:

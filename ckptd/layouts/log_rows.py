@@ -4,8 +4,10 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TextIO
 
+from ckptd.formats import limits
 from ckptd.formats.values import number
 from ckptd.model.scores import SPLITS
 
@@ -19,8 +21,20 @@ _BLOCK = 4096  # a write buffer, a full disk and a crash all cut a file at a mul
 _HALF_A_NUMBER = re.compile(r"[,;\t|]\s*-?[\d.]*(\.|\d[eE][-+]?)$")
 
 
-def json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
-    for at, line in enumerate(lines, 1):
+def _lines_of(file: TextIO) -> Iterator[str]:
+    """Yield the lines. Raises ValueError at one that is too long, before it fills the memory."""
+    limit = limits.SCORE_LINE_CHARACTERS
+    for at, line in enumerate(iter(partial(file.readline, limit + 1), ""), 1):
+        if len(line) > limit:
+            advice = (
+                "a crash may have left these zeros, so cut them off" if line[-1] == "\0" else "shorten it"
+            )
+            raise ValueError(f"line {at} is longer than the limit of {limit:,} characters; {advice}")
+        yield line
+
+
+def json_rows(file: TextIO) -> Iterator[tuple[int, dict[str, object]]]:
+    for at, line in enumerate(_lines_of(file), 1):
         try:
             row = json.loads(line) if line.strip() else {}
         except ValueError:
@@ -36,7 +50,7 @@ def json_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]:
 
 def _whole_lines(file: TextIO) -> Iterator[str]:
     """Leave out a last line that was cut short. One that was only typed without a newline counts."""
-    for line in file:
+    for line in _lines_of(file):
         if line.endswith(("\n", "\r")) or (file.buffer.tell() % _BLOCK and not _HALF_A_NUMBER.search(line)):
             yield line
 

@@ -16,6 +16,7 @@ from ckptd.formats.dcp import read_dcp
 from ckptd.formats.defects import Defect, OverLimit, Truncated, UnknownFormat, Unsupported, io_finding
 from ckptd.formats.detect import SHORTEST_FILE, has_clear_format, read_contents
 from ckptd.formats.roles import Roles, find_roles
+from ckptd.formats.small import read_json_text, read_small
 from ckptd.formats.tensors import AnyTensor, Contents
 from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.formats.values import tensors_under
@@ -226,7 +227,7 @@ class ParsedCheckpoint:
         )
         if not self.candidate.is_folder or is_named_as_tensors:
             return False
-        return re.fullmatch(rb"[ -~\s]+", self.path(file).read_bytes()) is not None
+        return re.fullmatch(rb"[ -~\s]+", read_small(self.path(file), _TEXT_BYTES)) is not None
 
     def _parse_distributed(self, folder: str, names: list[str]) -> None:
         by_rank = [name for name in names if name.endswith(".metadata")]
@@ -277,7 +278,7 @@ class ParsedCheckpoint:
         if self.files[file].size > limits.JSON_BYTES:
             raise OverLimit(f"is a JSON file of more than {limits.JSON_BYTES} bytes")
         try:
-            return json.loads(self.path(file).read_bytes())
+            return json.loads(read_json_text(self.path(file)))
         except (ValueError, RecursionError) as error:
             raise Truncated(f"is not whole JSON ({error})") from None
 

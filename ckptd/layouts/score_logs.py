@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.errors import UsageError
+from ckptd.formats import limits
 from ckptd.formats.text import encoding_of
 from ckptd.formats.values import number
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.log_rows import NOT_SCORES, STEP_COLUMNS, csv_rows, json_rows
 from ckptd.model.scores import SPLITS, Metrics, earlier_row, score_words
 
-MAX_LOG_BYTES = 1 << 30
 _HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
 _MOST_ROWS = 8  # of one step, that are told apart
 _WITH_A_COMMA = re.compile(r"[-+]?(?=.*,)(?=.*\d)[\d.,]+")
@@ -35,11 +36,14 @@ def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:
     """Read the rows for `steps` or `epochs`. Of two rows for one step, the later has the plain name."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise UsageError(f"{path} is not an ordinary file; write the scores to one")
-    if path.stat().st_size > MAX_LOG_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_LOG_BYTES} bytes; log scores to a file of their own")
+    if path.stat().st_size > (limit := limits.SCORE_LOG_BYTES):
+        raise UsageError(f"{path} is larger than {limit} bytes; log scores to a file of their own")
     log = ScoreLog()
     try:
-        with path.open("rb") as file, io.TextIOWrapper(file, encoding_of(file.peek(4)), newline="") as lines:
+        with (
+            open(path, "rb", opener=open_to_read) as file,
+            io.TextIOWrapper(file, encoding_of(file.peek(4)), newline="") as lines,
+        ):
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             rows = json_rows(lines) if is_json else csv_rows(lines)
             for line, row in rows:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptd.formats import limits
+from ckptd.formats.small import read_json_text, read_small
 from ckptd.formats.text import decode, yaml_value
 from ckptd.formats.values import number
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.part_names import YAML_SUFFIXES, is_note, is_text_record, split_suffix, words_in
 
@@ -28,11 +30,13 @@ def cut_json_files(parsed: ParsedCheckpoint) -> tuple[str, ...]:
 def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
     """Whether it is the start of a JSON value. Some trainers put YAML or JSON Lines under this suffix."""
     size = parsed.files[file].size
-    with parsed.path(file).open("rb") as stream:
+    with open(parsed.path(file), "rb", opener=open_to_read) as stream:
         content = decode(stream.read(_MOST_BYTES)).strip()
         if size > _MOST_BYTES:
             stream.seek(size - _TAIL_BYTES)
-            end = stream.read().replace(b"\0", b"").rstrip()  # UTF-16 has a NUL beside each bracket
+            end = (
+                stream.read(_TAIL_BYTES).replace(b"\0", b"").rstrip()
+            )  # UTF-16 has a NUL beside each bracket
             return content.startswith(("{", "[")) and not end.endswith((b"}", b"]"))
     try:
         json.loads(content)
@@ -51,7 +55,7 @@ def counter_files(parsed: ParsedCheckpoint) -> Iterator[tuple[str, dict[str, int
             continue
         value = parsed.tree(file)
         if file not in parsed.contents and member.size <= _COUNTER_BYTES:
-            value = number(decode(parsed.path(file).read_bytes()))
+            value = number(decode(read_small(parsed.path(file), _COUNTER_BYTES)))
         if type(value) is int:
             yield file, {counted: value}
 
@@ -73,8 +77,10 @@ def read_record(parsed: ParsedCheckpoint, file: str) -> tuple[dict[Any, Any], st
         return document, None
     if parsed.files[file].size > (limit := limits.YAML_BYTES if is_yaml else limits.JSON_BYTES):
         return {}, f"is larger than {limit} bytes"
-    content = decode(parsed.path(file).read_bytes())
     try:
+        content = decode(
+            read_small(parsed.path(file), limit) if is_yaml else read_json_text(parsed.path(file))
+        )
         value = yaml_value(content) if is_yaml else json.loads(content)
     except (ValueError, RecursionError) as error:
         return {}, f"is not valid {'YAML' if is_yaml else 'JSON'} ({error})"

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.formats import limits
+from ckptd.formats.small import read_json_text
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -28,8 +28,7 @@ def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
     if _INDEX not in files:
         return None
     try:
-        with (run / _INDEX).open("rb") as file:
-            entries = mapping(dig(json.loads(file.read(limits.JSON_BYTES)), "checkpoints"))
+        entries = mapping(dig(json.loads(read_json_text(run / _INDEX)), "checkpoints"))
     except (OSError, ValueError, RecursionError):  # it is rewritten in place
         return TrainerIndex(best=None)
     return TrainerIndex(best=tuple(name for name, entry in entries.items() if dig(entry, "is_best")))

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.formats import limits
+from ckptd.formats.small import read_json_text
 from ckptd.formats.values import mapping, sequence
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
@@ -35,8 +35,7 @@ def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
             return TrainerIndex(_READ_ONLY_REASON)
         return None
     try:
-        with (run / _SNAPSHOT).open("rb") as file:
-            snapshot = json.loads(file.read(limits.JSON_BYTES))
+        snapshot = json.loads(read_json_text(run / _SNAPSHOT))
         results = [
             *sequence(snapshot["checkpoint_results"]),
             *sequence(snapshot.get("pending_training_results")),
