@@ -3,12 +3,14 @@
 import errno
 import fcntl
 import os
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.layouts.access import access_of, access_through_folders, create_file, set_access
+from ckptd.model.access import Access
+from ckptd.model.files import Candidate
 from ckptd.store.volumes import disk_usage
 from ckptd.verify.page_cache import WriteBehind
 
@@ -23,12 +25,12 @@ class Duplicator:
     may_link: bool = False
     leaves_free: int = 0  # bytes
 
-    def duplicate(self, source: Path, target: Path, is_overwritten: bool) -> None:
+    def duplicate(self, source: Path, target: Path, access: Access, is_overwritten: bool = False) -> None:
         if self.may_link and not is_overwritten:
             with suppress(OSError):
                 os.link(os.path.realpath(source), target)
                 return
-        with source.open("rb") as old, open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as new:
+        with source.open("rb") as old, create_file(target, access) as new:
             info = os.fstat(old.fileno())
             try:
                 fcntl.ioctl(new.fileno(), _FICLONE, old.fileno())
@@ -39,30 +41,14 @@ class Duplicator:
                     self.progress(behind.write(chunk))
                 behind.sync()
         os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
-        copy_access(source, target)
 
     def _check_room(self, target: Path, size: int) -> None:
         if self.leaves_free and (usage := disk_usage(target.parent)) and usage.free < size + self.leaves_free:
             raise OSError(errno.ENOSPC, "it would leave no room for the next save", str(target))
 
 
-def make_parents(source: Path, target: Path) -> None:
-    """Make the missing folders above `target`, each with the access of its counterpart above `source`."""
-    if not target.parent.exists():
-        make_parents(source.parent, target.parent)
-        target.parent.mkdir()
-        copy_access(source.parent, target.parent)
-
-
-def copy_access(source: Path, target: Path) -> None:
-    """Give `target` the owner, group and mode of `source`, as far as this user and the filesystem allow."""
-    info = os.stat(source)
-    for owner in (info.st_uid, -1):
-        with suppress(OSError):
-            os.chown(target, owner, info.st_gid, follow_symlinks=False)
-            break
-    mode = stat.S_IMODE(info.st_mode) & ~(stat.S_ISUID | stat.S_ISVTX)
-    if os.stat(target).st_gid != info.st_gid:  # to another group, the source grants what it grants to all
-        mode &= ~0o070 | (mode & 0o007) << 3
-    with suppress(PermissionError):  # some filesystems have one mode for all files
-        os.chmod(target, mode | stat.S_IRWXU if stat.S_ISDIR(info.st_mode) else mode)
+def keep_as_private(folder: Path, save: Candidate) -> None:
+    """Close a folder that is to hold a save to whoever could not get at the save where it lay."""
+    enclosure = access_through_folders((save.run / member.name for member in save.members), folder)
+    if not enclosure.is_public:
+        set_access(folder, access_of(folder).limited_to(enclosure).for_a_folder())

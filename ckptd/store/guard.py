@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.formats.tf_bundle import DATA_SUFFIX
+from ckptd.layouts.inventory import inventory_of, make_folders_and_links
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import is_shared_state, is_temporary, shared_state
+from ckptd.layouts.names import is_shared_state, shared_state
 from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
 from ckptd.model.checkpoint import Checkpoint, Origin
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
 from ckptd.store import documents
-from ckptd.store.copying import Duplicator, copy_access, make_parents
+from ckptd.store.copying import Duplicator, keep_as_private
 from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
@@ -157,8 +158,7 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
     state.make_folder(state.guard)
     remove_tree(folder)
     state.make_folder(folder)
-    if state.is_beside_the_run:
-        copy_access(state.run, folder)
+    keep_as_private(folder, original)
     names = _names_in_copy(original)
     next_save = original.size if task.is_automatic else 0
     copies = _copy_entries(original, names, folder, Duplicator(progress, task.may_link, next_save))
@@ -223,13 +223,17 @@ def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]
 def _copy_entries(
     original: Candidate, names: dict[str, str], folder: Path, duplicator: Duplicator
 ) -> dict[str, Path]:
-    copies, shared = {}, shared_state(original.members)
-    for member in original.members:
-        entry = next((entry for entry in names if f"{member.name}/".startswith(f"{entry}/")), None)
-        if entry and not is_temporary(member.name):
-            copies[member.name] = target = folder / f"{names[entry]}{member.name.removeprefix(entry)}"
-            make_parents(original.run / member.name, target)
-            duplicator.duplicate(original.run / member.name, target, is_overwritten=member in shared)
+    inventory, shared = inventory_of(original), {member.name for member in shared_state(original.members)}
+    places = {
+        name: folder / f"{copy}{name.removeprefix(entry)}"
+        for entry, copy in names.items()
+        for name in inventory
+        if f"{name}/".startswith(f"{entry}/")
+    }
+    make_folders_and_links({path: inventory[name] for name, path in places.items()})
+    copies = {member.name: places[member.name] for member in original.members if member.name in places}
+    for name, target in copies.items():
+        duplicator.duplicate(original.run / name, target, inventory[name].access, name in shared)
     return copies
 
 

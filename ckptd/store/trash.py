@@ -18,7 +18,7 @@ from ckptd.model.records import Annotation, Cutoff, Manifest, WriteOrder
 from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import Trashed
 from ckptd.store import documents
-from ckptd.store.copying import copy_access
+from ckptd.store.copying import keep_as_private
 from ckptd.store.files import entry_from, flat_name, move_back, remove_tree
 from ckptd.store.holds import Refused
 from ckptd.store.locks import move_lock
@@ -64,8 +64,7 @@ def move_to_trash(
         state.create()
         state.make_folder(state.trash)
         state.make_folder(folder)
-        if state.is_beside_the_run:
-            copy_access(state.run, folder)
+        keep_as_private(folder, victim.candidate)
         documents.replace_file(folder / _RECORD, documents.encode(record), sync=False)
         for entry, source in sources.items():
             os.rename(source, folder / entry)
