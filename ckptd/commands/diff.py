@@ -12,13 +12,13 @@ from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, UsageError
 from ckptd.export.average import Stored
-from ckptd.export.names import unwrapped
+from ckptd.export.entries import stored_tensors
 from ckptd.export.statistics import difference_of
 from ckptd.formats.arrays import TensorReader
 from ckptd.formats.defects import Defect
-from ckptd.formats.tensors import OpaqueTensor, byte_count
+from ckptd.formats.tensors import byte_count
 from ckptd.layouts.describe import describe
-from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
+from ckptd.layouts.weights import choose_weights, weight_sets
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
 from ckptd.verify.sweep import Progress
@@ -72,16 +72,6 @@ def have_same_weights(one: Checkpoint, other: Checkpoint) -> bool:
         is_same = all(each.change == "same" for a, b in pairs for each in changes(a, b, lambda _: None))
         return is_same and 0 < len(own) == len(others)
     return False
-
-
-def stored_tensors(weights: WeightSet) -> dict[str, Stored]:
-    """Return the tensors under the names that an export gives them. Raises UsageError."""
-    tensors = {}
-    for name, tensor in unwrapped(weights.tensors).items():
-        if isinstance(tensor, OpaqueTensor):
-            raise UsageError(f"{name} is {tensor.what}")
-        tensors[name] = tensor
-    return tensors
 
 
 def _weights(opened: Opened, key: str | None, other: Opened) -> dict[str, Stored]:

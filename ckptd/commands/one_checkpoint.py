@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.commands.query import Query, newest_first
@@ -19,10 +18,8 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.series import judge_series
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import is_part_of_a_model
-from ckptd.layouts.members import list_candidate, relist
-from ckptd.layouts.names import DEFAULT_SERIES, SHARD_NUMBER, parse_name
+from ckptd.layouts.members import lone_candidate, relist
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.records import Manifest, VerifyResult, WriteOrder
 from ckptd.store.state import entries_of
 
@@ -39,23 +36,6 @@ def stands_alone(target: Target) -> bool:
     if target.key or not target.path.is_dir():
         return True
     return not target.runs and any(map(is_part_of_a_model, entries_of(target.path)))
-
-
-def lone_candidate(path: Path) -> Candidate:
-    """Return the path as a checkpoint by itself, with its shards if it is their index."""
-    parsed = parse_name(path.name, path.is_dir())
-    name = (
-        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
-    )
-    entries = [path.name]
-    if path.name.endswith(".index.json"):
-        entries = [each for each in entries_of(path.parent) if model_of(each) == model_of(path.name)]
-    return list_candidate(path.parent, path.name, name, tuple(entries))
-
-
-def model_of(name: str) -> str:
-    """Return the name that all shards of one model, and their index, have in common."""
-    return SHARD_NUMBER.sub("", name.removesuffix(".index.json"))
 
 
 def judged_alone(described: Described) -> Checkpoint:

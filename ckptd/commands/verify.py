@@ -9,18 +9,19 @@ from pathlib import Path
 
 from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
-from ckptd.commands.one_checkpoint import lone_candidate, model_of, stands_alone
+from ckptd.commands.one_checkpoint import stands_alone
 from ckptd.commands.open_files import writer_of
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
-from ckptd.layouts.members import list_candidate
+from ckptd.layouts.members import list_candidate, lone_candidate
 from ckptd.layouts.names import (
     DEFAULT_SERIES,
     is_named_temporary,
     is_temporary,
     is_tensor_file,
+    model_of,
 )
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import CheckpointName, Naming

@@ -3,8 +3,9 @@
 import re
 
 from ckptd.errors import UsageError
+from ckptd.export.average import Stored
 from ckptd.export.floats import FLOATS
-from ckptd.export.names import exported_names
+from ckptd.export.names import exported_names, unwrapped
 from ckptd.export.writer import TensorEntry
 from ckptd.formats import dtypes
 from ckptd.formats.tensors import OpaqueTensor
@@ -23,6 +24,16 @@ _CASTS = {
 def check_exportable(weights: WeightSet) -> None:
     """Raise UsageError if safetensors cannot hold these weights."""
     entries_of(weights, None, set())
+
+
+def stored_tensors(weights: WeightSet) -> dict[str, Stored]:
+    """Return the tensors under the names that an export gives them. Raises UsageError."""
+    tensors = {}
+    for name, tensor in unwrapped(weights.tensors).items():
+        if isinstance(tensor, OpaqueTensor):
+            raise UsageError(f"{name} is {tensor.what}")
+        tensors[name] = tensor
+    return tensors
 
 
 def cast_target(spelling: str | None) -> dtypes.DType | None:

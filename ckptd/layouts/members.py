@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.defects import io_finding
-from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, SharedInode
+from ckptd.layouts.names import DEFAULT_SERIES, model_of, parse_name
+from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, Naming, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
 
 MAX_MEMBERS = 200_000
@@ -67,6 +68,18 @@ def list_candidate(
     return Candidate(
         run, key, name, entries, is_folder, tuple(members), changed, footprint, problem, None, is_link
     )
+
+
+def lone_candidate(path: Path) -> Candidate:
+    """Return the path as a checkpoint by itself, with its shards if it is their index."""
+    parsed = parse_name(path.name, path.is_dir())
+    name = (
+        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
+    )
+    entries = [path.name]
+    if path.name.endswith(".index.json"):
+        entries = sorted(file for file in os.listdir(path.parent) if model_of(file) == model_of(path.name))
+    return list_candidate(path.parent, path.name, name, tuple(entries))
 
 
 def relist(candidate: Candidate) -> Candidate:

@@ -156,6 +156,11 @@ def stem_of(name: str) -> str:
     return _SAVE_SUFFIX.sub("", name.rpartition("/")[2])
 
 
+def model_of(name: str) -> str:
+    """Return the name that all shards of one model, and their index, have in common."""
+    return SHARD_NUMBER.sub("", name.removesuffix(".index.json"))
+
+
 def words_of(name: str) -> set[str]:
     """Return the lower-case words of a file's name, without its step, epoch or part number."""
     stem = _EPOCH.sub("", _STEP.sub("", RANK_OR_SHARD.sub("", stem_of(name))))
