@@ -192,7 +192,7 @@ def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
     is_whole = reading is not None and not reading.findings
     if is_whole and not (fixed.description.has_weights or fixed.candidate.is_folder or fixed.ever_whole):
         return False  # such as an optimizer's own file
-    if is_named_best(fixed.path) or "final" in words:
+    if is_named_best(fixed.path) or "final" in words or fixed.is_final:
         return False
     # Alone, `counter.ckpt` may be any object of a save that ckptd does not understand.
     return has_successor or fixed.ever_whole or bool(words & (MODEL_WORDS | {"last", "latest"}))

@@ -65,7 +65,7 @@ def retire(settings: Settings, request: Request, reader: Reader) -> Iterator[Out
     runs = sorted(
         path
         for path, run in found.plan.runs.items()
-        if run.snapshot.has_own_checkpoints or run.snapshot.retirement
+        if (run.snapshot.has_own_checkpoints and run.snapshot.has_saves) or run.snapshot.retirement
     )
     if not runs:
         raise NoCheckpoints(f"{', '.join(map(str, typed))}: there are no checkpoints to retire")
@@ -89,7 +89,7 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
     catalog = found.volume.catalog
     run = catalog.runs[path]
     outcome = Outcome(RetirePlan(run, folder))
-    if run.snapshot().retirement and not run.snapshot().checkpoints:
+    if run.snapshot().retirement and not run.snapshot().has_saves:
         return outcome
     try:
         check_idle(run, request.idle)

@@ -86,7 +86,7 @@ def plan_retirement(
     for paused in pause_files([run.path]).values():
         raise TryAgain(f"deletion is paused by {paused}")
     linked = _linked(run, listings)
-    for series in snapshot.series:
+    for series in (series for series in snapshot.series if not series.is_final):
         metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()
         for better in filter(None, (best_in_trash(snapshot, each) for each in metrics)):
             advice = "`ckptd undelete` it first, or pass --no-best"

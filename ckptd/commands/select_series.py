@@ -78,8 +78,9 @@ def select_groups(target: Target, names: Sequence[str], reader: Reader) -> list[
 def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
     if names:
         return _grouped(_by_name(found, names))
-    if not (found.path in found.runs and found.probed(found.path).series):
-        group = _only_group(found, found.runs)
+    if not (found.path in found.runs and found.probed(found.path).has_saves):
+        with_saves = [run for run in found.runs if not _has_only_a_final_model(found.listed(run))]
+        group = _only_group(found, with_saves) or _only_group(found, found.runs)
     else:
         group = _only_group(found, [found.path])
         if not _has_regular_saves(found.listed(found.path)):
@@ -92,6 +93,10 @@ def _only_group(found: Snapshots, runs: Sequence[Path]) -> Group:
     if len(launches) != 1:
         return _only_series(found, runs)
     return [ref for launch in launches[0] for ref in _only_series(found, [launch.run])]
+
+
+def _has_only_a_final_model(snapshot: RunSnapshot) -> bool:
+    return bool(snapshot.series) and not snapshot.has_saves
 
 
 def _has_regular_saves(snapshot: RunSnapshot) -> bool:

@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from ckptd.catalog.passed_over import passed_over
-from ckptd.commands.query import Query, best_first, metric_of
+from ckptd.commands.query import Query, best_first, metric_of, newest_first
 from ckptd.commands.select_series import SeriesView
 from ckptd.commands.target import Target
 from ckptd.history.late_scores import still_to_be_scored
@@ -99,7 +99,8 @@ def _in_other_series(
             how = f"--series {series.name}" if run.path == chosen.candidate.run else f"the path {run.path}"
             for each in series.available:
                 is_later = each.written > chosen.written + CLEAR_GAP_S and each.step != chosen.step
-                if _has_higher_step(each, chosen) or (is_later and not each.has_fixed_name):
+                would_serve = each.is_final and (each.resumable or query.order is newest_first)
+                if _has_higher_step(each, chosen) or (is_later and (would_serve or not each.has_fixed_name)):
                     yield each.full_path, f"it looks later, but is in another series; {how} chooses that one"
                     break
 

@@ -38,7 +38,7 @@ def _shared_metric(snapshots: Sequence[RunSnapshot]) -> Metric | None:
 def _metrics_of(snapshot: RunSnapshot) -> Iterator[Metric]:
     for series in main_series(snapshot.series):
         yield from ranking_metrics(series, snapshot.options.metrics)[:1]
-    if snapshot.retirement and not snapshot.series:
+    if snapshot.retirement and not snapshot.has_saves:
         yield from filter(None, [*snapshot.options.metrics, snapshot.retirement.metric][:1])
 
 

@@ -116,7 +116,9 @@ def _last_written(run: Run) -> float:
 def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
     snapshot = Reader().probe(run)
     series = snapshot.series_named(checkpoint.candidate.name.series)
-    return way_back(checkpoint.suspicions[0], series, run.path, len(snapshot.series) > 1) if series else None
+    return (
+        way_back(checkpoint.suspicions[0], series, run.path, snapshot.has_several_series) if series else None
+    )
 
 
 def _advice_if_unverified(in_run: Iterable[Planned]) -> str | None:

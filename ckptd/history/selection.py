@@ -139,6 +139,7 @@ def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:
 def main_series(every: Sequence[Series]) -> list[Series]:
     """Return the series that a question about the whole run could mean. More than one is ambiguous."""
     tests = (
+        lambda series: not series.is_final,
         lambda series: any(each.location is not Location.LINK for each in series.checkpoints),
         lambda series: any(each.resumable or not each.description.has_weights for each in series.checkpoints),
         lambda series: any(not each.description.is_conversion for each in series.checkpoints),

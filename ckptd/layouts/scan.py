@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptd.layouts.cached_items import cached_items
 from ckptd.layouts.declared import parse_declared
 from ckptd.layouts.entries import Entries, kinds_in
+from ckptd.layouts.final_models import final_models
 from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
@@ -30,6 +31,7 @@ from ckptd.layouts.pointer_files import is_trainers_pointer, mentions, read_poin
 from ckptd.layouts.real_saves import real_saves
 from ckptd.layouts.references import link_targets, pointer_targets
 from ckptd.layouts.side_folders import is_one_rank, main_folder_of, other_part_beside, side_folders_of
+from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.files import (
     Candidate,
     CheckpointName,
@@ -103,6 +105,11 @@ def list_folder(
     taken = {entry for candidate in candidates for entry in candidate.entries}
     # Once its saves are gone, a conversion may be all that is left of a run.
     converted = set(grouped.facts.conversions) if candidates else set()
+    # A model with no saves around it is a download or an export, and makes no run of its folder.
+    if candidates or has_state or any(map(is_folder_of_saves, entries.folders)):
+        finals = final_models(entries, taken | converted | staging.keys(), candidates, links)
+        candidates = [*candidates, *finals]
+        taken |= {entry for final in finals for entry in final.entries}
     subfolders = tuple(sorted(entries.folders - staging.keys() - taken - _without_runs(entries)))
     texts = read_pointers(
         path, (name for name, kind in kinds.items() if kind == "file" and name not in taken)

@@ -100,6 +100,10 @@ class Checkpoint:
         return self.candidate.name.naming is Naming.FIXED
 
     @property
+    def is_final(self) -> bool:
+        return self.candidate.name.is_final
+
+    @property
     def is_written_once(self) -> bool:
         """Whether its name changes with each save. An epoch's name may be saved many times."""
         name, info = self.candidate.name, self.description
@@ -217,6 +221,11 @@ class Series:
     annotation: Annotation | None = None  # what people have said about the whole series
     launched_at: float | None = None  # when a trainer was started on the run, unless that has ended
     ended_at: float = -math.inf  # the saves up to this time are from a job that has ended
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is the run's final model, and no series of saves."""
+        return any(save.is_final for save in self.checkpoints[:1])
 
     @property
     def suspicions(self) -> list[Suspicion]:

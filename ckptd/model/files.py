@@ -69,6 +69,7 @@ class CheckpointName:
     metrics: tuple[tuple[str, float], ...] = ()
     is_inferred: bool = False  # only its siblings or its contents show that it names a checkpoint
     has_parts: bool = False  # the checkpoints of its series are made of entries with different names
+    is_final: bool = False  # the model that a trainer leaves beside its saves
 
     def with_finite_scores(self) -> "CheckpointName":
         """Return it as JSON can store it, without a score such as the `inf` of `val_loss=inf`."""

@@ -82,6 +82,16 @@ class RunSnapshot:
         return {each.key: each for series in (*self.series, *self.other_series) for each in series.available}
 
     @property
+    def has_saves(self) -> bool:
+        """Whether it has any checkpoint besides a final model."""
+        return any(not series.is_final for series in self.series)
+
+    @property
+    def has_several_series(self) -> bool:
+        """Whether a message must say which one it means. The final model does not count."""
+        return sum(not series.is_final for series in self.series) > 1
+
+    @property
     def has_own_checkpoints(self) -> bool:
         """Whether it is more than a folder of links to checkpoints that lie elsewhere."""
         return any(each.location is not Location.LINK for each in self.checkpoints.values())

@@ -49,7 +49,9 @@ def upload_tasks(
                 commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
                 key=each.key,
                 sources={name_in_run(source, member.name): member for member in source.candidate.members},
+                names={entry: name_in_run(source, entry) for entry in source.candidate.entries},
                 not_assets=not_assets,
+                include=run.policy.mirror.include,
                 has_parent=snapshot.path != run.root,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
@@ -75,6 +77,8 @@ def is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -
     """Whether there is reason to think that no more files will come."""
     if checkpoint.settled or view.is_ending:
         return True
+    if checkpoint.is_final:  # its tokenizer is written after it
+        return False
     committed = (
         view.listing.commits[i]
         for i, each in comparison.on_disk.items()

@@ -47,7 +47,7 @@ def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]], now: floa
             yield Problem(
                 each.state, str(each.full_path), describe_findings(each), next_step(each, each.full_path)
             )
-        name = f"{series.name}: " if len(snapshot.series) > 1 else ""
+        name = f"{series.name}: " if snapshot.has_several_series else ""
         for code, message, fix in _series_problems(run, series, reasons, now):
             yield Problem(code, where, name + message, fix)
         yield from _tracker_problems(snapshot, series)
@@ -70,7 +70,9 @@ def _series_problems(
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
     for suspicion in {each.step: each for each in series.suspicions}.values():
-        fix = way_back(suspicion, series, run.snapshot.path, len(run.snapshot.series) > 1, bool(run.mirror))
+        fix = way_back(
+            suspicion, series, run.snapshot.path, run.snapshot.has_several_series, bool(run.mirror)
+        )
         yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
     yield from score_problems(run, series, reasons)
     if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:

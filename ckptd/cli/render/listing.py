@@ -109,7 +109,7 @@ def print_listing(preview: Preview) -> None:
             rows = _with_the_mirror(run.mirror, own, preview.in_mirror[path])
             every = tuple(run.mirror.comparison.together)
         for series in every:
-            name = f"  ({series.name})" if len(every) > 1 else ""
+            name = f"  ({series.name})" if series.is_final or sum(not s.is_final for s in every) > 1 else ""
             lines += [styled(f"{path}{name}", bold=True), *_series(run.snapshot, series, rows), ""]
     for path, planned in preview.runs.items():
         if planned.snapshot.retirement:
