@@ -7,22 +7,34 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.commands.mirrored_target import ComparedRun
+from ckptd.commands.restored_access import close_new_run, restored_access
 from ckptd.engine.events import log
 from ckptd.engine.reader import ProgressBar
 from ckptd.errors import CkptdError, Damaged
+from ckptd.layouts.access import create_file, set_access
 from ckptd.layouts.pointer_files import pointer_file_names
 from ckptd.layouts.side_folders import is_side_folder_beside
 from ckptd.layouts.unrecognised import is_folder_of_saves
+from ckptd.mirror.assets import leads_into_the_run
 from ckptd.mirror.download import download
 from ckptd.mirror.records import RunMirror, is_plain_path
+from ckptd.model.access import PRIVATE, Attributes
 from ckptd.model.files import Member, path_in
-from ckptd.model.mirror import Commit, Pointer, StoredFile
+from ckptd.model.mirror import Commit, Pointer
 from ckptd.store import documents
 from ckptd.store.restoring import Move
 
 
 class NotRestored(Damaged):
     """The mirror's copy of a save is damaged, or was deleted meanwhile."""
+
+
+def _inventory(commit: Commit) -> Iterator[tuple[str, Attributes]]:
+    """Yield what the commit records of the paths inside its entries."""
+    entries = tuple(f"{entry}/" for entry in commit.entries)
+    for name, attributes in sorted(commit.attributes.items()):
+        if f"{name}/".startswith(entries) and is_plain_path(name.removeprefix("../")):
+            yield name, attributes
 
 
 class Staging:
@@ -44,11 +56,18 @@ class Staging:
         moves = list(
             map(self._new_move, sorted(commit.entries, key=lambda each: each == commit.description.path))
         )
-        targets = {file: self._staged(file, moves) for file in commit.files}
+        targets = {file: self._staged(file.name, moves) for file in commit.files}
         absent = (file for file in commit.assets if with_assets and self._is_wanted(file.name, commit))
         assets = {file: self._new_move(file.name) for file in absent}
         targets |= {file: self._run.state.restoring / move.staged for file, move in assets.items()}
         size = sum(file.size for file in targets)
+        close_new_run(self._run.state, commit)
+        access = {file: restored_access(self._path, commit, file.name) for file in targets}
+        self._make_folders(commit, moves)
+        for file, path in targets.items():
+            if wanted := access[file]:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                create_file(path, wanted._replace(mode=wanted.mode | PRIVATE.mode)).close()
         with (
             self._mirror.holding(commit.identifier),
             self._progress_bar(commit.description.path, size) as show,
@@ -64,6 +83,10 @@ class Staging:
                 self._check_is_there(commit)
                 self._note_damage(commit, faults[0])
                 raise NotRestored(faults[0])
+        for file, wanted in access.items():
+            if wanted and wanted.mode & PRIVATE.mode != PRIVATE.mode:
+                set_access(targets[file], wanted)
+        self._make_links(commit, moves)
         # A save that a power cut tears is found by its digests and fetched again. Nothing checks an asset.
         for file in assets.keys() - damage.keys():
             documents.sync_path(targets[file])
@@ -99,16 +122,28 @@ class Staging:
         self._count += 1
         return Move(f"entry{self._count}", name)
 
-    def _staged(self, file: StoredFile, moves: list[Move]) -> Path:
-        move = next(each for each in moves if f"{file.name}/".startswith(f"{each.name}/"))
-        return self._run.state.restoring / (move.staged + file.name.removeprefix(move.name))
+    def _staged(self, name: str, moves: list[Move]) -> Path:
+        move = next(each for each in moves if f"{name}/".startswith(f"{each.name}/"))
+        return self._run.state.restoring / (move.staged + name.removeprefix(move.name))
+
+    def _make_folders(self, commit: Commit, moves: list[Move]) -> None:
+        for name, attributes in _inventory(commit):
+            if attributes.is_folder and (access := restored_access(self._path, commit, name)):
+                self._staged(name, moves).mkdir(parents=True, exist_ok=True)
+                set_access(self._staged(name, moves), access._replace(mode=access.mode | 0o700))
+
+    def _make_links(self, commit: Commit, moves: list[Move]) -> None:
+        """Make them last, and none below another, so that nothing is ever written through one."""
+        for name, attributes in _inventory(commit):
+            path = self._staged(name, moves)
+            is_free = os.path.realpath(path) == str(path) and not os.path.lexists(path)
+            if attributes.link and is_free and leads_into_the_run(name, attributes.link):
+                os.symlink(attributes.link, path)
 
     def _is_wanted(self, asset: str, commit: Commit) -> bool:
         is_free = not os.path.lexists(path := path_in(self._path, asset))
         home = self._home_of(asset)
-        is_inside = home in (path.parent, path.parent.parent) and os.path.realpath(path.parent) == str(
-            path.parent
-        )
+        is_inside = home is not None and os.path.realpath(path.parent) == str(path.parent)
         is_inside &= home == self._path or is_folder_of_saves(self._path.name)
         return is_free and is_inside and asset.partition("/")[0] not in commit.entries
 

@@ -1,7 +1,5 @@
 """Performs one task as the daemon's workers do: a failure is part of the result, and the cache is spared."""
 
-import time
-
 from ckptd.errors import CkptdError, MirrorUnreachable
 from ckptd.mirror.parallel import Progress
 from ckptd.mirror.sync import sync
@@ -26,12 +24,11 @@ def perform_in_background(task: Task, progress: Progress, ray: str | None = None
 
 
 def _on_the_mirror(task: MirrorTask, progress: Progress) -> Synced | Uploaded | MirrorFailure:
-    began = time.monotonic()
     try:
         if isinstance(task, Sync):
             return sync(task, progress)
         with sparing_the_cache(task.candidate, progress) as sparing:
-            return Uploaded(upload(task, sparing), time.monotonic() - began)
+            return upload(task, sparing)
     except MirrorUnreachable as error:
         return MirrorFailure("unreachable", str(error))
     except SourceChanged as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.errors import MirrorUnreachable
 from ckptd.layouts.access import create_file
 from ckptd.mirror.stores import AccessRefused, MirrorFull, StoredObject
-from ckptd.model.access import PUBLIC, Access
+from ckptd.model.access import Access
 from ckptd.store import documents
 from ckptd.store.files import remove_tree
 from ckptd.store.locks import OUT_OF_SPACE
@@ -72,14 +72,12 @@ class FolderStore:
             documents.sync_path(path.parent)
         return True
 
-    def write_stream(
-        self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
-    ) -> None:
+    def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access) -> None:
         with self._reaching():
             path = self._with_parents(key)
             temporary = path.with_name(f"{documents.TEMPORARY_PREFIX}{os.urandom(8).hex()}")
             try:
-                with create_file(temporary, access._replace(mode=access.mode & 0o666)) as file:
+                with create_file(temporary, access) as file:
                     behind = WriteBehind(file)
                     for piece in pieces:
                         behind.write(piece)

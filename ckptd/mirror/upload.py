@@ -11,39 +11,107 @@ from typing import BinaryIO
 
 import xxhash
 
-from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
-from ckptd.mirror.assets import LARGEST_BYTES, links_from_above, list_assets
+from ckptd.config.mirror_url import is_folder
+from ckptd.errors import Damaged, MirrorUnreachable, TryAgain, UsageError
+from ckptd.layouts.access import access_for_copy, access_of, access_through_folders
+from ckptd.layouts.inventory import attributes_of_file, inventory_of
+from ckptd.mirror.assets import LARGEST_BYTES, leads_into_the_run, links_from_above, list_assets
 from ckptd.mirror.parallel import Progress, in_parallel
-from ckptd.mirror.records import RunMirror
+from ckptd.mirror.records import MOST_RECORD_BYTES, RunMirror, is_plain_path, parse_commit
 from ckptd.mirror.stores import SendAgain, part_size
+from ckptd.model.access import PRIVATE, Access, Attributes
 from ckptd.model.files import Member, path_in
-from ckptd.model.mirror import Commit, StoredFile
-from ckptd.model.tasks import Upload
+from ckptd.model.mirror import MIRROR_FOLDER, RUN_FOLDER, Commit, MirrorPlace, StoredFile
+from ckptd.model.tasks import Upload, Uploaded
+from ckptd.store import documents
 from ckptd.verify.digest import BLOCK_BYTES, digest_of, digest_of_bytes
 
 MEMORY_BYTES = 96 << 20
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 8
 _MOST_KEPT_OPEN = 500
+_LEADS_OUT = "these links lead out of the run, and are not mirrored"
+_UNREADABLE = "these cannot be read, and are not mirrored"
 
 
 class SourceChanged(TryAgain):
     """The trainer has overwritten or removed the save since it was verified."""
 
 
-def upload(task: Upload, progress: Progress) -> Commit | None:
-    """Upload a save, and return its commit, or None if it was there already. Raises a CkptdError."""
-    mirror, commit = RunMirror(task.place), task.commit
+def upload(task: Upload, progress: Progress) -> Uploaded:
+    """Upload a save, unless it is there already. Raises a CkptdError."""
+    began, mirror = time.monotonic(), RunMirror(task.place)
+    commit, left_out = _with_inventory(task)
+    _check_it_can_be_read_back(commit)
+    if mirror.has_commit(commit.identifier):
+        return Uploaded(None, time.monotonic() - began)
+    _send_files(mirror, task, progress)
+    assets = list_assets(task)
+    sent = _send_assets(mirror, task, assets.wanted, progress)
+    left_out |= assets.left_out | {name: _UNREADABLE for name in assets.wanted if name not in sent}
+    commit = replace(
+        commit,
+        assets=tuple(file for file, _ in sent.values()),
+        attributes=commit.attributes | {name: attributes for name, (_, attributes) in sent.items()},
+        committed=time.time(),
+    )
+    if missing := mirror.what_is_missing(commit):
+        raise MirrorUnreachable(f"{task.place} has not kept what it was sent: {missing}")
+    mirror.write_commit(commit)
+    return Uploaded(commit, time.monotonic() - began, left_out)
+
+
+def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
+    """Return the commit with its modes, folders and links, and by path why any link is left out."""
+    commit, attributes, left_out = task.commit, {}, {}
+    try:
+        inventory = inventory_of(task.candidate)
+    except FileNotFoundError as error:
+        raise SourceChanged(f"{error.filename} was removed before its upload") from None
+    for entry, name_in_run in task.names.items():
+        for name in (name for name in inventory if f"{name}/".startswith(f"{entry}/")):
+            stored, link = name_in_run + name.removeprefix(entry), inventory[name].link
+            if link and not leads_into_the_run(stored, link):
+                left_out[stored] = _LEADS_OUT
+            else:
+                attributes[stored] = inventory[name]
+    attributes[RUN_FOLDER] = Attributes(*access_of(task.run)[:2], is_folder=True)
+    pointers = commit.note.pointers | (links_from_above(task.run, commit) if task.has_parent else {})
+    pointers = {
+        name: pointer for name, pointer in pointers.items() if is_plain_path(name.removeprefix("../"))
+    }
+    return replace(
+        commit,
+        attributes=attributes,
+        enclosure=access_through_folders(path_in(task.run, entry) for entry in commit.entries),
+        note=replace(commit.note, pointers=pointers),
+    ), left_out
+
+
+def _check_it_can_be_read_back(commit: Commit) -> None:
+    """Refuse a save whose commit would count as damaged, since that would be sent again and again."""
+    try:
+        if len(content := documents.encode(commit)) > MOST_RECORD_BYTES:
+            raise ValueError("it has too many files")
+        parse_commit(content, commit.identifier)
+    except ValueError as error:
+        raise UsageError(f"{commit.description.path} cannot be recorded in a mirror: {error}") from None
+
+
+def _send_files(mirror: RunMirror, task: Upload, progress: Progress) -> None:
+    commit = task.commit
     sources = {file: task.run / task.sources[file.name].name for file in commit.files}
     largest_first = sorted(commit.files, key=lambda file: -file.size)
     with ExitStack() as stack:
         # An open file outlasts the trainer's rotation, and a new save that is renamed over it.
         opened = {file: stack.enter_context(_open(sources[file])) for file in largest_first[:_MOST_KEPT_OPEN]}
-        if mirror.has_commit(commit.identifier):
-            return None
+        access = {file: _access_in(task.place, sources[file]) for file in commit.files}
         # Only a file with the right digest is ever completed, so those of an earlier attempt can stay.
         arrived = mirror.sizes_in(commit.identifier)
         keys = {file: mirror.key_of(commit.identifier, file.name) for file in commit.files}
+        for key in arrived.keys() - keys.values():  # such as half a file that a lost machine has left
+            with suppress(MirrorUnreachable):  # a writer need not be allowed to delete
+                mirror.store.delete(key)
         files = [file for file in largest_first if arrived.get(keys[file]) != file.size]
         threads = max(1, min(_FILES_AT_ONCE, MEMORY_BYTES // (2 * part_size(largest_first[0].size))))
         in_large_files = sum(file.size for file in files[:threads]) or 1
@@ -54,26 +122,26 @@ def upload(task: Upload, progress: Progress) -> Commit | None:
                 pieces = partial(
                     _checked_pieces, source, task.sources[file.name], file.digest, sources[file], advance
                 )
-                _write(mirror, keys[file], pieces, file.size, memory)
+                _write(mirror, keys[file], pieces, file.size, memory, access[file])
 
         in_parallel(send, files, threads, progress)
-    commit = replace(commit, assets=_send_assets(mirror, task, progress), committed=time.time())
-    if task.has_parent:
-        pointers = commit.note.pointers | links_from_above(task.run, commit)
-        commit = replace(commit, note=replace(commit.note, pointers=pointers))
-    if missing := mirror.what_is_missing(commit):
-        raise MirrorUnreachable(f"{task.place} has not kept what it was sent: {missing}")
-    mirror.write_commit(commit)
-    return commit
 
 
 def _write(
-    mirror: RunMirror, key: str, pieces: Callable[[], Iterator[bytes]], size: int, memory: int
+    mirror: RunMirror, key: str, pieces: Callable[[], Iterator[bytes]], size: int, memory: int, access: Access
 ) -> None:
     try:
-        mirror.store.write_stream(key, pieces(), size, memory)
+        mirror.store.write_stream(key, pieces(), size, memory, access)
     except SendAgain:
-        mirror.store.write_stream(key, pieces(), size, memory)
+        mirror.store.write_stream(key, pieces(), size, memory, access)
+
+
+def _access_in(place: MirrorPlace, source: Path) -> Access:
+    """Return who may read a file's copy in a mirror that is a folder."""
+    try:
+        return access_for_copy([source], Path(place.root, MIRROR_FOLDER) if is_folder(place.root) else None)
+    except FileNotFoundError:  # it is open, so its upload can go on
+        return PRIVATE
 
 
 def _open(path: Path) -> BinaryIO:
@@ -112,20 +180,21 @@ def _read(source: BinaryIO, size: int, start: int, file: Member, path: Path) -> 
     return piece
 
 
-def _send_assets(mirror: RunMirror, task: Upload, progress: Progress) -> tuple[StoredFile, ...]:
+def _send_assets(
+    mirror: RunMirror, task: Upload, names: list[str], progress: Progress
+) -> dict[str, tuple[StoredFile, Attributes]]:
     """Send the assets as they are now. One that cannot be read does not hold up the save."""
 
-    def send(name: str, advance: Progress) -> StoredFile | None:
-        with suppress(OSError), path_in(task.run, name).open("rb") as file:
-            info = os.fstat(file.fileno())
+    def send(name: str, advance: Progress) -> tuple[StoredFile, Attributes] | None:
+        with suppress(OSError), (path := path_in(task.run, name)).open("rb") as file:
+            info, attributes = os.fstat(file.fileno()), attributes_of_file(path, task.run)
             content = file.read(min(info.st_size, LARGEST_BYTES))
             advance(len(content))
             key = mirror.key_of(task.commit.identifier, name)
-            _write(mirror, key, lambda: iter([content]), len(content), MEMORY_BYTES)
-            return StoredFile(name, len(content), info.st_mtime_ns, digest_of_bytes(content))
+            _write(
+                mirror, key, lambda: iter([content]), len(content), MEMORY_BYTES, _access_in(task.place, path)
+            )
+            return StoredFile(name, len(content), info.st_mtime_ns, digest_of_bytes(content)), attributes
         return None
 
-    names = list_assets(
-        task.run, {*task.not_assets, *task.commit.entries}, task.commit.options.ignore, task.has_parent
-    )
-    return tuple(filter(None, in_parallel(send, names, _FILES_AT_ONCE, progress)))
+    return {sent[0].name: sent for sent in in_parallel(send, names, _FILES_AT_ONCE, progress) if sent}

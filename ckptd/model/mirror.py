@@ -6,6 +6,7 @@ All but `MirrorListing` and `MirrorView` are stored as JSON, so a new field need
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ckptd.model.access import PUBLIC, Access, Attributes
 from ckptd.model.files import CheckpointName, NameFacts, ReadOptions
 from ckptd.model.health import Suspicion
 from ckptd.model.records import CheckpointInfo, Cutoff, Manifest
@@ -15,6 +16,7 @@ from ckptd.model.scores import Metrics
 MIRROR_FOLDER = "ckptd-mirror"
 # The identifier of a whole series' note starts with this.
 SERIES_PREFIX = "series-"
+RUN_FOLDER = "."
 
 StateLocation = Literal["inside", "unpublished", "beside"]
 
@@ -124,6 +126,9 @@ class Commit:
     # The time of the last cutoff that its disk knew. Its marks allow for that, whatever the clocks said.
     cutoffs_known: float = 0.0
     committed: float = 0.0
+    # By path: its files, folders, links and assets, and the run's own folder.
+    attributes: dict[str, Attributes] = field(default_factory=dict)
+    enclosure: Access = PUBLIC  # who could get through the folders above it
 
     @property
     def size(self) -> int:

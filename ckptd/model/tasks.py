@@ -106,11 +106,13 @@ class Receipt:
     identity: str
     step: int | None
     metrics: Metrics
+    sources: dict[str, str] = field(default_factory=dict)  # the digests of the save's files
+    files: dict[str, str] = field(default_factory=dict)  # and of the archive's, by their paths in it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Archive(CheckpointTask):
-    """Verify a checkpoint once more, and export its weights below `folder`."""
+    """Verify a checkpoint once more, and write all of it but its optimizer's state below `folder`."""
 
     kind = "archive"
     request: VerifyRequest
@@ -130,7 +132,9 @@ class Upload(CheckpointTask):
     commit: Commit
     key: str  # of the checkpoint in the run
     sources: Mapping[str, Member]  # the candidate's members, by the names that they have in the commit
+    names: Mapping[str, str]  # by each of the candidate's entries, the name that it has in the commit
     not_assets: frozenset[str]
+    include: tuple[str, ...]
     has_parent: bool  # the folder above the run is watched too
     limit: int | None  # in bytes a second
     is_ahead: bool  # of all that the mirror has of its series
@@ -184,6 +188,7 @@ class Uploaded(NamedTuple):
 
     commit: Commit | None
     seconds: float
+    left_out: Mapping[str, str] = {}  # by path, why something in or beside the save was not sent
 
 
 class MirrorFailure(NamedTuple):

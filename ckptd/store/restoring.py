@@ -75,7 +75,7 @@ def finish_restore(state: StateFolder, is_daemon: bool = False) -> bool:
         for move in record.moves:
             staged, target = state.restoring / move.staged, path_in(state.run, move.name)
             if os.path.lexists(staged) and _is_free(target, move, record.time):
-                target.parent.mkdir(exist_ok=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 os.rename(staged, target)
                 folders.add(target.parent)
         for folder in folders:
