@@ -42,7 +42,7 @@ def command(
 ) -> None:
     """Write a checkpoint's weights as safetensors.
 
-    Its config and tokenizer come along. An earlier export in the same folder is replaced.
+    Its configs, tokenizer and model code come along. An earlier export in the same folder is replaced.
     """
     from ckptd.commands.export import ExportOptions, export_to
 

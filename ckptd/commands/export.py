@@ -20,7 +20,7 @@ from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import Exported, ExportRequest, export
 from ckptd.history.provenance import export_metadata
-from ckptd.history.wording import describe_findings
+from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
@@ -30,6 +30,8 @@ from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.units import format_count, format_list
 from ckptd.verify.examine import examine
 from ckptd.verify.executor import Executor, in_threads
+
+_MOST_NAMED = 100
 
 
 class ExportOptions(NamedTuple):
@@ -110,6 +112,7 @@ class _Exporter:
             with_pieces=options.key is None,
             metadata=export_metadata(saves),
             strip_prefix=options.strip_prefix,
+            lists_left_out=True,
             averaged_with=tuple(each.candidate for each in saves[1:]),
         )
         described = self._described if newest is chosen[0] else None
@@ -131,7 +134,8 @@ class _Exporter:
             self._described = describe(self._lone.candidate, loose=True)
             return with_what_its_run_knows(target, judged_alone(self._described))
         for group in () if query.across_runs else select_groups(target, query.series, query.prober)[:1]:
-            query.prober.probe(target.catalog.runs[group[0].run])
+            # Only the earlier saves can show that the latest is suspect.
+            query.reader.probe(target.catalog.runs[group[0].run])
             return next((each for each in query.order(views_of(target, group)) if each.may_be_usable), None)
         return None
 
@@ -142,7 +146,9 @@ class _Exporter:
             examine=lambda request, progress: examine(request, executor, progress, self._described),
         )
         if not self._lone:
-            return choose(self._target, replace(self._query, reader=reader)).held_until(self._holds)
+            chosen = choose(self._target, replace(self._query, reader=reader)).held_until(self._holds)
+            _check_not_suspect(chosen)
+            return chosen
         checkpoint = verify_alone(self._lone, reader)
         _check_it_can_serve(checkpoint.full_path, checkpoint)
         return with_what_its_run_knows(self._target, checkpoint)
@@ -172,7 +178,7 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
     for names, text in (
         (exported.other_sets, "left out these other weights, which --key chooses"),
         (exported.pieces, "wrote these further weights of the save to files of their own"),
-        (exported.secret_entries, "left out these entries of its header, which look like secrets"),
+        (exported.withheld, "left out these settings, which no loader needs and which may be secret"),
         (weights.not_tensors, "left out these entries, which are not tensors"),
         (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (
@@ -181,7 +187,17 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
         ),
     ):
         if names:
-            log.warning(f"{text}: {format_list(names)}")
+            log.warning(f"{text}: {format_list(names, _MOST_NAMED)}")
+    if exported.left_out:
+        log.info(f"left out the rest of the save: {format_list(exported.left_out, _MOST_NAMED)}")
+
+
+def _check_not_suspect(chosen: Checkpoint) -> None:
+    if suspicion := describe_suspicion(chosen):
+        raise Damaged(
+            f"{chosen.full_path} is {suspicion}. To export it all the same, or an earlier save, name that "
+            "save; `ckptd reject` or `ckptd accept` settles the matter"
+        )
 
 
 def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:

@@ -1,71 +1,89 @@
-"""Finds the files that a loader needs besides the weights: config, tokenizer and vocabulary."""
+"""Gathers what a loader needs besides the weights: configs, tokenizer, model code and header entries."""
 
-import json
-import math
-import os
 import posixpath
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptd.formats import limits
+from ckptd.export.configs import config_from_arguments, with_dtype, without_secrets
 from ckptd.formats.dtypes import DType
-from ckptd.formats.pickles import Global, Instance
-from ckptd.formats.values import attributes, dig, mapping, number, sequence, spend, text
+from ckptd.formats.text import decode
+from ckptd.formats.values import dig, mapping
+from ckptd.layouts.credentials import holds_a_credential, is_credential
+from ckptd.layouts.model_files import (
+    MODULE_LIST,
+    PIPELINE_INDEX,
+    component_folders,
+    is_loader_config,
+    loader_files,
+)
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet
+from ckptd.model.files import Naming
 
-COMPANION = re.compile(
-    r"(\w*_)?config\.json|tokenizer[\w.]*|\w*vocab\w*\.(json|txt)|merges\.txt|[\w.]*\.(model|spm|tiktoken)"
-    r"|special_tokens_map\.json|added_tokens\.json|chat_template\.\w+|normalizer\.json|(modeling|configuration|tokenization)_\w+\.py"
-)
+CONFIG = "config.json"
 _CONFIG_KEYS = ("model_config", "model_args", "config", "cfg", "hyper_parameters", "hparams", "args")
+# These describe the very folder that they lie in. In a run's own, `params.json` holds a trial's arguments.
+_OF_ONE_FOLDER = (MODULE_LIST, PIPELINE_INDEX, "params.json")
 # Header entries that describe the source file's own bytes, and would be wrong in another.
 _ABOUT_THE_FILE = re.compile(r"format$|ckptd\.|DCP_|sshs_\w*hash$|modelspec\.hash_")
-_SHORTEST_ACCESS_TOKEN = 16
-_SECRET_NAME = re.compile(
-    r"secret|passw|credential|authoriz|(api|access|private|wandb|license)_?key|(^|[_.-])(auth|key|pwd|dsn)$"
-    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token$|webhook",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(
-    r"://[^/\s]*:[^/\s]*@|[?&](token|key|sig|signature|x-amz-\w+)="
-    r"|\b(hf_|sk-|ghp_|xox[bp]-|AKIA)[\w-]{16,}|PRIVATE KEY",
-    re.IGNORECASE,
-)
 
 
-def companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, Path]:
-    """Return, by name, the files that a loader needs besides the weights."""
-    run = parsed.candidate.run
-    found = {
-        name: run / name for name in os.listdir(run) if COMPANION.fullmatch(name) and (run / name).is_file()
-    }
-    # The checkpoint's own files replace the run's, and those beside the weights replace both.
-    for wanted in dict.fromkeys(["", posixpath.dirname(weights.file)]):
-        for file in parsed.files:
-            folder, name = posixpath.split(file)
-            if folder == wanted and COMPANION.fullmatch(name):
-                found[name] = parsed.path(file)
+@dataclass
+class Companions:
+    """An export's small files, by their paths in it."""
+
+    contents: dict[str, bytes] = field(default_factory=dict)
+    sources: dict[str, Path] = field(default_factory=dict)
+    changed: set[str] = field(default_factory=set)  # those that are no exact copy of their source
+    withheld: list[str] = field(default_factory=list)  # the settings and files that may be secret
+    config_key: str | None = None  # of the arguments in a pickle that have become the config
+
+
+def companions_of(parsed: ParsedCheckpoint, weights: WeightSet, cast: DType | None) -> Companions:
+    found = Companions()
+    for name, path in _companion_files(parsed, weights).items():
+        content = original = path.read_bytes()
+        if is_loader_config(posixpath.basename(name)):
+            try:
+                content, secrets = without_secrets(content)
+                found.withheld += [f"{setting} in {name}" for setting in secrets]
+            except ValueError:
+                if holds_a_credential(decode(content)):
+                    found.withheld.append(name)
+                    continue
+        found.contents[name] = with_dtype(content, cast) if cast and name == CONFIG else content
+        found.sources[name] = path
+        if found.contents[name] != original:
+            found.changed.add(name)
+    if CONFIG not in found.contents:
+        _add_embedded_config(parsed, weights, found)
+    return found
+
+
+def _companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, Path]:
+    """Return them by name. The save's own replace the run's, and those beside the weights replace both."""
+    run, home = parsed.candidate.run, parsed.path(weights.file).parent
+    save = run / parsed.candidate.entries[0]
+    found: dict[str, Path] = {}
+    for folder in dict.fromkeys([run, save if save.is_dir() else run, home]):
+        is_of_one_model = folder == home and (folder != run or parsed.candidate.name.naming is Naming.FIXED)
+        elsewhere = () if is_of_one_model else (*_OF_ONE_FOLDER, *component_folders(folder))
+        found |= {
+            name: folder / name for name in loader_files(folder) if name.partition("/")[0] not in elsewhere
+        }
     return {name: path for name, path in found.items() if name not in parsed.not_exported}
 
 
-def with_dtype(config: bytes, dtype: DType) -> bytes:
-    """Return the config with its dtype changed, or `from_pretrained` would cast the weights back."""
-    try:
-        fields = json.loads(config)
-    except ValueError:
-        return config
-    changes = {key: dtype.name for key in ("dtype", "torch_dtype") if key in mapping(fields)}
-    return json.dumps(fields | changes, indent=2).encode() if changes else config
-
-
-def embedded_config(parsed: ParsedCheckpoint, weights: WeightSet) -> bytes | None:
-    """Return as JSON the config that is stored inside the checkpoint's tensor files, if there is one."""
-    trees = [parsed.tree(file) for file in (weights.file, *parsed.contents)]
-    for config in (dig(tree, key) for tree in trees for key in _CONFIG_KEYS):
-        if mapping(config):
-            return json.dumps(_as_json_value(config, set(), [limits.PATHS]), indent=2).encode() + b"\n"
-    return None
+def _add_embedded_config(parsed: ParsedCheckpoint, weights: WeightSet, found: Companions) -> None:
+    """Add the config that is stored inside the checkpoint's tensor files, if there is one."""
+    for file in (file for file in (weights.file, *parsed.contents) if file in parsed.contents):
+        for key in (key for key in _CONFIG_KEYS if mapping(dig(parsed.tree(file), key))):
+            found.contents[CONFIG], removed = config_from_arguments(dig(parsed.tree(file), key))
+            found.sources[CONFIG], found.config_key = parsed.path(file), key
+            found.changed.add(CONFIG)
+            found.withheld += [f"{key}.{setting}" for setting in removed]
+            return
 
 
 def header_entries(parsed: ParsedCheckpoint, weights: WeightSet) -> tuple[dict[str, str], list[str]]:
@@ -81,51 +99,8 @@ def header_entries(parsed: ParsedCheckpoint, weights: WeightSet) -> tuple[dict[s
         # Tied names become tensors of their own.
         if not (_ABOUT_THE_FILE.match(name) or value in weights.tensors)
     }
-    secret = [name for name, value in entries.items() if _seems_secret(name, value)]
+    # A value may be JSON, with settings of its own.
+    secret = [
+        name for name, value in entries.items() if is_credential(name, value) or holds_a_credential(value)
+    ]
     return {name: value for name, value in entries.items() if name not in secret}, secret
-
-
-def _seems_secret(name: str, value: str) -> bool:
-    pairs = [(name, value), *re.findall(r'"([^"]+)"\s*:\s*"([^"]+)', value)]  # the value may be JSON
-    # A short `token` is a word of the vocabulary, such as the one that calls up an adapter.
-    names = (key for key, each in pairs if not key.endswith("token") or len(each) >= _SHORTEST_ACCESS_TOKEN)
-    return bool(_SECRET_VALUE.search(value)) or any(map(_SECRET_NAME.search, names))
-
-
-def as_json(tree: object) -> bytes:
-    """Return all that JSON can say of a parsed file. Tensors become null, and secrets stay."""
-    return (
-        json.dumps(_as_json_value(tree, set(), [limits.PATHS], keeps_secrets=True), indent=1).encode() + b"\n"
-    )
-
-
-def _as_json_value(
-    value: object, ancestors: set[int], budget: list[int], keeps_secrets: bool = False
-) -> object:
-    """Convert a parsed value to JSON types. Without `keeps_secrets`, remove whatever looks like one."""
-    spend(budget, 1)
-    value = attributes(value).get("_val", value)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, Global):
-        return f"{value.module}.{value.name}"
-    if (words := text(value)) is not None:
-        return "<removed>" if not keeps_secrets and _SECRET_VALUE.search(words) else words
-    if (found := number(value)) is not None:
-        return found if math.isfinite(found) else str(found)
-    if id(value) in ancestors or len(ancestors) > limits.NESTING:
-        return None
-    inside = ancestors | {id(value)}
-    if isinstance(value, list | tuple) or sequence(value):
-        return [_as_json_value(item, inside, budget, keeps_secrets) for item in sequence(value)]
-    if not isinstance(value, dict | Instance):
-        return None
-    fields = {
-        str(key): _as_json_value(item, inside, budget, keeps_secrets)
-        for key, item in mapping(value).items()
-        if type(key) in (str, int)
-    }
-    for key, item in fields.items():
-        if not keeps_secrets and item and isinstance(item, str | dict | list) and _SECRET_NAME.search(key):
-            fields[key] = "<removed>"
-    return fields

@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -13,20 +12,24 @@ from typing import NamedTuple
 
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.average import Mean, mean_of
-from ckptd.export.companions import companion_files, embedded_config, header_entries, with_dtype
+from ckptd.export.companions import Companions, companions_of, header_entries
 from ckptd.export.copier import Copier
 from ckptd.export.entries import Entries, cast_target, entries_of
 from ckptd.export.existing_files import check_existing_files
-from ckptd.export.floats import FLOATS
+from ckptd.export.left_out import left_out_of
+from ckptd.export.pieces import check_no_later_version, layers_beside, modules_of
 from ckptd.export.publishing import STAGING_PREFIX, is_entry_point, publish, stale_files
 from ckptd.export.writer import SafetensorsFile, entry_bytes
 from ckptd.formats.defects import Defect
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.tensors import parts_of
+from ckptd.layouts.access import access_for_copy, create_file
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import relist
+from ckptd.layouts.names import dating_members
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet, choose_weights
+from ckptd.model.access import Access
 from ckptd.model.files import Candidate
 from ckptd.units import format_size
 from ckptd.verify.executor import Executor
@@ -48,6 +51,7 @@ class ExportRequest(NamedTuple):
     strip_prefix: str | None = None
     averaged_with: tuple[Candidate, ...] = ()  # earlier checkpoints
     weights: WeightSet | None = None  # in place of `key`
+    lists_left_out: bool = False
 
 
 class Exported(NamedTuple):
@@ -60,7 +64,10 @@ class Exported(NamedTuple):
     replaced: list[str]  # files that were overwritten though no export had written them
     foreign: list[str]  # config and tokenizer files that lie beside it and are no part of it
     replaced_an_export: bool
-    secret_entries: list[str]  # of the source's header, which were left out
+    withheld: list[str]  # header entries, settings and files that may be secret
+    left_out: list[str]  # all else of the save; only if that was asked for
+    files: list[str]
+    copies: dict[str, Path]  # the sources of those that are exact copies
 
 
 def export(
@@ -82,9 +89,12 @@ def export(
         if request.averaged_with:
             entries, pieces = _averaged(entries, pieces, request)
         header, secret = _header(parsed, weights, request)
-        shards, small_files = _plan_files(parsed, weights, entries, request)
-        shards |= {f"{key}.safetensors": each for key, each in pieces.items()}
-        piece_files = [f"{key}.safetensors" for key in pieces]
+        companions = companions_of(parsed, weights, cast_target(request.dtype))
+        shards, index = _plan_shards(weights, entries, request.shard_bytes)
+        small_files = companions.contents | index
+        shards |= {_file_of_piece(key): piece for key, piece in pieces.items()}
+        piece_files = list(map(_file_of_piece, pieces))
+        sets = [weights, *(found for found in described.weights if found.key in pieces)]
         # The file that a loader opens first comes last.
         files = sorted(
             [*small_files, *shards], key=lambda file: is_entry_point(file) and file not in piece_files
@@ -95,16 +105,11 @@ def export(
         needed, free = sum(map(entry_bytes, entries.values())), shutil.disk_usage(folder).free
         if needed > free:
             raise NoRoom(f"{folder} has {format_size(free)} free and the export needs {format_size(needed)}")
+        access = _access_by_file(parsed, sets, companions, files, request)
+        sources = list(companions.sources.values())
+        left_out = left_out_of(parsed, sets, sources, companions.config_key) if request.lists_left_out else []
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
-            _write(
-                Path(staging),
-                shards,
-                small_files,
-                header,
-                _file_mode(parsed, weights),
-                progress,
-                verify,
-            )
+            _write(Path(staging), shards, small_files, header, access, progress, verify)
             if any(relist(each).members != each.members for each in (candidate, *request.averaged_with)):
                 raise TryAgain(f"{source} changed while it was being exported; try again")
             publish(Path(staging), folder, files)
@@ -119,7 +124,17 @@ def export(
         key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
     ]
     return Exported(
-        folder / files[-1], weights, others, piece_files, replaced, foreign, had_an_export, secret
+        path=folder / files[-1],
+        weights=weights,
+        other_sets=others,
+        pieces=piece_files,
+        replaced=replaced,
+        foreign=foreign,
+        replaced_an_export=had_an_export,
+        withheld=[*secret, *companions.withheld],
+        left_out=[name for name in left_out if name not in others and name not in weights.not_tensors],
+        files=files,
+        copies={name: path for name, path in companions.sources.items() if name not in companions.changed},
     )
 
 
@@ -130,7 +145,10 @@ def _contents(described: Described, request: ExportRequest) -> tuple[WeightSet, 
         raise UsageError("its weights are in a format that ckptd can check, but cannot convert")
     key = request.key or parsed.weights_key
     weights = request.weights or choose_weights(described.weights, key, parsed.candidate.name.series)
-    pieces = _pieces(described.weights, weights) if request.with_pieces else {}
+    if not (key or request.weights):
+        check_no_later_version(parsed, described.weights, weights)
+    pieces = layers_beside(described.weights, weights) if request.with_pieces else {}
+    pieces |= modules_of(parsed, described.weights, weights)
     entries = entries_of(weights, cast, parsed.widened, request.strip_prefix)
     return weights, entries, {key: entries_of(each, cast, set()) for key, each in pieces.items()}
 
@@ -168,45 +186,43 @@ def _averaged(
     return result.pop(""), result
 
 
-def _pieces(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
-    """Return, by key, the sets beside the model that are a single layer, such as its output layer."""
-
-    def is_a_layer(each: WeightSet) -> bool:
-        names = [name.removeprefix("0.") for name in each.tensors]
-        is_plain = all(isinstance(t, Tensor) and t.dtype.name in FLOATS for t in each.tensors.values())
-        return is_plain and "weight" in names and set(names) <= {"weight", "bias"}
-
-    beside = [each for each in sets if each.file == model.file and each.key != model.key]
-    if is_a_layer(model):
-        return {}
-    named = (each for each in beside if re.fullmatch(r"(?!model$)\w{1,60}", each.key) and not each.is_helper)
-    return {each.key: each for each in named if is_a_layer(each) and "ema" not in each.words}
+def _file_of_piece(key: str) -> str:
+    """Return where it goes. A module in a subfolder gets the name that its loader looks for."""
+    return f"{key.split('/')[-2]}/model.safetensors" if "/" in key else f"{key}.safetensors"
 
 
-def _plan_files(
-    parsed: ParsedCheckpoint, weights: WeightSet, entries: Entries, request: ExportRequest
+def _plan_shards(
+    weights: WeightSet, entries: Entries, shard_bytes: int
 ) -> tuple[dict[str, Entries], dict[str, bytes]]:
-    """Return, by file name, the tensors of each weights file and the content of each other file."""
-    small_files = {name: path.read_bytes() for name, path in companion_files(parsed, weights).items()}
-    if "config.json" in small_files and (cast := cast_target(request.dtype)):
-        small_files["config.json"] = with_dtype(small_files["config.json"], cast)
-    if "config.json" not in small_files and (config := embedded_config(parsed, weights)):
-        small_files["config.json"] = config
+    """Return, by file name, the tensors of each weights file, and the content of their index if any."""
     stems = (stem for layout in layouts() for stem in layout.weight_stems)
     stem = next((stem for stem in stems if posixpath.basename(weights.file).startswith(stem)), "model")
-    groups = _shard(entries, request.shard_bytes)
+    groups = _shard(entries, shard_bytes)
     if len(groups) == 1:
-        return {f"{stem}.safetensors": groups[0]}, small_files
+        return {f"{stem}.safetensors": groups[0]}, {}
     shards = {f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
     weight_map = {tensor: name for name, group in shards.items() for tensor in group}
     index = {"metadata": {"total_size": sum(map(entry_bytes, entries.values()))}, "weight_map": weight_map}
-    return shards, small_files | {f"{stem}.safetensors.index.json": json.dumps(index, indent=2).encode()}
+    return shards, {f"{stem}.safetensors.index.json": json.dumps(index, indent=2).encode()}
 
 
-def _file_mode(parsed: ParsedCheckpoint, weights: WeightSet) -> int:
-    """Return permissions that let no one read the export who cannot read its source."""
-    modes = (parsed.path(file).stat().st_mode for file in weights.files)
-    return 0o600 | (0o666 & min(modes, key=lambda mode: mode & 0o44))
+def _access_by_file(
+    parsed: ParsedCheckpoint,
+    sets: list[WeightSet],
+    companions: Companions,
+    files: list[str],
+    request: ExportRequest,
+) -> dict[str, Access]:
+    """Return for each file an access that lets no one read it who cannot read what it is made from."""
+    sources = [parsed.path(file) for weights in sets for file in weights.files]
+    sources += {
+        part.record.path for weights in sets for t in weights.tensors.values() for part in parts_of(t)
+    }
+    for save in request.averaged_with:
+        sources += [save.run / member.name for member in dating_members(save.members)]
+    copy = request.folder / files[-1]
+    own = {name: access_for_copy([source], copy) for name, source in companions.sources.items()}
+    return dict.fromkeys(files, access_for_copy(sources, copy)) | own
 
 
 def _write(
@@ -214,13 +230,15 @@ def _write(
     shards: dict[str, Entries],
     small_files: dict[str, bytes],
     metadata: Mapping[str, str],
-    mode: int,
+    access: Mapping[str, Access],
     progress: Progress,
     verify: Callable[[Executor], None] | None,
 ) -> None:
+    for name in access:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         files = [
-            stack.enter_context(SafetensorsFile(staging / name, group, metadata, mode))
+            stack.enter_context(SafetensorsFile(staging / name, group, metadata, access[name]))
             for name, group in shards.items()
         ]
         copier = Copier()
@@ -231,7 +249,7 @@ def _write(
         for each in files:
             each.finish(copier.has_copied_all(), progress)
     for name, content in small_files.items():
-        with open(os.open(staging / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with create_file(staging / name, access[name]) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from ckptd.errors import UsageError
-from ckptd.export.companions import COMPANION
 from ckptd.export.publishing import is_weights_file, stale_files
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import SHARD_NUMBER, is_tensor_file, stem_of
+from ckptd.layouts.model_files import loader_files
+from ckptd.layouts.names import is_tensor_file, model_of, stem_of
 
 
 def check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
@@ -15,14 +15,18 @@ def check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], lis
 
     Raises UsageError if the folder holds another model, which a loader would mix with this one.
     """
-    theirs = set(os.listdir(folder)) - stale_files(folder)
+    for_a_loader = loader_files(folder)
+    present = {
+        *os.listdir(folder),
+        *for_a_loader,
+        *(name for name in files if os.path.lexists(folder / name)),
+    }
+    theirs = present - stale_files(folder)
     staying = sorted(theirs.difference(files))
-    configs = [name for name in staying if COMPANION.fullmatch(name)]
+    configs = [name for name in staying if name in for_a_loader]
     loader_names = {"model", "pytorch_model", *(stem for layout in layouts() for stem in layout.weight_stems)}
     other_weights = [
-        name
-        for name in staying
-        if is_tensor_file(name.removesuffix(".index.json")) and _stem(name) in loader_names
+        name for name in staying if is_tensor_file(model_of(name)) and stem_of(model_of(name)) in loader_names
     ]
     replaces_their_weights = any(map(is_weights_file, theirs & set(files)))
     mixed = other_weights
@@ -34,7 +38,3 @@ def check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], lis
             "remove them, or choose another -o"
         )
     return sorted(theirs.intersection(files)), configs
-
-
-def _stem(name: str) -> str:
-    return stem_of(SHARD_NUMBER.sub("", name.removesuffix(".index.json")))

@@ -23,10 +23,14 @@ def stale_files(folder: Path) -> set[str]:
     """Return the files that an earlier export put in `folder`, and that nobody has changed since."""
     try:
         recorded = json.loads((folder / _RECORD).read_bytes())["files"]
-        present = set(os.listdir(folder))
-        return {name for name, stamp in recorded if name in present and _stamp(folder / name) == stamp}
+        return {name for name, stamp in recorded if _lies_in(folder, name) and _stamp(folder / name) == stamp}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return set()
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    path = folder.resolve() / name
+    return path.is_file() and path.parent == path.parent.resolve() and not name.startswith("/")
 
 
 def publish(staging: Path, folder: Path, files: list[str]) -> None:
@@ -43,8 +47,17 @@ def publish(staging: Path, folder: Path, files: list[str]) -> None:
     outgoing = earlier | {name for name in files if _WEIGHTS.fullmatch(name)}
     for name in sorted(outgoing, key=lambda name: not is_entry_point(name)):
         (folder / name).unlink(missing_ok=True)
+    for below in {(folder / name).parent for name in earlier} - {folder}:
+        with suppress(OSError):
+            below.rmdir()
     for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(folder / name)
+    for changed in {(folder / name).parent for name in files}:
+        _sync_folder(changed)
+
+
+def _sync_folder(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -68,7 +81,7 @@ def is_weights_file(name: str) -> bool:
 
 def is_entry_point(name: str) -> bool:
     """Return True if a loader starts with this file: whole weights, or the index of their shards."""
-    return is_weights_file(name) and "-of-" not in name
+    return is_weights_file(name) and "-of-" not in name and "/" not in name
 
 
 def finished_export(folder: Path) -> Path | None:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 import queue
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -20,6 +19,8 @@ from ckptd.export.floats import cast, values_of
 from ckptd.formats.arrays import Array, TensorReader, ranges_of
 from ckptd.formats.dtypes import DType
 from ckptd.formats.tensors import Tensor
+from ckptd.layouts.access import create_file
+from ckptd.model.access import Access
 from ckptd.verify.executor import map_in_threads, thread_count
 from ckptd.verify.page_cache import WriteBehind
 from ckptd.verify.sweep import Progress
@@ -52,13 +53,12 @@ class SafetensorsFile(ExitStack):
     """A new file, whose tensors are copied in by a `Copier` or written by `finish`."""
 
     def __init__(
-        self, path: Path, entries: dict[str, TensorEntry], metadata: Mapping[str, str], mode: int
+        self, path: Path, entries: dict[str, TensorEntry], metadata: Mapping[str, str], access: Access
     ) -> None:
         super().__init__()
         self._path, self._entries = path, entries
         header, self._offsets = _layout(entries, metadata)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        self._file = WriteBehind(self.enter_context(os.fdopen(fd, "wb")))
+        self._file = WriteBehind(self.enter_context(create_file(path, access)))
         self._header, self._left_to_copier = header, set[str]()
 
     def offer_to(self, copier: Copier) -> None:

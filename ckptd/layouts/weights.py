@@ -36,6 +36,11 @@ class WeightSet:
         return set().union(*(words_of(part) for part in self.key.split("/")))
 
     @property
+    def is_plain_model(self) -> bool:
+        """Whether its own name, apart from any folder, calls it just a model."""
+        return words_of(self.key) <= _PLAIN_WORDS
+
+    @property
     def is_leading(self) -> bool:
         """Whether its key calls it the generator, the actor or the like."""
         return bool(self.words & LEAD_WORDS) and self.words <= LEAD_WORDS | _PLAIN_WORDS

@@ -1,0 +1,59 @@
+"""The other weights in a save that bear on its model: parts of it that lie apart, and rival versions."""
+
+import posixpath
+import re
+
+from ckptd.errors import UsageError
+from ckptd.export.floats import FLOATS
+from ckptd.formats.tensors import Tensor
+from ckptd.layouts.model_files import MODULE_LIST, component_folders
+from ckptd.layouts.names import is_long_after
+from ckptd.layouts.parsed import ParsedCheckpoint
+from ckptd.layouts.weights import WeightSet
+
+
+def layers_beside(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
+    """Return, by key, the sets beside the model that are a single layer, such as its output layer."""
+
+    def is_a_layer(each: WeightSet) -> bool:
+        names = [name.removeprefix("0.") for name in each.tensors]
+        is_plain = all(isinstance(t, Tensor) and t.dtype.name in FLOATS for t in each.tensors.values())
+        return is_plain and "weight" in names and set(names) <= {"weight", "bias"}
+
+    beside = [each for each in sets if each.file == model.file and each.key != model.key]
+    if is_a_layer(model):
+        return {}
+    named = (each for each in beside if re.fullmatch(r"(?!model$)\w{1,60}", each.key) and not each.is_helper)
+    return {each.key: each for each in named if is_a_layer(each) and "ema" not in each.words}
+
+
+def modules_of(parsed: ParsedCheckpoint, sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
+    """Return, by key, the weights of the modules that a sentence transformer lists beside its model."""
+    home = parsed.path(model.file).parent
+    if not (home / MODULE_LIST).is_file():
+        return {}
+    by_folder = {
+        parsed.path(weights.file).parent: weights
+        for weights in sorted(sets, key=lambda weights: weights.is_safetensors)
+        if "/" in weights.key and weights.is_plain_model
+    }
+    found = (by_folder.get(home / name) for name in component_folders(home))
+    return {weights.key: weights for weights in found if weights}
+
+
+def check_no_later_version(parsed: ParsedCheckpoint, sets: list[WeightSet], model: WeightSet) -> None:
+    """Raise UsageError if the same model lies beside it in another file that was written much later."""
+    for other in (other for other in sets if other.is_plain_model and other.file != model.file):
+        is_beside = posixpath.dirname(other.file) == posixpath.dirname(model.file)
+        own, its = parsed.files.get(model.file), parsed.files.get(other.file)
+        if (
+            is_beside
+            and own
+            and its
+            and is_long_after(its, own.mtime_ns)
+            and other.tensors.keys() == model.tensors.keys()
+        ):
+            raise UsageError(
+                f"a loader would take {model.file}, but {other.file} is the same model, written later; "
+                "name one of the two with --key"
+            )
