@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ckptd.engine.archiving import write_archive
 from ckptd.errors import Damaged, UsageError
 from ckptd.export.convert import ExportRequest, export
-from ckptd.export.inventory import inventory_of
+from ckptd.export.inventory import full_inventory
 from ckptd.formats.defects import Defect
 from ckptd.layouts.describe import describe
 from ckptd.model.files import Candidate, Naming
@@ -58,27 +59,19 @@ def _export(task: Export, progress: Progress) -> Path:
 
 
 def _archive(task: Archive, progress: Progress) -> TaskResult:
-    folder, is_done = archive.place_for(task.folder, task.receipt)
-    if not is_done:
+    folder = archive.place_for(task.folder, task.receipt)
+    if not archive.is_whole(folder, task.receipt, progress):
         reading = examine(task.request, progress=progress)
         if not reading.has_sound_bytes:
             return TaskResult(reading=reading)
         archive.check_mounted(task.to, StateFolder(task.candidate.run, task.state_folder))
-        archive.begin(folder)
-        _export_every_set(ExportRequest(task.candidate, folder, metadata=task.metadata), progress)
-        archive.commit(folder, task.receipt)
+        described = describe(task.candidate, loose=True)
+        try:
+            inventory = full_inventory(described)
+        except (UsageError, Defect) as error:
+            raise UsageError(f"its weights cannot be exported in full: {error}") from None
+        write_archive(described, inventory, folder, task.receipt, task.metadata, progress)
     return TaskResult(output=folder)
-
-
-def _export_every_set(request: ExportRequest, progress: Progress) -> None:
-    """Export all of a save's tensors but its optimizer's. Raises a CkptdError if some cannot be."""
-    described = describe(request.candidate, loose=True)
-    try:
-        sets = inventory_of(described).sets
-    except (UsageError, Defect) as error:
-        raise UsageError(f"its weights cannot be exported in full: {error}") from None
-    for weights, folder in zip(sets, archive.folders_of_sets(request.folder, sets), strict=True):
-        export(request._replace(folder=folder, weights=weights), progress, described=described)
 
 
 def _guard(task: Guard, progress: Progress) -> Path:

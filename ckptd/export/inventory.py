@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from ckptd.errors import UsageError
-from ckptd.export.companions import COMPANION, as_json
-from ckptd.export.entries import check_exportable
+from ckptd.export.configs import as_json
+from ckptd.export.entries import check_exportable, stored_tensors
 from ckptd.formats import limits
 from ckptd.formats.roles import join, tensors_by_path
-from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor, parts_of
+from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Tensor, byte_count, parts_of
 from ckptd.formats.values import tensors_under
 from ckptd.formats.window import opened, window_on
 from ckptd.layouts.describe import Described
@@ -29,9 +29,10 @@ class Inventory:
     sets: list[WeightSet]  # the model first
     copied_files: list[str]  # those that hold neither weights nor optimizer state
     extracts: dict[str, bytes]  # by file name, what the other files hold that is no tensor
+    size: int  # of the weights and the copied files
 
 
-def inventory_of(described: Described) -> Inventory:
+def full_inventory(described: Described) -> Inventory:
     """Raises UsageError if some weights cannot be exported, or a `Defect` or OSError."""
     parsed = described.parsed
     if described.description.is_opaque or any(each.has_opaque_weights for each in parsed.contents.values()):
@@ -53,16 +54,16 @@ def inventory_of(described: Described) -> Inventory:
         prefix = file if len(parsed.contents) > 1 else ""
         rest = [part for part in parts if part not in exported and part not in given_up and part.span]
         others |= {join(prefix, name): tensor for name, tensor in _named(contents.tree, rest).items()}
-        if contents.format != "safetensors":
-            extracts |= _extracts(parsed, file)
+        extracts |= _extracts(parsed, file)
     if others:
         sets.append(WeightSet(OTHER_TENSORS, sets[0].file, sets[0].files, others))
     for each in sets:
         check_exportable(each)
         if each.not_tensors:
             raise UsageError(f"safetensors cannot hold {format_list(each.not_tensors, 3)}")
-    copied = [f for f in parsed.files if parsed.path(f) not in converted and not COMPANION.fullmatch(f)]
-    return Inventory(sets, copied, extracts)
+    copied = [file for file in parsed.files if parsed.path(file) not in converted]
+    size = sum(byte_count(tensor) for weights in sets for tensor in stored_tensors(weights).values())
+    return Inventory(sets, copied, extracts, size + sum(parsed.files[file].size for file in copied))
 
 
 def _model_first(described: Described, every: list[WeightSet]) -> list[WeightSet]:
@@ -107,6 +108,9 @@ def _named(tree: object, parts: list[Tensor]) -> dict[str, AnyTensor]:
 def _extracts(parsed: ParsedCheckpoint, file: str) -> dict[str, bytes]:
     """Return a file's other values as JSON and, since that cannot hold them all, its pickle as it is."""
     contents = parsed.contents[file]
+    if contents.format == "safetensors":  # an export leaves out the entries that look like secrets
+        has_entries = contents.metadata.keys() - {"format"}
+        return {f"{file}.json": as_json(dict(contents.metadata))} if has_entries else {}
     found = {f"{file}.json": as_json(contents.tree)}
     for record in (
         each for each in contents.records if each.name == "data.pkl" and contents.format == "torch-zip"

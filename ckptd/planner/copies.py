@@ -47,10 +47,16 @@ def archive_task(run: WatchedRun, checkpoint: Checkpoint) -> Archive | None:
         state_folder=run.snapshot.state_folder,
         to=to,
         folder=to / run.root.name / run.snapshot.path.relative_to(run.root),
-        receipt=Receipt(str(checkpoint.full_path), identity, checkpoint.step, checkpoint.metrics),
+        receipt=receipt_for(checkpoint, str(checkpoint.full_path)),
         metadata=export_metadata([checkpoint]),
         priority=(4, checkpoint.written),
     )
+
+
+def receipt_for(verified: Checkpoint, source: str) -> Receipt:
+    baseline = verified.manifest.baseline
+    assert baseline
+    return Receipt(source, baseline.identity, verified.step, verified.metrics, baseline.digests)
 
 
 def plan_exports(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> ExportPlan:
@@ -78,7 +84,7 @@ def _wanted_exports(
     run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
 ) -> tuple[set[Checkpoint], set[Checkpoint]]:
     """Return the checkpoints that should have an export, and those of them for which it is too early."""
-    if run.policy.export == "none":
+    if run.policy.export == "none" or series.is_final:
         return set(), set()
     newest = newest_good(series)
     wanted = set(filter(None, (newest, best(series, run.snapshot.options.metrics))))

@@ -1,12 +1,13 @@
 """Where the weights of pruned saves go. ckptd only ever adds to an archive."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from ckptd.errors import TryAgain
-from ckptd.export.publishing import STAGING_PREFIX, finished_export
+from ckptd.export.publishing import STAGING_PREFIX
 from ckptd.layouts.names import ARCHIVE_RECEIPT, stem_of
 from ckptd.layouts.weights import WeightSet
 from ckptd.model.tasks import Receipt
@@ -14,23 +15,33 @@ from ckptd.store import documents, journal
 from ckptd.store.files import remove_tree
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.volumes import absent_mount_above
+from ckptd.verify.digest import digest_of_file
 
 _UNFINISHED = ".ckptd-unfinished"
 
 
-def place_for(archive_dir: Path, receipt: Receipt) -> tuple[Path, bool]:
-    """Return the folder for these weights, and whether they are in it already."""
+def place_for(archive_dir: Path, receipt: Receipt) -> Path:
+    """Return the folder for this save, which holds nothing or an earlier copy of the same weights."""
     name = stem_of(receipt.source)
     for folder in (archive_dir / name, archive_dir / f"{name}-{receipt.identity[:8]}"):
         try:
-            if documents.read(
-                folder / ARCHIVE_RECEIPT, Receipt
-            ).identity == receipt.identity and finished_export(folder):
-                return folder, True
+            if documents.read(folder / ARCHIVE_RECEIPT, Receipt).identity == receipt.identity:
+                return folder
         except (FileNotFoundError, ValueError):
             if not os.path.lexists(folder) or (folder / _UNFINISHED).exists() or not os.listdir(folder):
-                return folder, False
+                return folder
     raise FileExistsError(f"{folder} holds something else")
+
+
+def is_whole(folder: Path, receipt: Receipt, progress: Callable[[int], None]) -> bool:
+    """Whether the folder was made from the save as it is now, and every file there still has its digest."""
+    try:
+        stored = documents.read(folder / ARCHIVE_RECEIPT, Receipt)
+        if not stored.files or Counter(receipt.sources.values()) - Counter(stored.sources.values()):
+            return False
+        return all(digest_of_file(folder / name, progress) == digest for name, digest in stored.files.items())
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def folders_of_sets(folder: Path, sets: Sequence[WeightSet]) -> list[Path]:
