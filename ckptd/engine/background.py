@@ -1,10 +1,24 @@
 """Performs one task as the daemon's workers do: a failure is part of the result, and the cache is spared."""
 
+from contextlib import AbstractContextManager
+
 from ckptd.errors import CkptdError, MirrorUnreachable
 from ckptd.mirror.parallel import Progress
 from ckptd.mirror.sync import sync
 from ckptd.mirror.upload import SourceChanged, upload
-from ckptd.model.tasks import MirrorFailure, MirrorTask, Probe, Sync, Synced, Task, TaskResult, Uploaded
+from ckptd.model.tasks import (
+    Archive,
+    DiskTask,
+    MirrorFailure,
+    MirrorTask,
+    Probe,
+    Sync,
+    Synced,
+    Task,
+    TaskResult,
+    Uploaded,
+)
+from ckptd.rights import rights_if_both_are_one_users, rights_of
 from ckptd.verify.page_cache import sparing_the_cache
 
 
@@ -15,12 +29,23 @@ def perform_in_background(task: Task, progress: Progress, ray: str | None = None
     from ckptd.engine.perform import perform
 
     try:
-        if isinstance(task, Probe):
-            return perform(task, progress)
-        with sparing_the_cache(task.candidate, progress) as sparing:
-            return perform(task, sparing, ray)
+        with _rights_for(task):
+            if isinstance(task, Probe):
+                return perform(task, progress)
+            with sparing_the_cache(task.candidate, progress) as sparing:
+                return perform(task, sparing, ray)
     except (CkptdError, OSError) as error:
         return TaskResult(error=str(error))
+
+
+def _rights_for(task: DiskTask) -> AbstractContextManager[None]:
+    """Return the rights of the run's owner, unless the task writes where only root may.
+
+    Then each of the save's files is still opened with the owner's rights.
+    """
+    if isinstance(task, Archive):
+        return rights_if_both_are_one_users(task.run, task.folder)
+    return rights_of(task.run)
 
 
 def _on_the_mirror(task: MirrorTask, progress: Progress) -> Synced | Uploaded | MirrorFailure:
