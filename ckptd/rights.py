@@ -5,10 +5,12 @@ process but root's, nothing here does anything.
 """
 
 import ctypes
+import errno
 import functools
 import importlib.util
 import os
 import pwd
+import re
 import stat
 import sys
 import time
@@ -27,9 +29,9 @@ _CAPABILITIES_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 _REFUSED = 0xFFFFFFFF  # what `setfsuid` answers where a sandbox forbids the call
 _NO_GROUP = 65534
 _GROUPS_KEPT_S = 60
-# Files with these endings say nothing of who trains, since people and schedulers leave them beside saves.
+# People and schedulers leave other things beside saves, and those say nothing of who trains.
+_NAMED_LIKE_A_SAVE = re.compile(r"(?![._]).*(\d|last|best|\.(pt|pth|ckpt|safetensors)$)")
 _NOTES = (".err", ".json", ".log", ".md", ".out", ".py", ".sh", ".txt", ".yaml", ".yml")
-_STATE_NAMES = (".ckptd", "_ckptd")
 
 
 class _Rights(NamedTuple):
@@ -66,6 +68,15 @@ def is_acting_for_a_user() -> bool:
 def current_ids() -> tuple[int, int]:
     """Return the user and the group to which this thread's new files belong."""
     return _current()[:2] if is_acting_for_a_user() else (os.geteuid(), os.getegid())
+
+
+def check_may_read(fd: int, path: Path | str) -> None:
+    """Raise PermissionError if only ignoring modes has opened this file, as through a user's symlink."""
+    if is_acting_for_a_user() and (rights := _current()).ignores_modes:
+        info = os.fstat(fd)
+        bits = stat.S_IRGRP if info.st_gid in (rights.group, *rights.groups) else stat.S_IROTH
+        if info.st_uid != rights.user and not info.st_mode & bits:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
 
 def real_path(path: Path | str) -> Path:
@@ -130,8 +141,6 @@ def _in_folder(folder: str, info: os.stat_result) -> Iterator[None]:
         except PermissionError:
             # It lies below a folder such as /root, and its owner gets there through a container's mount.
             _take(rights._replace(ignores_modes=True))
-            if _has_a_link_out(folder):
-                _take(rights)
         except OSError:
             pass
         yield
@@ -145,29 +154,15 @@ def _who_trains_in(folder: str, owner: int) -> int:
     users, is_closed = set(), False
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            is_file = entry.is_file(follow_symlinks=False)
-            if is_file and (entry.name.startswith(".") or entry.name.endswith(_NOTES)):
+            if not _NAMED_LIKE_A_SAVE.match(entry.name) or entry.name.endswith(_NOTES):
                 continue
             with suppress(FileNotFoundError):
                 info = entry.stat(follow_symlinks=False)
                 if info.st_uid == owner:
                     return owner
-                if not entry.name.startswith(_STATE_NAMES):
-                    users.add(info.st_uid)
-                    is_closed |= stat.S_ISDIR(info.st_mode) or not info.st_mode & stat.S_IROTH
+                users.add(info.st_uid)
+                is_closed |= stat.S_ISDIR(info.st_mode) or not info.st_mode & stat.S_IROTH
     return users.pop() if len(users) == 1 and is_closed else owner
-
-
-def _has_a_link_out(folder: str) -> bool:
-    """Whether a user's symlink in or below the folder leads out of it."""
-    for parent, folders, files in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in (*folders, *files)):
-            with suppress(FileNotFoundError):
-                info = os.lstat(path)
-                is_users_link = stat.S_ISLNK(info.st_mode) and info.st_uid
-                if is_users_link and not Path(os.path.realpath(path)).is_relative_to(folder):
-                    return True
-    return False
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from typing import Any
 from ckptd.formats.defects import Malformed, OverLimit, Truncated
 from ckptd.formats.limits import ZIP_DIRECTORY_BYTES
 from ckptd.formats.tensors import Record
-from ckptd.rights import rights_of
+from ckptd.rights import check_may_read, rights_of
 
 _CHUNK = 1 << 16
 
@@ -31,7 +31,13 @@ def open_to_read(path: Path | str, flags: int = os.O_RDONLY) -> int:
     """Open a file in a run, as root with the rights of its owner. It also serves as an `opener` of `open`."""
     with rights_of(os.path.dirname(path)):
         # O_NONBLOCK: opening a FIFO that has taken a file's name must not hang.
-        return os.open(path, flags | os.O_NONBLOCK)
+        fd = os.open(path, flags | os.O_NONBLOCK)
+        try:
+            check_may_read(fd, path)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
 
 
 def page_aligned(size: int) -> memoryview:
