@@ -26,6 +26,7 @@ from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
+from ckptd.rights import rights_if_both_are_one_users
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.units import format_count, format_list
 from ckptd.verify.examine import examine
@@ -118,9 +119,8 @@ class _Exporter:
         described = self._described if newest is chosen[0] else None
         try:
             _check_folder(self._folder, newest.candidate, self._query)
-            with self._query.reader.progress_bar(
-                newest.path, newest.description.export_bytes or 0
-            ) as progress:
+            bar = self._query.reader.progress_bar(newest.path, newest.description.export_bytes or 0)
+            with bar as progress, rights_if_both_are_one_users(newest.candidate.run, self._folder):
                 exported = export(request, progress, verify, described)
         except OSError as error:
             raise cannot_export(self._folder, error) from None

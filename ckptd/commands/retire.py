@@ -21,6 +21,7 @@ from ckptd.layouts.members import list_candidate
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.records import RetiredSave, Retirement
+from ckptd.rights import rights_if_both_are_one_users
 from ckptd.store import journal
 from ckptd.store.archive import check_mounted
 from ckptd.store.deletion import delete_checkpoint, discard_unless_held, recover, remove_deleted
@@ -129,7 +130,8 @@ def _export(outcome: Outcome, exports: Sequence[FullExport], reader: Reader) -> 
     # No hold is taken, since that of a killed process would spare the save from the next attempt.
     for each in exports:
         try:
-            outcome.weights[each.checkpoint] = each.write(plan.folder, reader)
+            with rights_if_both_are_one_users(plan.run.path, plan.folder):
+                outcome.weights[each.checkpoint] = each.write(plan.folder, reader)
         except OSError as error:
             raise cannot_export(plan.folder, error) from None
 

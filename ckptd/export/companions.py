@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.export.configs import config_from_arguments, with_dtype, without_secrets
+from ckptd.formats import limits
 from ckptd.formats.dtypes import DType
+from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.credentials import holds_a_credential, is_credential
@@ -43,7 +45,7 @@ class Companions:
 def companions_of(parsed: ParsedCheckpoint, weights: WeightSet, cast: DType | None) -> Companions:
     found = Companions()
     for name, path in _companion_files(parsed, weights).items():
-        content = original = path.read_bytes()
+        content = original = read_small(path, limits.JSON_BYTES)
         if is_loader_config(posixpath.basename(name)):
             try:
                 content, secrets = without_secrets(content)

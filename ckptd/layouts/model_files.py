@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.formats.values import mapping, sequence, text
+from ckptd.formats.window import open_to_read
 
 _LARGEST_CONFIG = 16 << 20
 PIPELINE_INDEX, MODULE_LIST = "model_index.json", "modules.json"
@@ -149,7 +150,7 @@ def _names_in(folder: Path) -> list[str]:
 def _start_of(path: Path, size: int) -> bytes:
     with suppress(OSError):
         if path.is_file():
-            with path.open("rb") as file:
+            with open(path, "rb", opener=open_to_read) as file:
                 return file.read(size)
     return b""
 

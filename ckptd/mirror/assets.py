@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
 from ckptd.layouts.credentials import holds_a_credential
 from ckptd.layouts.entries import Kind, is_ignored, kinds_in
@@ -89,7 +90,7 @@ def _is_free(run: Path, name: str, taken: Collection[str], ignore: Sequence[str]
 
 
 def _holds_a_credential(path: Path) -> bool:
-    return is_settings_file(path.name) and holds_a_credential(decode(path.read_bytes()))
+    return is_settings_file(path.name) and holds_a_credential(decode(read_small(path, LARGEST_BYTES)))
 
 
 def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[str]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import xxhash
 
 from ckptd.config.mirror_url import is_folder
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain, UsageError
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.access import access_for_copy, access_of, access_through_folders
 from ckptd.layouts.inventory import attributes_of_file, inventory_of
 from ckptd.mirror.assets import LARGEST_BYTES, leads_into_the_run, links_from_above, list_assets
@@ -146,7 +147,7 @@ def _access_in(place: MirrorPlace, source: Path) -> Access:
 
 def _open(path: Path) -> BinaryIO:
     try:
-        return path.open("rb", buffering=0)
+        return open(path, "rb", buffering=0, opener=open_to_read)
     except FileNotFoundError:
         raise SourceChanged(f"{path} was removed before its upload") from None
     except OSError as error:
@@ -186,7 +187,7 @@ def _send_assets(
     """Send the assets as they are now. One that cannot be read does not hold up the save."""
 
     def send(name: str, advance: Progress) -> tuple[StoredFile, Attributes] | None:
-        with suppress(OSError), (path := path_in(task.run, name)).open("rb") as file:
+        with suppress(OSError), open(path := path_in(task.run, name), "rb", opener=open_to_read) as file:
             info, attributes = os.fstat(file.fileno()), attributes_of_file(path, task.run)
             content = file.read(min(info.st_size, LARGEST_BYTES))
             advance(len(content))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.access import access_of, access_through_folders, create_file, set_access
 from ckptd.model.access import Access
 from ckptd.model.files import Candidate
@@ -30,7 +31,7 @@ class Duplicator:
             with suppress(OSError):
                 os.link(os.path.realpath(source), target)
                 return
-        with source.open("rb") as old, create_file(target, access) as new:
+        with open(source, "rb", opener=open_to_read) as old, create_file(target, access) as new:
             info = os.fstat(old.fileno())
             try:
                 fcntl.ioctl(new.fileno(), _FICLONE, old.fileno())

@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptd.formats.defects import Defect, io_finding
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import Record, parts_of
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -155,7 +156,7 @@ def _sha256_findings(
 
         hasher = hashlib.sha256()
         try:
-            with parsed.path(file).open("rb") as stream:
+            with open(parsed.path(file), "rb", opener=open_to_read) as stream:
                 while chunk := stream.read(1 << 20):
                     hasher.update(chunk)
                     progress(0)

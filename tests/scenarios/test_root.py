@@ -103,6 +103,28 @@ def test_undelete_and_retire_work_for_a_user_and_write_where_only_root_may(machi
     assert (steps_in(run), owners(run)) == ([], {(BOB, BOB)})
 
 
+def test_copies_in_the_owners_own_folder_are_the_owners(machine):
+    run = users_run(machine)
+    home = run.parent
+    tend(run, latest=2, archive__to=str(home / "archive"))
+
+    assert cli("export", run, "-o", home / "exports/new").path.is_file()
+    assert cli("retire", run, "-o", home / "retired", "--idle", "0", "--yes").code == 0
+    assert all(list((home / name).rglob("model.safetensors")) for name in ("archive", "retired"))
+    assert owners(home) == {(ALICE, ALICE)}
+
+
+def test_an_export_takes_no_config_that_the_owner_cannot_read(machine):
+    run, secret = users_run(machine), machine / "config.json"
+    secret.write_text('{"model_type": "only root knows"}')
+    secret.chmod(0o600)
+    link(run / "config.json", secret)
+
+    cli("export", run, "-o", machine / "out")
+
+    assert not any(b"only root knows" in path.read_bytes() for path in machine.glob("out/*"))
+
+
 def test_the_mirror_and_the_archive_may_be_roots_alone(machine):
     run, closed = users_run(machine), machine / "closed"
     (closed / "mirror").mkdir(parents=True)
@@ -260,8 +282,9 @@ def test_a_state_folder_beside_a_users_run_can_lie_in_roots_folder(machine):
 def test_a_run_that_root_trains_in_a_users_folder_is_roots(machine):
     """So it is in a container with a mounted folder."""
     run = write_run(machine / "run", "10 20 30", save=save_folder_at)
-    (run / "train.log").touch()
-    for path in (run, run / "train.log"):
+    (run / "7.out").touch()
+    (run / "data").mkdir()
+    for path in (run, run / "7.out", run / "data"):
         os.chown(path, ALICE, ALICE)
     for path in run.glob("*/*"):
         path.chmod(0o600)
@@ -269,15 +292,16 @@ def test_a_run_that_root_trains_in_a_users_folder_is_roots(machine):
     assert (codes(tend(run, latest=1)), steps_in(run), resumed(run)) == (set(), [30], "step_30")
 
 
-def test_a_run_that_its_owner_cannot_reach_is_looked_after_unless_a_link_leads_out(machine):
+def test_a_run_that_its_owner_cannot_reach_is_looked_after_but_no_link_opens_roots_files(machine):
     run, secret = users_run(machine), roots_secret(machine)
     machine.chmod(0o700)
     link(run / "latest", "step_30.pt")
+    link(run / "debug.log", machine / "elsewhere.log")
 
     assert (codes(tend(run, latest=1)), steps_in(run), owners(run)) == (set(), [30], {(ALICE, ALICE)})
 
     link(run / "step_99.pt", secret)
-    assert cli("resume", run).code == 75
+    assert states(run)[99] == "unreadable"
 
 
 @pytest.mark.integration

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptd.formats.values import mapping
+from ckptd.formats.window import open_to_read
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.saved_scores import scores_in
@@ -30,7 +31,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         if tree.get("use_ocdbt"):
             parsed.require(file.removesuffix("_METADATA") + "manifest.ocdbt")
     for file in parsed.find("*manifest.ocdbt"):
-        with parsed.path(file).open("rb") as stream:
+        with open(parsed.path(file), "rb", opener=open_to_read) as stream:
             head = stream.read(12)
         if head != _MANIFEST_MAGIC + parsed.files[file].size.to_bytes(8, "little"):
             parsed.report(FindingCode.TRUNCATED, file, "is not as long as its header says")
