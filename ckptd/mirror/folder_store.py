@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.errors import MirrorUnreachable
 from ckptd.layouts.access import create_file
 from ckptd.mirror.stores import AccessRefused, MirrorFull, StoredObject
-from ckptd.model.access import Access
+from ckptd.model.access import PUBLIC, Access
 from ckptd.store import documents
 from ckptd.store.files import remove_tree
 from ckptd.store.locks import OUT_OF_SPACE
@@ -72,7 +72,9 @@ class FolderStore:
             documents.sync_path(path.parent)
         return True
 
-    def write_stream(self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access) -> None:
+    def write_stream(
+        self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
+    ) -> None:
         with self._reaching():
             path = self._with_parents(key)
             temporary = path.with_name(f"{documents.TEMPORARY_PREFIX}{os.urandom(8).hex()}")
