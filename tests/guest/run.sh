@@ -26,25 +26,39 @@ install_debian() {
     install_packages python3-venv
 
     # Neither the guest nor its image build can reach an index, so pip gets a folder of wheels.
-    $python -m pip wheel -q --wheel-dir "$root/wheels" . hatchling pytest
     printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$root/etc/pip.conf"
-    tar -C "$root" --exclude='./dev/*' --exclude='./var/lib/apt/*' -cf "$work/base.tar" .
-    mv "$work/base.tar" "$root/srv/"
+    tar -C "$root" --exclude='./dev/*' --exclude='./var/lib/apt/*' -cf "$work/debian.tar" .
+    mv "$work/debian.tar" "$root/srv/"
 
     install_packages systemd-sysv udev dbus procps kmod linux-image-cloud-amd64 podman crun \
         nfs-kernel-server iproute2 slurm-wlm munge quota e2fsprogs xfsprogs
-    inside "python3 -m venv /opt/ckptd && /opt/ckptd/bin/pip install -q ckptd pytest && useradd --create-home alice"
+    inside "useradd --create-home alice"
 }
 
-recipe=$({ declare -f install_debian; sed -n '/^dependencies/,/^]/p' pyproject.toml; } | sha256sum)
-if [[ $(cat "$root/srv/installed" 2>/dev/null) != "$recipe" ]]; then
-    install_debian
-    echo "$recipe" >"$root/srv/installed"
-fi
+install_dependencies() {
+    rm -rf "$root/wheels"
+    $python -m pip wheel -q --wheel-dir "$root/wheels" . hatchling pytest
+    cp "$root/srv/debian.tar" "$root/srv/base.tar"
+    tar -C "$root" -rf "$root/srv/base.tar" ./wheels
+    inside "python3 -m venv --clear /opt/ckptd && /opt/ckptd/bin/pip install -q /wheels/ckptd-*.whl pytest"
+}
+
+# Runs a function, unless it has run before with the same code and the same input.
+once() {
+    local recipe
+    recipe=$({ declare -f "$1"; echo "${2:-}"; } | sha256sum)
+    if [[ $(cat "$root/srv/$1.done" 2>/dev/null) != "$recipe" ]]; then
+        $1
+        echo "$recipe" >"$root/srv/$1.done"
+    fi
+}
+
+once install_debian
+once install_dependencies "$(sed -n '/^dependencies/,/^]/p' pyproject.toml)"
 
 rm -rf "$root"/wheels/ckptd-* "$root/srv/source" "$root/srv/saves"
 $python -m pip wheel -q --no-deps --wheel-dir "$root/wheels" .
-inside "/opt/ckptd/bin/pip install -q --force-reinstall --no-deps ckptd"
+inside "/opt/ckptd/bin/pip install -q --force-reinstall --no-deps /wheels/ckptd-*.whl"
 install -m 644 systemd/ckptd*@.* "$root/etc/systemd/system/"
 mkdir "$root/srv/source"
 git ls-files -co --exclude-standard pyproject.toml README.md LICENSE ckptd deploy tests/guest | tar -cT - | tar -xC "$root/srv/source"
