@@ -63,12 +63,15 @@ def detect_changes(
     if not changed:
         return changes
 
-    in_order = sorted(unchanged, key=lambda each: (sequence_of(manifests[each.key]), _numbers(each)))
-    latest = {each.name.series: each for each in in_order if each.name.naming is not Naming.FIXED}
+    latest = _latest_of_each_series(unchanged, manifests)
+    # After a run was copied, all its files have changed, and a new save must still find its place among them.
+    latest_of_copies = _latest_of_each_series(_with_the_same_sizes(changed, manifests), manifests)
     copied = _copied_together(changed, manifests) - latest.keys()
     sequence = 1 + max([used, *(max(each.place.sequence, each.found_in) for each in manifests.values())])
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
+        if not old:
+            head = head or latest_of_copies.get(candidate.name.series)
         new = _manifest_for(candidate, old, sequence, now)
         if old:
             has_successor = bool(head and _numbers(head) > _numbers(candidate))
@@ -76,14 +79,23 @@ def detect_changes(
             new = replace(new, additions=_additions(old, candidate, has_successor), conversions=conversions)
         # An NFS cache can show the end of one checkpoint later than the start of the next.
         ended_first = head and old and not old.baseline and new.quiet_since < started_at(manifests[head.key])
-        if old and (ended_first or not _was_saved_again(old, candidate, candidate.name.series in copied)):
-            new = replace(new, place=old.place)
+        # No bytes are known that could tell a copy from a new save.
+        is_unread_copy = (
+            old and candidate.name.series in copied and not (old.current_sighting or old.identity)
+        )
+        if old and (ended_first or is_unread_copy or not _was_saved_again(old, candidate)):
+            new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
         elif head and candidate.name.naming is not Naming.FIXED:
             new = replace(
                 new, place=_place_beside(new, _numbers(candidate) > _numbers(head), manifests[head.key], now)
             )
         changes.append(new)
     return changes
+
+
+def _latest_of_each_series(saves: list[Candidate], manifests: Mapping[str, Manifest]) -> dict[str, Candidate]:
+    in_order = sorted(saves, key=lambda save: (sequence_of(manifests[save.key]), _numbers(save)))
+    return {save.name.series: save for save in in_order if save.name.naming is not Naming.FIXED}
 
 
 def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now: float) -> Manifest:
@@ -122,12 +134,13 @@ def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tupl
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:
     """Return the series in which several checkpoints have changed at once, and kept their names and sizes."""
-    counts = Counter(
-        each.name.series
-        for each in changed
-        if each.key in manifests and _sizes(each.members) == _sizes(manifests[each.key].members)
-    )
+    counts = Counter(save.name.series for save in _with_the_same_sizes(changed, manifests))
     return {series for series, count in counts.items() if count > 1}
+
+
+def _with_the_same_sizes(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> list[Candidate]:
+    known = (save for save in changed if save.key in manifests)
+    return [save for save in known if _sizes(save.members) == _sizes(manifests[save.key].members)]
 
 
 def _sizes(members: Iterable[Member]) -> list[tuple[str, int]]:
@@ -142,10 +155,8 @@ def _numbers(candidate: Candidate) -> tuple[int, ...]:
     return candidate.name.epoch or 0, candidate.name.step or 0, candidate.name.number or 0
 
 
-def _was_saved_again(old: Manifest, candidate: Candidate, is_copied: bool) -> bool:
+def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     """Whether it counts as newly written. If its bytes then prove the same, it gets its old place back."""
-    if is_copied and old.current_sighting is None and old.identity is None:
-        return False  # no bytes are known to compare with
     if old.baseline:
         kept = {(member.name, member.mtime_ns) for member in old.members}
         names = {name for name, _ in kept}

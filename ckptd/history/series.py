@@ -128,15 +128,11 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
     sequences = {each.key: sequence_of(each.manifest) for each in found}
     placed = {key: position for key, position in positions.items() if position is not None}
-    # Through an NFS cache, a host may see a checkpoint only after another host has seen the next one.
-    descending = sorted((each for each in found if each.key in placed), key=lambda each: placed[each.key])[
-        ::-1
-    ]
-    for higher, lower in pairwise(descending):
-        if not 0 < sequences[higher.key] < sequences[lower.key]:
-            continue
-        is_untouched = lower.manifest.found_in == lower.manifest.place.sequence
-        if is_untouched and lower.manifest.quiet_since < started_at(higher.manifest):
+    ranked = (each for each in found if each.key in placed and sequences[each.key])
+    for higher, lower in pairwise(sorted(ranked, key=lambda save: placed[save.key])[::-1]):
+        if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
+            lower.manifest, higher.manifest
+        ):
             sequences[lower.key] = sequences[higher.key]
     if not (restored := [key for key in placed if not sequences[key]]):
         return sequences
@@ -152,6 +148,17 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
     return sequences
+
+
+def _was_only_seen_later(lower: Manifest, higher: Manifest) -> bool:
+    """Whether the files' own times show that a save with a later sequence was in fact written first.
+
+    Through an NFS cache, a host may see a save, or its end, only after the next one, and each host numbers
+    what it sees for itself. A ctime says nothing here, since a guard's link changes it.
+    """
+    if lower.has_copied_times or higher.has_copied_times:
+        return False
+    return written_at(lower) < started_at(higher)
 
 
 def _is_faulty(manifest: Manifest) -> bool:

@@ -197,6 +197,7 @@ class Manifest:
     repeats_values: bool = False  # an earlier checkpoint had the same decimal numbers in its name
     logs_values: bool = False  # its series has shown that those numbers are logged, and name no run
     health: Health | None = None  # of the files with its signature, which may be earlier ones
+    has_copied_times: bool = False  # it was copied before it was first read, so its mtimes show no order
     order_lost: bool = False  # it replaces a manifest that could not be read
     left_behind: bool = False  # of a guard copy: training has since started again from an earlier step
 
