@@ -26,16 +26,18 @@ def _family(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metri
     return family
 
 
-def families(status: Status) -> Iterator[Metric]:
-    """Yield every metric of a status."""
-    yield _family("heartbeat_timestamp_seconds", "When the daemon last reported.", [], [([], status.updated)])
-    yield _family(
-        "memory_bytes", "Resident memory of the daemon and its workers.", [], [([], status.daemon.memory)]
-    )
+def families(status: Status, file: Path | None = None) -> Iterator[Metric]:
+    """Yield every metric of a status, for the given file or else for a scrape."""
+    # node_exporter merges all its files and drops a repeated series, so these three name their file.
+    label, value = (["file"], [str(file)]) if file else ([], [])
+    for name, meaning, number in (
+        ("heartbeat_timestamp_seconds", "When the daemon last reported.", status.updated),
+        ("memory_bytes", "Resident memory of the daemon and its workers.", status.daemon.memory),
+    ):
+        yield _family(name, meaning, label, [(value, number)])
     problems = Counter(problem.code for problem in status.problems)
-    yield _family(
-        "problems", "Open problems.", ["code"], [([code], count) for code, count in problems.items()]
-    )
+    counts = [([code, *value], count) for code, count in problems.items()]
+    yield _family("problems", "Open problems.", ["code", *label], counts)
     for name, field, meaning in (
         ("last_scan_timestamp_seconds", "last_scan", "When the last full scan began."),
         ("size_bytes", "total", "Size of the filesystem."),
@@ -83,23 +85,33 @@ def families(status: Status) -> Iterator[Metric]:
         yield _family(f"mirror_{name}", meaning, ["run"], rows)
 
 
-class MetricsExporter(Collector):
+class _StatusCollector(Collector):
+    """Gives the Prometheus client the metrics of the current status."""
+
+    def __init__(self, status: Callable[[], Status | None], file: Path | None) -> None:
+        self._status, self._file = status, file
+
+    def collect(self) -> Iterator[Metric]:
+        return families(status, self._file) if (status := self._status()) else iter(())
+
+
+class MetricsExporter:
     """Writes the current status as metrics to a file, or serves it over HTTP."""
 
     def __init__(self, status: Callable[[], Status | None]) -> None:
         self._status = status
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
 
-    def collect(self) -> Iterator[Metric]:
-        return families(status) if (status := self._status()) else iter(())
+    def _registry(self, file: Path | None = None) -> CollectorRegistry:
+        registry = CollectorRegistry(auto_describe=False)
+        registry.register(_StatusCollector(self._status, file))
+        return registry
 
     def write(self, path: Path) -> None:
-        documents.replace_file(path, generate_latest(self._registry), sync=False, mode=0o644)
+        documents.replace_file(path, generate_latest(self._registry(path)), sync=False, mode=0o644)
 
     def serve(self, host: str, port: int) -> Callable[[], None]:
         """Start the HTTP server, and return a function that stops it."""
-        server, _ = start_http_server(port, host, self._registry)
+        server, _ = start_http_server(port, host, self._registry())
 
         def stop() -> None:
             server.shutdown()
