@@ -1,5 +1,7 @@
 # A training Job with no persistent volume. Its checkpoints outlast the pod in a bucket.
-# The trainer's image needs `pip install ckptd`.
+# The trainer's image needs ckptd, which is on no package index: copy a checkout into the image, and run
+# `pip install ./CHECKOUT` there. It needs Python 3.11 or later. If the image has an older one, as those built on
+# Ubuntu 22.04 have, give ckptd a Python and a virtual environment of its own, and link its command into the PATH.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -19,7 +21,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      # The trainer's last save, and then CKPTD_DRAIN.
+      # The trainer's last save, and then its upload, which goes on for as long as this allows.
       terminationGracePeriodSeconds: 120
       securityContext:
         runAsUser: 1000
@@ -38,7 +40,6 @@ spec:
             - {name: CKPTD_KEEP_LATEST, value: "2"}
             # Below the volume's sizeLimit, at which the pod would be evicted.
             - {name: CKPTD_BUDGET, value: 400GiB}
-            - {name: CKPTD_DRAIN, value: 80s}
             - {name: CKPTD_LOG_FORMAT, value: json}
           # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION. A service account's role works too.
           envFrom:

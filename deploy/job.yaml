@@ -1,5 +1,8 @@
 # A training Job with ckptd as a native sidecar (Kubernetes 1.29 and later).
-# The trainer's image needs `pip install ckptd` for `ckptd exec`.
+# Build the sidecar's image from deploy/Dockerfile, and name it below as it is called in your own registry.
+# The trainer's image needs ckptd, which is on no package index: copy a checkout into the image, and run
+# `pip install ./CHECKOUT` there. It needs Python 3.11 or later. If the image has an older one, as those built on
+# Ubuntu 22.04 have, give ckptd a Python and a virtual environment of its own, and link its command into the PATH.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -69,7 +72,7 @@ spec:
           command: [ckptd, exec, /checkpoints/run, --resume-flag=--resume_from_checkpoint, --]
           args: [python, hf_trainer.py, /checkpoints/run]
           env:
-            # torchrun would kill its workers 30 s after SIGTERM.
+            # torchrun kills its workers 30 s after SIGTERM. Only one that has --shutdown-timeout reads this.
             - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "100"}
           volumeMounts:
             - {name: checkpoints, mountPath: /checkpoints}

@@ -67,7 +67,7 @@ def _connect(address: str) -> Any:
                 raise ValueError("write HOST:PORT, ray://HOST:PORT or auto")
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except ImportError:
-        log.warning("reading on this host, because Ray is not installed; install ckptd[ray]")
+        log.warning("reading on this host, because the package ray is not installed beside ckptd")
     except Exception as error:
         log.warning(f"reading on this host, because the Ray cluster at {address} cannot be reached: {error}")
     else:

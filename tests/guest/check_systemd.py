@@ -24,7 +24,9 @@ def leaves(*steps):
 def test_the_service_starts_prunes_and_exports():
     configure("latest: 3")
     give(RUN, 1, 2, 3, 4)
+    sh("umask 077; echo AWS_ACCESS_KEY_ID=made-up > /etc/ckptd/alice.env")
     sh(f"systemctl start {UNIT}")
+    assert b"AWS_ACCESS_KEY_ID=made-up\0" in Path(f"/proc/{shown('MainPID')}/environ").read_bytes()
     leaves(2, 3, 4)
     give(RUN, 5)
     leaves(3, 4, 5)
