@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from ckptd.commands import orphan_killer
 from ckptd.commands.job_processes import MARKER, JobProcesses, new_marker
+from ckptd.commands.slurm_steps import send_signal
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
@@ -73,8 +76,8 @@ class ChildProcess:
         if self._child is None:
             self._early.append(number)
         elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
-            with suppress(ProcessLookupError):
-                os.kill(self._child.pid, number)
+            with suppress(psutil.Error):
+                send_signal(psutil.Process(self._child.pid), number)
 
 
 def _is_in_the_foreground() -> bool:

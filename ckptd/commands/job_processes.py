@@ -1,6 +1,7 @@
 """Finds and ends a trainer's processes, by a marker in their environment and by their parents."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -9,26 +10,38 @@ from pathlib import Path
 
 import psutil
 
+from ckptd.commands.slurm_steps import is_srun, is_task_of_another_step, send_signal
+
 MARKER = "CKPTD_EXEC_ID"
 _POLL_S = 0.05
 # A process that has had SIGKILL may take this long to free its GPU or its memory.
-_DYING_S = 60.0
+DYING_S = 60.0
 
 
 def new_marker(path: Path) -> str:
     """Return a value for `MARKER`. It has the job's path, so that jobs which share a run see each other."""
-    return f"{os.urandom(8).hex()}:{path}"
+    return f"{os.getpid()}-{os.urandom(8).hex()}:{path}"
+
+
+def exec_pid_of(marker: str) -> int | None:
+    """Return the process id of the `exec` that has made this marker."""
+    found = re.match(r"([0-9]{1,9})-", marker)
+    return int(found[1]) if found else None
+
+
+def is_job_at(marker: str, path: Path) -> bool:
+    """Whether the marker is that of a job at, above or below `path`."""
+    own = Path(marker.partition(":")[2])
+    return ":" in marker and (path.is_relative_to(own) or own.is_relative_to(path))
 
 
 def is_any_job_at(path: Path, other_than: str | None = None) -> bool:
     """Whether a process of any `ckptd exec` at, above or below `path` is running on this host."""
-    paths = (
-        Path(each.partition(":")[2]) for each in _markers().values() if ":" in each and each != other_than
-    )
-    return any(path.is_relative_to(each) or each.is_relative_to(path) for each in paths)
+    return any(is_job_at(marker, path) for marker in markers().values() if marker != other_than)
 
 
-def _markers() -> dict[psutil.Process, str]:
+def markers() -> dict[psutil.Process, str]:
+    """Return the other processes on this host that have a marker, each with its marker."""
     found = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -48,7 +61,7 @@ class JobProcesses:
 
     def follow(self) -> None:
         """Remember the descendants as they are now, since one may lose both its parent and the marker."""
-        known = set(filter(_is_alive, self._known))
+        known = set(filter(is_alive, self._known))
         for process in list(known):
             with suppress(psutil.Error):
                 if process.parent() not in known:
@@ -56,23 +69,23 @@ class JobProcesses:
         self._known = known
 
     def find(self) -> set[psutil.Process]:
-        self._known = self._known | {each for each, marker in _markers().items() if marker == self._marker}
+        self._known = self._known | {each for each, marker in markers().items() if marker == self._marker}
         self.follow()
-        return set(filter(_is_alive, self._known))
+        return set(filter(is_alive, self._known))
 
     def end(self, grace: float, is_hurried: Callable[[], bool] = lambda: False) -> bool:
         """Send them SIGTERM from the top down, and SIGKILL after `grace` s. Return whether they are gone."""
         deadline, asked = time.monotonic() + grace, set[psutil.Process]()
         found = self.find()
-        while found and time.monotonic() < deadline + _DYING_S:
+        while found and time.monotonic() < deadline + DYING_S:
             is_over = time.monotonic() >= deadline or is_hurried()
             for process in self.find() if is_over else _leaders(found) - asked:
                 asked.add(process)
                 with suppress(psutil.Error):
-                    process.send_signal(signal.SIGKILL if is_over else signal.SIGTERM)
+                    send_signal(process, signal.SIGKILL if is_over else signal.SIGTERM)
                     process.resume()  # a stopped process would not see it
             time.sleep(_POLL_S)
-            found = set(filter(_is_alive, found)) or self.find()
+            found = set(filter(is_alive, found)) or self.find()
         return not found
 
 
@@ -83,6 +96,8 @@ def _leaders(processes: set[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.Error):
             if process.ppid() not in pids:
                 tops.add(process)
+    if any(map(is_srun, processes)):
+        tops = {process for process in tops if not is_task_of_another_step(process)}
     outputs = {_target_of(each, 1) for each in processes} - {None}
     return {each for each in tops if _target_of(each, 0) not in outputs} or tops
 
@@ -95,7 +110,7 @@ def _target_of(process: psutil.Process, descriptor: int) -> str | None:
     return None
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         # A main thread is a zombie while the others are still ending.
         return process.is_running() and (

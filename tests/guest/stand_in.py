@@ -60,6 +60,9 @@ def train(options):
         while happens(options, "hang", step):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(600)
+        if happens(options, "wait", step):
+            while not stopping:
+                time.sleep(0.05)
         if happens(options, "exit", step):
             sys.exit(7)
 
@@ -72,7 +75,7 @@ def train(options):
         source = next(each for each in folder.iterdir() if each.stem == f"step_{step}")
         copy(source, options.run / source.name, options.saving, halfway)
         if stopping:
-            return note(options.run, stopped=step)
+            return note(options.run, stopped=step, signals=len(stopping))
     return note(options.run, finished=options.last)
 
 
