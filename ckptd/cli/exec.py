@@ -1,5 +1,7 @@
 """`ckptd exec`."""
 
+import atexit
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ import click
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
-from ckptd.cli.output import complain, progress_bar
+from ckptd.cli.output import progress_bar
 from ckptd.commands.exec import Job
 from ckptd.commands.exec_start import ExecRequest
 from ckptd.commands.query import Query, order_for
@@ -47,7 +49,7 @@ class _Exec(click.Command):
 @value(
     "--resume-flag", "FLAG", "The trainer's flag for the save to resume from. End it in = to pass FLAG=PATH."
 )
-@flag("--watch", "Also verify, prune and mirror while the trainer runs.")
+@flag("--watch", "Also verify and prune while the trainer runs. A mirror implies this.")
 @flag("--weights", "Resume also from a save that holds weights only.")
 @flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
 @value(
@@ -71,12 +73,13 @@ def command(
     **flags: Any,
 ) -> None:
     """Start a trainer from its resume point, if it has one."""
-    if not watch and any(flags[name] for name in options.PRUNING):
-        raise UsageError("keep and disk flags need --watch, since only the daemon prunes")
     if require_resume and allow_fresh_start:
         raise UsageError("give only one of --require-resume and --allow-fresh-start")
     load = partial(options.settings_from, [path], **flags)
     settings, service = load(), None
+    watch = watch or bool(settings.watch[0].mirror.to)
+    if not watch and any(flags[name] for name in options.PRUNING):
+        raise UsageError("keep and disk flags need --watch, since only the daemon prunes")
     reasons, stall_after = _reasons(restart_on, restart, watch), settings.watch[0].stall_after
     if "stalled" in reasons and not stall_after:
         raise UsageError("--restart-on stalled needs to know when, as with --set stall_after=2h")
@@ -86,8 +89,6 @@ def command(
 
         start_logging(settings.log_format)
         service = Service(load, embedded=True)
-    elif settings.watch[0].mirror.to:
-        complain("without --watch, saves are restored from the mirror, but none is sent to it")
     reader = Reader(settings.ray, progress_bar)
     query = Query(
         order=order_for(best=False, weights=weights),
@@ -110,7 +111,14 @@ def command(
         restarts_on_nonfinite="nonfinite" in reasons,
         restarts_after_stall=stall_after if "stalled" in reasons else None,
     )
+    atexit.register(_ignore_stop_signals)
     sys.exit(Job(request, service).run())
+
+
+def _ignore_stop_signals() -> None:
+    """Keep the exit code. Python drops its handlers as it exits, and 143 would requeue a finished job."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _reasons(restart_on: tuple[str, ...], restart: int, watch: bool) -> set[str]:

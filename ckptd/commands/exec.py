@@ -17,9 +17,11 @@ from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_env
 from ckptd.commands.guarding import drop_old_copies, guard_before_launch
 from ckptd.commands.job_end import clear_launch, confirm_ends, record_end, record_launch
 from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.old_trainers import wait_for_old_trainers
 from ckptd.commands.resume import held
-from ckptd.commands.target import Target, locate
+from ckptd.commands.target import Target, locate, resolved
 from ckptd.engine.events import log
+from ckptd.engine.thread_deaths import reporting_thread_deaths
 from ckptd.errors import CkptdError, TryAgain
 from ckptd.history.selection import has_trained_longer, newest_unread
 from ckptd.model.checkpoint import Checkpoint
@@ -37,7 +39,13 @@ _LAST_SAVE_S = 240.0
 class Companion(Protocol):
     """What runs beside the trainer, as the daemon does under `--watch`."""
 
-    is_mirror_behind: bool
+    @property
+    def is_mirror_behind(self) -> bool:
+        """Once it has ended, whether a mirror lacks something."""
+
+    @property
+    def has_crashed(self) -> bool:
+        """Once it has ended, whether a bug has kept it from some of its work."""
 
     def run(self) -> object:
         """Work until told to end."""
@@ -65,15 +73,30 @@ class Job:
     def __init__(self, request: ExecRequest, companion: Companion | None) -> None:
         self._request, self._companion = request, companion
         self._beside = threading.Thread(target=companion.run if companion else None, daemon=True)
-        self._stop_signals: list[int] = []  # those that came, to the trainer or after it
+        self._stop_signals: list[int] = []  # the one that stopped the trainer, and all that came after it
         self._is_preparing, self._is_ending = True, False
         self._furthest: Checkpoint | None = None  # of the resume points so far
+        self._known_save: Path | None = None  # one that the last launch resumed from, or was seen to write
         self._fault: Fault | None = None  # of the last launch
         self._launched: dict[Path, tuple[Target, Run]] = {}  # the runs from which a trainer has resumed
         self._restarts = 0  # in a row, without a new good save
 
     def run(self) -> int:
         """Return the exit code. Raises a CkptdError if no launch can be prepared."""
+        deaths: list[str] = []
+        with reporting_thread_deaths(deaths.append):
+            code = self._run_to_the_end()
+        companion = self._companion
+        if code == 0 and companion and companion.is_mirror_behind:
+            return TryAgain.exit_code
+        if code == 0 and (deaths or (companion and companion.has_crashed)):
+            log.warning(
+                "the trainer exited with 0, but a part of ckptd has failed; please report this as a bug"
+            )
+            return CkptdError.exit_code
+        return code
+
+    def _run_to_the_end(self) -> int:
         # As PID 1 it would otherwise ignore a SIGTERM that comes before the trainer has started.
         signal.signal(signal.SIGTERM, lambda number, _: self._on_signal(number))
         try:
@@ -84,16 +107,22 @@ class Job:
         except _Stopped:
             code = 128 + self._stop_signals[0]
         finally:
-            self._is_preparing, self._is_ending = False, True
+            self._is_preparing = False
             for target, run in self._launched.values():
                 clear_launch(run)
                 self._drop_old_copies(target, run, may_read=not self._stop_signals)
             if self._companion and self._beside.is_alive():
-                end = self._companion.terminate if self._stop_signals else self._companion.finish
-                end()
-                self._beside.join()
-        is_behind = self._companion and self._companion.is_mirror_behind
-        return TryAgain.exit_code if code == 0 and is_behind else code
+                self._end_companion(self._companion)
+        return code
+
+    def _end_companion(self, companion: Companion) -> None:
+        """Have it finish its work. The first signal to stop leaves it the drain, and the second nothing."""
+        signals, self._is_ending = list(self._stop_signals), True
+        if not signals:
+            companion.finish()
+        for _ in signals:
+            companion.terminate()
+        self._beside.join()
 
     def _on_signal(self, number: int) -> None:
         """Handle a signal to stop that has no trainer to go to."""
@@ -111,6 +140,8 @@ class Job:
             raise _Stopped
         has_paused = False
         try:
+            if not self._fault:
+                wait_for_old_trainers(resolved(request.path), request.command)
             target = self._locate()
             confirm_ends(target)
             choice = self._choose(target, holds)
@@ -141,7 +172,7 @@ class Job:
 
     def _choose(self, target: Target, holds: ExitStack) -> Choice | None:
         query = replace(self._request.query, is_restart=bool(self._fault))
-        if choice := choose_start(target, replace(self._request, query=query)):
+        if choice := choose_start(target, replace(self._request, query=query), self._known_save):
             choice.held_until(holds)
         return choice
 
@@ -207,6 +238,7 @@ class Job:
         monitor.start(trainer.processes)
         code = trainer.wait()
         fault = monitor.stop()
+        self._known_save = monitor.known_save
         if point:
             point.release()
         return self._after_launch(trainer, monitor, code, fault)
@@ -220,6 +252,8 @@ class Job:
             # Whatever its code, it has not finished, and its scheduler must know. torchrun exits with 1.
             self._stop_signals.append(signal.SIGTERM)
             code = _TERMINATED
+        elif trainer.stop_signals and request.policy.mirror.to:
+            self._stop_signals.append(min(trainer.stop_signals))
         is_stopped = signal.SIGHUP in trainer.stop_signals or (code == _TERMINATED and not fault)
         if is_stopped and (left := trainer.processes.find()):
             log.info(f"waiting for what the trainer has left running: process {min(p.pid for p in left)}")

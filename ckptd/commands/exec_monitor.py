@@ -58,6 +58,8 @@ class Monitor:
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         self._fault: Fault | None = None
+        # It shows that the run has had a save. One is only looked for where a restart may follow.
+        self.known_save = point.path if point else None
 
     def start(self, processes: JobProcesses) -> None:
         self._thread = threading.Thread(target=self._watch, args=(processes,), daemon=True)
@@ -68,6 +70,8 @@ class Monitor:
         self._ended.set()
         if self._thread:
             self._thread.join(RESTART_GRACE_S)
+        if self._awaits_the_first_save():
+            self._look_for_a_whole_save(self._judged())
         return self._fault
 
     def nonfinite_among(self, snapshots: Iterable[RunSnapshot]) -> Fault | None:
@@ -86,8 +90,9 @@ class Monitor:
         idle, looked_at = 0.0, time.monotonic()
         while not self._fault and not self._ended.wait(_TICK_S):
             idle += _TICK_S  # not by the clock, which also runs while a job is suspended or a mount hangs
-            period = _LOOK_S if self._point else min(stall_after / 10, _LONGEST_LOOK_S)
-            is_wanted = self._point or stall_after < math.inf
+            awaits_a_save = self._point or self._awaits_the_first_save()
+            period = min(stall_after / 10, _LOOK_S if awaits_a_save else _LONGEST_LOOK_S)
+            is_wanted = awaits_a_save or stall_after < math.inf
             if is_wanted and (idle >= allowed or time.monotonic() >= looked_at + period):
                 if self._has_saved():
                     idle, allowed = 0.0, stall_after
@@ -104,6 +109,14 @@ class Monitor:
             log.warning(f"stopping the trainer, since it {self._fault.message}")
             processes.end(RESTART_GRACE_S)
 
+    def _awaits_the_first_save(self) -> bool:
+        return bool(self._request.restarts) and not self.known_save
+
+    def _look_for_a_whole_save(self, snapshots: Iterable[RunSnapshot]) -> None:
+        saves = (save for series in self._own_series(snapshots) for save in series.available)
+        whole = (save.full_path for save in saves if save.may_be_usable and save.description.has_weights)
+        self.known_save = next(whole, None)
+
     def _has_saved(self) -> bool:
         """List the run again, and release the resume point once a save shows that it has been loaded."""
         point, launch = self._point, launch_of(self._point.run) if self._point else None
@@ -111,6 +124,8 @@ class Monitor:
         with suppress(OSError):
             self._target.catalog.scan([point.run] if point and is_one_run else None)
         saves = self._saves()
+        if self._awaits_the_first_save():
+            self._look_for_a_whole_save(map(self._request.query.prober.probe, self._target.runs))
         if point and any(_is_beside(point, saves[each]) for each in saves.keys() - self._before.keys()):
             point.release()
             self._point = None

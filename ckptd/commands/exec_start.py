@@ -17,7 +17,7 @@ from ckptd.commands.stand_ins import NotCopiedBack
 from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
 from ckptd.engine.events import log
-from ckptd.errors import Damaged, NoCheckpoints
+from ckptd.errors import Damaged, NoCheckpoints, TryAgain
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,19 @@ def resume_arguments(flag: str, path: str) -> list[str]:
     return [flag + path]
 
 
-def choose_start(target: Target, request: ExecRequest) -> Choice | None:
-    """Return the resume point, or None where the trainer may start from scratch. Raises a CkptdError."""
+def choose_start(target: Target, request: ExecRequest, known_save: Path | None) -> Choice | None:
+    """Return the resume point, or None where the trainer may start from scratch. Raises a CkptdError.
+
+    `known_save` is one that this job has resumed from, or has seen its trainer write.
+    """
     try:
         return choose(target, request.query)
     except NoCheckpoints as error:
+        if known_save and not os.path.lexists(known_save):
+            message = f"the saves that this job has seen in {target.path} are not there now"
+            raise TryAgain(
+                f"{message}, so it is not started from scratch; check the folder's mount"
+            ) from None
         if request.require_resume:
             raise NoCheckpoints(f"{error}, and --require-resume forbids a start from scratch") from None
     except RecordsLost:

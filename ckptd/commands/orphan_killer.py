@@ -9,14 +9,14 @@ import sys
 
 ENDED = "ended"
 # Time to save on SIGTERM, as long as Slurm and Kubernetes give by default.
-_GRACE_S = 30.0
+GRACE_S = 30.0
 
 
 def _end_job(pid: int | None, marker: str, series: list[str]) -> None:
     # Imported here, since this process waits beside the trainer for weeks and seldom needs them.
     from ckptd.commands.job_processes import JobProcesses
 
-    JobProcesses(marker, pid).end(_GRACE_S)
+    JobProcesses(marker, pid).end(GRACE_S)
 
     from ckptd.commands.job_end import record_end
     from ckptd.commands.target import locate

@@ -216,7 +216,7 @@ class Settings(Policy):
 
     watch: tuple[Watch, ...] = ()
     rescan: Period = 60.0
-    drain: Duration = 10.0
+    drain: Duration | None = None
     read_limit: Rate | None = None
     scrub_limit: Rate = 50_000_000
     status_file: FilePath | None = None
@@ -224,6 +224,13 @@ class Settings(Policy):
     listen: Address | None = None
     log_format: Annotated[Literal["text", "json"], Word] = "text"
     ray: str | None = None
+
+    @property
+    def drain_s(self) -> float:
+        """How long to go on after SIGTERM. With a mirror, the disk may not outlast this process."""
+        if self.drain is not None:
+            return self.drain
+        return 600.0 if any(entry.mirror.to for entry in self.watch) else 10.0
 
     @model_validator(mode="after")
     def _paths_do_not_clash(self) -> Self:

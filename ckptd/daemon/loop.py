@@ -4,17 +4,19 @@ import math
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.hooks import Hooks
+from ckptd.daemon.mirror_wait import MirrorWait
 from ckptd.daemon.watcher import Watcher
 from ckptd.daemon.workers import Throttle, WorkerPool
+from ckptd.engine.dry_run import DryRun
 from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
+from ckptd.engine.thread_deaths import describe_bug
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report
 from ckptd.units import format_duration
@@ -52,7 +54,7 @@ class Loop:
         self.reconciler.volume.watched_since = watched_since
         self.report = Report()
         self.crash: Problem | None = None
-        self.is_mirror_behind = self._has_mirror = any(entry.mirror.to for entry in entries)
+        self.mirror_wait = MirrorWait([] if kind is DryRun else entries, settings)
         self._is_finishing = False
         self._watcher: Watcher | None = None
         self.thread = threading.Thread(target=self._serve, daemon=True)
@@ -64,7 +66,6 @@ class Loop:
 
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """End once the checkpoints that are there now have been dealt with."""
-        self.is_mirror_behind = self._has_mirror  # until a pass shows otherwise
         self.workers.is_ending = deadline < math.inf
         self.reconciler.finish(finish, deadline)
         self._is_finishing = self._hooks.is_finishing = True
@@ -88,10 +89,15 @@ class Loop:
             while not self._stopping.is_set():
                 began, cpu_before, was_finishing = time.monotonic(), time.thread_time(), self._is_finishing
                 self._wake.clear()
+                began_at = time.time()
                 self._pass(was_finishing)
+                if was_finishing:
+                    self.mirror_wait.begin(reconciler.plan, began_at)
                 is_busy = self._hooks.is_busy or reconciler.has_work
                 if was_finishing and (self.crash or not (is_busy or reconciler.awaits_settling)):
-                    break
+                    if self.crash or not self._waits_for_mirror():
+                        break
+                    continue
                 if was_finishing and not is_busy and not has_logged_wait:
                     has_logged_wait = True
                     seconds = max(0.0, reconciler.changes_at - time.time())
@@ -109,6 +115,16 @@ class Loop:
             reconciler.close()
             self.stop()
             self._changed()
+
+    def _waits_for_mirror(self) -> bool:
+        """Check the mirrors. If another try is worth it, pause, prepare that try and return True."""
+        reconciler = self.reconciler
+        pause = self.mirror_wait.check(reconciler.volume, reconciler.plan, is_draining=self.workers.is_ending)
+        if pause is None:
+            return False
+        self._stopping.wait(pause)
+        reconciler.try_mirrors_again()
+        return True
 
     def _rest(self, took: float, cpu: float) -> None:
         """Pause after a pass that took this many seconds, and this many of CPU time."""
@@ -128,11 +144,10 @@ class Loop:
                 self._watcher.close()
                 self._watcher = None
             self.reconciler.reconcile()
-            self.crash, self.is_mirror_behind = None, self.reconciler.is_mirror_behind
-        except Exception:
-            message = " ".join(traceback.format_exc(limit=-3).split())
+            self.crash = None
+        except Exception as error:
             fix = "it is tried again at the next pass; please report this as a bug"
-            self.crash = Problem(ProblemCode.INTERNAL_ERROR, str(self.path), message, fix)
+            self.crash = Problem(ProblemCode.INTERNAL_ERROR, str(self.path), describe_bug(error), fix)
             if not is_finishing:
                 self._stopping.wait(_TICK_S)
         report = self.reconciler.report

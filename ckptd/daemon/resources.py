@@ -39,15 +39,19 @@ def own_use(started: float, workers: list[int]) -> Process:
 @functools.lru_cache(maxsize=1)
 def _gpus(period: int) -> tuple[Gpu, ...]:
     """Ask NVML, once for each `period`. Unlike CUDA, it opens no context and so takes no GPU memory."""
-    import pynvml as nvml
-
     gpus = []
-    with suppress(nvml.NVMLError), ExitStack() as session:
+    # A faulty driver makes the bindings raise more than NVMLError, and these figures are only for show.
+    with suppress(Exception), ExitStack() as session:
+        import pynvml as nvml
+
         nvml.nvmlInit()
         session.callback(nvml.nvmlShutdown)  # an open session blocks GPU resets and MIG changes
         for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):
+            with suppress(Exception):
                 device = nvml.nvmlDeviceGetHandleByIndex(index)
                 memory = nvml.nvmlDeviceGetMemoryInfo(device)
-                gpus.append(Gpu(nvml.nvmlDeviceGetName(device), memory.total, memory.used))
+                name = f"GPU {index}"
+                with suppress(UnicodeDecodeError):  # as with driver 555 on WSL
+                    name = nvml.nvmlDeviceGetName(device)
+                gpus.append(Gpu(name, memory.total, memory.used))
     return tuple(gpus)

@@ -18,17 +18,13 @@ from ckptd.daemon import resources
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.loop import Loop
 from ckptd.daemon.problem_hooks import ProblemHooks
-from ckptd.daemon.status_publisher import (
-    StatusPublisher,
-    summary_of,
-    what_the_mirror_lacks,
-    what_the_trash_holds,
-)
+from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_trash_holds
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
 from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
+from ckptd.engine.thread_deaths import describe_bug, reporting_thread_deaths
 from ckptd.errors import CkptdError, NoRoom, TryAgain, UsageError
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
@@ -66,12 +62,25 @@ class Service:
         self._publisher.configure(self.settings)
         self._started = time.time()
         self._deadline = math.inf
-        self._finishing = self._was_ready = False
-        self.is_mirror_behind = False  # when it ended
+        self._finish: Finish | None = None
+        self._was_ready = False
+        self._bug: Problem | None = None  # the first that has ended a thread or a heartbeat
+        self._has_lost_a_thread = False  # since the loops were started
+        self._replaced_at, self._has_had_last_try = -math.inf, False
         self._rejected: Problem | None = None
         self._hooks = ProblemHooks(lambda: self.command("changed"))
         self._passing: deque[Problem] = deque()
         self._awaits_root = embedded  # the trainer makes its folder when it first saves
+
+    @property
+    def is_mirror_behind(self) -> bool:
+        """Whether a mirror may lack something. Only the checks at the end can show that none does."""
+        return any(loop.mirror_wait.gaps for loop in self.loops)
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether a bug has ended one of its threads, or has kept its last pass from finishing."""
+        return bool(self._bug) or any(loop.crash for loop in self.loops)
 
     def command(self, command: Request) -> None:
         """Queue a request for the main thread. A signal handler or any thread may call this."""
@@ -102,40 +111,73 @@ class Service:
     def run(self, once: bool = False) -> int:
         """Run until told to stop or, with `once`, until the work is done. Return the exit code."""
         _allow_many_files()
-        self._finishing = once
-        self._send_heartbeat()
-        self._start_loops()
-        self._notifier.send("READY=1")
-        if not once:
-            log_event(
-                "started", "", f"watching {', '.join(str(entry.path) for entry in self.settings.watch)}"
-            )
-        try:
-            has_ended = False
-            while (self._hooks.is_busy or not has_ended) and time.monotonic() < self._deadline:
-                self._handle_requests()
-                has_ended = all(loop.has_ended for loop in self.loops)
-                self._send_heartbeat()
-        finally:
-            self._hooks.close()
-            self._stop_loops()
-            self._publisher.publish(status := self._status(stopped=True))
-            self._publisher.close()
-        self.is_mirror_behind = any(loop.is_mirror_behind for loop in self.loops)
-        if self.is_mirror_behind:
-            log_event("not-mirrored", "", what_the_mirror_lacks(status), warning=True)
+        self._finish = Finish.EVERYTHING if once else None
+        self._beat()
+        with reporting_thread_deaths(self._note_death):
+            try:
+                self._serve(once)
+            finally:
+                self._hooks.close()
+                self._stop_loops()
+                self._publisher.publish(status := self._status(stopped=True))
+                self._publisher.close()
+        for gap in (gap for loop in self.loops for gap in loop.mirror_wait.gaps):
+            log_event("not-mirrored", gap.path, gap.message, warning=True)
         if trash := what_the_trash_holds(status):
             log_event("trash", "", trash)
         if once:
             log_event("finished", "", summary_of(status))
-        if self._deadline < math.inf:
+        if self._deadline < math.inf and not once:
             return 0
-        if any(loop.crash for loop in self.loops):
+        if self.has_crashed:
             return CkptdError.exit_code
         if any(is_blocked(loop.reconciler.plan) for loop in self.loops):
             return NoRoom.exit_code
         codes = {problem.code for loop in self.loops for problem in loop.report.problems}
         return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes or self.is_mirror_behind else 0
+
+    def _serve(self, once: bool) -> None:
+        self._start_loops()
+        self._notifier.send("READY=1")
+        if not once:
+            paths = ", ".join(str(entry.path) for entry in self.settings.watch)
+            log_event("started", "", f"watching {paths}")
+        has_ended = False
+        while (self._hooks.is_busy or not has_ended) and time.monotonic() < self._deadline:
+            self._handle_requests()
+            if self._has_lost_a_thread:
+                self._replace_loops()
+            has_ended = bool(self._finish) and all(loop.has_ended for loop in self.loops)
+            self._beat()
+
+    def _note_bug(self, message: str) -> None:
+        fix = "the work goes on, but the exit code will not be 0; please report this as a bug"
+        if not self._bug:
+            self._bug = Problem(ProblemCode.INTERNAL_ERROR, "ckptd", message, fix)
+
+    def _note_death(self, message: str) -> None:
+        self._note_bug(message)
+        self._has_lost_a_thread = True
+        self.command("changed")
+
+    def _replace_loops(self) -> None:
+        """Start all loops anew, since one may be waiting for the dead thread. While finishing, only once."""
+        if not self._finish and time.monotonic() < self._replaced_at + HEARTBEAT_S:
+            return
+        self._stop_loops()
+        self._has_lost_a_thread, self._replaced_at = False, time.monotonic()
+        if not self._has_had_last_try:
+            self._has_had_last_try = bool(self._finish)
+            self._start_loops()
+
+    def _beat(self) -> None:
+        """Send the heartbeat. A bug in reporting must not end the work that it reports on."""
+        try:
+            self._send_heartbeat()
+        except Exception as error:
+            if not self._bug:
+                log_event("warning", "", f"the status cannot be made: {describe_bug(error)}", warning=True)
+            self._note_bug(describe_bug(error))
 
     def _handle_requests(self) -> None:
         """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
@@ -145,25 +187,22 @@ class Service:
             commands.append(
                 self._commands.get(timeout=max(0.0, min(period, self._deadline - time.monotonic())))
             )
-            if commands == ["changed"] and not self._finishing:
+            if commands == ["changed"] and not self._finish:
                 time.sleep(_SHORTEST_BEAT_S)
             while True:
                 commands.append(self._commands.get_nowait())
         for command in commands:
-            if command == "reload" and not self._finishing:
+            if command == "reload" and not self._finish:
                 self._reload()
             elif command == "terminate" and self._deadline < math.inf:
                 self._deadline = 0.0  # asked twice
             elif command in ("finish", "terminate"):
-                self._finishing = True
                 if command == "terminate":
-                    self._notifier.stopping(self.settings.drain + HEARTBEAT_S)
-                    self._deadline = time.monotonic() + self.settings.drain
+                    self._notifier.stopping(self.settings.drain_s + HEARTBEAT_S)
+                    self._deadline = time.monotonic() + self.settings.drain_s
+                self._finish = Finish.NEWEST_ONLY if self._deadline < math.inf else Finish.NO_SCRUBBING
                 for loop in self.loops:
-                    loop.finish(
-                        Finish.NEWEST_ONLY if self._deadline < math.inf else Finish.NO_SCRUBBING,
-                        self._deadline,
-                    )
+                    loop.finish(self._finish, self._deadline)
 
     def _reload(self) -> None:
         self._notifier.reloading()
@@ -197,8 +236,8 @@ class Service:
             for entries in _by_mount(self.settings.watch)
         ]
         for loop in self.loops:
-            if self._finishing:
-                loop.finish(Finish.EVERYTHING)
+            if self._finish:
+                loop.finish(self._finish, self._deadline)
             loop.thread.start()
 
     def _stop_loops(self) -> None:
@@ -242,7 +281,7 @@ class Service:
         policies = {entry.path: entry for entry in self.settings.watch}
         for loop in self.loops:
             policies |= loop.reconciler.volume.policies
-        self._hooks.is_finishing = self._finishing
+        self._hooks.is_finishing = bool(self._finish)
         passing = [self._passing.popleft() for _ in range(len(self._passing))]
         self._hooks.update(status, policies, passing, all(loop.report.ready for loop in self.loops))
 
@@ -255,7 +294,7 @@ class Service:
         if self._awaits_root:
             others = [each for each in found if each.code != ProblemCode.ROOT_MISSING]
             self._awaits_root, found = others != found or not is_ready, others
-        problems = (*filter(None, [self._rejected]), *stuck, *found, *self._hooks.problems)
+        problems = (*filter(None, [self._rejected, self._bug]), *stuck, *found, *self._hooks.problems)
         state: Health
         if stopped:
             state = "stopped"

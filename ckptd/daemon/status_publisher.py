@@ -134,13 +134,3 @@ def what_the_trash_holds(status: Status) -> str | None:
         f"holds {format_count(count, 'save')} ({size}); `ckptd undelete RUN` brings them back. "
         "To free their room now, remove RUN/.ckptd/trash, or add `--set trash=0s` to this command"
     )
-
-
-def what_the_mirror_lacks(status: Status) -> str:
-    mirrors = [run.mirror for run in status.runs if run.mirror]
-    have_the_newest = [
-        each for each in mirrors if each.saves and each.behind_s == 0 and not each.behind_steps
-    ]
-    if len(have_the_newest) == len(status.runs) > 0:
-        return "the mirror has the newest verified save, but may lack earlier ones, or recent pins and scores"
-    return "the mirror may lack saves that are on this disk; `ckptd ls --mirror` shows which"

@@ -23,10 +23,6 @@ class DryRun(Reconciler):
             series = tuple(once_guarded(each, policy, self.volume.scanned_at) for each in snapshot.series)
             yield snapshot if series == snapshot.series else replace(snapshot, series=series), "owner"
 
-    @property
-    def is_mirror_behind(self) -> bool:
-        return False
-
     def _apply(self, seconds: float) -> None:
         for deletion in self.plan.deletions:
             if deletion.surplus.deletion_id not in self._logged:

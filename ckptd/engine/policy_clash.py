@@ -60,6 +60,12 @@ class PolicyClash:
         return Problem(ProblemCode.POLICY_CLASH, str(self._run), message, fix)
 
 
+def is_mirrored_alike(state_folder: Path, policy: Watch, mirror: MirrorPlace) -> bool:
+    """Whether the run's owner sends the same saves to the same mirror as this policy would."""
+    ours = {line for line in _signature(policy, mirror).splitlines() if line.startswith("mirror.")}
+    return ours <= set(signature_in(state_folder / OWNER_LOCK).splitlines())
+
+
 @functools.lru_cache(maxsize=64)
 def _signature(policy: Watch, mirror: MirrorPlace | None) -> str:
     """Return the settings that decide what is deleted and mirrored, one on each line."""
