@@ -22,7 +22,6 @@ from ckptd.engine.unloader import Unloader
 from ckptd.engine.volume import Volume
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
-from ckptd.model.problems import ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Report
 from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload, Verify
@@ -150,28 +149,6 @@ class Reconciler:
             for run in self.plan.runs.values()
             if run.run.role == "owner" or not run.snapshot.listing.has_state
         )
-
-    @property
-    def is_mirror_behind(self) -> bool:
-        """Whether a run lacks in its mirror a save that it had when finishing began."""
-        mirrored = [root for root, policy in self.volume.policies.items() if policy.mirror.to]
-        unrecognised = (each for each in self.plan.snapshot.problems if each.code == ProblemCode.UNRECOGNISED)
-        if any(Path(each.path).is_relative_to(root) for each in unrecognised for root in mirrored):
-            return True
-        return bool(mirrored) and any(map(self._lacks_in_mirror, self.plan.runs.values()))
-
-    def _lacks_in_mirror(self, run: RunPlan) -> bool:
-        snapshot, mirror = run.snapshot, run.mirror
-        if not (run.run.policy.mirror.to and snapshot.has_own_checkpoints):
-            return False
-        if mirror is None:
-            is_unread = run.run.role == "observer" and not snapshot.is_probed
-            return (
-                is_unread or bool(snapshot.state_error) or self._managed[snapshot.path].is_kept_from_mirroring
-            )
-        unsent = [each for each in mirror.unsent if each.manifest.quiet_since <= self._cutoff_time]
-        is_unchecked = mirror.view.is_stale and not mirror.view.is_ending
-        return is_unchecked or not replace(mirror, unsent=unsent).is_current
 
     def reconcile(self) -> None:
         """Make one pass."""

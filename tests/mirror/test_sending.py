@@ -15,6 +15,7 @@ from support.processes import until
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, state_at, steps_in, write_run
 
 from ckptd.config.loading import load_settings
+from ckptd.engine.mirror_check import MirrorCheck
 from ckptd.engine.reconciler import Finish
 from ckptd.errors import UsageError
 from ckptd.mirror.bucket_errors import describe_error
@@ -403,7 +404,8 @@ def test_the_mirror_is_checked_again_when_the_job_ends(run, mirror, lost):
     shutil.rmtree(mirror / lost)
     daemon.finish(Finish.NO_SCRUBBING)
     settle(daemon)
-    assert not daemon.is_mirror_behind and resume(lose(run), mirror).path.name == "step_10.pt"
+    assert MirrorCheck(daemon.volume, float("inf"), is_draining=False).gaps(daemon.plan) == []
+    assert resume(lose(run), mirror).path.name == "step_10.pt"
 
 
 def test_an_export_gives_way_before_a_save_that_the_mirror_still_wants(run, tmp_path):
