@@ -180,7 +180,9 @@ def held(choice: Choice, query: Query) -> HeldCheckpoint:
 def _warn_if_suspect(choice: Choice, has_mirror: bool) -> None:
     snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
     if checkpoint.suspicions and (series := snapshot.series_named(checkpoint.candidate.name.series)):
-        fix = way_back(checkpoint.suspicions[0], series, snapshot.path, len(snapshot.series) > 1, has_mirror)
+        fix = way_back(
+            checkpoint.suspicions[0], series, snapshot.path, snapshot.has_several_series, has_mirror
+        )
         log.warning(f"{checkpoint.full_path} is {describe_suspicion(checkpoint)}; {fix}")
 
 

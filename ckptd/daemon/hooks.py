@@ -170,13 +170,15 @@ def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[
     for series in plan.snapshot.series:
         own = series.at(Location.RUN)[::-1]
         # Unless its layout knows which files to expect, an unsettled checkpoint may still gain some.
-        final = {each for each in own if each.settled or each.description.knows_its_files}
+        whole = {each for each in own if each.settled or each.description.knows_its_files}
+        if series.is_final:  # a hook for `good` or `best` expects a save, with a step
+            whole = set()
         for each in own:
             is_due = plan.reasons[each.key] or each.written >= started or hashed_id(each.key) in pending
-            if each.usable and each in final and is_due:
+            if each.usable and each in whole and is_due:
                 yield "good", each, "a new good checkpoint"
             elif each.state in DAMAGED and not each.rejected:
                 yield "damage", each, f"{each.state}: {describe_findings(each)}"
         top = best(series, plan.snapshot.options.metrics)
-        if top and top in final and all(each.state is not State.UNVERIFIED for each in own):
+        if top and top in whole and all(each.state is not State.UNVERIFIED for each in own):
             yield "best", top, "a new best checkpoint"
