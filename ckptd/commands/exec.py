@@ -1,5 +1,6 @@
 """`ckptd exec`: one command line for a trainer's first start and for every restart."""
 
+import os
 import signal
 import threading
 import time
@@ -86,8 +87,11 @@ class Job:
         deaths: list[str] = []
         with reporting_thread_deaths(deaths.append):
             code = self._run_to_the_end()
-        companion = self._companion
+        companion, path = self._companion, self._request.policy.path
         if code == 0 and companion and companion.is_mirror_behind:
+            return TryAgain.exit_code
+        if code == 0 and self._request.policy.mirror.to and self._known_save and not os.path.isdir(path):
+            log.warning(f"{path} is gone, so its last save may not be in the mirror; check its mount")
             return TryAgain.exit_code
         if code == 0 and (deaths or (companion and companion.has_crashed)):
             log.warning(

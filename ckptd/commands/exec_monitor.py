@@ -58,7 +58,7 @@ class Monitor:
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         self._fault: Fault | None = None
-        # It shows that the run has had a save. One is only looked for where a restart may follow.
+        # It shows that the run has had a save. One is only looked for if a restart or a mirror needs that.
         self.known_save = point.path if point else None
 
     def start(self, processes: JobProcesses) -> None:
@@ -110,7 +110,7 @@ class Monitor:
             processes.end(RESTART_GRACE_S)
 
     def _awaits_the_first_save(self) -> bool:
-        return bool(self._request.restarts) and not self.known_save
+        return bool(self._request.restarts or self._request.policy.mirror.to) and not self.known_save
 
     def _look_for_a_whole_save(self, snapshots: Iterable[RunSnapshot]) -> None:
         saves = (save for series in self._own_series(snapshots) for save in series.available)

@@ -49,9 +49,11 @@ class MirrorCheck:
         roots = [root for root, policy in self._volume.policies.items() if policy.mirror.to]
         for problem in plan.snapshot.problems:
             path = Path(problem.path)
-            if problem.code == ProblemCode.UNRECOGNISED and any(map(path.is_relative_to, roots)):
+            if not any(map(path.is_relative_to, roots)):
+                continue
+            if problem.code == ProblemCode.UNRECOGNISED:
                 yield Gap(path, "what is unrecognised there may be saves, and is not sent")
-            elif problem.code in (ProblemCode.FOLDER_UNREADABLE, ProblemCode.MOUNT_CHANGED) and path in roots:
+            elif problem.code in (ProblemCode.FOLDER_UNREADABLE, ProblemCode.MOUNT_CHANGED):
                 yield Gap(path, problem.message)
 
     def _of_run(self, run: RunPlan, place: MirrorPlace) -> list[Gap]:

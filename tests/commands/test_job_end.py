@@ -1,5 +1,7 @@
 """Exit 0 of `run --once` and `exec` means that the mirror has the saves, and that nothing of ckptd died."""
 
+import errno
+import json
 import os
 import signal
 import subprocess
@@ -8,10 +10,12 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import save_file
 from support.driving import Daemon, reconciler_of, settle, spawn
 from support.mirrors import folder_of, mirrored_steps, send
 from support.processes import CKPTD, until
-from support.saves import save_file_at, write_run
+from support.saves import save_file_at, truncate, write_run
 
 from ckptd.config.loading import load_settings
 from ckptd.engine.mirror_check import MirrorCheck
@@ -74,6 +78,67 @@ def test_exec_with_a_mirror_uploads_without_watch(run, mirror, tmp_path):
     run.mkdir(parents=True)
     result = spawn("exec", run, *QUICK, "--mirror", mirror, "--", "cp", save_file_at(tmp_path, 10), run)
     assert (result.code, mirrored_steps(mirror)) == (0, [10]), result.err
+
+
+def final_model_in(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({"fc.weight": torch.arange(64.0)}, folder / "model.safetensors")
+    return folder / "model.safetensors"
+
+
+def test_the_final_model_counts_too(run, mirror):
+    settle(owner := daemon_of(write_run(run, "10"), mirror))
+    final_model_in(run)
+    (gap,) = gaps_of(daemon_of(run, mirror))
+    assert "lacks model.safetensors" in gap.message and gap.may_close and gap.is_urgent
+    settle(owner)
+    assert gaps_of(daemon_of(run, mirror)) == []
+
+
+@slow
+def test_exec_waits_for_the_final_model_to_settle_and_sends_it(run, mirror, tmp_path):
+    final, flags = final_model_in(tmp_path / "made"), ["--settle", "2s", "--mirror", mirror]
+    result = spawn("exec", write_run(run, "10"), *flags, "--", "cp", final, run)
+    sent = [path.read_bytes() for path in mirror.rglob("model.safetensors")]
+    assert (result.code, sent) == (0, [final.read_bytes()]), result.err
+
+
+@slow
+def test_a_model_that_no_save_goes_with_is_not_left_on_the_disk_with_exit_0(run, mirror, tmp_path):
+    run.mkdir(parents=True)
+    result = spawn("exec", run, *QUICK, "--mirror", mirror, "--", "cp", final_model_in(tmp_path / "m"), run)
+    assert result.code == 75 and "model.safetensors" in result.err, result.err
+
+
+@slow
+def test_hooks_hear_of_the_final_model_only_when_it_is_damaged(run, tmp_path):
+    command = ["sh", "-c", f'echo "$CKPTD_EVENT ${{CKPTD_CHECKPOINT##*/}}" >> {tmp_path}/heard']
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps({"hooks": [{"when": ["good", "damage"], "run": command}]}))
+    final = final_model_in(write_run(run, "10"))
+    spawn("run", run, "--once", *QUICK, "--config", config)
+    truncate(final)
+    spawn("run", run, "--once", *QUICK, "--config", config)
+    assert (tmp_path / "heard").read_text().splitlines() == ["good step_10.pt", "damage model.safetensors"]
+
+
+def test_a_folder_that_cannot_be_listed_may_hold_saves(run, mirror, monkeypatch):
+    write_run(run / "open", "10"), write_run(run / "closed", "20")
+
+    def scandir(path, real=os.scandir):
+        if str(path) == str(run / "closed"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert [gap.path for gap in gaps_of(daemon_of(run, mirror))] == [run / "closed"]
+
+
+@slow
+def test_a_run_that_drops_away_with_its_last_save_is_no_success(run, mirror, tmp_path):
+    script = f"cp {save_file_at(tmp_path, 20)} {run}; mv {run} {tmp_path}/away"
+    result = spawn("exec", write_run(run, "10"), *QUICK, "--mirror", mirror, "--", "sh", "-c", script)
+    assert result.code == 75 and "may not be in the mirror" in result.err, result.err
 
 
 @slow
