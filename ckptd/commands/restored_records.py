@@ -1,8 +1,8 @@
 """Tells a run's state folder about a restored save: its place in the order, its digests and its marks."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import takewhile
 
 from ckptd.catalog.mirror_marks import write_marks
 from ckptd.commands.mirrored_target import ComparedRun
@@ -16,54 +16,80 @@ from ckptd.store import documents
 from ckptd.store.mirror_link import read_link, write_link
 
 
-def later_in_order(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
-    series = next(each for each in run.comparison.together if each.name == save.candidate.name.series)
-    return list(takewhile(lambda each: each.key != save.key, series.available))
+class RestoredRecords:
+    """Serves all restores that rest on one comparison, so that none of them has to look at every save."""
 
+    def __init__(self, run: ComparedRun, restored: Iterable[str]) -> None:
+        """`restored` has the keys of the saves that this command has restored already."""
+        self.run, self._state = run, run.state
+        self._latest = max(run.comparison.commits.values(), key=lambda commit: commit.order)
+        manifests = self._state.load().manifests.values()
+        on_disk = (each.sequence for each in run.snapshot.checkpoints.values())
+        self._sequence = max([0, *on_disk, *(max(each.place.sequence, each.found_in) for each in manifests)])
+        # By series, the saves of the disk and the mirror, the last written first.
+        self._order = {series.name: series.available for series in run.comparison.together}
+        self._ranks = {save.key: rank for saves in self._order.values() for rank, save in enumerate(saves)}
+        self._on_disk = {
+            name: [save for save in saves if save.location is not Location.MIRROR]
+            for name, saves in self._order.items()
+        }
+        self._latest_restored: dict[str, int] = {}  # its rank, by series
+        keys = set(restored)
+        self.note_restored(save for saves in self._order.values() for save in saves if save.key in keys)
 
-def later_on_disk(run: ComparedRun, save: Checkpoint) -> list[Checkpoint]:
-    """Return the disk's own checkpoints that come after `save` in the order of both."""
-    later = later_in_order(run, save)
-    return [run.snapshot.candidates[each.key] for each in later if each.location is not Location.MIRROR]
+    def note_restored(self, saves: Iterable[Checkpoint]) -> None:
+        for save in saves:
+            series, rank = save.candidate.name.series, self._ranks[save.key]
+            self._latest_restored[series] = min(rank, self._latest_restored.get(series, rank))
 
+    def has_restored_a_later(self, save: Checkpoint) -> bool:
+        rank = self._ranks[save.key]
+        return self._latest_restored.get(save.candidate.name.series, rank) < rank
 
-def _highest_sequence(run: ComparedRun) -> int:
-    manifests = run.state.load().manifests.values()
-    on_disk = (each.sequence for each in run.snapshot.checkpoints.values())
-    return max([0, *on_disk, *(max(each.place.sequence, each.found_in) for each in manifests)])
+    def has_a_usable_later(self, save: Checkpoint) -> bool:
+        order = self._order[save.candidate.name.series]
+        return any(order[rank].usable for rank in range(self._ranks[save.key]))
 
+    def later_on_disk(self, save: Checkpoint) -> list[Checkpoint]:
+        """Return the disk's own checkpoints that come after `save` in the order of both."""
+        rank, own = self._ranks[save.key], self._on_disk[save.candidate.name.series]
+        return [self.run.snapshot.candidates[each.key] for each in own if self._ranks[each.key] < rank]
 
-def place_on_disk(run: ComparedRun, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
-    """Return its place among the disk's checkpoints. One that is not the latest counts as from a backup."""
-    last = _highest_sequence(run) + 1
-    # One from a backup goes in by its step, which would put that of an abandoned line back in front.
-    following = min((each.sequence for each in later if each.position), default=0)
-    if not is_latest and save.superseded_by and following > 1:
-        return WriteOrder(following - 1)
-    if not is_latest:
-        return WriteOrder(last, restored_at=time.time())
-    # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
-    higher = [each.sequence for each in later if save.position and (each.position or ()) > save.position]
-    series = run.snapshot.series_named(save.candidate.name.series)
-    others = [each.sequence for each in (series.available if series else ()) if each not in later]
-    if higher and min(higher) > max(others, default=0):
-        return WriteOrder(min(higher))
-    return WriteOrder(max(last, run.commit_of(save).manifest.place.sequence))
+    def place_on_disk(self, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
+        """Return its place among the disk's saves. One that is not the latest counts as from a backup."""
+        last = self._sequence + 1
+        # One from a backup goes in by its step, which would put that of an abandoned line back in front.
+        following = min((each.sequence for each in later if each.position), default=0)
+        if not is_latest and save.superseded_by and following > 1:
+            return WriteOrder(following - 1)
+        if not is_latest:
+            return WriteOrder(last, restored_at=time.time())
+        # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
+        higher = [each.sequence for each in later if save.position and (each.position or ()) > save.position]
+        if higher and (series := self.run.snapshot.series_named(save.candidate.name.series)):
+            others = set(series.available).difference(later)
+            if min(higher) > max((each.sequence for each in others), default=0):
+                return WriteOrder(min(higher))
+        return WriteOrder(max(last, self.run.commit_of(save).manifest.place.sequence))
 
+    def write(self, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> None:
+        """Write what the state folder should know of a save before that appears in the run."""
+        commit, state = self.run.commit_of(save), self._state
+        for facts in filter(None, (self._latest.facts, commit.facts)):
+            state.add_name_facts(facts)
+        if not state.options.exists():
+            documents.replace_file(state.options, documents.encode(commit.options))
+        manifest = _manifest(commit, save, members, place)
+        state.write(manifest)
+        self._sequence = max(self._sequence, place.sequence)
+        if (marks := marks_of(save.annotation, next(iter(save.holds), None))) != Marks():
+            write_marks(state, manifest, marks)
 
-def write_records(run: ComparedRun, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> None:
-    """Write what the state folder should know of a save before that appears in the run."""
-    commit, state = run.commit_of(save), run.state
-    for facts in filter(
-        None, (max(run.comparison.commits.values(), key=lambda c: c.order).facts, commit.facts)
-    ):
-        state.add_name_facts(facts)
-    if not state.options.exists():
-        documents.replace_file(state.options, documents.encode(commit.options))
-    manifest = _manifest(commit, save, members, place)
-    state.write(manifest)
-    if (marks := marks_of(save.annotation, next(iter(save.holds), None))) != Marks():
-        write_marks(state, manifest, marks)
+    def write_seen(self) -> None:
+        """Record that whatever this disk writes from now on comes after all that the mirror has."""
+        link = read_link(self._state, self.run.view.place, self.run.view.link)
+        if self._latest.order != link.seen:
+            write_link(self._state, replace(link, seen=self._latest.order, seen_at_sequence=self._sequence))
 
 
 def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
@@ -87,12 +113,3 @@ def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], pla
         else None,
         health=health and replace(health, sequence=place.sequence, suspicions=suspicions),
     )
-
-
-def write_seen(run: ComparedRun) -> None:
-    """Record that whatever this disk writes from now on comes after all that the mirror has."""
-    assert run.view.listing
-    seen = max(each.order for each in run.view.listing.commits.values())
-    link = read_link(run.state, run.view.place, run.view.link)
-    if seen != link.seen:
-        write_link(run.state, replace(link, seen=seen, seen_at_sequence=_highest_sequence(run)))

@@ -10,20 +10,16 @@ from typing import Self
 from ckptd.catalog.index import correct_index
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.repair import wait_until_abandoned
-from ckptd.commands.restored_records import (
-    later_in_order,
-    later_on_disk,
-    place_on_disk,
-    write_records,
-    write_seen,
-)
+from ckptd.commands.restored_records import RestoredRecords
 from ckptd.commands.staging import NotRestored, Staging
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain
 from ckptd.layouts.names import shared_state
+from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit
+from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.holds import Refused
 from ckptd.store.locks import OUT_OF_SPACE
@@ -45,6 +41,7 @@ class Restorer:
         self._locks = ExitStack()
         self._restored: set[str] = set()
         self._beats: dict[Path, Callable[[], None]] = {}
+        self._records: RestoredRecords | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -63,9 +60,10 @@ class Restorer:
         if error := run.snapshot.state_error:
             raise TryAgain(f"nothing can be restored into {path}, because {error}")
         try:
-            os.makedirs(path, exist_ok=True)
-            run.state.create()
-            self._beats[path] = self._locks.enter_context(restore_lock(run.state)).beat
+            with rights_of(path):
+                os.makedirs(path, exist_ok=True)
+                run.state.create()
+                self._beats[path] = self._locks.enter_context(restore_lock(run.state)).beat
         except OSError as failure:
             raise _cannot_write(path, failure) from None
         return True
@@ -82,14 +80,15 @@ class Restorer:
 
         Raises NotRestored, NameTaken, NoRoom or TryAgain.
         """
-        try:
-            begin_restore(run.state)
-            self._restore(run, save, others, is_resume_point, with_assets)
-        except OSError as error:
-            raise _cannot_write(run.snapshot.path, error) from None
-        finally:
-            with suppress(OSError):
-                clean_up_staging(run.state)
+        with rights_of(run.snapshot.path):
+            try:
+                begin_restore(run.state)
+                self._restore(run, save, others, is_resume_point, with_assets)
+            except OSError as error:
+                raise _cannot_write(run.snapshot.path, error) from None
+            finally:
+                with suppress(OSError):
+                    clean_up_staging(run.state)
 
     def _restore(
         self,
@@ -99,7 +98,9 @@ class Restorer:
         is_point: bool,
         with_assets: bool,
     ) -> None:
-        path = run.snapshot.path
+        if not self._records or self._records.run is not run:
+            self._records = RestoredRecords(run, self._restored)
+        path, records = run.snapshot.path, self._records
         staging = Staging(run, self._target.path, self._mirrored.reader.progress_bar, self._beats[path])
         staged: dict[Checkpoint, tuple[Member, ...]] = {}
         commits: dict[Checkpoint, Commit] = {}
@@ -108,12 +109,12 @@ class Restorer:
             try:
                 commits[each] = run.commit_of(each)
                 if not (is_point and each is save):
-                    commits[each] = _without_taken_state(run, each, commits[each], self._restores_all)
-                in_the_way = _in_the_way(run, each, commits[each].entries, is_point and each is save)
+                    commits[each] = _without_taken_state(records, each, commits[each], self._restores_all)
+                in_the_way = _in_the_way(records, each, commits[each].entries, is_point and each is save)
                 _check_room(path, each)
                 log.info(f"restoring {each.path} ({format_size(each.size)}) from {run.view.place}")
                 staged[each] = staging.add_save(commits[each], with_assets and each is save)
-            except (NotRestored, NameTaken, NoRoom) as error:
+            except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
                 if each is save:
                     raise
                 log.warning(f"the trainer may miss {run.describe(each)}, which is not restored: {error}")
@@ -123,20 +124,21 @@ class Restorer:
         oldest_first = sorted(staged, key=lambda each: (each.sequence, each.position or (), each.written))
         latest = []
         for each in oldest_first:
-            later = [other for other in later_on_disk(run, each) if other not in displaced]
+            later = [other for other in records.later_on_disk(each) if other not in displaced]
             is_latest = (is_point and each is save) or not any(_outranks(other, each) for other in later)
             # A save that was just restored may be recognised only once it has this sibling.
-            is_latest &= self._restored.isdisjoint(other.key for other in later_in_order(run, each))
-            write_records(run, each, staged[each], place_on_disk(run, each, later, is_latest))
+            is_latest &= not records.has_restored_a_later(each)
+            records.write(each, staged[each], records.place_on_disk(each, later, is_latest))
             if is_latest:
                 latest.append(each)
         for each in sorted(latest, key=lambda each: each is save):
             staging.add_pointers(run.pointers_to(each))
-        write_seen(run)
+        records.write_seen()
         for folder in self._mirrored.later_launches(run):  # so that the trainer gives the next a new number
             os.makedirs(folder, exist_ok=True)
         commit_restore(run.state, staging.moves)
         self._restored.update(each.key for each in staged)
+        records.note_restored(staged)
         for each in oldest_first:
             journal.record(run.state, "restored", each.names, f"from {run.view.place}", each.step)
 
@@ -177,12 +179,15 @@ def _check_room(run: Path, save: Checkpoint) -> None:
         )
 
 
-def _without_taken_state(run: ComparedRun, save: Checkpoint, commit: Commit, restores_all: bool) -> Commit:
+def _without_taken_state(
+    records: RestoredRecords, save: Checkpoint, commit: Commit, restores_all: bool
+) -> Commit:
     """Leave out an optimizer file that every save overwrites, if a later save has it or is about to."""
     shared = {member.name for member in shared_state(save.candidate.members)}
-    later = later_in_order(run, save) if shared else []
-    is_on_disk = any(each.location is not Location.MIRROR and each.may_be_usable for each in later)
-    if not (is_on_disk or (restores_all and any(each.usable for each in later))):
+    if not shared:
+        return commit
+    is_on_disk = any(each.may_be_usable for each in records.later_on_disk(save))
+    if not (is_on_disk or (restores_all and records.has_a_usable_later(save))):
         return commit
     entries, files = (
         (e for e in commit.entries if e not in shared),
@@ -192,15 +197,15 @@ def _without_taken_state(run: ComparedRun, save: Checkpoint, commit: Commit, res
 
 
 def _in_the_way(
-    run: ComparedRun, save: Checkpoint, entries: Sequence[str], is_resume_point: bool
+    records: RestoredRecords, save: Checkpoint, entries: Sequence[str], is_resume_point: bool
 ) -> list[Checkpoint]:
     """Return the checkpoints that a restore would overwrite. Raises NameTaken if anything there must stay."""
-    found: list[Checkpoint] = []
+    run, found = records.run, list[Checkpoint]()
     own = [each for each in run.snapshot.candidates.values() if not each.origin]
     for entry in entries:
         path = path_in(run.snapshot.path, entry)
         if owner := next((each for each in own if entry in each.candidate.entries), None):
-            if owner.may_be_usable and not is_resume_point and owner in later_on_disk(run, save):
+            if owner.may_be_usable and not is_resume_point and owner in records.later_on_disk(save):
                 raise NameTaken(f"{path} belongs to a later save; restore this one into another folder")
             found.append(owner)
         elif os.path.lexists(path):

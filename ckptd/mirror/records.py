@@ -8,10 +8,12 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
+from ckptd.mirror.own_rights import WithOwnRights
 from ckptd.mirror.parallel import Progress, in_parallel, with_timeout
-from ckptd.mirror.stores import AccessRefused, StoredObject, open_store
+from ckptd.mirror.stores import AccessRefused, Store, StoredObject, open_store
 from ckptd.model.mirror import (
     MIRROR_FOLDER,
     SERIES_PREFIX,
@@ -42,7 +44,7 @@ class RunMirror:
     """Reads and writes the records of one run. Every call may raise MirrorUnreachable."""
 
     def __init__(self, place: MirrorPlace) -> None:
-        self.place, self.store = place, open_store(place.root)
+        self.place, self.store = place, cast(Store, WithOwnRights(open_store(place.root)))
         folder = f"{place.run}/{MIRROR_FOLDER}".lstrip("/")
         self._records, self.saves = f"{folder}/records", f"{folder}/saves"
 
