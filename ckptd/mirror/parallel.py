@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ckptd.errors import MirrorUnreachable
+from ckptd.mirror.traffic import Traffic
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -68,12 +69,15 @@ def in_parallel(
     for thread in started:
         thread.start()
     try:
+        traffic = Traffic()
         for thread in started:
             while thread.is_alive() and not errors:
                 thread.join(_LOOK_S)
                 with lock:
                     progress(0)
                     limit = patience or allowed_silence(moved, last_progress - began)
+                    if not patience and traffic.has_stood_still(last_progress, SILENT_S):
+                        limit = SILENT_S
                     if time.monotonic() > last_progress + limit:
                         raise MirrorUnreachable(f"the mirror has not answered for {limit:.0f} s")
     except BaseException as error:
