@@ -1,29 +1,41 @@
 """Answers a query from the disk and the mirror together, and restores the answer if the disk lacks it."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 
 from ckptd.commands.acquire import Choice
 from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.fetcher import Fetcher
-from ckptd.commands.mirrored_target import MirroredTarget
+from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.query import Query
+from ckptd.commands.retired import retired_error
 from ckptd.commands.select_series import UnknownSeries
 from ckptd.commands.target import Target, locate
 from ckptd.engine.events import log
-from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints
-from ckptd.layouts.layout import is_later_launch
+from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
+from ckptd.history.other_run import describe_other_run
+from ckptd.history.selection import has_trained_longer
+from ckptd.layouts.layout import are_one_training, is_later_launch
 from ckptd.model.checkpoint import Checkpoint
 
 
 def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[Target], Choice]) -> Choice:
     """Return what `choose_on_disk` does once the disk has the answer. Raises a CkptdError."""
-    assert query.mirror
     try:
-        mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
+        return _choose_among_both(target, query, choose_on_disk)
     except MirrorUnreachable as error:
         return _without_the_mirror(error, lambda: choose_on_disk(target))
+
+
+def _choose_among_both(target: Target, query: Query, choose_on_disk: Callable[[Target], Choice]) -> Choice:
+    assert query.mirror
+    mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
     mirrored.check_is_of_this_path()
-    fetcher = Fetcher(mirrored, query, is_for_a_trainer=query.wants_latest and not query.weights)
+    is_for_a_trainer = query.wants_latest and not query.weights
+    fetcher = Fetcher(
+        mirrored, query, is_for_a_trainer, partial(_check_may_come_back, target, query.wants_latest)
+    )
     fetcher.fetch()
     # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
     while True:
@@ -44,6 +56,26 @@ def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[T
             fetcher.warn_of_skipped(choice.checkpoint)
             return choice
         choice.release()
+
+
+def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save: Checkpoint) -> None:
+    """Raise if the save is of a run that was retired, or would set back a run that it is no part of."""
+    for own in target.runs:
+        retirement = own.cache.records.retirement
+        if retirement and save.written <= retirement.time and are_one_training(own.path, run.snapshot.path):
+            raise retired_error(own, retirement)
+    if run.comparison.on_disk or os.path.lexists(run.state.mirror_link):
+        return
+    series = run.snapshot.series_named(save.candidate.name.series)
+    for local in series.available if series and is_latest else ():
+        if (
+            local.may_be_usable
+            and local.probed
+            and local.written < save.written
+            and has_trained_longer(local, save)
+        ):
+            evidence = f"was never mirrored, and has {local.path} where the mirror has only {save.path}"
+            raise UsageError("; ".join(describe_other_run(run.view.place, run.snapshot, evidence)))
 
 
 def _narrowed(target: Target, first: Checkpoint | None) -> Target:

@@ -1,6 +1,6 @@
 """Restores the first checkpoint in a query's order, and what a trainer needs with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from ckptd.commands.doubts import check_annotations_readable
@@ -16,17 +16,28 @@ from ckptd.history.selection import has_trained_longer, resume_order
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.layout import launch_of
 from ckptd.layouts.names import is_named_best
-from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.mirror.stores import AccessRefused
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.units import format_list
 
 _MOST_LISTED = 10
 
 
 class Fetcher:
-    """Restores the first checkpoint in a query's order, whenever that is only in the mirror."""
+    """Restores the first checkpoint in a query's order, whenever that is only in the mirror.
 
-    def __init__(self, mirrored: MirroredTarget, query: Query, is_for_a_trainer: bool) -> None:
+    `check` sees that checkpoint before it is restored, and may raise.
+    """
+
+    def __init__(
+        self,
+        mirrored: MirroredTarget,
+        query: Query,
+        is_for_a_trainer: bool,
+        check: Callable[[ComparedRun, Checkpoint], None] = lambda *_: None,
+    ) -> None:
         self._mirrored, self._query, self._is_for_a_trainer = mirrored, query, is_for_a_trainer
+        self._check = check
         self._tried: set[str] = set()
         self._failures: dict[str, str] = {}  # by key
         self.order: list[Checkpoint] = []
@@ -37,19 +48,17 @@ class Fetcher:
         has_fetched = False
         with Restorer(self._mirrored) as restorer:
             while first := self._find_first(self._mirrored.compare()):
-                run = self._mirrored.runs.get(first.candidate.run)
-                needed = [*_needed_with(run, first)] if run and self._is_for_a_trainer else []
-                wanted = [
-                    c for c in (first, *needed) if c.location is Location.MIRROR and c.key not in self._tried
-                ]
-                if not (run and wanted):
+                if not (wanted := self._next_to_restore(first)):
                     break
+                run = self._mirrored.runs[wanted[0].candidate.run]
+                if wanted[0] is first:
+                    self._check(run, first)
                 if restorer.lock(run):
                     continue
                 try:
                     is_point = wanted[0] is first and self._query.wants_latest
                     restorer.restore(run, wanted[0], wanted[1:], is_point)
-                except (NotRestored, NameTaken, NoRoom) as error:
+                except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
                     if wanted[0] is first and not isinstance(error, NotRestored):
                         raise
                     log.warning(f"skipped {run.describe(wanted[0])}: {error}")
@@ -60,6 +69,15 @@ class Fetcher:
                     self._tried |= {each.key for each in wanted}
                     has_fetched = True
         return has_fetched
+
+    def _next_to_restore(self, first: Checkpoint) -> list[Checkpoint]:
+        """Return what the disk lacks of the answer and of what goes with it, for one run at a time."""
+        needed = [first]
+        if self._is_for_a_trainer:
+            run = self._mirrored.runs.get(first.candidate.run)
+            needed += [*(_needed_with(run, first) if run else ()), *_later_below(self._mirrored, first)]
+        absent = [save for save in needed if save.location is Location.MIRROR and save.key not in self._tried]
+        return [save for save in absent if save.candidate.run == absent[0].candidate.run]
 
     def _find_first(self, found: Snapshots) -> Checkpoint | None:
         groups = select_among(found, self._query.series)
@@ -137,8 +155,21 @@ class Fetcher:
                 lines.append(
                     f"{name}: it has step {each.step_or_epoch}, but step {chosen.step_or_epoch} came after it"
                 )
+        if self._query.wants_latest and not self._query.series:
+            lines += self._later_in_other_series(chosen)
         for line in lines[:_MOST_LISTED]:
             log.warning(f"skipped {line}")
+
+    def _later_in_other_series(self, chosen: Checkpoint) -> Iterator[str]:
+        searched = {(save.candidate.run, save.candidate.name.series) for save in self.order}
+        for path, run in self._mirrored.runs.items():
+            for series in run.comparison.together:
+                latest = _latest_of(series)
+                if not latest or latest.location is not Location.MIRROR or (path, series.name) in searched:
+                    continue
+                if has_trained_longer(latest, chosen):
+                    how = f"--series {series.name}" if path == chosen.candidate.run else f"the path {path}"
+                    yield f"{run.describe(latest)}: it looks later, but is of another series; give {how}"
 
     def _why_not(self, stored: Checkpoint) -> str:
         otherwise = "it holds weights only" if not stored.resumable else "it is not what was asked for"
@@ -176,6 +207,26 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
             ):
                 taken.update(each.names)
                 yield each
+
+
+def _later_below(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield the same trainer's later saves in the run's own subfolders, which it may prefer to `point`.
+
+    Megatron does so with those in `non_persistent`.
+    """
+    below = (run for path, run in mirrored.runs.items() if path.parent == point.candidate.run)
+    for series in (series for run in below for series in run.comparison.together):
+        latest = _latest_of(series) if series.name == point.candidate.name.series else None
+        if not latest or latest.description.layout != point.description.layout:
+            continue
+        if latest.written > point.written and has_trained_longer(latest, point):
+            yield latest
+
+
+def _latest_of(series: Series) -> Checkpoint | None:
+    """Return the save that it would be resumed from, if all that is unread proves good."""
+    hopeful = (save for save in resume_order(series) if save.may_be_usable)
+    return next((save for save in hopeful if save.resumable or not save.probed), None)
 
 
 def _is_of_the_same_step(one: Checkpoint, other: Checkpoint) -> bool:

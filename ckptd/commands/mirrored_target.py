@@ -12,6 +12,7 @@ from ckptd.errors import TryAgain, UsageError
 from ckptd.history.commits import identifier_of
 from ckptd.history.comparison import compare
 from ckptd.history.mirror_notes import marks_of
+from ckptd.history.other_run import describe_other_run, is_of_another_run
 from ckptd.layouts.layout import are_launches_of_one_run, is_later_launch
 from ckptd.layouts.names import STATE_FOLDER, state_folders_of
 from ckptd.mirror.discovery import list_mirror
@@ -21,7 +22,8 @@ from ckptd.model.files import Listing, ReadOptions
 from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView, Pointer
 from ckptd.model.records import Cutoff
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.store.mirror_link import read_link, write_link
+from ckptd.rights import rights_of
+from ckptd.store.mirror_link import link_to_elsewhere, read_link, write_link
 from ckptd.store.state import StateFolder
 
 
@@ -79,8 +81,13 @@ class MirroredTarget:
         self.contents = list_mirror(self.place)
 
     def check_is_of_this_path(self) -> None:
-        """Raise UsageError if the URL is the mirror of a folder above the target, and so of other runs."""
+        """Raise UsageError if the URL is the mirror of other runs, such as all in a folder above."""
         for name, listing in self.contents.runs.items():
+            run, place = self.target.catalog.runs.get(self.target.path / name), self.place.below(name)
+            earlier = link_to_elsewhere(run.state, place) if run else None
+            if run and earlier and is_of_another_run(listing, run.snapshot(), earlier):
+                evidence = f"was mirrored to {earlier.url}"
+                raise UsageError("; ".join(describe_other_run(place, run.snapshot(), evidence)))
             for commit in listing.commits.values():
                 top = Path(commit.run.removesuffix(f"/{name}") if name else commit.run)
                 if top in self.target.path.parents:
@@ -146,7 +153,8 @@ def _adopt(run: Run, compared: ComparedRun) -> bool:
         return False
     run.try_flush(create=True)
     try:
-        link, has_changed = adopt_marks(run, compared.snapshot, compared.view, compared.comparison)
+        with rights_of(run.path):
+            link, has_changed = adopt_marks(run, compared.snapshot, compared.view, compared.comparison)
     except OSError as error:
         message = f"the mirror has new marks for {run.path}, and {run.state.path} cannot be written"
         raise TryAgain(f"{message}: {error.strerror}") from None

@@ -17,6 +17,7 @@ from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.names import shared_state
+from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.planner.reads import verify_task
@@ -73,8 +74,8 @@ def restore_step(folder: StrPath, query: Query, step: int) -> Path:
 
 
 def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
-    """Restore every save of every run, and yield their paths. Raises Damaged at the end if one has failed."""
-    mirrored, failures = _open(folder, query), 0
+    """Restore every save of every run, and yield their paths. Raises at the end if one has failed."""
+    mirrored, failures, refusals = _open(folder, query), 0, 0
     mirrored.compare()
     if not any(
         run.comparison.stored or (run.view.listing and run.view.listing.damaged)
@@ -97,12 +98,14 @@ def restore_all(folder: StrPath, query: Query) -> Iterator[Path]:
                             raise NotRestored(describe_findings(save))
                         restorer.restore(run, save, with_assets=save is saves[-1])
                     yield save.full_path
-                except (NotRestored, NameTaken) as error:
+                except (NotRestored, NameTaken, AccessRefused) as error:
                     log.warning(f"skipped {run.describe(save)}: {error}")
                     failures += 1
+                    refusals += isinstance(error, AccessRefused)
     mirrored.compare()  # this takes in what was said about each series
     if failures:
-        raise Damaged(f"{format_count(failures, 'save')} in {mirrored.place} could not be restored")
+        kind = AccessRefused if refusals == failures else Damaged
+        raise kind(f"{format_count(failures, 'save')} in {mirrored.place} could not be restored")
 
 
 def _open(folder: StrPath, query: Query) -> MirroredTarget:

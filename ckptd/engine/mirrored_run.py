@@ -1,6 +1,7 @@
 """The daemon's part in one run's mirror: what it knows of it, and what the results of tasks add to that."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,20 +9,27 @@ from dataclasses import replace
 from ckptd.catalog.mirror_marks import adopt_marks
 from ckptd.catalog.run import Run
 from ckptd.engine.events import log_event
+from ckptd.engine.left_out import name_left_out
+from ckptd.history.commits import earlier_copies
+from ckptd.history.other_run import describe_other_run, is_of_another_run
 from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.tasks import MirrorFailure, MirrorTask, Sync, Synced, TaskId, TaskResult, Upload, Uploaded
-from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, mirror_id
+from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, Backoff, mirror_id
 from ckptd.planner.run_plan import RunPlan
+from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.deletion import pause_files
-from ckptd.store.mirror_link import read_link, write_link
+from ckptd.store.mirror_link import link_to_elsewhere, new_writer, read_link, write_link
 from ckptd.units import format_duration, format_size
 
 # The time that a smaller upload takes says little about the link's speed.
 _MEASURABLE_BYTES = 8 << 20
 # A mirror that takes no change after this many tasks in a row is not asked again at once.
 _MOST_IDLE_SYNCS = 5
+# A save that is still not in the mirror after this many whole uploads would not be after any number.
+_MOST_UPLOADS = 3
+_GIVEN_UP = Backoff(86400.0, 86400.0)
 
 
 class MirroredRun:
@@ -29,12 +37,27 @@ class MirroredRun:
 
     def __init__(self, run: Run, place: MirrorPlace, attempts: Attempts) -> None:
         self._run, self._attempts = run, attempts
-        self.view = MirrorView(place, read_link(run.state, place), since=time.time())
         self.bytes_per_s: float | None = None
-        self._is_link_stored = write_link(run.state, self.view.link)
+        self._uploads: Counter[int] = Counter()  # by the hash of a save's files
+        self._begin(place)
         self._assigned: dict[TaskId, Upload] = {}
         self._adopted_for: RunPlan | None = None
         self._idle_syncs = 0
+
+    def _begin(self, place: MirrorPlace) -> None:
+        """Start with no knowledge of the mirror. A link to another place stays until this one is listed."""
+        state = self._run.state
+        self.view = MirrorView(place, read_link(state, place), since=time.time())
+        self._is_link_stored = bool(link_to_elsewhere(state, place)) or write_link(state, self.view.link)
+
+    def _begin_again_if_replaced(self) -> bool:
+        """Forget the mirror if another run has been moved to this path, and return whether one has."""
+        if self.view.listing is None or not self._is_link_stored:
+            return False
+        other = link_to_elsewhere(self._run.state, self.view.place)
+        if is_replaced := other is not None and other.run not in ("", str(self._run.path)):
+            self._begin(self.view.place)
+        return is_replaced
 
     def refresh(self, running: Collection[TaskId], is_ending: bool) -> MirrorView:
         """Return the view, with the uploads that are under way."""
@@ -60,6 +83,12 @@ class MirroredRun:
         if plan is self._adopted_for or not (plan.mirror and plan.mirror.view.listing):
             return False
         self._adopted_for = plan
+        if self._begin_again_if_replaced():
+            return True
+        if plan.mirror.comparison.has_gone_back:
+            # Under a new name, it stays a stranger to its own commits once its sequence has passed theirs.
+            self._set_link(replace(self._link(), writer=new_writer()))
+            return True
         # `resume` may have restored a save since, and then the plan rests on an old link.
         if (link := self._link()) != plan.mirror.view.link:
             if link.seen and link.seen != self.view.link.seen:
@@ -69,7 +98,7 @@ class MirroredRun:
                 self.view = replace(self.view, listing=None, claim=None if is_overtaken else claim)
             self._set_link(link)
             return True
-        with suppress(OSError):
+        with suppress(OSError), rights_of(self._run.path):
             link, has_changed = adopt_marks(
                 self._run, plan.snapshot, plan.mirror.view, plan.mirror.comparison
             )
@@ -78,11 +107,37 @@ class MirroredRun:
             return has_changed
         return False
 
+    def give_up_endless_uploads(self, plan: RunPlan) -> bool:
+        """Stop sending the saves that the mirror keeps losing. Return True if that changes the plan."""
+        if not (plan.mirror and (listing := plan.mirror.view.listing)):
+            return False
+        now = time.time()
+        endless = [
+            task
+            for task in plan.mirror.tasks
+            if isinstance(task, Upload)
+            and self._attempts.is_due(task.id, now)
+            and max(self._uploads[hash(task.commit.files)], earlier_copies(task.commit, listing))
+            >= _MOST_UPLOADS
+        ]
+        for task in endless:
+            message = (
+                f"{task.commit.description.path} was sent {_MOST_UPLOADS} times and {task.place} has no "
+                "sound copy of it, so it is not sent again"
+            )
+            fix = "check the mirror with `ckptd doctor`, remove that save's records there, and restart ckptd"
+            problem = Problem(ProblemCode.MIRROR_BEHIND, str(task.run), message, fix)
+            self._attempts.record(task.id, now, _GIVEN_UP, problem=problem)
+        return bool(endless)
+
     def take_result(self, task: MirrorTask, result: TaskResult) -> None:
+        if self._begin_again_if_replaced():
+            return
         match task, result.mirror:
             case Sync(), Synced() as synced:
                 self._take_synced(task, synced)
-            case Upload(), Uploaded(commit, seconds):
+            case Upload(), Uploaded(commit, seconds, left_out):
+                name_left_out(self._run.state, left_out)
                 self._take_uploaded(task, commit, seconds)
             case _, MirrorFailure() as failure:
                 self._take_failure(task, failure)
@@ -91,6 +146,14 @@ class MirroredRun:
 
     def _take_synced(self, task: Sync, synced: Synced) -> None:
         listing, before = synced.listing, self.view.listing
+        if before is None and (earlier := link_to_elsewhere(self._run.state, task.place)):
+            if is_of_another_run(listing, snapshot := self._run.snapshot(), earlier):
+                message, fix = describe_other_run(task.place, snapshot, f"was mirrored to {earlier.url}")
+                problem = Problem(ProblemCode.MIRROR_BEHIND, str(task.run), message, fix)
+                self._attempts.forget(mirror_id(task.run))
+                self._attempts.record(task.id, time.time(), COPY_BACKOFF, problem=problem)
+                return
+            self._set_link(self.view.link)
         # An upload may have been committed after this listing was taken.
         newer = before.commits.keys() - task.known.commits.keys() if before and task.known else set()
         if before and (missed := {each: before.commits[each] for each in newer - listing.commits.keys()}):
@@ -122,7 +185,7 @@ class MirroredRun:
 
     def _take_uploaded(self, task: Upload, commit: Commit | None, seconds: float) -> None:
         self._attempts.forget(mirror_id(task.run))
-        # Should the mirror drop it again, that is no reason to send it without end.
+        self._uploads[hash(task.commit.files)] += 1
         self._attempts.record(task.id, time.time(), MIRROR_BACKOFF, succeeded=True)
         if not (commit and (listing := self.view.listing)):
             self.view = replace(self.view, listing=None)

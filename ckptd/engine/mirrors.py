@@ -44,8 +44,12 @@ class Mirrors:
             self._runs[task.run][1].take_result(task, result)
 
     def adopt(self, plan: Plan) -> set[Path]:
-        """Take in the marks that other machines have set, and return the runs in which there were any."""
-        return {path for path, (_, each) in self._runs.items() if each.adopt(plan.runs[path])}
+        """Take in what the plan shows of each mirror, and return the runs that must be planned again."""
+        changed = set()
+        for path, (_, mirrored) in self._runs.items():
+            if mirrored.give_up_endless_uploads(plan.runs[path]) | mirrored.adopt(plan.runs[path]):
+                changed.add(path)
+        return changed
 
     def try_again(self, plan: Plan) -> None:
         """List each mirror once more before the daemon exits, and end the pauses after failures."""

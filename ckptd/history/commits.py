@@ -1,7 +1,7 @@
 """Describes a checkpoint as a commit, shows a commit as a checkpoint, and tells whether two are the same."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,17 @@ from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_tem
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.mirror import Commit, Marks, MirrorView, Note, Order, Recognised, StateLocation, StoredFile
+from ckptd.model.mirror import (
+    Commit,
+    Marks,
+    MirrorListing,
+    MirrorView,
+    Note,
+    Order,
+    Recognised,
+    StateLocation,
+    StoredFile,
+)
 from ckptd.model.reasons import Why
 from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
@@ -139,10 +149,21 @@ def commit_for(
 def _identifier(checkpoint: Checkpoint, files: tuple[StoredFile, ...], view: MirrorView) -> str:
     """Return a name that no other writer and no other bytes get, and that a second attempt gets again."""
     assert view.listing
-    contents = repr([view.link.writer, *sorted((file.name, file.digest) for file in files)])
-    names = (f"{checkpoint.step_or_epoch or 0:09d}-{hashed_id(f'{n}{contents}')}" for n in itertools.count())
+    names = _identifiers(view.link.writer, checkpoint.step_or_epoch, files)
     known = view.listing.commits, view.listing.notes, view.listing.damaged
     return next(name for name in names if not any(name in each for each in known))
+
+
+def _identifiers(writer: str, step: int | None, files: tuple[StoredFile, ...]) -> Iterator[str]:
+    contents = repr([writer, *sorted((file.name, file.digest) for file in files)])
+    return (f"{step or 0:09d}-{hashed_id(f'{n}{contents}')}" for n in itertools.count())
+
+
+def earlier_copies(commit: Commit, listing: MirrorListing) -> int:
+    """Return how many records the mirror has from earlier uploads of the same files by the same writer."""
+    names = _identifiers(commit.writer, commit.epoch if commit.step is None else commit.step, commit.files)
+    taken = itertools.takewhile(lambda name: name in listing.commits or name in listing.damaged, names)
+    return sum(1 for _ in taken)
 
 
 def _state_location(snapshot: RunSnapshot) -> StateLocation:

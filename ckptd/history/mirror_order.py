@@ -23,6 +23,7 @@ class SeriesPlacer:
     def __init__(self, own: list[Checkpoint], view: MirrorView, result: Comparison) -> None:
         self._own, self._view, self._result = own, view, result
         self._listing = view.listing or MirrorListing()
+        self._writer: str | None = view.link.writer
 
     def place(self, stored: Sequence[Checkpoint]) -> None:
         """Give an order to each checkpoint on the disk that has no commit."""
@@ -31,7 +32,9 @@ class SeriesPlacer:
         rival = commits[identifier_of(latest)] if latest else None
         paired = [index for index, each in enumerate(self._own) if each.key in result.orders]
         since, is_ahead = self._own[: min(paired, default=None)], False
-        is_own = rival is None or rival.writer == self._view.link.writer or rival.identifier in result.on_disk
+        if latest and rival and self._has_forgotten(since, latest, rival):
+            result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
+        is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
         for each in reversed(since):
             if is_ahead := is_ahead or not (latest and rival) or self._is_ahead(each, latest, rival):
                 result.ahead.add(each.key)
@@ -62,6 +65,17 @@ class SeriesPlacer:
             else:
                 result.orders[each.key] = self._order_before(each, limit, stored)
 
+    def _has_forgotten(self, unsent: Sequence[Checkpoint], latest: Checkpoint, rival: Commit) -> bool:
+        """Whether the disk sent `rival`, and has since given a place before it to a later save."""
+        if rival.writer != self._writer or rival.identifier in self._result.on_disk or self._has_seen(rival):
+            return False
+        return any(
+            save.written > rival.written
+            and save.sequence <= rival.manifest.place.sequence
+            and has_trained_longer(latest, save)
+            for save in unsent
+        )
+
     def _counts_as_older(self, checkpoint: Checkpoint) -> bool:
         """Whether it has been put at the very start of another writer's generation."""
         order = self._result.orders.get(checkpoint.key)
@@ -70,7 +84,7 @@ class SeriesPlacer:
     def _is_ahead(self, checkpoint: Checkpoint, latest: Checkpoint, rival: Commit) -> bool:
         """Whether it was written after `latest`, the mirror's latest save, whose commit is `rival`."""
         link, is_later = self._view.link, checkpoint.written > rival.written
-        if rival.writer == link.writer:
+        if rival.writer == self._writer:
             further = (checkpoint.sequence, checkpoint.position or ()) > (
                 rival.manifest.place.sequence,
                 rival.position or (),
@@ -103,7 +117,7 @@ class SeriesPlacer:
         later = (
             each.order
             for each in commits
-            if each.writer == self._view.link.writer
+            if each.writer == self._writer
             and (each.manifest.place.sequence, each.position or (math.inf,)) >= own
         )
         if (following := min(later, default=None)) and following <= limit:

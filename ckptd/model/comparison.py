@@ -22,5 +22,7 @@ class Comparison:
     unsent_marks: dict[str, Marks] = field(default_factory=dict)
     # The disk has saves of its own, but another machine has written later ones.
     is_overtaken: bool = False
+    # The disk has gone back to an earlier state, and has written saves without knowing of its own later ones.
+    has_gone_back: bool = False
     # The latest commit of each series is from this disk or on it, or the disk has gone beyond it.
     is_up_to_date: bool = True

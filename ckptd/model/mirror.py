@@ -156,6 +156,8 @@ class MirrorLink:
     seen_at_sequence: int = 0
     # By identifier, the marks as they last were in the mirror. They tell which side has changed one.
     marks: dict[str, Marks] = field(default_factory=dict)
+    run: str = ""  # its path when this was written
+    former_writers: tuple[str, ...] = ()  # its names in the other mirrors that it has had at that path
 
 
 @dataclass(frozen=True)

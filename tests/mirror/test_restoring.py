@@ -28,6 +28,8 @@ from support.saves import (
 
 import ckptd
 import ckptd.torch
+from ckptd.store import journal
+from ckptd.store.state import StateFolder
 
 
 @pytest.mark.parametrize("save", [save_file_at, save_folder_at])
@@ -569,3 +571,33 @@ def test_a_lost_record_is_named_even_while_the_mirror_is_away(run, mirror, tmp_p
         note.write_bytes(b"")
     result = resume(run, mirror)
     assert result.code == 4 and "may hold a rejection" in result.err
+
+
+def test_later_saves_in_a_subfolder_come_back_too(run, mirror):
+    """Megatron prefers those in `non_persistent` to the run's own."""
+    set_mtime(save_folder_at(run, 1000, name="iter_{:07d}"), time.time() - 60)
+    write_run(below := run / "non_persistent", "1800 1900", save_folder_at, name="iter_{:07d}")
+    for folder, step in ((run, "1000"), (below, "1900")):
+        (folder / "latest_checkpointed_iteration.txt").write_text(step)
+    send(run, mirror)
+    result = resume(lose(run), mirror)
+    assert result.path == run / "iter_0001000" and "iter_0001900" in result.err
+    assert steps_in(below) == [1900] and (below / "latest_checkpointed_iteration.txt").read_text() == "1900"
+
+
+def test_a_later_save_that_stays_in_the_mirror_is_named(run, mirror):
+    write_run(run, "10")
+    write_run(run / "emergency", "19", name="rescue_{}.pt")
+    send(run, mirror)
+    result = resume(lose(run), mirror)
+    assert result.path == run / "step_10.pt" and "rescue_19.pt" in result.err
+
+
+def test_what_is_left_beside_a_save_is_named_once(run, mirror):
+    (write_run(run, "10") / "kaggle.json").write_text("{}")
+    send(run, mirror)
+    send(write_run(run, "20"), mirror)
+    named = [
+        entry.names for entry in journal.read(StateFolder(run, run / ".ckptd")) if entry.event == "left-out"
+    ]
+    assert named == [("kaggle.json",)]
