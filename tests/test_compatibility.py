@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 import torch
 from support.driving import cli, codes, index_of, resumed, spawn, tend
 from support.mirrors import mirrored_steps, resume, send
 from support.processes import ROOT
-from support.saves import flip_bit, save_file_at, steps_in, write_run
+from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.schemas import schemas
 
 import ckptd
@@ -149,15 +150,44 @@ def test_the_mirror_of_version_0_2_0_opens_whole(stored_0_2):
     assert mirrored_steps(mirror) == [10, 20, 70], "pinned, best and latest"
 
 
-@pytest.mark.integration
-def test_version_0_1_0_answers_rightly_or_refuses_on_the_state_of_this_one(stored_0_2, tmp_path):
-    source = subprocess.run(["git", "archive", "f180717:src", "ckptd"], cwd=ROOT, capture_output=True)
+def released(version, tree, folder):
+    """Unpack a release's own source, and return the options with which `spawn` runs it."""
+    source = subprocess.run(["git", "archive", tree, "ckptd"], cwd=ROOT, capture_output=True)
     if source.returncode:
         pytest.skip("needs the project's git history")
-    subprocess.run(["tar", "-x"], input=source.stdout, cwd=tmp_path, check=True)
-    old = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    assert spawn("--version", **old).out == "ckptd 0.1.0\n"
+    subprocess.run(["tar", "-x"], input=source.stdout, cwd=folder, check=True)
+    old = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
+    assert spawn("--version", **old).out == f"ckptd {version}\n"
+    return old
 
+
+@pytest.mark.integration
+def test_a_mirror_that_version_0_2_0_writes_restores_whole_and_takes_new_saves(tmp_path):
+    old = released("0.2.0", "e9aaf19", tmp_path)
+    runs, mirror, new = tmp_path / "runs", tmp_path / "mirror", tmp_path / "new"
+    mirror.mkdir()
+    write_run(runs / "files", "10 20 30")
+    (write_run(runs / "folders", "10 20", save_folder_at) / "latest").write_text("step_20")
+    (runs / "folders/config.json").write_text("{}")
+    save_file_at(runs / "fixed", 20, name="last.pt")
+    before = snapshot(runs)
+    before["folders/latest"] = before["folders/latest"][0], ANY  # a pointer is written anew
+    assert spawn("pin", runs / "files/step_10.pt", **old).code == 0
+    sent = spawn("run", runs, "--once", "--settle", "0s", "--mirror", mirror, "--set", "export=none", **old)
+    assert sent.code == 0, sent.err
+
+    assert cli("restore", mirror, new, "--all").code == 0 and snapshot(new) == before
+    commits = set(mirror.rglob("commit-*"))
+    assert not send(runs, mirror).problems and set(mirror.rglob("commit-*")) == commits, "none is sent again"
+    for disk, step in ((runs, "40"), (new, "50")):
+        resume(disk / "files", mirror / "files")
+        assert not send(write_run(disk / "files", step), mirror / "files", m_latest=1).problems
+        assert mirrored_steps(mirror / "files") == [10, int(step)], "pinned and latest"
+
+
+@pytest.mark.integration
+def test_version_0_1_0_answers_rightly_or_refuses_on_the_state_of_this_one(stored_0_2, tmp_path):
+    old = released("0.1.0", "f180717:src", tmp_path)
     resume(tmp_path / "restored", tmp_path / "mirror")
     cli("reject", tmp_path / "diverged", "--after", 600)
     tend(write_run(tmp_path / "rolled-back", "10 90"))
