@@ -158,12 +158,16 @@ class MirroredRun:
         newer = before.commits.keys() - task.known.commits.keys() if before and task.known else set()
         if before and (missed := {each: before.commits[each] for each in newer - listing.commits.keys()}):
             listing = replace(listing, commits=listing.commits | missed)
+        claim = self.view.claim
+        is_lost = claim and before and claim.generation in before.claims - listing.claims
+        if claim and is_lost and listing.generation <= claim.generation:
+            claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
         self.view = replace(
             self.view,
             listing=listing,
             listed_at=time.time(),
             is_stale=task.known is None,
-            claim=synced.claim or self.view.claim,
+            claim=synced.claim or claim,
         )
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})
         for each in (each for each in task.deletions if each.identifier in synced.deleted):

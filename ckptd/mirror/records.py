@@ -104,6 +104,7 @@ class RunMirror:
             commits=commits,
             notes={identifier: each for identifier, each in found if isinstance(each, Note)},
             generation=max([0, *claimed, *(each.order.generation for each in commits.values())]),
+            claims=frozenset(claimed),
             damaged=frozenset(identifier for identifier, each in found if isinstance(each, ValueError)),
             held=_held(objects),
             versions={name: objects[name].version for name in parsed},

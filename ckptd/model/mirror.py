@@ -167,6 +167,7 @@ class MirrorListing:
     commits: dict[str, Commit] = field(default_factory=dict)
     notes: dict[str, Note] = field(default_factory=dict)
     generation: int = 0  # the highest that has been claimed
+    claims: frozenset[int] = field(default=frozenset(), compare=False)  # the generations that have a record
     damaged: frozenset[str] = frozenset()  # those whose commit or note cannot be read
     held: frozenset[str] = frozenset()  # those that are being restored
     # By file name. A record whose version is the same need not be read again.

@@ -7,10 +7,11 @@ import time
 from contextlib import suppress
 
 import pytest
+from safetensors.torch import save_file
 from support.driving import cli, codes, reconciler_of, settle
 from support.mirrors import lose, mirrored_steps, resume, send
 from support.processes import on_small_disk
-from support.saves import save_file_at, set_mtime, steps_in, write_run
+from support.saves import save_file_at, set_mtime, snapshot, state_at, steps_in, write_run
 
 from ckptd.mirror.records import RunMirror
 from ckptd.planner.attempts import Attempts
@@ -99,6 +100,30 @@ def test_a_retired_run_is_brought_back_only_on_request(run, mirror, tmp_path):
     result = resume(run, mirror)
     assert result.code == 4 and "was retired" in result.err and steps_in(run) == []
     assert cli("restore", mirror, run).path == run / "step_10.pt"
+
+
+@pytest.mark.parametrize("lost", ["ckptd-mirror", "ckptd-mirror/records"])
+def test_a_daemon_fills_and_prunes_a_mirror_that_was_emptied_under_it(run, mirror, lost):
+    daemon = reconciler_of(
+        write_run(run, "10"), mirror__to=str(mirror), mirror__keep__latest=1, export="none"
+    )
+    settle(daemon)
+    shutil.rmtree(mirror / lost)
+    for step in ("20", "30"):
+        write_run(run, step)
+        report = settle(daemon)
+    daemon.close()
+    assert not report.problems and mirrored_steps(mirror) == [30]
+
+
+def test_a_final_model_comes_back_and_is_no_resume_point(run, mirror):
+    save_file(state_at(30)["model"], write_run(run, "10 20") / "model.safetensors")
+    (run / "config.json").write_text("{}")
+    before = snapshot(run)
+    send(run, mirror)
+    result = resume(lose(run), mirror)
+    assert result.path.name == "step_20.pt" and "skipped" not in result.err
+    assert cli("restore", mirror, run, "--all").code == 0 and snapshot(run) == before
 
 
 def test_a_lost_machines_upload_makes_way_for_the_next_save(run, tmp_path):
