@@ -7,6 +7,7 @@ import xxhash
 
 from ckptd.history.changes import written_at
 from ckptd.layouts.names import dating_members, shared_state
+from ckptd.layouts.sidecars import is_named_as_a_sidecar
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Baseline, Manifest, Sighting, VerifyResult, WriteOrder
 
@@ -102,7 +103,8 @@ def _compare_digests(
 
 
 def _lost_files(old: Baseline, reading: VerifyResult) -> set[str]:
-    return old.digests.keys() - reading.digests.keys() - {member.name for member in shared_state(old.members)}
+    lost = old.digests.keys() - reading.digests.keys() - {member.name for member in shared_state(old.members)}
+    return {name for name in lost if not is_named_as_a_sidecar(name)}  # 0.2.0 took those for members
 
 
 def _leftover(manifest: Manifest, old: Baseline, reading: VerifyResult, payload: set[str]) -> str | None:

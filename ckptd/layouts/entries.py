@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.sidecars import is_sidecar
 
 Kind = Literal["link", "folder", "file", "other"]
 
@@ -14,7 +15,7 @@ Kind = Literal["link", "folder", "file", "other"]
 def kinds_in(folder: Path) -> dict[str, Kind]:
     """Return what each entry is. Pipes and devices are "other", since opening one could wait for ever."""
     with os.scandir(folder) as found:
-        return {entry.name: _kind_of(entry) for entry in found}
+        return {entry.name: _kind_of(entry) for entry in found if not is_sidecar(folder, entry.name)}
 
 
 def _kind_of(entry: os.DirEntry[str]) -> Kind:

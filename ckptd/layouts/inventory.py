@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
 from ckptd.layouts.names import is_temporary
+from ckptd.layouts.sidecars import names_in
 from ckptd.model.access import Attributes
 from ckptd.model.files import Candidate, path_in
 
@@ -28,7 +29,7 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
             found[name] = Attributes(0o777, -1, link=os.readlink(path))
         elif path.is_dir():
             found[name] = Attributes(*access_of(path)[:2], is_folder=True)
-            waiting += [f"{name}/{child}" for child in sorted(os.listdir(path), reverse=True)]
+            waiting += [f"{name}/{child}" for child in sorted(names_in(path), reverse=True)]
     return found
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptd.formats.defects import io_finding
 from ckptd.layouts.names import DEFAULT_SERIES, model_of, parse_name
+from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, Naming, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
 
@@ -52,7 +53,7 @@ def list_candidate(
             if stat.S_ISREG(info.st_mode):
                 members.append(Member(file, info.st_size, info.st_mtime_ns, info.st_ino))
             elif kind == stat.S_IFDIR:
-                is_folder, children = True, os.listdir(prefix + file)
+                is_folder, children = True, names_in(prefix + file)
                 if (
                     file.count("/") - entries[0].count("/") > _MAX_DEPTH
                     or inodes + len(children) > MAX_MEMBERS

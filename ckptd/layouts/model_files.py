@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckptd.formats.values import mapping, sequence, text
 from ckptd.formats.window import open_to_read
+from ckptd.layouts.sidecars import names_in
 
 _LARGEST_CONFIG = 16 << 20
 PIPELINE_INDEX, MODULE_LIST = "model_index.json", "modules.json"
@@ -142,7 +143,7 @@ def _class_names(config: object) -> Iterator[str]:
 
 def _names_in(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(names_in(folder))
     except OSError:
         return []
 

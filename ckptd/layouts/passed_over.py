@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.layouts import unrecognised
 from ckptd.layouts.entries import Entries, is_ignored
-from ckptd.layouts.names import ParsedName, is_only_staging
+from ckptd.layouts.names import ParsedName, is_only_staging, is_tensor_file
 from ckptd.layouts.real_saves import holds_a_run, is_remnant
 from ckptd.model.files import Candidate, Naming, PassedOver
 
@@ -31,10 +31,18 @@ def passed_over_in(
 
 
 def _files(entries: Entries, known: set[str]) -> Iterator[PassedOver]:
-    names = filter(unrecognised.could_be_a_save, entries.files - known)
+    named_so = filter(unrecognised.could_be_a_save, entries.files - known)
+    names = (name for name in named_so if not _marks_a_save(entries.folder, name))
     for name in heapq.nlargest(MOST_PER_FOLDER, names, key=lambda name: (len(name), name)):
         why = "its name or format is not one that ckptd knows"
         yield PassedOver(entries.folder / name, why, unrecognised.step_in(name))
+
+
+def _marks_a_save(folder: Path, name: str) -> bool:
+    """Whether it is empty and called like `step_5.pt.ok`, as the marker of any tool may be."""
+    with suppress(OSError):
+        return is_tensor_file(name.rpartition(".")[0]) and not os.path.getsize(folder / name)
+    return False
 
 
 def _folders(entries: Entries, refused: Iterable[Candidate]) -> Iterator[PassedOver]:

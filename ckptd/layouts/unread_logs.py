@@ -8,6 +8,8 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.layouts.sidecars import is_named_as_a_sidecar
+
 _LOG = re.compile(
     r"wandb|mlruns|mlflow\.db|swanlog|dvclive|\.aim|\.neptune|\.cometml-runs|.*\.wandb"
     r"|.*(metric|score|result|eval|history|progress|summary|stats|loss|log).*\.(csv|tsv|jsonl|ndjson|json)",
@@ -29,7 +31,7 @@ class _Entries(NamedTuple):
 
 
 def is_event_file(name: str) -> bool:
-    return name.lower().startswith("events.out.tfevents")
+    return name.lower().startswith("events.out.tfevents") and not is_named_as_a_sidecar(name)
 
 
 def find_unread_log(run: Path, with_events: bool = True) -> Path | None:

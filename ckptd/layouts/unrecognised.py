@@ -21,7 +21,7 @@ _SHARD_SUFFIXES = (".bin", ".npy", ".tar", ".gz", ".zst")
 _HARMLESS = re.compile(
     r"^events\.out\.|\.(log|out|err|txt|md|rst|json|jsonl|ndjson|ya?ml|toml|cfg|ini|conf|gin|csv|tsv|xml|html?|pdf"
     r"|png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp3|flac|mp4|webm|py|pyc|ipynb|sh|sbatch|jinja|lock|pid|done|wandb"
-    r"|dot|parquet|arrow|tfrecords?|[oe]\d+)(\.(\d+|gz|bak|old))*$"
+    r"|md5|sha\d*(sum)?|crc(32c?)?|etag|dot|parquet|arrow|tfrecords?|[oe]\d+)(\.(\d+|gz|bak|old))*$"
 )
 _NUMBER = re.compile(r"(?<![a-z\d])\d{1,18}(?!\d)|(?<=[a-z])\d{2,18}(?!\d)")
 _STEP = re.compile(r"(?:step|iter|iteration|update|epoch|checkpoint|ckpt|chkpt|snapshot)[-_=. ]?(\d{1,18})")

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptd.layouts.sidecars import is_sidecar
 from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.locks import OUT_OF_SPACE
@@ -161,6 +162,9 @@ def check_not_held(state: StateFolder, key: str) -> None:
     """Raise Overtaken if it is held. rmdir asks the server, where a listing could come from a cache."""
     folder = state.file_of(key, HOLDS)
     drop_expired(state, folder)
+    with suppress(OSError):
+        for name in (name for name in os.listdir(folder) if is_sidecar(folder, name)):
+            os.unlink(folder / name)
     try:
         os.rmdir(folder)
     except FileNotFoundError:

@@ -15,6 +15,7 @@ from typing import Any
 from ckptd.formats import limits
 from ckptd.formats.small import TooLarge
 from ckptd.layouts.access import access_of, set_access
+from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
 from ckptd.model.records import Annotation, JobEnd, Launch, Manifest, Pruning, Rules
 from ckptd.rights import is_acting_for_a_user, rights_of
@@ -28,7 +29,7 @@ _LIMITS = {".json": limits.JSON_BYTES, ".jsonl": limits.JOURNAL_BYTES, ".lock": 
 
 def entries_of(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(names_in(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
