@@ -20,6 +20,7 @@ from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.convert import Exported, ExportRequest, export
 from ckptd.history.provenance import export_metadata
+from ckptd.history.untrained import DOES_NOTHING, does_nothing
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.names import is_tensor_file
@@ -147,10 +148,14 @@ class _Exporter:
         )
         if not self._lone:
             chosen = choose(self._target, replace(self._query, reader=reader)).held_until(self._holds)
-            _check_not_suspect(chosen)
+            _check_not_suspect(self._target, chosen)
             return chosen
         checkpoint = verify_alone(self._lone, reader)
         _check_it_can_serve(checkpoint.full_path, checkpoint)
+        if why := does_nothing(checkpoint):
+            if _may_be_a_whole_run(self._target):
+                raise Damaged(f"in {self._target.path}, {why}. To export it all the same, name its file")
+            log.warning(f"in {self._target.path}, {why}")
         return with_what_its_run_knows(self._target, checkpoint)
 
 
@@ -192,12 +197,23 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
         log.info(f"left out the rest of the save: {format_list(exported.left_out, _MOST_NAMED)}")
 
 
-def _check_not_suspect(chosen: Checkpoint) -> None:
+def _check_not_suspect(target: Target, chosen: Checkpoint) -> None:
     if suspicion := describe_suspicion(chosen):
         raise Damaged(
             f"{chosen.full_path} is {suspicion}. To export it all the same, or an earlier save, name that "
             "save; `ckptd reject` or `ckptd accept` settles the matter"
         )
+    # A save from before training is not suspect, but it is no model to publish either.
+    series = target.catalog.runs[chosen.candidate.run].snapshot().series_named(chosen.candidate.name.series)
+    is_accepted = series and series.annotation and DOES_NOTHING in series.annotation.accepted
+    if (why := does_nothing(chosen)) and not is_accepted:
+        raise Damaged(f"in {chosen.full_path}, {why}. To export it all the same, name that save")
+
+
+def _may_be_a_whole_run(target: Target) -> bool:
+    """Whether it is a folder and no save of a run, as when a trainer has written only its final model."""
+    entries = target.runs[0].snapshot().candidates[target.key].candidate.entries if target.key else ()
+    return target.path.is_dir() and target.path.name not in entries
 
 
 def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:

@@ -48,6 +48,7 @@ def apply_result(
             description=reading.description,
             signature=reading.signature,
             figures=figures,
+            training=reading.training,
             version=reading.version,
         )
         manifest = replace(manifest, reading=probed)

@@ -3,12 +3,13 @@
 Each checkpoint's `Health` carries what its successor is compared with, so the earlier ones may be pruned.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from ckptd.history import alarms
 from ckptd.history.alarms import HISTORY, Alarm
+from ckptd.history.untrained import untrained, with_unchanged
 from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.health import Figures, Health, Suspicion
@@ -76,7 +77,9 @@ def judge_health(
         in_question.update(each.key for each in followed[max(0, len(healths) - 1) :])
     for each in (each for each in followed if each.key in in_question):
         judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
-    return _with_suspicions([judged.get(each.key, each) for each in newest_first], rules.accepted)
+    every = [judged.get(each.key, each) for each in newest_first]
+    idle = untrained(every, [judged.get(each.key, each) for each in followed])
+    return _with_suspicions(every, idle, rules.accepted)
 
 
 def healthy_before(suspicion: Suspicion, newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -153,6 +156,7 @@ def _health_of(
             health = replace(health, ordinal=ordinal, step_before=before.step)
     elif is_recent and figures.sample and not health.sample:
         health = replace(health, sample=figures.sample)
+    health = with_unchanged(health, checkpoint, before)
     if before and before.step == health.step_before and (is_new or is_recent):
         health = _with_earlier_scores(health, before)
     if before and not health.has_own_peaks and health.peaks != before.peaks:
@@ -207,7 +211,8 @@ def _with_episodes(
     """Hand down the earlier suspicions. An alarm begins a new one, unless it closely follows another."""
     if not (alarm or (before and before.suspicions)):
         return health
-    inherited = [each for each in before.suspicions if each.identifier not in accepted] if before else []
+    earlier = before.suspicions if before else ()
+    inherited = [each for each in earlier if each.identifier not in accepted and not each.is_untrained]
     suspicions = {each.identifier: each for each in (*inherited, *health.suspicions)}
     since = before.since_alarm + 1 if before and before.since_alarm is not None else None
     is_a_sequel = bool(inherited) and since is not None and since <= HISTORY
@@ -239,7 +244,9 @@ def _stored(checkpoint: Checkpoint, health: Health, keeps_sample: bool) -> Check
     return replace(checkpoint, manifest=replace(manifest, reading=reading, health=health))
 
 
-def _with_suspicions(checkpoints: list[Checkpoint], accepted: Collection[str]) -> tuple[Checkpoint, ...]:
+def _with_suspicions(
+    checkpoints: list[Checkpoint], idle: Mapping[str, Suspicion], accepted: Collection[str]
+) -> tuple[Checkpoint, ...]:
     """Give each the open suspicions that it carries. A twin under a fixed name gets those of its step."""
 
     def carried(checkpoint: Checkpoint) -> tuple[Suspicion, ...]:
@@ -252,9 +259,13 @@ def _with_suspicions(checkpoints: list[Checkpoint], accepted: Collection[str]) -
             and health.signature != checkpoint.manifest.signature
         ):
             return ()  # they are of a version that it has replaced
-        return tuple(each for each in health.suspicions if each.identifier not in accepted)
+        # A restore may have stored one that is worked out anew.
+        return tuple(s for s in health.suspicions if s.identifier not in accepted and not s.is_untrained)
 
     by_key = {each.key: found for each in checkpoints if (found := carried(each))}
+    for key, suspicion in idle.items():
+        if key not in by_key and suspicion.identifier not in accepted:
+            by_key[key] = (suspicion,)
     if not by_key:
         return tuple(checkpoints)
     numbered = [each for each in checkpoints if not each.has_fixed_name and each.may_be_usable]

@@ -32,7 +32,11 @@ def unprobed_for_latest(series: Series) -> list[Checkpoint]:
             alike.append(each)
         if len(alike) == ALIKE_IN_A_ROW:
             # Only a series that is probed from its start gets suspicions, so a sign of one opens them all.
-            if any(c.suspicions for c in judge_health(order[: index + 1], (), HealthRules())):
+            judged = judge_health(order[: index + 1], (), HealthRules())
+            health = judged[0].manifest.health
+            if any(c.suspicions for c in judged) or (
+                health and health.unchanged and health.unchanged.saves > 1
+            ):
                 return unprobed
             # Fixed names come last, since each is judged by the checkpoints that are known by then.
             return [c for c in unprobed if c.has_fixed_name or (c.position or ()) >= (each.position or ())]

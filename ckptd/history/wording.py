@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptd.history.health import healthy_before
 from ckptd.history.succession import ACCEPTABLE, DECLARABLE, Objection, Refusal, Succession
+from ckptd.history.untrained import does_nothing
 from ckptd.layouts.name_fields import pattern_for
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import PassedOver
@@ -88,7 +89,7 @@ def describe_suspicion(checkpoint: Checkpoint) -> str | None:
     if not checkpoint.suspicions:
         return None
     first = checkpoint.suspicions[0]
-    since = "" if first.step == checkpoint.step_or_epoch else f" since step {first.step}"
+    since = "" if first.step == (checkpoint.step_or_epoch or 0) else f" since step {first.step}"
     return f"suspect{since}: {first.message}"
 
 
@@ -99,6 +100,8 @@ def way_back(
     target = shlex.quote(str(run)) + (f" --series {shlex.quote(series.name)}" if has_other_series else "")
     accept = f"if this is intended, run `ckptd accept {target}`"
     earlier = healthy_before(suspicion, series.available)
+    if suspicion.is_untrained and all(map(does_nothing, earlier)):
+        return f"check the learning rate, and that the optimizer has the weights that are saved; {accept}"
     if not earlier and has_mirror:
         reject = f"`ckptd reject {target} --after {suspicion.healthy_step}`"
         return f"to go back to an earlier save in the mirror, stop the trainer and run {reject}; {accept}"

@@ -34,6 +34,26 @@ class Figures:
 
 
 @dataclass(frozen=True, slots=True)
+class Training:
+    """What one checkpoint shows of whether it has been trained. A hash is None if none could be taken."""
+
+    weights: str | None  # a hash that changes if any weight does
+    moments: str | None  # a hash of a few moments; None if the learning rate is zero
+    does_nothing: str | None = None  # why the weights have no effect
+
+
+@dataclass(frozen=True, slots=True)
+class Unchanged:
+    """The weights of a series' first checkpoint, which all the later ones have had too."""
+
+    weights: str
+    moments: str | None  # of the latest
+    step: int
+    saves: int = 1
+    is_optimizing: bool = False  # the moments have changed, and the learning rate is not zero
+
+
+@dataclass(frozen=True, slots=True)
 class Update:
     """How far each sampled tensor moved between two checkpoints, and over how many steps."""
 
@@ -51,6 +71,7 @@ class Suspicion:
     healthy_step: int
     sequence: int  # of the first suspect checkpoint
     message: str
+    is_untrained: bool = False  # it is worked out anew each time, so it ends with the first trained save
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,3 +95,6 @@ class Health:
     has_alarm: bool = False
     since_alarm: int | None = None  # how many checkpoints ago the last alarm was
     suspicions: tuple[Suspicion, ...] = ()
+    # It has one of these two, once its weights have been hashed.
+    unchanged: Unchanged | None = None
+    has_changed: bool = False

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
-from ckptd.model.health import Figures, Health
+from ckptd.model.health import Figures, Health, Training
 from ckptd.model.scores import Metric, Metrics
 
 # It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
-READER_VERSION = 1
+READER_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +124,7 @@ class VerifyResult:
     signature: str | None = None
     figures: Figures | None = None  # empty once they have gone into the manifest's `health`
     version: int = 0  # the READER_VERSION that made it
+    training: Training | None = None
 
     @property
     def has_sound_bytes(self) -> bool:

@@ -73,7 +73,9 @@ def _series_problems(
         fix = way_back(
             suspicion, series, run.snapshot.path, run.snapshot.has_several_series, bool(run.mirror)
         )
-        yield ProblemCode.SUSPECT, f"at step {suspicion.step}, {suspicion.message}", fix
+        has_steps = any(each.step_or_epoch is not None for each in checkpoints)
+        where = f"at step {suspicion.step}" if has_steps else f"in {checkpoints[0].path}"
+        yield ProblemCode.SUSPECT, f"{where}, {suspicion.message}", fix
     yield from score_problems(run, series, reasons)
     if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"

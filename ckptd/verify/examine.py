@@ -23,6 +23,7 @@ from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
 from ckptd.verify.signature import signature_of
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
+from ckptd.verify.training import training_of
 
 _MOST_LISTED = 500
 
@@ -69,9 +70,10 @@ def _examine_once(
     try:
         # A failure here is no verdict. The full reading meets the same fault, and reports it.
         sample = None if request.loose else take_sample(tensors)
+        training = training_of(described, sample)
     except (Defect, OSError):
-        sample = None
-    reading = replace(reading, figures=Figures(sample))
+        sample = training = None
+    reading = replace(reading, figures=Figures(sample), training=training)
     if not request.every_byte or not (description.has_weights or request.loose):
         return reading
     if relist(request.candidate).members != request.candidate.members:
@@ -135,9 +137,8 @@ def _examine_once(
         checks.append("finite")
     nonfinite = _nonfinite(to_scan, swept)
     figures = Figures(sample, peaks_of(to_scan, swept.peaks))
-    return VerifyResult(
-        description, tuple(findings), tuple(checks), nonfinite, digests, time.time(), figures=figures
-    )
+    result = VerifyResult(description, tuple(findings), tuple(checks), nonfinite, digests, time.time())
+    return replace(result, figures=figures, training=training)
 
 
 def _sha256_findings(

@@ -38,13 +38,13 @@ class NamedTensor(NamedTuple):
 def take_sample(tensors: Iterable[NamedTensor]) -> Sample | None:
     """Return None if there are no matrices of floats. Raises a `Defect` or OSError."""
     # There may be very many, so the closer look comes after the choice.
-    weights = [each for each in tensors if not each.is_moment and len(_shape_of(each.tensor)) > 1]
+    weights = [each for each in tensors if not each.is_moment and len(shape_of(each.tensor)) > 1]
     count = min(len(weights), _MOST_TENSORS)
     spread = (weights[index * len(weights) // count] for index in range(count))
     chosen: dict[str, Sequence[Tensor]] = {}
     seen: Counter[str] = Counter()
     for name, _, tensor, _ in spread:
-        if _is_a_matrix(name, tensor) and all(map(_can_be_sampled, parts_of(tensor))):
+        if _is_a_matrix(name, tensor) and all(map(can_be_sampled, parts_of(tensor))):
             # Two models in one save may name their tensors alike, and their files' names hold the step.
             seen[name] += 1
             chosen[name if seen[name] == 1 else f"{name} of model {seen[name]}"] = parts_of(tensor)
@@ -72,19 +72,19 @@ def _sample_of(parts: Sequence[Tensor]) -> bytes:
     return struct.pack(f"<{SAMPLE_ITEMS}f", *islice(cycle(finite), SAMPLE_ITEMS))
 
 
-def _shape_of(tensor: AnyTensor) -> Shape:
+def shape_of(tensor: AnyTensor) -> Shape:
     if isinstance(tensor, OpaqueTensor):
         return tensor.parts[0].shape if tensor.parts else ()
     return tensor.shape
 
 
 def _is_a_matrix(name: str, tensor: AnyTensor) -> bool:
-    shape = _shape_of(tensor)
+    shape = shape_of(tensor)
     is_filled = len(shape) > 1 and 0 not in shape and any(part.span for part in parts_of(tensor))
     return is_filled and not _NOT_TRAINED.search(name)
 
 
-def _can_be_sampled(part: Tensor) -> bool:
+def can_be_sampled(part: Tensor) -> bool:
     record = part.record
     return (
         part.dtype.name in _CODES
