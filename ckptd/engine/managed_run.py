@@ -50,11 +50,6 @@ class ManagedRun:
     def problems(self) -> Iterator[Problem]:
         return filter(None, (self._claim_problem, self._cleanup_problem, self._publish_problem))
 
-    @property
-    def is_kept_from_mirroring(self) -> bool:
-        """Whether this daemon cannot own the run, and no owner with the same settings does its work."""
-        return self.role != "owner" and self._claim_problem is not None
-
     def claim(self, snapshot: RunSnapshot, is_in_full_scan: bool) -> Role:
         """Become or stay the owner if that is possible, and return the role."""
         if snapshot is self._claimed_for and not is_in_full_scan and self.role != "follower":
