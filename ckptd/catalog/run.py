@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.pointers import pointed_at
@@ -17,6 +18,7 @@ from ckptd.history.changes import detect_changes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.ranking import lacks_scores
 from ckptd.history.selection import CLEAR_GAP_S, is_behind
+from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
 from ckptd.model.records import (
@@ -178,12 +180,19 @@ class Run:
             self.state.create()
             return
         with rights_of(self.path):
-            self.cache.state = self.state = move_out_of_upload(self.path)
+            self.cache.state = self.state = move_out_of_upload(self.path, self._unpublished_place())
         self.refresh(
             replace(self.listing, state=self.state.path, has_state=True, has_second_state=False),
             self.listed_at,
             self._linked,
         )
+
+    def _unpublished_place(self) -> Path:
+        if self.listing.has_second_state:
+            return self.state.path
+        if any(each.description.publishes_run for each in self.snapshot().checkpoints.values()):
+            return self.path / UNPUBLISHED_STATE_FOLDER
+        return self.path / HUB_CACHE_STATE_FOLDER
 
     def forget(self, checkpoint: Checkpoint) -> None:
         """Drop the records of a checkpoint that ckptd has deleted."""

@@ -9,7 +9,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.layouts.unread_logs import is_event_file
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.store.state import ANNOTATION, HOLDS
@@ -77,6 +77,7 @@ class Watcher(events.FileSystemEventHandler):
             return
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
             in_usual_place = path.replace(f"/{UNPUBLISHED_STATE_FOLDER}/", f"/{STATE_FOLDER}/", 1)
+            in_usual_place = in_usual_place.replace(f"/{HUB_CACHE_STATE_FOLDER}/", f"/{STATE_FOLDER}/", 1)
             outside, is_ours, inside = in_usual_place.partition(f"/{STATE_FOLDER}")
             # Of the state folder, only what other processes write matters: notes, holds and the index.
             if (

@@ -167,7 +167,7 @@ def earlier_copies(commit: Commit, listing: MirrorListing) -> int:
 
 
 def _state_location(snapshot: RunSnapshot) -> StateLocation:
-    if snapshot.state_folder.parent != snapshot.path:
+    if not snapshot.state_folder.is_relative_to(snapshot.path):
         return "beside"
     return "unpublished" if snapshot.state_folder.name == UNPUBLISHED_STATE_FOLDER else "inside"
 

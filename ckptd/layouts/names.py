@@ -14,6 +14,8 @@ DEFAULT_SERIES = "checkpoint"
 STATE_FOLDER = ".ckptd"
 # For a trainer that publishes everything in its run except names that start with an underscore.
 UNPUBLISHED_STATE_FOLDER = "_ckptd"
+# For one that publishes all that the Hub's client lets through. That client never sends its cache.
+HUB_CACHE_STATE_FOLDER = ".cache/huggingface/.ckptd"
 PAUSE_FILE = ".ckptd-pause"
 ARCHIVE_RECEIPT = "ckptd-archive.json"
 
@@ -73,6 +75,7 @@ def state_folders_of(run: Path) -> dict[str, Path]:
     return {
         "inside": run / STATE_FOLDER,
         "unpublished": run / UNPUBLISHED_STATE_FOLDER,
+        "hub-cache": run / HUB_CACHE_STATE_FOLDER,
         "beside": run.parent / f"{STATE_FOLDER}-{run.name}",
     }
 

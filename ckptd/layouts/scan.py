@@ -16,6 +16,7 @@ from ckptd.layouts.grouping import group_entries
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
+    HUB_CACHE_STATE_FOLDER,
     PAUSE_FILE,
     STATE_FOLDER,
     UNPUBLISHED_STATE_FOLDER,
@@ -124,7 +125,7 @@ def list_folder(
         pointer_texts=texts,
         state=state,
         has_state=has_state,
-        has_second_state=UNPUBLISHED_STATE_FOLDER in kinds and kinds.get(STATE_FOLDER) == "folder",
+        has_second_state=kinds.get(STATE_FOLDER) == "folder" and state != path / STATE_FOLDER,
         trainer_index=trainer_index,
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & staging.keys())),
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
@@ -274,8 +275,8 @@ def _candidate(
 
 def _state_folder(run: Path, candidates: list[Candidate], names: Collection[str]) -> tuple[Path, bool]:
     """Return where the run's state folder is or would be, and whether it exists."""
-    for name in (UNPUBLISHED_STATE_FOLDER, STATE_FOLDER):
-        if name in names:
+    for name in (UNPUBLISHED_STATE_FOLDER, HUB_CACHE_STATE_FOLDER, STATE_FOLDER):
+        if name in names or (name.partition("/")[0] in names and os.path.isdir(run / name)):
             return run / name, True
     beside = state_folders_of(run)["beside"]
     if os.path.isdir(beside):

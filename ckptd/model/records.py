@@ -76,6 +76,7 @@ class CheckpointInfo:
     optimizer_steps: int | None = None
     weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore
+    may_publish_all: bool = False  # its script may upload all of the run, and no save says whether it will
     is_conversion: bool = False  # a tool made it from another checkpoint, and it is loaded in its own way
     node_ranks: tuple[int, int] | None = None  # its first and last rank, if it may hold one node's share
     named_by_trainer: bool = False  # its trainer has several ways of naming the saves of one series

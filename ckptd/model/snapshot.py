@@ -102,7 +102,8 @@ class RunSnapshot:
         if self.listing.has_second_state:
             return True
         is_exposed = self.state_folder.parent == self.path and not self.state_folder.name.startswith("_")
-        return is_exposed and any(each.description.publishes_run for each in self.checkpoints.values())
+        descriptions = (each.description for each in self.checkpoints.values())
+        return is_exposed and any(each.publishes_run or each.may_publish_all for each in descriptions)
 
     @cached_property
     def score_names(self) -> frozenset[str]:

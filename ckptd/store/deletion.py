@@ -222,9 +222,7 @@ def has_leftovers(state: StateFolder) -> bool:
     """Whether a deletion or a write was cut short, or is under way. It lists each folder once."""
     starts = _prefix(state, _ASIDE), _prefix(state, _GONE), documents.TEMPORARY_PREFIX, MOVING
     # One search of all names is much quicker than a test of each, and no name holds a slash.
-    names = "/".join(
-        ["", *entries_of(state.path.parent), *entries_of(state.path), *entries_of(state.saves), ""]
-    )
+    names = "/".join(["", *entries_of(state.home), *entries_of(state.path), *entries_of(state.saves), ""])
     return any(f"/{start}" in names for start in starts) or f"{DELETION_MARKER}/" in names
 
 
@@ -260,7 +258,7 @@ def _empty(state: StateFolder, holding: Path) -> None:
 def _holding_folders(state: StateFolder) -> list[Path]:
     """Return where entries wait while they are deleted. A full disk may have no state folder yet."""
     is_folder = os.path.isdir(state.path) and not os.path.islink(state.path)
-    return [state.path, state.path.parent] if is_folder else [state.path.parent]
+    return [state.path, state.home] if is_folder else [state.home]
 
 
 def _prefix(state: StateFolder, stage: str) -> str:

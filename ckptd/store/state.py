@@ -93,26 +93,29 @@ class StateFolder:
         self.guard = path / "guard"
         self.trash = path / "trash"
         self.pruning = path / "pruning.json"
+        self.is_beside_the_run = not path.is_relative_to(run)  # where the run's own mode does not cover it
+        self.home = path.parent if self.is_beside_the_run else run
         self._is_handed_over = False
         self._saves_prefix = f"{self.saves}/"
         self._parsed: dict[str, tuple[tuple[int, int, int], Any]] = {}
-
-    @property
-    def is_beside_the_run(self) -> bool:
-        """Whether it lies where the run's own mode does not cover it."""
-        return self.path.parent != self.run
 
     def exists(self) -> bool:
         return os.path.isdir(self.saves)
 
     def create(self) -> None:
-        """Make the folder, but never its parents, since a run that has vanished must stay so."""
+        """Make the folder, but never its run, since one that has vanished must stay so."""
         with rights_of(self.run):
             if self.is_beside_the_run:
                 self._create_beside()
             self.match_the_run()
+            self.make_parents()
             for folder in (self.path, self.saves):
                 self.make_folder(folder)
+
+    def make_parents(self) -> None:
+        """Make the folders between the run and the state folder, if there are any."""
+        for folder in reversed(self.path.relative_to(self.home).parents[:-1]):
+            self.make_folder(self.home / folder)
 
     def match_the_run(self) -> None:
         """Give the run's owner whatever root has left in the folder, and limit its access to the run's."""

@@ -5,15 +5,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.layouts.names import STATE_FOLDER
 from ckptd.store.deletion import recover, remove_deleted
 from ckptd.store.locks import move_lock
 from ckptd.store.state import ANNOTATION, HOLDS, StateFolder, entries_of
 
 
-def move_out_of_upload(run: Path) -> StateFolder:
+def move_out_of_upload(run: Path, to: Path) -> StateFolder:
     """Return the state folder under its new name. Raises OSError."""
-    old, moved = StateFolder(run, run / STATE_FOLDER), StateFolder(run, run / UNPUBLISHED_STATE_FOLDER)
+    old, moved = StateFolder(run, run / STATE_FOLDER), StateFolder(run, to)
+    moved.make_parents()
     if os.path.isdir(old.path) and not os.path.islink(old.path):
         recover(old, is_daemon=True)
         with suppress(OSError):
@@ -24,8 +25,11 @@ def move_out_of_upload(run: Path) -> StateFolder:
             else:
                 os.rename(old.path, moved.path)
             # Scripts and older releases know the old path. The upload follows no link to a folder.
-            os.symlink(UNPUBLISHED_STATE_FOLDER, old.path)
+            os.symlink(moved.relative(to), old.path)
     moved.create()
+    if moved.path.parent != run:  # no save says that it is needed, so programs still expect the usual path
+        with suppress(FileExistsError):
+            os.symlink(moved.relative(to), old.path)
     return moved
 
 

@@ -1,5 +1,6 @@
 """ckptd does no harm to the trainer beside it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,9 +8,10 @@ import subprocess
 import psutil
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 from safetensors.torch import save_file
 from support.driving import cli, codes, index_of, resumed, spawn, states, tend
+from support.parts import adam
 from support.processes import CKPTD, until
 from support.saves import save_file_at, snapshot, state_at, steps_in, truncate, write_run
 
@@ -73,6 +75,60 @@ def test_what_an_older_release_records_beside_it_is_taken_over(real_run):
     assert resumed(run) == "checkpoint-10"
     tend(run, latest=1)
     assert {2, 4} <= set(steps_in(run)) and 8 not in steps_in(run) and uploaded(run) == before
+
+
+def uploaded_by_a_script(run):
+    """What the example scripts of diffusers would send."""
+    files = [str(path.relative_to(run)) for path in run.glob("**/*") if path.is_file()]
+    return set(filter_repo_objects(files, ignore_patterns=["step_*", "epoch_*", *DEFAULT_IGNORE_PATTERNS]))
+
+
+def save_as_diffusers_does(run, step, name="pytorch_lora_weights.safetensors"):
+    (folder := run / f"checkpoint-{step}").mkdir(parents=True)
+    save_file(state_at(step)["model"], folder / name)
+    torch.save(adam(step), folder / "optimizer.bin")
+    torch.save({"last_epoch": step, "_step_count": step + 1}, folder / "scheduler.bin")
+    torch.save({"step": 0}, folder / "random_states_0.pkl")
+
+
+@pytest.mark.parametrize("weights", ["pytorch_lora_weights.safetensors", "model.safetensors"])
+@pytest.mark.parametrize("first", ["daemon", "resume", "pin"])
+def test_a_script_that_pushes_its_whole_folder_publishes_none_of_the_state(run, first, weights):
+    for step in (10, 20):
+        save_as_diffusers_does(run, step, weights)
+    before = uploaded_by_a_script(run)
+    if first != "daemon":
+        assert cli(first, run / "checkpoint-20").code == 0 and uploaded_by_a_script(run) == before
+
+    assert codes(tend(run, guard=True, latest=1)) == set()
+
+    assert uploaded_by_a_script(run) == {name for name in before if name.startswith("checkpoint-20/")}
+    assert json.loads((run / ".ckptd/index.json").read_text())["resume"] == "checkpoint-20"
+    assert (cli("undelete", run).code, steps_in(run)) == (0, [10, 20])
+
+
+def test_such_a_scripts_earlier_state_folder_moves_with_its_pins(run):
+    for step in (10, 20, 30):
+        save_as_diffusers_does(run, step)
+    cli("pin", run / "checkpoint-10")
+    (run / ".ckptd").resolve().rename(run / "state")
+    (run / ".ckptd").unlink()
+    (run / "state").rename(run / ".ckptd")
+
+    assert (codes(tend(run, latest=1)), steps_in(run)) == (set(), [10, 30])
+    assert not [name for name in uploaded_by_a_script(run) if "ckptd" in name]
+
+
+@pytest.mark.parametrize("command", ["resume", "restore"])
+def test_such_a_script_publishes_no_state_after_a_restore(run, tmp_path, command):
+    save_as_diffusers_does(run, 10)
+    mirror, new = tmp_path / "mirror", tmp_path / "new"
+    mirror.mkdir()
+    tend(run, mirror__to=str(mirror))
+
+    done = cli("resume", new, "--mirror", mirror) if command == "resume" else cli("restore", mirror, new)
+
+    assert done.path == new / "checkpoint-10" and uploaded_by_a_script(new) == uploaded_by_a_script(run)
 
 
 def test_weights_that_are_saved_again_in_place_are_good(run):

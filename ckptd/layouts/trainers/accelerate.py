@@ -35,7 +35,13 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
     counts_saves = _is_named_automatically(parsed.candidate)
-    return replace(description, name_counts_saves=counts_saves, usual_files=(LAST_FILE,))
+    # The example scripts of diffusers and transformers name their saves themselves, and push their folder.
+    return replace(
+        description,
+        name_counts_saves=counts_saves,
+        usual_files=(LAST_FILE,),
+        may_publish_all=not counts_saves,
+    )
 
 
 LAYOUT = Layout("accelerate", _claims, _refine, needs_state_outside=_is_named_automatically)

@@ -17,7 +17,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
-    return replace(description, usual_files=(LAST_FILE,))
+    return replace(description, usual_files=(LAST_FILE,), may_publish_all=True)
 
 
 LAYOUT = Layout(
