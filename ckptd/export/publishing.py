@@ -11,6 +11,8 @@ from pathlib import Path
 
 import xxhash
 
+from ckptd.formats.small import read_json_text
+
 STAGING_PREFIX = ".ckptd-export-"
 # Lists what ckptd has put in the folder, so that the next export removes those files and no others.
 _RECORD = ".ckptd-exported.json"
@@ -22,7 +24,7 @@ _LONGEST_DIGESTED = 64 << 20
 def stale_files(folder: Path) -> set[str]:
     """Return the files that an earlier export put in `folder`, and that nobody has changed since."""
     try:
-        recorded = json.loads((folder / _RECORD).read_bytes())["files"]
+        recorded = json.loads(read_json_text(folder / _RECORD))["files"]
         return {name for name, stamp in recorded if _lies_in(folder, name) and _stamp(folder / name) == stamp}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return set()

@@ -85,7 +85,8 @@ def _next_header(fd: int, at: int, size: int) -> int:
         block = os.pread(fd, min(limits.EVENT_BLOCK_BYTES, size - at), at)
         if len(block) < HEADER_BYTES:
             break
-        for match in _MAY_BE_HEADER.finditer(block):
+        is_padding = block == bytes(len(block))  # a crash may leave gigabytes, which are slow to search
+        for match in () if is_padding else _MAY_BE_HEADER.finditer(block):
             # The match is the highest byte of the length that is not zero.
             for start in range(max(match.start() - 3, 0), match.start() + 1):
                 if _length(block[start : start + HEADER_BYTES]):

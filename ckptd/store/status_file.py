@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptd.formats import limits
+from ckptd.units import format_size
+
 _FIELDS = {"schema", "state", "updated", "stale_after_s", "daemon", "host", "volumes", "runs", "problems"}
 
 
@@ -48,6 +51,8 @@ def read_status(path: Path) -> StatusSnapshot:
     """Read the status file. Raises OSError or ValueError."""
     while True:
         with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > limits.JSON_BYTES:
+                raise ValueError(f"it is larger than the limit of {format_size(limits.JSON_BYTES)}")
             document = json.load(file)
             is_locked = _is_locked(file.fileno())
             # The writer lets go of a version once it has put the next in its place.

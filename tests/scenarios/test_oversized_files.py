@@ -82,6 +82,27 @@ def test_the_small_files_of_a_trainer(run, size):
         assert cli("ls", run, "--quick").code == 0
 
 
+@pytest.mark.parametrize("name, text", [("metrics.json", '{{"loss": {}}}'), ("meta.yaml", "loss: {}\n")])
+@pytest.mark.parametrize("size", [200 << 20, 3 << 30])
+def test_a_save_whose_score_is_in_such_a_file_stays(run, name, text, size):
+    write_run(run, "10 20 30 40", save=save_folder_at)
+    for step in steps_in(run):
+        (run / f"step_{step}" / name).write_text(text.format(step))
+    pad(run / "step_10" / name, size)
+
+    with in_little_memory():
+        plan = cli("ls", run, "--quick", "--settle", "0", "--keep-best", 1, "--metric", "loss:min", "--json")
+
+    kept = {save["step"]: bool(save["keep"]) for save in plan.json["runs"][0]["checkpoints"]}
+    assert kept[10] and "scores-unreadable" in plan.out
+
+
+def test_a_status_file_past_its_limit(tmp_path):
+    with in_little_memory():
+        refused = cli("status", "--status-file", pad(tmp_path / "status.json", 3 << 30))
+    assert (refused.code, "larger than the limit" in refused.err) == (2, True)
+
+
 def test_a_state_file_that_never_ends(run):
     tend(write_run(run, "10"))
     os.mkfifo(run / ".ckptd/retired.json")
