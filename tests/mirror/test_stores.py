@@ -52,7 +52,8 @@ def test_saves_with_any_names_go_there_and_back(run, url):
     (folder / "empty").touch()
     (odd / "vocab+\t.txt").write_text("words")
     before = snapshot(run)
-    assert spawn("run", run, "--once", "--mirror", url, "--settle", 0).code == 0
+    flags = ["--mirror", url, "--settle", 0, "--set", "mirror.include=['vocab*']"]
+    assert spawn("run", run, "--once", *flags).code == 0
     shutil.rmtree(run)
     assert spawn("resume", run, "--mirror", url).path == folder and snapshot(run) == before
 
