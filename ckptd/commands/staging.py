@@ -17,10 +17,11 @@ from ckptd.layouts.side_folders import is_side_folder_beside
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.assets import leads_into_the_run
 from ckptd.mirror.download import download
+from ckptd.mirror.parallel import Progress
 from ckptd.mirror.records import RunMirror, is_plain_path
 from ckptd.model.access import PRIVATE, Attributes
 from ckptd.model.files import Member, path_in
-from ckptd.model.mirror import Commit, Pointer
+from ckptd.model.mirror import Commit, Pointer, StoredFile
 from ckptd.store import documents
 from ckptd.store.restoring import Move
 
@@ -57,45 +58,70 @@ class Staging:
             map(self._new_move, sorted(commit.entries, key=lambda each: each == commit.description.path))
         )
         targets = {file: self._staged(file.name, moves) for file in commit.files}
-        absent = (file for file in commit.assets if with_assets and self._is_wanted(file.name, commit))
-        assets = {file: self._new_move(file.name) for file in absent}
-        targets |= {file: self._run.state.restoring / move.staged for file, move in assets.items()}
-        size = sum(file.size for file in targets)
         close_new_run(self._run.state, commit)
-        access = {file: restored_access(self._path, commit, file.name) for file in targets}
         self._make_folders(commit, moves)
-        for file, path in targets.items():
-            if wanted := access[file]:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                create_file(path, wanted._replace(mode=wanted.mode | PRIVATE.mode)).close()
-        with (
-            self._mirror.holding(commit.identifier),
-            self._progress_bar(commit.description.path, size) as show,
-        ):
-
-            def progress(count: int) -> None:
-                self._beat()
-                show(count)
-
+        with self._mirror.holding(commit.identifier):
             self._check_is_there(commit)
-            damage = download(self._mirror, commit.identifier, targets, progress)
-            if faults := [f"{file.name} {why}" for file, why in damage.items() if file not in assets]:
+            with self._progress_bar(commit.description.path, commit.size) as show:
+                damage = self._download(commit, targets, show)
+            for file, why in damage.items():
                 self._check_is_there(commit)
-                self._note_damage(commit, faults[0])
-                raise NotRestored(faults[0])
-        for file, wanted in access.items():
-            if wanted and wanted.mode & PRIVATE.mode != PRIVATE.mode:
-                set_access(targets[file], wanted)
+                self._note_damage(commit, f"{file.name} {why}")
+                raise NotRestored(f"{file.name} {why}")
+            for source in (*self._final_models_after(commit), commit) if with_assets else ():
+                self._add_assets(source, commit)
         self._make_links(commit, moves)
-        # A save that a power cut tears is found by its digests and fetched again. Nothing checks an asset.
-        for file in assets.keys() - damage.keys():
-            documents.sync_path(targets[file])
         self._note_damage(commit, None)
-        for file in damage:
-            log.warning(f"{file.name} is not restored, since in the mirror it {damage[file]}")
-        self.moves += [*(move for file, move in assets.items() if file not in damage), *moves]
+        self.moves += moves
         stats = {file.name: os.stat(targets[file]) for file in commit.files}
         return tuple(sorted(Member(name, s.st_size, s.st_mtime_ns, s.st_ino) for name, s in stats.items()))
+
+    def _final_models_after(self, commit: Commit) -> list[Commit]:
+        """Return those that followed a series' last save, newest first. Their assets are the later ones."""
+        commits = self._run.view.listing.commits.values() if self._run.view.listing else ()
+        later = [other for other in commits if other.written > commit.written]
+        if any(other.name.series == commit.name.series for other in later):
+            return []
+        return sorted((other for other in later if other.name.is_final), key=lambda other: -other.written)
+
+    def _add_assets(self, source: Commit, save: Commit) -> None:
+        """Stage the assets of `source` that are neither on the disk nor staged yet."""
+        staged = {move.name for move in self.moves}
+        absent = (
+            file for file in source.assets if file.name not in staged and self._is_wanted(file.name, save)
+        )
+        if not (moves := {file: self._new_move(file.name) for file in absent}):
+            return
+        targets = {file: self._run.state.restoring / move.staged for file, move in moves.items()}
+        damage = self._download(source, targets, lambda _: None)
+        for file, move in moves.items():
+            if file in damage:
+                log.warning(f"{file.name} is not restored, since in the mirror it {damage[file]}")
+            else:
+                # A save that a power cut tears is found by its digests. Nothing checks an asset.
+                documents.sync_path(targets[file])
+                self.moves.append(move)
+
+    def _download(
+        self, commit: Commit, targets: Mapping[StoredFile, Path], show: Progress
+    ) -> dict[StoredFile, str]:
+        """Fetch files with their recorded access, and return what is wrong with any in the mirror."""
+
+        def progress(count: int) -> None:
+            self._beat()
+            show(count)
+
+        access = {
+            file: wanted for file in targets if (wanted := restored_access(self._path, commit, file.name))
+        }
+        for file, wanted in access.items():
+            targets[file].parent.mkdir(parents=True, exist_ok=True)
+            create_file(targets[file], wanted._replace(mode=wanted.mode | PRIVATE.mode)).close()
+        damage = download(self._mirror, commit.identifier, targets, progress)
+        for file, wanted in access.items():
+            if file not in damage and wanted.mode & PRIVATE.mode != PRIVATE.mode:
+                set_access(targets[file], wanted)
+        return damage
 
     def add_pointers(self, pointers: Mapping[str, Pointer]) -> None:
         """Stage pointer files and symlinks. They replace only what is such a pointer already."""
