@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
-from ckptd.model.access import Access
+from ckptd.layouts.model_files import is_named_as_a_model_file
+from ckptd.model.access import PRIVATE, Access
 from ckptd.model.mirror import RUN_FOLDER, Commit
 from ckptd.store.state import StateFolder
 
@@ -17,9 +18,11 @@ def close_new_run(state: StateFolder, commit: Commit) -> None:
 
 
 def restored_access(run: Path, commit: Commit, name: str) -> Access | None:
-    """Return the access for a file or folder. The first mirrors recorded none."""
+    """Return the access for a file or folder. None stands for the usual one."""
     if not (recorded := commit.attributes.get(name)):
-        return None
+        # The first mirrors recorded no modes, and took along files that may be private.
+        is_asset = any(asset.name == name for asset in commit.assets)
+        return PRIVATE if is_asset and not is_named_as_a_model_file(os.path.basename(name)) else None
     access = Access(recorded.mode & (0o2777 if recorded.is_folder else 0o777), recorded.group)
     home = run.parent if name.startswith("../") else run
     can_enter = access_through_folders([home / "file"])

@@ -60,6 +60,11 @@ def is_settings_file(name: str) -> bool:
     return is_loader_config(name) or _TRAINER_SETTINGS.fullmatch(name) is not None
 
 
+def is_named_as_a_model_file(name: str) -> bool:
+    kinds = (_LOADER_CONFIG, _VOCABULARY, _MODEL_CODE, _TRAINER_SETTINGS, _TRAINER_TABLES)
+    return any(kind.fullmatch(name) for kind in kinds)
+
+
 def loader_files(folder: Path) -> list[str]:
     """Return the configs, tokenizer files and model code that a loader reads in a folder, by their paths."""
     names = _names_in(folder)
@@ -98,8 +103,7 @@ def _is_loader_file(path: Path) -> bool:
 
 
 def _is_trainer_file(path: Path) -> bool:
-    is_named_so = _TRAINER_SETTINGS.fullmatch(path.name) or _TRAINER_TABLES.fullmatch(path.name)
-    return bool(is_named_so and path.is_file()) or _is_loader_file(path)
+    return (is_named_as_a_model_file(path.name) or _is_sentencepiece(path)) and path.is_file()
 
 
 def _is_sentencepiece(path: Path) -> bool:
