@@ -65,7 +65,9 @@ def _series_problems(
 ) -> Iterator[tuple[ProblemCode, str, str]]:
     """Yield each problem's code, message and fix."""
     policy, checkpoints = run.policy, series.checkpoints
-    if not any(each.may_be_usable or each.state is State.WRITING for each in checkpoints):
+    if not (
+        series.is_final or any(each.may_be_usable or each.state is State.WRITING for each in checkpoints)
+    ):
         quoted = shlex.quote(str(run.snapshot.path))
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
