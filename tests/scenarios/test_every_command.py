@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from runs.recorded import copy_run, files_under, train_and_interrupt
 from support.driving import cli, codes, index_of, spawn, tend
+from support.mirrors import send
+from support.privacy import tree_of
 from support.saves import assert_same_bits, snapshot
 from support.trainers import TRAINERS, Trainer
 
@@ -178,6 +181,30 @@ def test_exports_of_the_newest_the_best_and_a_named_save_load(case, tmp_path):
     else:
         assert best.code == 2 and not (tmp_path / "best").exists()
     assert files_of(case) == before
+
+
+@every_trainer
+def test_a_restore_from_the_mirror_equals_each_save_in_bytes_and_modes(trained, tmp_path, which):
+    trainer, finished = TRAINERS[which], trained(f"recorded {which}") / "finished"
+    case = Case(trainer, copy_run(finished, tmp_path / "run"), finished, 6)
+    files = [path for path in sorted(case.root.rglob("*")) if belongs_to(path, case.saves) and path.is_file()]
+    for file, mode in zip(files, itertools.cycle((0o600, 0o644, 0o640, 0o444, 0o755))):
+        file.chmod(mode)
+    (mirror := tmp_path / "mirror").mkdir()
+    assert codes(send(case.root, mirror)) == set()
+    assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
+    original, restored = tree_of(case.root), tree_of(tmp_path / "back")
+    assert restored.items() <= original.items()
+    assert [name for name in original.keys() - restored if belongs_to(case.root / name, case.saves)] == []
+
+
+@pytest.mark.parametrize("which", [which for which, trainer in TRAINERS.items() if trainer.outputs])
+def test_an_export_gives_the_outputs_of_its_save(trained, tmp_path, which):
+    trainer, finished = TRAINERS[which], trained(f"recorded {which}") / "finished"
+    case = Case(trainer, copy_run(finished, tmp_path / "run"), finished, 6)
+    exported = trainer.outputs(case.ask("export", "-o", tmp_path / "out").path.parent)
+    assert torch.equal(exported, trainer.outputs(case.saves[-1]))
+    assert not torch.equal(exported, trainer.outputs(case.saves[0]))
 
 
 @every_trainer

@@ -1,5 +1,6 @@
 """What each script in `runs` writes, and how its own library reads that. None of it asks ckptd."""
 
+import json
 from collections.abc import Callable
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
@@ -47,6 +48,38 @@ def as_unet(folder):
     return UNet2DModel.from_pretrained(folder).state_dict()
 
 
+def gpt2_outputs(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder).eval()(torch.tensor([[1, 2, 3]])).logits
+
+
+def lora_outputs(folder):
+    from peft import PeftModel
+    from runs.hf_trainer import build_model
+
+    return PeftModel.from_pretrained(build_model(), folder).eval()(torch.tensor([[1, 2, 3]])).logits
+
+
+def regressor_outputs(path):
+    from runs.lightning_run import Regressor
+
+    if path.is_file():
+        module = Regressor.load_from_checkpoint(path)
+    else:
+        module = Regressor(**json.loads((path / "config.json").read_text()))
+        module.load_state_dict(load_file(path / "model.safetensors"))
+    return module.model(torch.ones(1, 8))
+
+
+def unet_outputs(folder):
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel.from_pretrained(folder / "unet" if (folder / "unet").exists() else folder).eval()
+    side = model.config.sample_size
+    return model(torch.ones(1, model.config.in_channels, side, side), 1).sample
+
+
 def by_torchs_converter(save):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -65,6 +98,7 @@ class Trainer(NamedTuple):
     load_export: Callable = in_file("model.safetensors")
     resumable: bool = True
     flags: tuple = ()  # what tells its series from another in the same run
+    outputs: Callable | None = None  # loads a save or an export with the library's loader, and runs it
 
 
 TENS, ONES = [10, 20, 30, 40, 50, 60], [1, 2, 3, 4, 5, 6]
@@ -78,19 +112,21 @@ def lightning(pattern, folder="lightning_logs/version_0/checkpoints", resumable=
     steps, losses = [4, 8, 12, 16, 20, 24], [0.9, 0.6, 0.3, 0.4, 0.5, 0.7]
     names = [pattern.format(epoch, steps[epoch], losses[epoch]) for epoch in range(6)]
     read_save = in_file(key="state_dict")
-    return Trainer(folder, names, steps, "val_loss:min", "{}", read_save, as_regressor, resumable)
+    return Trainer(
+        folder, names, steps, "val_loss:min", "{}", read_save, as_regressor, resumable, (), regressor_outputs
+    )
 
 
 HF = Trainer(
     ".", *named("checkpoint-{}", [2, 4, 6, 8, 10, 12]), "eval_loss:min", "{}/optimizer.pt", as_gpt2, as_gpt2
-)
+)._replace(outputs=gpt2_outputs)
 DCP = Trainer(".", *named("step-{}", TENS), "val_loss:min", "{}/__0_0.distcp", by_torchs_converter)
 SCORED = "epoch={}-step={}-val_loss={:.2f}.ckpt"
 TRAINERS = {
     "hf_trainer plain": HF,
     "hf_trainer sharded": HF._replace(torn="{}/model-00002-of-00003.safetensors"),
     "hf_trainer only-model": HF._replace(torn="{}/trainer_state.json", resumable=False),
-    "hf_peft": HF._replace(read_save=as_lora, load_export=as_lora),
+    "hf_peft": HF._replace(read_save=as_lora, load_export=as_lora, outputs=lora_outputs),
     "lightning_run metric": lightning(SCORED),
     "lightning_run link": lightning(SCORED),
     "lightning_run default": lightning("epoch={}-step={}.ckpt"),
@@ -111,6 +147,7 @@ TRAINERS = {
         "{}/optimizer.bin",
         lambda save: as_unet(save / "unet"),
         as_unet,
+        outputs=unet_outputs,
     ),
     "timm_saver": Trainer(
         ".",

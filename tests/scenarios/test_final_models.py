@@ -1,0 +1,125 @@
+"""The model that a trainer leaves beside its saves is verified, listed and mirrored, and is no save."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.driving import cli, codes, listed, resumed, tend
+from support.mirrors import lose, resume, send
+from support.parts import write
+from support.privacy import tree_of
+from support.saves import assert_same_bits, state_at, steps_in, truncate, write_run
+
+
+def weights(path):
+    model = state_at(99)["model"]
+    save_file(model, path) if path.suffix == ".safetensors" else torch.save(model, path)
+
+
+PIPELINE = '{"_class_name": "DDPMPipeline", "unet": ["diffusers", "UNet2DModel"], "scheduler": ["a", "b"]}'
+FINAL_MODELS = {
+    "safetensors": {"model.safetensors": weights, "config.json": "{}"},
+    "pickle": {"pytorch_model.bin": weights},
+    "adapter": {"adapter_model.safetensors": weights, "adapter_config.json": "{}"},
+    "diffusers' LoRA": {"pytorch_lora_weights.safetensors": weights},
+    "folder": {"model/model.safetensors": weights, "model/config.json": "{}"},
+    "pipeline": {
+        "model_index.json": PIPELINE,
+        "unet/diffusion_pytorch_model.safetensors": weights,
+        "unet/config.json": "{}",
+        "scheduler/scheduler_config.json": "{}",
+    },
+}
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    (tmp_path / "mirror").mkdir()
+    return tmp_path / "mirror"
+
+
+def finish(run, kind="safetensors"):
+    write_run(run, "10 20")
+    return [write(run / name, content) for name, content in FINAL_MODELS[kind].items()]
+
+
+def final_entries(run):
+    return [entry for entry in listed(run)["checkpoints"] if entry["series"].startswith("final")]
+
+
+@pytest.mark.parametrize("kind", FINAL_MODELS)
+def test_it_is_listed_and_kept_and_comes_back_from_the_mirror(run, mirror, tmp_path, kind):
+    finish(run, kind)
+    assert codes(send(run, mirror, latest=1, m_latest=1)) == set()
+    assert [entry["state"] for entry in final_entries(run)] == ["good"]
+    assert (steps_in(run), resumed(run)) == ([20], "step_20.pt")
+    assert cli("restore", mirror, tmp_path / "back").code == 0
+    assert tree_of(tmp_path / "back") == tree_of(run)
+
+
+def test_a_torn_one_is_reported_and_is_neither_mirrored_nor_moved(run, mirror):
+    truncate(model := finish(run)[0])
+    assert codes(send(run, mirror)) == {"incomplete"}
+    assert cli("verify", run).code == 4
+    assert cli("repair", run).code == 0 and model.exists()
+    assert not list(mirror.rglob(model.name))
+
+
+def test_a_new_disk_resumes_from_the_last_save(run, mirror):
+    finish(run)
+    send(run, mirror)
+    assert resume(lose(run), mirror).path.name == "step_20.pt"
+
+
+def test_it_comes_back_with_the_config_and_tokenizer_that_were_written_for_it(run, mirror, tmp_path):
+    write(write_run(run, "10 20") / "config.json", '{"use_cache": false}')
+    send(run, mirror)
+    write(run / "model.safetensors", weights)
+    write(run / "config.json", '{"use_cache": true}'), write(run / "tokenizer.json", "{}")
+    send(run, mirror)
+    assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
+    assert tree_of(tmp_path / "back") == tree_of(run)
+    assert cli("restore", mirror, tmp_path / "latest").code == 0
+    assert tree_of(tmp_path / "latest")["config.json"] == tree_of(run)["config.json"]
+
+
+def test_it_is_exported_if_it_is_named(run, tmp_path):
+    model = finish(run)[0]
+    assert_same_bits(cli("export", run, "-o", tmp_path / "a").path, state_at(20)["model"])
+    for named in ([model], [run, "--series", "final"]):
+        assert_same_bits(cli("export", *named, "-o", tmp_path / "b").path, state_at(99)["model"])
+
+
+def test_retiring_leaves_it(run, tmp_path):
+    model = finish(run)[0]
+    assert cli("retire", run, "-o", tmp_path / "out", "--idle", "0s", "--yes").code == 0
+    assert (steps_in(run), model.exists()) == ([], True)
+
+
+@pytest.mark.parametrize("name", ["pretrained.safetensors", "teacher_model.pt", "features.safetensors"])
+def test_other_weights_are_not_taken_for_it(run, mirror, name):
+    write(write_run(run, "10") / name, weights)
+    send(run, mirror)
+    assert final_entries(run) == []
+    assert not list(mirror.rglob(name))
+
+
+def test_a_downloaded_model_makes_no_run_of_its_folder(run):
+    write(run / "base/model.safetensors", weights)
+    write_run(run / "tuned", "10")
+    tend(run)
+    assert [path.parent.name for path in run.rglob(".ckptd")] == ["tuned"]
+
+
+@pytest.mark.integration
+def test_a_real_trainers_final_model_loads_after_its_disk_is_lost(real_run, mirror, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    run = real_run("hf_trainer sharded")
+    before = AutoModelForCausalLM.from_pretrained(run).eval()
+    send(run, mirror, m_latest=1)
+    shutil.rmtree(run)
+    assert cli("restore", mirror, tmp_path / "back").code == 0
+    after, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "back").eval(), torch.tensor([[1, 2, 3]])
+    assert torch.equal(after(tokens).logits, before(tokens).logits)
