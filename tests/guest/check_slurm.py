@@ -66,12 +66,16 @@ def ends(job, run):
 def test_a_job_goes_on_through_its_time_limit():
     """The script asks for SIGTERM five minutes before the limit, and the first launch waits for that."""
     run = Path("/home/alice/slurm")
-    job = submit(run, 32, limit=7, flags="--fault wait@20")
-    soon(lambda: field(job, "Restarts") == "1", 600, lambda: Path(f"{run}.out").read_text())
-    # A signal between the trainer's last step and its exit would rightly requeue the job once more.
+    job = submit(run, 32, limit=60, flags="--fault wait@20")
+    soon(Path(f"{run}.wait-20").exists, 600, lambda: sh(f"cat {run}.out", codes=(0, 1)))
+    # The limit is moved, so that the signal comes at a known step. One that came between the trainer's last
+    # step and its exit would rightly requeue the job once more.
+    minutes = int(field(job, "RunTime").split(":")[1])
+    sh(f"scontrol update job={job} TimeLimit={minutes + 6}")
+    soon(lambda: noted(run, "stopped"), explain=Path(f"{run}.out").read_text)
     sh(f"scontrol update job={job} TimeLimit=60")
     assert (ends(job, run), field(job, "Restarts")) == ("COMPLETED", "1")
-    assert noted(run, "start") == [0, *noted(run, "stopped")] and noted(run, "finished") == [32]
+    assert [noted(run, event) for event in ("start", "stopped", "finished")] == [[0, 20], [20], [32]]
     assert steps_in(run) == [30, 31, 32] and "problem" not in Path(f"{run}.out").read_text()
 
 
