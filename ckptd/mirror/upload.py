@@ -56,8 +56,8 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
         attributes=commit.attributes | {name: attributes for name, (_, attributes) in sent.items()},
         committed=time.time(),
     )
-    if missing := mirror.what_is_missing(commit):
-        raise MirrorUnreachable(f"{task.place} has not kept what it was sent: {missing}")
+    if mirror.what_is_missing(commit):  # the store has dropped a file, and the daemon counts such uploads
+        return Uploaded(None, time.monotonic() - began)
     mirror.write_commit(commit)
     return Uploaded(commit, time.monotonic() - began, left_out)
 
