@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import pytest
 from safetensors.torch import save_file
-from support.driving import cli, codes, reconciler_of, settle
+from support.driving import cli, codes, reconciler_of, resumed, settle
 from support.mirrors import lose, mirrored_steps, resume, send
 from support.processes import on_small_disk
 from support.saves import save_file_at, set_mtime, snapshot, state_at, steps_in, write_run
 
+from ckptd.mirror.folder_store import FolderStore
 from ckptd.mirror.records import RunMirror
 from ckptd.planner.attempts import Attempts
 from ckptd.store.state import StateFolder
@@ -148,7 +149,7 @@ def test_a_mirror_with_no_byte_free_is_pruned(run, tmp_path):
     on_small_disk(tmp_path / "small", "size=1m", check, tmp_path / "small")
 
 
-@pytest.mark.parametrize("fault", ["dropped", "garbled"])
+@pytest.mark.parametrize("fault", ["dropped", "garbled", "file dropped"])
 def test_a_save_that_the_mirror_keeps_losing_is_not_sent_without_end(run, mirror, monkeypatch, fault):
     sent, is_due = [], Attempts.is_due
 
@@ -158,6 +159,8 @@ def test_a_save_that_the_mirror_keeps_losing_is_not_sent_without_end(run, mirror
             (mirror / f"ckptd-mirror/records/commit-{commit.identifier}.json").write_text("{")
 
     with monkeypatch.context() as patch:
+        if fault == "file dropped":
+            patch.setattr(FolderStore, "write_stream", lambda *_: sent.append(10))
         patch.setattr(RunMirror, "write_commit", write_commit)
         # The short pauses between two attempts have always passed.
         patch.setattr(Attempts, "is_due", lambda self, task, now: is_due(self, task, now + HOUR))
@@ -190,3 +193,13 @@ def test_restoring_all_does_not_read_every_record_for_each_save(run, mirror, tmp
         assert steps_in(new) == steps_in(run)
         counts.append(len(loads))
     assert counts[0] == counts[1]
+
+
+def test_an_old_save_that_is_put_back_into_a_copy_of_the_run_is_not_the_latest(run, tmp_path):
+    for step in (100, 200, 300):
+        set_mtime(save_file_at(run, step), time.time() - HOUR + step)
+    backup = (run / "step_100.pt").rename(tmp_path / "backup")
+    assert resumed(run) == "step_300.pt"
+    copy = shutil.copytree(run, tmp_path / "copy")
+    shutil.copy2(backup, copy / "step_100.pt")
+    assert resumed(copy) == "step_300.pt"
