@@ -135,6 +135,8 @@ def test_the_mirror_and_the_archive_may_be_roots_alone(machine):
     assert (codes(report), steps_in(run), owners(run)) == (set(), [30], {(ALICE, ALICE)})
     assert len(list(closed.glob("archive/**/model.safetensors"))) == 2
     assert list(closed.glob("mirror/**/step_30.pt"))
+    restored = cli("restore", closed / "mirror", run.parent / "back").path
+    assert (restored.name, owners(run.parent)) == ("step_30.pt", {(ALICE, ALICE)})
 
 
 def test_a_python_call_ends_with_roots_own_rights(machine):
