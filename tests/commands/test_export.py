@@ -348,7 +348,7 @@ def test_the_sources_header_comes_along_without_secrets_or_its_hash(run, out):
         "steps": "2",
         "trigger_token": "<cat>",
     }
-    assert "look like secrets" in exported.err and all(name in exported.err for name in secrets)
+    assert "may be secret" in exported.err and all(name in exported.err for name in secrets)
 
 
 def test_a_mean_has_the_header_entries_that_its_saves_share(run, out):

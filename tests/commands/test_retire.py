@@ -26,6 +26,7 @@ from support.saves import (
 from support.trainers import TRAINERS
 
 import ckptd
+from ckptd.export.publishing import publish
 from ckptd.store.deletion import discard_unless_held
 from ckptd.store.holds import Refused
 from ckptd.store.state import StateFolder
@@ -184,14 +185,29 @@ def test_a_save_that_waits_for_its_score_stays(run, out, monkeypatch):
     assert_exported(out, 1, 4)
 
 
-def test_damage_in_the_source_or_in_the_export_stops_it(run, out):
+def test_damage_in_the_source_stops_it(run, out):
     tend(write_run(run, HISTORY))
-    copy = shutil.copytree(run, run.parent.parent / "copy/run")
+    flip_bit(run / "step_4.pt", keep_mtime=True)
+    assert (retire(run, out).code, steps_in(run)) == (4, [1, 2, 3, 4])
+
+
+def test_an_export_that_reads_back_wrong_stops_it(run, out, monkeypatch):
+    def publish_on_a_bad_disk(staging, folder, files):
+        flip_bit(staging / files[-1])
+        publish(staging, folder, files)
+
+    monkeypatch.setattr("ckptd.export.convert.publish", publish_on_a_bad_disk)
+    result = retire(write_run(run, HISTORY), out)
+    assert (result.code, steps_in(run)) == (4, [1, 2, 3, 4])
+    assert "differs from its source" in result.err
+
+
+def test_an_earlier_export_that_is_damaged_is_written_again(run, out):
+    copy = shutil.copytree(write_run(run, HISTORY), run.parent.parent / "copy/run")
     assert retire(copy, out).code == 0
     flip_bit(out / "run/step_2/model.safetensors")
-    assert "differs from its source" in retire(run, out).err
-    flip_bit(run / "step_4.pt", keep_mtime=True)
-    assert (retire(run, out.with_name("elsewhere")).code, steps_in(run)) == (4, [1, 2, 3, 4])
+    assert (retire(run, out).code, steps_in(run)) == (0, [])
+    assert_exported(out, 2, 4)
 
 
 def test_damaged_saves_stay_if_they_are_later_or_better_until_they_are_rejected(run, out):
