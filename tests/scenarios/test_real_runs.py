@@ -43,6 +43,10 @@ RUNS = {
 }
 
 
+def saves_in(index):
+    return [entry for entry in index["checkpoints"] if entry["series"] != "final"]
+
+
 @pytest.mark.parametrize("which", RUNS)
 def test_steps_resume_point_best_and_pruning(real_run, which):
     root, expected = real_run(which), RUNS[which]
@@ -52,8 +56,10 @@ def test_steps_resume_point_best_and_pruning(real_run, which):
 
     assert codes(tend(root, metric=metric)) == set()
     index = index_of(run)
-    entries = {entry["path"]: entry for entry in index["checkpoints"]}
+    entries = {entry["path"]: entry for entry in saves_in(index)}
     stepped = [entry for entry in entries.values() if entry["path"] not in ("last.ckpt", "best_model.pt")]
+    finals = [entry["state"] for entry in index["checkpoints"] if entry["series"] == "final"]
+    assert finals == (["good"] if expected.layout == "hf-trainer" else [])
     assert [entry["step"] for entry in stepped] == steps[::-1]
     assert {(each["state"], each["layout"], each["resumable"]) for each in stepped} == {
         ("good", expected.layout, expected.resumable)
@@ -64,7 +70,7 @@ def test_steps_resume_point_best_and_pruning(real_run, which):
     assert snapshot(root) == before
 
     tend(root, latest=2, metric=metric)
-    kept = {entry["step"] for entry in index_of(run)["checkpoints"]}
+    kept = {entry["step"] for entry in saves_in(index_of(run))}
     indexed_as_best = [40] if (run / "checkpoint_index.json").exists() else []
     assert kept == {*steps[-2:], *([steps[2]] if metric else []), *indexed_as_best}
     after = snapshot(root)
@@ -87,7 +93,7 @@ def _is_member(path, entry):
 def test_the_trainers_own_best_is_kept_whatever_ckptd_ranks_by(real_run):
     run = real_run("hf_trainer plain")
     tend(run, latest=1, metric="eval_loss:max")
-    assert {entry["step"]: entry["keep"] for entry in index_of(run)["checkpoints"]} == {
+    assert {entry["step"]: entry["keep"] for entry in saves_in(index_of(run))} == {
         12: ["resume point", "latest 1 of 1"],
         6: ["the trainer's best", "may be the best: it is if eval_loss:min is meant"],
         2: ["best 1 of 1"],

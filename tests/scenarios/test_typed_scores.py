@@ -108,7 +108,7 @@ def test_a_trainers_state_with_numbers_in_quotes(real_run):
 
 
 def test_an_exported_config_keeps_its_text_as_text(run, tmp_path):
-    write(run / "step_1.pt", full(1, args={"revision": "007", "hidden": 8}))
+    write(run / "step_1.pt", full(1, args={"variant": "007", "hidden": 8}))
     cli("export", run, "-o", tmp_path / "out")
     (config,) = (file for file in (tmp_path / "out").glob("[!.]*.json") if "hidden" in file.read_text())
     assert '"007"' in config.read_text()

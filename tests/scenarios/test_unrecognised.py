@@ -126,7 +126,7 @@ def test_ls_and_doctor_list_what_was_passed_over(run):
 
 
 def test_only_saves_that_pile_up_unrecognised_are_a_problem(run):
-    assert codes(tend(touch(write_run(run, "1"), "model.h5", "fold_1.pt", "fold_2.pt"))) == set()
+    assert codes(tend(touch(write_run(run, "1"), "encoder.h5", "fold_1.pt", "fold_2.pt"))) == set()
     assert codes(tend(touch(run, "epoch_1.h5", "epoch_2.h5"))) == {"unrecognised"}
 
 
