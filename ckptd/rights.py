@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -147,21 +148,20 @@ def _in_folder(folder: str, info: os.stat_result) -> Iterator[None]:
 
 
 def _who_trains_in(folder: str, owner: int) -> int:
-    """Return the folder's owner, unless it holds only another user's saves, which are closed to the owner.
+    """Return the folder's owner, unless the latest saves in it are another user's and closed to the owner.
 
     That is what a container's root leaves in a folder that a user has mounted for it.
     """
-    users, is_closed = set(), False
+    saves = []
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if not _NAMED_LIKE_A_SAVE.match(entry.name) or entry.name.endswith(_NOTES):
-                continue
-            with suppress(FileNotFoundError):
-                info = entry.stat(follow_symlinks=False)
-                if info.st_uid == owner:
-                    return owner
-                users.add(info.st_uid)
-                is_closed |= stat.S_ISDIR(info.st_mode) or not info.st_mode & stat.S_IROTH
+            if _NAMED_LIKE_A_SAVE.match(entry.name) and not entry.name.endswith(_NOTES):
+                with suppress(FileNotFoundError):
+                    saves.append(entry.stat(follow_symlinks=False))
+    saves.sort(key=lambda info: (-info.st_mtime_ns, info.st_uid != owner))
+    latest = list(takewhile(lambda info: info.st_uid != owner, saves))
+    users = {info.st_uid for info in latest}
+    is_closed = any(stat.S_ISDIR(info.st_mode) or not info.st_mode & stat.S_IROTH for info in latest)
     return users.pop() if len(users) == 1 and is_closed else owner
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.driving import cli, codes, index_of, resumed, spawn, states, tend
+from support.mirrors import mirrored_steps, send
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 
 import ckptd
@@ -292,6 +293,13 @@ def test_a_run_that_root_trains_in_a_users_folder_is_roots(machine):
         path.chmod(0o600)
 
     assert (codes(tend(run, latest=1)), steps_in(run), resumed(run)) == (set(), [30], "step_30")
+
+
+def test_so_it_is_when_root_goes_on_from_a_save_of_the_users(machine):
+    tend(run := users_run(machine, "10"))
+    save_file_at(run, 20).chmod(0o600)
+    (mirror := machine / "mirror").mkdir()
+    assert (codes(send(run, mirror)), mirrored_steps(mirror), resumed(run)) == (set(), [10, 20], "step_20.pt")
 
 
 def test_a_run_that_its_owner_cannot_reach_is_looked_after_but_no_link_opens_roots_files(machine):
