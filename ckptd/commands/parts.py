@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptd.layouts.describe import describe
+from ckptd.layouts.final_models import FINAL_SERIES
 from ckptd.layouts.members import relist
 from ckptd.layouts.names import parse_name
 from ckptd.layouts.scan import parsed_entries
@@ -18,7 +19,7 @@ def plain_name(name: str) -> str:
 
 def spellings_of(names: Sequence[str]) -> set[str]:
     """Return the names as typed, and as they would be read from the name of a file."""
-    parsed = filter(None, (parse_name(f"{name}_step_1.pt", False) for name in names))
+    parsed = filter(None, (parse_name(f"{name}_step_1.pt", False) for name in names if name != FINAL_SERIES))
     return {*map(plain_name, names), *(plain_name(each.name.series) for each in parsed)}
 
 

@@ -12,10 +12,9 @@ from pathlib import Path
 import xxhash
 
 from ckptd.formats.small import read_json_text
+from ckptd.layouts.names import EXPORT_RECORD
 
 STAGING_PREFIX = ".ckptd-export-"
-# Lists what ckptd has put in the folder, so that the next export removes those files and no others.
-_RECORD = ".ckptd-exported.json"
 REPLACED = ".replaced"
 _WEIGHTS = re.compile(r"[^.].*\.safetensors(\.index\.json)?")
 _LONGEST_DIGESTED = 64 << 20
@@ -24,7 +23,7 @@ _LONGEST_DIGESTED = 64 << 20
 def stale_files(folder: Path) -> set[str]:
     """Return the files that an earlier export put in `folder`, and that nobody has changed since."""
     try:
-        recorded = json.loads(read_json_text(folder / _RECORD))["files"]
+        recorded = json.loads(read_json_text(folder / EXPORT_RECORD))["files"]
         return {name for name, stamp in recorded if _lies_in(folder, name) and _stamp(folder / name) == stamp}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return set()
@@ -41,8 +40,8 @@ def publish(staging: Path, folder: Path, files: list[str]) -> None:
     # Recorded first, so that the next export can clean up after a crash at any later point.
     stamps = [(name, _stamp(folder / name)) for name in sorted(earlier)]
     stamps += [(name, _stamp(staging / name)) for name in files]
-    (staging / _RECORD).write_text(json.dumps({"schema": 1, "files": stamps}))
-    (staging / _RECORD).replace(folder / _RECORD)
+    (staging / EXPORT_RECORD).write_text(json.dumps({"schema": 1, "files": stamps}))
+    (staging / EXPORT_RECORD).replace(folder / EXPORT_RECORD)
     # The earlier weights go first, and their index before its shards, so that no loader sees a mixture.
     for name in set(files) - earlier:
         _keep_aside(folder / name, staging / name)

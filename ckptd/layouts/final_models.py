@@ -1,36 +1,46 @@
 """Finds the model that a trainer writes beside its saves when it ends, such as `model.safetensors`."""
 
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
 
 from ckptd.layouts.entries import Entries
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.model_files import MODULE_LIST, PIPELINE_INDEX, component_folders, is_loader_config
-from ckptd.layouts.names import model_of
-from ckptd.layouts.part_names import split_suffix, words_in
+from ckptd.layouts.model_files import (
+    MODULE_LIST,
+    PIPELINE_INDEX,
+    component_folders,
+    is_loader_config,
+    is_weights_name,
+)
+from ckptd.layouts.names import EXPORT_RECORD, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, model_of
+from ckptd.layouts.part_names import HELPER_WORDS, split_suffix, words_in
 from ckptd.layouts.real_saves import holds_a_run
+from ckptd.layouts.unrecognised import is_folder_of_saves, is_named_as_data
 from ckptd.model.files import Candidate, CheckpointName, Naming
 
 FINAL_SERIES = "final"
 
 _WEIGHTS_FILE = re.compile(r"[^.].*\.(safetensors|pt|pth|keras|h5|msgpack)|\w+_(model|weights)\.bin")
 _LOADER_WORDS = {"adapter", "diffusion", "flax", "lora", "model", "pytorch", "tf", "weights"}
-# Any other word may name what training started from, or a helper such as a teacher.
 _OUTCOME_WORDS = _LOADER_WORDS | {"ema", "fine", "finetuned", "merged", "saved", "swa", "trained", "tuned"}
+_INPUT_WORDS = {"base", "init", "pretrained", "ref", "reference", "teacher"}
+_NOT_OF_A_FINAL_MODEL = {STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, EXPORT_RECORD}
+_MOST_FOLDERS_DATED = 50
 
 
 def final_models(
     entries: Entries, taken: Collection[str], saves: Sequence[Candidate], links: list[str]
 ) -> list[Candidate]:
     """Return each as a checkpoint with a fixed name. The symlinks in them are added to `links`."""
-    files = [name for name in entries.files if name not in taken]
-    folders = [name for name in entries.folders if name not in taken]
-    series = {save.name.series for save in saves}
     found = []
-    for model, parts in sorted(_models_among(entries, files, folders, series)):
+    for model, parts in sorted(_Search(entries, taken, saves).models()):
         words = words_in(split_suffix(model)[0])
         is_plain = words <= _LOADER_WORDS or model == PIPELINE_INDEX
         name = "_".join([FINAL_SERIES, *([] if is_plain else sorted(words))])
@@ -39,38 +49,77 @@ def final_models(
     return [model for model in found if model.members and not (model.is_folder and holds_a_run(model))]
 
 
-def _models_among(
-    entries: Entries, files: list[str], folders: list[str], series: set[str]
-) -> Iterator[tuple[str, list[str]]]:
-    """Yield each model's name and its entries, first the one that a loader opens."""
-    by_model: dict[str, list[str]] = defaultdict(list)
-    for file in files:
-        if _is_named_as_the_outcome(model := model_of(file), series):
-            by_model[model].append(file)
-    if PIPELINE_INDEX in files:
-        by_model[PIPELINE_INDEX].append(PIPELINE_INDEX)
-    has_components = PIPELINE_INDEX in files or MODULE_LIST in files
-    components = (
-        [name for name in component_folders(entries.folder) if name in folders] if has_components else []
-    )
-    owner = PIPELINE_INDEX if PIPELINE_INDEX in files else min(by_model, default=None)
-    for model, parts in by_model.items():
-        parts.sort(key=lambda file: (not file.endswith(".json"), file))
-        yield model, parts + components if model == owner else parts
-    for folder in (name for name in folders if name not in components and _is_plain_outcome(name)):
-        with suppress(OSError):
-            if any(map(is_loader_config, os.listdir(entries.folder / folder))):
+class _Search:
+    """Looks through what the saves have left of a folder.
+
+    A model is the run's outcome if its name says so, or if it was written after training had begun.
+    """
+
+    def __init__(self, entries: Entries, taken: Collection[str], saves: Sequence[Candidate]) -> None:
+        self._entries, self._folder, self._saves = entries, entries.folder, saves
+        self._files = [name for name in (*entries.files, *entries.linked_files) if name not in taken]
+        self._folders = [name for name in entries.folders if name not in taken]
+
+    def models(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield each model's name and its entries, first the one that a loader opens."""
+        by_model: dict[str, list[str]] = defaultdict(list)
+        for file in filter(self._is_final_file, self._files):
+            by_model[model_of(file)].append(file)
+        if PIPELINE_INDEX in self._files:
+            by_model[PIPELINE_INDEX].append(PIPELINE_INDEX)
+        listed = component_folders(self._folder) if {PIPELINE_INDEX, MODULE_LIST} & {*self._files} else []
+        components = [name for name in listed if name in self._folders]
+        owner = PIPELINE_INDEX if PIPELINE_INDEX in by_model else min(by_model, default=None)
+        for model, parts in by_model.items():
+            parts.sort(key=lambda file: (not file.endswith(".json"), file))
+            yield model, parts + components if model == owner else parts
+        for folder in self._folders:
+            if folder not in components and self._is_final_folder(folder):
                 yield folder, [folder]
 
+    def _is_final_file(self, file: str) -> bool:
+        if not _WEIGHTS_FILE.fullmatch(model := model_of(file)):
+            return False
+        stem = split_suffix(model)[0]
+        if _is_named_as_an_outcome(stem) or stem.replace("-", "_") in {s.name.series for s in self._saves}:
+            return True
+        # Trainers leave all sorts of things in pickles, and a number at the end may be a step.
+        is_a_model = model.endswith(".safetensors") or bool(words_in(stem) & _OUTCOME_WORDS)
+        return is_a_model and not re.search(r"[-_.=]\d+$", stem) and self._is_from_training(model, [file])
 
-def _is_named_as_the_outcome(file: str, series: set[str]) -> bool:
-    """Whether it is weights that are called just a model, or as the run's numbered saves are."""
-    if not _WEIGHTS_FILE.fullmatch(file):
-        return False
-    stem = split_suffix(file)[0]
-    return _is_plain_outcome(stem) or stem.replace("-", "_") in series
+    def _is_final_folder(self, folder: str) -> bool:
+        try:
+            names = os.listdir(self._folder / folder)
+        except OSError:
+            return False
+        if not any(map(is_loader_config, names)) or _NOT_OF_A_FINAL_MODEL.intersection(names):
+            return False
+        opened = (name for name in names if _WEIGHTS_FILE.fullmatch(model_of(name)) or name == PIPELINE_INDEX)
+        weights = [f"{folder}/{name}" for name in opened]
+        return _is_named_as_an_outcome(folder) or self._is_from_training(folder, weights)
+
+    def _is_from_training(self, name: str, files: list[str]) -> bool:
+        if not files or is_named_as_data(name) or words_in(name) & (_INPUT_WORDS | HELPER_WORDS - {"ema"}):
+            return False
+        return min(_written(self._folder / file) for file in files) >= self._first_save_written
+
+    @cached_property
+    def _first_save_written(self) -> float:
+        """Return the time of the oldest file of any save, here or in a folder such as `checkpoints`."""
+        times: list[float] = [member.mtime_ns for save in self._saves for member in save.members]
+        for name in filter(is_folder_of_saves, self._entries.folders):
+            for folder, below, files in islice(os.walk(self._folder / name), _MOST_FOLDERS_DATED):
+                below[:] = [name for name in below if not name.startswith((".", "_"))]
+                times += [_written(Path(folder, file)) for file in files if is_weights_name(file)]
+        return min(times, default=math.inf)
 
 
-def _is_plain_outcome(name: str) -> bool:
+def _written(path: Path) -> float:
+    with suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return -math.inf
+
+
+def _is_named_as_an_outcome(name: str) -> bool:
     words = words_in(name)
     return bool(words) and words <= _OUTCOME_WORDS and not any(map(str.isdigit, name))

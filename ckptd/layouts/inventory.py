@@ -20,6 +20,8 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
     files = {member.name for member in save.members}
     while waiting:
         name = waiting.pop()
+        if save.name.is_final and not _is_needed(name, save):
+            continue
         path = path_in(save.run, name)
         if is_temporary(name) and not path.is_dir():
             continue
@@ -31,6 +33,19 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
             found[name] = Attributes(*access_of(path)[:2], is_folder=True)
             waiting += [f"{name}/{child}" for child in sorted(names_in(path), reverse=True)]
     return found
+
+
+def strays_in(final_model: Candidate) -> list[str]:
+    """Return what lies in a final model's folders and is no part of it. Raises OSError."""
+    folders = (name for name, attributes in inventory_of(final_model).items() if attributes.is_folder)
+    children = (f"{name}/{child}" for name in folders for child in names_in(f"{final_model.run}/{name}"))
+    return sorted(name for name in children if not _is_needed(name, final_model))
+
+
+def _is_needed(name: str, final_model: Candidate) -> bool:
+    """Whether it is one of the model's files, or a folder on the way to one."""
+    is_a_component = name in final_model.entries  # such as the empty folder of a normalising module
+    return is_a_component or any(f"{member.name}/".startswith(f"{name}/") for member in final_model.members)
 
 
 def attributes_of_file(path: Path, home: Path) -> Attributes:

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from ckptd.formats.values import mapping, sequence, text
 from ckptd.formats.window import open_to_read
@@ -25,10 +25,11 @@ _VOCABULARY = re.compile(
     r"|(special_tokens_map|added_tokens|normalizer|tekken|byte_maps|emoji|word_shape|word_pronunciation)\.json|chat_template\.(jinja|json)",
     re.IGNORECASE,
 )
-_MODEL_CODE = re.compile(
-    r"(modeling|configuration|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py"
+_WEIGHTS = re.compile(
+    r"[^.].*\.(safetensors|bin|pt|pth|ckpt|keras|h5|msgpack|onnx(.data)?|gguf|pdparams|nemo)(\.index\.json)?"
 )
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+\(?\s*([\w, ]*)", re.MULTILINE)
+_MODEL_CODE = re.compile(r"(modeling|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py")
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 _LOADER_FOLDER = re.compile(r"(\w+_)?(tokeni[sz]er|vocab|processor|feature_extractor)(_\d)?", re.IGNORECASE)
 _TEMPLATE_FOLDER = "additional_chat_templates"
 
@@ -53,6 +54,22 @@ _TRAINER_FOLDER = re.compile(r"configs?|assets", re.IGNORECASE)
 
 def is_loader_config(name: str) -> bool:
     return _LOADER_CONFIG.fullmatch(name) is not None
+
+
+def is_weights_name(name: str) -> bool:
+    """Whether a file is named as weights are, or as the index of their shards."""
+    return _WEIGHTS.fullmatch(name) is not None
+
+
+def only_the_models(run: Path, files: Iterable[str]) -> set[str]:
+    """Return those of a final model's files, by their paths from the run, that belong to the model."""
+    visible = [file for file in files if "/." not in file]
+    named = {file for file in visible if "/" not in file or is_weights_name(os.path.basename(file))}
+    named |= {file for file in visible if is_named_as_a_model_file(os.path.basename(file))}
+    # Only their contents, or those of a config, tell whether these do.
+    doubtful = (file for file in visible if file not in named and file.endswith((".py", ".model", ".jinja")))
+    homes = {str(home) for file in doubtful for home in PurePath(file).parents[:-1]}
+    return named | {f"{home}/{name}" for home in homes for name in loader_files(run / home)}
 
 
 def is_settings_file(name: str) -> bool:
@@ -126,12 +143,13 @@ def _model_code(folder: Path, files: list[str]) -> set[str]:
         if module in found or not re.fullmatch(r"\w[\w/]*\.py", module) or not (folder / module).is_file():
             continue
         found.add(module)
-        for source, names in _RELATIVE_IMPORT.findall(
-            os.fsdecode(_start_of(folder / module, _LARGEST_CONFIG))
-        ):
-            for name in ("", "__init__", *re.findall(r"\w+", names)):  # any of those may be a module
-                parts = (os.path.dirname(module), *source.split("."), name)
-                waiting.append("/".join(filter(None, parts)) + ".py")
+        code = os.fsdecode(_start_of(folder / module, _LARGEST_CONFIG))
+        for dots, source, names in _RELATIVE_IMPORT.findall(code):
+            path = os.path.normpath(os.path.join(module, *[".."] * len(dots), *source.split(".")))
+            # Any of the names may be a module, and each package on the way may have code of its own.
+            modules = [path, *(f"{path}/{name}" for name in re.findall(r"\w+", names))]
+            modules += [f"{package}/__init__" for package in (PurePath(path), *PurePath(path).parents[:-1])]
+            waiting += [os.path.normpath(f"{name}.py") for name in modules]
     return found
 
 

@@ -17,6 +17,8 @@ UNPUBLISHED_STATE_FOLDER = "_ckptd"
 # For one that publishes all that the Hub's client lets through. That client never sends its cache.
 HUB_CACHE_STATE_FOLDER = ".cache/huggingface/.ckptd"
 PAUSE_FILE = ".ckptd-pause"
+# Lists what an export has put in its folder, so that the next one removes those files and no others.
+EXPORT_RECORD = ".ckptd-exported.json"
 ARCHIVE_RECEIPT = "ckptd-archive.json"
 
 _PAUSE_S, _SLOW_BYTES_PER_S = 60.0, 10e6
