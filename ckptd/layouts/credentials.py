@@ -5,6 +5,7 @@ import re
 _SHAPE = re.compile(
     r"://[^/\s]{0,200}:[^/\s]{1,200}@|[?&](?i:token|key|sig|signature|x-amz-\w+)=|AccountKey=|PRIVATE KEY"
     r"|\b(hf_|ghp_)[A-Za-z\d]{30}|\b(sk-|github_pat_|glpat-|xox[bp]-|AKIA)[\w-]{16}|https://hooks\."
+    r"|--[\w-]{0,20}(?i:password|passwd|secret|api[-_]key|(?:hf|hub|auth|access)[-_]token)[ =]+[^\s$<{-]"
 )
 _NAME = re.compile(
     r"secret|passw|passphrase|credential|authoriz|cookie|webhook|(?<![a-z])(pwd|dsn)$"

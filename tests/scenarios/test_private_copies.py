@@ -25,6 +25,7 @@ PRIVATE_FILES = [
     "notes.md",
     "patients.csv",
     "train.py",
+    "configuration_local.py",
     "wandb_config.json",
     "db_config.yaml",
     "data/labels.json",
@@ -102,6 +103,7 @@ def test_include_adds_files_and_folders(run, mirror, tmp_path):
         ("config.yaml", f"lr: 0.1\nwandb:\n  api_key: {SECRET}\n"),
         ("args.json", json.dumps({"db": f"postgres://me:{SECRET}@db.invalid/runs"})),
         ("config.json", json.dumps({"hf_token": SECRET})),
+        ("config.json", json.dumps({"cmd": f"train.py --db-password {SECRET}"})),
     ],
 )
 def test_settings_with_a_credential_stay_on_the_disk_and_are_named(run, mirror, caplog, name, text):
@@ -205,6 +207,7 @@ def test_an_export_has_only_the_arguments_that_a_loader_needs(tmp_path):
     private = {
         "db_pass": SECRET,
         "note": SECRET,
+        "password": 12345678,
         "data_dir": f"/home/{SECRET}",
         "argv": ["train.py", "--hf-token", SECRET],
         "headers": {"Cookie": SECRET},
