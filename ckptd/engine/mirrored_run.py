@@ -135,6 +135,7 @@ class MirroredRun:
             return
         match task, result.mirror:
             case Sync(), Synced() as synced:
+                name_left_out(self._run.state, synced.left_out)
                 self._take_synced(task, synced)
             case Upload(), Uploaded(commit, seconds, left_out):
                 name_left_out(self._run.state, left_out)

@@ -14,12 +14,12 @@ from ckptd.layouts.entries import Kind, is_ignored, kinds_in
 from ckptd.layouts.model_files import is_settings_file, trainer_files
 from ckptd.layouts.names import is_named_best, is_temporary, state_folders_of
 from ckptd.layouts.part_names import words_in
-from ckptd.layouts.scan import parse_entry
+from ckptd.layouts.scan import list_folder, parse_entry
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.records import is_plain_path
-from ckptd.model.files import path_in
+from ckptd.model.files import NameFacts, path_in
 from ckptd.model.mirror import Commit, Pointer
-from ckptd.model.tasks import Upload
+from ckptd.model.tasks import AssetSearch
 from ckptd.units import format_size
 
 LARGEST_BYTES = 64 << 20
@@ -44,11 +44,14 @@ class Assets(NamedTuple):
     left_out: dict[str, str]  # with the reasons
 
 
-def list_assets(task: Upload) -> Assets:
-    run, ignore, taken = task.run, task.commit.options.ignore, {*task.not_assets, *task.commit.entries}
-    homes = ["", "../"] if task.has_parent and is_folder_of_saves(run.name) else [""]
+def list_assets(search: AssetSearch, commit: Commit) -> Assets:
+    run, ignore, taken = search.run, commit.options.ignore, {*search.taken, *commit.entries}
+    homes = ["", "../"] if search.has_parent and is_folder_of_saves(run.name) else [""]
+    if "../" in homes:  # such as the final model, which is sent as a run of its own
+        above = list_folder(run.parent, commit.options, lambda *_: NameFacts(), is_root=True).candidates
+        taken |= {f"../{entry}" for candidate in above for entry in candidate.entries}
     known = [home + name for home in homes for name in trainer_files(path_in(run, home))]
-    included = [home + name for home in homes for name in _matches(path_in(run, home), task.include)]
+    included = [home + name for home in homes for name in _matches(path_in(run, home), search.include)]
     # What the user has named comes first, should there be too much.
     names = [name for name in dict.fromkeys([*included, *known]) if _is_free(run, name, taken, ignore)]
     assets, total = Assets([], {}), 0

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ckptd.mirror.parallel import Progress
 from ckptd.mirror.records import RunMirror
+from ckptd.mirror.send_assets import catch_up
 from ckptd.mirror.stores import AccessRefused, MirrorFull
 from ckptd.model.mirror import Claim, MirrorListing
 from ckptd.model.tasks import MirrorDeletion, Sync, Synced
@@ -25,8 +26,13 @@ def sync(task: Sync, progress: Progress) -> Synced:
     mirror = RunMirror(task.place)
     listing = mirror.listing(task.known)
     mirror.end_first_upload(listing)
-    if listing != task.known:
-        return Synced(listing)
+    has_changed, left_out = catch_up(mirror, task, listing, progress) if task.assets else (False, {})
+    if has_changed or listing != task.known:
+        return Synced(mirror.listing(listing) if has_changed else listing, left_out=left_out)
+    return _change(mirror, task, listing, progress)._replace(left_out=left_out)
+
+
+def _change(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Progress) -> Synced:
     if not _are_whole(mirror, listing, task.checks):
         return Synced(mirror.listing(listing))
     if task.tidies:

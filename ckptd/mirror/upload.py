@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,28 +11,28 @@ from typing import BinaryIO
 
 import xxhash
 
-from ckptd.config.mirror_url import is_folder
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain, UsageError
 from ckptd.formats.window import open_to_read
-from ckptd.layouts.access import access_for_copy, access_of, access_through_folders
-from ckptd.layouts.inventory import attributes_of_file, inventory_of
-from ckptd.mirror.assets import LARGEST_BYTES, leads_into_the_run, links_from_above, list_assets
+from ckptd.layouts.access import access_of, access_through_folders
+from ckptd.layouts.inventory import inventory_of, strays_in
+from ckptd.mirror.assets import leads_into_the_run, links_from_above
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import MOST_RECORD_BYTES, RunMirror, is_plain_path, parse_commit
-from ckptd.mirror.stores import SendAgain, part_size
-from ckptd.model.access import PRIVATE, Access, Attributes
+from ckptd.mirror.send_assets import with_assets
+from ckptd.mirror.send_file import MEMORY_BYTES, access_in, send_file
+from ckptd.mirror.stores import part_size
+from ckptd.model.access import Attributes
 from ckptd.model.files import Member, path_in
-from ckptd.model.mirror import MIRROR_FOLDER, RUN_FOLDER, Commit, MirrorPlace, StoredFile
+from ckptd.model.mirror import RUN_FOLDER, Commit, StoredFile
 from ckptd.model.tasks import Upload, Uploaded
 from ckptd.store import documents
-from ckptd.verify.digest import BLOCK_BYTES, digest_of, digest_of_bytes
+from ckptd.verify.digest import BLOCK_BYTES, digest_of
 
-MEMORY_BYTES = 96 << 20
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 8
 _MOST_KEPT_OPEN = 500
 _LEADS_OUT = "these links lead out of the run, and are not mirrored"
-_UNREADABLE = "these cannot be read, and are not mirrored"
+_STRAY = "these are no known part of the final model, and are not mirrored"
 
 
 class SourceChanged(TryAgain):
@@ -47,26 +47,20 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
     if mirror.has_commit(commit.identifier):
         return Uploaded(None, time.monotonic() - began)
     _send_files(mirror, task, progress)
-    assets = list_assets(task)
-    sent = _send_assets(mirror, task, assets.wanted, progress)
-    left_out |= assets.left_out | {name: _UNREADABLE for name in assets.wanted if name not in sent}
-    commit = replace(
-        commit,
-        assets=tuple(file for file, _ in sent.values()),
-        attributes=commit.attributes | {name: attributes for name, (_, attributes) in sent.items()},
-        committed=time.time(),
-    )
+    commit, beside = with_assets(mirror, commit, task.assets, progress)
+    commit = replace(commit, committed=time.time())
     if mirror.what_is_missing(commit):  # the store has dropped a file, and the daemon counts such uploads
         return Uploaded(None, time.monotonic() - began)
     mirror.write_commit(commit)
-    return Uploaded(commit, time.monotonic() - began, left_out)
+    return Uploaded(commit, time.monotonic() - began, left_out | beside)
 
 
 def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
     """Return the commit with its modes, folders and links, and by path why any link is left out."""
-    commit, attributes, left_out = task.commit, {}, {}
+    commit, attributes = task.commit, {}
     try:
         inventory = inventory_of(task.candidate)
+        left_out = dict.fromkeys(strays_in(task.candidate) if commit.name.is_final else (), _STRAY)
     except FileNotFoundError as error:
         raise SourceChanged(f"{error.filename} was removed before its upload") from None
     for entry, name_in_run in task.names.items():
@@ -77,7 +71,7 @@ def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
             else:
                 attributes[stored] = inventory[name]
     attributes[RUN_FOLDER] = Attributes(*access_of(task.run)[:2], is_folder=True)
-    pointers = commit.note.pointers | (links_from_above(task.run, commit) if task.has_parent else {})
+    pointers = commit.note.pointers | (links_from_above(task.run, commit) if task.assets.has_parent else {})
     pointers = {
         name: pointer for name, pointer in pointers.items() if is_plain_path(name.removeprefix("../"))
     }
@@ -106,7 +100,7 @@ def _send_files(mirror: RunMirror, task: Upload, progress: Progress) -> None:
     with ExitStack() as stack:
         # An open file outlasts the trainer's rotation, and a new save that is renamed over it.
         opened = {file: stack.enter_context(_open(sources[file])) for file in largest_first[:_MOST_KEPT_OPEN]}
-        access = {file: _access_in(task.place, sources[file]) for file in commit.files}
+        access = {file: access_in(task.place, sources[file]) for file in commit.files}
         # Only a file with the right digest is ever completed, so those of an earlier attempt can stay.
         arrived = mirror.sizes_in(commit.identifier)
         keys = {file: mirror.key_of(commit.identifier, file.name) for file in commit.files}
@@ -123,26 +117,9 @@ def _send_files(mirror: RunMirror, task: Upload, progress: Progress) -> None:
                 pieces = partial(
                     _checked_pieces, source, task.sources[file.name], file.digest, sources[file], advance
                 )
-                _write(mirror, keys[file], pieces, file.size, memory, access[file])
+                send_file(mirror, keys[file], pieces, file.size, access[file], memory)
 
         in_parallel(send, files, threads, progress)
-
-
-def _write(
-    mirror: RunMirror, key: str, pieces: Callable[[], Iterator[bytes]], size: int, memory: int, access: Access
-) -> None:
-    try:
-        mirror.store.write_stream(key, pieces(), size, memory, access)
-    except SendAgain:
-        mirror.store.write_stream(key, pieces(), size, memory, access)
-
-
-def _access_in(place: MirrorPlace, source: Path) -> Access:
-    """Return who may read a file's copy in a mirror that is a folder."""
-    try:
-        return access_for_copy([source], Path(place.root, MIRROR_FOLDER) if is_folder(place.root) else None)
-    except FileNotFoundError:  # it is open, so its upload can go on
-        return PRIVATE
 
 
 def _open(path: Path) -> BinaryIO:
@@ -179,23 +156,3 @@ def _read(source: BinaryIO, size: int, start: int, file: Member, path: Path) -> 
     if (info.st_size, info.st_mtime_ns) != (file.size, file.mtime_ns):
         raise SourceChanged(f"{path} was overwritten during its upload")
     return piece
-
-
-def _send_assets(
-    mirror: RunMirror, task: Upload, names: list[str], progress: Progress
-) -> dict[str, tuple[StoredFile, Attributes]]:
-    """Send the assets as they are now. One that cannot be read does not hold up the save."""
-
-    def send(name: str, advance: Progress) -> tuple[StoredFile, Attributes] | None:
-        with suppress(OSError), open(path := path_in(task.run, name), "rb", opener=open_to_read) as file:
-            info, attributes = os.fstat(file.fileno()), attributes_of_file(path, task.run)
-            content = file.read(min(info.st_size, LARGEST_BYTES))
-            advance(len(content))
-            key = mirror.key_of(task.commit.identifier, name)
-            _write(
-                mirror, key, lambda: iter([content]), len(content), MEMORY_BYTES, _access_in(task.place, path)
-            )
-            return StoredFile(name, len(content), info.st_mtime_ns, digest_of_bytes(content)), attributes
-        return None
-
-    return {sent[0].name: sent for sent in in_parallel(send, names, _FILES_AT_ONCE, progress) if sent}

@@ -101,7 +101,7 @@ class Note:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    """One save in the mirror. It is written after the save's files, and never changes."""
+    """One save in the mirror. It is written after the save's files, and only its assets ever change."""
 
     identifier: str
     writer: str

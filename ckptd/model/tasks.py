@@ -123,6 +123,15 @@ class Archive(CheckpointTask):
     metadata: dict[str, str]
 
 
+class AssetSearch(NamedTuple):
+    """Where to look for the files beside a run's saves that go to the mirror with them."""
+
+    run: Path
+    taken: frozenset[str]  # the entries of saves, and their pointers
+    include: tuple[str, ...]
+    has_parent: bool  # the folder above the run is watched too
+
+
 @dataclass(frozen=True, kw_only=True)
 class Upload(CheckpointTask):
     """Send a checkpoint to the mirror. Its `candidate` may be a guard copy."""
@@ -133,9 +142,7 @@ class Upload(CheckpointTask):
     key: str  # of the checkpoint in the run
     sources: Mapping[str, Member]  # the candidate's members, by the names that they have in the commit
     names: Mapping[str, str]  # by each of the candidate's entries, the name that it has in the commit
-    not_assets: frozenset[str]
-    include: tuple[str, ...]
-    has_parent: bool  # the folder above the run is watched too
+    assets: AssetSearch
     limit: int | None  # in bytes a second
     is_ahead: bool  # of all that the mirror has of its series
 
@@ -168,6 +175,8 @@ class Sync(BaseTask):
     checks: tuple[str, ...] = ()  # the commits whose files must be there
     uploads: frozenset[str] = frozenset()  # whose files are no leftovers
     tidies: bool = False  # remove the files that have long been without a commit
+    assets: AssetSearch | None = None  # to add to the latest commits of `writer`
+    writer: str = ""
 
     @cached_property
     def id(self) -> TaskId:
@@ -181,6 +190,7 @@ class Synced(NamedTuple):
     claim: Claim | None = None
     notes: Mapping[str, Note] = {}
     deleted: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = {}  # by path, why something beside the saves is not sent
 
 
 class Uploaded(NamedTuple):

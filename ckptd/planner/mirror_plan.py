@@ -14,7 +14,7 @@ from ckptd.model.mirror import MirrorView, Note
 from ckptd.model.reasons import Reason
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.mirror_uploads import is_ready, upload_tasks
+from ckptd.planner.mirror_uploads import asset_search, is_ready, upload_tasks
 from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.keep_set import why_surplus
@@ -182,6 +182,8 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     yield from (upload for upload in uploads if claim or not upload.is_ahead)
     spared = frozenset(upload.commit.identifier for upload in uploads)
     sync = replace(sync, claim=claim, deletions=deletions, uploads=spared, tidies=may_prune)
+    if not (uploads or plan.unsent or plan.is_overtaken or view.is_ending):
+        sync = replace(sync, assets=asset_search(run), writer=view.link.writer)
     if plan.notes or wants_claim:
         # It deletes only if the mirror is too full for these records.
         yield replace(

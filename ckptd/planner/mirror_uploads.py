@@ -8,7 +8,7 @@ from ckptd.history.selection import resume_order
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.comparison import Comparison
 from ckptd.model.mirror import MirrorView
-from ckptd.model.tasks import Upload
+from ckptd.model.tasks import AssetSearch, Upload
 from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.safeguards import recorded_best
 
@@ -21,13 +21,7 @@ def upload_tasks(
     ready = {each for each in unsent if _can_be_sent(run, each) and is_ready(each, comparison, view)}
     if not ready:
         return
-    taker, listing = NoteTaker(snapshot), snapshot.listing
-    not_assets = frozenset(
-        [
-            *(entry for candidate in listing.candidates for entry in candidate.entries),
-            *listing.pointers,
-        ]
-    )
+    taker, assets = NoteTaker(snapshot), asset_search(run)
     best = recorded_best(snapshot.series)
     for series in snapshot.series:
         copies = series.current_copies
@@ -50,14 +44,22 @@ def upload_tasks(
                 key=each.key,
                 sources={name_in_run(source, member.name): member for member in source.candidate.members},
                 names={entry: name_in_run(source, entry) for entry in source.candidate.entries},
-                not_assets=not_assets,
-                include=run.policy.mirror.include,
-                has_parent=snapshot.path != run.root,
+                assets=assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
                 is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),
                 priority=(0 if is_ahead and each is first else 1 if is_needed else 2, rank, -each.written),
             )
+
+
+def asset_search(run: WatchedRun) -> AssetSearch:
+    path, listing = run.snapshot.path, run.snapshot.listing
+    # What was taken for a final model and holds none is just another file.
+    saves = (c for c in listing.candidates if not c.name.is_final or c.key in run.snapshot.checkpoints)
+    entries = (entry for candidate in saves for entry in candidate.entries)
+    return AssetSearch(
+        path, frozenset([*entries, *listing.pointers]), run.policy.mirror.include, path != run.root
+    )
 
 
 def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint) -> bool:

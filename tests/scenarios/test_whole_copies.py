@@ -112,6 +112,30 @@ def test_retiring_into_an_archive_of_weights_alone_adds_the_other_files(run, out
     assert json.loads((out / "run/step_1/other-files/step_1.pt.json").read_text())["metrics"] == {"loss": 0.1}
 
 
+def test_the_last_save_gains_a_late_tokenizer_and_keeps_its_own_config(run, mirror):
+    write(write_run(run, "1") / "config.json", "its own"), write(run / "vocab.txt", "a")
+    send(run, mirror)
+    (folder_of(mirror, 1) / "vocab.txt").unlink()
+    write(run / "config.json", "for the next launch"), write(run / "tokenizer.json", "{}")
+    send(run, mirror)
+    assert resume(lose(run), mirror).code == 0
+    texts = [(run / name).read_text() for name in ("config.json", "tokenizer.json", "vocab.txt")]
+    assert texts == ["its own", "{}", "a"]
+
+
+def test_model_code_in_packages_comes_along(run, out):
+    code = {
+        "modeling_tiny.py": "from .layers.attention import A\nfrom . import (\n    rope,\n    util,\n)",
+        "layers/attention.py": "from ..sizes import WIDTH\nfrom ...outside import B",
+        **dict.fromkeys(["layers/__init__.py", "sizes.py", "rope.py", "util.py"], ""),
+    }
+    save = save_folder_at(run, 1)
+    for name, text in (code | {"layers/unused.py": "", "../outside.py": ""}).items():
+        write(save / name, text)
+    assert cli("export", save, "-o", out).code == 0
+    assert {str(path.relative_to(out)) for path in out.rglob("*.py")} == code.keys()
+
+
 def test_a_pointer_that_no_commit_can_hold_does_not_make_a_save_go_again(run, mirror):
     (run / "_ckptd_latest.pt").symlink_to(save_file_at(run, 1).name)
     assert codes(send(run, mirror)) == set()
