@@ -12,7 +12,7 @@ from ckptd.commands.staging import NotRestored
 from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
 from ckptd.history.commits import identifier_of
-from ckptd.history.selection import has_trained_longer, resume_order
+from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.layout import launch_of
 from ckptd.layouts.names import is_named_best
@@ -76,6 +76,7 @@ class Fetcher:
         if self._is_for_a_trainer:
             run = self._mirrored.runs.get(first.candidate.run)
             needed += [*(_needed_with(run, first) if run else ()), *_later_below(self._mirrored, first)]
+            needed += _final_models_above(self._mirrored, first) if self._tried else ()
         absent = [save for save in needed if save.location is Location.MIRROR and save.key not in self._tried]
         return [save for save in absent if save.candidate.run == absent[0].candidate.run]
 
@@ -195,7 +196,7 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
     best_pointers: set[str] = set()
     for series in run.comparison.together:
         is_its_series = series.name == point.candidate.name.series
-        for each in (each for each in resume_order(series) if each.may_be_usable):
+        for each in (each for each in without_earlier_models(resume_order(series)) if each.may_be_usable):
             is_best = each.names[0] in point.description.own_best
             # A pointer to the best has moved on from the earlier saves that still note it.
             pointers = set(filter(is_named_best, run.pointers_to(each))) - best_pointers
@@ -207,6 +208,13 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
             ):
                 taken.update(each.names)
                 yield each
+
+
+def _final_models_above(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield those that lie beside the folder of saves, or further up."""
+    above = (run for path, run in mirrored.runs.items() if path in point.candidate.run.parents)
+    for series in (series for run in above for series in run.comparison.together if series.is_final):
+        yield from (model for model in without_earlier_models(series.available) if model.may_be_usable)
 
 
 def _later_below(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:

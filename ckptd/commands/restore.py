@@ -15,6 +15,7 @@ from ckptd.commands.staging import NotRestored
 from ckptd.commands.target import StrPath, locate
 from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
+from ckptd.history.selection import without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.names import shared_state
 from ckptd.mirror.stores import AccessRefused
@@ -156,7 +157,10 @@ def _verify_copies(mirrored: MirroredTarget, path: Path) -> None:
 def _one_for_each_name(mirrored: MirroredTarget, run: ComparedRun) -> list[Checkpoint]:
     """Return the mirrored saves, the oldest first. Of those with one name, only one can be in a folder."""
     every = [
-        c for series in run.comparison.together for c in series.available if _is_in_the_mirror(mirrored, c)
+        save
+        for series in run.comparison.together
+        for save in without_earlier_models(series.available)
+        if _is_in_the_mirror(mirrored, save)
     ]
     chosen, taken = set(), set[str]()
     for each in sorted(every, key=lambda each: not each.may_be_usable):

@@ -8,7 +8,7 @@ from ckptd.history.ranking import (
     best,
     ranking_metrics,
 )
-from ckptd.layouts.names import DEFAULT_SERIES, is_named_best
+from ckptd.layouts.names import DEFAULT_SERIES, is_named_best, model_of, stem_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.scores import Metric
@@ -35,6 +35,20 @@ def resume_order(series: Series) -> list[Checkpoint]:
     order += [each for each in available if not each.has_fixed_name and not is_on_current_branch(each)]
     # Whoever removes the newest save by hand means to go on from an earlier one.
     return sorted(order, key=lambda each: each.is_withdrawn)
+
+
+def without_earlier_models(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Leave out each final model of which there is a later one, though that may be in other files.
+
+    A loader would prefer an old `model.safetensors` to new shards, or to a new `pytorch_model.bin`.
+    """
+
+    def model(final: Checkpoint) -> tuple[str, bool]:
+        return stem_of(model_of(final.names[0])).removeprefix("pytorch_"), final.candidate.is_folder
+
+    finals = (each for each in checkpoints if each.is_final and each.may_be_usable)
+    latest = {model(final): final.written for final in sorted(finals, key=lambda final: final.written)}
+    return [each for each in checkpoints if not each.is_final or each.written >= latest.get(model(each), 0)]
 
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
