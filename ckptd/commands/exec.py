@@ -16,7 +16,7 @@ from ckptd.commands.child_process import ChildProcess
 from ckptd.commands.exec_monitor import RESTART_GRACE_S, Fault, Monitor
 from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_environment, repair_for_start
 from ckptd.commands.guarding import drop_old_copies, guard_before_launch
-from ckptd.commands.job_end import clear_launch, confirm_ends, record_end, record_launch
+from ckptd.commands.job_end import adopt_lone_model, clear_launch, confirm_ends, record_end, record_launch
 from ckptd.commands.job_processes import is_any_job_at
 from ckptd.commands.old_trainers import wait_for_old_trainers
 from ckptd.commands.resume import held
@@ -116,6 +116,9 @@ class Job:
                 clear_launch(run)
                 self._drop_old_copies(target, run, may_read=not self._stop_signals)
             if self._companion and self._beside.is_alive():
+                if code == 0 and self._request.policy.mirror.to:
+                    with suppress(CkptdError, OSError):
+                        adopt_lone_model(self._locate())
                 self._end_companion(self._companion)
         return code
 

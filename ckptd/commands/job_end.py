@@ -13,8 +13,12 @@ from ckptd.commands.select_series import select_groups
 from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
+from ckptd.layouts.model_files import is_weights_name
+from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
 from ckptd.model.records import JobEnd, Launch
+from ckptd.rights import rights_of
 from ckptd.store import documents
+from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 
@@ -45,6 +49,13 @@ def record_end(target: Target, series: Sequence[str], finished: bool) -> None:
             run.try_flush(create=True)
             kernel = kernel_id() if is_alone and mount_of(run.path).is_local else None
             write_end(run, _with_writers_checked(run, JobEnd(now, finished, kernel)))
+
+
+def adopt_lone_model(target: Target) -> None:
+    """Make a run of a folder in which a job has left a model and no save, so that it is its final model."""
+    if not target.runs and any(map(is_weights_name, entries_of(target.path))):
+        with rights_of(target.path):
+            StateFolder(target.path, target.path / UNPUBLISHED_STATE_FOLDER).create()
 
 
 def confirm_ends(target: Target) -> None:

@@ -67,6 +67,7 @@ class Loop:
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """End once the checkpoints that are there now have been dealt with."""
         self.workers.is_ending = deadline < math.inf
+        self.mirror_wait.ends_a_job = finish is Finish.NO_SCRUBBING
         self.reconciler.finish(finish, deadline)
         self._is_finishing = self._hooks.is_finishing = True
         self._wake.set()

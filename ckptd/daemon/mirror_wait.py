@@ -12,6 +12,8 @@ from ckptd.planner.plan import Plan
 from ckptd.units import format_duration
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0
+# A job that has ended holds its GPUs for as long as it waits.
+_OUTAGE_S = 60.0
 # How fast a run's owner is expected at least to verify and upload.
 _OWNERS_BYTES_PER_S = 5_000_000
 
@@ -28,6 +30,7 @@ class MirrorWait:
         self._cutoff = math.inf  # saves that are written later are left for next time
         self._pause, self._gives_up_at = _FIRST_PAUSE_S, math.inf
         self._has_logged = False
+        self.ends_a_job = False  # the disk may go with it, so a short outage is waited out
 
     def begin(self, plan: Plan, when: float) -> None:
         """Note when finishing began. Only the first call counts."""
@@ -41,17 +44,21 @@ class MirrorWait:
         # Imported here, so that a daemon without a mirror does not load the stores' clients.
         from ckptd.engine.mirror_check import MirrorCheck
 
-        self.gaps = MirrorCheck(volume, self._cutoff, is_draining).gaps(plan)
+        self.gaps = MirrorCheck(volume, self._cutoff, is_draining, self.ends_a_job).gaps(plan)
         if not (awaited := [gap for gap in self.gaps if gap.may_close]):
             return None
         # The drain has a deadline of its own.
-        patience = self._settings.drain_s if is_draining else self._time_for_the_owner(awaited)
+        is_own = all(plan.runs[gap.path].mirror for gap in awaited)
+        patience = self._settings.drain_s
+        if not is_draining:
+            patience = min(patience, _OUTAGE_S if is_own else self._time_for_the_owner(awaited))
         self._gives_up_at = min(self._gives_up_at, time.monotonic() + patience)
         if not is_draining and time.monotonic() >= self._gives_up_at:
             return None
         if not self._has_logged:
             self._has_logged = True
-            how = "a second signal ends that" if is_draining else "the run's owner is to send it"
+            how = "it is tried again" if is_own else "the run's owner is to send it"
+            how = "a second signal ends that" if is_draining else how
             message = f"up to {format_duration(patience)}, because {awaited[0].message}; {how}"
             log_event("waiting", awaited[0].path, message)
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_S)
@@ -61,4 +68,4 @@ class MirrorWait:
         """Return how long another daemon may need to notice the saves, see them settle and send them."""
         settling = max(0.0, self._cutoff - time.time())
         sending = sum(gap.bytes for gap in awaited) / _OWNERS_BYTES_PER_S
-        return min(self._settings.drain_s, self._settings.rescan + settling + sending + _LONGEST_PAUSE_S)
+        return self._settings.rescan + settling + sending + _LONGEST_PAUSE_S

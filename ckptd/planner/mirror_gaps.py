@@ -1,11 +1,13 @@
 """What a run's mirror still lacks when ckptd is about to exit."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.history.selection import anchors_of
 from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.findings import DAMAGED, State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan
@@ -39,11 +41,23 @@ def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
         is_urgent = any(save.key in plan.comparison.ahead for save in waiting)
         size = sum(save.size for save in waiting)
         yield Gap(path, f"{place} lacks {newest.path}{others}", True, is_urgent, size)
+    for save in _not_sendable(run.snapshot):
+        what = f"the final model {save.path}" if save.is_final else save.path
+        yield Gap(path, f"{what} is {save.state}, and is not sent; to do without it, `ckptd reject` it")
     if plan.notes:
         yield Gap(path, f"{place} lacks recent pins, scores or rejections", may_close=True, is_urgent=True)
     for save in _left_out(run.snapshot, plan):
         if save.manifest.quiet_since <= cutoff:
             yield Gap(path, f"{place} lacks {save.path}, since its own saves count as later ones")
+
+
+def _not_sendable(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
+    """Yield a final model that is not good, and a latest save that may be good but cannot be read."""
+    for series in snapshot.series:
+        for save in takewhile(lambda save: not save.usable, series.at(Location.RUN)):
+            is_lost = save.state is State.UNREADABLE or (save.is_final and save.state in DAMAGED)
+            if is_lost and not save.is_set_aside:
+                yield save
 
 
 def _left_out(snapshot: RunSnapshot, plan: MirrorPlan) -> Iterator[Checkpoint]:

@@ -104,10 +104,29 @@ def test_exec_waits_for_the_final_model_to_settle_and_sends_it(run, mirror, tmp_
 
 
 @slow
-def test_a_model_that_no_save_goes_with_is_not_left_on_the_disk_with_exit_0(run, mirror, tmp_path):
+def test_a_model_that_no_save_goes_with_is_mirrored_as_the_final_model(run, mirror, tmp_path):
     run.mkdir(parents=True)
     result = spawn("exec", run, *QUICK, "--mirror", mirror, "--", "cp", final_model_in(tmp_path / "m"), run)
-    assert result.code == 75 and "model.safetensors" in result.err, result.err
+    assert result.code == 0, result.err
+    assert spawn("restore", mirror, tmp_path / "back", "--all").code == 0
+    assert (tmp_path / "back/model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_a_latest_save_that_cannot_be_read_is_lacking(run, mirror):
+    write_run(run, "10")
+    (run / "step_20.pt").write_bytes(b"of no known format" * 1000)
+    (gap,) = gaps_of(daemon_of(run, mirror))
+    assert "step_20.pt is unreadable" in gap.message and not gap.may_close
+
+
+@slow
+def test_exec_waits_out_a_short_outage_when_its_trainer_has_ended(run, mirror, tmp_path):
+    send(write_run(run, "10"), mirror)
+    script = f"mv {mirror} {tmp_path}/away; mv {save_file_at(tmp_path, 20)} {run}"
+    with started("exec", run, *QUICK, "--mirror", mirror, "--", "sh", "-c", script) as job:
+        next(line for line in job.stderr if "it is tried again" in line)
+        (tmp_path / "away").rename(mirror)
+        assert (job.wait(120), mirrored_steps(mirror)) == (0, [10, 20])
 
 
 @slow

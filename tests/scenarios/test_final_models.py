@@ -1,15 +1,17 @@
 """The model that a trainer leaves beside its saves is verified, listed and mirrored, and is no save."""
 
+import json
 import shutil
+import time
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.driving import cli, codes, listed, resumed, tend
+from support.driving import cli, codes, listed, resumed, spawn, tend
 from support.mirrors import lose, resume, send
 from support.parts import write
-from support.privacy import tree_of
-from support.saves import assert_same_bits, state_at, steps_in, truncate, write_run
+from support.privacy import files_with, tree_of
+from support.saves import assert_same_bits, set_mtime, state_at, steps_in, truncate, write_run
 
 
 def weights(path):
@@ -24,6 +26,10 @@ FINAL_MODELS = {
     "adapter": {"adapter_model.safetensors": weights, "adapter_config.json": "{}"},
     "diffusers' LoRA": {"pytorch_lora_weights.safetensors": weights},
     "folder": {"model/model.safetensors": weights, "model/config.json": "{}"},
+    "any folder": {"my-llama-16bit/model.safetensors": weights, "my-llama-16bit/config.json": "{}"},
+    "named adapter": {"legal/adapter_model.safetensors": weights, "legal/adapter_config.json": "{}"},
+    "any safetensors": {"my_style.safetensors": weights},
+    "any pickled model": {"resnet50_model.pth": weights},
     "pipeline": {
         "model_index.json": PIPELINE,
         "unet/diffusion_pytorch_model.safetensors": weights,
@@ -54,8 +60,78 @@ def test_it_is_listed_and_kept_and_comes_back_from_the_mirror(run, mirror, tmp_p
     assert codes(send(run, mirror, latest=1, m_latest=1)) == set()
     assert [entry["state"] for entry in final_entries(run)] == ["good"]
     assert (steps_in(run), resumed(run)) == ([20], "step_20.pt")
-    assert cli("restore", mirror, tmp_path / "back").code == 0
+    for name, flags in (("back", ()), ("all", ["--all"])):
+        assert cli("restore", mirror, tmp_path / name, *flags).code == 0
+        assert tree_of(tmp_path / name) == tree_of(run)
+        assert len(final_entries(tmp_path / name)) == 1
+
+
+def test_it_may_lie_above_the_folder_of_saves(run, mirror, tmp_path, caplog):
+    write_run(run / "checkpoints", "10 20")
+    write(run / "sft/model.safetensors", weights), write(run / "sft/config.json", "{}")
+    send(run, mirror)
+    assert "not mirrored" not in caplog.text
+    for name, flags in (("back", ()), ("all", ["--all"])):
+        assert cli("restore", mirror, tmp_path / name, *flags).code == 0
+        assert tree_of(tmp_path / name / "sft") == tree_of(run / "sft")
+
+
+def test_private_files_in_its_folder_stay_there_and_are_named(run, mirror, caplog):
+    finish(run, "folder")
+    for name in (".env", "kaggle.json", ".git/config", "launch.py"):
+        write(run / "model" / name, "MADE-UP-SECRET")
+    send(run, mirror)
+    assert files_with(mirror, b"MADE-UP-SECRET") == [] != list(mirror.rglob("model.safetensors"))
+    assert "model/.env, model/.git, model/kaggle.json" in caplog.text
+
+
+def test_a_model_that_was_there_before_the_first_save_is_not_it(run, mirror):
+    write(run / "llama-7b/model.safetensors", weights), write(run / "llama-7b/config.json", "{}")
+    set_mtime(run / "llama-7b", time.time() - 3600)
+    send(write_run(run, "10"), mirror)
+    assert final_entries(run) == list(mirror.rglob("model.safetensors")) == []
+
+
+def test_files_that_are_written_after_its_upload_follow_it(run, mirror, tmp_path):
+    finish(run)
+    send(run, mirror)
+    write(run / "config.json", '{"use_cache": true}'), write(run / "tokenizer.json", "{}")
+    send(run, mirror)
+    assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
     assert tree_of(tmp_path / "back") == tree_of(run)
+
+
+def test_only_the_last_one_comes_back(run, mirror, tmp_path):
+    whole = finish(run)[0]
+    send(run, mirror)
+    whole.unlink()
+    shards = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate(state_at(98)["model"], 1)}
+    for name, file in shards.items():
+        save_file({name: state_at(98)["model"][name]}, run / file)
+    write(run / "model.safetensors.index.json", json.dumps({"weight_map": shards}))
+    send(run, mirror)
+    for name, flags in (("back", ()), ("all", ["--all"])):
+        assert cli("restore", mirror, tmp_path / name, *flags).code == 0
+        assert {path.name for path in (tmp_path / name).glob("*.safetensors")} == set(shards.values())
+
+
+def test_a_tensor_file_that_proves_to_hold_no_model_is_named_as_left_out(run, mirror, caplog):
+    save_file({"x": torch.zeros(3)}, write_run(run, "10") / "scores.safetensors")
+    assert codes(send(run, mirror)) == set()
+    assert "names them: scores.safetensors" in caplog.text
+
+
+def test_the_series_final_is_never_another(run, tmp_path):
+    assert cli("export", write_run(run, "10"), "--series", "final", "-o", tmp_path / "out").code == 2
+
+
+@pytest.mark.integration
+def test_a_torn_one_keeps_a_mirrored_job_from_exiting_with_0_until_it_is_rejected(run, mirror):
+    truncate(model := finish(run)[0])
+    result = spawn("run", run, "--once", "--settle", "0", "--mirror", mirror)
+    assert (result.code, "the final model model.safetensors is incomplete" in result.err) == (75, True)
+    assert cli("reject", model).code == 0
+    assert spawn("run", run, "--once", "--settle", "0", "--mirror", mirror).code == 0
 
 
 def test_a_torn_one_is_reported_and_is_neither_mirrored_nor_moved(run, mirror):
