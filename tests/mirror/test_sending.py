@@ -263,7 +263,7 @@ def test_exit_codes_say_whether_the_mirror_is_current(run, mirror, tmp_path):
     assert spawn("run", run, "--once", "--mirror", mirror, "--set", f"metrics_file={metrics}").code == 0
     assert f'ckptd_mirror_resume_step{{run="{run}"}} 10.0' in metrics.read_text()
     source = save_file_at(tmp_path, 20)
-    job = ["exec", run, "--watch", "--mirror", mirror, "--", "sh", "-c"]
+    job = ["exec", run, "--watch", "--mirror", mirror, "--drain", "1s", "--", "sh", "-c"]
     assert spawn(*job, 'cp "$0" "$1"', source, run).code == 0 and mirrored_steps(mirror) == [10, 20]
     source = save_file_at(tmp_path, 30)
     assert spawn(*job, 'mv "$2" "$2.gone"; cp "$0" "$1"', source, run, mirror).code == 75

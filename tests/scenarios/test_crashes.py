@@ -30,7 +30,8 @@ def by_save(files):
 
 def check_published(root):
     for path in root.rglob("*.json"):
-        if not any(part.startswith((".ckptd.", ".ckptd-export")) for part in path.parts):
+        # An archive's other files are the save's own, and count only once its receipt is there.
+        if not any(part.startswith((".ckptd.", ".ckptd-export", "other-files")) for part in path.parts):
             assert json.loads(path.read_text())["schema"] == 1
 
 

@@ -193,9 +193,11 @@ def test_a_restore_from_the_mirror_equals_each_save_in_bytes_and_modes(trained, 
     (mirror := tmp_path / "mirror").mkdir()
     assert codes(send(case.root, mirror)) == set()
     assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
-    original, restored = tree_of(case.root), tree_of(tmp_path / "back")
-    assert restored.items() <= original.items()
-    assert [name for name in original.keys() - restored if belongs_to(case.root / name, case.saves)] == []
+    original, restored = (
+        {name: found for name, found in tree_of(root).items() if belongs_to(case.root / name, case.saves)}
+        for root in (case.root, tmp_path / "back")
+    )
+    assert restored == original != {}
 
 
 @pytest.mark.parametrize("which", [which for which, trainer in TRAINERS.items() if trainer.outputs])
