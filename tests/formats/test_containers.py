@@ -58,9 +58,9 @@ def test_a_series_is_verified_and_pruned_and_says_which_checks_ran(run, real, na
     layouts = [{"name": "copies", "pattern": f"step_{{step}}.{name.partition('.')[2]}"}] * (
         name in WITH_A_STEP
     )
-    assert codes(tend(run, latest=1, layouts=layouts)) == set() and sorted(snapshot(run)) == [
-        path.name for path in last
-    ]
+    never_changed = {"suspect"} if name == "state.msgpack" else set()  # the three are copies of one file
+    assert codes(tend(run, latest=1, layouts=layouts)) == never_changed
+    assert sorted(snapshot(run)) == [path.name for path in last]
     (row,) = listed(run)["checkpoints"]
     assert (row["state"], row["resumable"], row["checks"]) == ("good", True, CHECKS[name])
 

@@ -78,6 +78,7 @@ def an_older_save_replaces_a_guard_copy(monkeypatch):
 
 def a_copy_counts_as_written_anew(monkeypatch):
     monkeypatch.setattr("ckptd.history.changes._was_saved_again", lambda *_: True)
+    monkeypatch.setattr("ckptd.history.changes._copied_together", lambda *_: set())
     monkeypatch.setattr("ckptd.history.digests._with_sighting", lambda manifest: manifest)
 
 
