@@ -33,7 +33,7 @@ def upload_tasks(
                 view.was_overwritten
                 and run.policy.guard is True
                 and each.has_fixed_name
-                and not source.origin
+                and not (source.origin or each.is_final)
             ):
                 continue  # its guard copy is being made, and stays as it is
             is_needed = each.has_fixed_name or each.names[0] in best

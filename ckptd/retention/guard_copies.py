@@ -24,9 +24,11 @@ ReasonsByKey = Mapping[str, Sequence[Reason]]
 
 def guarded_until(series: Series, policy: Policy) -> float:
     """Return the time up to which the series is guarded, unless it saves again."""
-    if policy.guard != "auto":
-        return math.inf if policy.guard else -math.inf
-    if series.is_final or not (rate := save_rate(series)):
+    if series.is_final or not policy.guard:
+        return -math.inf
+    if policy.guard is True:
+        return math.inf
+    if not (rate := save_rate(series)):
         return -math.inf
     last = max(map(_saved_at, series.at(Location.RUN)))
     if series.launched_at is not None:
