@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.history.mirror_notes import marks_of, with_marks
+from ckptd.layouts.inventory import as_mirrored
 from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_temporary
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
@@ -56,7 +57,7 @@ def files_of(checkpoint: Checkpoint) -> tuple[StoredFile, ...]:
     digests = manifest.baseline.digests if manifest.baseline and manifest.identity else {}
     return tuple(
         StoredFile(name_in_run(checkpoint, name), size, mtime_ns, digests.get(name, ""))
-        for name, size, mtime_ns, _ in checkpoint.candidate.members
+        for name, size, mtime_ns, _ in as_mirrored(checkpoint.candidate, checkpoint.names[0]).members
         if not is_temporary(name)
     )
 

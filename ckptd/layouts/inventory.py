@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
-from ckptd.layouts.names import is_temporary
+from ckptd.layouts.model_files import is_loader_config, is_named_as_a_model_file, only_the_models
+from ckptd.layouts.names import is_temporary, is_training_state
+from ckptd.layouts.part_names import words_in
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.access import Attributes
-from ckptd.model.files import Candidate, path_in
+from ckptd.model.files import Candidate, Naming, path_in
 
 
 def inventory_of(save: Candidate) -> dict[str, Attributes]:
@@ -33,6 +36,26 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
             found[name] = Attributes(*access_of(path)[:2], is_folder=True)
             waiting += [f"{name}/{child}" for child in sorted(names_in(path), reverse=True)]
     return found
+
+
+def as_mirrored(save: Candidate, name_in_run: str) -> Candidate:
+    """Return the save itself, or only the model in it if it is a folder such as `final_model/`.
+
+    That name makes it a save. Still, with a loader's config and no trainer's state it is a final model too.
+    """
+    if save.name.naming is not Naming.FIXED or "final" not in words_in(name_in_run) or save.entries[1:]:
+        return save
+    folder = path_in(save.run, save.entries[0])
+    inside = {member.name.removeprefix(f"{save.entries[0]}/"): member for member in save.members}
+    others = (name for name in inside if not is_named_as_a_model_file(os.path.basename(name)))
+    has_state = any(
+        is_training_state(part) or "state" in words_in(part) for name in others for part in name.split("/")
+    )
+    if save.name.is_final or has_state or not any(map(is_loader_config, inside)):
+        return save
+    wanted = only_the_models(folder.parent, (f"{folder.name}/{name}" for name in inside))
+    members = tuple(member for name, member in inside.items() if f"{folder.name}/{name}" in wanted)
+    return replace(save, name=replace(save.name, is_final=True), members=members)
 
 
 def strays_in(final_model: Candidate) -> list[str]:

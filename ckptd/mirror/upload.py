@@ -14,7 +14,7 @@ import xxhash
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain, UsageError
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.access import access_of, access_through_folders
-from ckptd.layouts.inventory import inventory_of, strays_in
+from ckptd.layouts.inventory import as_mirrored, inventory_of, strays_in
 from ckptd.mirror.assets import leads_into_the_run, links_from_above
 from ckptd.mirror.parallel import Progress, in_parallel
 from ckptd.mirror.records import MOST_RECORD_BYTES, RunMirror, is_plain_path, parse_commit
@@ -56,14 +56,18 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
 
 
 def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
-    """Return the commit with its modes, folders and links, and by path why any link is left out."""
+    """Return the commit with its modes, folders and links, and by path why anything is left out."""
     commit, attributes = task.commit, {}
+    left_out: dict[str, str] = {}
+    save = as_mirrored(task.candidate, commit.entries[0])
     try:
-        inventory = inventory_of(task.candidate)
-        left_out = dict.fromkeys(strays_in(task.candidate) if commit.name.is_final else (), _STRAY)
+        inventory = inventory_of(save)
+        strays = strays_in(save) if save.name.is_final else []
     except FileNotFoundError as error:
         raise SourceChanged(f"{error.filename} was removed before its upload") from None
     for entry, name_in_run in task.names.items():
+        inside = (name for name in strays if name.startswith(f"{entry}/"))
+        left_out |= {name_in_run + name.removeprefix(entry): _STRAY for name in inside}
         for name in (name for name in inventory if f"{name}/".startswith(f"{entry}/")):
             stored, link = name_in_run + name.removeprefix(entry), inventory[name].link
             if link and not leads_into_the_run(stored, link):

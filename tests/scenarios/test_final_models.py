@@ -76,13 +76,30 @@ def test_it_may_lie_above_the_folder_of_saves(run, mirror, tmp_path, caplog):
         assert tree_of(tmp_path / name / "sft") == tree_of(run / "sft")
 
 
-def test_private_files_in_its_folder_stay_there_and_are_named(run, mirror, caplog):
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("folder", ["model", "final_model", "checkpoint-final"])
+def test_private_files_in_its_folder_stay_there_and_are_named(run, mirror, tmp_path, caplog, folder, guard):
     finish(run, "folder")
+    model = tree_of((run / "model").rename(run / folder))
     for name in (".env", "kaggle.json", ".git/config", "launch.py"):
-        write(run / "model" / name, "MADE-UP-SECRET")
-    send(run, mirror)
+        write(run / folder / name, "MADE-UP-SECRET")
+    for _ in range(2):
+        assert codes(send(run, mirror, guard=guard)) == set()
     assert files_with(mirror, b"MADE-UP-SECRET") == [] != list(mirror.rglob("model.safetensors"))
-    assert "model/.env, model/.git, model/kaggle.json" in caplog.text
+    assert f"{folder}/.env, {folder}/.git, {folder}/kaggle.json" in caplog.text
+    assert len(list(mirror.rglob("model.safetensors"))) == 1
+    assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
+    assert tree_of(tmp_path / "back" / folder) == model
+
+
+def test_a_last_save_that_is_called_final_goes_whole(run, mirror, tmp_path):
+    finish(run, "folder")
+    write(run / "model/optimizer.pt", lambda path: torch.save(state_at(99)["optimizer"], path))
+    write(run / "model/sampler.json", "{}")
+    (run / "model").rename(run / "final")
+    send(run, mirror)
+    assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
+    assert tree_of(tmp_path / "back/final") == tree_of(run / "final")
 
 
 def test_a_model_that_was_there_before_the_first_save_is_not_it(run, mirror):
