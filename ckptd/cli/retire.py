@@ -81,7 +81,10 @@ def _print(outcome: "Outcome", is_done: bool) -> None:
         say(f"  {'exported' if is_done else 'export'} {save.names[0]} ({facts}) to {place}")
     for save, reason in plan.spared.items():
         say(f"  {'kept' if is_done else 'keep'} {save.path}: {reason}")
-    count = format_count(len(plan.deletions), "save")
+    copies = sum(each.origin is not None for each in plan.deletions)
+    count = format_count(len(plan.deletions) - copies, "save") + (
+        f" and {copies} kept by guard" if copies else ""
+    )
     say(f"  {'deleted' if is_done else 'delete'} {count} ({format_size(outcome.freed_bytes)})")
     if trash := sum(each.bytes for each in plan.run.snapshot().trash if each.folder not in plan.caches):
         say(f"  {format_size(trash)} of earlier deletions stay in {plan.run.state.trash}")
