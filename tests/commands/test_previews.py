@@ -55,7 +55,7 @@ def test_a_quick_listing_does_not_deny_the_surplus(run):
     flags = (write_run(run, "1 2 3 4"), "--quick", "--settle", "0", "--keep-latest", 1)
     summary = cli("ls", *flags, "--summary").out
     assert "nothing to prune" not in summary and "once 4 saves are verified" in summary
-    assert "4 saves are not verified" in cli("ls", *flags).out
+    assert "4 saves not verified" in cli("ls", *flags).out
     assert "nothing to prune" in cli("ls", run, "--summary", "--quick").out
 
 

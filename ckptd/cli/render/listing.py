@@ -126,7 +126,7 @@ def print_listing(preview: Preview) -> None:
         )
     if any(run.soon_surplus for run in preview.runs.values()):
         unread = format_count(sum(each.checkpoint.state is State.UNVERIFIED for each in on_disk), "save")
-        lines += wrapped(f"{unread} are not verified, so more may be surplus; leave out --quick to see")
+        lines += wrapped(f"with {unread} not verified, more may be surplus; leave out --quick to see")
     if in_mirror:
         lines += wrapped(f"in the mirror, {_totals(in_mirror)}")
     lines += (line for text in _about_the_trash(preview) for line in wrapped(text))
