@@ -143,11 +143,12 @@ def test_cached_attributes_never_make_resume_fall_back(clients, version, stored)
     assert answers == ["1", "2", "3", "4"]
 
 
-def test_a_save_that_a_client_has_open_is_cleared_away_once_it_is_closed(clients, version, stored):
+@pytest.mark.parametrize("trash", ["0", "5s"])
+def test_a_save_that_a_client_has_open_is_cleared_away_once_it_is_closed(clients, version, stored, trash):
     client, run = clients[0], f"/nfs-{version}/{stored.name}"
     give(stored, 1, 2, kind="folders")
     holder = client.start(f"tail -c 1 -f {run}/step_1/state.pt", stdout=subprocess.DEVNULL)
-    log = client.daemon(run, "--keep-latest 1 --settle 0 --set owner=true")
+    log = client.daemon(run, f"--keep-latest 1 --settle 0 --set owner=true --set trash={trash}")
     soon(lambda: "cleanup-failed" in problems_in(log), 90, log.read_text)
     assert_whole(stored, [2])
     kill(holder)
