@@ -189,7 +189,10 @@ class ManagedRun:
 
 def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
     """Whether the run deserves a state folder. Names alone are not enough."""
-    checkpoints = (each for each in snapshot.checkpoints.values() if each.location is not Location.LINK)
+    checkpoints = [each for each in snapshot.checkpoints.values() if each.location is not Location.LINK]
+    saves = [each for each in checkpoints if not each.is_final]
+    if any(each.manifest.reading is None for each in saves):
+        checkpoints = saves  # only they can say that their trainer would publish the folder
     return any(each.description.has_weights or (each.state in DAMAGED and each.size) for each in checkpoints)
 
 

@@ -49,6 +49,14 @@ def test_push_to_hub_would_publish_none_of_the_state(real_run, first):
     )
 
 
+def test_a_final_model_that_is_read_first_brings_no_state_folder_into_the_upload(real_run):
+    run = real_run("hf_trainer plain")
+    set_push_to_hub(run)
+    save_file(state_at(99)["model"], run / "model.safetensors")
+    assert spawn("run", run, "--once", "--settle", "0").code == 0
+    assert (os.path.lexists(run / ".ckptd"), (run / "_ckptd").is_dir()) == (False, True)
+
+
 def test_a_state_folder_that_would_be_published_moves_with_all_that_it_knows(real_run):
     run = real_run("hf_trainer plain")
     before = uploaded(run)
