@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
@@ -48,17 +49,22 @@ def as_unet(folder):
     return UNet2DModel.from_pretrained(folder).state_dict()
 
 
+def ready(model):
+    """Loaders map weights at their offsets in the file, and some processors round by alignment."""
+    return deepcopy(model).eval()
+
+
 def gpt2_outputs(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder).eval()(torch.tensor([[1, 2, 3]])).logits
+    return ready(AutoModelForCausalLM.from_pretrained(folder))(torch.tensor([[1, 2, 3]])).logits
 
 
 def lora_outputs(folder):
     from peft import PeftModel
     from runs.hf_trainer import build_model
 
-    return PeftModel.from_pretrained(build_model(), folder).eval()(torch.tensor([[1, 2, 3]])).logits
+    return ready(PeftModel.from_pretrained(build_model(), folder))(torch.tensor([[1, 2, 3]])).logits
 
 
 def regressor_outputs(path):
@@ -75,7 +81,7 @@ def regressor_outputs(path):
 def unet_outputs(folder):
     from diffusers import UNet2DModel
 
-    model = UNet2DModel.from_pretrained(folder / "unet" if (folder / "unet").exists() else folder).eval()
+    model = ready(UNet2DModel.from_pretrained(folder / "unet" if (folder / "unet").exists() else folder))
     side = model.config.sample_size
     return model(torch.ones(1, model.config.in_channels, side, side), 1).sample
 
