@@ -155,6 +155,7 @@ def test_as_pid_1_it_ends_on_sigterm(run):
     assert '"pid": 1,' in (run / "status.json").read_text() and index_of(run)["resume"] == "step_2.pt"
 
 
+@pytest.mark.integration
 def test_the_batch_script_requeues_after_sigterm_and_then_resumes(run, tmp_path):
     """Slurm's own two commands are stand-ins."""
     for name, body in {

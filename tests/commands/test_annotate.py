@@ -53,6 +53,7 @@ def test_accept_excuses_those_tensors_for_the_whole_series(run):
     assert states(write_run(run, "2:nan 3:nan:flip")) == {3: "corrupt", 2: "good", 1: "good"}
 
 
+@pytest.mark.integration
 def test_accept_overrules_a_missing_file_and_the_rest_is_then_verified(real_run):
     run = real_run("hf_trainer plain")
     (run / "checkpoint-12/rng_state.pth").unlink()
@@ -100,6 +101,7 @@ def test_a_damaged_note_keeps_its_save(run):
     assert steps_in(run) == [1, 3]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.campaign)])
 def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
     """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""

@@ -99,6 +99,7 @@ def test_the_order_is_recorded_before_the_launch(run):
     assert launched(write_run(run, "200"))[1] == str(run / "step_200.pt")
 
 
+@pytest.mark.integration
 def test_watch_runs_the_daemon_and_settles_the_last_save(run):
     flags = ["--watch", "--keep-latest", "2", "--settle", "300ms"]
     result = spawn("exec", run, *flags, "--", sys.executable, ROOT / "examples/plain_loop.py", run, 10)
@@ -145,6 +146,7 @@ def uninterrupted(tmp_path_factory):
     return runs
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("train", [train_by_fork, pytest.param(train_under_exec, marks=pytest.mark.campaign)])
 @pytest.mark.parametrize(
     ("script", "save", "before"),

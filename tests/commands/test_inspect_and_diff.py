@@ -46,6 +46,7 @@ def metadata_of(file):
         return opened.metadata()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("which", REAL)
 def test_real_runs_give_the_mean_and_the_differences_that_torch_computes(real_run, tmp_path, which):
     run, trainer = real_run(which), TRAINERS[which]

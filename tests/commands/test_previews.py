@@ -24,6 +24,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("typed", [(), ("runs",), ("runs/a",)])
 @pytest.mark.parametrize("case", CONFIGS)
 def test_ls_with_a_config_shows_what_run_does_with_it(tmp_path, monkeypatch, case, typed):

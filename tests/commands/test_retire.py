@@ -327,6 +327,7 @@ def test_real_runs_leave_weights_that_their_library_loads(real_run, out, which):
     assert not any((saves / name).exists() for name in trainer.names)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "stride"),
     [

@@ -83,6 +83,7 @@ def test_once_waits_for_saves_to_settle_and_exits_0_on_damage(run):
     assert spawn("run", run / "misspelt", "--once").code == 2
 
 
+@pytest.mark.integration
 def test_while_idle_it_logs_nothing_and_writes_only_its_heartbeat(run, daemon):
     write_run(run, "1 2")
     with daemon(run, "--settle", "0", "--rescan", "50ms") as running:
@@ -155,6 +156,7 @@ def test_a_root_that_vanishes_and_comes_back(run, tmp_path, daemon):
         until(lambda: index_of(run.parent / "next")["resume"])
 
 
+@pytest.mark.integration
 def test_a_dead_worker_is_no_verdict(run, daemon):
     write_run(run, "1 2", size=3_000_000)
     with daemon(
@@ -221,6 +223,7 @@ def test_a_hung_mount_stalls_only_itself_and_the_watchdog_stops_when_all_hang(tm
         until(lambda: pings[-1] and not running.problems)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("share_lost", [0.5, 1.0])
 def test_lost_events_change_only_timing(run, tmp_path, monkeypatch, share_lost):
     chance, real = random.Random(0), Watcher.on_any_event
@@ -251,6 +254,7 @@ def test_a_bug_in_one_pass_is_reported_and_the_daemon_carries_on(run, monkeypatc
         until(lambda: index_of(run)["resume"] == "step_2.pt" and not running.problems)
 
 
+@pytest.mark.integration
 def test_during_a_long_verify_the_heartbeat_and_pruning_go_on_and_sigterm_waits_only_for_the_drain(
     run, daemon
 ):

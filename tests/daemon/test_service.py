@@ -45,6 +45,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_abstract", [False, True])
 def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
     import signal
@@ -189,6 +190,7 @@ def test_metrics_as_a_file_and_on_loopback(run, tmp_path):
     assert file.stat().st_mode & 0o777 == 0o644
 
 
+@pytest.mark.integration
 def test_each_event_runs_its_hook_once_even_across_restarts(run, tmp_path):
     write_run(run, "1:0.5 2:0.1 3:0.4:flip")
     hook = {
@@ -227,6 +229,7 @@ def test_a_checkpoint_is_held_while_its_hook_runs(run, tmp_path):
         assert not daemon.problems
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
 def test_hooks_that_a_reload_or_a_stop_cuts_off_run_before_their_saves_go(run, tmp_path, number):
     (uploads := tmp_path / "uploads").mkdir()
@@ -249,6 +252,7 @@ def test_hooks_that_a_reload_or_a_stop_cuts_off_run_before_their_saves_go(run, t
     assert (steps_in(run), steps_in(uploads)) == ([4], [1, 2, 3, 4])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -264,6 +268,7 @@ def test_a_hook_that_fails_is_a_problem_and_lets_its_checkpoint_go(run, tmp_path
     assert not index_of(run)["checkpoints"][0]["held"]
 
 
+@pytest.mark.integration
 def test_the_evaluation_example_scores_saves_and_the_best_is_kept(run, tmp_path):
     hook = {"when": "good", "run": [sys.executable, str(ROOT / "examples/evaluate.py"), "{checkpoint}"]}
     config = configured(
@@ -279,6 +284,7 @@ def test_the_evaluation_example_scores_saves_and_the_best_is_kept(run, tmp_path)
     assert steps_in(run) == sorted({max(largest, key=largest.get), 3})
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_an_awkward_name_stays_text_everywhere(tmp_path, log_format):
     run = write_run(tmp_path / "runs" / AWKWARD, "1 2 3:flip")

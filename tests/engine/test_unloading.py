@@ -96,6 +96,7 @@ def change(root, name, what, step, old):
         (root / "filler").unlink(missing_ok=True)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.campaign) for n in range(4, 200))]
 )

@@ -66,6 +66,7 @@ def changes(run):
     yield "the end of the second run"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("flags", [{"prune": "never"}, {"guard": True}], ids=["only-planning", "pruning"])
 @pytest.mark.parametrize("scan", ["full", "hinted"])
 def test_the_plan_after_each_change_is_that_of_a_fresh_engine(run, flags, scan):

@@ -126,6 +126,7 @@ def resumed_files(trainer, *flags):
     return [step for step in STEPS if any(f"{name}/".startswith(f"{path}/") for name in trainer.names(step))]
 
 
+@pytest.mark.integration
 @shapes
 def test_each_save_is_listed_once_and_pruned_whole(run, shape):
     trainer = Trainer(run, SHAPES[shape])

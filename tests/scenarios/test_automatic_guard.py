@@ -349,6 +349,7 @@ def test_a_trainer_that_does_not_resume_cannot_destroy_an_old_run(run, tmp_path,
     assert cli("reject", run / "last.pt").code == 0 and chosen_step(run) == 5000
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("flags", [(), ("--watch",)])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_finished_job_leaves_no_copy(run, tmp_path, name, flags):

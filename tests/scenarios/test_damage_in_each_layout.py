@@ -103,6 +103,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("was_seen", [False, True], ids=["before first sight", "after"])
 @pytest.mark.parametrize("fault", [*FAULTS, "mtimes reversed", "nan metric"])
 @pytest.mark.parametrize("which", LAYOUTS)

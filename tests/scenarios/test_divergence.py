@@ -222,6 +222,7 @@ def test_a_subtler_rise_counts_only_if_asked_for(run, worse_by, is_suspect):
     assert bool(problems) == is_suspect
 
 
+@pytest.mark.integration
 def test_spread_keeps_older_saves_at_ever_wider_spacing(run):
     walk = Walk(run)
     for count in range(1, 41):

@@ -132,6 +132,7 @@ def compare(root, policy, run_once):
     return deleted
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("examples", "with_seed"), [(30, 0), pytest.param(1000, 1, marks=pytest.mark.campaign)]
 )

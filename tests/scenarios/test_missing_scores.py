@@ -79,6 +79,7 @@ def test_doctor_does_not_pass_a_best_with_no_scores(run):
     assert checked.code == 2 and [each["code"] for each in checked.json["problems"]] == ["metric-missing"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("guard", [False, True])
 @pytest.mark.parametrize("budget", ["3MB", "5.2MB", "6.4MB"])
 def test_a_dry_run_shows_what_will_be_deleted(run, guard, budget):

@@ -150,6 +150,7 @@ def test_weights_that_are_saved_again_in_place_are_good(run):
     assert list(states(run).values()) == ["good"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "script",
     [

@@ -37,6 +37,7 @@ def assert_left_alone(node, tmp_path):
 DCP_NODES = [{"without": ["__1_0.distcp"]}, {"only": ["__1_0.distcp"]}]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("saves", ["step-10", "step-*"])
 @pytest.mark.parametrize("files", DCP_NODES, ids=["first", "second"])
 def test_a_share_of_a_distributed_checkpoint(trained, run, tmp_path, files, saves):
@@ -93,6 +94,7 @@ def test_the_piece_of_the_first_rank_alone_is_no_share(trained, run):
 TRAINER_STATE = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "training_args.bin"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "saves", ["checkpoint-2", pytest.param("checkpoint-*", marks=pytest.mark.integration)]
 )

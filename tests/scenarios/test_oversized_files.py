@@ -82,6 +82,7 @@ def test_the_small_files_of_a_trainer(run, size):
         assert cli("ls", run, "--quick").code == 0
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name, text", [("metrics.json", '{{"loss": {}}}'), ("meta.yaml", "loss: {}\n")])
 @pytest.mark.parametrize("size", [200 << 20, 3 << 30])
 def test_a_save_whose_score_is_in_such_a_file_stays(run, name, text, size):

@@ -112,6 +112,7 @@ def test_the_index_carries_epoch_tokens_and_phase(real_run):
     assert entries["hf_trainer plain"]["epoch"] == 3
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("which", ["hf_trainer plain", "hf_trainer sharded", "hf_peft"])
 def test_trainer_resumes_and_rotates_after_pruning(real_run, which):
     from runs import hf_peft, hf_trainer

@@ -113,6 +113,7 @@ def test_separate_things_with_the_names_of_a_series_all_stay(run, case, is_live)
     assert reason in kept_because(run, next(iter(files)).partition("/")[0])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("case", SEPARATE)
 def test_they_stay_in_a_mirror_too(run, tmp_path, case):
     (mirror := tmp_path / "mirror").mkdir()

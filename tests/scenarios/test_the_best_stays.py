@@ -168,6 +168,7 @@ def test_the_mirror_keeps_every_unscored_version_of_a_fixed_name(run, tmp_path):
     assert len(commits_in(mirror)) == 3 and codes(report) == {"metric-missing"}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(8))
 def test_the_best_outlasts_an_evaluator_of_any_pace(run, seed):
     rng = random.Random(seed)

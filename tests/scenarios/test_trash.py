@@ -187,6 +187,7 @@ def test_the_trash_is_emptied_after_a_day_unless_deletion_is_off(run, monkeypatc
     assert in_trash(run) == [] and cli("undelete", run).code == 3
 
 
+@pytest.mark.integration
 def test_the_command_says_how_to_free_the_room_now(run):
     log = spawn("run", write_run(run, "1 2 3"), "--once", "--settle", "0", "--keep-latest", 1).err
     assert "holds 2 saves" in log and "`--set trash=0s`" in log

@@ -35,6 +35,7 @@ def started(run, *flags):
     return spawn("exec", run, *flags, "--resume-flag=--resume", "--", "echo", "started")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     [
@@ -53,6 +54,7 @@ def test_what_could_be_a_save_stops_a_first_start(run, name):
         ckptd.resume_point(run)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     [

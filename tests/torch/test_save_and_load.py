@@ -84,6 +84,7 @@ def train(run, wrapper, steps, seed=0):
         )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("wrapper", "ranks"),
     [("plain", 0), pytest.param("compiled", 0, marks=pytest.mark.integration), ("ddp", 2), ("fsdp2", 2)],
