@@ -61,3 +61,14 @@ def real_run(tmp_path, trained):
         return Path(shutil.copytree(source, tmp_path / source.name, symlinks=True))
 
     return copy
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    (tmp_path / "mirror").mkdir()
+    return tmp_path / "mirror"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

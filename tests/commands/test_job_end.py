@@ -25,12 +25,6 @@ QUICK = ("--settle", "0", "--set", "export=none")
 slow = pytest.mark.integration
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
 def gaps_of(daemon, is_draining=False):
     daemon.finish(Finish.NEWEST_ONLY if is_draining else Finish.EVERYTHING)
     settle(daemon)

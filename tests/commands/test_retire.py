@@ -34,11 +34,6 @@ from ckptd.store.state import StateFolder
 HISTORY = "1:0.5 2:0.1 3:0.4 4:0.3"
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def retire(run, out, *flags):
     return cli("retire", run, "-o", out, "--idle", 0, "--yes", *flags)
 

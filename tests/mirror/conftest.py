@@ -6,12 +6,6 @@ from support.stand_in_bucket import StandInBucket
 from ckptd.mirror.stores import open_store
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
 @pytest.fixture(autouse=True)
 def _no_cloud_settings(monkeypatch, tmp_path):
     for name in list(os.environ):

@@ -39,12 +39,6 @@ FINAL_MODELS = {
 }
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
 def finish(run, kind="safetensors"):
     write_run(run, "10 20")
     return [write(run / name, content) for name, content in FINAL_MODELS[kind].items()]

@@ -52,12 +52,6 @@ def tmp_path():
         yield Path(folder)
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
 @pytest.fixture(autouse=True)
 def _usual_umask():
     before = os.umask(0o022)

@@ -8,12 +8,6 @@ from support.saves import save_file_at, save_folder_at, snapshot, write_run
 SAGEMAKER = "{}.sagemaker-uploaded"
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
 def mark(folder, pattern, content=b""):
     markers = [path.with_name(pattern.format(path.name)) for path in folder.rglob("*") if path.is_file()]
     for marker in markers:

@@ -23,17 +23,6 @@ from support.saves import (
 )
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    (tmp_path / "mirror").mkdir()
-    return tmp_path / "mirror"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def untidy_save(run, step):
     save = save_folder_at(run, step)
     write(save / "notes/deep/run.sh", "echo").chmod(0o750)
