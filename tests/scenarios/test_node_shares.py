@@ -95,9 +95,7 @@ TRAINER_STATE = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "training
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    "saves", ["checkpoint-2", pytest.param("checkpoint-*", marks=pytest.mark.integration)]
-)
+@pytest.mark.parametrize("saves", ["checkpoint-2", "checkpoint-*"])
 @pytest.mark.parametrize(
     ("on_each_node", "files"),
     [

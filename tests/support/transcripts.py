@@ -23,7 +23,7 @@ _END = "end of one command's output"
 _VARYING = re.compile(
     r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?"
     r"|-?\d+\.\d+(e-\d+|s\b)?|(\d+m ?)?\d+m?s\b|\d+m\b|[▁-█]+|[0-9a-f]{16}(-\d+)?"
-    r"|\d+(?=\s+times)"  # how far a run diverges depends on the processor's rounding
+    r"|\d+(?=\s+times\s+as\s+far)"  # how far a run diverges depends on the processor's rounding
 )
 
 

@@ -87,7 +87,7 @@ def train(run, wrapper, steps, seed=0):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("wrapper", "ranks"),
-    [("plain", 0), pytest.param("compiled", 0, marks=pytest.mark.integration), ("ddp", 2), ("fsdp2", 2)],
+    [("plain", 0), ("compiled", 0), ("ddp", 2), ("fsdp2", 2)],
 )
 def test_a_loop_resumes_bit_exactly(tmp_path, wrapper, ranks):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
