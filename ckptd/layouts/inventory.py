@@ -41,26 +41,29 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
 def as_mirrored(save: Candidate, name_in_run: str) -> Candidate:
     """Return the save itself, or only the model in it if it is a folder such as `final_model/`.
 
-    That name makes it a save. Still, with a loader's config and no trainer's state it is a final model too.
+    Such a folder is listed as a save. With a loader's config and no trainer's state, it is a final model.
     """
-    if save.name.naming is not Naming.FIXED or "final" not in words_in(name_in_run) or save.entries[1:]:
+    is_called_final = save.name.naming is Naming.FIXED and "final" in words_in(name_in_run)
+    if save.name.is_final or not is_called_final or len(save.entries) > 1:
         return save
     folder = path_in(save.run, save.entries[0])
     inside = {member.name.removeprefix(f"{save.entries[0]}/"): member for member in save.members}
-    others = (name for name in inside if not is_named_as_a_model_file(os.path.basename(name)))
-    has_state = any(
-        is_training_state(part) or "state" in words_in(part) for name in others for part in name.split("/")
-    )
-    if save.name.is_final or has_state or not any(map(is_loader_config, inside)):
+    if any(map(_is_trainer_state, inside)) or not any(map(is_loader_config, inside)):
         return save
     wanted = only_the_models(folder.parent, (f"{folder.name}/{name}" for name in inside))
     members = tuple(member for name, member in inside.items() if f"{folder.name}/{name}" in wanted)
     return replace(save, name=replace(save.name, is_final=True), members=members)
 
 
-def strays_in(final_model: Candidate) -> list[str]:
+def _is_trainer_state(path: str) -> bool:
+    if is_named_as_a_model_file(os.path.basename(path)):  # such as a pipeline's scheduler_config.json
+        return False
+    return any(is_training_state(part) or "state" in words_in(part) for part in path.split("/"))
+
+
+def strays_in(final_model: Candidate, inventory: Mapping[str, Attributes]) -> list[str]:
     """Return what lies in a final model's folders and is no part of it. Raises OSError."""
-    folders = (name for name, attributes in inventory_of(final_model).items() if attributes.is_folder)
+    folders = (name for name, attributes in inventory.items() if attributes.is_folder)
     children = (f"{name}/{child}" for name in folders for child in names_in(f"{final_model.run}/{name}"))
     return sorted(name for name in children if not _is_needed(name, final_model))
 

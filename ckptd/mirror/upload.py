@@ -62,7 +62,7 @@ def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
     save = as_mirrored(task.candidate, commit.entries[0])
     try:
         inventory = inventory_of(save)
-        strays = strays_in(save) if save.name.is_final else []
+        strays = strays_in(save, inventory) if save.name.is_final else []
     except FileNotFoundError as error:
         raise SourceChanged(f"{error.filename} was removed before its upload") from None
     for entry, name_in_run in task.names.items():
