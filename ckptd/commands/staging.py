@@ -64,10 +64,10 @@ class Staging:
             self._check_is_there(commit)
             with self._progress_bar(commit.description.path, commit.size) as show:
                 damage = self._download(commit, targets, show)
-            for file, why in damage.items():
+            if faults := [f"{file.name} {why}" for file, why in damage.items()]:
                 self._check_is_there(commit)
-                self._note_damage(commit, f"{file.name} {why}")
-                raise NotRestored(f"{file.name} {why}")
+                self._note_damage(commit, faults[0])
+                raise NotRestored(faults[0])
             for source in (*self._final_models_after(commit), commit) if with_assets else ():
                 self._add_assets(source, commit)
         self._make_links(commit, moves)

@@ -57,8 +57,10 @@ class MirrorWait:
             return None
         if not self._has_logged:
             self._has_logged = True
-            how = "it is tried again" if is_own else "the run's owner is to send it"
-            how = "a second signal ends that" if is_draining else how
+            if is_draining:
+                how = "a second signal ends that"
+            else:
+                how = "it is tried again" if is_own else "the run's owner is to send it"
             message = f"up to {format_duration(patience)}, because {awaited[0].message}; {how}"
             log_event("waiting", awaited[0].path, message)
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_S)

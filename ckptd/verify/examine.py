@@ -137,8 +137,16 @@ def _examine_once(
         checks.append("finite")
     nonfinite = _nonfinite(to_scan, swept)
     figures = Figures(sample, peaks_of(to_scan, swept.peaks))
-    result = VerifyResult(description, tuple(findings), tuple(checks), nonfinite, digests, time.time())
-    return replace(result, figures=figures, training=training)
+    return VerifyResult(
+        description,
+        tuple(findings),
+        tuple(checks),
+        nonfinite,
+        digests,
+        time.time(),
+        figures=figures,
+        training=training,
+    )
 
 
 def _sha256_findings(
