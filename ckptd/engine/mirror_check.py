@@ -30,9 +30,9 @@ _PATIENCE_S = 60.0
 class MirrorCheck:
     """One look at the mirrors of a volume. Saves that were written after `cutoff` are left out."""
 
-    def __init__(self, volume: Volume, cutoff: float, is_draining: bool, tries_again: bool = False) -> None:
+    def __init__(self, volume: Volume, cutoff: float, is_draining: bool, ends_a_job: bool = False) -> None:
         self._volume, self._cutoff, self._is_draining = volume, cutoff, is_draining
-        self._tries_again = tries_again
+        self._ends_a_job = ends_a_job
         self._failed: dict[str, str] = {}  # by store, so that a dead one is not asked for every run
 
     def gaps(self, plan: Plan) -> list[Gap]:
@@ -68,7 +68,7 @@ class MirrorCheck:
             will_be_sent = run.run.role == "follower" and is_mirrored_alike(
                 snapshot.state_folder, run.run.policy, place
             )
-        if self._is_draining or (self._tries_again and run.mirror):
+        if self._is_draining or (self._ends_a_job and run.mirror):
             return [gap._replace(may_close=gap.is_urgent and will_be_sent) for gap in gaps]
         # This daemon has tried all that it can by now, but another owner may still be at work.
         return [gap._replace(may_close=gap.may_close and will_be_sent and not run.mirror) for gap in gaps]

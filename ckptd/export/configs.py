@@ -20,6 +20,7 @@ _FOR_A_LOADER = re.compile(
     r"|pooling|precision|schedule|size|target|type|variant)s?_?(\.\d+)?$",
     re.IGNORECASE,
 )
+# In a table such as `label2id`, "password" is a label, and its number is no secret.
 _PASSWORD = re.compile(r"(?<!2id\.)(password|passwd)$", re.IGNORECASE)
 _SHORT_NAME = re.compile(r"\w[\w.+/ -]{0,63}")
 _NO_TEXT = re.compile(r"|-?inf|nan")
@@ -76,8 +77,8 @@ def _without(value: object, is_private: Screen, name: str, removed: list[str]) -
         }
     if isinstance(value, list):
         return [_without(item, is_private, name, removed) for item in value]
-    is_a_pin = type(value) is int and value >= 1000 and _PASSWORD.search(name)
-    if is_a_pin or (isinstance(value, str) and is_private(name, value)):
+    is_numeric_password = type(value) is int and value >= 1000 and _PASSWORD.search(name)
+    if is_numeric_password or (isinstance(value, str) and is_private(name, value)):
         removed.append(name)
         return REMOVED
     return value

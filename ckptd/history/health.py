@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ckptd.history import alarms
 from ckptd.history.alarms import HISTORY, Alarm
-from ckptd.history.untrained import untrained, with_unchanged
+from ckptd.history.untrained import untrained_suspicions, with_unchanged
 from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.health import Figures, Health, Suspicion
@@ -78,8 +78,8 @@ def judge_health(
     for each in (each for each in followed if each.key in in_question):
         judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
     every = [judged.get(each.key, each) for each in newest_first]
-    idle = untrained(every, [judged.get(each.key, each) for each in followed])
-    return _with_suspicions(every, idle, rules.accepted)
+    untrained = untrained_suspicions(every, [judged.get(each.key, each) for each in followed])
+    return _with_suspicions(every, untrained, rules.accepted)
 
 
 def healthy_before(suspicion: Suspicion, newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -245,7 +245,7 @@ def _stored(checkpoint: Checkpoint, health: Health, keeps_sample: bool) -> Check
 
 
 def _with_suspicions(
-    checkpoints: list[Checkpoint], idle: Mapping[str, Suspicion], accepted: Collection[str]
+    checkpoints: list[Checkpoint], untrained: Mapping[str, Suspicion], accepted: Collection[str]
 ) -> tuple[Checkpoint, ...]:
     """Give each the open suspicions that it carries. A twin under a fixed name gets those of its step."""
 
@@ -263,7 +263,7 @@ def _with_suspicions(
         return tuple(s for s in health.suspicions if s.identifier not in accepted and not s.is_untrained)
 
     by_key = {each.key: found for each in checkpoints if (found := carried(each))}
-    for key, suspicion in idle.items():
+    for key, suspicion in untrained.items():
         if key not in by_key and suspicion.identifier not in accepted:
             by_key[key] = (suspicion,)
     if not by_key:

@@ -43,7 +43,9 @@ def with_unchanged(health: Health, checkpoint: Checkpoint, before: Health | None
     return replace(health, unchanged=unchanged)
 
 
-def untrained(newest_first: Sequence[Checkpoint], followed: Sequence[Checkpoint]) -> dict[str, Suspicion]:
+def untrained_suspicions(
+    newest_first: Sequence[Checkpoint], followed: Sequence[Checkpoint]
+) -> dict[str, Suspicion]:
     """Return the suspicions by key. `followed` has those that are compared with each other, oldest first."""
     sound = [each for each in newest_first if each.may_be_usable]
     in_order = followed[::-1] or sound

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
-from ckptd.layouts.model_files import is_loader_config, is_named_as_a_model_file, only_the_models
+from ckptd.layouts.model_files import belonging_to_the_model, is_loader_config, is_named_as_a_model_file
 from ckptd.layouts.names import is_temporary, is_training_state
 from ckptd.layouts.part_names import words_in
 from ckptd.layouts.sidecars import names_in
@@ -50,7 +50,7 @@ def as_mirrored(save: Candidate, name_in_run: str) -> Candidate:
     inside = {member.name.removeprefix(f"{save.entries[0]}/"): member for member in save.members}
     if any(map(_is_trainer_state, inside)) or not any(map(is_loader_config, inside)):
         return save
-    wanted = only_the_models(folder.parent, (f"{folder.name}/{name}" for name in inside))
+    wanted = belonging_to_the_model(folder.parent, (f"{folder.name}/{name}" for name in inside))
     members = tuple(member for name, member in inside.items() if f"{folder.name}/{name}" in wanted)
     return replace(save, name=replace(save.name, is_final=True), members=members)
 

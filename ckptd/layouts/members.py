@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.defects import io_finding
-from ckptd.layouts.model_files import only_the_models
+from ckptd.layouts.model_files import belonging_to_the_model
 from ckptd.layouts.names import DEFAULT_SERIES, model_of, parse_name
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, Naming, SharedInode
@@ -66,7 +66,7 @@ def list_candidate(
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 problem = io_finding(file, error)
     if name.is_final and is_folder:  # people work in such a folder, and leave private things there
-        wanted = only_the_models(run, (member.name for member in members))
+        wanted = belonging_to_the_model(run, (member.name for member in members))
         members = [member for member in members if member.name in wanted]
     members.sort()
     footprint = Footprint() if is_link else Footprint(size, inodes, tuple(shared))

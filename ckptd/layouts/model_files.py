@@ -61,7 +61,7 @@ def is_weights_name(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 
 
-def only_the_models(run: Path, files: Iterable[str]) -> set[str]:
+def belonging_to_the_model(run: Path, files: Iterable[str]) -> set[str]:
     """Return those of a final model's files, by their paths from the run, that belong to the model."""
     visible = [file for file in files if "/." not in file]
     named = {file for file in visible if "/" not in file or is_weights_name(os.path.basename(file))}
