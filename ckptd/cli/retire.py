@@ -82,9 +82,9 @@ def _print(outcome: "Outcome", is_done: bool) -> None:
     for save, reason in plan.spared.items():
         say(f"  {'kept' if is_done else 'keep'} {save.path}: {reason}")
     copies = sum(each.origin is not None for each in plan.deletions)
-    count = format_count(len(plan.deletions) - copies, "save") + (
-        f" and {copies} kept by guard" if copies else ""
-    )
+    count = format_count(len(plan.deletions) - copies, "save")
+    if copies:
+        count += f" and {copies} guard {'copy' if copies == 1 else 'copies'}"
     say(f"  {'deleted' if is_done else 'delete'} {count} ({format_size(outcome.freed_bytes)})")
     if trash := sum(each.bytes for each in plan.run.snapshot().trash if each.folder not in plan.caches):
         say(f"  {format_size(trash)} of earlier deletions stay in {plan.run.state.trash}")

@@ -89,7 +89,9 @@ def _zero_adapter(weights: _Weights) -> str | None:
         if not (zero := next((name for name, tensor in factors if _is_zero(tensor)), None)):
             return None
         zeros.append(zero.partition("/")[2])
-    return f"the adapter does nothing, since each layer is all zero as {zeros[0]} is" if zeros else None
+    if not zeros:
+        return None
+    return f"the adapter does nothing, since each layer has a factor that is all zero, such as {zeros[0]}"
 
 
 def _zero_model(matrices: Sequence[AnyTensor]) -> str | None:

@@ -53,8 +53,8 @@ def test_without_yes_it_only_shows_the_plan(run, out):
 
 def test_a_retired_run_says_where_its_weights_are_and_never_starts_from_scratch(run, out):
     tend(write_run(run, HISTORY), guard=True)
-    copies = len(os.listdir(run / ".ckptd/guard"))
-    assert f"delete 4 saves and {copies} kept by guard" in cli("retire", run, "-o", out, "--idle", 0).out
+    assert len(os.listdir(run / ".ckptd/guard")) == 1
+    assert "delete 4 saves and 1 guard copy" in cli("retire", run, "-o", out, "--idle", 0).out
     assert retire(run, out).code == 0
     assert_exported(out, 2, 4)
     assert (steps_in(run), index_of(run)["resume"], list(run.rglob("*.safetensors"))) == ([], None, [])
