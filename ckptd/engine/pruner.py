@@ -54,7 +54,7 @@ def _note_first_pruning(state: StateFolder, plan: RunPlan, series: str) -> None:
     known, rules = state.last_pruning(), rules_of(plan.run.policy)
     if series not in known.first or known.first[series].rules != rules:
         saves = (*(each.checkpoint for each in plan.surplus), *plan.soon_surplus)
-        up_to = max(each.written for each in saves if each.candidate.name.series == series)
+        up_to = max(each.time_and_step for each in saves if each.candidate.name.series == series)
         state.try_write_pruning(replace(known, first=known.first | {series: FirstPruning(rules, up_to)}))
 
 

@@ -132,6 +132,11 @@ class Checkpoint:
         return self.epoch if self.step is None else self.step
 
     @property
+    def time_and_step(self) -> tuple[float, int]:
+        """When it was written, and then its step, since a coarse clock gives several saves one time."""
+        return self.written, self.step_or_epoch or 0
+
+    @property
     def zero_scores(self) -> Metrics:
         """The scores known only as a 0 in its name, which may be rounded or may never have been logged."""
         return {name: 0.0 for name, v in self.candidate.name.metrics if v == 0 and name not in self.metrics}

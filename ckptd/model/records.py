@@ -281,10 +281,10 @@ class Rules:
 
 @dataclass(frozen=True, slots=True)
 class FirstPruning:
-    """The first pruning of a series under some rules, which covers the saves written up to a time."""
+    """The first pruning of a series under some rules, which covers the saves up to the last that it took."""
 
     rules: str
-    up_to: float
+    up_to: tuple[float, int]  # that save's `time_and_step`
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ def mark_for_trash(
             is_ranked_anew = save.origin.ranking not in ("", ranking_of(run.policy))
             return is_ranked_anew and save.may_be_usable and save in series.checkpoints
         by_name = save.key in successors and successors[save.key].proof is Proof.NAME
-        return first is None or save.written <= first.up_to or by_name
+        return first is None or save.time_and_step <= first.up_to or by_name
 
     return [
         replace(each, to_trash=True)

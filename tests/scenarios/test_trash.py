@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.driving import cli, codes, index_of, listed, resumed, spawn, tend
 from support.processes import on_small_disk
-from support.saves import flip_bit, save_folder_at, snapshot, state_at, steps_in, write_run
+from support.saves import flip_bit, save_folder_at, set_mtime, snapshot, state_at, steps_in, write_run
 
 from ckptd.store import trash
 from ckptd.store.usage import bytes_under
@@ -136,8 +136,12 @@ def test_a_save_whose_record_is_lost_still_comes_back(run):
     assert cli("undelete", run).code == 0 and (steps_in(run), resumed(run)) == ([1, 2], "step_2.pt")
 
 
-def test_only_the_first_pruning_under_each_rule_is_kept(run):
-    tend(write_run(run, "1 2 3 4 5 6"), latest=3)
+@pytest.mark.parametrize("within_one_tick", [False, True])
+def test_only_the_first_pruning_under_each_rule_is_kept(run, within_one_tick):
+    write_run(run, "1 2 3 4 5 6")
+    if within_one_tick:
+        set_mtime(run, time.time() - 1)
+    tend(run, latest=3)
     tend(write_run(run, "7"), latest=3)
     assert (steps_in(run), in_trash(run)) == ([5, 6, 7], [2, 3])
     tend(run, latest=1)
