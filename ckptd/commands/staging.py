@@ -79,7 +79,7 @@ class Staging:
     def _final_models_after(self, commit: Commit) -> list[Commit]:
         """Return those that followed a series' last save, newest first. Their assets are the later ones."""
         commits = self._run.view.listing.commits.values() if self._run.view.listing else ()
-        later = [other for other in commits if other.written > commit.written]
+        later = [other for other in commits if _place_in_time(other) > _place_in_time(commit)]
         if any(other.name.series == commit.name.series for other in later):
             return []
         return sorted((other for other in later if other.name.is_final), key=lambda other: -other.written)
@@ -197,3 +197,8 @@ class Staging:
             note = self._mirror.read_note(commit.identifier) or commit.note
             if note.damage != fault:
                 self._mirror.write_note(commit.identifier, replace(note, damage=fault))
+
+
+def _place_in_time(commit: Commit) -> tuple[float, bool, int]:
+    """Return a key for sorting. Within one tick of a coarse clock, the final model is the last."""
+    return commit.written, commit.name.is_final, commit.step or 0

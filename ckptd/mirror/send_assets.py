@@ -60,7 +60,8 @@ def _is_outdated(asset: StoredFile, commit: Commit, task: Sync) -> bool:
     """A save keeps the config that it was written with, even if that is edited for the next launch."""
     with suppress(OSError):
         is_replaceable = commit.name.is_final or asset.mtime_ns > commit.committed * 1e9
-        return is_replaceable and os.stat(path_in(task.run, asset.name)).st_mtime_ns > asset.mtime_ns
+        info = os.stat(path_in(task.run, asset.name))
+        return is_replaceable and (info.st_mtime_ns, info.st_size) != (asset.mtime_ns, asset.size)
     return False
 
 

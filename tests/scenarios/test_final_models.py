@@ -1,6 +1,7 @@
 """The model that a trainer leaves beside its saves is verified, listed and mirrored, and is no save."""
 
 import json
+import os
 import shutil
 import time
 
@@ -103,10 +104,15 @@ def test_a_model_that_was_there_before_the_first_save_is_not_it(run, mirror):
     assert final_entries(run) == list(mirror.rglob("model.safetensors")) == []
 
 
-def test_files_that_are_written_after_its_upload_follow_it(run, mirror, tmp_path):
-    finish(run)
+@pytest.mark.parametrize("later_by", [1, 0, -60], ids=["later", "within one tick", "from a backup"])
+def test_files_that_are_written_after_its_upload_follow_it(run, mirror, tmp_path, later_by):
+    config = finish(run)[1]
+    if later_by == 0:
+        set_mtime(run, time.time() - 1)
     send(run, mirror)
-    write(run / "config.json", '{"use_cache": true}'), write(run / "tokenizer.json", "{}")
+    mtime_ns = config.stat().st_mtime_ns + later_by * 10**9
+    write(config, '{"use_cache": true}'), write(run / "tokenizer.json", "{}")
+    os.utime(config, ns=(mtime_ns, mtime_ns))
     send(run, mirror)
     assert cli("restore", mirror, tmp_path / "back", "--all").code == 0
     assert tree_of(tmp_path / "back") == tree_of(run)
