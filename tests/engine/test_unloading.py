@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from support.driving import InlineRunner, cli, codes, index_of, reconciler_of, settle, tend
 from support.processes import until
-from support.saves import flip_bit, steps_in, write_run
+from support.saves import flip_bit, set_mtime, steps_in, write_run
 
 from ckptd.config.loading import load_settings
 from ckptd.daemon.hooks import Hooks
@@ -169,7 +169,9 @@ def test_a_score_that_is_logged_late_changes_the_best_of_an_unloaded_run(tmp_pat
 
 
 def test_a_run_stops_being_live_while_it_is_unloaded(tmp_path, monkeypatch):
-    write_runs(tmp_path)
+    for run in write_runs(tmp_path):
+        for step in (1, 2, 3):
+            set_mtime(run / f"step_{step}.pt", time.time() - 4 + step)
     daemon, now = unloading(tmp_path, guard=False), time.time
     assert unloaded(daemon) == NAMES and daemon.report.volumes[0].reserved > 0
     monkeypatch.setattr(time, "time", lambda: now() + 7200)

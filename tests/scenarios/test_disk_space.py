@@ -191,7 +191,7 @@ def test_a_trainer_writes_twenty_times_the_capacity_with_no_failed_save(run, tmp
 
 def test_a_mount_point_inside_a_save_is_not_crossed(run):
     def scenario():
-        write_run(run, "1 2", save_folder_at)
+        set_mtime(write_run(run, "1 2", save_folder_at), time.time() - 1)
         mount_tmpfs(run / "step_1/data", "size=1m")
         (run / "step_1/data/precious").touch()
         assert codes(tend(run, latest=1)) == {"delete-failed"}
