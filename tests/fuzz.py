@@ -18,18 +18,18 @@ import atheris
 from support import events
 
 with atheris.instrument_imports(include=["ckptd"]):
-    from ckptd.catalog.event_logs import EventLogs
     from ckptd.cli import ls, resume
     from ckptd.errors import CkptdError
     from ckptd.export.convert import ExportRequest, export
     from ckptd.formats import limits
     from ckptd.formats.defects import OverLimit
     from ckptd.formats.event_file import EventFile
-    from ckptd.layouts.event_folders import find_event_files
     from ckptd.layouts.layout import layouts
     from ckptd.layouts.members import list_candidate
     from ckptd.model.files import CheckpointName, Naming
     from ckptd.model.records import CheckpointInfo, VerifyRequest
+    from ckptd.scores.event_folders import find_event_files
+    from ckptd.scores.event_logs import EventLogs
     from ckptd.store.documents import encode
     from ckptd.verify.blocks import read_block
     from ckptd.verify.examine import examine

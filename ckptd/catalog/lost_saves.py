@@ -7,8 +7,8 @@ from dataclasses import replace
 from ckptd.catalog.run import Run
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.errors import UsageError
-from ckptd.layouts.score_logs import read_score_log
 from ckptd.model.scores import merge_scores
+from ckptd.scores.score_logs import read_score_log
 from ckptd.store import journal
 from ckptd.store.guard import is_guard_key
 from ckptd.store.journal import JournalEntry

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.pointers import pointed_at
-from ckptd.catalog.scores import LoggedScores
 from ckptd.catalog.snapshot_builder import SnapshotBuilder
 from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes, tensor_times
@@ -28,6 +27,7 @@ from ckptd.model.records import (
 )
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.rights import rights_of
+from ckptd.scores.run_scores import LoggedScores
 from ckptd.store.guard import is_guard_key
 from ckptd.store.state import StateFolder
 from ckptd.store.unpublished import move_out_of_upload

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from ckptd.catalog.pointers import called_latest
 from ckptd.catalog.renamed import present_series
-from ckptd.catalog.scores import LoggedScores
 from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import recent_writes
 from ckptd.history.evidence import Evidence
@@ -25,6 +24,7 @@ from ckptd.model.records import (
     series_annotation_key,
 )
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.scores.run_scores import LoggedScores
 from ckptd.store.guard import GuardCopy, guard_folder, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
 from ckptd.store.state import ANNOTATION

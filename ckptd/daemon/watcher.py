@@ -10,8 +10,8 @@ from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
 from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
-from ckptd.layouts.unread_logs import is_event_file
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.scores.unread_logs import is_event_file
 from ckptd.store.state import ANNOTATION, HOLDS
 
 # Not `modified`, which costs an event for each write of a large save.

@@ -13,8 +13,8 @@ from watchdog.events import FileClosedEvent, FileCreatedEvent
 
 from ckptd.daemon.watcher import Watcher
 from ckptd.formats import limits
-from ckptd.layouts.event_names import is_score
 from ckptd.model.scores import Metric
+from ckptd.scores.event_names import is_score
 
 KEEP = {"latest": 1, "metric": "val_loss:min"}
 ALL = [10, 20, 30, 40]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ckptd.formats import limits
 from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, is_tensor_file
-from ckptd.layouts.unread_logs import LOG_FOLDER, RECENT_S, is_event_file
 from ckptd.model.scores import SPLITS
+from ckptd.scores.unread_logs import LOG_FOLDER, RECENT_S, is_event_file
 
 # A folder with such a name is a part of an experiment, and not one experiment among others.
 _SAVES_FOLDER = re.compile(

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
 from ckptd.history.changes import written_at
-from ckptd.layouts.event_folders import EventFiles
-from ckptd.layouts.event_names import is_score
-from ckptd.layouts.event_rows import Save, Saves
-from ckptd.layouts.event_scores import EventScores
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import EventLogReport, LoggedSave, Metrics, score_words
+from ckptd.scores.event_folders import EventFiles
+from ckptd.scores.event_names import is_score
+from ckptd.scores.event_rows import Save, Saves
+from ckptd.scores.event_scores import EventScores
 
 if TYPE_CHECKING:
     from ckptd.formats.event_file import EventFile

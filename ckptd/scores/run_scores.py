@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.catalog.event_logs import EventLogs
 from ckptd.errors import UsageError
-from ckptd.layouts.event_folders import EventFiles, find_event_files, named_event_files
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.score_logs import ScoreLog, read_score_log
-from ckptd.layouts.unread_logs import find_unread_log, is_event_file
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import EventLogReport, Metrics, score_words
+from ckptd.scores.event_folders import EventFiles, find_event_files, named_event_files
+from ckptd.scores.event_logs import EventLogs
+from ckptd.scores.score_logs import ScoreLog, read_score_log
+from ckptd.scores.unread_logs import find_unread_log, is_event_file
 
 # A logger may write a step's row this long before the save of that step ends.
 _LOG_LEADS_S = 600.0

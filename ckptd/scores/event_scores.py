@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckptd.formats.curves import Curve, LoggedLaunch
-from ckptd.layouts.event_folders import EventPath
-from ckptd.layouts.event_names import score_name, writer_of
-from ckptd.layouts.event_rows import Place, Save, Saves, is_of_an_earlier_save, place_in
 from ckptd.model.scores import LoggedSave, Metrics, score_words
+from ckptd.scores.event_folders import EventPath
+from ckptd.scores.event_names import score_name, writer_of
+from ckptd.scores.event_rows import Place, Save, Saves, is_of_an_earlier_save, place_in
 
 # A step's row and its save may be this far apart, since evaluating and saving take time.
 _NEAR_S = 600.0

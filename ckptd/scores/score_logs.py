@@ -13,8 +13,8 @@ from ckptd.formats import limits
 from ckptd.formats.text import encoding_of
 from ckptd.formats.values import number
 from ckptd.formats.window import open_to_read
-from ckptd.layouts.log_rows import NOT_SCORES, STEP_COLUMNS, csv_rows, json_rows
 from ckptd.model.scores import SPLITS, Metrics, earlier_row, score_words
+from ckptd.scores.log_rows import NOT_SCORES, STEP_COLUMNS, csv_rows, json_rows
 
 _HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
 _MOST_ROWS = 8  # of one step, that are told apart
