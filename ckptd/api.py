@@ -12,9 +12,9 @@ from ckptd.commands.resume import choose, resume
 from ckptd.commands.select_series import SeriesView, UnknownSeries
 from ckptd.commands.target import StrPath, locate, resolved
 from ckptd.config.mirror_url import parse_mirror_url
-from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
+from ckptd.events import log
 from ckptd.history.selection import is_on_current_branch
 from ckptd.model import checkpoint as model
 from ckptd.model.files import ReadOptions

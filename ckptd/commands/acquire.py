@@ -10,8 +10,8 @@ from ckptd.catalog.run import Run
 from ckptd.commands.query import Query
 from ckptd.commands.select_series import Group, views_of
 from ckptd.commands.target import Target, locate
-from ckptd.engine.events import log
 from ckptd.errors import TryAgain
+from ckptd.events import log
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions

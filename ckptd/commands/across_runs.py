@@ -8,8 +8,8 @@ from ckptd.commands.retired import retired_error
 from ckptd.commands.select_series import SeriesRef, select_groups, views_of
 from ckptd.commands.skipped import describe_unusable
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.errors import UsageError
+from ckptd.events import log
 from ckptd.history.selection import main_series
 from ckptd.model.scores import Metric
 from ckptd.units import format_list

@@ -14,9 +14,9 @@ from ckptd.catalog.run import Run
 from ckptd.commands.job_end import clear_launch, write_end
 from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
+from ckptd.events import log
 from ckptd.history import succession
 from ckptd.history.changes import tensor_times
 from ckptd.history.health import healthy_before

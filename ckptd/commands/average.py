@@ -12,8 +12,8 @@ from ckptd.commands.resume import choose
 from ckptd.commands.select_series import SeriesRef, SeriesView, select_groups, views_of
 from ckptd.commands.skipped import describe_unusable
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, UsageError
+from ckptd.events import log
 from ckptd.history.selection import has_trained_longer
 from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint

@@ -7,7 +7,7 @@ from ckptd.catalog.lost_saves import lost_saves
 from ckptd.commands.query import metric_of
 from ckptd.commands.select_series import SeriesView
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
+from ckptd.events import log
 from ckptd.history.ranking import doubtful_directions, ranking_metrics, rival_scores
 from ckptd.history.wording import describe_direction
 from ckptd.model.checkpoint import Checkpoint

@@ -12,8 +12,8 @@ from ckptd.commands.query import Query
 from ckptd.commands.retired import retired_error
 from ckptd.commands.select_series import UnknownSeries
 from ckptd.commands.target import Target, locate
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
+from ckptd.events import log
 from ckptd.history.other_run import describe_other_run
 from ckptd.history.selection import has_trained_longer
 from ckptd.layouts.layout import are_one_training, is_later_launch

@@ -21,9 +21,9 @@ from ckptd.commands.job_processes import is_any_job_at
 from ckptd.commands.old_trainers import wait_for_old_trainers
 from ckptd.commands.resume import held
 from ckptd.commands.target import Target, locate, resolved
-from ckptd.engine.events import log
 from ckptd.engine.thread_deaths import reporting_thread_deaths
 from ckptd.errors import CkptdError, TryAgain
+from ckptd.events import log
 from ckptd.history.selection import has_trained_longer, newest_unread
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode

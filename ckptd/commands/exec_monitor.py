@@ -15,8 +15,8 @@ from ckptd.commands.job_processes import JobProcesses
 from ckptd.commands.results import HeldCheckpoint
 from ckptd.commands.select_series import Snapshots, select_among
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged
+from ckptd.events import log
 from ckptd.history.selection import resume_order
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.layout import are_launches_of_one_run, launch_of

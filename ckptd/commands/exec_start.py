@@ -16,8 +16,8 @@ from ckptd.commands.select_series import UnknownSeries, select_groups
 from ckptd.commands.stand_ins import NotCopiedBack
 from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain
+from ckptd.events import log
 
 
 @dataclass(frozen=True)

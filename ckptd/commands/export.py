@@ -16,8 +16,8 @@ from ckptd.commands.resume import choose
 from ckptd.commands.select_series import select_groups, views_of
 from ckptd.commands.target import Target, locate
 from ckptd.commands.verify import lone_request, verify_alone
-from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
+from ckptd.events import log
 from ckptd.export.convert import Exported, ExportRequest, export
 from ckptd.history.provenance import export_metadata
 from ckptd.history.untrained import DOES_NOTHING, does_nothing

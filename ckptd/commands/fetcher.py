@@ -9,8 +9,8 @@ from ckptd.commands.query import Query
 from ckptd.commands.restorer import NameTaken, Restorer
 from ckptd.commands.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
 from ckptd.commands.staging import NotRestored
-from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
+from ckptd.events import log
 from ckptd.history.commits import identifier_of
 from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings

@@ -7,10 +7,10 @@ from contextlib import suppress
 from ckptd.catalog.run import Run
 from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
-from ckptd.engine.events import log
 from ckptd.engine.policy_clash import OWNER_LOCK
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
+from ckptd.events import log
 from ckptd.history.selection import anchors_of, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.tasks import Guard

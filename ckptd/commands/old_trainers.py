@@ -10,8 +10,8 @@ import psutil
 
 from ckptd.commands import orphan_killer
 from ckptd.commands.job_processes import DYING_S, JobProcesses, exec_pid_of, is_alive, is_job_at, markers
-from ckptd.engine.events import log
 from ckptd.errors import TryAgain
+from ckptd.events import log
 
 _POLL_S = 0.05
 _KILLER = os.path.basename(orphan_killer.__file__)

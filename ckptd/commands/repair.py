@@ -15,9 +15,9 @@ from ckptd.commands.query import Order, Query, newest_first, to_resume
 from ckptd.commands.select_series import SeriesRef, views_of
 from ckptd.commands.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain
+from ckptd.events import log
 from ckptd.history.selection import never_finished, resume_order
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.names import (

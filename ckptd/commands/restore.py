@@ -13,8 +13,8 @@ from ckptd.commands.resume import finish_restores
 from ckptd.commands.select_series import SeriesView, select_among
 from ckptd.commands.staging import NotRestored
 from ckptd.commands.target import StrPath, locate
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
+from ckptd.events import log
 from ckptd.history.selection import without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.names import shared_state

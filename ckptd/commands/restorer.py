@@ -12,8 +12,8 @@ from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.commands.repair import wait_until_abandoned
 from ckptd.commands.restored_records import RestoredRecords
 from ckptd.commands.staging import NotRestored, Staging
-from ckptd.engine.events import log
 from ckptd.errors import Damaged, NoRoom, TryAgain
+from ckptd.events import log
 from ckptd.layouts.names import shared_state
 from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location

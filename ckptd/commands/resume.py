@@ -32,8 +32,8 @@ from ckptd.commands.retired import check_not_retired
 from ckptd.commands.select_series import SeriesView, SeveralRuns, UnknownSeries, select_groups, views_of
 from ckptd.commands.skipped import describe_unusable, warn_of_skipped
 from ckptd.commands.target import StrPath, Target, locate
-from ckptd.engine.events import log
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, TryAgain, UsageError
+from ckptd.events import log
 from ckptd.history.selection import never_finished
 from ckptd.history.wording import describe_passed_over, describe_suspicion, way_back
 from ckptd.layouts.names import stem_of

@@ -7,8 +7,8 @@ from ckptd.catalog.run import Run
 from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.query import Query
 from ckptd.commands.target import Target
-from ckptd.engine.events import log
 from ckptd.errors import TryAgain
+from ckptd.events import log
 from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Retirement

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ckptd.commands.mirrored_target import ComparedRun
 from ckptd.commands.restored_access import close_new_run, restored_access
-from ckptd.engine.events import log
 from ckptd.engine.reader import ProgressBar
 from ckptd.errors import CkptdError, Damaged
+from ckptd.events import log
 from ckptd.layouts.access import create_file, set_access
 from ckptd.layouts.pointer_files import pointer_file_names
 from ckptd.layouts.side_folders import is_side_folder_beside

@@ -7,9 +7,9 @@ from pathlib import Path
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run
 from ckptd.commands.target import Target, has_state, locate
-from ckptd.engine.events import log
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, UsageError
+from ckptd.events import log
 from ckptd.history.wording import describe_findings
 from ckptd.model.files import ReadOptions, path_in
 from ckptd.model.findings import DAMAGED, State

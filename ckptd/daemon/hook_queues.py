@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.config.settings import Hook
 from ckptd.daemon.hook_runner import HookRunner
-from ckptd.engine.events import log_event
+from ckptd.events import log_event
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.tasks import TaskId
 from ckptd.store.holds import Hold

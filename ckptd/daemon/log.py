@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 
-from ckptd.engine.events import log
+from ckptd.events import log
 from ckptd.units import printable
 
 

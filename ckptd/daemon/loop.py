@@ -14,9 +14,9 @@ from ckptd.daemon.mirror_wait import MirrorWait
 from ckptd.daemon.watcher import Watcher
 from ckptd.daemon.workers import Throttle, WorkerPool
 from ckptd.engine.dry_run import DryRun
-from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.engine.thread_deaths import describe_bug
+from ckptd.events import log_event
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report
 from ckptd.units import format_duration

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from ckptd.config.settings import Settings, Watch
-from ckptd.engine.events import log_event
 from ckptd.engine.volume import Volume
+from ckptd.events import log_event
 from ckptd.planner.mirror_gaps import Gap
 from ckptd.planner.plan import Plan
 from ckptd.units import format_duration

@@ -22,10 +22,10 @@ from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_
 from ckptd.daemon.systemd import Notifier
 from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
-from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.engine.thread_deaths import describe_bug, reporting_thread_deaths
 from ckptd.errors import CkptdError, NoRoom, TryAgain, UsageError
+from ckptd.events import log_event
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Health, Status

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.config.settings import Settings
-from ckptd.engine.events import log_event
 from ckptd.errors import UsageError
+from ckptd.events import log_event
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
 from ckptd.model.status import Status

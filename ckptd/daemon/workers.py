@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from ckptd.engine.events import log_event
+from ckptd.events import log_event
 from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload
 from ckptd.planner import reads
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptd.engine.events import log_event
 from ckptd.engine.reconciler import Reconciler
+from ckptd.events import log_event
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Probe, Task, TaskId, Verify
 from ckptd.planner.inputs import Role

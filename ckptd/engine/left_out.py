@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ckptd.engine.events import log_event
+from ckptd.events import log_event
 from ckptd.store import journal
 from ckptd.store.state import StateFolder
 from ckptd.units import format_list

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from ckptd.catalog.mirror_marks import adopt_marks
 from ckptd.catalog.run import Run
-from ckptd.engine.events import log_event
 from ckptd.engine.left_out import name_left_out
+from ckptd.events import log_event
 from ckptd.history.commits import earlier_copies
 from ckptd.history.other_run import describe_other_run, is_of_another_run
 from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorPlace, MirrorView

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
-from ckptd.engine.events import log_event
+from ckptd.events import log_event
 from ckptd.history.selection import anchors_of
 from ckptd.history.wording import describe_succession
 from ckptd.model.checkpoint import Checkpoint, Location

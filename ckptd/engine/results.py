@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
-from ckptd.engine.events import log_event
+from ckptd.events import log_event
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import CheckpointInfo, unreadable

@@ -16,8 +16,8 @@ from ckptd.api import mirror_place, options_for, reader_from_environment
 from ckptd.commands.query import Query, order_for
 from ckptd.commands.resume import choose, held
 from ckptd.commands.target import StrPath, locate
-from ckptd.engine.events import log
 from ckptd.errors import NoCheckpoints, UsageError
+from ckptd.events import log
 from ckptd.layouts.trainers.ckptd_torch import (
     CONFIG,
     EMA,

@@ -1,4 +1,4 @@
-"""Logs what the engine does, one event at a time. The daemon chooses how the lines look."""
+"""Logs what ckptd does, one event at a time. The daemon chooses how the lines look."""
 
 import logging
 from pathlib import Path
