@@ -14,10 +14,10 @@ from ckptd.events import log
 from ckptd.history.selection import anchors_of, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.tasks import Guard
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.reads import probe_task, verify_task
 from ckptd.planner.run_plan import RunPlan, plan_run
 from ckptd.retention.keep_set import why_surplus
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.store.deletion import delete_checkpoint
 from ckptd.store.files import sync_checkpoint
 from ckptd.store.holds import Refused

@@ -10,8 +10,8 @@ from ckptd.errors import TryAgain
 from ckptd.mirror.discovery import list_mirror
 from ckptd.model.mirror import MirrorListing, MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.run_plan import RunPlan, plan_run
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.store.deletion import pause_files
 from ckptd.store.mirror_link import read_link
 from ckptd.store.state import StateFolder

@@ -16,7 +16,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.problems import ProblemCode
 from ckptd.model.status import Report
 from ckptd.planner.attempts import Attempts
-from ckptd.planner.inputs import VolumeSnapshot, WatchedRun
+from ckptd.planner.inputs import VolumeSnapshot
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
@@ -25,6 +25,7 @@ from ckptd.retention.forecast import once_guarded, once_settled
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import mirror_policy
 from ckptd.retention.space import Deletion
+from ckptd.retention.watched_run import WatchedRun
 
 # What a run's state folder may fill in: nothing, how the run was last read, or the keep rules too.
 Inherit = Literal["nothing", "options", "rules"]

@@ -29,13 +29,13 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
-from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import why_scores_are_in_doubt
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
-from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import NOT_MADE_YET
+from ckptd.retention.missing_scores import why_scores_are_in_doubt
 from ckptd.retention.rules import keep_unscored
+from ckptd.retention.unscored_saves import awaiting_scores
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.store.deletion import pause_files
 from ckptd.units import format_duration, format_list
 

@@ -7,9 +7,9 @@ from ckptd.engine.reconciler import Reconciler
 from ckptd.events import log_event
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Probe, Task, TaskId, Verify
-from ckptd.planner.inputs import Role
 from ckptd.retention.forecast import once_guarded
 from ckptd.retention.keep_set import why_surplus
+from ckptd.retention.watched_run import Role
 
 
 class DryRun(Reconciler):

@@ -17,9 +17,9 @@ from ckptd.model.mirror import MirrorPlace
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import Pruning
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import Role
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import rules_of
+from ckptd.retention.watched_run import Role
 from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.deletion import has_leftovers, recover, remove_deleted

@@ -28,10 +28,11 @@ from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskI
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.copies import Discard
 from ckptd.planner.disk_plan import DiskPlan
-from ckptd.planner.inputs import Role, VolumeSnapshot
+from ckptd.planner.inputs import VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
 from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.watched_run import Role
 
 _PRUNING_SLICE_S = 2.0
 # Each slice of deletions costs about three scans, which in a very large run must not outweigh it.

@@ -15,9 +15,10 @@ from ckptd.engine.managed_run import ManagedRun
 from ckptd.engine.volume import Volume
 from ckptd.model.tasks import Scrub
 from ckptd.planner.attempts import Attempts
-from ckptd.planner.inputs import DiskKey, RunTotals, VolumeSnapshot, WatchedRun
+from ckptd.planner.inputs import DiskKey, RunTotals, VolumeSnapshot
 from ckptd.planner.plan import Plan, current_plan, make_plan
 from ckptd.planner.run_plan import RunPlan
+from ckptd.retention.watched_run import WatchedRun
 
 # Up to this many checkpoints, all stay in memory.
 _ALWAYS_LOADED = 10_000

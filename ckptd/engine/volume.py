@@ -17,16 +17,8 @@ from ckptd.model.files import Listing, path_in
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import (
-    DiskKey,
-    DiskSnapshot,
-    Role,
-    RunTotals,
-    Stall,
-    VolumeSnapshot,
-    WatchedRun,
-    watched_runs,
-)
+from ckptd.planner.inputs import DiskKey, DiskSnapshot, RunTotals, Stall, VolumeSnapshot
+from ckptd.retention.watched_run import Role, WatchedRun, watched_runs
 from ckptd.rights import real_path
 from ckptd.store.deletion import pause_files
 from ckptd.store.usage import UsageCounter

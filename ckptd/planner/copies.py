@@ -12,8 +12,8 @@ from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
 from ckptd.model.snapshot import Trashed
 from ckptd.model.tasks import Archive, Export, Receipt
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.reads import export_task, request_for
+from ckptd.retention.watched_run import WatchedRun
 
 
 class Discard(NamedTuple):

@@ -9,9 +9,9 @@ from ckptd.model.records import Verified
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Guard, Task
 from ckptd.planner.copies import Discard
-from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.lone_copies import keep_lone_copies, ranking_of
 from ckptd.retention.space import Surplus
+from ckptd.retention.watched_run import WatchedRun
 
 _MOST_AWAITED_COPIES = 2
 

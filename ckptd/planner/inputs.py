@@ -1,55 +1,16 @@
 """What the planner is given: the snapshots of a volume's runs, with their policies and their disks."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from ckptd.config.settings import Disk, Watch
+from ckptd.config.settings import Disk
 from ckptd.model.files import DiskUsage, PassedOver
-from ckptd.model.mirror import MirrorView
 from ckptd.model.problems import Problem
-from ckptd.model.scores import Metric, score_words
-from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
 from ckptd.retention.space import SaveRate
-
-Role = Literal["owner", "follower", "observer"]
-
-
-@dataclass(frozen=True)
-class WatchedRun:
-    """A run with its policy. An owner reads, writes and deletes; an observer only reads; a follower waits."""
-
-    snapshot: RunSnapshot
-    policy: Watch
-    root: Path  # the watched folder that it lies in
-    role: Role
-    # Of several configured metrics, those that no run under `root` has.
-    absent_metrics: tuple[Metric, ...] = ()
-    awaits_other_runs: bool = False  # a checkpoint that is still unread may have them
-    mirror: MirrorView | None = None
-    watched_since: float = math.inf
-
-
-def watched_runs(
-    root: Path,
-    policy: Watch,
-    runs: Sequence[tuple[RunSnapshot, Role]],
-    mirrors: Mapping[Path, MirrorView] = {},
-    watched_since: float = math.inf,
-) -> list[WatchedRun]:
-    """Return the runs under one watched folder, each with what it must know of the others."""
-    absent: tuple[Metric, ...] = ()
-    if len(policy.keep.metric) > 1:
-        names = {score_words(name) for snapshot, _ in runs for name in snapshot.score_names}
-        absent = tuple(metric for metric in policy.keep.metric if score_words(metric.name) not in names)
-    awaits = bool(absent) and not all(snapshot.is_probed for snapshot, _ in runs)
-    return [
-        WatchedRun(snapshot, policy, root, role, absent, awaits, mirrors.get(snapshot.path), watched_since)
-        for snapshot, role in runs
-    ]
+from ckptd.retention.watched_run import WatchedRun
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from ckptd.history.selection import anchors_of
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.mirror_uploads import why_not_mirrored
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.units import format_count
 
 

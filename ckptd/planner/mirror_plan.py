@@ -13,12 +13,12 @@ from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView, Note
 from ckptd.model.reasons import Reason
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.mirror_uploads import asset_search, is_ready, upload_tasks
-from ckptd.planner.missing_scores import why_best_is_unknown
-from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.mirror_keep_set import MirrorKeepSet, keep_in_mirror, mirror_policy
+from ckptd.retention.missing_scores import why_best_is_unknown
+from ckptd.retention.unscored_saves import awaiting_scores
+from ckptd.retention.watched_run import WatchedRun
 
 # A mirror that nothing is sent to is listed again after this long, since other machines may change it.
 RELIST_S = 600.0

@@ -7,11 +7,11 @@ from ckptd.history.selection import main_series, newest_good, resume_point
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import MirrorStatus
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.mirror_uploads import why_not_mirrored
-from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.retention.mirror_keep_set import mirror_policy
+from ckptd.retention.missing_scores import why_best_is_unknown
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.units import format_count, format_duration
 
 # The mirror has fallen behind once this many later saves wait, or one has waited this long.

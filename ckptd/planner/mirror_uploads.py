@@ -9,8 +9,8 @@ from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.comparison import Comparison
 from ckptd.model.mirror import MirrorView
 from ckptd.model.tasks import AssetSearch, Upload
-from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.safeguards import recorded_best
+from ckptd.retention.watched_run import WatchedRun
 
 
 def upload_tasks(

@@ -8,9 +8,10 @@ from pathlib import Path
 from ckptd.model.tasks import Task, TaskId
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.disk_plan import DiskPlan, plan_disk
-from ckptd.planner.inputs import VolumeSnapshot, WatchedRun
+from ckptd.planner.inputs import VolumeSnapshot
 from ckptd.planner.run_plan import RunPlan, plan_run
 from ckptd.retention.space import Amount, Deletion
+from ckptd.retention.watched_run import WatchedRun
 
 
 @dataclass(frozen=True)

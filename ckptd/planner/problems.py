@@ -12,9 +12,9 @@ from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import WatchedRun
 from ckptd.planner.score_problems import score_problems
 from ckptd.retention.guard_copies import guarded_until, resume_points
+from ckptd.retention.watched_run import WatchedRun
 
 _MOST_PER_SERIES = 10
 # Checkpoints that vanish on this many separate occasions are no one's tidying by hand.

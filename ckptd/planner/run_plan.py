@@ -23,23 +23,24 @@ from ckptd.planner.copies import (
     plan_exports,
 )
 from ckptd.planner.guarding import guard_tasks, spare_copies, surplus_copies, unfinished_copies
-from ckptd.planner.inputs import RunTotals, WatchedRun
+from ckptd.planner.inputs import RunTotals
 from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
 from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
-from ckptd.planner.missing_scores import why_best_is_unknown
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import awaiting_reading, probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status
 from ckptd.planner.stalls import last_save, stalls_at
 from ckptd.planner.trash import mark_for_trash, plan_trash
-from ckptd.planner.unscored_saves import awaiting_scores
 from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.guard_copies import guarded_until, keep_duplicates, worth_guarding
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
+from ckptd.retention.missing_scores import why_best_is_unknown
 from ckptd.retention.partners import needed_by_partners
 from ckptd.retention.rules import add_reasons
 from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
 from ckptd.retention.space import SaveRate, Surplus, save_rate
+from ckptd.retention.unscored_saves import awaiting_scores
+from ckptd.retention.watched_run import WatchedRun
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ from ckptd.model.checkpoint import Location, Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus, SeriesStatus
-from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.space import SaveRate
+from ckptd.retention.watched_run import WatchedRun
 
 
 def run_status(run: WatchedRun, rates: Mapping[str, SaveRate], now: float) -> RunStatus:

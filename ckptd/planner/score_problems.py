@@ -8,9 +8,9 @@ from ckptd.history.wording import describe_direction
 from ckptd.model.checkpoint import Series
 from ckptd.model.problems import ProblemCode
 from ckptd.model.reasons import Reason, Why
-from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import why_best_is_unknown
-from ckptd.planner.unscored_saves import unreadable_scores
+from ckptd.retention.missing_scores import why_best_is_unknown
+from ckptd.retention.unscored_saves import unreadable_scores
+from ckptd.retention.watched_run import WatchedRun
 
 # An evaluator that is this many saves behind may have died.
 _OVERDUE_SAVES = 5

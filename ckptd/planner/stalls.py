@@ -8,7 +8,8 @@ from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Location
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.planner.inputs import RunTotals, WatchedRun
+from ckptd.planner.inputs import RunTotals
+from ckptd.retention.watched_run import WatchedRun
 from ckptd.units import format_duration
 
 

@@ -14,10 +14,10 @@ from ckptd.model.reasons import Reason
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot, Trashed
 from ckptd.planner.copies import Discard
-from ckptd.planner.inputs import WatchedRun
 from ckptd.retention.keep_set import kept_successors
 from ckptd.retention.lone_copies import ranking_of
 from ckptd.retention.space import Surplus
+from ckptd.retention.watched_run import WatchedRun
 
 _RULES = {"keep", "scores", "layouts", "ignore", "prune", "prune_untested"}
 

@@ -41,7 +41,8 @@ from ckptd.model.records import (
     WriteOrder,
 )
 from ckptd.model.snapshot import CachedExport, RunSnapshot
-from ckptd.planner.inputs import DiskKey, DiskSnapshot, VolumeSnapshot, WatchedRun
+from ckptd.planner.inputs import DiskKey, DiskSnapshot, VolumeSnapshot
+from ckptd.retention.watched_run import WatchedRun
 
 ROOT = Path("/runs")
 START = 20_000 * 86400  # midnight in UTC

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptd.history.ranking import ranking_metrics
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.scores import LoggedSave, Metric
-from ckptd.planner.inputs import WatchedRun
+from ckptd.retention.watched_run import WatchedRun
 
 _SET_METRIC = "set keep.metric to a score that the saves have"
 _SUPPLY_SCORES = "name a CSV or JSON Lines log with `scores`, use `ckptd score`, or set keep.best to 0"

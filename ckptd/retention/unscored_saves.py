@@ -8,9 +8,9 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Why
 from ckptd.model.scores import Metric
-from ckptd.planner.inputs import WatchedRun
-from ckptd.planner.missing_scores import depends_on_the_event_log, lacking_a_row
+from ckptd.retention.missing_scores import depends_on_the_event_log, lacking_a_row
 from ckptd.retention.rules import Reasons
+from ckptd.retention.watched_run import WatchedRun
 
 
 def awaiting_scores(run: WatchedRun, series: Series, now: float) -> Reasons:
