@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         resume_point,
         wait_for_checkpoint,
     )
-    from ckptd.commands.results import (
+    from ckptd.resume.results import (
         Checkpoint,
         HeldCheckpoint,
         Inspection,
@@ -56,5 +56,5 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
         return getattr(
-            importlib.import_module("ckptd.commands.results" if name[0].isupper() else "ckptd.api"), name
+            importlib.import_module("ckptd.resume.results" if name[0].isupper() else "ckptd.api"), name
         )

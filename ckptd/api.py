@@ -5,12 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd.commands.doubts import RecordsLost
-from ckptd.commands.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
-from ckptd.commands.results import Checkpoint, HeldCheckpoint, Inspection, RunSummary, TensorChange, fields_of
 from ckptd.commands.resume import choose, resume
-from ckptd.commands.select_series import SeriesView, UnknownSeries
-from ckptd.commands.target import StrPath, locate, resolved
 from ckptd.config.mirror_url import parse_mirror_url
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
@@ -20,6 +15,11 @@ from ckptd.model import checkpoint as model
 from ckptd.model.files import ReadOptions
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
+from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.query import LEASE_S, Query, best_first, metric_of, newest_first, order_for
+from ckptd.resume.results import Checkpoint, HeldCheckpoint, Inspection, RunSummary, TensorChange, fields_of
+from ckptd.resume.select_series import SeriesView, UnknownSeries
+from ckptd.resume.target import StrPath, locate, resolved
 
 
 def resume_point(

@@ -9,8 +9,8 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, value
 from ckptd.cli.output import print_path
-from ckptd.commands.query import Query, order_for
-from ckptd.commands.target import locate, resolved
+from ckptd.resume.query import Query, order_for
+from ckptd.resume.target import locate, resolved
 
 
 @click.command(

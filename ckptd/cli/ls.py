@@ -16,7 +16,6 @@ from ckptd.cli.render.listing import listing_document, print_listing
 from ckptd.cli.render.summary import print_summary
 from ckptd.commands.preview import preview, what_to_inherit
 from ckptd.commands.summary import summarise_runs
-from ckptd.commands.target import locate, resolved
 from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
@@ -24,6 +23,7 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.mirror import MIRROR_FOLDER
 from ckptd.model.problems import ProblemCode
+from ckptd.resume.target import locate, resolved
 
 
 @click.command(

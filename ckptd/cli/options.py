@@ -13,11 +13,11 @@ from ckptd.errors import UsageError
 from ckptd.units import parse_duration
 
 if TYPE_CHECKING:
-    from ckptd.commands.target import Target
     from ckptd.config.settings import Settings
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
     from ckptd.model.mirror import MirrorPlace
+    from ckptd.resume.target import Target
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -150,7 +150,7 @@ def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Rea
 
 
 def open_target(path: Path, **flags: Any) -> "tuple[Target, Reader]":
-    from ckptd.commands.target import locate_save
+    from ckptd.resume.target import locate_save
 
     options, reader = read_options(path, **flags)
     return locate_save(path, options), reader

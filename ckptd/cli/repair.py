@@ -10,10 +10,10 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag
 from ckptd.cli.output import complain, say
-from ckptd.commands.repair import Repair
-from ckptd.commands.repair import undo as move_back
-from ckptd.commands.target import locate
 from ckptd.errors import Damaged, TryAgain, UsageError
+from ckptd.resume.repair import Repair
+from ckptd.resume.repair import undo as move_back
+from ckptd.resume.target import locate
 
 
 @click.command("repair", epilog=examples("repair runs/gpt --dry-run"))

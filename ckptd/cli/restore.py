@@ -9,9 +9,9 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import print_path
-from ckptd.commands.query import Query, best_first
 from ckptd.commands.restore import restore_all, restore_first, restore_step, resumable_first
 from ckptd.errors import UsageError
+from ckptd.resume.query import Query, best_first
 
 
 @click.command("restore", epilog=examples("restore s3://bucket/gpt runs/gpt --step 4000"))

@@ -10,9 +10,9 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import print_json, print_path
-from ckptd.commands.query import Query, order_for
-from ckptd.commands.results import Checkpoint
 from ckptd.commands.resume import resume
+from ckptd.resume.query import Query, order_for
+from ckptd.resume.results import Checkpoint
 
 
 @click.command(

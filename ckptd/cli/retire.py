@@ -11,10 +11,10 @@ from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import complain, print_json, progress_bar, say
 from ckptd.cli.render.tables import format_score
-from ckptd.commands.target import locate, resolved
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.model.files import ReadOptions
+from ckptd.resume.target import locate, resolved
 from ckptd.units import format_count, format_size
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
-from ckptd.commands.target import locate
 from ckptd.commands.verify import verify as verify_target
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import State
+from ckptd.resume.target import locate
 from ckptd.units import format_size
 
 

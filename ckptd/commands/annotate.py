@@ -12,8 +12,6 @@ from pathlib import Path
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run
 from ckptd.commands.job_end import clear_launch, write_end
-from ckptd.commands.select_series import SeriesView, UnknownSeries, select_groups, views_of
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.events import log
@@ -29,6 +27,8 @@ from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
 from ckptd.planner.reads import verify_task
+from ckptd.resume.select_series import SeriesView, UnknownSeries, select_groups, views_of
+from ckptd.resume.target import Target
 from ckptd.retention.forecast import once_settled
 from ckptd.store import journal
 from ckptd.store.locks import move_lock

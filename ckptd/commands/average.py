@@ -5,18 +5,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.commands.acquire import Acquirer
 from ckptd.commands.diff import have_same_weights
-from ckptd.commands.query import Query
 from ckptd.commands.resume import choose
-from ckptd.commands.select_series import SeriesRef, SeriesView, select_groups, views_of
-from ckptd.commands.skipped import describe_unusable
-from ckptd.commands.target import Target
 from ckptd.errors import Damaged, UsageError
 from ckptd.events import log
 from ckptd.history.selection import has_trained_longer
 from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.resume.acquire import Acquirer
+from ckptd.resume.query import Query
+from ckptd.resume.select_series import SeriesRef, SeriesView, select_groups, views_of
+from ckptd.resume.skipped import describe_unusable
+from ckptd.resume.target import Target
 from ckptd.units import format_count
 
 

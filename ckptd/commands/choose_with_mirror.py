@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from ckptd.commands.acquire import Choice
-from ckptd.commands.doubts import RecordsLost
 from ckptd.commands.fetcher import Fetcher
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.query import Query
-from ckptd.commands.retired import retired_error
-from ckptd.commands.select_series import UnknownSeries
-from ckptd.commands.target import Target, locate
 from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.history.other_run import describe_other_run
 from ckptd.history.selection import has_trained_longer
 from ckptd.layouts.layout import are_one_training, is_later_launch
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.resume.acquire import Choice
+from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.query import Query
+from ckptd.resume.retired import retired_error
+from ckptd.resume.select_series import UnknownSeries
+from ckptd.resume.target import Target, locate
 
 
 def choose_with_mirror(target: Target, query: Query, choose_on_disk: Callable[[Target], Choice]) -> Choice:

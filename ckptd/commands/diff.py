@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.commands.one_checkpoint import Opened, open_checkpoint, reading_values
-from ckptd.commands.results import TensorChange
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, UsageError
 from ckptd.export.average import Stored
@@ -21,6 +19,8 @@ from ckptd.layouts.describe import describe
 from ckptd.layouts.weights import choose_weights, weight_sets
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
+from ckptd.resume.results import TensorChange
+from ckptd.resume.target import Target
 from ckptd.verify.sweep import Progress
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Protocol
 
 from ckptd.catalog.run import Run
-from ckptd.commands.acquire import Choice
 from ckptd.commands.child_process import ChildProcess
 from ckptd.commands.exec_monitor import RESTART_GRACE_S, Fault, Monitor
 from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_environment, repair_for_start
@@ -20,7 +19,6 @@ from ckptd.commands.job_end import adopt_lone_model, clear_launch, confirm_ends,
 from ckptd.commands.job_processes import is_any_job_at
 from ckptd.commands.old_trainers import wait_for_old_trainers
 from ckptd.commands.resume import held
-from ckptd.commands.target import Target, locate, resolved
 from ckptd.engine.thread_deaths import reporting_thread_deaths
 from ckptd.errors import CkptdError, TryAgain
 from ckptd.events import log
@@ -29,6 +27,8 @@ from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.reads import verify_task
+from ckptd.resume.acquire import Choice
+from ckptd.resume.target import Target, locate, resolved
 from ckptd.units import format_count, format_duration
 
 _TERMINATED, _INTERRUPTED = 128 + signal.SIGTERM, 128 + signal.SIGINT

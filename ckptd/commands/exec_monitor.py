@@ -12,9 +12,6 @@ from typing import NamedTuple
 
 from ckptd.commands.exec_start import ExecRequest
 from ckptd.commands.job_processes import JobProcesses
-from ckptd.commands.results import HeldCheckpoint
-from ckptd.commands.select_series import Snapshots, select_among
-from ckptd.commands.target import Target
 from ckptd.errors import CkptdError, Damaged
 from ckptd.events import log
 from ckptd.history.selection import resume_order
@@ -24,6 +21,9 @@ from ckptd.model.checkpoint import Series
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.resume.results import HeldCheckpoint
+from ckptd.resume.select_series import Snapshots, select_among
+from ckptd.resume.target import Target
 from ckptd.store.usage import bytes_under
 from ckptd.units import format_duration
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.commands.acquire import Choice
-from ckptd.commands.doubts import RecordsLost
-from ckptd.commands.query import Query
-from ckptd.commands.repair import Repair
-from ckptd.commands.results import HeldCheckpoint
 from ckptd.commands.resume import choose
-from ckptd.commands.select_series import UnknownSeries, select_groups
-from ckptd.commands.stand_ins import NotCopiedBack
-from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain
 from ckptd.events import log
+from ckptd.resume.acquire import Choice
+from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.query import Query
+from ckptd.resume.repair import Repair
+from ckptd.resume.results import HeldCheckpoint
+from ckptd.resume.select_series import UnknownSeries, select_groups
+from ckptd.resume.stand_ins import NotCopiedBack
+from ckptd.resume.target import Target
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,7 @@ from typing import NamedTuple
 
 from ckptd.commands.average import choose_for_average
 from ckptd.commands.one_checkpoint import judged_alone, stands_alone, with_what_its_run_knows
-from ckptd.commands.parts import named_part
-from ckptd.commands.query import Query
 from ckptd.commands.resume import choose
-from ckptd.commands.select_series import select_groups, views_of
-from ckptd.commands.target import Target, locate
 from ckptd.commands.verify import lone_request, verify_alone
 from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
 from ckptd.events import log
@@ -27,6 +23,10 @@ from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
+from ckptd.resume.parts import named_part
+from ckptd.resume.query import Query
+from ckptd.resume.select_series import select_groups, views_of
+from ckptd.resume.target import Target, locate
 from ckptd.rights import rights_if_both_are_one_users
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.units import format_count, format_list

@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
-from ckptd.commands.doubts import check_annotations_readable
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.query import Query
 from ckptd.commands.restorer import NameTaken, Restorer
-from ckptd.commands.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
 from ckptd.commands.staging import NotRestored
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
 from ckptd.events import log
@@ -18,6 +15,9 @@ from ckptd.layouts.layout import launch_of
 from ckptd.layouts.names import is_named_best
 from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.resume.doubts import check_annotations_readable
+from ckptd.resume.query import Query
+from ckptd.resume.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
 from ckptd.units import format_list
 
 _MOST_LISTED = 10

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ckptd.catalog.run import Run
-from ckptd.commands.target import Target
 from ckptd.config.settings import Watch
 from ckptd.engine.policy_clash import OWNER_LOCK
 from ckptd.engine.reader import Reader
@@ -16,6 +15,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.tasks import Guard
 from ckptd.planner.reads import probe_task, verify_task
 from ckptd.planner.run_plan import RunPlan, plan_run
+from ckptd.resume.target import Target
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.watched_run import WatchedRun
 from ckptd.store.deletion import delete_checkpoint

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptd.commands.one_checkpoint import Opened, open_checkpoint, reading_values
-from ckptd.commands.results import Inspection, TensorInfo
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.formats.roles import tensors_by_path
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, byte_count, parts_of
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.weights import weight_sets
+from ckptd.resume.results import Inspection, TensorInfo
+from ckptd.resume.target import Target
 
 
 def inspect_checkpoint(target: Target, reader: Reader, stats: bool) -> Inspection:

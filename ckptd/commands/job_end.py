@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from ckptd.catalog.run import Run
 from ckptd.commands.job_processes import is_any_job_at
-from ckptd.commands.open_files import writer_of
-from ckptd.commands.select_series import select_groups
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
 from ckptd.layouts.model_files import is_weights_name
 from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
 from ckptd.model.records import JobEnd, Launch
+from ckptd.resume.open_files import writer_of
+from ckptd.resume.select_series import select_groups
+from ckptd.resume.target import Target
 from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.state import StateFolder, entries_of

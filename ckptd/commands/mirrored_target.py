@@ -5,8 +5,6 @@ from pathlib import Path
 
 from ckptd.catalog.mirror_marks import adopt_marks
 from ckptd.catalog.run import Run
-from ckptd.commands.select_series import Snapshots, snapshots_of
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.history.commits import identifier_of
@@ -22,6 +20,8 @@ from ckptd.model.files import Listing, ReadOptions
 from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView, Pointer
 from ckptd.model.records import Cutoff
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.resume.select_series import Snapshots, snapshots_of
+from ckptd.resume.target import Target
 from ckptd.rights import rights_of
 from ckptd.store.mirror_link import link_to_elsewhere, read_link, write_link
 from ckptd.store.state import StateFolder

@@ -6,10 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptd.commands.query import Query, newest_first
-from ckptd.commands.retired import check_not_retired
-from ckptd.commands.select_series import select_groups, views_of
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain, UsageError
 from ckptd.export.publishing import finished_export
@@ -21,6 +17,10 @@ from ckptd.layouts.layout import is_part_of_a_model
 from ckptd.layouts.members import lone_candidate, relist
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Manifest, VerifyResult, WriteOrder
+from ckptd.resume.query import Query, newest_first
+from ckptd.resume.retired import check_not_retired
+from ckptd.resume.select_series import select_groups, views_of
+from ckptd.resume.target import Target
 from ckptd.store.state import entries_of
 
 

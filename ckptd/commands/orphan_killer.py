@@ -19,8 +19,8 @@ def _end_job(pid: int | None, marker: str, series: list[str]) -> None:
     JobProcesses(marker, pid).end(GRACE_S)
 
     from ckptd.commands.job_end import record_end
-    from ckptd.commands.target import locate
     from ckptd.model.files import ReadOptions
+    from ckptd.resume.target import locate
 
     record_end(locate(marker.partition(":")[2], ReadOptions(), in_a_hurry=True), series, finished=False)
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.commands.annotate import the_checkpoint, writing_state
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, TryAgain, UsageError
 from ckptd.model.checkpoint import PINNED, Checkpoint, Location, Series
 from ckptd.planner.guarding import guard_task
 from ckptd.planner.reads import verify_task
+from ckptd.resume.target import Target
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
 

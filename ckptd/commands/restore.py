@@ -4,15 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.commands.best_choice import explain_best
 from ckptd.commands.fetcher import Fetcher
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.query import Query, best_first, newest_first
 from ckptd.commands.restorer import NameTaken, Restorer
 from ckptd.commands.resume import finish_restores
-from ckptd.commands.select_series import SeriesView, select_among
 from ckptd.commands.staging import NotRestored
-from ckptd.commands.target import StrPath, locate
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.history.selection import without_earlier_models
@@ -22,6 +18,10 @@ from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.planner.reads import verify_task
+from ckptd.resume.best_choice import explain_best
+from ckptd.resume.query import Query, best_first, newest_first
+from ckptd.resume.select_series import SeriesView, select_among
+from ckptd.resume.target import StrPath, locate
 from ckptd.units import format_count, format_list
 
 

@@ -9,7 +9,6 @@ from typing import Self
 
 from ckptd.catalog.index import correct_index
 from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.repair import wait_until_abandoned
 from ckptd.commands.restored_records import RestoredRecords
 from ckptd.commands.staging import NotRestored, Staging
 from ckptd.errors import Damaged, NoRoom, TryAgain
@@ -19,6 +18,7 @@ from ckptd.mirror.stores import AccessRefused
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit
+from ckptd.resume.repair import wait_until_abandoned
 from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.holds import Refused

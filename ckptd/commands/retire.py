@@ -13,7 +13,6 @@ from ckptd.commands.export import cannot_export
 from ckptd.commands.preview import Preview, preview
 from ckptd.commands.retire_export import FullExport
 from ckptd.commands.retire_plan import RetirePlan, check_idle, plan_retirement
-from ckptd.commands.target import has_state, locate
 from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, NoCheckpoints, TryAgain, UsageError
@@ -21,6 +20,7 @@ from ckptd.layouts.members import list_candidate
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.records import RetiredSave, Retirement
+from ckptd.resume.target import has_state, locate
 from ckptd.rights import rights_if_both_are_one_users
 from ckptd.store import journal
 from ckptd.store.archive import check_mounted

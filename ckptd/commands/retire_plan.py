@@ -15,8 +15,6 @@ from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
 from ckptd.commands.job_processes import is_any_job_at
-from ckptd.commands.open_files import writer_of
-from ckptd.commands.retired import BEST, NEWEST
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
 from ckptd.history.selection import resume_order
@@ -31,6 +29,8 @@ from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
+from ckptd.resume.open_files import writer_of
+from ckptd.resume.retired import BEST, NEWEST
 from ckptd.retention.forecast import NOT_MADE_YET
 from ckptd.retention.missing_scores import why_scores_are_in_doubt
 from ckptd.retention.rules import keep_unscored

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckptd.commands.preview import Preview
-from ckptd.commands.results import RunSummary
 from ckptd.history.ranking import by_score, guessed_metric, ranking_metrics
 from ckptd.history.selection import main_series, newest_good, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
@@ -12,6 +11,7 @@ from ckptd.model.files import path_in
 from ckptd.model.findings import State
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.resume.results import RunSummary
 from ckptd.store.usage import bytes_under
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.run import Run
-from ckptd.commands.target import Target, has_state, locate
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom, TryAgain, UsageError
 from ckptd.events import log
@@ -16,6 +15,7 @@ from ckptd.model.findings import DAMAGED, State
 from ckptd.model.records import Cutoff, series_annotation_key
 from ckptd.model.snapshot import Trashed
 from ckptd.planner.reads import verify_task
+from ckptd.resume.target import Target, has_state, locate
 from ckptd.store import journal, trash
 from ckptd.store.deletion import recover
 from ckptd.store.holds import Refused

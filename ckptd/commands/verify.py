@@ -10,8 +10,6 @@ from pathlib import Path
 from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
 from ckptd.commands.one_checkpoint import stands_alone
-from ckptd.commands.open_files import writer_of
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
@@ -29,6 +27,8 @@ from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
 from ckptd.model.tasks import Verify
 from ckptd.planner.reads import request_for, verify_task
+from ckptd.resume.open_files import writer_of
+from ckptd.resume.target import Target
 from ckptd.store.state import entries_of
 
 _RAW_DATA = (".bin", ".pkl", ".tar")

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from ckptd.catalog.run import Run
 from ckptd.commands.preview import Planned, Preview, preview, what_to_inherit
-from ckptd.commands.retired import describe_retirement
-from ckptd.commands.target import has_state, locate, resolved
 from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
@@ -21,6 +19,8 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
 from ckptd.planner.run_plan import RunPlan
+from ckptd.resume.retired import describe_retirement
+from ckptd.resume.target import has_state, locate, resolved
 from ckptd.store import journal
 from ckptd.store.journal import JournalEntry
 from ckptd.units import format_count, format_list

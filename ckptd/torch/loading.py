@@ -13,9 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ckptd.api import mirror_place, options_for, reader_from_environment
-from ckptd.commands.query import Query, order_for
 from ckptd.commands.resume import choose, held
-from ckptd.commands.target import StrPath, locate
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.layouts.trainers.ckptd_torch import (
@@ -28,6 +26,8 @@ from ckptd.layouts.trainers.ckptd_torch import (
     WEIGHTS,
     rank_file,
 )
+from ckptd.resume.query import Query, order_for
+from ckptd.resume.target import StrPath, locate
 from ckptd.torch import ranks, rng, sharded
 from ckptd.torch.saving import Optimizers, Stateful, Weights, listed
 

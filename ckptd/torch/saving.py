@@ -17,7 +17,6 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor import DTensor
 
-from ckptd.commands.target import StrPath, resolved
 from ckptd.errors import NoRoom, UsageError
 from ckptd.layouts.trainers.ckptd_torch import (
     CONFIG,
@@ -29,6 +28,7 @@ from ckptd.layouts.trainers.ckptd_torch import (
     WEIGHTS,
     rank_file,
 )
+from ckptd.resume.target import StrPath, resolved
 from ckptd.store import documents
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.torch import ranks, rng, sharded

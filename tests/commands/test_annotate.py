@@ -105,8 +105,8 @@ def test_a_damaged_note_keeps_its_save(run):
 @pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.campaign)])
 def test_real_processes_racing_holds_against_pruning_never_lose_a_held_save(run, tmp_path, rounds):
     """Each round, a reader tries to hold the very save that the pruner has just got cause to delete."""
-    from ckptd.commands.target import locate
     from ckptd.model.files import ReadOptions
+    from ckptd.resume.target import locate
     from ckptd.store.holds import BeingMoved, Hold
 
     tend(write_run(run, "0", size=8), export="none")

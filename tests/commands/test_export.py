@@ -13,9 +13,9 @@ from support.processes import on_small_disk
 from support.saves import assert_same_bits, save_file_at, save_folder_at, snapshot, state_at, write_run
 
 import ckptd
-from ckptd.commands.target import locate
 from ckptd.export.convert import ExportRequest, export
 from ckptd.model.files import ReadOptions
+from ckptd.resume.target import locate
 
 
 def visible(folder):

@@ -16,8 +16,8 @@ from support.saves import assert_same_bits, steps_in, write_run
 from support.servers import free_port
 
 from ckptd.commands.job_end import record_end
-from ckptd.commands.target import locate
 from ckptd.model.files import ReadOptions
+from ckptd.resume.target import locate
 from ckptd.store.volumes import Mount
 
 FLAG = "--resume-flag=--resume_from_checkpoint"

@@ -171,7 +171,7 @@ def test_wait_returns_once_there_is_a_checkpoint(run):
 
 
 def test_when_many_nodes_ask_at_once_one_verifies(run, tmp_path):
-    from ckptd.commands.acquire import Acquirer
+    from ckptd.resume.acquire import Acquirer
     from ckptd.verify import examine
 
     write_run(run, "1 2 3:flip")

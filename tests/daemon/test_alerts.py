@@ -15,8 +15,8 @@ from support.processes import ROOT, until
 from support.saves import save_file_at, write_run
 
 from ckptd.commands.job_end import record_end
-from ckptd.commands.target import locate
 from ckptd.model.files import ReadOptions
+from ckptd.resume.target import locate
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from support.driving import resumed, tend
 from support.saves import save_folder_at, write_run
 
 from ckptd.catalog.run import Run
-from ckptd.commands.target import locate
 from ckptd.history.changes import detect_changes
 from ckptd.history.digests import apply_result
 from ckptd.history.series import judge_series
 from ckptd.model.files import Member, ReadOptions
+from ckptd.resume.target import locate
 
 STEPS, FILES = (1, 2, 3), ("model.pt", "optimizer.pt")
 # Each file is begun at one moment and finished at the next.

@@ -11,9 +11,9 @@ from support.driving import cli, index_of, spawn
 from support.processes import with_only_loopback
 from support.saves import flip_bit, state_at
 
-from ckptd.commands.target import locate
 from ckptd.model.files import ReadOptions
 from ckptd.planner.reads import request_for
+from ckptd.resume.target import locate
 from ckptd.verify import cluster
 from ckptd.verify.examine import examine
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.cli.output import say
 from ckptd.cli.render.tables import format_score, print_table, terminal_width
-from ckptd.commands.results import RunSummary
+from ckptd.resume.results import RunSummary
 from ckptd.units import format_count, format_duration, format_size, printable
 
 _SHORTEST_NAME = 16

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ckptd.cli.output import say
 from ckptd.cli.render.tables import format_score, print_table
-from ckptd.commands.results import Inspection, TensorChange, TensorInfo
+from ckptd.resume.results import Inspection, TensorChange, TensorInfo
 from ckptd.units import format_count, format_size
 
 Row = TypeVar("Row", TensorInfo, TensorChange)

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ckptd.catalog.lost_saves import lost_saves
-from ckptd.commands.query import metric_of
-from ckptd.commands.select_series import SeriesView
-from ckptd.commands.target import Target
 from ckptd.events import log
 from ckptd.history.ranking import doubtful_directions, ranking_metrics, rival_scores
 from ckptd.history.wording import describe_direction
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.scores import Metric
+from ckptd.resume.query import metric_of
+from ckptd.resume.select_series import SeriesView
+from ckptd.resume.target import Target
 from ckptd.store.journal import JournalEntry
 from ckptd.units import format_list
 

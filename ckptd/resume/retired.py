@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 
 from ckptd.catalog.run import Run
-from ckptd.commands.doubts import RecordsLost
-from ckptd.commands.query import Query
-from ckptd.commands.target import Target
 from ckptd.errors import TryAgain
 from ckptd.events import log
 from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Retirement
+from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.query import Query
+from ckptd.resume.target import Target
 
 NEWEST, BEST = "newest", "best"
 

@@ -1,17 +1,17 @@
 """Chooses the best checkpoint of a sweep."""
 
-from ckptd.commands.acquire import Acquirer, Choice
-from ckptd.commands.best_choice import explain_best
-from ckptd.commands.doubts import check_state_readable
-from ckptd.commands.query import Query, best_first, metric_of
-from ckptd.commands.retired import retired_error
-from ckptd.commands.select_series import SeriesRef, select_groups, views_of
-from ckptd.commands.skipped import describe_unusable
-from ckptd.commands.target import Target
 from ckptd.errors import UsageError
 from ckptd.events import log
 from ckptd.history.selection import main_series
 from ckptd.model.scores import Metric
+from ckptd.resume.acquire import Acquirer, Choice
+from ckptd.resume.best_choice import explain_best
+from ckptd.resume.doubts import check_state_readable
+from ckptd.resume.query import Query, best_first, metric_of
+from ckptd.resume.retired import retired_error
+from ckptd.resume.select_series import SeriesRef, select_groups, views_of
+from ckptd.resume.skipped import describe_unusable
+from ckptd.resume.target import Target
 from ckptd.units import format_list
 
 

@@ -7,9 +7,6 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from ckptd.catalog.passed_over import passed_over
-from ckptd.commands.query import Query, best_first, metric_of, newest_first
-from ckptd.commands.select_series import SeriesView
-from ckptd.commands.target import Target
 from ckptd.history.late_scores import still_to_be_scored
 from ckptd.history.lone_copies import is_further
 from ckptd.history.ranking import by_score, why_unreadable
@@ -20,6 +17,9 @@ from ckptd.layouts.sweeps import loss_weights_in
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.model.scores import LoggedSave
+from ckptd.resume.query import Query, best_first, metric_of, newest_first
+from ckptd.resume.select_series import SeriesView
+from ckptd.resume.target import Target
 
 _MOST_LISTED = 10
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckptd.commands.doubts import check_annotations_readable
-from ckptd.commands.select_series import SeriesView
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.ranking import by_score, ranking_metrics, rivals_in
@@ -15,6 +13,8 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
+from ckptd.resume.doubts import check_annotations_readable
+from ckptd.resume.select_series import SeriesView
 
 LEASE_S = 600.0
 # A checkpoint in one of these states may hold an optimizer, though none was found.

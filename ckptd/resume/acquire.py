@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
-from ckptd.commands.query import Query
-from ckptd.commands.select_series import Group, views_of
-from ckptd.commands.target import Target, locate
 from ckptd.errors import TryAgain
 from ckptd.events import log
 from ckptd.history.wording import describe_findings
@@ -18,6 +15,9 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
+from ckptd.resume.query import Query
+from ckptd.resume.select_series import Group, views_of
+from ckptd.resume.target import Target, locate
 from ckptd.rights import rights_of
 from ckptd.store.deletion import recover
 from ckptd.store.holds import BeingMoved, Hold, holder

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.commands.parts import entries_called, plain_name, spellings_of
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.selection import CLEAR_GAP_S, has_trained_longer, main_series, resume_order
 from ckptd.layouts.layout import Launch, is_occasional, launch_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.resume.parts import entries_called, plain_name, spellings_of
+from ckptd.resume.target import Target
 
 _MOST_LISTED = 20
 

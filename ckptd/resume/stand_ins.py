@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.catalog.run import Run
-from ckptd.commands.open_files import writer_of
 from ckptd.errors import TryAgain
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import (
@@ -17,6 +16,7 @@ from ckptd.layouts.names import (
 )
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.resume.open_files import writer_of
 from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.files import displace

@@ -3,8 +3,6 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from ckptd.commands.select_series import SeriesView
-from ckptd.commands.target import Target
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import by_mtime_if_it_disagrees
 from ckptd.history.wording import describe_findings, next_step
@@ -12,6 +10,8 @@ from ckptd.layouts.layout import is_later_launch
 from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
+from ckptd.resume.select_series import SeriesView
+from ckptd.resume.target import Target
 
 
 class RecordsLost(Damaged):

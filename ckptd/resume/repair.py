@@ -9,12 +9,6 @@ from itertools import takewhile
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.pointers import recopied, repointed
 from ckptd.catalog.run import Run
-from ckptd.commands.acquire import Acquirer, Choice
-from ckptd.commands.open_files import writer_of
-from ckptd.commands.query import Order, Query, newest_first, to_resume
-from ckptd.commands.select_series import SeriesRef, views_of
-from ckptd.commands.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
-from ckptd.commands.target import Target
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain
 from ckptd.events import log
@@ -28,6 +22,12 @@ from ckptd.layouts.names import (
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.planner.reads import verify_task
+from ckptd.resume.acquire import Acquirer, Choice
+from ckptd.resume.open_files import writer_of
+from ckptd.resume.query import Order, Query, newest_first, to_resume
+from ckptd.resume.select_series import SeriesRef, views_of
+from ckptd.resume.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
+from ckptd.resume.target import Target
 from ckptd.store import journal
 from ckptd.store.holds import Overtaken, Refused
 from ckptd.store.quarantine import quarantine, release
