@@ -13,10 +13,10 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import progress_bar
-from ckptd.commands.exec import Job
-from ckptd.commands.exec_start import ExecRequest
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
+from ckptd.job.exec import Job
+from ckptd.job.start import ExecRequest
 from ckptd.resume.query import Query, order_for
 from ckptd.store.holds import RENEWED_LEASE_S
 

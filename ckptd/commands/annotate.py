@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
+from ckptd.catalog.job_records import clear_launch, write_end
 from ckptd.catalog.run import Run
-from ckptd.commands.job_end import clear_launch, write_end
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.events import log

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptd.commands.job_end import record_launch
+from ckptd.catalog.job_records import record_launch
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.events import log
 from ckptd.layouts.names import stem_of

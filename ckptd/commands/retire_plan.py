@@ -14,7 +14,7 @@ from ckptd.catalog.index import stored_reasons
 from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
-from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.job_markers import is_any_job_at
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
 from ckptd.history.selection import resume_order

@@ -197,7 +197,7 @@ def test_the_drain_tries_until_the_mirror_is_back_or_a_second_signal_comes(run, 
 
 
 FAULTY = """
-import sys, ckptd.cli.main, ckptd.daemon.service, ckptd.commands.exec
+import sys, ckptd.cli.main, ckptd.daemon.service, ckptd.job.exec
 def fail_once(owner, name):
     real = getattr(owner, name)
     def failing(*arguments):

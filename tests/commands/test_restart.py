@@ -15,7 +15,7 @@ from support.processes import CKPTD, ROOT, until
 from support.saves import assert_same_bits, steps_in, write_run
 from support.servers import free_port
 
-from ckptd.commands.job_end import record_end
+from ckptd.job.end import record_end
 from ckptd.model.files import ReadOptions
 from ckptd.resume.target import locate
 from ckptd.store.volumes import Mount

@@ -14,7 +14,7 @@ from support.driving import Daemon, cli, codes, reconciler_of, settle, spawn
 from support.processes import ROOT, until
 from support.saves import save_file_at, write_run
 
-from ckptd.commands.job_end import record_end
+from ckptd.job.end import record_end
 from ckptd.model.files import ReadOptions
 from ckptd.resume.target import locate
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from ckptd.commands import orphan_killer
-from ckptd.commands.job_processes import DYING_S, JobProcesses, exec_pid_of, is_alive, is_job_at, markers
+from ckptd.commands.job_markers import exec_pid_of, is_job_at, markers
 from ckptd.errors import TryAgain
 from ckptd.events import log
+from ckptd.job import orphan_killer
+from ckptd.job.processes import DYING_S, JobProcesses, is_alive
 
 _POLL_S = 0.05
 _KILLER = os.path.basename(orphan_killer.__file__)

@@ -1,4 +1,4 @@
-"""Records in a run that a trainer has been started on it, or has ended."""
+"""Works out what the end of a trainer means for its runs, and records it there."""
 
 import os
 import time
@@ -6,36 +6,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptd.catalog.job_records import write_end
 from ckptd.catalog.run import Run
-from ckptd.commands.job_processes import is_any_job_at
+from ckptd.commands.job_markers import is_any_job_at
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
 from ckptd.layouts.model_files import is_weights_name
 from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
-from ckptd.model.records import JobEnd, Launch
+from ckptd.model.records import JobEnd
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.select_series import select_groups
 from ckptd.resume.target import Target
 from ckptd.rights import rights_of
-from ckptd.store import documents
 from ckptd.store.state import StateFolder, entries_of
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 
 # A launcher sets one of these. Other ranks may be in containers whose processes cannot be seen from here.
 _TASK_COUNTS = ("WORLD_SIZE", "PET_NNODES", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-
-
-def record_launch(run: Run) -> None:
-    """Have the run count as live before it saves again, since that save may overwrite its only one."""
-    if not run.cache.records.error:
-        with suppress(OSError):
-            documents.replace_file(run.state.launch, documents.encode(Launch(time.time())), sync=False)
-
-
-def clear_launch(run: Run) -> None:
-    with suppress(OSError):
-        run.state.launch.unlink()
 
 
 def record_end(target: Target, series: Sequence[str], finished: bool) -> None:
@@ -66,11 +54,6 @@ def confirm_ends(target: Target) -> None:
             with suppress(OSError):
                 write_end(run, checked)
             target.rescan(run)
-
-
-def write_end(run: Run, job: JobEnd) -> None:
-    if not run.cache.records.error:
-        documents.replace_file(run.state.job_end, documents.encode(job), sync=False)
 
 
 def _with_writers_checked(run: Run, job: JobEnd) -> JobEnd:

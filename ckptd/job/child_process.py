@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from ckptd.commands import orphan_killer
-from ckptd.commands.job_processes import MARKER, JobProcesses, new_marker
-from ckptd.commands.slurm_steps import send_signal
+from ckptd.commands.job_markers import MARKER, new_marker
+from ckptd.job import orphan_killer
+from ckptd.job.processes import JobProcesses
+from ckptd.job.slurm_steps import send_signal
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.commands.exec_start import ExecRequest
-from ckptd.commands.job_processes import JobProcesses
 from ckptd.errors import CkptdError, Damaged
 from ckptd.events import log
 from ckptd.history.selection import resume_order
 from ckptd.history.wording import describe_findings
+from ckptd.job.processes import JobProcesses
+from ckptd.job.start import ExecRequest
 from ckptd.layouts.layout import are_launches_of_one_run, launch_of
 from ckptd.model.checkpoint import Series
 from ckptd.model.files import Candidate

@@ -1,53 +1,19 @@
 """Finds and ends a trainer's processes, by a marker in their environment and by their parents."""
 
 import os
-import re
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-from ckptd.commands.slurm_steps import is_srun, is_task_of_another_step, send_signal
+from ckptd.commands.job_markers import markers
+from ckptd.job.slurm_steps import is_srun, is_task_of_another_step, send_signal
 
-MARKER = "CKPTD_EXEC_ID"
 _POLL_S = 0.05
 # A process that has had SIGKILL may take this long to free its GPU or its memory.
 DYING_S = 60.0
-
-
-def new_marker(path: Path) -> str:
-    """Return a value for `MARKER`. It has the job's path, so that jobs which share a run see each other."""
-    return f"{os.getpid()}-{os.urandom(8).hex()}:{path}"
-
-
-def exec_pid_of(marker: str) -> int | None:
-    """Return the process id of the `exec` that has made this marker."""
-    found = re.match(r"([0-9]{1,9})-", marker)
-    return int(found[1]) if found else None
-
-
-def is_job_at(marker: str, path: Path) -> bool:
-    """Whether the marker is that of a job at, above or below `path`."""
-    own = Path(marker.partition(":")[2])
-    return ":" in marker and (path.is_relative_to(own) or own.is_relative_to(path))
-
-
-def is_any_job_at(path: Path, other_than: str | None = None) -> bool:
-    """Whether a process of any `ckptd exec` at, above or below `path` is running on this host."""
-    return any(is_job_at(marker, path) for marker in markers().values() if marker != other_than)
-
-
-def markers() -> dict[psutil.Process, str]:
-    """Return the other processes on this host that have a marker, each with its marker."""
-    found = {}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and (marker := process.environ().get(MARKER)):
-                found[process] = marker
-    return found
 
 
 class JobProcesses:

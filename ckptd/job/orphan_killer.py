@@ -14,11 +14,11 @@ GRACE_S = 30.0
 
 def _end_job(pid: int | None, marker: str, series: list[str]) -> None:
     # Imported here, since this process waits beside the trainer for weeks and seldom needs them.
-    from ckptd.commands.job_processes import JobProcesses
+    from ckptd.job.processes import JobProcesses
 
     JobProcesses(marker, pid).end(GRACE_S)
 
-    from ckptd.commands.job_end import record_end
+    from ckptd.job.end import record_end
     from ckptd.model.files import ReadOptions
     from ckptd.resume.target import locate
 

@@ -10,19 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+from ckptd.catalog.job_records import clear_launch, record_launch
 from ckptd.catalog.run import Run
-from ckptd.commands.child_process import ChildProcess
-from ckptd.commands.exec_monitor import RESTART_GRACE_S, Fault, Monitor
-from ckptd.commands.exec_start import ExecRequest, choose_start, command_and_environment, repair_for_start
-from ckptd.commands.guarding import drop_old_copies, guard_before_launch
-from ckptd.commands.job_end import adopt_lone_model, clear_launch, confirm_ends, record_end, record_launch
-from ckptd.commands.job_processes import is_any_job_at
-from ckptd.commands.old_trainers import wait_for_old_trainers
+from ckptd.commands.job_markers import is_any_job_at
 from ckptd.commands.resume import held
 from ckptd.engine.thread_deaths import reporting_thread_deaths
 from ckptd.errors import CkptdError, TryAgain
 from ckptd.events import log
 from ckptd.history.selection import has_trained_longer, newest_unread
+from ckptd.job.child_process import ChildProcess
+from ckptd.job.end import adopt_lone_model, confirm_ends, record_end
+from ckptd.job.guarding import drop_old_copies, guard_before_launch
+from ckptd.job.monitor import RESTART_GRACE_S, Fault, Monitor
+from ckptd.job.old_trainers import wait_for_old_trainers
+from ckptd.job.start import ExecRequest, choose_start, command_and_environment, repair_for_start
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot

@@ -1,0 +1,1 @@
+"""`ckptd exec`: starts a trainer from its resume point, watches it, and starts it again."""
