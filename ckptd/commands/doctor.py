@@ -14,7 +14,7 @@ from ckptd.config.settings import Settings, Watch
 from ckptd.engine.reader import Reader
 from ckptd.errors import MirrorUnreachable
 from ckptd.history.wording import describe_passed_over
-from ckptd.mirror.trial import try_store
+from ckptd.mirror.remote.trial import try_store
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.problems import own_rotation

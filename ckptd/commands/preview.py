@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ckptd.commands.mirror_preview import list_mirrors
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.reader import Reader
 from ckptd.engine.volume import Volume
-from ckptd.history.commits import identifier_of
 from ckptd.history.wording import describe_findings, describe_suspicion
+from ckptd.mirror.plan.commits import identifier_of
+from ckptd.mirror.plan.keep_set import mirror_policy
+from ckptd.mirror.plan.mirror_plan import MirrorPlan
+from ckptd.mirror.restore.preview import list_mirrors
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.problems import ProblemCode
 from ckptd.model.status import Report
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.inputs import VolumeSnapshot
-from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.forecast import once_guarded, once_settled
 from ckptd.retention.keep_set import why_surplus
-from ckptd.retention.mirror_keep_set import mirror_policy
 from ckptd.retention.space import Deletion
 from ckptd.retention.watched_run import WatchedRun
 

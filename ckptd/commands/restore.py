@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.commands.fetcher import Fetcher
-from ckptd.commands.mirrored_target import ComparedRun, MirroredTarget
-from ckptd.commands.restorer import NameTaken, Restorer
 from ckptd.commands.resume import finish_restores
-from ckptd.commands.staging import NotRestored
 from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.history.selection import without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.names import shared_state
-from ckptd.mirror.stores import AccessRefused
+from ckptd.mirror.remote.stores import AccessRefused
+from ckptd.mirror.restore.fetcher import Fetcher
+from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.mirror.restore.restorer import NameTaken, Restorer
+from ckptd.mirror.restore.staging import NotRestored
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.planner.reads import verify_task

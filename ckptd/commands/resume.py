@@ -78,9 +78,9 @@ def _choose(target: Target, query: Query, is_quiet: bool) -> Choice:
     if not query.mirror or target.key:
         return choose_on_disk(target, query, is_quiet)
     # Imported here, so that a run without a mirror does not pay for it.
-    from ckptd.commands.choose_with_mirror import choose_with_mirror
+    from ckptd.mirror.restore.choice import choose_with_mirror
 
-    return choose_with_mirror(target, query, lambda where: choose_on_disk(where, query, is_quiet))
+    return choose_with_mirror(target, query, is_quiet)
 
 
 def finish_restores(target: Target) -> None:

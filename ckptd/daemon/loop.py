@@ -10,13 +10,13 @@ from pathlib import Path
 
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.hooks import Hooks
-from ckptd.daemon.mirror_wait import MirrorWait
 from ckptd.daemon.watcher import Watcher
 from ckptd.daemon.workers import Throttle, WorkerPool
 from ckptd.engine.dry_run import DryRun
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.engine.thread_deaths import describe_bug
 from ckptd.events import log_event
+from ckptd.mirror.drain.wait import MirrorWait
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report
 from ckptd.units import format_duration

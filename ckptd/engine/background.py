@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 
 from ckptd.errors import CkptdError, MirrorUnreachable
-from ckptd.mirror.parallel import Progress
-from ckptd.mirror.sync import sync
-from ckptd.mirror.upload import SourceChanged, upload
+from ckptd.mirror.remote.parallel import Progress
+from ckptd.mirror.remote.sync import sync
+from ckptd.mirror.remote.upload import SourceChanged, upload
 from ckptd.model.tasks import (
     Archive,
     DiskTask,

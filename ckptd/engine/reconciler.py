@@ -15,11 +15,11 @@ from typing import Protocol
 from ckptd.catalog.run import Run
 from ckptd.config.settings import Settings, Watch
 from ckptd.engine.managed_run import ManagedRun
-from ckptd.engine.mirrors import Mirrors
 from ckptd.engine.pruner import Pruner
 from ckptd.engine.results import log_vanished, log_verified, take_result
 from ckptd.engine.unloader import Unloader
 from ckptd.engine.volume import Volume
+from ckptd.mirror.local.mirrors import Mirrors
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
 from ckptd.model.snapshot import RunSnapshot

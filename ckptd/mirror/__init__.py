@@ -1,1 +1,1 @@
-"""Reads and writes a mirror: a bucket or a folder that holds copies of verified checkpoints."""
+"""Keeps copies of verified checkpoints in a bucket or a folder, and brings them back."""

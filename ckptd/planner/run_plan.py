@@ -8,6 +8,8 @@ from functools import cached_property
 from ckptd.history.late_scores import passes_others_at
 from ckptd.history.selection import is_resume_point_known
 from ckptd.history.succession import Succession
+from ckptd.mirror.plan.mirror_plan import MirrorPlan, plan_mirror
+from ckptd.mirror.plan.report import behind_at, mirror_problems, mirror_status
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem
@@ -24,8 +26,6 @@ from ckptd.planner.copies import (
 )
 from ckptd.planner.guarding import guard_tasks, spare_copies, surplus_copies, unfinished_copies
 from ckptd.planner.inputs import RunTotals
-from ckptd.planner.mirror_plan import MirrorPlan, plan_mirror
-from ckptd.planner.mirror_report import behind_at, mirror_problems, mirror_status
 from ckptd.planner.problems import run_problems
 from ckptd.planner.reads import awaiting_reading, probe_task, read_tasks, scrub_task
 from ckptd.planner.run_status import run_status

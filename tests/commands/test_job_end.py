@@ -18,8 +18,8 @@ from support.processes import CKPTD, until
 from support.saves import save_file_at, truncate, write_run
 
 from ckptd.config.loading import load_settings
-from ckptd.engine.mirror_check import MirrorCheck
 from ckptd.engine.reconciler import Finish
+from ckptd.mirror.drain.check import MirrorCheck
 
 QUICK = ("--settle", "0", "--set", "export=none")
 slow = pytest.mark.integration

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.stand_in_bucket import StandInBucket
 
-from ckptd.mirror.stores import open_store
+from ckptd.mirror.remote.connect import open_store
 
 
 @pytest.fixture(autouse=True)

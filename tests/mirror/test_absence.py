@@ -10,7 +10,7 @@ from support.mirrors import folder_of, lose, mirrored_steps, resume, send
 from support.saves import save_folder_at, write_run
 
 from ckptd.errors import MirrorUnreachable
-from ckptd.mirror.records import RunMirror
+from ckptd.mirror.remote.records import RunMirror
 
 URL = "s3://bucket/gpt"
 PAGE = "<html><body><p>Please sign in</p></body></html>"

@@ -13,9 +13,9 @@ from support.saves import write_run
 from support.servers import KEY, SECRET
 from support.stand_in_bucket import StandInBucket
 
-from ckptd.mirror.bucket_settings import bucket_settings
-from ckptd.mirror.bucket_store import _RETRIES
-from ckptd.mirror.stores import open_store
+from ckptd.mirror.remote.bucket_settings import bucket_settings
+from ckptd.mirror.remote.bucket_store import _RETRIES
+from ckptd.mirror.remote.connect import open_store
 
 URL = "s3://bucket/gpt"
 NO_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}

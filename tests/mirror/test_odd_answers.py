@@ -11,9 +11,9 @@ from support.driving import cli, codes
 from support.mirrors import lose, resume, send
 from support.saves import steps_in, write_run
 
-from ckptd.mirror import parallel
-from ckptd.mirror.bucket_store import _RETRIES
-from ckptd.mirror.traffic import Traffic
+from ckptd.mirror.remote import parallel
+from ckptd.mirror.remote.bucket_store import _RETRIES
+from ckptd.mirror.remote.traffic import Traffic
 
 URL = "s3://bucket/gpt"
 

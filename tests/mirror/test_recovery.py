@@ -13,8 +13,8 @@ from support.mirrors import lose, mirrored_steps, resume, send
 from support.processes import on_small_disk
 from support.saves import save_file_at, set_mtime, snapshot, state_at, steps_in, write_run
 
-from ckptd.mirror.folder_store import FolderStore
-from ckptd.mirror.records import RunMirror
+from ckptd.mirror.remote.folder_store import FolderStore
+from ckptd.mirror.remote.records import RunMirror
 from ckptd.planner.attempts import Attempts
 from ckptd.store.state import StateFolder
 

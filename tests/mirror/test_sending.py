@@ -15,13 +15,13 @@ from support.processes import until
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, state_at, steps_in, write_run
 
 from ckptd.config.loading import load_settings
-from ckptd.engine.mirror_check import MirrorCheck
 from ckptd.engine.reconciler import Finish
 from ckptd.errors import UsageError
-from ckptd.mirror.bucket_errors import describe_error
-from ckptd.mirror.folder_store import FolderStore
-from ckptd.mirror.records import RunMirror
-from ckptd.mirror.stores import part_size
+from ckptd.mirror.drain.check import MirrorCheck
+from ckptd.mirror.remote.bucket_errors import describe_error
+from ckptd.mirror.remote.folder_store import FolderStore
+from ckptd.mirror.remote.records import RunMirror
+from ckptd.mirror.remote.stores import part_size
 from ckptd.model.mirror import MirrorPlace
 
 

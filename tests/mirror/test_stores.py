@@ -16,7 +16,7 @@ from support.processes import ROOT, until
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.servers import BUCKET, KEY, SECRET, Azurite, Garage, Minio, s3_variables
 
-from ckptd.mirror.bucket_settings import bucket_settings
+from ckptd.mirror.remote.bucket_settings import bucket_settings
 
 pytestmark = pytest.mark.integration
 

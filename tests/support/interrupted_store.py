@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from ckptd.mirror import bucket_store
+from ckptd.mirror.remote import bucket_store
 from support.mirrors import resume, send
 
 NOT_REACHED = 42

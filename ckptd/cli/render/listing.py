@@ -12,13 +12,13 @@ import msgspec
 from ckptd.catalog.index import build_index
 from ckptd.cli.render.tables import format_score, problem_lines, styled, table_lines, terminal_width, wrapped
 from ckptd.commands.preview import Planned, Preview
-from ckptd.history.commits import identifier_of, key_of
 from ckptd.history.ranking import likeliest_first, ranking_metrics
 from ckptd.history.wording import describe_passed_over
+from ckptd.mirror.plan.commits import identifier_of, key_of
+from ckptd.mirror.plan.mirror_plan import MirrorPlan
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot, Trashed
-from ckptd.planner.mirror_plan import MirrorPlan
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
 from ckptd.units import format_count, format_duration, format_list, format_size

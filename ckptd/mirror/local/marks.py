@@ -1,0 +1,72 @@
+"""Brings into a run's state folder what people have said about its saves on other machines."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptd.catalog.run import Run
+from ckptd.catalog.snapshot_builder import pin_keys
+from ckptd.history.changes import tensor_times
+from ckptd.layouts.names import PAUSE_FILE
+from ckptd.mirror.plan.comparison import Comparison
+from ckptd.mirror.plan.notes import marks_of, series_identifier, with_marks
+from ckptd.model.checkpoint import Location
+from ckptd.model.mirror import Marks, MirrorLink, MirrorView
+from ckptd.model.records import Annotation, Manifest, series_annotation_key
+from ckptd.model.snapshot import RunSnapshot
+from ckptd.store import holds
+from ckptd.store.state import StateFolder
+
+
+def adopt_marks(
+    run: Run, snapshot: RunSnapshot, view: MirrorView, comparison: Comparison
+) -> tuple[MirrorLink, bool]:
+    """Write the marks that have changed in the mirror. Return the new link, and whether any had.
+
+    Raises OSError.
+    """
+    assert view.listing
+    series = {series_identifier(each.name): each for each in snapshot.series}
+    known = {
+        identifier: marks
+        for identifier, marks in view.link.marks.items()
+        if identifier in view.listing.commits or identifier in view.listing.notes
+    }
+    # These first, since a cutoff is applied to them only while the series' annotation lacks it.
+    for key, marks in comparison.unsent_marks.items():
+        write_marks(run.state, snapshot.checkpoints[key].manifest, marks)
+    has_changed = bool(comparison.unsent_marks)
+    for identifier, note in comparison.notes.items():
+        if note.marks.paused and not view.is_paused_here:
+            (run.path / PAUSE_FILE).touch()
+            has_changed = True
+        if identifier in series and replace(note.marks, paused=False) != marks_of(
+            series[identifier].annotation
+        ):
+            key = series_annotation_key(series[identifier].name)
+            run.state.write(with_marks(Annotation(key), note.marks))
+            has_changed = True
+        elif checkpoint := comparison.on_disk.get(identifier):
+            if checkpoint.location is Location.QUARANTINE:
+                continue
+            if note.marks != marks_of(checkpoint.annotation, snapshot.pins.get(checkpoint.key)):
+                keys = pin_keys(series[series_identifier(checkpoint.candidate.name.series)], checkpoint)
+                version = keys[-1] if checkpoint.has_fixed_name else None
+                write_marks(run.state, checkpoint.manifest, note.marks, version)
+                for key in () if note.marks.pin else keys:
+                    holds.unpin(run.state, key)
+                has_changed = True
+        if identifier in series or identifier in comparison.on_disk:
+            known[identifier] = view.listing.note_of(identifier).marks
+    return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
+
+
+def write_marks(state: StateFolder, manifest: Manifest, marks: Marks, pin_key: str | None = None) -> None:
+    """Write the annotation and the pin of the checkpoint that has this manifest."""
+    written_ns = max(tensor_times(manifest.members), default=0)
+    signature = manifest.signature or (manifest.sighting.signature if manifest.sighting else None)
+    state.write(
+        with_marks(Annotation(manifest.key, manifest.identity, written_ns, signature=signature), marks)
+    )
+    if marks.pin:
+        with suppress(holds.BeingMoved):
+            holds.Hold(state, pin_key or manifest.key, marks.pin, None)

@@ -1,0 +1,1 @@
+"""Compares a run with its mirror, and decides what to upload and what to give up. It does no I/O."""

@@ -1,0 +1,139 @@
+"""Gives the saves that a mirror lacks their places among its commits.
+
+Those that the disk has written since its last commit come after all of them, unless another machine has
+gone on from there in the meantime.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptd.history.selection import has_trained_longer, is_on_current_branch
+from ckptd.mirror.plan.commits import identifier_of
+from ckptd.mirror.plan.comparison import Comparison
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.mirror import Commit, MirrorListing, MirrorView, Order
+
+_LEFT_BEHIND = "another machine started afresh without it, and it does not say its step"
+
+
+class SeriesPlacer:
+    """Adds to a comparison the orders of `own`, which are the disk's checkpoints of one series."""
+
+    def __init__(self, own: list[Checkpoint], view: MirrorView, result: Comparison) -> None:
+        self._own, self._view, self._result = own, view, result
+        self._listing = view.listing or MirrorListing()
+        self._writer: str | None = view.link.writer
+
+    def place(self, stored: Sequence[Checkpoint]) -> None:
+        """Give an order to each checkpoint on the disk that has no commit."""
+        result, commits = self._result, self._result.commits
+        latest = next((each for each in stored if each.usable), None)
+        rival = commits[identifier_of(latest)] if latest else None
+        paired = [index for index, each in enumerate(self._own) if each.key in result.orders]
+        since, is_ahead = self._own[: min(paired, default=None)], False
+        if latest and rival and self._has_forgotten(since, latest, rival):
+            result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
+        is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
+        for each in reversed(since):
+            if is_ahead := is_ahead or not (latest and rival) or self._is_ahead(each, latest, rival):
+                result.ahead.add(each.key)
+                result.orders[each.key] = self._order_ahead(each, rival)
+            elif rival:
+                start = Order(rival.order.generation, 0)
+                result.orders[each.key] = self._order_before(each, rival.order, stored) if is_own else start
+        if (
+            is_ahead
+            and rival
+            and not is_own
+            and not self._has_seen(rival)
+            and (rival.step, rival.epoch) == (None, None)
+        ):
+            # No step will ever show that the new start has passed it.
+            note = result.notes.get(rival.identifier) or self._listing.note_of(rival.identifier)
+            result.notes[rival.identifier] = replace(
+                note, doubts=tuple(dict.fromkeys([*note.doubts, _LEFT_BEHIND]))
+            )
+        if not (is_own or is_ahead):
+            result.is_up_to_date = False
+            newest = next((each for each in self._own if each.usable), None)
+            result.is_overtaken |= newest is not None and self._counts_as_older(newest)
+        limit = Order(0, 0)
+        for each in self._own[len(since) :]:
+            if each.key in result.orders:
+                limit = result.orders[each.key]
+            else:
+                result.orders[each.key] = self._order_before(each, limit, stored)
+
+    def _has_forgotten(self, unsent: Sequence[Checkpoint], latest: Checkpoint, rival: Commit) -> bool:
+        """Whether the disk sent `rival`, and has since given a place before it to a later save."""
+        if rival.writer != self._writer or rival.identifier in self._result.on_disk or self._has_seen(rival):
+            return False
+        return any(
+            save.written > rival.written
+            and save.sequence <= rival.manifest.place.sequence
+            and has_trained_longer(latest, save)
+            for save in unsent
+        )
+
+    def _counts_as_older(self, checkpoint: Checkpoint) -> bool:
+        """Whether it has been put at the very start of another writer's generation."""
+        order = self._result.orders.get(checkpoint.key)
+        return order is not None and order.sequence == 0
+
+    def _is_ahead(self, checkpoint: Checkpoint, latest: Checkpoint, rival: Commit) -> bool:
+        """Whether it was written after `latest`, the mirror's latest save, whose commit is `rival`."""
+        link, is_later = self._view.link, checkpoint.written > rival.written
+        if rival.writer == self._writer:
+            further = (checkpoint.sequence, checkpoint.position or ()) > (
+                rival.manifest.place.sequence,
+                rival.position or (),
+            )
+            return further or (is_later and not has_trained_longer(latest, checkpoint))
+        if rival.identifier in self._result.on_disk or self._view.claim:
+            return True
+        if self._has_seen(rival) and checkpoint.sequence > link.seen_at_sequence:
+            return True
+        if not link.seen and min(link.since, *(each.written for each in self._own)) > rival.written:
+            return True  # a start from scratch, which counts as a rollback does on a disk
+        # Two machines have each gone their own way. One that fell behind must not take the run back.
+        return is_later and _has_come_as_far(checkpoint, latest)
+
+    def _has_seen(self, commit: Commit) -> bool:
+        return self._view.link.seen is not None and commit.order <= self._view.link.seen
+
+    def _order_ahead(self, checkpoint: Checkpoint, rival: Commit | None) -> Order:
+        claim = self._view.claim
+        order = Order(claim.generation if claim else self._listing.generation + 1, checkpoint.sequence)
+        if rival and rival.order.generation == order.generation and order < rival.order:
+            return Order(order.generation, rival.order.sequence + order.sequence)  # the disk counts afresh
+        return order
+
+    def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
+        """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
+        # As on the disk, a save without a step comes last among those that were found together.
+        own = checkpoint.sequence, checkpoint.position or (math.inf,)
+        commits = (self._result.commits[identifier_of(each)] for each in stored)
+        later = (
+            each.order
+            for each in commits
+            if each.writer == self._writer
+            and (each.manifest.place.sequence, each.position or (math.inf,)) >= own
+        )
+        if (following := min(later, default=None)) and following <= limit:
+            return Order(following.generation, min(following.sequence, checkpoint.sequence))
+        # Other writers count differently, so among their saves it goes just before the next higher step.
+        if checkpoint.has_fixed_name:
+            return limit
+        orders = (
+            self._listing.commits[identifier_of(each)].order
+            for each in stored
+            if is_on_current_branch(each) and (each.position or ()) > (checkpoint.position or ())
+        )
+        higher = [] if checkpoint.superseded_by else [each for each in orders if each <= limit]
+        return min(higher, default=Order(limit.generation, 0))
+
+
+def _has_come_as_far(one: Checkpoint, other: Checkpoint) -> bool:
+    pairs = ((one.step, other.step), (one.epoch, other.epoch))
+    return next((own >= others for own, others in pairs if own is not None and others is not None), False)

@@ -1,0 +1,101 @@
+"""Which of the saves that a mirror lacks can be uploaded now, and in which order."""
+
+from collections.abc import Iterator
+
+from ckptd.history.selection import resume_order
+from ckptd.mirror.plan.commits import commit_for, name_in_run
+from ckptd.mirror.plan.comparison import Comparison
+from ckptd.mirror.plan.notes import NoteTaker
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.mirror import MirrorView
+from ckptd.model.tasks import AssetSearch, Upload
+from ckptd.retention.safeguards import recorded_best
+from ckptd.retention.watched_run import WatchedRun
+
+
+def upload_tasks(
+    run: WatchedRun, view: MirrorView, comparison: Comparison, unsent: list[Checkpoint]
+) -> Iterator[Upload]:
+    """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
+    snapshot = run.snapshot
+    ready = {each for each in unsent if _can_be_sent(run, each) and is_ready(each, comparison, view)}
+    if not ready:
+        return
+    taker, assets = NoteTaker(snapshot), asset_search(run)
+    best = recorded_best(snapshot.series)
+    for series in snapshot.series:
+        copies = series.current_copies
+        order = [each for each in resume_order(series) if each in ready]
+        first = next((each for each in order if each.resumable), order[0] if order else None)
+        for rank, each in enumerate(order):
+            source, is_ahead = copies.get(each.key, each), each.key in comparison.ahead
+            if (
+                view.was_overwritten
+                and run.policy.guard is True
+                and each.has_fixed_name
+                and not (source.origin or each.is_final)
+            ):
+                continue  # its guard copy is being made, and stays as it is
+            is_needed = each.has_fixed_name or each.names[0] in best
+            yield Upload(
+                candidate=source.candidate,
+                place=view.place,
+                commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
+                key=each.key,
+                sources={name_in_run(source, member.name): member for member in source.candidate.members},
+                names={entry: name_in_run(source, entry) for entry in source.candidate.entries},
+                assets=assets,
+                limit=run.policy.mirror.limit,
+                is_ahead=is_ahead,
+                is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),
+                priority=(0 if is_ahead and each is first else 1 if is_needed else 2, rank, -each.written),
+            )
+
+
+def asset_search(run: WatchedRun) -> AssetSearch:
+    path, listing = run.snapshot.path, run.snapshot.listing
+    # What was taken for a final model and holds none is just another file.
+    saves = (c for c in listing.candidates if not c.name.is_final or c.key in run.snapshot.checkpoints)
+    entries = (entry for candidate in saves for entry in candidate.entries)
+    return AssetSearch(
+        path, frozenset([*entries, *listing.pointers]), run.policy.mirror.include, path != run.root
+    )
+
+
+def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint) -> bool:
+    return checkpoint.usable and why_not_mirrored(run, checkpoint) is None
+
+
+def why_not_mirrored(run: WatchedRun, checkpoint: Checkpoint) -> str | None:
+    """Return what keeps a good checkpoint from ever being uploaded."""
+    if not checkpoint.manifest.identity:
+        return "it was accepted with damaged bytes, so a copy could not be checked"
+    if run.snapshot.path == run.root and any(name.startswith("../") for name in checkpoint.names):
+        return f"a part of it lies outside the watched path; watch {run.root.parent}"
+    return None
+
+
+def is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -> bool:
+    """Whether there is reason to think that no more files will come."""
+    if checkpoint.settled or view.is_ending:
+        return True
+    if checkpoint.is_final:  # its tokenizer is written after it
+        return False
+    committed = (
+        view.listing.commits[i]
+        for i, each in comparison.on_disk.items()
+        if view.listing and each is checkpoint
+    )
+    if earlier := next(committed, None):
+        return len(checkpoint.candidate.members) > len(earlier.files)
+    is_one_file = len(checkpoint.candidate.members) == 1 and not checkpoint.candidate.is_folder
+    if checkpoint.description.knows_its_files or (
+        is_one_file and (checkpoint.resumable or checkpoint.has_fixed_name)
+    ):
+        return True
+    # Otherwise only an earlier save can show that this one is whole.
+    series = next(each for each in comparison.together if each.name == checkpoint.candidate.name.series)
+    return any(
+        each.usable and each.key != checkpoint.key and each.written < checkpoint.written
+        for each in series.checkpoints
+    )

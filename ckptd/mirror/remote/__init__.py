@@ -1,0 +1,1 @@
+"""Reads and writes a mirror: its records, uploads, downloads and deletions."""

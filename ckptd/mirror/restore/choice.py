@@ -1,0 +1,99 @@
+"""Answers a query from the disk and the mirror together, and restores the answer if the disk lacks it."""
+
+import os
+from functools import partial
+
+from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
+from ckptd.events import log
+from ckptd.history.selection import has_trained_longer
+from ckptd.layouts.layout import are_one_training, is_later_launch
+from ckptd.mirror.plan.other_run import describe_other_run
+from ckptd.mirror.restore.fetcher import Fetcher
+from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.resume.acquire import Choice
+from ckptd.resume.choice import choose_on_disk
+from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.query import Query
+from ckptd.resume.retired import retired_error
+from ckptd.resume.select_series import UnknownSeries
+from ckptd.resume.target import Target, locate
+
+
+def choose_with_mirror(target: Target, query: Query, is_quiet: bool) -> Choice:
+    """Return what `choose_on_disk` does once the disk has the answer. Raises a CkptdError."""
+    try:
+        return _choose_among_both(target, query, is_quiet)
+    except MirrorUnreachable as error:
+        return _without_the_mirror(error, target, query, is_quiet)
+
+
+def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
+    assert query.mirror
+    mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
+    mirrored.check_is_of_this_path()
+    is_for_a_trainer = query.wants_latest and not query.weights
+    fetcher = Fetcher(
+        mirrored, query, is_for_a_trainer, partial(_check_may_come_back, target, query.wants_latest)
+    )
+    fetcher.fetch()
+    # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
+    while True:
+        try:
+            choice = choose_on_disk(_narrowed(target, fetcher.first), query, is_quiet)
+        except RecordsLost:
+            raise
+        except (NoCheckpoints, UnknownSeries, Damaged) as error:
+            if not fetcher.fetch():
+                raise fetcher.why_none(error) from None
+            continue
+        try:
+            has_fetched = fetcher.fetch()
+        except BaseException:
+            choice.release()
+            raise
+        if not has_fetched:
+            fetcher.warn_of_skipped(choice.checkpoint)
+            return choice
+        choice.release()
+
+
+def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save: Checkpoint) -> None:
+    """Raise if the save is of a run that was retired, or would set back a run that it is no part of."""
+    for own in target.runs:
+        retirement = own.cache.records.retirement
+        if retirement and save.written <= retirement.time and are_one_training(own.path, run.snapshot.path):
+            raise retired_error(own, retirement)
+    if run.comparison.on_disk or os.path.lexists(run.state.mirror_link):
+        return
+    series = run.snapshot.series_named(save.candidate.name.series)
+    for local in series.available if series and is_latest else ():
+        if (
+            local.may_be_usable
+            and local.probed
+            and local.written < save.written
+            and has_trained_longer(local, save)
+        ):
+            evidence = f"was never mirrored, and has {local.path} where the mirror has only {save.path}"
+            raise UsageError("; ".join(describe_other_run(run.view.place, run.snapshot, evidence)))
+
+
+def _narrowed(target: Target, first: Checkpoint | None) -> Target:
+    """Return the target, or only the run of `first` if that has gone beyond launches with higher numbers."""
+    run = first.candidate.run if first else None
+    if not (run and any(is_later_launch(each.path, run) and each.snapshot().series for each in target.runs)):
+        return target
+    return locate(run, target.catalog.runs[run].options) if run in target.catalog.runs else target
+
+
+def _without_the_mirror(failure: MirrorUnreachable, target: Target, query: Query, is_quiet: bool) -> Choice:
+    try:
+        choice = choose_on_disk(target, query, is_quiet)
+    except RecordsLost:
+        raise
+    except (NoCheckpoints, UnknownSeries, Damaged):
+        raise MirrorUnreachable(
+            f"the disk has no usable save, and the mirror may have one: {failure}"
+        ) from None
+    log.warning(f"using the disk's save, though the mirror may have a later one: {failure}")
+    return choice

@@ -1,0 +1,260 @@
+"""Restores the first checkpoint in a query's order, and what a trainer needs with it."""
+
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
+from ckptd.events import log
+from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
+from ckptd.history.wording import describe_findings
+from ckptd.layouts.layout import launch_of
+from ckptd.layouts.names import is_named_best
+from ckptd.mirror.plan.commits import identifier_of
+from ckptd.mirror.remote.stores import AccessRefused
+from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.mirror.restore.restorer import NameTaken, Restorer
+from ckptd.mirror.restore.staging import NotRestored
+from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.resume.doubts import check_annotations_readable
+from ckptd.resume.query import Query
+from ckptd.resume.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
+from ckptd.units import format_list
+
+_MOST_LISTED = 10
+
+
+class Fetcher:
+    """Restores the first checkpoint in a query's order, whenever that is only in the mirror.
+
+    `check` sees that checkpoint before it is restored, and may raise.
+    """
+
+    def __init__(
+        self,
+        mirrored: MirroredTarget,
+        query: Query,
+        is_for_a_trainer: bool,
+        check: Callable[[ComparedRun, Checkpoint], None] = lambda *_: None,
+    ) -> None:
+        self._mirrored, self._query, self._is_for_a_trainer = mirrored, query, is_for_a_trainer
+        self._check = check
+        self._tried: set[str] = set()
+        self._failures: dict[str, str] = {}  # by key
+        self.order: list[Checkpoint] = []
+        self.first: Checkpoint | None = None
+
+    def fetch(self) -> bool:
+        """Restore what is needed, and return whether anything was. Damaged saves are passed over."""
+        has_fetched = False
+        with Restorer(self._mirrored) as restorer:
+            while first := self._find_first(self._mirrored.compare()):
+                if not (wanted := self._next_to_restore(first)):
+                    break
+                run = self._mirrored.runs[wanted[0].candidate.run]
+                if wanted[0] is first:
+                    self._check(run, first)
+                if restorer.lock(run):
+                    continue
+                try:
+                    is_point = wanted[0] is first and self._query.wants_latest
+                    restorer.restore(run, wanted[0], wanted[1:], is_point)
+                except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
+                    if wanted[0] is first and not isinstance(error, NotRestored):
+                        raise
+                    log.warning(f"skipped {run.describe(wanted[0])}: {error}")
+                    self._failures[wanted[0].key] = str(error)
+                    self._tried.add(wanted[0].key)
+                    self._mirrored.relist()  # if it was deleted, a later one has come
+                else:
+                    self._tried |= {each.key for each in wanted}
+                    has_fetched = True
+        return has_fetched
+
+    def _next_to_restore(self, first: Checkpoint) -> list[Checkpoint]:
+        """Return what the disk lacks of the answer and of what goes with it, for one run at a time."""
+        needed = [first]
+        if self._is_for_a_trainer:
+            run = self._mirrored.runs.get(first.candidate.run)
+            needed += [*(_needed_with(run, first) if run else ()), *_later_below(self._mirrored, first)]
+            needed += _final_models_above(self._mirrored, first) if self._tried else ()
+        absent = [save for save in needed if save.location is Location.MIRROR and save.key not in self._tried]
+        return [save for save in absent if save.candidate.run == absent[0].candidate.run]
+
+    def _find_first(self, found: Snapshots) -> Checkpoint | None:
+        groups = select_among(found, self._query.series)
+        self.order = [
+            each
+            for group in groups
+            for each in self._query.order(_in_order_of_writing(found.views_of(group)))
+        ]
+        if not self._is_for_a_trainer:  # the disk's copy serves, though it has lost the shared optimizer
+            self.order = [each for each in self.order if not self._has_a_usable_twin(each)]
+        hopeful = (c for c in self.order if c.may_be_usable or c.is_temporarily_unreadable)
+        self.first = next((each for each in hopeful if each.key not in self._tried), None)
+        check_annotations_readable(takewhile(lambda each: each is not self.first, self.order))
+        return self.first
+
+    def _has_a_usable_twin(self, checkpoint: Checkpoint) -> bool:
+        run = self._mirrored.runs.get(checkpoint.candidate.run)
+        twin = run.comparison.on_disk.get(identifier_of(checkpoint)) if run else None
+        return twin is not None and twin.may_be_usable
+
+    def why_none(self, on_disk: CkptdError) -> CkptdError:
+        """Return the error for a query without an answer. Only an empty mirror allows a fresh start."""
+        url, contents = self._mirrored.place, self._mirrored.contents
+        stored = [
+            (run, each)
+            for run in self._mirrored.runs.values()
+            for series in run.comparison.stored
+            for each in series.checkpoints
+        ]
+        lines = [f"{run.describe(each)}: {self._why_not(each)}" for run, each in stored]
+        lines += self._unreadable_commits()
+        if stored and self._query.series and not self.order and not isinstance(on_disk, Damaged):
+            names = format_list(sorted({each.candidate.name.series for _, each in stored}))
+            return UnknownSeries(
+                f"{url} has no resumable series called {self._query.series[0]}; found: {names}"
+            )
+        if lines:
+            listed = "".join(f"\n  {line}" for line in lines[:_MOST_LISTED])
+            return Damaged(f"{on_disk}\nNo save in the mirror can serve either:{listed}")
+        if not isinstance(on_disk, NoCheckpoints):
+            return on_disk
+        if contents.unrecorded:
+            return Damaged(
+                f"{url} has saves whose records are lost: {format_list(contents.unrecorded)}; "
+                "copy the files of one into the run"
+            )
+        if contents.foreign:
+            message = f"{url} has what could be saves, but ckptd did not put them there"
+            return Damaged(
+                f"{message}: {format_list(contents.foreign)}; copy one to the disk, or use another URL"
+            )
+        return NoCheckpoints(f"{on_disk}, and neither has {url}")
+
+    def warn_of_skipped(self, chosen: Checkpoint) -> None:
+        """Name the saves in the mirror that look like a better answer, and a best that is lost."""
+        run = chosen.candidate.run
+        for name in chosen.description.own_best if self._tried and self._query.wants_latest else ():
+            is_mirrored = any(
+                name in each.names and each.candidate.run == run and each.key not in self._failures
+                for each in self.order
+            )
+            if not (is_mirrored or (run / name).exists()):
+                log.warning(
+                    f"the trainer calls {name} its best, but neither the disk nor the mirror has that"
+                )
+        ahead = set(takewhile(lambda each: each is not self.first, self.order))
+        lines = self._unreadable_commits()
+        for each in self.order:
+            if each.location is not Location.MIRROR or each.key in self._failures:
+                continue
+            name = self._mirrored.runs[each.candidate.run].describe(each)
+            if each in ahead:
+                lines.append(f"{name}: {self._why_not(each)}")
+            elif self._query.wants_latest and each.usable and has_trained_longer(each, chosen):
+                lines.append(
+                    f"{name}: it has step {each.step_or_epoch}, but step {chosen.step_or_epoch} came after it"
+                )
+        if self._query.wants_latest and not self._query.series:
+            lines += self._later_in_other_series(chosen)
+        for line in lines[:_MOST_LISTED]:
+            log.warning(f"skipped {line}")
+
+    def _later_in_other_series(self, chosen: Checkpoint) -> Iterator[str]:
+        searched = {(save.candidate.run, save.candidate.name.series) for save in self.order}
+        for path, run in self._mirrored.runs.items():
+            for series in run.comparison.together:
+                latest = _latest_of(series)
+                if not latest or latest.location is not Location.MIRROR or (path, series.name) in searched:
+                    continue
+                if has_trained_longer(latest, chosen):
+                    how = f"--series {series.name}" if path == chosen.candidate.run else f"the path {path}"
+                    yield f"{run.describe(latest)}: it looks later, but is of another series; give {how}"
+
+    def _why_not(self, stored: Checkpoint) -> str:
+        otherwise = "it holds weights only" if not stored.resumable else "it is not what was asked for"
+        if stored.key in self._tried:
+            otherwise = "once restored, it was not judged good"
+        return self._failures.get(stored.key) or describe_findings(stored) or otherwise
+
+    def _unreadable_commits(self) -> list[str]:
+        return [
+            f"{identifier} in {run.view.place}: its record cannot be read"
+            for run in self._mirrored.runs.values()
+            if (listing := run.view.listing)
+            for identifier in sorted(listing.damaged - listing.commits.keys())
+        ]
+
+
+def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield what a trainer may look for beside its resume point, wherever that is now.
+
+    These are its recorded best and, on a new disk, the names like `last.ckpt` and the other series' saves.
+    """
+    taken, is_restored = set(point.names), point.location is Location.MIRROR
+    best_pointers: set[str] = set()
+    for series in run.comparison.together:
+        is_its_series = series.name == point.candidate.name.series
+        for each in (each for each in without_earlier_models(resume_order(series)) if each.may_be_usable):
+            is_best = each.names[0] in point.description.own_best
+            # A pointer to the best has moved on from the earlier saves that still note it.
+            pointers = set(filter(is_named_best, run.pointers_to(each))) - best_pointers
+            best_pointers |= pointers
+            is_partner = not is_its_series and _is_of_the_same_step(each, point)
+            is_fixed = each.has_fixed_name and not (each.resumable and has_trained_longer(each, point))
+            if (is_best or (is_restored and (is_partner or is_fixed or pointers))) and taken.isdisjoint(
+                each.names
+            ):
+                taken.update(each.names)
+                yield each
+
+
+def _final_models_above(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield those that lie beside the folder of saves, or further up."""
+    above = (run for path, run in mirrored.runs.items() if path in point.candidate.run.parents)
+    for series in (series for run in above for series in run.comparison.together if series.is_final):
+        yield from (model for model in without_earlier_models(series.available) if model.may_be_usable)
+
+
+def _later_below(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield the same trainer's later saves in the run's own subfolders, which it may prefer to `point`.
+
+    Megatron does so with those in `non_persistent`.
+    """
+    below = (run for path, run in mirrored.runs.items() if path.parent == point.candidate.run)
+    for series in (series for run in below for series in run.comparison.together):
+        latest = _latest_of(series) if series.name == point.candidate.name.series else None
+        if not latest or latest.description.layout != point.description.layout:
+            continue
+        if latest.written > point.written and has_trained_longer(latest, point):
+            yield latest
+
+
+def _latest_of(series: Series) -> Checkpoint | None:
+    """Return the save that it would be resumed from, if all that is unread proves good."""
+    hopeful = (save for save in resume_order(series) if save.may_be_usable)
+    return next((save for save in hopeful if save.resumable or not save.probed), None)
+
+
+def _is_of_the_same_step(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether they have the same step or epoch or, where both are unknown, were found together."""
+    if one.step is not None and other.step is not None:
+        return one.step == other.step
+    return (
+        one.epoch == other.epoch if None not in (one.epoch, other.epoch) else one.sequence == other.sequence
+    )
+
+
+def _in_order_of_writing(views: list[SeriesView]) -> list[SeriesView]:
+    """Put first a launch that has gone beyond those with higher numbers, which are from another disk."""
+    latest = {view.snapshot.path: first_to_try([view]) for view in views}
+    ordered: list[SeriesView] = []
+    for view in views:
+        own, first = (
+            latest[view.snapshot.path],
+            next(filter(None, (latest[v.snapshot.path] for v in ordered)), None),
+        )
+        is_beyond = own and first and own.written > first.written and has_trained_longer(own, first)
+        ordered.insert(0 if is_beyond and launch_of(view.snapshot.path) else len(ordered), view)
+    return ordered
