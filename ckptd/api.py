@@ -68,11 +68,11 @@ def list_checkpoints(path: StrPath, *, verify: bool = True) -> list[Checkpoint]:
     target.check_listable(target.path)
     snapshots = [reader.verify(run) if verify else reader.probe(run) for run in target.runs]
     return [
-        Checkpoint(**fields_of(snapshot, each))
+        Checkpoint(**fields_of(snapshot, save))
         for snapshot in snapshots
         for series in snapshot.series
-        for each in series.available
-        if target.key in (None, each.key)
+        for save in series.available
+        if target.key in (None, save.key)
     ]
 
 
@@ -86,11 +86,11 @@ def best_score(path: StrPath, metric: str | None = None, *, series: str | Sequen
 
     def order(views: Sequence[SeriesView]) -> list[model.Checkpoint]:
         nonlocal ranked_by, is_unscored
-        ranked_by, usable = metric_of(views), [each for each in newest_first(views) if each.may_be_usable]
-        is_unscored = bool(usable) and not any(each.metrics for each in usable)
+        ranked_by, usable = metric_of(views), [save for save in newest_first(views) if save.may_be_usable]
+        is_unscored = bool(usable) and not any(save.metrics for save in usable)
         ranked = [] if is_unscored else best_first(views)
         # A `best.pt` that is first by its name has no score to give.
-        return [each for each in ranked if each.metrics] or ranked
+        return [save for save in ranked if save.metrics] or ranked
 
     options, reader = options_for(metric), reader_from_environment()
     query = Query(order=order, series=_names(series), quick=True, lease=0, options=options, reader=reader)
@@ -120,11 +120,11 @@ def wait_for_checkpoint(
         every = newest_first(views)
         oldest_first = (list(filter(is_on_current_branch, every)) or every)[::-1]
         if not isinstance(after, Checkpoint):
-            return [each for each in oldest_first if after is None or (each.step_or_epoch or 0) > after]
-        for index, each in enumerate(oldest_first):
-            if each.position and each.full_path == after.path and each.written <= after.written:
+            return [other for other in oldest_first if after is None or (other.step_or_epoch or 0) > after]
+        for index, save in enumerate(oldest_first):
+            if save.position and save.full_path == after.path and save.written <= after.written:
                 return oldest_first[index + 1 :]
-        return [each for each in oldest_first if each.written > after.written]
+        return [other for other in oldest_first if other.written > after.written]
 
     query = Query(
         order=order,

@@ -80,14 +80,14 @@ def build_index(
         )
 
     every = [
-        replace(series, checkpoints=tuple(each for each in series.checkpoints if each.key not in leaving))
+        replace(series, checkpoints=tuple(save for save in series.checkpoints if save.key not in leaving))
         for series in snapshot.series
     ]
     by_series = {series.name: choices(series) for series in every}
     main = main_series(every)
     top = by_series[main[0].name] if len(main) == 1 else Choices()
     entries = (
-        _entry(snapshot, each, keep.get(each.key, ())) for series in every for each in series.available
+        _entry(snapshot, save, keep.get(save.key, ())) for series in every for save in series.available
     )
     return Index(top.resume, top.best, top.weights, top.metric, by_series, tuple(entries))
 
@@ -103,7 +103,7 @@ def stored_reasons(snapshot: RunSnapshot) -> dict[str, Sequence[str]]:
     except (OSError, ValueError, documents.NewerSchema):
         return {}
     stored = {(entry.path, entry.written): entry.keep for entry in entries}
-    places = {key: (each.path, round(each.written, 3)) for key, each in snapshot.checkpoints.items()}
+    places = {key: (save.path, round(save.written, 3)) for key, save in snapshot.checkpoints.items()}
     return {key: stored[place] for key, place in places.items() if place in stored}
 
 
@@ -120,7 +120,7 @@ def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
 def correct_index_if_bad(run: Run, read: Iterable[Checkpoint]) -> None:
     """Correct the index if a checkpoint that seemed usable has just been read and proved not to be."""
     now = run.snapshot().checkpoints
-    if any(each.may_be_usable and each.key in now and not now[each.key].may_be_usable for each in read):
+    if any(save.may_be_usable and save.key in now and not now[save.key].may_be_usable for save in read):
         correct_index(run)
 
 

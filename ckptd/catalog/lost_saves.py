@@ -22,15 +22,15 @@ def lost_saves(run: Run) -> Iterator[JournalEntry]:
         *journal.read(run.state),
         *(vanished_entry(m, records.annotations.get(m.key)) for m in missing),
     ]
-    present = {each.manifest.signature for each in every if each.may_be_usable}
-    lost = [each for each in entries if each.series is not None and each.signature not in present]
+    present = {save.manifest.signature for save in every if save.may_be_usable}
+    lost = [record for record in entries if record.series is not None and record.signature not in present]
     # An evaluator may have logged a score since, or the log may not have been named then.
     logged = {}
     with suppress(OSError, UsageError):
         if lost and run.scores.own_log:
-            steps = {each.step for each in lost if each.step is not None}
+            steps = {record.step for record in lost if record.step is not None}
             logged = read_score_log(run.scores.own_log, steps, set()).by_step
-    for each in lost:
+    for entry in lost:
         yield replace(
-            each, scores=merge_scores(logged.get(-1 if each.step is None else each.step, {}), each.scores)
+            entry, scores=merge_scores(logged.get(-1 if entry.step is None else entry.step, {}), entry.scores)
         )

@@ -20,10 +20,10 @@ HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is not a save 
 
 def passed_over(catalog: Catalog) -> list[PassedOver]:
     """Return them by folder, each folder's highest step first."""
-    found = [each for listing in catalog.listings.values() for each in listing.passed_over]
+    found = [entry for listing in catalog.listings.values() for entry in listing.passed_over]
     loaded = (run for run in catalog.runs.values() if not run.is_unloaded)
-    found += [each for run in loaded for each in _without_a_model(run.snapshot())]
-    folders = {each.path for each in found}
+    found += [entry for run in loaded for entry in _without_a_model(run.snapshot())]
+    folders = {entry.path for entry in found}
 
     def counts(item: PassedOver) -> bool:
         root = catalog.root_of(item.path.parent) or item.path.parent
@@ -35,7 +35,7 @@ def passed_over(catalog: Catalog) -> list[PassedOver]:
             return False
         return folders.isdisjoint(item.path.parents)
 
-    return sorted(filter(counts, found), key=lambda each: each.path.parent)
+    return sorted(filter(counts, found), key=lambda entry: entry.path.parent)
 
 
 def is_listed(catalog: Catalog, path: Path) -> bool:
@@ -46,20 +46,20 @@ def is_listed(catalog: Catalog, path: Path) -> bool:
 
 def _without_a_model(snapshot: RunSnapshot) -> Iterator[PassedOver]:
     for series in snapshot.other_series:
-        for each in series.checkpoints[:MOST_PER_FOLDER]:
-            candidate, name = each.candidate, each.names[0]
+        for save in series.checkpoints[:MOST_PER_FOLDER]:
+            candidate, name = save.candidate, save.names[0]
             is_cached_item = not candidate.is_folder and stem_of(name).isdigit()
             is_part = candidate.name.naming is Naming.FIXED and is_training_state(name)
             if not (is_cached_item or is_part or unrecognised.is_named_as_data(name)):
-                yield PassedOver(snapshot.path / name, "ckptd finds no model in it", each.step_or_epoch)
+                yield PassedOver(snapshot.path / name, "ckptd finds no model in it", save.step_or_epoch)
 
 
 def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iterator[Problem]:
     """Yield a problem for each folder in which saves seem to pile up that nothing verifies or prunes."""
     by_folder: dict[Path, list[PassedOver]] = defaultdict(list)
-    for each in found:
-        if not each.is_leftover:
-            by_folder[each.path.parent].append(each)
+    for entry in found:
+        if not entry.is_leftover:
+            by_folder[entry.path.parent].append(entry)
     looked_after = (
         {
             catalog.root_of(path)
@@ -70,11 +70,13 @@ def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iter
         else set()
     )
     for folder, items in by_folder.items():
-        links = [each for each in items if each.is_link and unrecognised.is_folder_of_saves(each.path.name)]
-        stepped = [each for each in items if unrecognised.counts_steps(each.path.name)]
+        links = [
+            passed for passed in items if passed.is_link and unrecognised.is_folder_of_saves(passed.path.name)
+        ]
+        stepped = [passed for passed in items if unrecognised.counts_steps(passed.path.name)]
         is_all_there_is = catalog.root_of(folder) not in looked_after
         if shown := links or (stepped if len(stepped) > 1 else items if is_all_there_is else []):
-            names = format_list([each.path.name for each in shown])
+            names = format_list([passed.path.name for passed in shown])
             what = (
                 "saves, and nothing verifies or prunes them"
                 if shown[1:]

@@ -84,7 +84,12 @@ def called_latest(listing: Listing) -> set[str]:
     links = ((link, target) for link, target in listing.links if os.path.dirname(link) == str(listing.path))
     pointers = {os.path.basename(link): target for link, target in links} | listing.pointers
     contents = [text for name, text in pointers.items() if text and words_in(name) & {"last", "latest"}]
-    return {each.key for text in contents for each in listing.candidates if pointer_names(text, each)}
+    return {
+        candidate.key
+        for text in contents
+        for candidate in listing.candidates
+        if pointer_names(text, candidate)
+    }
 
 
 def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> dict[str, tuple[str, str]]:

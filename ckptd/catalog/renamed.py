@@ -14,13 +14,13 @@ from ckptd.model.files import Candidate
 
 
 def present_series(stored: str, origin: Origin, candidates: Sequence[Candidate]) -> str:
-    if any(each.name.series == stored for each in candidates):
+    if any(save.name.series == stored for save in candidates):
         return stored
-    for each in candidates:
-        if origin.key in keys_of(each):
-            return each.name.series
+    for candidate in candidates:
+        if origin.key in keys_of(candidate):
+            return candidate.name.series
     name = next(iter(origin.names.values()), "")
-    alike = {each.name.series for each in candidates if _could_be_beside(name, stored, each)}
+    alike = {save.name.series for save in candidates if _could_be_beside(name, stored, save)}
     return alike.pop() if len(alike) == 1 else stored
 
 

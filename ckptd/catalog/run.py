@@ -132,7 +132,7 @@ class Run:
         """Take in the result of a reading, unless the checkpoint has changed since that began."""
         manifest = self.cache.manifests.get(candidate.key)
         if manifest and manifest.members == candidate.members and manifest.missing_since is None:
-            copies = (each for each in self.cache.records.copies if each.candidate.key == candidate.key)
+            copies = (copy for copy in self.cache.records.copies if copy.candidate.key == candidate.key)
             if not manifest.reading and (copy := next(copies, None)):
                 result = copy.with_known_verdict(result, self.cache.manifests.get(copy.record.key))
             self.cache.put(apply_result(manifest, result, partial(self._is_restored, candidate), time.time()))
@@ -190,7 +190,7 @@ class Run:
     def _unpublished_place(self) -> Path:
         if self.listing.has_second_state:
             return self.state.path
-        if any(each.description.publishes_run for each in self.snapshot().checkpoints.values()):
+        if any(save.description.publishes_run for save in self.snapshot().checkpoints.values()):
             return self.path / UNPUBLISHED_STATE_FOLDER
         return self.path / HUB_CACHE_STATE_FOLDER
 
@@ -232,7 +232,7 @@ class Run:
     def _detect_changes(self) -> bool:
         records = self.cache.records
         candidates = {candidate.key: candidate for candidate in self.listing.candidates}
-        manifests = {key: each for key, each in self.cache.manifests.items() if not is_guard_key(key)}
+        manifests = {key: manifest for key, manifest in self.cache.manifests.items() if not is_guard_key(key)}
         elsewhere = [
             *(item.record.manifest.place.sequence for item in records.quarantined),
             *(copy.record.baseline.place.sequence for copy in records.copies),

@@ -71,10 +71,13 @@ class SnapshotBuilder:
         found = [self._evidence(candidate) for candidate in self.listing.candidates]
         if self.listing.links or self.listing.pointers:
             latest = called_latest(self.listing)
-            found = [replace(each, is_called_latest=True) if each.key in latest else each for each in found]
+            found = [
+                replace(evidence, is_called_latest=True) if evidence.key in latest else evidence
+                for evidence in found
+            ]
         found += [self._evidence(copy.candidate, copy) for copy in copies if copy not in duplicates]
         self.scores.locate(self.options.scores, self.cache.manifests.values())
-        self.scores.read((each.candidate, each.manifest) for each in found)
+        self.scores.read((evidence.candidate, evidence.manifest) for evidence in found)
         by_series: dict[str, list[Evidence]] = {self._series_of(item): [] for item in records.quarantined}
         for evidence in found:
             by_series.setdefault(evidence.candidate.name.series, []).append(evidence)
@@ -87,7 +90,9 @@ class SnapshotBuilder:
         others = tuple(filter(holds_no_model, every))
         models = tuple(series for series in every if series not in others)
         unsettled = (
-            each.manifest.quiet_since for each in found if each.manifest.quiet_since > settled_before
+            evidence.manifest.quiet_since
+            for evidence in found
+            if evidence.manifest.quiet_since > settled_before
         )
         return RunSnapshot(
             listing=self.listing,
@@ -98,9 +103,9 @@ class SnapshotBuilder:
             other_series=others,
             exports=records.exports,
             exports_in_use=frozenset(
-                each
-                for each in records.exports
-                if f"exports/{each.name}" in self.pointed_at or records.holds_on(each.name)
+                export
+                for export in records.exports
+                if f"exports/{export.name}" in self.pointed_at or records.holds_on(export.name)
             ),
             trash=tuple(records.trash.values()),
             pruning=records.pruning,
@@ -112,10 +117,10 @@ class SnapshotBuilder:
             damaged_records=records.damaged_records,
             annotations=records.annotations,
             pins={
-                each.key: pin
+                save.key: pin
                 for series in (models if records.pins else ())
-                for each in series.available
-                if (pin := records.pin_on(*pin_keys(series, each)))
+                for save in series.available
+                if (pin := records.pin_on(*pin_keys(series, save)))
             },
             score_error=self.scores.error,
             event_log=self.scores.event_log(),
@@ -149,34 +154,38 @@ class SnapshotBuilder:
         said = records.annotations.get(series_annotation_key(name), Annotation(name))
         logs = ScoreLogs(self.scores.lookup, self.options.scores or "", self.scores.own_log_modified)
         checkpoints = judge_series(found, settled_before, quarantined, said.excused, logs)
-        known = (each.health for each in manifests.values() if each.health and each.series == name)
+        known = (
+            manifest.health for manifest in manifests.values() if manifest.health and manifest.series == name
+        )
         metric = next(iter(ranking_metrics(Series(name, checkpoints), self.options.metrics)), None)
         rules = HealthRules(said.accepted, metric, self.options.suspect_worse_by)
         set_aside = {
-            each.manifest.signature for each in checkpoints if each.probed and not each.may_be_usable
+            other.manifest.signature for other in checkpoints if other.probed and not other.may_be_usable
         }
         checkpoints = judge_health(
-            checkpoints, [each for each in known if each.signature not in set_aside], rules
+            checkpoints, [health for health in known if health.signature not in set_aside], rules
         )
-        for each in checkpoints:
-            if each.key in manifests and each.manifest is not manifests[each.key]:
-                self.cache.put(each.manifest)
-        originals = {each.key: each for each in checkpoints} if duplicates else {}
+        for save in checkpoints:
+            if save.key in manifests and save.manifest is not manifests[save.key]:
+                self.cache.put(save.manifest)
+        originals = {other.key: other for other in checkpoints} if duplicates else {}
         own = [self._duplicate(c, originals[c.record.key]) for c in duplicates if c.record.key in originals]
         # The pin of a fixed name lies on its copy, so that it stays with that version.
         pins = {c.origin.key: pin for c in own if c.origin and (pin := records.pin_on(c.key))}
         checkpoints = tuple(
-            replace(each, holds=(*each.holds, pins[each.key])) if each.key in pins else each
-            for each in checkpoints
+            replace(other, holds=(*other.holds, pins[other.key])) if other.key in pins else other
+            for other in checkpoints
         )
         job = records.job_end
         self.writes_by_series[name] = recent_writes(checkpoints, self.writes_by_series[name])
-        gone = (each for each in manifests.values() if each.series == name and each.baseline)
+        gone = (manifest for manifest in manifests.values() if manifest.series == name and manifest.baseline)
         return Series(
             name,
             checkpoints,
             duplicates=tuple(own),
-            vanished=frozenset(each.missing_since for each in gone if each.missing_since is not None),
+            vanished=frozenset(
+                manifest.missing_since for manifest in gone if manifest.missing_since is not None
+            ),
             recent_writes=tuple(self.writes_by_series[name].values()),
             annotation=said,
             launched_at=records.launched_at,
@@ -217,7 +226,7 @@ class SnapshotBuilder:
             self.cache.manifests[key],
             location,
             copy.origin if copy else None,
-            annotations=tuple(records.annotations[each] for each in keys if each in records.annotations),
+            annotations=tuple(records.annotations[key] for key in keys if key in records.annotations),
             holds=records.holds_on(*hold_keys(candidate, copy.origin if copy else None)),
             protections=(*self._protections(key), *(() if copy else self._doubts(candidate))),
             findings=self._damaged_annotation(candidate),

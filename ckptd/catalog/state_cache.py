@@ -132,12 +132,18 @@ class StateCache:
         """
         if self.records.error:
             return
-        missing = [each for each in self.manifests.values() if each.missing_since is not None]
-        whole = sorted((each for each in missing if each.baseline), key=lambda each: each.place.sequence)
-        last_whole = {each.series: each for each in whole}
+        missing = [manifest for manifest in self.manifests.values() if manifest.missing_since is not None]
+        whole = sorted(
+            (manifest for manifest in missing if manifest.baseline),
+            key=lambda manifest: manifest.place.sequence,
+        )
+        last_whole = {manifest.series: manifest for manifest in whole}
         # Only the last few that a trainer's rotation has removed can still be compared with a new one.
-        measured = sorted((each for each in missing if each.health), key=lambda each: each.place.sequence)
-        last_measured = {each.series: each.place.sequence for each in measured}
+        measured = sorted(
+            (manifest for manifest in missing if manifest.health),
+            key=lambda manifest: manifest.place.sequence,
+        )
+        last_measured = {manifest.series: manifest.place.sequence for manifest in measured}
         rotated = self._rotated_away(missing, last_whole.values())
         for manifest in missing:
             if manifest.key in rotated and self._move_to_journal(manifest):
@@ -156,21 +162,24 @@ class StateCache:
         """Return the keys of all but the last few checkpoints that vanished while training went on."""
         if len(missing) <= _MOST_TOMBSTONES:
             return set()
-        present = (each for each in self.manifests.values() if each.missing_since is None)
-        numbered = (each for each in present if _numbers(each) and not is_guard_key(each.key))
+        present = (manifest for manifest in self.manifests.values() if manifest.missing_since is None)
+        numbered = (manifest for manifest in present if _numbers(manifest) and not is_guard_key(manifest.key))
         latest = {
-            each.series: each for each in sorted(numbered, key=lambda m: (m.place.sequence, _numbers(m)))
+            manifest.series: manifest
+            for manifest in sorted(numbered, key=lambda m: (m.place.sequence, _numbers(m)))
         }
         # A higher step than the latest was abandoned, and only its manifest says so if it returns.
         passed = [
-            each
-            for each in missing
-            if (head := latest.get(each.series))
-            and (each.missing_since or 0) < head.quiet_since
-            and _numbers(each) < _numbers(head)
+            manifest
+            for manifest in missing
+            if (head := latest.get(manifest.series))
+            and (manifest.missing_since or 0) < head.quiet_since
+            and _numbers(manifest) < _numbers(head)
         ]
-        passed.sort(key=lambda each: (each.place.sequence, each.quiet_since))
-        return {each.key for each in passed[:-_MOST_TOMBSTONES]} - {each.key for each in spared}
+        passed.sort(key=lambda manifest: (manifest.place.sequence, manifest.quiet_since))
+        return {manifest.key for manifest in passed[:-_MOST_TOMBSTONES]} - {
+            manifest.key for manifest in spared
+        }
 
     def _move_to_journal(self, manifest: Manifest) -> bool:
         """Keep only what it takes to know the checkpoint again, since every scan looks at each manifest."""

@@ -138,7 +138,7 @@ class Catalog:
 
     def _sharing_saves_with(self, folders: set[Path]) -> set[Path]:
         """Return the listed folders that are side folders of these, or have one of these as theirs."""
-        sides = (side for each in folders & self.listings.keys() for side in self.listings[each].side_folders)
+        sides = (side for path in folders & self.listings.keys() for side in self.listings[path].side_folders)
         return {*sides, *filter(None, map(main_folder_of, folders))} & self.listings.keys()
 
     def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
@@ -164,9 +164,15 @@ class Catalog:
                     listing = list_folder(folder, merged, _recall, is_root=is_root)
                 options = merged
         if is_root and listing.side_folders:
-            outside = (each for each in listing.candidates if any(e.startswith("../") for e in each.entries))
+            outside = (
+                candidate
+                for candidate in listing.candidates
+                if any(e.startswith("../") for e in candidate.entries)
+            )
             reason = f"a part of it lies outside the watched path; watch {folder.parent} to have it pruned"
-            listing = replace(listing, kept=(*listing.kept, *((each.key, reason) for each in outside)))
+            listing = replace(
+                listing, kept=(*listing.kept, *((candidate.key, reason) for candidate in outside))
+            )
         return listing, options
 
     def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions) -> None:

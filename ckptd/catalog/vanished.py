@@ -20,7 +20,7 @@ def vanished_entry(manifest: Manifest, said: Annotation | None) -> JournalEntry:
     )
     if not (reading := manifest.reading) or not manifest.identity or (said and said.rejected):
         return entry
-    if manifest.went_nonfinite or any(each.certain for each in reading.nonfinite):
+    if manifest.went_nonfinite or any(nonfinite.certain for nonfinite in reading.nonfinite):
         return entry
     named: Metrics = {}
     step = reading.description.step

@@ -21,14 +21,14 @@ from ckptd.model.problems import Problem
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check a set-up before trusting it. Exits 2 if something needs fixing."""
     results = list(diagnose(options.settings_from(paths, **flags)))
-    problems = [each for each in results if isinstance(each, Problem)]
+    problems = [problem for problem in results if isinstance(problem, Problem)]
     if as_json:
         print_json(
-            {"schema": 1, "passed": [each for each in results if isinstance(each, str)], "problems": problems}
+            {"schema": 1, "passed": [line for line in results if isinstance(line, str)], "problems": problems}
         )
     else:
-        for each in results:
-            say(f"ok   {each}" if isinstance(each, str) else f"FIX  {each.path}: {each.message}")
-            if isinstance(each, Problem):
-                say(f"     {each.fix}")
+        for result in results:
+            say(f"ok   {result}" if isinstance(result, str) else f"FIX  {result.path}: {result.message}")
+            if isinstance(result, Problem):
+                say(f"     {result.fix}")
     sys.exit(2 if problems else 0)

@@ -122,7 +122,7 @@ def _ignore_stop_signals() -> None:
 
 
 def _reasons(restart_on: tuple[str, ...], restart: int, watch: bool) -> set[str]:
-    reasons = {word.strip().lower() for each in restart_on for word in each.split(",")} - {""}
+    reasons = {word.strip().lower() for given in restart_on for word in given.split(",")} - {""}
     if unknown := reasons - {"nonfinite", "stalled"}:
         raise UsageError(f"--restart-on takes nonfinite, stalled or both, not {min(unknown)!r}")
     if reasons and not (restart and watch):

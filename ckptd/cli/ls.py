@@ -51,10 +51,12 @@ def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, 
             print_summary(runs)
         if only_mirrored:
             complain("the summary leaves out runs that are only in the mirror; `ckptd ls` lists them")
-        missing = (each for each in result.report.problems if each.code == ProblemCode.METRIC_MISSING)
+        missing = (
+            problem for problem in result.report.problems if problem.code == ProblemCode.METRIC_MISSING
+        )
         if all(run.best_score is None for run in runs) and (first := next(missing, None)):
             complain(f"{first.path}: {first.message}")
-        if codes := sorted({each.code for each in result.report.problems} - set(State)):
+        if codes := sorted({problem.code for problem in result.report.problems} - set(State)):
             complain(f"`ckptd ls` without --summary shows these problems: {', '.join(codes)}")
     elif as_json:
         print_json(listing_document(result))

@@ -20,5 +20,5 @@ def command(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...],
     """Never resume from a checkpoint. Pruning may then delete it; `accept` takes this back."""
     for path in paths:
         rejected = annotate.reject(*options.open_target(path), after, series, reason)
-        for line in [f"rejected {each}" for each in rejected] or [f"{path} has no save after step {after}"]:
+        for line in [f"rejected {path}" for path in rejected] or [f"{path} has no save after step {after}"]:
             say(line)

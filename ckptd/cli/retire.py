@@ -43,29 +43,32 @@ def command(
     )
     outcomes = []
     request = Request(resolved(output), options.seconds("--idle", idle), wants_best=not no_best, is_meant=yes)
-    for each in retire(settings, request, Reader(None, progress_bar)):
-        outcomes.append(each)
-        if each.plan.refusal and each.is_recorded:
+    for outcome in retire(settings, request, Reader(None, progress_bar)):
+        outcomes.append(outcome)
+        if outcome.plan.refusal and outcome.is_recorded:
             complain(
-                f"{each.plan.run.path} is only partly retired: {each.plan.refusal}. "
-                f"Its weights are in {each.plan.folder}; give the command again to finish"
+                f"{outcome.plan.run.path} is only partly retired: {outcome.plan.refusal}. "
+                f"Its weights are in {outcome.plan.folder}; give the command again to finish"
             )
-        elif each.plan.refusal:
-            complain(f"{each.plan.run.path} is not retired: {each.plan.refusal}")
+        elif outcome.plan.refusal:
+            complain(f"{outcome.plan.run.path} is not retired: {outcome.plan.refusal}")
         elif not as_json:
-            _print(each, yes)
-    done = [each for each in outcomes if not each.plan.refusal]
+            _print(outcome, yes)
+    done = [result for result in outcomes if not result.plan.refusal]
     if as_json:
         print_json({"schema": 1, "done": yes, "runs": list(map(_document, outcomes))})
-    elif any(each.plan.exports for each in done):
+    elif any(result.plan.exports for result in done):
         runs = format_count(len(done), "run")
-        written, freed = sum(each.export_bytes for each in done), sum(each.freed_bytes for each in done)
+        written, freed = (
+            sum(result.export_bytes for result in done),
+            sum(result.freed_bytes for result in done),
+        )
         if yes:
             say(f"retired {runs}: exported {format_size(written)} and deleted {format_size(freed)}")
         else:
             say(f"retiring {runs} would export {format_size(written)} and delete {format_size(freed)}")
             say("nothing was changed; add --yes to do it")
-    sys.exit(next((each.plan.refusal.exit_code for each in outcomes if each.plan.refusal), 0))
+    sys.exit(next((result.plan.refusal.exit_code for result in outcomes if result.plan.refusal), 0))
 
 
 def _print(outcome: "Outcome", is_done: bool) -> None:
@@ -81,12 +84,14 @@ def _print(outcome: "Outcome", is_done: bool) -> None:
         say(f"  {'exported' if is_done else 'export'} {save.names[0]} ({facts}) to {place}")
     for save, reason in plan.spared.items():
         say(f"  {'kept' if is_done else 'keep'} {save.path}: {reason}")
-    copies = sum(each.origin is not None for each in plan.deletions)
+    copies = sum(checkpoint.origin is not None for checkpoint in plan.deletions)
     count = format_count(len(plan.deletions) - copies, "save")
     if copies:
         count += f" and {copies} guard {'copy' if copies == 1 else 'copies'}"
     say(f"  {'deleted' if is_done else 'delete'} {count} ({format_size(outcome.freed_bytes)})")
-    if trash := sum(each.bytes for each in plan.run.snapshot().trash if each.folder not in plan.caches):
+    if trash := sum(
+        trashed.bytes for trashed in plan.run.snapshot().trash if trashed.folder not in plan.caches
+    ):
         say(f"  {format_size(trash)} of earlier deletions stay in {plan.run.state.trash}")
 
 
@@ -101,7 +106,7 @@ def _document(outcome: "Outcome") -> dict[str, object]:
             {"path": save.path, "step": save.step, "why": why, "weights": outcome.weights.get(save)}
             for save, why in plan.exports.items()
         ],
-        "deleted": [each.path for each in plan.deletions],
+        "deleted": [save.path for save in plan.deletions],
         "kept": [{"path": save.path, "why": why} for save, why in plan.spared.items()],
         "export_bytes": outcome.export_bytes,
         "freed_bytes": outcome.freed_bytes,

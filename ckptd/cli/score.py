@@ -20,10 +20,12 @@ from ckptd.formats.values import number
 def command(path: Path, scores: tuple[str, ...]) -> None:
     """Record scores that were measured outside the checkpoint."""
     parsed: dict[str, float | None] = {}
-    for each in scores:
-        name, _, typed = each.rpartition("=")
+    for assignment in scores:
+        name, _, typed = assignment.rpartition("=")
         if (score := number(typed)) is None or not name.strip():
-            raise UsageError(f"{each!r} is not a score; write it like accuracy=0.93, with a decimal point")
+            raise UsageError(
+                f"{assignment!r} is not a score; write it like accuracy=0.93, with a decimal point"
+            )
         parsed[name.strip()] = float(score) if math.isfinite(score) else None
     annotate.score(*options.open_target(path), parsed)
     say(f"scored {path}")

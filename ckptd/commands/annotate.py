@@ -54,7 +54,7 @@ def reject(
         run = target.catalog.runs[checkpoint.candidate.run]
         journal.record(run.state, "rejected", checkpoint.names, why, checkpoint.step)
     # The rejections are in force by now. With its digest, each also outlasts a copy of the run.
-    for checkpoint in (each for each in chosen if each.needs_verifying):
+    for checkpoint in (save for save in chosen if save.needs_verifying):
         reader.read(target.catalog.runs[checkpoint.candidate.run], verify_task(checkpoint))
         _annotate(target, checkpoint, rejected)
     return [checkpoint.full_path for checkpoint in chosen]
@@ -78,7 +78,11 @@ def accept(target: Target, reader: Reader) -> str | None:
         return f"that {format_list(released)} holds more, and so had to stay" if released else None
     if FindingCode.NONFINITE in checkpoint.verdict_codes:
         _excuse_nonfinite(run, checkpoint)
-    labels = [each.label for each in checkpoint.findings if each.state and each.code != FindingCode.NONFINITE]
+    labels = [
+        finding.label
+        for finding in checkpoint.findings
+        if finding.state and finding.code != FindingCode.NONFINITE
+    ]
     _annotate(
         target,
         checkpoint,
@@ -97,28 +101,29 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     Return a line for each thing that was accepted.
     """
     if after is not None:
-        rejected = [each for each in _after(target, reader, after, series) if each.rejected]
+        rejected = [other for other in _after(target, reader, after, series) if other.rejected]
         views = _series_of(target, reader, series)
         _note_for_the_mirror(target, views, after, None)
-        for each in rejected:
+        for save in rejected:
             _annotate(
-                target, each, lambda annotation: replace(annotation, rejected=None, judged_at=time.time())
+                target, save, lambda annotation: replace(annotation, rejected=None, judged_at=time.time())
             )
-            state = target.catalog.runs[each.candidate.run].state
-            journal.record(state, "accepted", each.names, f"rejected: {each.rejected}", each.step)
-        moved = (each for view in views for each in view.series.at(Location.QUARANTINE) if each.rejected)
-        if names := [each.names[0] for each in moved if (each.step_or_epoch or 0) > after]:
+            state = target.catalog.runs[save.candidate.run].state
+            journal.record(state, "accepted", save.names, f"rejected: {save.rejected}", save.step)
+        moved = (other for view in views for other in view.series.at(Location.QUARANTINE) if other.rejected)
+        if names := [other.names[0] for other in moved if (other.step_or_epoch or 0) > after]:
             undo = f"`ckptd repair {shlex.quote(str(target.path))} --undo`"
             raise UsageError(
                 f"still rejected, in quarantine: {format_list(names)}; run {undo}, and then this again"
             )
-        return [f"accepted {each.full_path}" for each in rejected]
+        return [f"accepted {other.full_path}" for other in rejected]
     lines = []
     for snapshot, found in _series_of(target, reader, series):
         if suspicions := found.suspicions:
             _accept_suspicions(target, target.catalog.runs[snapshot.path], found.name, suspicions)
         lines += [
-            f"accepted step {each.step} of {snapshot.path} despite: {each.message}" for each in suspicions
+            f"accepted step {suspicion.step} of {snapshot.path} despite: {suspicion.message}"
+            for suspicion in suspicions
         ]
     return lines
 
@@ -135,7 +140,7 @@ def accept_silence(target: Target, reader: Reader, series: Sequence[str]) -> boo
 
 
 def _is_quiet_for_too_long(run: Run) -> bool:
-    last = max((each.written for each in run.snapshot().checkpoints.values()), default=math.inf)
+    last = max((save.written for save in run.snapshot().checkpoints.values()), default=math.inf)
     return time.time() >= last + (run.options.stall_after or math.inf)
 
 
@@ -156,19 +161,21 @@ def _accept_suspicions(target: Target, run: Run, series: str, suspicions: Sequen
     key = series_annotation_key(series)
     known = run.cache.records.annotations.get(key, Annotation(key))
     with writing_state(run):
-        run.state.write(replace(known, accepted=(*known.accepted, *(each.identifier for each in suspicions))))
-    for each in suspicions:
-        journal.record(run.state, "accepted", (series,), f"suspect: {each.message}", each.step)
+        run.state.write(
+            replace(known, accepted=(*known.accepted, *(doubt.identifier for doubt in suspicions)))
+        )
+    for suspicion in suspicions:
+        journal.record(run.state, "accepted", (series,), f"suspect: {suspicion.message}", suspicion.step)
     if target.rescan(run):
         correct_index(run)
 
 
 def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> None:
-    keys = {(each.candidate.run, each.key) for each in rejected}
-    names = {each.candidate.name.series for each in rejected}
+    keys = {(save.candidate.run, save.key) for save in rejected}
+    names = {save.candidate.name.series for save in rejected}
     every = [c for run in target.runs for s in run.snapshot().series if s.name in names for c in s.available]
-    serving = [each for each in every if each.may_be_usable and each.resumable]
-    if serving and all((each.candidate.run, each.key) in keys for each in serving):
+    serving = [save for save in every if save.may_be_usable and save.resumable]
+    if serving and all((save.candidate.run, save.key) in keys for save in serving):
         where = " on this disk" if any(run.state.mirror_link.exists() for run in target.runs) else ""
         log.warning(f"this leaves no save{where} to resume from; `ckptd accept` takes a rejection back")
         if any(run.snapshot().trash for run in target.runs):
@@ -176,7 +183,7 @@ def _warn_if_nothing_is_left(target: Target, rejected: Sequence[Checkpoint]) -> 
 
 
 def _warn_if_the_healthy_one_goes(target: Target, rejected: Sequence[Checkpoint]) -> None:
-    paths = {each.full_path for each in rejected}
+    paths = {save.full_path for save in rejected}
     for series in (series for run in target.runs for series in run.snapshot().series):
         for suspicion in series.suspicions[:1]:
             for healthy in healthy_before(suspicion, series.available)[:1]:
@@ -222,14 +229,14 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
     series = run.snapshot().series_named(named.candidate.name.series)
     if series is None or named.step is None:
         return [named]
-    fixed = (each for each in series.available if each.has_fixed_name and each is not named)
-    return [named, *(each for each in fixed if each.step == named.step)]
+    fixed = (save for save in series.available if save.has_fixed_name and save is not named)
+    return [named, *(save for save in fixed if save.step == named.step)]
 
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:
     if target.key or not (views := _series_of(target, reader, series)):
         raise UsageError(f"--after takes the folder of a run, which {target.path} is not")
-    return [each for view in views for each in beyond_step(view.series, step)]
+    return [save for view in views for save in beyond_step(view.series, step)]
 
 
 def _series_of(target: Target, reader: Reader, series: Sequence[str]) -> list[SeriesView]:
@@ -250,10 +257,12 @@ def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list
     """Leave to the keep rules what stays because the series, up to `accepted`, came to hold less."""
     series = run.snapshot().series_named(accepted.candidate.name.series)
     every = series.available if series else []
-    since = list(itertools.dropwhile(lambda each: each.key != accepted.key, every))
-    keys = {each.smaller_than for each in since} | ({accepted.key} & {each.smaller_than for each in every})
+    since = list(itertools.dropwhile(lambda other: other.key != accepted.key, every))
+    keys = {other.smaller_than for other in since} | (
+        {accepted.key} & {other.smaller_than for other in every}
+    )
     answers = succession.successors_in(once_settled(series, and_verified=True)) if series else {}
-    up_to_it = {each.key for each in since}
+    up_to_it = {other.key for other in since}
     keys |= {
         key
         for key, answer in answers.items()
@@ -262,18 +271,18 @@ def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list
         and key in up_to_it
     }
     fuller = [
-        each for each in every if each.key in keys and not (each.annotation and each.annotation.released)
+        other for other in every if other.key in keys and not (other.annotation and other.annotation.released)
     ]
-    for each in fuller:
-        _annotate(target, each, lambda annotation: replace(annotation, released=True))
-    return [each.path for each in fuller]
+    for save in fuller:
+        _annotate(target, save, lambda annotation: replace(annotation, released=True))
+    return [other.path for other in fuller]
 
 
 def _excuse_nonfinite(run: Run, checkpoint: Checkpoint) -> None:
     """Let the tensors that are not finite in this checkpoint be so in its whole series."""
     key, reading = series_annotation_key(checkpoint.candidate.name.series), checkpoint.manifest.reading
     known = run.cache.records.annotations.get(key, Annotation(key))
-    tensors = {each.tensor for each in reading.nonfinite} if reading else set()
+    tensors = {nonfinite.tensor for nonfinite in reading.nonfinite} if reading else set()
     with writing_state(run):
         run.state.write(replace(known, excused=tuple(sorted({*known.excused, *tensors}))))
 
@@ -303,8 +312,8 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
 
 def _copies_of(run: Run, annotation: Annotation) -> list[str]:
     """Return the keys of the guard copies that it is about too, and that will outlive their original."""
-    copies = (each for each in run.cache.records.copies if each.record.key == annotation.key)
-    return [each.candidate.key for each in copies if each.record.baseline.identity == annotation.identity]
+    copies = (copy for copy in run.cache.records.copies if copy.record.key == annotation.key)
+    return [copy.candidate.key for copy in copies if copy.record.baseline.identity == annotation.identity]
 
 
 def _pass_on_to_copies(run: Run, annotation: Annotation | None) -> None:

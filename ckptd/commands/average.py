@@ -26,16 +26,18 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
         raise UsageError("--average takes a count of 1 or more")
     chosen = [choose(target, query).held_until(holds)]
     first = SeriesRef(chosen[0].candidate.run, chosen[0].candidate.name.series)
-    group = next(each for each in select_groups(target, query.series, query.reader) if first in each)
+    group = next(
+        launches for launches in select_groups(target, query.series, query.reader) if first in launches
+    )
 
     copies: set[Path] = set()
 
-    def is_another(each: Checkpoint) -> bool:
-        if each.full_path in copies:
+    def is_another(other: Checkpoint) -> bool:
+        if other.full_path in copies:
             return False
         if query.wants_latest:  # what a rollback has left is another branch
-            return not each.superseded_by and has_trained_longer(chosen[-1], each)
-        return all(has_trained_longer(one, each) or has_trained_longer(each, one) for one in chosen)
+            return not other.superseded_by and has_trained_longer(chosen[-1], other)
+        return all(has_trained_longer(one, other) or has_trained_longer(other, one) for one in chosen)
 
     def the_rest(views: Sequence[SeriesView]) -> list[Checkpoint]:
         return list(filter(is_another, query.order(views)))
@@ -48,20 +50,20 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
                 "`ckptd reject` or `ckptd accept` it first"
             )
         if len(chosen) == count:
-            return sorted(chosen, key=lambda each: (each.step_or_epoch or 0, each.written), reverse=True)
+            return sorted(chosen, key=lambda other: (other.step_or_epoch or 0, other.written), reverse=True)
         if not (choice := acquirer.acquire(group)):
             kind = "good save" if query.wants_latest else "scored good save"
             raise UsageError(
                 f"{target.path} has {format_count(len(chosen), kind)}, and --average asks for {count}"
             )
-        for each in the_rest(views_of(target, group)):
-            if each.full_path == choice.checkpoint.full_path:
+        for save in the_rest(views_of(target, group)):
+            if save.full_path == choice.checkpoint.full_path:
                 break
-            log.warning(f"skipped {describe_unusable(each)}")
+            log.warning(f"skipped {describe_unusable(save)}")
         new = choice.held_until(holds)
         # Without a step in it, only its values show that `last.pt` is a copy of a numbered save.
         if any(
-            (new.has_fixed_name or each.has_fixed_name) and have_same_weights(new, each) for each in chosen
+            (new.has_fixed_name or other.has_fixed_name) and have_same_weights(new, other) for other in chosen
         ):
             copies.add(new.full_path)
         else:

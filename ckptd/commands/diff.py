@@ -66,10 +66,10 @@ def changes(
 
 def have_same_weights(one: Checkpoint, other: Checkpoint) -> bool:
     """Whether both hold the same sets of weights, value for value. In doubt, they do not."""
-    own, others = (describe(each.candidate, loose=True).weights for each in (one, other))
+    own, others = (describe(save.candidate, loose=True).weights for save in (one, other))
     with suppress(UsageError, Defect, OSError):
         pairs = zip(map(stored_tensors, own), map(stored_tensors, others), strict=False)
-        is_same = all(each.change == "same" for a, b in pairs for each in changes(a, b, lambda _: None))
+        is_same = all(change.change == "same" for a, b in pairs for change in changes(a, b, lambda _: None))
         return is_same and 0 < len(own) == len(others)
     return False
 
@@ -77,8 +77,8 @@ def have_same_weights(one: Checkpoint, other: Checkpoint) -> bool:
 def _weights(opened: Opened, key: str | None, other: Opened) -> dict[str, Stored]:
     path, parsed, sets = opened.checkpoint.full_path, opened.described.parsed, opened.described.weights
     # One shard may be named alone, and a save that lacks its optimizer still has weights to compare.
-    faults = [each for each in parsed.findings if each.state]
-    own = {parsed.in_run(file) for each in sets for file in each.files}
+    faults = [finding for finding in parsed.findings if finding.state]
+    own = {parsed.in_run(file) for weight_set in sets for file in weight_set.files}
     blocking = [
         f for f in faults if not sets or f.file in own or (f.code == FindingCode.MISSING and "-of-" in f.file)
     ]

@@ -86,7 +86,7 @@ def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str 
                 "cannot be written by this user",
                 "run as the user who trains",
             )
-    if names := sorted({name for run in runs for each in run.checkpoints.values() for name in each.metrics}):
+    if names := sorted({name for run in runs for save in run.checkpoints.values() for name in save.metrics}):
         yield f"{root}: scores found: {', '.join(names)}"
     if entry.archive.to and not _can_write_in(entry.archive.to):
         yield Problem(

@@ -89,7 +89,7 @@ class _Exporter:
             if not likely or _identity(self._chosen) != _identity(likely):
                 raise _OtherChosen
 
-        absent = [each for each in (self._folder, *self._folder.parents) if not os.path.lexists(each)]
+        absent = [path for path in (self._folder, *self._folder.parents) if not os.path.lexists(path)]
         try:
             if likely := self._likely():
                 return self.write([likely], verify)
@@ -104,7 +104,7 @@ class _Exporter:
         return self.write([self._chosen or self._choose(in_threads)])
 
     def write(self, chosen: list[Checkpoint], verify: Callable[[Executor], None] | None = None) -> Path:
-        saves, options = [named_part(each, self._query.series) for each in chosen], self._options
+        saves, options = [named_part(save, self._query.series) for save in chosen], self._options
         newest = saves[0]
         request = ExportRequest(
             newest.candidate,
@@ -115,7 +115,7 @@ class _Exporter:
             metadata=export_metadata(saves),
             strip_prefix=options.strip_prefix,
             lists_left_out=True,
-            averaged_with=tuple(each.candidate for each in saves[1:]),
+            averaged_with=tuple(save.candidate for save in saves[1:]),
         )
         described = self._described if newest is chosen[0] else None
         try:
@@ -137,7 +137,7 @@ class _Exporter:
         for group in () if query.across_runs else select_groups(target, query.series, query.prober)[:1]:
             # Only the earlier saves can show that the latest is suspect.
             query.reader.probe(target.catalog.runs[group[0].run])
-            return next((each for each in query.order(views_of(target, group)) if each.may_be_usable), None)
+            return next((save for save in query.order(views_of(target, group)) if save.may_be_usable), None)
         return None
 
     def _choose(self, executor: Executor) -> Checkpoint:
@@ -175,7 +175,7 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
     what = f"the weights `{weights.key}` ({format_count(len(weights.tensors), 'tensor')})"
     step = "" if newest.step is None else f" (step {newest.step})"
     if saves[1:]:
-        log.info(f"exported the mean of {what} of {format_list([each.path for each in saves])}")
+        log.info(f"exported the mean of {what} of {format_list([save.path for save in saves])}")
     else:
         log.info(f"exported {what} of {newest.full_path}{step}")
     if exported.replaced_an_export:

@@ -35,14 +35,22 @@ def inspect_checkpoint(target: Target, reader: Reader, stats: bool) -> Inspectio
 
 def _tensors(opened: Opened) -> Iterator[tuple[TensorInfo, AnyTensor]]:
     parsed = opened.described.parsed
-    models = {(each.key, each.file) for each in opened.described.weights}
+    models = {(weights.key, weights.file) for weights in opened.described.weights}
     has_others = any(roles.loose for roles in parsed.roles.values())
     sets = weight_sets(parsed, loose=True) if has_others else opened.described.weights
-    listed = {tensor for each in sets for tensor in each.tensors.values()}
+    listed = {tensor for weights in sets for tensor in weights.tensors.values()}
     listed |= {part for tensor in listed if isinstance(tensor, OpaqueTensor) for part in tensor.parts}
-    for each in sets:
-        role = "other" if (each.key, each.file) not in models else "ema" if "ema" in each.words else "weights"
-        yield from (_listed(name, tensor, role, each.key) for name, tensor in each.tensors.items())
+    for weight_set in sets:
+        role = (
+            "other"
+            if (weight_set.key, weight_set.file) not in models
+            else "ema"
+            if "ema" in weight_set.words
+            else "weights"
+        )
+        yield from (
+            _listed(name, tensor, role, weight_set.key) for name, tensor in weight_set.tensors.items()
+        )
     for file, roles in parsed.roles.items():
         key = file if len(parsed.files) > 1 else "optimizer"
         yield from (_listed(name, tensor, "optimizer", key) for name, tensor in roles.moments.items())

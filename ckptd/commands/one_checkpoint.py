@@ -66,8 +66,8 @@ def open_checkpoint(target: Target, reader: Reader) -> Opened:
     # An export may be a folder with nothing but its weights in it.
     if not stands_alone(target) and (target.runs or not finished_export(target.path)):
         groups = select_groups(target, (), replace(reader, wants_latest=True))
-        order = [each for group in groups for each in newest_first(views_of(target, group))]
-        if not (latest := next((each for each in order if each.may_be_usable), None)):
+        order = [save for group in groups for save in newest_first(views_of(target, group))]
+        if not (latest := next((save for save in order if save.may_be_usable), None)):
             check_not_retired(target, Query(), None)
             raise UsageError(
                 f"{target.path} is not a checkpoint, and holds no good one; name a save or a file"
@@ -98,9 +98,9 @@ def reading_values(*every: Opened) -> Iterator[None]:
         yield
     except (Defect, OSError) as error:
         failure = error
-    for each in (opened.checkpoint for opened in every):
-        if relist(each.candidate).members != each.candidate.members:
-            raise TryAgain(f"{each.full_path} changed while it was being read; try again")
+    for save in (opened.checkpoint for opened in every):
+        if relist(save.candidate).members != save.candidate.members:
+            raise TryAgain(f"{save.full_path} changed while it was being read; try again")
     if failure:
         kind = TryAgain if isinstance(failure, OSError) else Damaged
-        raise kind(f"{' or '.join(str(each.checkpoint.full_path) for each in every)}: {failure}")
+        raise kind(f"{' or '.join(str(opened.checkpoint.full_path) for opened in every)}: {failure}")

@@ -69,9 +69,9 @@ def unpin(target: Target, reader: Reader) -> bool:
 
 def _pinned_version(series: Series, named: Checkpoint) -> Checkpoint | None:
     """Return what was pinned under this name before it was overwritten. Raises UsageError for several."""
-    versions = [each for each in series.at(Location.GUARD) if each.is_pinned and each.names == named.names]
+    versions = [save for save in series.at(Location.GUARD) if save.is_pinned and save.names == named.names]
     if len(versions) > 1:
-        listed = "".join(f"\n  {each.full_path} (step {each.step_or_epoch})" for each in versions)
+        listed = "".join(f"\n  {save.full_path} (step {save.step_or_epoch})" for save in versions)
         raise UsageError(f"several earlier versions of {named.full_path} are pinned; name one:{listed}")
     return next(iter(versions), None)
 

@@ -55,7 +55,7 @@ class Preview:
 
     @property
     def is_mirror_unreachable(self) -> bool:
-        return any(each.code == ProblemCode.MIRROR_UNREACHABLE for each in self.report.problems)
+        return any(problem.code == ProblemCode.MIRROR_UNREACHABLE for problem in self.report.problems)
 
 
 def preview(
@@ -78,17 +78,17 @@ def preview(
         if inherit == "rules" and (rules := found.state.last_rules()):
             policy = policy.with_rules(rules, found.options.metrics)
             policy = stored[found.path] = policy.model_copy(update={"scores": found.options.scores})
-        series = tuple(once_guarded(once_settled(each), policy, time.time()) for each in snapshot.series)
-        settled.append(replace(snapshot, series=series))
+        guarded = tuple(once_guarded(once_settled(series), policy, time.time()) for series in snapshot.series)
+        settled.append(replace(snapshot, series=guarded))
     mirrors = list_mirrors(volume)
-    as_owner = volume.snapshot(((each, "owner") for each in settled), mirrors=mirrors.views)
+    as_owner = volume.snapshot(((run, "owner") for run in settled), mirrors=mirrors.views)
     plan = make_plan(_with_policies(as_owner, stored), Attempts(), (), time.time())
-    deleted = {each.checkpoint: each for each in plan.deletions}
+    deleted = {deletion.checkpoint: deletion for deletion in plan.deletions}
     paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}
     planned = {
         path: {
-            key: _planned(run, each, deleted.get(each), path in paused, path in stored)
-            for key, each in run.snapshot.checkpoints.items()
+            key: _planned(run, save, deleted.get(save), path in paused, path in stored)
+            for key, save in run.snapshot.checkpoints.items()
         }
         for path, run in sorted(plan.runs.items())
         if run.snapshot.checkpoints and is_shown(path)
@@ -100,18 +100,18 @@ def preview(
     restorable = {str(run.run.root) for run in mirrors.only_mirrored.values()}
     own = (p for p in report.problems if not (p.code == ProblemCode.ROOT_MISSING and p.path in restorable))
     problems = (
-        each
-        for each in (*own, *mirrors.problems, *elsewhere)
-        if is_shown(Path(each.path)) or any(path.is_relative_to(each.path) for path in only)
+        problem
+        for problem in (*own, *mirrors.problems, *elsewhere)
+        if is_shown(Path(problem.path)) or any(path.is_relative_to(problem.path) for path in only)
     )
     report = replace(report, problems=tuple(problems))
-    unknown = tuple(each for each in plan.snapshot.passed_over if is_shown(each.path))
+    unknown = tuple(entry for entry in plan.snapshot.passed_over if is_shown(entry.path))
     plan = replace(plan, snapshot=replace(plan.snapshot, passed_over=unknown))
     in_mirror = {
         path: {
-            each.key: _planned_in_mirror(run, run.mirror, each, path in paused)
+            save.key: _planned_in_mirror(run, run.mirror, save, path in paused)
             for series in run.mirror.comparison.stored
-            for each in series.checkpoints
+            for save in series.checkpoints
         }
         for path, run in runs.items()
         if run.mirror
@@ -139,7 +139,9 @@ def _planned_in_mirror(run: RunPlan, mirror: MirrorPlan, stored: Checkpoint, is_
     if reasons:
         return Planned(stored, "keep", reasons, "; ".join(filter(None, remarks)))
     remarks.append(why_surplus(stored, mirror_policy(run.run.policy).keep))
-    is_deleted = not is_paused and any(each.identifier == identifier_of(stored) for each in mirror.deletions)
+    is_deleted = not is_paused and any(
+        deletion.identifier == identifier_of(stored) for deletion in mirror.deletions
+    )
     return Planned(stored, "delete" if is_deleted else "surplus", (), "; ".join(filter(None, remarks)))
 
 

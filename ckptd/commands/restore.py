@@ -26,7 +26,7 @@ from ckptd.units import format_count, format_list
 
 
 def resumable_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    return sorted(newest_first(views), key=lambda each: not each.resumable)
+    return sorted(newest_first(views), key=lambda save: not save.resumable)
 
 
 def restore_first(folder: StrPath, query: Query) -> Path:
@@ -37,7 +37,7 @@ def restore_first(folder: StrPath, query: Query) -> Path:
 
     def in_the_mirror(views: Sequence[SeriesView]) -> list[Checkpoint]:
         compared[:] = views
-        return [each for each in query.order(views) if _is_in_the_mirror(mirrored, each)]
+        return [save for save in query.order(views) if _is_in_the_mirror(mirrored, save)]
 
     fetcher = Fetcher(mirrored, replace(query, order=in_the_mirror), query.order is resumable_first)
     while True:
@@ -59,13 +59,20 @@ def restore_step(folder: StrPath, query: Query, step: int) -> Path:
             found = mirrored.compare()
             views = [view for group in select_among(found, query.series) for view in found.views_of(group)]
             stored = [c for view in views for c in view.series.available if _is_in_the_mirror(mirrored, c)]
-            if not (same := [each for each in stored if each.step_or_epoch == step]):
+            if not (same := [checkpoint for checkpoint in stored if checkpoint.step_or_epoch == step]):
                 raise _no_such_step(mirrored, step, stored)
             sound = [c for c in same if c.state in (State.GOOD, State.UNVERIFIED) and c.key not in failures]
             if not sound:
                 why = failures.get(same[0].key) or describe_findings(same[0])
                 raise Damaged(f"{same[0].path} in {mirrored.place} cannot be restored: {why}")
-            save = min(sound, key=lambda each: (bool(each.rejected), not each.resumable, each.has_fixed_name))
+            save = min(
+                sound,
+                key=lambda checkpoint: (
+                    bool(checkpoint.rejected),
+                    not checkpoint.resumable,
+                    checkpoint.has_fixed_name,
+                ),
+            )
             run = mirrored.runs[save.candidate.run]
             try:
                 if _restored(mirrored, restorer, run, save):
@@ -163,15 +170,15 @@ def _one_for_each_name(mirrored: MirroredTarget, run: ComparedRun) -> list[Check
         if _is_in_the_mirror(mirrored, save)
     ]
     chosen, taken = set(), set[str]()
-    for each in sorted(every, key=lambda each: not each.may_be_usable):
-        names = set(each.names) - {member.name for member in shared_state(each.candidate.members)}
+    for other in sorted(every, key=lambda save: not save.may_be_usable):
+        names = set(other.names) - {member.name for member in shared_state(other.candidate.members)}
         if taken.isdisjoint(names):
-            chosen.add(each)
+            chosen.add(other)
             taken.update(names)
-        elif each.usable:
+        elif other.usable:
             name = min(taken & names)
-            log.warning(f"step {each.step_or_epoch} is left out, since a later save has the name {name}")
-    return [each for each in reversed(every) if each in chosen]
+            log.warning(f"step {other.step_or_epoch} is left out, since a later save has the name {name}")
+    return [save for save in reversed(every) if save in chosen]
 
 
 def _no_such_step(
@@ -180,7 +187,7 @@ def _no_such_step(
     has_records = any(listing.commits or listing.damaged for listing in mirrored.contents.runs.values())
     if not (stored or has_records or mirrored.contents.unrecorded):
         return NoCheckpoints(f"{mirrored.place} has no checkpoints yet")
-    steps = sorted({each.step_or_epoch for each in stored if each.step_or_epoch is not None}, reverse=True)
+    steps = sorted({save.step_or_epoch for save in stored if save.step_or_epoch is not None}, reverse=True)
     return UsageError(
         f"{mirrored.place} has no save of step {step}; found: {format_list(list(map(str, steps)))}"
     )

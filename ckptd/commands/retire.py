@@ -61,7 +61,7 @@ def retire(settings: Settings, request: Request, reader: Reader) -> Iterator[Out
             recover(run.state)
             remove_deleted(run.state)
     found = preview(settings, reader, quick=False)
-    if errors := [each.error for each in found.volume.catalog.listings.values() if each.error]:
+    if errors := [listing.error for listing in found.volume.catalog.listings.values() if listing.error]:
         raise TryAgain(f"{errors[0].filename} cannot be listed: {errors[0].strerror}")
     runs = sorted(
         path
@@ -97,15 +97,15 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
         plan = outcome.plan = plan_retirement(
             run, found.plan.runs[path], folder, list(catalog.listings.values()), request.wants_best
         )
-        exports = [FullExport(each) for each in plan.exports]
-        outcome.export_bytes = sum(each.bytes for each in exports)
+        exports = [FullExport(save) for save in plan.exports]
+        outcome.export_bytes = sum(export.bytes for export in exports)
         outcome.freed_bytes = _bytes_of(plan.deletions, plan.caches)
         if request.is_meant:
-            before = {each.key: each.members for each in run.listing.candidates}
+            before = {candidate.key: candidate.members for candidate in run.listing.candidates}
             _export(outcome, exports, reader)
             catalog.scan([path])
             check_idle(run, request.idle)
-            if any(before.get(each.key) != each.members for each in run.listing.candidates):
+            if any(before.get(candidate.key) != candidate.members for candidate in run.listing.candidates):
                 raise TryAgain("it has saved again meanwhile")
             _delete(outcome)
             catalog.scan([path])
@@ -119,7 +119,7 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
 
 def _bytes_of(saves: Sequence[Checkpoint], caches: Sequence[Path]) -> int:
     return bytes_under(
-        [*(each.candidate.run / entry for each in saves for entry in each.candidate.entries), *caches]
+        [*(save.candidate.run / entry for save in saves for entry in save.candidate.entries), *caches]
     )
 
 
@@ -128,10 +128,10 @@ def _export(outcome: Outcome, exports: Sequence[FullExport], reader: Reader) -> 
     plan.run.try_flush(create=True)
     check_mounted(plan.folder, state)
     # No hold is taken, since that of a killed process would spare the save from the next attempt.
-    for each in exports:
+    for export in exports:
         try:
             with rights_if_both_are_one_users(plan.run.path, plan.folder):
-                outcome.weights[each.checkpoint] = each.write(plan.folder, reader)
+                outcome.weights[export.checkpoint] = export.write(plan.folder, reader)
         except OSError as error:
             raise cannot_export(plan.folder, error) from None
 
@@ -150,7 +150,7 @@ def _delete(outcome: Outcome) -> None:
     outcome.is_recorded = True
     for save, file in outcome.weights.items():
         journal.record(state, "exported", save.names, str(file), save.step)
-    correct_index(run, leaving={each.key for each in plan.deletions})
+    correct_index(run, leaving={checkpoint.key for checkpoint in plan.deletions})
     for folder in plan.caches:
         with suppress(Refused, FileNotFoundError):
             discard_unless_held(state, folder, None)
@@ -168,7 +168,7 @@ def _delete(outcome: Outcome) -> None:
 def _record(outcome: Outcome) -> Retirement:
     """Return the record, with what an earlier attempt has exported of saves that are gone by now."""
     plan, earlier = outcome.plan, outcome.plan.run.snapshot().retirement
-    exports = {each.weights: each for each in earlier.exports} if earlier else {}
+    exports = {retired.weights: retired for retired in earlier.exports} if earlier else {}
     for save, file in outcome.weights.items():
         why = tuple(plan.exports[save])
         exports[str(file)] = RetiredSave(save.path, why, str(file), save.step, save.written, save.metrics)

@@ -88,7 +88,7 @@ def plan_retirement(
     linked = _linked(run, listings)
     for series in (series for series in snapshot.series if not series.is_final):
         metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()
-        for better in filter(None, (best_in_trash(snapshot, each) for each in metrics)):
+        for better in filter(None, (best_in_trash(snapshot, metric) for metric in metrics)):
             advice = "`ckptd undelete` it first, or pass --no-best"
             raise UsageError(f"its best save, {better.names[0]}, is in the trash; {advice}")
         unscored = _unscored(daemons.run, series, metrics) if wants_best else {}
@@ -97,21 +97,23 @@ def plan_retirement(
         plan.exports |= exports
         valued = _not_succeeded(series, exports)
         valued |= _may_be_worth_more(series, daemons, metrics, exports, unscored)
-        copies = (each for each in series.duplicates if each.origin and each.origin.folder != NOT_MADE_YET)
-        for each in (*copies, *reversed(series.checkpoints)):
-            if why := linked.get(each.key) or _why_spared(daemons.reasons[each.key]) or valued.get(each):
-                plan.spared[each] = why
+        copies = (
+            other for other in series.duplicates if other.origin and other.origin.folder != NOT_MADE_YET
+        )
+        for save in (*copies, *reversed(series.checkpoints)):
+            if why := linked.get(save.key) or _why_spared(daemons.reasons[save.key]) or valued.get(save):
+                plan.spared[save] = why
             elif not any(other.usable for other in series.checkpoints):
-                plan.spared[each] = "its series has no good save to export"
+                plan.spared[save] = "its series has no good save to export"
             else:
-                plan.deletions.append(each)
+                plan.deletions.append(save)
     if not plan.exports:
         raise Damaged("it has no good save to export")
     # What was exported goes last, and the resume point last of all.
-    plan.deletions.sort(key=lambda each: (each in plan.exports, NEWEST in plan.exports.get(each, ())))
+    plan.deletions.sort(key=lambda other: (other in plan.exports, NEWEST in plan.exports.get(other, ())))
     in_use = {*snapshot.exports_in_use, *map(snapshot.export_folder, plan.spared)}
-    plan.caches = [each for each in snapshot.exports if each not in in_use]
-    plan.caches += [each.folder for each in daemons.unwanted if each.trashed]
+    plan.caches = [export for export in snapshot.exports if export not in in_use]
+    plan.caches += [discard.folder for discard in daemons.unwanted if discard.trashed]
     return plan
 
 
@@ -156,8 +158,8 @@ def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
 
 def _metrics(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:
     """Return what the best is chosen by. Raises UsageError if there may be a best that cannot be told."""
-    good = [each for each in series.checkpoints if each.usable]
-    names = sorted({name for each in good for name in each.metrics})
+    good = [save for save in series.checkpoints if save.usable]
+    names = sorted({name for save in good for name in save.metrics})
     guess = guessed_metric(names)
     if guess and not _HELD_OUT.search(guess.name) and any(map(_OUTRANKS_A_LOSS.search, names)):
         guess = None
@@ -166,7 +168,7 @@ def _metrics(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:
         raise UsageError(
             f"to find its best save, give --metric NAME:min|max; scores found: {format_list(names)}"
         )
-    if len(good) > 1 and metrics and not any(has_score(series, each) for each in metrics):
+    if len(good) > 1 and metrics and not any(has_score(series, metric) for metric in metrics):
         raise UsageError(
             f"no save has a score called {metrics[0].name}; scores found: {format_list(names) or 'none'}"
         )
@@ -177,36 +179,40 @@ def _unscored(run: WatchedRun, series: Series, metrics: Sequence[Metric]) -> dic
     """Return the saves whose score is still to come. Raises UsageError where a daemon would keep them all."""
     keep = run.policy.keep.model_copy(update={"best": 1, "metric": tuple(metrics)})
     run = replace(run, policy=run.policy.model_copy(update={"keep": keep}))
-    has_a_choice = sum(each.usable for each in series.checkpoints) > 1
+    has_a_choice = sum(save.usable for save in series.checkpoints) > 1
     if has_a_choice and (missing := why_scores_are_in_doubt(run, series)):
         raise UsageError(
             f"its best save is unknown, because {missing.message}; give the scores with `ckptd score` "
             "or the `scores` setting, or pass --no-best"
         )
     waiting = chain(keep_unscored(series, keep), awaiting_scores(run, series, time.time()))
-    return {each: why.text for each, why in waiting}
+    return {save: why.text for save, why in waiting}
 
 
 def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> dict[Checkpoint, list[str]]:
-    good = [each for each in series.checkpoints if each.usable]
+    good = [other for other in series.checkpoints if other.usable]
     reasons = {
-        each: [_EXPORTED[r.code] for r in daemons.reasons[each.key] if r.code in _EXPORTED] for each in good
+        other: [_EXPORTED[r.code] for r in daemons.reasons[other.key] if r.code in _EXPORTED]
+        for other in good
     }
     for metric in metrics:
-        for ranked in (by_score(good, metric), *(each for each, _ in other_rankings(good, metric, metrics))):
-            for each in ranked[:1]:
-                reasons[each].append(BEST)
-    for each in (c for c in good if c.has_fixed_name and c.location is Location.RUN and not reasons[c]):
+        for ranked in (
+            by_score(good, metric),
+            *(ranking for ranking, _ in other_rankings(good, metric, metrics)),
+        ):
+            for save in ranked[:1]:
+                reasons[save].append(BEST)
+    for save in (c for c in good if c.has_fixed_name and c.location is Location.RUN and not reasons[c]):
         # `last.ckpt` is mostly a copy of a numbered save, but `last_ema.pt` has weights of its own.
-        alike = (other for other, found in reasons.items() if found and each.step in (None, other.step))
-        if not any(have_same_weights(each, other) for other in alike):
-            reasons[each].append("has a name of its own")
+        alike = (other for other, found in reasons.items() if found and save.step in (None, other.step))
+        if not any(have_same_weights(save, other) for other in alike):
+            reasons[save].append("has a name of its own")
     # What an earlier `retire` has spared is not the run's newest or best, unless training has gone on.
     earlier = daemons.snapshot.retirement.exports if daemons.snapshot.retirement else ()
     last, recorded = max((e.written for e in earlier), default=0.0), {e.path: list(e.why) for e in earlier}
-    for each in (c for c, found in reasons.items() if found and c.written <= last):
-        reasons[each] = recorded.get(each.path, ["spared by an earlier retire"])
-    return {each: list(dict.fromkeys(found)) for each, found in reasons.items() if found}
+    for save in (c for c, found in reasons.items() if found and c.written <= last):
+        reasons[save] = recorded.get(save.path, ["spared by an earlier retire"])
+    return {other: list(dict.fromkeys(found)) for other, found in reasons.items() if found}
 
 
 def _why_spared(reasons: Sequence[Reason]) -> str | None:
@@ -233,28 +239,28 @@ def _may_be_worth_more(
     unscored: Mapping[Checkpoint, str],
 ) -> dict[Checkpoint, str]:
     """Return the saves that may hold what the exports lack, each with the reason to spare it."""
-    order = [each for each in resume_order(series) if not each.rejected]
-    if not (newest := next((each for each in order if each.usable), None)):
+    order = [other for other in resume_order(series) if not other.rejected]
+    if not (newest := next((other for other in order if other.usable), None)):
         return {}
     better = {c for metric in metrics for c in takewhile(lambda c: not c.usable, by_score(order, metric))}
-    kinds = {kind for each in exports for kind in _file_kinds(each)}
+    kinds = {kind for other in exports for kind in _file_kinds(other)}
     found = {}
-    for index, each in enumerate(order):
-        is_trainers_best = any(reason.code is Why.TRAINERS_BEST for reason in daemons.reasons[each.key])
-        is_later = index < order.index(newest) or (each.position or ()) > (newest.position or (math.inf,))
-        if each in exports:
+    for index, save in enumerate(order):
+        is_trainers_best = any(reason.code is Why.TRAINERS_BEST for reason in daemons.reasons[save.key])
+        is_later = index < order.index(newest) or (save.position or ()) > (newest.position or (math.inf,))
+        if save in exports:
             continue
-        if not each.usable and (is_later or is_trainers_best or each in better or each.has_fixed_name):
-            found[each] = f"it is {each.state}, but may hold later or better weights"
-        elif each in unscored:
-            found[each] = unscored[each]
-        elif is_later and each.superseded_by:
-            found[each] = "a rollback has left it behind"
-        elif extra := sorted(_file_kinds(each) - kinds if each.candidate.is_folder else ()):
-            found[each] = f"no exported save has a file like its {extra[0]}"
-    return {each: f"{why}; `ckptd reject` it to have it deleted" for each, why in found.items()}
+        if not save.usable and (is_later or is_trainers_best or save in better or save.has_fixed_name):
+            found[save] = f"it is {save.state}, but may hold later or better weights"
+        elif save in unscored:
+            found[save] = unscored[save]
+        elif is_later and save.superseded_by:
+            found[save] = "a rollback has left it behind"
+        elif extra := sorted(_file_kinds(save) - kinds if save.candidate.is_folder else ()):
+            found[save] = f"no exported save has a file like its {extra[0]}"
+    return {other: f"{why}; `ckptd reject` it to have it deleted" for other, why in found.items()}
 
 
 def _file_kinds(checkpoint: Checkpoint) -> set[str]:
-    names = (each.name.rpartition(f"{checkpoint.path}/")[2] for each in checkpoint.candidate.members)
+    names = (member.name.rpartition(f"{checkpoint.path}/")[2] for member in checkpoint.candidate.members)
     return {re.sub(r"\d+", "N", name) for name in names if not is_temporary(name)}

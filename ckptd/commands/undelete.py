@@ -39,9 +39,9 @@ def undelete(
             raise TryAgain(f"{run.path} cannot be changed, because {error}")
         recover(run.state)
         target.rescan(run)
-    every = [(run, each) for run in target.runs for each in run.snapshot().trash]
-    chosen = [(run, each) for run, each in every if _is_meant(run, each, path, steps)]
-    if absent := sorted(set(steps) - {each.step for _, each in chosen}):
+    every = [(run, trashed) for run in target.runs for trashed in run.snapshot().trash]
+    chosen = [(run, trashed) for run, trashed in every if _is_meant(run, trashed, path, steps)]
+    if absent := sorted(set(steps) - {trashed.step for _, trashed in chosen}):
         raise NoCheckpoints(
             f"the trash of {path} has no step {absent[0]}, so nothing was moved{_contents(every)}"
         )
@@ -49,7 +49,9 @@ def undelete(
         raise NoCheckpoints(f"the trash has nothing from {path}{_contents(every)}")
     for run in target.runs:
         # Of two with one name, the later one comes back.
-        yield from _bring_back(target, run, [each for at, each in reversed(chosen) if at is run], reader)
+        yield from _bring_back(
+            target, run, [trashed for at, trashed in reversed(chosen) if at is run], reader
+        )
 
 
 def _is_meant(run: Run, item: Trashed, path: Path, steps: Collection[int]) -> bool:
@@ -60,14 +62,16 @@ def _is_meant(run: Run, item: Trashed, path: Path, steps: Collection[int]) -> bo
 def _missed_cutoff(run: Run, item: Trashed) -> Cutoff | None:
     """Return the last `reject --after` or `accept --after` that would have covered it in the run."""
     said = run.cache.records.annotations.get(series_annotation_key(item.series))
-    missed = (each for each in said.cutoffs if each.time > item.deleted_at) if said else ()
+    missed = (cutoff for cutoff in said.cutoffs if cutoff.time > item.deleted_at) if said else ()
     return max(
-        (each for each in missed if (item.step or 0) > each.after), key=lambda each: each.time, default=None
+        (cutoff for cutoff in missed if (item.step or 0) > cutoff.after),
+        key=lambda cutoff: cutoff.time,
+        default=None,
     )
 
 
 def _contents(every: list[tuple[Run, Trashed]]) -> str:
-    return f"; it has {format_list([each.names[0] for _, each in every])}" if every else ""
+    return f"; it has {format_list([trashed.names[0] for _, trashed in every])}" if every else ""
 
 
 def _bring_back(
@@ -76,7 +80,7 @@ def _bring_back(
     back: dict[str, Trashed] = {}
     for item in items:
         path = path_in(run.path, item.names[0])
-        if any(each.names == item.names for each in back.values()):
+        if any(trashed.names == item.names for trashed in back.values()):
             log.warning(f"an earlier save that was also called {path} stays in the trash")
             continue
         try:
@@ -91,8 +95,8 @@ def _bring_back(
     if not (back and target.rescan(run)):
         return
     found = reader.probe(run).candidates
-    for each in (found[key] for key in reversed(back) if key in found):
-        reader.read(run, verify_task(each))
+    for other in (found[key] for key in reversed(back) if key in found):
+        reader.read(run, verify_task(other))
     run.try_flush()
     correct_index(run)
     for key, item in reversed(back.items()):

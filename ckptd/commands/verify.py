@@ -71,7 +71,7 @@ def verify_alone(request: VerifyRequest, reader: Reader) -> Checkpoint:
     assert reading
     if request.despite_missing and reading.verified_at and not candidate.entries[0].endswith(".json"):
         # A file that is named alone may be an optimizer's, or one shard of many.
-        findings = tuple(each for each in reading.findings if each.code != FindingCode.MISSING)
+        findings = tuple(finding for finding in reading.findings if finding.code != FindingCode.MISSING)
         reading = replace(
             reading, findings=findings, description=replace(reading.description, has_weights=True)
         )
@@ -86,7 +86,7 @@ def verify_alone(request: VerifyRequest, reader: Reader) -> Checkpoint:
 
 
 def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoint]:
-    wanted = [each for key, each in run.snapshot().candidates.items() if only in (None, key)]
+    wanted = [save for key, save in run.snapshot().candidates.items() if only in (None, key)]
     for checkpoint in wanted:
         reader.read(run, verify_task(checkpoint))
     correct_index_if_bad(run, wanted)
@@ -98,7 +98,7 @@ def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoi
         snapshot = reader.verify(run)
     run.try_flush()
     for series in snapshot.series:
-        yield from (_as_it_is_now(each) for each in series.available if only in (None, each.key))
+        yield from (_as_it_is_now(save) for save in series.available if only in (None, save.key))
     if only in snapshot.candidates.keys() - snapshot.checkpoints.keys():
         yield verify_alone(VerifyRequest(snapshot.candidates[only].candidate, loose=True), reader)
 

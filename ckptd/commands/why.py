@@ -87,11 +87,11 @@ def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explan
     every = found.planned.get(run.path, {}).values()
     for plan in ("keep", "surplus", "delete"):
         by_reason = defaultdict(list)
-        for each in (each for each in every if each.plan == plan):
-            by_reason[each.why].append(each.checkpoint.path)
+        for planned in (item for item in every if item.plan == plan):
+            by_reason[planned.why].append(planned.checkpoint.path)
         lines += [f"{plan} {format_list(names, 3)}: {why}" for why, names in by_reason.items()]
-    problems = [each for each in found.report.problems if Path(each.path).is_relative_to(run.path)]
-    advice = [f"{each.code}: {each.message}. Fix: {each.fix}" for each in problems]
+    problems = [problem for problem in found.report.problems if Path(problem.path).is_relative_to(run.path)]
+    advice = [f"{problem.code}: {problem.message}. Fix: {problem.fix}" for problem in problems]
     advice += filter(None, [_advice_if_unverified(every)])
     state = "retired run" if retirement else f"a run with {format_count(len(every), 'checkpoint')}"
     return Explanation(run.path, state, None, "\n".join(lines) or None, "\n".join(advice) or None, past)
@@ -110,7 +110,7 @@ def _preview_of(run: Path, config: Path | None) -> Preview:
 
 
 def _last_written(run: Run) -> float:
-    return max((each.written for each in run.snapshot().checkpoints.values()), default=0.0)
+    return max((save.written for save in run.snapshot().checkpoints.values()), default=0.0)
 
 
 def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
@@ -122,7 +122,7 @@ def _way_back(run: Run, checkpoint: Checkpoint) -> str | None:
 
 
 def _advice_if_unverified(in_run: Iterable[Planned]) -> str | None:
-    if any(each.plan == "keep" and each.checkpoint.state is State.UNVERIFIED for each in in_run):
+    if any(planned.plan == "keep" and planned.checkpoint.state is State.UNVERIFIED for planned in in_run):
         return "saves of this run are not verified yet, so the plan may change; `ckptd ls` verifies them"
     return None
 
@@ -135,17 +135,17 @@ def _explain_absent(path: Path) -> Explanation:
     run = runs[0]
     name = path.relative_to(run.path).parts[0]
     past = [entry for entry in journal.read(run.state) if name in entry.names]
-    for each in run.snapshot().checkpoints.values():
-        if each.location is Location.QUARANTINE and name in each.names:
-            advice = f"it is in {each.full_path}; `ckptd repair --undo` moves it back"
+    for save in run.snapshot().checkpoints.values():
+        if save.location is Location.QUARANTINE and name in save.names:
+            advice = f"it is in {save.full_path}; `ckptd repair --undo` moves it back"
             return Explanation(path, "in quarantine", advice=advice, journal=past)
-    if any(name in each.names for each in run.snapshot().trash):
+    if any(name in trashed.names for trashed in run.snapshot().trash):
         advice = f"it is in the trash; `ckptd undelete {shlex.quote(str(run.path / name))}` brings it back"
         why = next((entry.reason for entry in reversed(past) if entry.event == "deleted"), None)
         return Explanation(path, "deleted", why=why, advice=advice, journal=past)
-    for each in run.snapshot().checkpoints.values():
-        if each.location is Location.GUARD and name in each.names and each.may_be_usable:
-            advice = f"the run no longer has it, but its guard copy is {each.full_path}"
+    for save in run.snapshot().checkpoints.values():
+        if save.location is Location.GUARD and name in save.names and save.may_be_usable:
+            advice = f"the run no longer has it, but its guard copy is {save.full_path}"
             return Explanation(path, "gone", advice=advice, journal=past)
     own = [entry for entry in past if entry.event not in ("deleted-copy", "deleted-in-mirror", "mirrored")]
     if own and own[-1].event == "deleted":

@@ -73,7 +73,7 @@ def load_settings(
         watch = [_without_nulls(_merged(inherited, entry)) for entry in entries]
         return Settings.model_validate(_without_nulls(raw) | {"watch": watch})
     except ValidationError as error:
-        raise UsageError("\n".join(_explain(each, sources, file) for each in error.errors())) from None
+        raise UsageError("\n".join(_explain(detail, sources, file) for detail in error.errors())) from None
 
 
 def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:

@@ -29,13 +29,13 @@ class _StrictLoader(yaml.SafeLoader):
         An alias is counted each time it is used, since a few lines can expand to billions of values.
         """
         unfolded = [node]
-        for each in unfolded:
-            if isinstance(each, yaml.MappingNode):
-                unfolded += [half for pair in each.value for half in pair]
-            elif isinstance(each, yaml.SequenceNode):
-                unfolded += each.value
-            elif "\0" in each.value:
-                raise yaml.MarkedYAMLError(problem="holds a NUL character", problem_mark=each.start_mark)
+        for child in unfolded:
+            if isinstance(child, yaml.MappingNode):
+                unfolded += [half for pair in child.value for half in pair]
+            elif isinstance(child, yaml.SequenceNode):
+                unfolded += child.value
+            elif "\0" in child.value:
+                raise yaml.MarkedYAMLError(problem="holds a NUL character", problem_mark=child.start_mark)
             if len(unfolded) > MAX_VALUES:
                 raise yaml.MarkedYAMLError(problem=f"holds more than {MAX_VALUES} values, counting aliases")
         return super().construct_document(node)

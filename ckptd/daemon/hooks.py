@@ -140,8 +140,8 @@ class Hooks:
     def _store(self, plan: RunPlan) -> None:
         """Write a run's handled and pending events, without those of checkpoints that are gone."""
         run, present = plan.snapshot.path, set(map(hashed_id, plan.snapshot.checkpoints))
-        done = self._done[run] = {each for each in self._done[run] if _checkpoint_of(each) in present}
-        self._pending[run] = {each for each in self._pending[run] - done if _checkpoint_of(each) in present}
+        done = self._done[run] = {call for call in self._done[run] if _checkpoint_of(call) in present}
+        self._pending[run] = {call for call in self._pending[run] - done if _checkpoint_of(call) in present}
         content = documents.encode(Announced(tuple(sorted(done)), tuple(sorted(self._pending[run]))))
         with suppress(OSError):
             documents.replace_file(_state_of(plan).announced, content)
@@ -170,15 +170,15 @@ def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[
     for series in plan.snapshot.series:
         own = series.at(Location.RUN)[::-1]
         # Unless its layout knows which files to expect, an unsettled checkpoint may still gain some.
-        whole = {each for each in own if each.settled or each.description.knows_its_files}
+        whole = {other for other in own if other.settled or other.description.knows_its_files}
         if series.is_final:  # a hook for `good` or `best` expects a save, with a step
             whole = set()
-        for each in own:
-            is_due = plan.reasons[each.key] or each.written >= started or hashed_id(each.key) in pending
-            if each.usable and each in whole and is_due:
-                yield "good", each, "a new good checkpoint"
-            elif each.state in DAMAGED and not each.rejected:
-                yield "damage", each, f"{each.state}: {describe_findings(each)}"
+        for save in own:
+            is_due = plan.reasons[save.key] or save.written >= started or hashed_id(save.key) in pending
+            if save.usable and save in whole and is_due:
+                yield "good", save, "a new good checkpoint"
+            elif save.state in DAMAGED and not save.rejected:
+                yield "damage", save, f"{save.state}: {describe_findings(save)}"
         top = best(series, plan.snapshot.options.metrics)
-        if top and top in whole and all(each.state is not State.UNVERIFIED for each in own):
+        if top and top in whole and all(other.state is not State.UNVERIFIED for other in own):
             yield "best", top, "a new best checkpoint"

@@ -51,7 +51,7 @@ class ProblemHooks:
         roles, current = {Path(run.path): run.role for run in status.runs}, set()
         for problem in (*status.problems, *passing):
             path, is_passing = Path(problem.path), problem in passing
-            run = next((each for each in (path, *path.parents) if each in roles), path)
+            run = next((folder for folder in (path, *path.parents) if folder in roles), path)
             if roles.get(run) == "follower" and not is_passing and problem.code != ProblemCode.POLICY_CLASH:
                 continue  # its owner reports it
             for call in _calls(problem, run, policies):
@@ -86,7 +86,7 @@ class ProblemHooks:
 def _calls(problem: Problem, run: Path, policies: Mapping[Path, Watch]) -> Iterator[Call]:
     """Yield a call for each hook of the watched path that the problem lies in, or else of every path."""
     path, is_blocked = Path(problem.path), problem.code in _BLOCKED
-    own = next(([policies[each]] for each in (path, *path.parents) if each in policies), None)
+    own = next(([policies[folder]] for folder in (path, *path.parents) if folder in policies), None)
     concerned = own if own and not is_blocked else policies.values()  # other paths may share the disk
     values = {
         "checkpoint": problem.path if problem.code in set(State) else "",

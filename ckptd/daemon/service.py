@@ -288,11 +288,11 @@ class Service:
     def _status(self, stopped: bool = False) -> Status:
         reports = [loop.report for loop in self.loops]
         stuck = self._stuck_problems()
-        found = [each for report in reports for each in report.problems]
+        found = [problem for report in reports for problem in report.problems]
         is_ready = bool(reports) and all(report.ready for report in reports)
         self._was_ready |= is_ready
         if self._awaits_root:
-            others = [each for each in found if each.code != ProblemCode.ROOT_MISSING]
+            others = [problem for problem in found if problem.code != ProblemCode.ROOT_MISSING]
             self._awaits_root, found = others != found or not is_ready, others
         problems = (*filter(None, [self._rejected, self._bug]), *stuck, *found, *self._hooks.problems)
         state: Health

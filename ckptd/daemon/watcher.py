@@ -46,7 +46,7 @@ class Watcher(events.FileSystemEventHandler):
             folder = None
         known, watch = self._watches.get(root, (None, None))
         is_dead = watch and not any(
-            each.watch == watch and each.is_alive() for each in self._observer.emitters
+            emitter.watch == watch and emitter.is_alive() for emitter in self._observer.emitters
         )
         if folder == known and not is_dead:
             return False

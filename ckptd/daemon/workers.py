@@ -123,7 +123,7 @@ class _Queue:
 
     def _wait_for_throttles(self, task: Task, size: int) -> None:
         throttles = [*self._throttles, *([_upload_throttle(task.limit)] if isinstance(task, Upload) else [])]
-        until = time.monotonic() + max(each.delay(size) for each in throttles)
+        until = time.monotonic() + max(throttle.delay(size) for throttle in throttles)
         while (left := until - time.monotonic()) > 0 and not (
             self._pool.is_ending and isinstance(task, Upload)
         ):

@@ -20,8 +20,10 @@ class DryRun(Reconciler):
     def _claim_runs(self, is_full_scan: bool) -> Iterator[tuple[RunSnapshot, Role]]:
         for run in self.volume.catalog.runs.values():
             snapshot, policy = run.snapshot(), self.volume.policy_of(run)
-            series = tuple(once_guarded(each, policy, self.volume.scanned_at) for each in snapshot.series)
-            yield snapshot if series == snapshot.series else replace(snapshot, series=series), "owner"
+            guarded = tuple(
+                once_guarded(series, policy, self.volume.scanned_at) for series in snapshot.series
+            )
+            yield snapshot if guarded == snapshot.series else replace(snapshot, series=guarded), "owner"
 
     def _apply(self, seconds: float) -> None:
         for deletion in self.plan.deletions:
@@ -29,7 +31,7 @@ class DryRun(Reconciler):
                 checkpoint = deletion.checkpoint
                 keep = self.plan.runs[checkpoint.candidate.run].run.policy.keep
                 log_event("would-delete", checkpoint.full_path, why_surplus(checkpoint, keep))
-        self._logged = frozenset(each.surplus.deletion_id for each in self.plan.deletions)
+        self._logged = frozenset(deletion.surplus.deletion_id for deletion in self.plan.deletions)
 
     def _tasks_to_start(self) -> list[Task]:
         return [task for task in super()._tasks_to_start() if isinstance(task, Probe | Verify)]

@@ -127,9 +127,9 @@ class ManagedRun:
     def _forget_other_rules(self, pruning: Pruning) -> None:
         """Have an earlier rule count as a new one, should it come back."""
         rules = rules_of(self._policy) if pruning.first else ""
-        if any(each.rules != rules for each in pruning.first.values()):
+        if any(first.rules != rules for first in pruning.first.values()):
             stored = self.run.state.last_pruning()
-            first = {series: each for series, each in stored.first.items() if each.rules == rules}
+            first = {series: pruning for series, pruning in stored.first.items() if pruning.rules == rules}
             self.run.state.try_write_pruning(replace(stored, first=first))
 
     def _take_lock(self, snapshot: RunSnapshot) -> tuple[Role, Problem | None]:
@@ -189,11 +189,11 @@ class ManagedRun:
 
 def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
     """Whether the run deserves a state folder. Names alone are not enough."""
-    checkpoints = [each for each in snapshot.checkpoints.values() if each.location is not Location.LINK]
-    saves = [each for each in checkpoints if not each.is_final]
-    if any(each.manifest.reading is None for each in saves):
+    checkpoints = [save for save in snapshot.checkpoints.values() if save.location is not Location.LINK]
+    saves = [save for save in checkpoints if not save.is_final]
+    if any(save.manifest.reading is None for save in saves):
         checkpoints = saves  # only they can say that their trainer would publish the folder
-    return any(each.description.has_weights or (each.state in DAMAGED and each.size) for each in checkpoints)
+    return any(save.description.has_weights or (save.state in DAMAGED and save.size) for save in checkpoints)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

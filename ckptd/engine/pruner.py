@@ -53,8 +53,8 @@ def _note_first_pruning(state: StateFolder, plan: RunPlan, series: str) -> None:
     """Record which saves belong to it, since it may take many passes."""
     known, rules = state.last_pruning(), rules_of(plan.run.policy)
     if series not in known.first or known.first[series].rules != rules:
-        saves = (*(each.checkpoint for each in plan.surplus), *plan.soon_surplus)
-        up_to = max(each.time_and_step for each in saves if each.candidate.name.series == series)
+        saves = (*(surplus.checkpoint for surplus in plan.surplus), *plan.soon_surplus)
+        up_to = max(save.time_and_step for save in saves if save.candidate.name.series == series)
         state.try_write_pruning(replace(known, first=known.first | {series: FirstPruning(rules, up_to)}))
 
 
@@ -72,10 +72,10 @@ class Pruner:
     def sync_keepers(self, plan: RunPlan) -> None:
         """Force to disk what is to outlast the deletions, since trainers do not sync. Raises OSError."""
         snapshot, recent = plan.snapshot, time.time() - _MAY_BE_UNSYNCED_S
-        keepers = [each for series in snapshot.series for each in anchors_of(series)]
-        kept = (each for key, each in snapshot.checkpoints.items() if each.usable and plan.reasons[key])
-        keepers += [each for each in kept if each.candidate.changed > recent]
-        synced = {each.key: each.candidate.members for each in keepers}
+        keepers = [save for series in snapshot.series for save in anchors_of(series)]
+        kept = (save for key, save in snapshot.checkpoints.items() if save.usable and plan.reasons[key])
+        keepers += [save for save in kept if save.candidate.changed > recent]
+        synced = {keeper.key: keeper.candidate.members for keeper in keepers}
         known = self._synced.get(snapshot.path, {})
         for key, members in synced.items():
             if known.get(key) != members:
@@ -89,8 +89,8 @@ class Pruner:
         disk, promised, gained = plan.disk, 0, 0
         plans = {run.snapshot.path: run for run in plan.runs}
         anchors: dict[Path, dict[str, list[Checkpoint]]] = {}
-        for each in plan.due_deletions:
-            path = each.checkpoint.candidate.run
+        for deletion in plan.due_deletions:
+            path = deletion.checkpoint.candidate.run
             if path not in runs or not self._attempts.is_due(lock_id(path), time.time()):
                 continue
             before = disk_usage(disk.path)
@@ -100,15 +100,15 @@ class Pruner:
                     anchors[path] = {
                         series.name: anchors_of(series) for series in plans[path].snapshot.series
                     }
-                outcome = self._delete(runs[path], plans[path], each.surplus, anchors[path])
+                outcome = self._delete(runs[path], plans[path], deletion.surplus, anchors[path])
             except LockBusy as busy:
                 self._record_busy_lock(path, busy)
             except (Refused, OSError) as error:
-                self._record_failure(each.surplus, error)
+                self._record_failure(deletion.surplus, error)
             else:
-                self._record_success(disk, each, outcome)
-                if each.surplus.waits_for_need and disk.key.limits.min_free and before:
-                    promised += each.frees
+                self._record_success(disk, deletion, outcome)
+                if deletion.surplus.waits_for_need and disk.key.limits.min_free and before:
+                    promised += deletion.frees
                     gained += (disk_usage(disk.path) or before).free - before.free
                     if self._has_stalled(disk, promised, gained):
                         return

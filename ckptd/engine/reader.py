@@ -74,7 +74,7 @@ class Reader:
         while True:
             snapshot = run.snapshot()
             wanted = (
-                each for series in (*snapshot.series, *snapshot.other_series) for each in wanted_in(series)
+                save for series in (*snapshot.series, *snapshot.other_series) for save in wanted_in(series)
             )
             if not (tasks := [task for task in map(task_for, wanted) if task.id not in done]):
                 return snapshot
@@ -84,4 +84,4 @@ class Reader:
 
 
 def _unprobed(series: Series) -> list[Checkpoint]:
-    return [each for each in series.available if each.needs_probing]
+    return [save for save in series.available if save.needs_probing]

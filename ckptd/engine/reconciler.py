@@ -124,7 +124,7 @@ class Reconciler:
     def stalls_at(self) -> float:
         """When a full scan will show the next run to be stalled, unless it has saved by then."""
         times = (run.stalls_at for run in self.plan.runs.values())
-        return min((each for each in times if each > self.volume.scanned_at), default=math.inf)
+        return min((due for due in times if due > self.volume.scanned_at), default=math.inf)
 
     @property
     def has_hints(self) -> bool:
@@ -198,7 +198,7 @@ class Reconciler:
         self._rescan(self._unloader.expire_for_room(self.plan))
 
     def _mirror_views(self, running: Collection[TaskId]) -> dict[Path, MirrorView]:
-        owned = (each.run for each in self._managed.values() if each.role == "owner")
+        owned = (managed.run for managed in self._managed.values() if managed.role == "owner")
         return self._mirrors.views(
             {run: place for run in owned if (place := self.volume.mirror_of(run))}, running
         )
@@ -239,7 +239,11 @@ class Reconciler:
         if self._finish is Finish.EVERYTHING and (self._is_reading_or_guarding() or self.awaits_settling):
             return
         self._rescan({path for disk in self.plan.disks for path in self._discard(disk)})
-        due = {each.checkpoint.candidate.run for disk in self.plan.disks for each in disk.due_deletions}
+        due = {
+            due_deletion.checkpoint.candidate.run
+            for disk in self.plan.disks
+            for due_deletion in disk.due_deletions
+        }
         if not due:
             return
         for path in due & self.plan.runs.keys():
@@ -251,7 +255,7 @@ class Reconciler:
         owned = {path for path, run in self.plan.runs.items() if run.run.role == "owner"}
         runs = {path: self._managed[path].run for path in due & owned}
         leaving: dict[Path, set[str]] = defaultdict(set)
-        for deletion in (each for disk in self.plan.disks for each in disk.due_deletions):
+        for deletion in (due_deletion for disk in self.plan.disks for due_deletion in disk.due_deletions):
             leaving[deletion.checkpoint.candidate.run].add(deletion.checkpoint.key)
             if deletion.surplus.awaits_mirror:
                 self._mirrors.abandon(
@@ -271,13 +275,13 @@ class Reconciler:
     def _discard(self, disk: DiskPlan) -> set[Path]:
         """Make the discards, and return the runs that have changed."""
         by_run: dict[Path, list[Discard]] = defaultdict(list)
-        for each in disk.discards:
-            by_run[each.run].append(each)
+        for discard in disk.discards:
+            by_run[discard.run].append(discard)
         changed = set()
         for path, found in by_run.items():
             managed = self._managed[path]
-            managed.publish(self.plan.runs[path], dropped={each.folder for each in found})
-            changed |= {path for each in found if self._pruner.discard(managed.run.state, each, disk.disk)}
+            managed.publish(self.plan.runs[path], dropped={copy.folder for copy in found})
+            changed |= {path for copy in found if self._pruner.discard(managed.run.state, copy, disk.disk)}
         return changed
 
     def _is_reading_or_guarding(self) -> bool:
@@ -305,7 +309,9 @@ class Reconciler:
             return task.kind == Sync.kind or self._mirrors.goes_on(task, self.plan)
         if self._finish is Finish.NEWEST_ONLY:
             return any(
-                each.id == task and each.is_urgent for run in self.plan.runs.values() for each in run.tasks
+                planned.id == task and planned.is_urgent
+                for run in self.plan.runs.values()
+                for planned in run.tasks
             )
         return self.plan.wants(task) and not (self._finish is Finish.NO_SCRUBBING and task.kind == Scrub.kind)
 

@@ -74,18 +74,20 @@ def log_verified(plan: Plan, tasks: Iterable[Task]) -> None:
     verified = (
         task.candidate for task in tasks if isinstance(task, Verify) and task.candidate.run in plan.runs
     )
-    found = filter(None, (plan.runs[each.run].snapshot.checkpoints.get(each.key) for each in verified))
-    for each in sorted(found, key=lambda checkpoint: checkpoint.written):
-        if each.state is State.GOOD:
-            message = f"{format_size(each.size)}; checked: {', '.join(each.checks)}"
-            log_event("good", each.full_path, message, step=each.step, bytes=each.size)
+    found = filter(
+        None, (plan.runs[candidate.run].snapshot.checkpoints.get(candidate.key) for candidate in verified)
+    )
+    for other in sorted(found, key=lambda checkpoint: checkpoint.written):
+        if other.state is State.GOOD:
+            message = f"{format_size(other.size)}; checked: {', '.join(other.checks)}"
+            log_event("good", other.full_path, message, step=other.step, bytes=other.size)
 
 
 def log_vanished(before: Plan, after: Plan) -> None:
     """Log each run that has lost all its checkpoints. ckptd's own pruning always leaves one."""
-    left = {each.path for disk in after.disks for each in disk.totals if each.status.states}
+    left = {totals.path for disk in after.disks for totals in disk.totals if totals.status.states}
     left |= {path for path, run in after.runs.items() if run.snapshot.retirement}
-    for old in (each for disk in before.disks for each in disk.totals):
+    for old in (totals for disk in before.disks for totals in disk.totals):
         if old.status.states and old.path not in left:
             count = format_count(sum(old.status.states.values()), "checkpoint")
             message = f"the run is gone, and ckptd did not remove its {count}"

@@ -48,12 +48,12 @@ class Unloader:
         """Return the totals of the runs that are still unloaded."""
         runs, by_disk = self._volume.catalog.runs, defaultdict(list)
         self._entries = {
-            path: each
-            for path, each in self._entries.items()
-            if each.run.is_unloaded and runs.get(path) is each.run
+            path: unloaded
+            for path, unloaded in self._entries.items()
+            if unloaded.run.is_unloaded and runs.get(path) is unloaded.run
         }
-        for each in self._entries.values():
-            by_disk[each.disk].append(each.totals)
+        for entry in self._entries.values():
+            by_disk[entry.disk].append(entry.totals)
         return by_disk
 
     def unload_quiet_runs(
@@ -93,18 +93,18 @@ class Unloader:
         period = min(entry.scrub or math.inf for entry in volume.entries)
         # Twice the pace that would just get through all within the period, so that a backlog shrinks.
         room = max(_WAITING_SCRUBS, 2 * volume.checkpoint_count * volume.rescan / period) - len(scrubs)
-        due = [each for each in self._entries.values() if each.scrub_at < now]
-        for each in sorted(due, key=lambda each: each.scrub_at):
+        due = [entry for entry in self._entries.values() if entry.scrub_at < now]
+        for unloaded in sorted(due, key=lambda entry: entry.scrub_at):
             if room > 0:
-                room -= len(each.run.listing.candidates)
-                self._scrubbing.add(each.run.path)
-                each.run.expire()
+                room -= len(unloaded.run.listing.candidates)
+                self._scrubbing.add(unloaded.run.path)
+                unloaded.run.expire()
 
     def expire_for_room(self, plan: Plan) -> list[Path]:
         """Return the unloaded runs of each disk that nears a threshold. Their surplus may have to go."""
-        short = [each.disk for each in plan.disks if not each.has_ample_room]
+        short = [disk.disk for disk in plan.disks if not disk.has_ample_room]
         self._short_at |= {disk.key: time.time() for disk in short}
-        paths = [each.path for disk in short for each in disk.unloaded]
+        paths = [totals.path for disk in short for totals in disk.unloaded]
         for path in paths:
             self._entries[path].run.expire()
         return paths
@@ -118,8 +118,8 @@ class Unloader:
             )
             volume.forget_usage()  # claiming the runs may yet clear away what a crash has left
         # A filesystem that is mounted below a watched path is known only through its loaded runs.
-        watched = (each for each in previous.disks if each.disk.path in volume.policies)
-        roomy = {each.disk.key for each in watched if each.has_ample_room}
+        watched = (disk for disk in previous.disks if disk.disk.path in volume.policies)
+        roomy = {disk.disk.key for disk in watched if disk.has_ample_room}
         return roomy - {key for key, when in self._short_at.items() if now - when < _LOADED_FOR_ROOM_S}
 
     def _is_idle(self, plan: RunPlan) -> bool:
@@ -128,7 +128,7 @@ class Unloader:
         may_scrub_later = snapshot.path not in self._scrubbing
         has_work = (
             any(not (isinstance(task, Scrub) and may_scrub_later) for task in plan.tasks)
-            or any(not each.waits_for_need for each in plan.surplus)
+            or any(not surplus.waits_for_need for surplus in plan.surplus)
             or plan.unwanted
         )
         is_reported = plan.problems or snapshot.other_series or plan.stalls_at < math.inf or not plan.is_ready

@@ -152,7 +152,7 @@ class Volume:
         ):
             self._counter.forget(folder)
         for run in filter(None, map(self.catalog.runs.get, listed)):
-            for entry in (entry for each in run.listing.candidates for entry in each.entries):
+            for entry in (entry for candidate in run.listing.candidates for entry in candidate.entries):
                 self._counter.forget(path_in(run.path, entry), and_below=True)
             self._counter.forget(run.state.path, and_below=True)
 

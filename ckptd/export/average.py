@@ -51,7 +51,9 @@ def mean_of(newest_first: Sequence[tuple[str, Mapping[str, Stored]]]) -> dict[st
     result: dict[str, Stored | Mean] = dict(tensors)
     for name, tensor in tensors.items():
         if tensor.dtype.name in FLOATS:
-            result[name] = Mean(tensor.dtype, tensor.shape, tuple(each[name] for _, each in newest_first))
+            result[name] = Mean(
+                tensor.dtype, tensor.shape, tuple(weights[name] for _, weights in newest_first)
+            )
         elif tensor.dtype.name.startswith(("float", "complex")) or _QUANTIZED.search(name):
             raise UsageError(
                 f"{name} is {tensor.dtype.name}; quantized or complex weights cannot be averaged"

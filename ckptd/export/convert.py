@@ -110,16 +110,16 @@ def export(
         left_out = left_out_of(parsed, sets, sources, companions.config_key) if request.lists_left_out else []
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
             _write(Path(staging), shards, small_files, header, access, progress, verify)
-            if any(relist(each).members != each.members for each in (candidate, *request.averaged_with)):
+            if any(relist(save).members != save.members for save in (candidate, *request.averaged_with)):
                 raise TryAgain(f"{source} changed while it was being exported; try again")
             publish(Path(staging), folder, files)
     except UsageError as error:
         raise UsageError(f"cannot export {source}: {error}") from None
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
-    keys = dict.fromkeys(each.key for each in described.weights if each.key not in pieces)
+    keys = dict.fromkeys(weight_set.key for weight_set in described.weights if weight_set.key not in pieces)
     # It may have been joined from the sets below its key.
-    is_joined = not any(each is weights for each in described.weights)
+    is_joined = not any(weight_set is weights for weight_set in described.weights)
     others = [
         key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
     ]
@@ -150,7 +150,7 @@ def _contents(described: Described, request: ExportRequest) -> tuple[WeightSet, 
     pieces = layers_beside(described.weights, weights) if request.with_pieces else {}
     pieces |= modules_of(parsed, described.weights, weights)
     entries = entries_of(weights, cast, parsed.widened, request.strip_prefix)
-    return weights, entries, {key: entries_of(each, cast, set()) for key, each in pieces.items()}
+    return weights, entries, {key: entries_of(weight_set, cast, set()) for key, weight_set in pieces.items()}
 
 
 def _header(
@@ -178,9 +178,9 @@ def _averaged(
         stored = [
             (
                 name,
-                {n: tensor for n, (tensor, _) in each.get(key, {}).items() if not isinstance(tensor, Mean)},
+                {n: tensor for n, (tensor, _) in save.get(key, {}).items() if not isinstance(tensor, Mean)},
             )
-            for name, each in saves
+            for name, save in saves
         ]
         result[key] = {name: (mean, newest[name][1]) for name, mean in mean_of(stored).items()}
     return result.pop(""), result
@@ -243,11 +243,11 @@ def _write(
         ]
         copier = Copier()
         if verify:
-            for each in files:
-                each.offer_to(copier)
+            for output in files:
+                output.offer_to(copier)
             verify(copier.execute)
-        for each in files:
-            each.finish(copier.has_copied_all(), progress)
+        for output in files:
+            output.finish(copier.has_copied_all(), progress)
     for name, content in small_files.items():
         with create_file(staging / name, access[name]) as file:
             file.write(content)

@@ -35,11 +35,13 @@ class Inventory:
 def full_inventory(described: Described) -> Inventory:
     """Raises UsageError if some weights cannot be exported, or a `Defect` or OSError."""
     parsed = described.parsed
-    if described.description.is_opaque or any(each.has_opaque_weights for each in parsed.contents.values()):
+    if described.description.is_opaque or any(
+        content.has_opaque_weights for content in parsed.contents.values()
+    ):
         raise UsageError("they are in a format that ckptd can check, but cannot convert")
     every = weight_sets(parsed, loose=True)
     sets = _model_first(described, every)
-    exported = {part for each in every for tensor in each.tensors.values() for part in parts_of(tensor)}
+    exported = {part for weights in every for tensor in weights.tensors.values() for part in parts_of(tensor)}
     others: dict[str, AnyTensor] = {}
     converted, extracts = set(), dict[str, bytes]()
     for file, contents in parsed.contents.items():
@@ -57,10 +59,10 @@ def full_inventory(described: Described) -> Inventory:
         extracts |= _extracts(parsed, file)
     if others:
         sets.append(WeightSet(OTHER_TENSORS, sets[0].file, sets[0].files, others))
-    for each in sets:
-        check_exportable(each)
-        if each.not_tensors:
-            raise UsageError(f"safetensors cannot hold {format_list(each.not_tensors, 3)}")
+    for weight_set in sets:
+        check_exportable(weight_set)
+        if weight_set.not_tensors:
+            raise UsageError(f"safetensors cannot hold {format_list(weight_set.not_tensors, 3)}")
     copied = [file for file in parsed.files if parsed.path(file) not in converted]
     size = sum(byte_count(tensor) for weights in sets for tensor in stored_tensors(weights).values())
     return Inventory(sets, copied, extracts, size + sum(parsed.files[file].size for file in copied))
@@ -75,23 +77,29 @@ def _model_first(described: Described, every: list[WeightSet]) -> list[WeightSet
             raise
         model = described.weights[0]  # all are exported anyway
     held = {part for tensor in model.tensors.values() for part in parts_of(tensor)}
-    is_joined = not any(each is model for each in described.weights)
-    models = {(each.key, each.file) for each in described.weights}
+    is_joined = not any(weight_set is model for weight_set in described.weights)
+    models = {(weight_set.key, weight_set.file) for weight_set in described.weights}
 
-    def is_in_the_model(each: WeightSet) -> bool:
-        is_part = is_joined and f"{each.key}.".startswith(f"{model.key}.") and (each.key, each.file) in models
-        is_part = is_part and all(held.issuperset(parts_of(tensor)) for tensor in each.tensors.values())
-        is_same = (each.key, each.file) == (model.key, model.file)
+    def is_in_the_model(weight_set: WeightSet) -> bool:
+        is_part = (
+            is_joined
+            and f"{weight_set.key}.".startswith(f"{model.key}.")
+            and (weight_set.key, weight_set.file) in models
+        )
+        is_part = is_part and all(held.issuperset(parts_of(tensor)) for tensor in weight_set.tensors.values())
+        is_same = (weight_set.key, weight_set.file) == (model.key, model.file)
         # DCP's writer for Hugging Face leaves the slices beside the model that it has joined from them.
-        is_slice = are_slices(parsed, list(each.files)) and each.tensors.keys() <= model.tensors.keys()
+        is_slice = (
+            are_slices(parsed, list(weight_set.files)) and weight_set.tensors.keys() <= model.tensors.keys()
+        )
         return (
             is_part
             or is_same
             or is_slice
-            or (are_one_model(model.key, each.key) and (each.key, each.file) in models)
+            or (are_one_model(model.key, weight_set.key) and (weight_set.key, weight_set.file) in models)
         )
 
-    return [model, *(each for each in every if not is_in_the_model(each))]
+    return [model, *(weight_set for weight_set in every if not is_in_the_model(weight_set))]
 
 
 def _named(tree: object, parts: list[Tensor]) -> dict[str, AnyTensor]:
@@ -113,7 +121,7 @@ def _extracts(parsed: ParsedCheckpoint, file: str) -> dict[str, bytes]:
         return {f"{file}.json": as_json(dict(contents.metadata))} if has_entries else {}
     found = {f"{file}.json": as_json(contents.tree)}
     for record in (
-        each for each in contents.records if each.name == "data.pkl" and contents.format == "torch-zip"
+        record for record in contents.records if record.name == "data.pkl" and contents.format == "torch-zip"
     ):
         with opened(record.path) as fd:
             window = window_on(fd, record)

@@ -15,16 +15,26 @@ from ckptd.layouts.weights import WeightSet
 def layers_beside(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:
     """Return, by key, the sets beside the model that are a single layer, such as its output layer."""
 
-    def is_a_layer(each: WeightSet) -> bool:
-        names = [name.removeprefix("0.") for name in each.tensors]
-        is_plain = all(isinstance(t, Tensor) and t.dtype.name in FLOATS for t in each.tensors.values())
+    def is_a_layer(weight_set: WeightSet) -> bool:
+        names = [name.removeprefix("0.") for name in weight_set.tensors]
+        is_plain = all(isinstance(t, Tensor) and t.dtype.name in FLOATS for t in weight_set.tensors.values())
         return is_plain and "weight" in names and set(names) <= {"weight", "bias"}
 
-    beside = [each for each in sets if each.file == model.file and each.key != model.key]
+    beside = [
+        weight_set for weight_set in sets if weight_set.file == model.file and weight_set.key != model.key
+    ]
     if is_a_layer(model):
         return {}
-    named = (each for each in beside if re.fullmatch(r"(?!model$)\w{1,60}", each.key) and not each.is_helper)
-    return {each.key: each for each in named if is_a_layer(each) and "ema" not in each.words}
+    named = (
+        weight_set
+        for weight_set in beside
+        if re.fullmatch(r"(?!model$)\w{1,60}", weight_set.key) and not weight_set.is_helper
+    )
+    return {
+        weight_set.key: weight_set
+        for weight_set in named
+        if is_a_layer(weight_set) and "ema" not in weight_set.words
+    }
 
 
 def modules_of(parsed: ParsedCheckpoint, sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSet]:

@@ -77,7 +77,7 @@ class EventFile:
                     raise OverLimit(f"takes the run past {limits.EVENT_SCALARS} logged scalars")
         finally:
             # A network filesystem may show zeros where data is still to come, so damage is sampled too.
-            damaged = (each.damaged_at for each in self.launches if each.damaged_at is not None)
+            damaged = (launch.damaged_at for launch in self.launches if launch.damaged_at is not None)
             self._samples = {
                 at: os.pread(fd, min(_SAMPLE_BYTES, self._offset - at), at)
                 for at in (0, max(self._offset - _SAMPLE_BYTES, 0), *damaged)

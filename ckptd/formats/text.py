@@ -38,7 +38,7 @@ def yaml_scalars(text: str) -> list[str]:
 
     with _as_value_error():
         return [
-            each.value for each in yaml.parse(text, yaml.BaseLoader) if isinstance(each, yaml.ScalarEvent)
+            event.value for event in yaml.parse(text, yaml.BaseLoader) if isinstance(event, yaml.ScalarEvent)
         ]
 
 

@@ -37,24 +37,27 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
 
     `models` and `optimizers` hold the parsed files in the order of their ranks.
     """
-    root, states = mapping(models[0]), [mapping(dig(each, "optimizer_state_dict")) for each in optimizers]
+    root, states = (
+        mapping(models[0]),
+        [mapping(dig(optimizer, "optimizer_state_dict")) for optimizer in optimizers],
+    )
     module = mapping(root.get("module"))
     names = [name for name in sequence(root.get("buffer_names")) if type(name) is str]
     buffers = {name: module[name] for name in names if isinstance(module.get(name), Tensor)}
     try:
         groups = [_shapes(group) for group in sequence(root["param_shapes"])]
         frozen = _shapes(root.get("frozen_param_shapes"))
-        fragments = [mapping(dig(each, "frozen_param_fragments")) for each in models]
+        fragments = [mapping(dig(model, "frozen_param_fragments")) for model in models]
         if "fp32_flat_groups" in states[0]:
             weights = _stage_3(groups, states)
             for name, shape in frozen.items():
                 weights[name] = _joined(
-                    shape, _Flat([each[name] for each in fragments]).cut(0, math.prod(shape))
+                    shape, _Flat([fragment[name] for fragment in fragments]).cut(0, math.prod(shape))
                 )
         else:
             # Stage 1 lists no frozen parameters, but its `module` holds them whole.
-            stored = {name: each for name, each in (module | fragments[0]).items() if type(name) is str}
-            weights = {name: each for name, each in stored.items() if isinstance(each, Tensor)}
+            stored = {name: value for name, value in (module | fragments[0]).items() if type(name) is str}
+            weights = {name: tensor for name, tensor in stored.items() if isinstance(tensor, Tensor)}
             weights |= _stages_1_and_2(groups, states)
         merged: dict[str, AnyTensor] = buffers | weights
         for alias, source in mapping(root.get("shared_params")).items():
@@ -62,7 +65,7 @@ def merge_zero(models: list[object], optimizers: list[object]) -> tuple[dict[str
                 merged[alias] = merged[source]
     except (KeyError, IndexError, TypeError, ValueError) as error:
         # The files may still be sound, so this only prevents the export and does not count as damage.
-        parts = tuple(each for each in module.values() if isinstance(each, Tensor))
+        parts = tuple(tensor for tensor in module.values() if isinstance(tensor, Tensor))
         return {"the model": OpaqueTensor(f"in ZeRO partitions that do not add up ({error})", parts)}, set()
     return merged, set(buffers)
 

@@ -49,7 +49,7 @@ def update_between(before: Sample, after: Sample, steps: int) -> Update:
 
 def with_update(earlier: Sequence[Update], update: Update) -> tuple[Update, ...]:
     """Return the largest update so far, followed by the last few."""
-    largest = max([*earlier[:1], update], key=lambda each: sum(each.sizes))
+    largest = max([*earlier[:1], update], key=lambda update: sum(update.sizes))
     return largest, *[*earlier[1:], update][-HISTORY:]
 
 
@@ -60,7 +60,7 @@ def jump(names: Sequence[str], update: Update, earlier: Sequence[Update]) -> Ala
 
     def expected(index: int) -> float:
         # Over more steps, a weight can move further in proportion.
-        sizes = [each.sizes[index] * max(1.0, update.steps / each.steps) for each in earlier]
+        sizes = [previous.sizes[index] * max(1.0, update.steps / previous.steps) for previous in earlier]
         return max(sizes[1:]) and max(SHARE_OF_LARGEST * sizes[0], *sizes[1:])
 
     ratios = {
@@ -97,7 +97,7 @@ def zeros(before: Sample, after: Sample) -> Alarm | None:
     Pruning leaves its zeros scattered.
     """
     for name, old, new in zip(after.names, _tensors_in(before), _tensors_in(after), strict=True):
-        was, now = (each.count(0.0) / SAMPLE_ITEMS for each in (old, new))
+        was, now = (sample.count(0.0) / SAMPLE_ITEMS for sample in (old, new))
         if now - was < ZEROS:
             continue
         lost = bytes(bool(one) and not other for one, other in zip(old, new, strict=True))
@@ -109,7 +109,7 @@ def zeros(before: Sample, after: Sample) -> Alarm | None:
 def peak(peaks: Mapping[str, Peak], earlier: Sequence[Mapping[str, float]]) -> Alarm | None:
     """Return an alarm if the largest weight, or the largest moment of some kind, is out of all proportion."""
     for kind, found in peaks.items():
-        known = [each[kind] for each in earlier if kind in each]
+        known = [maxima[kind] for maxima in earlier if kind in maxima]
         if len(known) > 2 and found.value > PEAK * max(known):
             return Alarm(
                 f"{found.tensor} reaches {found.value:.3g}, where earlier saves had at most {max(known):.3g}"
@@ -126,7 +126,10 @@ def with_peaks(
     earlier: Sequence[dict[str, float]], peaks: Mapping[str, Peak], is_calm: bool
 ) -> tuple[dict[str, float], ...]:
     """Return the highest peaks so far that raised no alarm, followed by the last few."""
-    own, highest = {kind: each.value for kind, each in peaks.items()}, earlier[0] if earlier else {}
+    own, highest = (
+        {kind: highest_here.value for kind, highest_here in peaks.items()},
+        earlier[0] if earlier else {},
+    )
     if is_calm:
         highest = {kind: max(value, highest.get(kind, 0.0)) for kind, value in own.items()}
     return highest, *[*earlier[1:], own][-HISTORY:]
@@ -157,7 +160,7 @@ def worse_score(metric: Metric, score: float, earlier: Sequence[float], share: f
     sign = metric.sign
     if len(earlier) < 2:
         return None
-    worst = max(earlier, key=lambda each: sign * each)
+    worst = max(earlier, key=lambda loss: sign * loss)
     if sign * (score - worst) <= share * abs(worst):
         return None
     return Alarm(f"{metric.name} is {score:.4g}, and was no worse than {worst:.4g} in the saves before")

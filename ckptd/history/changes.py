@@ -67,7 +67,9 @@ def detect_changes(
     # After a run was copied, all its files have changed, and a new save must still find its place among them.
     latest_of_copies = _latest_of_each_series(_with_the_same_sizes(changed, manifests), manifests)
     copied = _copied_together(changed, manifests) - latest.keys()
-    sequence = 1 + max([used, *(max(each.place.sequence, each.found_in) for each in manifests.values())])
+    sequence = 1 + max(
+        [used, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests.values())]
+    )
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         if not old:
@@ -121,10 +123,10 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
 def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tuple[str, ...]:
     """Return the members that someone has added to a finished checkpoint, such as converted weights."""
     known = _names(old.members)
-    new = [each for each in candidate.members if each.name not in known and is_tensor_file(each.name)]
+    new = [member for member in candidate.members if member.name not in known and is_tensor_file(member.name)]
     added = set(old.additions) & _names(candidate.members)
     if old.baseline:
-        added |= {each.name for each in candidate.members if each.name not in known} - _names(new)
+        added |= {member.name for member in candidate.members if member.name not in known} - _names(new)
     if old.baseline and new and set(dating_members(old.members)) <= set(candidate.members):
         first = min(new, key=lambda member: member.mtime_ns)
         if has_successor or is_long_after(first, max(tensor_times(old.members), default=0)):
@@ -181,6 +183,6 @@ def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: flo
 
 def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:
     """Return, by key, when the last few good checkpoints were written. `known` has those now pruned."""
-    newest = (each for each in checkpoints[:RECENT_WRITES] if each.state is State.GOOD and each.position)
-    times = {**known, **{each.key: each.written for each in newest}}
+    newest = (save for save in checkpoints[:RECENT_WRITES] if save.state is State.GOOD and save.position)
+    times = {**known, **{save.key: save.written for save in newest}}
     return dict(sorted(times.items(), key=lambda pair: pair[1])[-RECENT_WRITES:])

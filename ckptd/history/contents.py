@@ -73,10 +73,14 @@ def _own_members(evidence: Evidence) -> list[Member]:
     shared = shared_state(evidence.candidate.members)
     if evidence.origin and not evidence.has_fixed_name:
         shared = [
-            each for each in evidence.candidate.members if is_shared_state(evidence.name_in_run(each.name))
+            member
+            for member in evidence.candidate.members
+            if is_shared_state(evidence.name_in_run(member.name))
         ]
-    whole = (each for each in evidence.candidate.members if each.name not in evidence.description.cut_files)
-    return [each for each in whole if not is_temporary(each.name) and each not in shared]
+    whole = (
+        member for member in evidence.candidate.members if member.name not in evidence.description.cut_files
+    )
+    return [member for member in whole if not is_temporary(member.name) and member not in shared]
 
 
 def _is_essential(evidence: Evidence, member: str) -> bool:

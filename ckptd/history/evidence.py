@@ -51,7 +51,8 @@ class Evidence:
         if self.annotation or self.manifest.verified_at:
             return False
         return any(
-            each.identity and not (each.signature and self.manifest.signature) for each in self.annotations
+            annotation.identity and not (annotation.signature and self.manifest.signature)
+            for annotation in self.annotations
         )
 
     def _is_subject_of(self, annotation: Annotation) -> bool:
@@ -69,7 +70,9 @@ class Evidence:
 
     def is_accepted(self, finding: Finding) -> bool:
         """Whether someone has overruled this finding, here or in the original of this copy."""
-        if not any(each.accepted for each in self.annotations) or not (annotation := self.annotation):
+        if not any(annotation.accepted for annotation in self.annotations) or not (
+            annotation := self.annotation
+        ):
             return False
         in_original = replace(finding, file=self.name_in_run(finding.file))
         return finding.label in annotation.accepted or in_original.label in annotation.accepted

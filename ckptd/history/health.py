@@ -38,17 +38,17 @@ def judge_health(
     A checkpoint's manifest may differ from the one that it had. The caller should then store it.
     """
     followed = _followed(newest_first)
-    present = {each.manifest.signature for each in followed}
-    known = {each.signature: each for each in gone}
+    present = {save.manifest.signature for save in followed}
+    known = {health.signature: health for health in gone}
     earlier = sorted(
-        (each for each in known.values() if each.signature not in present), key=_order, reverse=True
+        (health for health in known.values() if health.signature not in present), key=_order, reverse=True
     )
     branch: list[Health] = []
     healths: list[Health] = []
     # Where the saves without peaks begin, and the keys of those that a later one's peaks may be about.
     first_unmeasured: int | None = None
     in_question: set[str] = set()
-    for index, checkpoint in enumerate(takewhile(lambda each: not each.needs_probing, followed)):
+    for index, checkpoint in enumerate(takewhile(lambda save: not save.needs_probing, followed)):
         step = checkpoint.step_or_epoch or 0
         while earlier and _order(earlier[-1]) < (checkpoint.sequence, step):
             _go_back_before(branch, earlier[-1].step)
@@ -63,51 +63,51 @@ def judge_health(
         elif first_unmeasured is None:
             first_unmeasured = index
         elif alarms.peak(peaks, healths[-1].peaks):
-            in_question.update(each.key for each in followed[max(0, first_unmeasured - 1) : index])
+            in_question.update(save.key for save in followed[max(0, first_unmeasured - 1) : index])
 
     # Training may go on from a recent one, or from one that a suspicion keeps.
-    steps = {each.step for each in healths[-_WITH_SAMPLES:]}
-    steps |= {each.healthy_step for health in healths for each in health.suspicions}
+    steps = {health.step for health in healths[-_WITH_SAMPLES:]}
+    steps |= {suspicion.healthy_step for health in healths for suspicion in health.suspicions}
     judged = {
-        each.key: _stored(each, health, health.step in steps)
-        for each, health in zip(followed, healths, strict=False)
+        save.key: _stored(save, health, health.step in steps)
+        for save, health in zip(followed, healths, strict=False)
     }
     if len(healths) < len(followed):
         # These cannot be judged yet, and the one before them may prove to be the last healthy one.
-        in_question.update(each.key for each in followed[max(0, len(healths) - 1) :])
-    for each in (each for each in followed if each.key in in_question):
-        judged[each.key] = replace(judged.get(each.key, each), awaits_health=True)
-    every = [judged.get(each.key, each) for each in newest_first]
-    untrained = untrained_suspicions(every, [judged.get(each.key, each) for each in followed])
+        in_question.update(save.key for save in followed[max(0, len(healths) - 1) :])
+    for other in (save for save in followed if save.key in in_question):
+        judged[other.key] = replace(judged.get(other.key, other), awaits_health=True)
+    every = [judged.get(save.key, save) for save in newest_first]
+    untrained = untrained_suspicions(every, [judged.get(save.key, save) for save in followed])
     return _with_suspicions(every, untrained, rules.accepted)
 
 
 def healthy_before(suspicion: Suspicion, newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Return the checkpoints to go back to, the best first. A fixed name is about to be overwritten."""
     earlier = [
-        each
-        for each in newest_first
-        if each.may_be_usable
-        and each.sequence <= suspicion.sequence
-        and (each.step_or_epoch or 0) < suspicion.step
-        and not (each.has_fixed_name and each.origin is None)
+        save
+        for save in newest_first
+        if save.may_be_usable
+        and save.sequence <= suspicion.sequence
+        and (save.step_or_epoch or 0) < suspicion.step
+        and not (save.has_fixed_name and save.origin is None)
     ]
-    healthy = [each for each in earlier if (each.step_or_epoch or 0) <= suspicion.healthy_step]
+    healthy = [save for save in earlier if (save.step_or_epoch or 0) <= suspicion.healthy_step]
     return healthy or earlier[::-1]
 
 
 def _followed(newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Return, oldest first, those whose figures count. Fixed names do only beyond all the others."""
     sound = [
-        each
-        for each in reversed(newest_first)
-        if each.may_be_usable and (each.step_or_epoch is not None or not each.probed)
+        save
+        for save in reversed(newest_first)
+        if save.may_be_usable and (save.step_or_epoch is not None or not save.probed)
     ]
-    numbered = [each for each in sound if not each.has_fixed_name]
-    latest = [each for each in sound if each.has_fixed_name and not is_named_best(each.names[0])]
-    if last := next((each for each in newest_first if not each.has_fixed_name), None):
-        latest = [each for each in latest if each.sequence > last.sequence and _is_beyond(each, last)]
-    return numbered + sorted(latest, key=lambda each: (each.sequence, each.step_or_epoch or 0))
+    numbered = [save for save in sound if not save.has_fixed_name]
+    latest = [save for save in sound if save.has_fixed_name and not is_named_best(save.names[0])]
+    if last := next((save for save in newest_first if not save.has_fixed_name), None):
+        latest = [save for save in latest if save.sequence > last.sequence and _is_beyond(save, last)]
+    return numbered + sorted(latest, key=lambda save: (save.sequence, save.step_or_epoch or 0))
 
 
 def _is_beyond(fixed: Checkpoint, numbered: Checkpoint) -> bool:
@@ -212,8 +212,12 @@ def _with_episodes(
     if not (alarm or (before and before.suspicions)):
         return health
     earlier = before.suspicions if before else ()
-    inherited = [each for each in earlier if each.identifier not in accepted and not each.is_untrained]
-    suspicions = {each.identifier: each for each in (*inherited, *health.suspicions)}
+    inherited = [
+        suspicion
+        for suspicion in earlier
+        if suspicion.identifier not in accepted and not suspicion.is_untrained
+    ]
+    suspicions = {suspicion.identifier: suspicion for suspicion in (*inherited, *health.suspicions)}
     since = before.since_alarm + 1 if before and before.since_alarm is not None else None
     is_a_sequel = bool(inherited) and since is not None and since <= HISTORY
     if alarm and not health.has_alarm and not is_a_sequel and health.step_before is not None:
@@ -224,7 +228,7 @@ def _with_episodes(
             identifier, health.step, healthy or 0, health.sequence, alarm.message
         )
     has_alarm = health.has_alarm or alarm is not None
-    ordered = sorted(suspicions.values(), key=lambda each: (each.sequence, each.step))
+    ordered = sorted(suspicions.values(), key=lambda suspicion: (suspicion.sequence, suspicion.step))
     # The first ones keep their anchors, and the last one still warns.
     kept = (*ordered[:MOST_ANCHORS], *ordered[MOST_ANCHORS:][-1:])
     new = replace(health, has_alarm=has_alarm, since_alarm=0 if has_alarm else since, suspicions=kept)
@@ -262,23 +266,23 @@ def _with_suspicions(
         # A restore may have stored one that is worked out anew.
         return tuple(s for s in health.suspicions if s.identifier not in accepted and not s.is_untrained)
 
-    by_key = {each.key: found for each in checkpoints if (found := carried(each))}
+    by_key = {save.key: found for save in checkpoints if (found := carried(save))}
     for key, suspicion in untrained.items():
         if key not in by_key and suspicion.identifier not in accepted:
             by_key[key] = (suspicion,)
     if not by_key:
         return tuple(checkpoints)
-    numbered = [each for each in checkpoints if not each.has_fixed_name and each.may_be_usable]
-    for each in checkpoints:
-        is_twin = each.has_fixed_name and each.location is Location.RUN and not each.is_set_aside
-        if is_twin and each.key not in by_key and (twin := _twin_of(each, numbered)) and twin.key in by_key:
-            by_key[each.key] = by_key[twin.key]
+    numbered = [save for save in checkpoints if not save.has_fixed_name and save.may_be_usable]
+    for other in checkpoints:
+        is_twin = other.has_fixed_name and other.location is Location.RUN and not other.is_set_aside
+        if is_twin and other.key not in by_key and (twin := _twin_of(other, numbered)) and twin.key in by_key:
+            by_key[other.key] = by_key[twin.key]
     return tuple(
-        replace(each, suspicions=by_key[each.key]) if each.key in by_key else each for each in checkpoints
+        replace(save, suspicions=by_key[save.key]) if save.key in by_key else save for save in checkpoints
     )
 
 
 def _twin_of(fixed: Checkpoint, numbered: Sequence[Checkpoint]) -> Checkpoint | None:
     """Return the numbered checkpoint of its step or, if it does not say its step, the nearest in time."""
-    same = [each for each in numbered if fixed.step is None or each.step == fixed.step]
-    return min(same, key=lambda each: abs(each.written - fixed.written), default=None)
+    same = [save for save in numbered if fixed.step is None or save.step == fixed.step]
+    return min(same, key=lambda save: abs(save.written - fixed.written), default=None)

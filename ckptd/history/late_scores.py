@@ -25,9 +25,13 @@ def still_to_be_scored(
     snapshot: RunSnapshot, series: Series, metric: Metric, now: float
 ) -> Iterator[Unscored]:
     """Yield the saves without a score, except where the scores around one show that it was skipped."""
-    saves = [each for each in series.at(Location.RUN, Location.MIRROR) if not each.has_fixed_name]
-    first_scored = tuple(islice((each for each in reversed(saves) if metric.key_in(each.metrics)), 2))
-    oldest = next((each for each in reversed(saves) if each.may_be_usable), None)
+    saves = [
+        checkpoint for checkpoint in series.at(Location.RUN, Location.MIRROR) if not checkpoint.has_fixed_name
+    ]
+    first_scored = tuple(
+        islice((checkpoint for checkpoint in reversed(saves) if metric.key_in(checkpoint.metrics)), 2)
+    )
+    oldest = next((checkpoint for checkpoint in reversed(saves) if checkpoint.may_be_usable), None)
     begin_late = bool(oldest and first_scored and _precedes_the_scores(oldest, first_scored, metric))
     reached: tuple[int, ...] | None = None
     just_scored, is_before_all = None, False
@@ -54,7 +58,7 @@ def _precedes_the_scores(save: Checkpoint, first_scored: tuple[Checkpoint, ...],
     first = first_scored[0]
     if save.description.knows_its_files and metric.key_in(first.description.metrics):
         return False
-    own, start, following = (each.step_or_epoch or 0 for each in (save, first, first_scored[-1]))
+    own, start, following = (other.step_or_epoch or 0 for other in (save, first, first_scored[-1]))
     return start - own > abs(following - start)
 
 

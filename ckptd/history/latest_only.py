@@ -12,24 +12,24 @@ ALIKE_IN_A_ROW = SAVES_TO_AGREE + 2
 
 def unprobed_for_latest(series: Series) -> list[Checkpoint]:
     """Return those to probe next. Once several in a row are sound and alike, none before them matters."""
-    unprobed = [each for each in series.available if each.needs_probing]
-    if len(unprobed) <= 1 or any(each.description.name_counts_saves for each in series.available):
+    unprobed = [other for other in series.available if other.needs_probing]
+    if len(unprobed) <= 1 or any(other.description.name_counts_saves for other in series.available):
         return unprobed
-    if not all(each.has_fixed_name or _has_its_place(each) for each in unprobed):
+    if not all(other.has_fixed_name or _has_its_place(other) for other in unprobed):
         return unprobed
     alike: list[Checkpoint] = []
-    order = [each for each in resume_order(series) if not each.has_fixed_name]
-    for index, each in enumerate(order):
-        if each.needs_probing:
+    order = [other for other in resume_order(series) if not other.has_fixed_name]
+    for index, save in enumerate(order):
+        if save.needs_probing:
             # Ever more at a time, since the series is judged again after each batch.
             batch = order[index : index + max(ALIKE_IN_A_ROW - len(alike), index - ALIKE_IN_A_ROW)]
             return [other for other in batch if other.needs_probing]
-        if not (each.may_be_usable and each.resumable) or each.findings or each.smaller_than:
+        if not (save.may_be_usable and save.resumable) or save.findings or save.smaller_than:
             alike = []
-        elif alike and _contents(alike[-1]) != _contents(each):
-            alike = [each]
+        elif alike and _contents(alike[-1]) != _contents(save):
+            alike = [save]
         else:
-            alike.append(each)
+            alike.append(save)
         if len(alike) == ALIKE_IN_A_ROW:
             # Only a series that is probed from its start gets suspicions, so a sign of one opens them all.
             judged = judge_health(order[: index + 1], (), HealthRules())
@@ -39,7 +39,7 @@ def unprobed_for_latest(series: Series) -> list[Checkpoint]:
             ):
                 return unprobed
             # Fixed names come last, since each is judged by the checkpoints that are known by then.
-            return [c for c in unprobed if c.has_fixed_name or (c.position or ()) >= (each.position or ())]
+            return [c for c in unprobed if c.has_fixed_name or (c.position or ()) >= (save.position or ())]
     return unprobed
 
 

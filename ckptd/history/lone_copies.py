@@ -8,23 +8,23 @@ from ckptd.model.checkpoint import Checkpoint, Location
 
 def mark_lone_copies(newest_first: Sequence[Checkpoint]) -> tuple[Checkpoint, ...]:
     """Return the checkpoints with `is_withdrawn` set, and with `left_behind` in their manifests."""
-    if not any(each.location is Location.GUARD for each in newest_first):
+    if not any(save.location is Location.GUARD for save in newest_first):
         return tuple(newest_first)
-    others = [each for each in newest_first if each.location is not Location.GUARD]
-    copies = (each for each in newest_first if each.location is Location.GUARD)
+    others = [save for save in newest_first if save.location is not Location.GUARD]
+    copies = (save for save in newest_first if save.location is Location.GUARD)
     if any(_is_withdrawn(copy, others) for copy in copies):
         # Then an earlier copy is no better a guess, unless the run has a later save to resume from.
-        staying = [each for each in others if each.resumable or not each.may_be_usable or not each.probed]
+        staying = [save for save in others if save.resumable or not save.may_be_usable or not save.probed]
     else:
         staying = others
 
     def marked(copy: Checkpoint) -> Checkpoint:
         assert copy.origin
-        if not copy.manifest.left_behind and any(_has_gone_back(each, copy) for each in others):
+        if not copy.manifest.left_behind and any(_has_gone_back(save, copy) for save in others):
             copy = replace(copy, manifest=replace(copy.manifest, left_behind=True))
         return replace(copy, is_withdrawn=_is_withdrawn(copy, staying))
 
-    return tuple(marked(each) if each.location is Location.GUARD else each for each in newest_first)
+    return tuple(marked(save) if save.location is Location.GUARD else save for save in newest_first)
 
 
 def _is_withdrawn(copy: Checkpoint, others: Sequence[Checkpoint]) -> bool:
@@ -32,7 +32,7 @@ def _is_withdrawn(copy: Checkpoint, others: Sequence[Checkpoint]) -> bool:
         return False
     place = copy.sequence, copy.position or ()
     return not any(
-        each.names[0] == copy.names[0] or (each.sequence, each.position or ()) > place for each in others
+        save.names[0] == copy.names[0] or (save.sequence, save.position or ()) > place for save in others
     )
 
 

@@ -11,8 +11,8 @@ from ckptd.units import printable
 def export_metadata(newest_first: Sequence[Checkpoint]) -> dict[str, str]:
     """Return the metadata for the weights of one checkpoint, or for the mean of several."""
     sources = [
-        {"source": _name(each), "step": each.step, "epoch": each.epoch, "scores": dict(each.metrics)}
-        for each in newest_first
+        {"source": _name(save), "step": save.step, "epoch": save.epoch, "scores": dict(save.metrics)}
+        for save in newest_first
     ]
     fields: dict[str, object] = {**sources[0], "source": ", ".join(map(_name, newest_first))}
     if len(sources) > 1:  # nobody has scored the mean itself

@@ -12,15 +12,15 @@ _PLACEHOLDERS = (0, -1)
 
 
 def has_score(series: Series, metric: Metric) -> bool:
-    return any(metric.key_in(each.metrics) or metric.key_in(each.zero_scores) for each in series.checkpoints)
+    return any(metric.key_in(save.metrics) or metric.key_in(save.zero_scores) for save in series.checkpoints)
 
 
 def lacks_scores(series: Series) -> bool:
     """Whether its step-named checkpoints have no score, or lack one that a fixed name has."""
     stepped: set[str] = set()
     fixed: set[str] = set()
-    for each in series.checkpoints:
-        (fixed if each.has_fixed_name else stepped).update(each.metrics)
+    for save in series.checkpoints:
+        (fixed if save.has_fixed_name else stepped).update(save.metrics)
     return not stepped or not fixed <= stepped
 
 
@@ -59,7 +59,7 @@ def by_score(
 
 
 def _ranked(scores: Mapping[Checkpoint, float | None], metric: Metric) -> list[Checkpoint]:
-    scored = [(metric.sign * score, each) for each, score in scores.items() if score is not None]
+    scored = [(metric.sign * score, save) for save, score in scores.items() if score is not None]
     scored.sort(key=lambda pair: (pair[0], pair[1].has_fixed_name, not pair[1].resumable))
     return [checkpoint for _, checkpoint in scored]
 
@@ -68,15 +68,15 @@ def other_rankings(
     newest_first: Sequence[Checkpoint], metric: Metric, metrics: Sequence[Metric]
 ) -> Iterator[tuple[list[Checkpoint], str]]:
     """Yield each ranking that may be truer than `by_score`, with why. `metric` is one of `metrics`."""
-    if any(each.zero_scores for each in newest_first):
+    if any(save.zero_scores for save in newest_first):
         yield by_score(newest_first, metric, with_zeros=True), f"its name rounds {metric.name} to 0"
     if metric in doubtful_directions(metrics):
         yield by_score(newest_first, metric.opposite, with_zeros=True), f"it is if {metric.opposite} is meant"
     measured = {c: score for c in newest_first if (score := metric.score(c.metrics)) is not None}
     if any(score in _PLACEHOLDERS for score in measured.values()):
-        real = {each: score for each, score in measured.items() if score not in _PLACEHOLDERS}
+        real = {save: score for save, score in measured.items() if score not in _PLACEHOLDERS}
         yield _ranked(real, metric), f"it is if a {metric.name} of exactly 0 or -1 was never measured"
-    rivals = {each: rival_scores(each, metric) for each in newest_first}
+    rivals = {save: rival_scores(save, metric) for save in newest_first}
     for part in range(max(map(len, rivals.values()), default=0)):
         scores = {
             c: found[part] if part < len(found) else metric.score(c.metrics) for c, found in rivals.items()
@@ -86,7 +86,7 @@ def other_rankings(
 
 def doubtful_directions(metrics: Sequence[Metric]) -> list[Metric]:
     """Return those that contradict their names. Naming both directions shows that the first is meant."""
-    return [each for each in metrics if each.contradicts_its_name and each.opposite not in metrics]
+    return [metric for metric in metrics if metric.contradicts_its_name and metric.opposite not in metrics]
 
 
 def rival_scores(checkpoint: Checkpoint, metric: Metric) -> tuple[float, ...]:
@@ -137,11 +137,11 @@ def why_unreadable(checkpoint: Checkpoint, metric: Metric) -> str | None:
 
 def best(series: Series, configured: Sequence[Metric]) -> Checkpoint | None:
     metrics = ranking_metrics(series, configured)
-    ranked = by_score((each for each in rivals_in(series) if each.usable), metrics[0]) if metrics else []
+    ranked = by_score((save for save in rivals_in(series) if save.usable), metrics[0]) if metrics else []
     return ranked[0] if ranked else None
 
 
 def rivals_in(series: Series) -> list[Checkpoint]:
     """Return those that can be chosen as the best. The run's own come first, and so win a tie with a copy."""
-    rivals = (each for each in series.available if not each.manifest.left_behind)
-    return sorted(rivals, key=lambda each: each.origin is not None)
+    rivals = (save for save in series.available if not save.manifest.left_behind)
+    return sorted(rivals, key=lambda save: save.origin is not None)

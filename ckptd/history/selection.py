@@ -29,12 +29,12 @@ def resume_order(series: Series) -> list[Checkpoint]:
     available = series.available
     order = list(filter(is_on_current_branch, available))
     # A fixed name can be stale, or a copy made long after its step, so it goes in by its step.
-    for fixed in sorted((each for each in available if each.has_fixed_name), key=_merit_of_fixed):
+    for fixed in sorted((save for save in available if save.has_fixed_name), key=_merit_of_fixed):
         behind = (at for at, other in enumerate(order) if other.has_fixed_name or _is_ahead(fixed, other))
         order.insert(next(behind, len(order)), fixed)
-    order += [each for each in available if not each.has_fixed_name and not is_on_current_branch(each)]
+    order += [save for save in available if not save.has_fixed_name and not is_on_current_branch(save)]
     # Whoever removes the newest save by hand means to go on from an earlier one.
-    return sorted(order, key=lambda each: each.is_withdrawn)
+    return sorted(order, key=lambda save: save.is_withdrawn)
 
 
 def without_earlier_models(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -46,9 +46,9 @@ def without_earlier_models(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint
     def model(final: Checkpoint) -> tuple[str, bool]:
         return stem_of(model_of(final.names[0])).removeprefix("pytorch_"), final.candidate.is_folder
 
-    finals = (each for each in checkpoints if each.is_final and each.may_be_usable)
+    finals = (save for save in checkpoints if save.is_final and save.may_be_usable)
     latest = {model(final): final.written for final in sorted(finals, key=lambda final: final.written)}
-    return [each for each in checkpoints if not each.is_final or each.written >= latest.get(model(each), 0)]
+    return [save for save in checkpoints if not save.is_final or save.written >= latest.get(model(save), 0)]
 
 
 def _merit_of_fixed(checkpoint: Checkpoint) -> tuple[object, ...]:
@@ -72,42 +72,42 @@ def has_trained_longer(one: Checkpoint, other: Checkpoint) -> bool:
 def beyond_step(series: Series, step: int) -> list[Checkpoint]:
     """Return the checkpoints that training wrote after this step."""
     after = fixed_names_end(series, step)
-    by_epoch = all(each.step is None for each in series.available if not each.has_fixed_name)
+    by_epoch = all(save.step is None for save in series.available if not save.has_fixed_name)
 
-    def is_beyond(each: Checkpoint) -> bool:
-        has_no_number = each.step is None and not (by_epoch and each.epoch is not None)
-        if each.has_fixed_name and has_no_number and after is not None:
-            return each.written > after
-        return (each.step_or_epoch or 0) > step
+    def is_beyond(save: Checkpoint) -> bool:
+        has_no_number = save.step is None and not (by_epoch and save.epoch is not None)
+        if save.has_fixed_name and has_no_number and after is not None:
+            return save.written > after
+        return (save.step_or_epoch or 0) > step
 
     return list(filter(is_beyond, series.available))
 
 
 def fixed_names_end(series: Series, step: int) -> float | None:
     """Return the time up to which a fixed name that does not say its step can be of this one or before."""
-    if not (numbered := [each for each in series.available if not each.has_fixed_name]):
+    if not (numbered := [save for save in series.available if not save.has_fixed_name]):
         return None
-    last = max((each.written for each in numbered if (each.step_or_epoch or 0) <= step), default=0.0)
-    halfway = ((each.written - last) / 2 for each in numbered if each.written > last)
+    last = max((save.written for save in numbered if (save.step_or_epoch or 0) <= step), default=0.0)
+    halfway = ((save.written - last) / 2 for save in numbered if save.written > last)
     return last + min([CLEAR_GAP_S, *halfway])
 
 
 def resume_point(series: Series) -> Checkpoint | None:
-    return next((each for each in resume_order(series) if each.usable and each.resumable), None)
+    return next((save for save in resume_order(series) if save.usable and save.resumable), None)
 
 
 def newest_good(series: Series) -> Checkpoint | None:
-    return next((each for each in resume_order(series) if each.usable), None)
+    return next((save for save in resume_order(series) if save.usable), None)
 
 
 def newest_unread(series: Series) -> Checkpoint | None:
     """Return the latest checkpoint if it still needs verifying."""
-    return next((each for each in resume_order(series)[:1] if each.needs_verifying), None)
+    return next((save for save in resume_order(series)[:1] if save.needs_verifying), None)
 
 
 def anchors_of(series: Series) -> list[Checkpoint]:
     """Return the checkpoints that must outlast any deletion: the resume point and the newest good one."""
-    return [each for each in (resume_point(series), newest_good(series)) if each]
+    return [save for save in (resume_point(series), newest_good(series)) if save]
 
 
 def is_resume_point_known(series: Series) -> bool:
@@ -141,7 +141,7 @@ def is_behind(series: Series, checkpoint: Checkpoint) -> bool:
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:
     """Return the current branch in the order of its mtimes, if that clearly differs from its steps'."""
     # The mtime of a restored checkpoint tells only when it came back.
-    branch = [each for each in series.checkpoints if is_on_current_branch(each) and each.restored_at is None]
+    branch = [save for save in series.checkpoints if is_on_current_branch(save) and save.restored_at is None]
     if not any(
         new.sequence == old.sequence and old.written > new.written + CLEAR_GAP_S
         for new, old in pairwise(branch)
@@ -154,12 +154,15 @@ def main_series(every: Sequence[Series]) -> list[Series]:
     """Return the series that a question about the whole run could mean. More than one is ambiguous."""
     tests = (
         lambda series: not series.is_final,
-        lambda series: any(each.location is not Location.LINK for each in series.checkpoints),
-        lambda series: any(each.resumable or not each.description.has_weights for each in series.checkpoints),
-        lambda series: any(not each.description.is_conversion for each in series.checkpoints),
-        lambda series: any(not each.has_fixed_name for each in series.checkpoints),
-        lambda series: any(not each.candidate.name.is_inferred for each in series.checkpoints),
-        lambda series: any(each.location is not Location.GUARD for each in series.checkpoints),
+        lambda series: any(checkpoint.location is not Location.LINK for checkpoint in series.checkpoints),
+        lambda series: any(
+            checkpoint.resumable or not checkpoint.description.has_weights
+            for checkpoint in series.checkpoints
+        ),
+        lambda series: any(not checkpoint.description.is_conversion for checkpoint in series.checkpoints),
+        lambda series: any(not checkpoint.has_fixed_name for checkpoint in series.checkpoints),
+        lambda series: any(not checkpoint.candidate.name.is_inferred for checkpoint in series.checkpoints),
+        lambda series: any(checkpoint.location is not Location.GUARD for checkpoint in series.checkpoints),
         lambda series: series.name == DEFAULT_SERIES and _others_are_single_copies(every),
     )
     left = list(every)
@@ -171,7 +174,7 @@ def main_series(every: Sequence[Series]) -> list[Series]:
 def _others_are_single_copies(every: Sequence[Series]) -> bool:
     """Whether the other series are only the likes of `checkpoint-500.bak` or `checkpoint-500-merged`."""
     others = [series for series in every if series.name != DEFAULT_SERIES]
-    return all(each.names[0].startswith(DEFAULT_SERIES) for series in others for each in series.checkpoints)
+    return all(save.names[0].startswith(DEFAULT_SERIES) for series in others for save in series.checkpoints)
 
 
 def never_finished(series: Series) -> bool:
@@ -179,17 +182,17 @@ def never_finished(series: Series) -> bool:
     if series.vanished or len(series.available) > 1:
         return False
     return all(
-        each.state in (State.WRITING, State.INCOMPLETE)
-        and not each.ever_whole
-        and not (each.rejected or each.holds)
-        and FindingCode.HOLLOW not in each.verdict_codes
+        save.state in (State.WRITING, State.INCOMPLETE)
+        and not save.ever_whole
+        and not (save.rejected or save.holds)
+        and FindingCode.HOLLOW not in save.verdict_codes
         # A fixed name is overwritten in place, so a torn one may have been the last of many.
-        and not each.has_fixed_name
-        for each in series.checkpoints
+        and not save.has_fixed_name
+        for save in series.checkpoints
     )
 
 
 def last_full_checkpoints(series: Series) -> list[Checkpoint]:
     """Return the last one from before each time that the series came to hold less, unless it was released."""
-    keys = {each.smaller_than for each in series.checkpoints if each.may_be_usable}
+    keys = {save.smaller_than for save in series.checkpoints if save.may_be_usable}
     return [c for c in series.available if c.key in keys and not (c.annotation and c.annotation.released)]

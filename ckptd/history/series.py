@@ -55,10 +55,10 @@ def judge_series(
     sequences = _sequences(found, positions)
     oldest_first = sorted(
         found,
-        key=lambda each: (
-            *_order(sequences[each.key], positions[each.key], written_at(each.manifest)),
-            each.candidate.name.number or 0,
-            each.location is not Location.GUARD,  # after a run was copied, both wait to be verified
+        key=lambda evidence: (
+            *_order(sequences[evidence.key], positions[evidence.key], written_at(evidence.manifest)),
+            evidence.candidate.name.number or 0,
+            evidence.location is not Location.GUARD,  # after a run was copied, both wait to be verified
         ),
     )
     oldest_first = with_name_evidence(oldest_first)
@@ -78,7 +78,7 @@ def judge_series(
     checkpoints = with_conversions(checkpoints)
     if quarantined:
         checkpoints = sorted(
-            [*quarantined, *checkpoints], key=lambda each: _order(each.sequence, each.position, each.written)
+            [*quarantined, *checkpoints], key=lambda save: _order(save.sequence, save.position, save.written)
         )
     return mark_lone_copies(list(mark_superseded(checkpoints[::-1])))
 
@@ -93,10 +93,10 @@ def holds_no_model(series: Series) -> bool:
     if any(c.manifest.baseline or c.description.has_weights or c.origin for c in checkpoints):
         return False
     return any(
-        each.manifest.reading
-        and not each.manifest.reading.findings
-        and any(is_tensor_file(member.name) for member in each.candidate.members)
-        for each in checkpoints
+        save.manifest.reading
+        and not save.manifest.reading.findings
+        and any(is_tensor_file(member.name) for member in save.candidate.members)
+        for save in checkpoints
     )
 
 
@@ -110,25 +110,33 @@ def _step(evidence: Evidence) -> int | None:
 
 def _positions(found: Sequence[Evidence]) -> dict[str, Position | None]:
     """Return how far training had come at each. Names go first, since a torn checkpoint still has one."""
-    stepped = [each for each in found if not each.has_fixed_name]
+    stepped = [evidence for evidence in found if not evidence.has_fixed_name]
     numbers = {
-        each.key: (each.candidate.name.epoch, each.candidate.name.step, each.candidate.name.number)
-        for each in stepped
+        evidence.key: (
+            evidence.candidate.name.epoch,
+            evidence.candidate.name.step,
+            evidence.candidate.name.number,
+        )
+        for evidence in stepped
     }
-    shapes = {tuple(number is None for number in each) for each in numbers.values()}
-    counts_saves = any(each.description.name_counts_saves for each in stepped)
-    positions: dict[str, Position | None] = dict.fromkeys(each.key for each in found)
+    shapes = {tuple(number is None for number in counters) for counters in numbers.values()}
+    counts_saves = any(evidence.description.name_counts_saves for evidence in stepped)
+    positions: dict[str, Position | None] = dict.fromkeys(evidence.key for evidence in found)
     if len(shapes) == 1 and not counts_saves:
-        return positions | {key: tuple(n for n in each if n is not None) for key, each in numbers.items()}
-    steps = {each.key: each.description.step if counts_saves else _step(each) for each in stepped}
+        return positions | {
+            key: tuple(n for n in counters if n is not None) for key, counters in numbers.items()
+        }
+    steps = {
+        evidence.key: evidence.description.step if counts_saves else _step(evidence) for evidence in stepped
+    }
     return positions | {key: (step,) for key, step in steps.items() if step is not None}
 
 
 def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | None]) -> dict[str, int]:
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
-    sequences = {each.key: sequence_of(each.manifest) for each in found}
+    sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
     placed = {key: position for key, position in positions.items() if position is not None}
-    ranked = (each for each in found if each.key in placed and sequences[each.key])
+    ranked = (evidence for evidence in found if evidence.key in placed and sequences[evidence.key])
     for higher, lower in pairwise(sorted(ranked, key=lambda save: placed[save.key])[::-1]):
         if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
             lower.manifest, higher.manifest
@@ -138,7 +146,9 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | Non
         return sequences
     branch: list[tuple[Position, int]] = []  # the current one, from its highest step down
     # A bad save of a lower step is no rollback, and must not turn the restored ones into one.
-    sound = (each.key for each in found if each.key in placed and not _is_faulty(each.manifest))
+    sound = (
+        evidence.key for evidence in found if evidence.key in placed and not _is_faulty(evidence.manifest)
+    )
     for sequence, position in sorted(((sequences[key], placed[key]) for key in sound), reverse=True):
         if sequence and (not branch or position < branch[-1][0]):
             branch.append((position, sequence))
@@ -163,7 +173,7 @@ def _was_only_seen_later(lower: Manifest, higher: Manifest) -> bool:
 
 def _is_faulty(manifest: Manifest) -> bool:
     reading = manifest.reading
-    return bool(reading and (reading.findings or any(each.certain for each in reading.nonfinite)))
+    return bool(reading and (reading.findings or any(nonfinite.certain for nonfinite in reading.nonfinite)))
 
 
 def _checkpoint(

@@ -47,7 +47,7 @@ def untrained_suspicions(
     newest_first: Sequence[Checkpoint], followed: Sequence[Checkpoint]
 ) -> dict[str, Suspicion]:
     """Return the suspicions by key. `followed` has those that are compared with each other, oldest first."""
-    sound = [each for each in newest_first if each.may_be_usable]
+    sound = [save for save in newest_first if save.may_be_usable]
     in_order = followed[::-1] or sound
     if not in_order or not words_in(in_order[0].candidate.name.series).isdisjoint(_NOT_TRAINED_WORDS):
         return {}
@@ -56,14 +56,14 @@ def untrained_suspicions(
         *_, first = takewhile(does_nothing, in_order)
         step = first.step_or_epoch or 0
         suspicion = Suspicion(DOES_NOTHING, step, step - 1, first.sequence, why, is_untrained=True)
-        return {each.key: suspicion for each in sound if does_nothing(each)}
+        return {save.key: suspicion for save in sound if does_nothing(save)}
     if health and (unchanged := health.unchanged) and unchanged.saves >= _saves_needed(unchanged):
         why = "the weights were the same as in every later save, so they have never changed"
         suspicion = Suspicion(_UNCHANGED, unchanged.step, unchanged.step - 1, 0, why, is_untrained=True)
         return {
-            each.key: suspicion
-            for each in sound
-            if (training := _training_of(each)) and training.weights == unchanged.weights
+            save.key: suspicion
+            for save in sound
+            if (training := _training_of(save)) and training.weights == unchanged.weights
         }
     return {}
 

@@ -76,20 +76,23 @@ class _Judge:
         if is_share:
             findings = [
                 as_a_share(evidence),
-                *(each for each in findings if each.code != FindingCode.MISSING),
+                *(finding for finding in findings if finding.code != FindingCode.MISSING),
             ]
         if not findings:
             findings, manifest, smaller_than = self._check_contents(evidence, files, is_agreed)
-        nonfinite = [each for each in reading.nonfinite if each.tensor not in self._excused]
-        doubtful = {each.tensor for each in nonfinite if not each.certain}
+        nonfinite = [found for found in reading.nonfinite if found.tensor not in self._excused]
+        doubtful = {found.tensor for found in nonfinite if not found.certain}
         known = doubtful if self._with_inf is None or self._is_unread else self._with_inf
         if new := doubtful - known - set(manifest.went_nonfinite):
             manifest = replace(manifest, went_nonfinite=tuple(sorted({*manifest.went_nonfinite, *new})))
         findings += _nonfinite_findings(nonfinite, manifest.went_nonfinite)
-        findings = [replace(each, state=None) if evidence.is_accepted(each) else each for each in findings]
+        findings = [
+            replace(finding, state=None) if evidence.is_accepted(finding) else finding for finding in findings
+        ]
 
         state = next(
-            (state for state in _WORST_FIRST if any(each.state is state for each in findings)), State.GOOD
+            (state for state in _WORST_FIRST if any(finding.state is state for finding in findings)),
+            State.GOOD,
         )
         is_sound = state is State.GOOD
         # Whether an Inf is new is unknown until the checkpoint before it has been read.
@@ -124,7 +127,7 @@ class _Judge:
                 self._all_small_files, self._parsed = small.keys(), reading.description.other_parsed_files
             if counts:
                 self._references[reading.description.resumable].appendleft(evidence)
-            self._was_agreed = manifest.files_agreed or any(each.code in SMALLER for each in findings)
+            self._was_agreed = manifest.files_agreed or any(finding.code in SMALLER for finding in findings)
             self._is_unread = reading.verified_at is None
             self._with_inf = self._with_inf if self._is_unread else doubtful
         return Verdict(state, tuple(findings), manifest, smaller_than)
@@ -215,7 +218,9 @@ class _Judge:
 def _has_more_weight_files(one: Evidence, other: Evidence) -> bool:
     if len(one.description.weight_files) <= len(other.description.weight_files):
         return False
-    own, others = (file_kinds(each, only=set(each.description.weight_files)) for each in (one, other))
+    own, others = (
+        file_kinds(evidence, only=set(evidence.description.weight_files)) for evidence in (one, other)
+    )
     return own > others
 
 
@@ -225,7 +230,7 @@ def _with_reference(manifest: Manifest, reference: TensorCounts | None) -> Manif
 
 
 def _nonfinite_findings(found: list[Nonfinite], went_nonfinite: Collection[str]) -> Iterator[Finding]:
-    counting = [each for each in found if each.certain or each.tensor in went_nonfinite]
+    counting = [nonfinite for nonfinite in found if nonfinite.certain or nonfinite.tensor in went_nonfinite]
     if shown := counting or found:
         first = shown[0]
         counts = " and ".join(

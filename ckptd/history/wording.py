@@ -107,13 +107,13 @@ def way_back(
         return f"to go back to an earlier save in the mirror, stop the trainer and run {reject}; {accept}"
     if not earlier:
         return f"no earlier save is left to go back to (guard keeps one while it is on); {accept}"
-    step = next((each for each in earlier if each.resumable), earlier[0]).step_or_epoch
+    step = next((save for save in earlier if save.resumable), earlier[0]).step_or_epoch
     return f"to go back, stop the trainer and run `ckptd reject {target} --after {step}`; {accept}"
 
 
 def describe_passed_over(found: Sequence[PassedOver]) -> list[str]:
     """Return a line for each of the first few, and one that counts the rest."""
-    lines = [f"passed over {each.path}: {each.why}" for each in found[:_MOST_PASSED_OVER]]
+    lines = [f"passed over {entry.path}: {entry.why}" for entry in found[:_MOST_PASSED_OVER]]
     if rest := found[_MOST_PASSED_OVER:]:
         lines.append(f"passed over {len(rest)} more, which `ckptd ls --json` lists")
     return lines

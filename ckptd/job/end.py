@@ -59,5 +59,5 @@ def confirm_ends(target: Target) -> None:
 def _with_writers_checked(run: Run, job: JobEnd) -> JobEnd:
     if job.kernel != kernel_id() or is_any_job_at(run.path):
         return job
-    unsettled = (each.candidate for each in run.snapshot().candidates.values() if not each.settled)
+    unsettled = (save.candidate for save in run.snapshot().candidates.values() if not save.settled)
     return job if writer_of(*unsettled) else replace(job, writers_gone=True)

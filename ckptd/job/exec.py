@@ -298,7 +298,7 @@ class Job:
         """Return the runs with a verdict on each series' last save, which the daemon may not have yet."""
         runs, reader = self._locate().runs, self._request.query.reader
         for run in runs:
-            for each in filter(None, map(newest_unread, self._request.query.prober.probe(run).series)):
-                reader.read(run, verify_task(each))
+            for save in filter(None, map(newest_unread, self._request.query.prober.probe(run).series)):
+                reader.read(run, verify_task(save))
             run.try_flush()
         return [run.snapshot() for run in runs]

@@ -28,8 +28,8 @@ def guard_before_launch(target: Target, run: Run, policy: Watch, reader: Reader)
     """Make the copies that the run needs, since a trainer may overwrite a save as soon as it starts."""
     if not (policy.guard and target.rescan(run)):
         return
-    saves = (each for series in run.snapshot().series for each in series.at(Location.RUN))
-    _verify(run, reader, (each for each in saves if each.has_fixed_name))
+    saves = (save for series in run.snapshot().series for save in series.at(Location.RUN))
+    _verify(run, reader, (save for save in saves if save.has_fixed_name))
     for task in (task for task in _plan(run, policy).tasks if isinstance(task, Guard)):
         try:
             reader.perform(task)
@@ -44,13 +44,15 @@ def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may
         return
     with suppress(CkptdError, OSError), Lock(run.state.path / OWNER_LOCK):
         for series in run.snapshot().series:
-            for each in (each for each in series.available if each.origin and each.needs_probing):
-                reader.read(run, probe_task(each))
+            for save in (other for other in series.available if other.origin and other.needs_probing):
+                reader.read(run, probe_task(save))
             if may_read and series.at(Location.GUARD):
-                own = [each for each in resume_order(series) if each.location is Location.RUN]
-                _verify(run, reader, (each for each in own if each is own[0] or each.has_fixed_name))
+                own = [other for other in resume_order(series) if other.location is Location.RUN]
+                _verify(run, reader, (other for other in own if other is own[0] or other.has_fixed_name))
         plan = _plan(run, policy)
-        for copy in (each.checkpoint for each in plan.surplus if each.checkpoint.location is Location.GUARD):
+        for copy in (
+            surplus.checkpoint for surplus in plan.surplus if surplus.checkpoint.location is Location.GUARD
+        ):
             # A daemon that comes later may have to send it to the mirror.
             if copy.key not in plan.snapshot.checkpoints or not run.state.mirror_link.exists():
                 with suppress(Refused):
@@ -59,8 +61,8 @@ def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may
 
 
 def _verify(run: Run, reader: Reader, saves: Iterable[Checkpoint]) -> None:
-    for each in [each for each in saves if each.needs_verifying]:
-        reader.read(run, verify_task(each))
+    for save in [other for other in saves if other.needs_verifying]:
+        reader.read(run, verify_task(save))
     run.try_flush()
 
 
@@ -74,7 +76,7 @@ def _plan(run: Run, policy: Watch) -> RunPlan:
 def _delete(run: Run, plan: RunPlan, copy: Checkpoint) -> None:
     series = plan.snapshot.series_named(copy.candidate.name.series)
     anchors = anchors_of(series) if series else []
-    for each in anchors:
-        sync_checkpoint(each.candidate)
+    for anchor in anchors:
+        sync_checkpoint(anchor.candidate)
     delete_checkpoint(run.state, copy, anchors, why_surplus(copy, plan.run.policy.keep))
     run.forget(copy)

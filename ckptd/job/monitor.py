@@ -77,7 +77,7 @@ class Monitor:
     def nonfinite_among(self, snapshots: Iterable[RunSnapshot]) -> Fault | None:
         """Return the fault if the last save that could be judged has NaN or Inf, and is this launch's."""
         for series in self._own_series(snapshots):
-            newest_first = sorted(resume_order(series), key=lambda each: -each.sequence)
+            newest_first = sorted(resume_order(series), key=lambda save: -save.sequence)
             last = next((c for c in newest_first if c.state in (State.GOOD, State.NONFINITE)), None)
             if last and last.state is State.NONFINITE and _identity(last.candidate) not in self._before:
                 return Fault(f"saved {last.path}, in which {describe_findings(last)}", Damaged.exit_code)
@@ -126,7 +126,7 @@ class Monitor:
         saves = self._saves()
         if self._awaits_the_first_save():
             self._look_for_a_whole_save(map(self._request.query.prober.probe, self._target.runs))
-        if point and any(_is_beside(point, saves[each]) for each in saves.keys() - self._before.keys()):
+        if point and any(_is_beside(point, saves[key]) for key in saves.keys() - self._before.keys()):
             point.release()
             self._point = None
         own = (
@@ -141,14 +141,18 @@ class Monitor:
 
     def _own_series(self, snapshots: Iterable[RunSnapshot]) -> list[Series]:
         """Return those that `--series` names or, without it, all."""
-        by_path = {each.path: each for each in snapshots}
+        by_path = {snapshot.path: snapshot for snapshot in snapshots}
         if not (names := self._request.query.series):
-            return [series for each in by_path.values() for series in each.series]
+            return [series for snapshot in by_path.values() for series in snapshot.series]
         found = Snapshots(self._target.path, sorted(by_path), by_path.__getitem__, by_path.__getitem__)
         return [view.series for group in select_among(found, names) for view in found.views_of(group)]
 
     def _saves(self) -> dict[object, Candidate]:
-        return {_identity(each): each for run in self._target.runs for each in run.listing.candidates}
+        return {
+            _identity(candidate): candidate
+            for run in self._target.runs
+            for candidate in run.listing.candidates
+        }
 
 
 def _identity(candidate: Candidate) -> object:

@@ -35,7 +35,9 @@ class JobProcesses:
         self._known = known
 
     def find(self) -> set[psutil.Process]:
-        self._known = self._known | {each for each, marker in markers().items() if marker == self._marker}
+        self._known = self._known | {
+            process for process, marker in markers().items() if marker == self._marker
+        }
         self.follow()
         return set(filter(is_alive, self._known))
 
@@ -57,15 +59,15 @@ class JobProcesses:
 
 def _leaders(processes: set[psutil.Process]) -> set[psutil.Process]:
     """Return those that serve no other. A trainer cannot save without its data loaders, or its `tee`."""
-    pids, tops = {each.pid for each in processes}, set()
+    pids, tops = {process.pid for process in processes}, set()
     for process in processes:
         with suppress(psutil.Error):
             if process.ppid() not in pids:
                 tops.add(process)
     if any(map(is_srun, processes)):
         tops = {process for process in tops if not is_task_of_another_step(process)}
-    outputs = {_target_of(each, 1) for each in processes} - {None}
-    return {each for each in tops if _target_of(each, 0) not in outputs} or tops
+    outputs = {_target_of(process, 1) for process in processes} - {None}
+    return {top for top in tops if _target_of(top, 0) not in outputs} or tops
 
 
 def _target_of(process: psutil.Process, descriptor: int) -> str | None:

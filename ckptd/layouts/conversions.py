@@ -72,7 +72,7 @@ def _late_entries(timeline: Timeline) -> Iterator[tuple[Written, Written]]:
 
 
 def _is_made_from(late: Written, source: Written, list_entries: Lister) -> bool:
-    copy, original = (specimen_alone(each, list_entries) for each in (late, source))
+    copy, original = (specimen_alone(written, list_entries) for written in (late, source))
     if not (copy and original and copy.description.has_weights and original.description.has_weights):
         return False
     is_named_after_it = track_of(stem_of(late.entry)).startswith(track_of(stem_of(source.entry)))

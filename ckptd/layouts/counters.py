@@ -44,8 +44,8 @@ def is_about(counter: int | None, number: int) -> bool:
 def holds_its_number(save: Numbered) -> bool:
     description = save.description
     return any(
-        is_about(each, save.number)
-        for each in (description.step, description.epoch, description.optimizer_steps)
+        is_about(counter, save.number)
+        for counter in (description.step, description.epoch, description.optimizer_steps)
     )
 
 
@@ -58,7 +58,9 @@ def rising_numbers(
     suffice only if they hold their very numbers. Otherwise the counter must keep pace over three.
     Folders must hold their numbers in any case, since those of a sweep are often numbered by their length.
     """
-    pairs = [pair for pair in pairwise(sorted(saves, key=lambda each: each.number)) if _are_distinct(*pair)]
+    pairs = [
+        pair for pair in pairwise(sorted(saves, key=lambda numbered: numbered.number)) if _are_distinct(*pair)
+    ]
     exact = [pair for pair in pairs if hold_their_numbers(*pair)]
     in_pace = [pair for pair in pairs if pair in exact or keep_pace(*pair)]
     if are_folders:
@@ -68,13 +70,15 @@ def rising_numbers(
     is_enough = len(in_pace) >= (1 if is_known_series or exact else 2)
     if not is_enough or len(in_pace) < (0.5 if is_known_series else 0.75) * len(pairs):
         return set()
-    return {each.number for pair in in_pace for each in pair}
+    return {numbered.number for pair in in_pace for numbered in pair}
 
 
 def have_trained_equally(saves: Sequence[Numbered]) -> bool:
     """Whether several have optimizers that took the same number of steps, so that none follows another."""
-    steps = {each.description.optimizer_steps for each in saves}
-    return len({each.number for each in saves}) > 1 and len(steps) == 1 and steps.isdisjoint({None, 0})
+    steps = {numbered.description.optimizer_steps for numbered in saves}
+    return (
+        len({numbered.number for numbered in saves}) > 1 and len(steps) == 1 and steps.isdisjoint({None, 0})
+    )
 
 
 def _are_distinct(first: Numbered, second: Numbered) -> bool:

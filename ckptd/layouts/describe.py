@@ -43,9 +43,10 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
     layout, sets = None, []
     try:
         description = describe_generic(parsed)
-        storages = [each for each in layouts() if each.is_storage and each.claims(parsed)]
+        storages = [layout for layout in layouts() if layout.is_storage and layout.claims(parsed)]
         trainer = next(
-            (each for each in (DECLARED, *layouts()) if not each.is_storage and each.claims(parsed)), None
+            (layout for layout in (DECLARED, *layouts()) if not layout.is_storage and layout.claims(parsed)),
+            None,
         )
         for layout in (*storages, *filter(None, [trainer])):
             description = layout.refine(
@@ -74,7 +75,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
         node_ranks=ranks_of_a_node(parsed),
         other_parsed_files=tuple(parsed.in_run(file) for file in parsed.contents if not is_tensor_file(file)),
         weight_files=description.weight_files
-        or _members_holding(parsed, [file for each in sets for file in each.files]),
+        or _members_holding(parsed, [file for weight_set in sets for file in weight_set.files]),
         moment_files=_members_holding(
             parsed, [f for f, r in parsed.roles.items() if r.moments and not r.weights]
         ),
@@ -88,7 +89,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
 
 
 def _counts(parsed: ParsedCheckpoint, sets: list[WeightSet], is_resumable: bool) -> TensorCounts:
-    weights = [(name, tensor) for each in sets for name, tensor in each.tensors.items()]
+    weights = [(name, tensor) for weight_set in sets for name, tensor in weight_set.tensors.items()]
     moments = [tensor for roles in parsed.roles.values() for tensor in roles.moments.values()]
     filled = [tensor for _, tensor in weights if not is_empty(tensor)]
     return TensorCounts(
@@ -103,7 +104,9 @@ def _counts(parsed: ParsedCheckpoint, sets: list[WeightSet], is_resumable: bool)
 
 def _weights_crc(sets: list[WeightSet]) -> int | None:
     """Return a number that equal weights share, though torch writes each file's own name into it."""
-    crcs = [part.record.crc for each in sets for t in each.tensors.values() for part in parts_of(t)]
+    crcs = [
+        part.record.crc for weight_set in sets for t in weight_set.tensors.values() for part in parts_of(t)
+    ]
     known = sorted(crc for crc in crcs if crc is not None)
     return zlib.crc32(repr(known).encode()) if known else None
 

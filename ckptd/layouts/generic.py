@@ -30,7 +30,7 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
     if marker and marker.endswith(".json"):
         parsed.document(marker)
     records = list(progress_records(parsed))
-    optimizers = (each for roles in parsed.roles.values() for each in roles.optimizers)
+    optimizers = (optimizer for roles in parsed.roles.values() for optimizer in roles.optimizers)
     steps_taken = next(filter(None, map(optimizer_steps, optimizers)), None)
     step, named = first_count(records, STEP_KEYS), candidate.name.number
     # Some trainers call their epoch `iteration`. The optimizer knows better.

@@ -48,35 +48,40 @@ def group_entries(
     def list_entries(key: str, name: CheckpointName, names: tuple[str, ...]) -> Candidate:
         return list_candidate(run, key, name, names, links, not entries.linked_files.isdisjoint(names))
 
-    doubtful = [each for each in known if _may_be_numbered(each)]
-    taken = {entry for each in known if each not in doubtful for entry in each.entries}
+    doubtful = [candidate for candidate in known if _may_be_numbered(candidate)]
+    taken = {entry for candidate in known if candidate not in doubtful for entry in candidate.entries}
     side_files, side_subfolders = _side_entries(entries, side_folders)
     files = [*(entries.files - taken), *side_files]
     linked = [name for name in entries.linked_files - taken if template_of(name, False).fields]
     inferred = infer_candidates(
         run, [*files, *linked], [*(entries.folders - taken), *side_subfolders], known, list_entries
     )
-    found = [*(each for each in known if each not in doubtful), *inferred]
+    found = [*(candidate for candidate in known if candidate not in doubtful), *inferred]
     if facts.conversions or facts.namesakes or _has_several_kinds(found):
         timeline = Timeline(found)
         found = without_conversions(found, timeline, facts, list_entries)
         found = split_namesakes(found, timeline, facts, list_entries)
     has_latest = any(words_in(os.path.basename(link)) & {"last", "latest"} for link in links)
     joined = join_parts(merge_series(found, facts, kept), facts, has_latest)
-    placed = {entry for each in joined.candidates for entry in each.entries} if doubtful else set()
-    candidates = [*joined.candidates, *(each for each in doubtful if each.entries[0] not in placed)]
+    placed = {entry for candidate in joined.candidates for entry in candidate.entries} if doubtful else set()
+    candidates = [
+        *joined.candidates,
+        *(candidate for candidate in doubtful if candidate.entries[0] not in placed),
+    ]
     candidates = attach_shared_state(candidates, [*entries.files, *side_files], list_entries, kept)
-    candidates += lone_states(entries, {e for each in candidates for e in each.entries}, facts, list_entries)
+    candidates += lone_states(
+        entries, {e for candidate in candidates for e in candidate.entries}, facts, list_entries
+    )
     if entries.ignored_files:
-        candidates = [_with_ignored_parts(each, candidates, entries) for each in candidates]
+        candidates = [_with_ignored_parts(candidate, candidates, entries) for candidate in candidates]
     return Grouped(_join_fixed_names(candidates), facts, kept | kept_as_a_sweep(candidates), joined.partners)
 
 
 def _has_several_kinds(candidates: Sequence[Candidate]) -> bool:
     """Whether the numbered entries are more than one series of single files or folders, all named alike."""
-    numbered = [each for each in candidates if each.name.naming is not Naming.FIXED]
-    has_siblings = any(len(each.entries) > 1 for each in numbered)
-    return has_siblings or len({track_of(each.entries[0]) for each in numbered}) > 1
+    numbered = [candidate for candidate in candidates if candidate.name.naming is not Naming.FIXED]
+    has_siblings = any(len(candidate.entries) > 1 for candidate in numbered)
+    return has_siblings or len({track_of(candidate.entries[0]) for candidate in numbered}) > 1
 
 
 def _may_be_numbered(candidate: Candidate) -> bool:
@@ -119,8 +124,8 @@ def _with_ignored_parts(save: Candidate, every: Sequence[Candidate], entries: En
     """Add the ignored files that would be parts of it, since without them it would look torn."""
     if not save.name.has_parts:
         return save
-    siblings = (each for each in every if each.name.series == save.name.series)
-    templates = {template_of(entry, False).text for each in siblings for entry in each.entries}
+    siblings = (candidate for candidate in every if candidate.name.series == save.name.series)
+    templates = {template_of(entry, False).text for candidate in siblings for entry in candidate.entries}
     names = tuple(
         name
         for name in sorted(entries.ignored_files.difference(save.entries))

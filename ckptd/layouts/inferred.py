@@ -64,7 +64,9 @@ def infer_candidates(
 
     found: list[Candidate] = []
     side_files: list[list[str]] = []
-    numbered_first = sorted(families, key=lambda each: ("#" not in each[0], -len(families[each]), each))
+    numbered_first = sorted(
+        families, key=lambda family: ("#" not in family[0], -len(families[family]), family)
+    )
     for template, is_folder in numbered_first[:_MOST_TEMPLATES]:
         family = sorted(families[template, is_folder])
         if is_folder:
@@ -73,7 +75,7 @@ def infer_candidates(
             found += saves
         elif is_named_side_file(family[0]):
             side_files.append(family)
-    numbers = {str(number_of(each.name)) for each in (*known, *found)} if side_files else set()
+    numbers = {str(number_of(candidate.name)) for candidate in (*known, *found)} if side_files else set()
     for family in side_files:
         beside = [name for name in family if not numbers.isdisjoint(_numbers_in(name) or ["None"])]
         found += _listed(beside, False, list_entries)
@@ -104,7 +106,7 @@ def _files(family: list[str], found: Sequence[Candidate], list_entries: Lister) 
     # A name without a number or a label, such as `adapter.pt`, counts only beside `adapter_100.pt`.
     is_bare = name.naming is Naming.FIXED and not words_in(file) & (FIXED_WORDS | CHECKPOINT_WORDS)
     if is_bare and not any(
-        each.name.series == name.series and number_of(each.name) is not None for each in found
+        candidate.name.series == name.series and number_of(candidate.name) is not None for candidate in found
     ):
         return []
     specimen = specimen_of(first_few)
@@ -125,7 +127,7 @@ def _folders(run: Path, family: list[str], list_entries: Lister) -> list[Candida
     states = (STATE_FOLDER, UNPUBLISHED_STATE_FOLDER)
     if any(os.path.lexists(run / entry / state) for entry in family[:MOST_OPENED] for state in states):
         family = [
-            entry for entry in family if not any(os.path.lexists(run / entry / each) for each in states)
+            entry for entry in family if not any(os.path.lexists(run / entry / state) for state in states)
         ]
     for folder in _listed(family[:MOST_OPENED], True, list_entries):
         if (specimen := opened(folder)) and _is_a_save(folder, specimen.description):
@@ -151,15 +153,17 @@ def is_a_series(candidates: Sequence[Candidate], has_latest: bool) -> bool:
 
     This is enough to resume from them. Pruning asks for more; see `ckptd.history.succession`.
     """
-    numbered = [each for each in candidates if each.name.naming is not Naming.FIXED]
+    numbered = [candidate for candidate in candidates if candidate.name.naming is not Naming.FIXED]
     if not numbered:
-        return any(words_in(each.entries[0]) & (FIXED_WORDS | CHECKPOINT_WORDS) for each in candidates)
+        return any(
+            words_in(candidate.entries[0]) & (FIXED_WORDS | CHECKPOINT_WORDS) for candidate in candidates
+        )
     first = numbered[0]
     has_unit = any(field.unit for field in template_of(first.entries[0], first.is_folder).fields)
     is_plain = first.name.series == DEFAULT_SERIES
-    if has_latest or has_unit or is_plain or _could_be_steps([each.name for each in numbered]):
+    if has_latest or has_unit or is_plain or _could_be_steps([candidate.name for candidate in numbered]):
         return True
-    read = ((number_of(each.name) or 0, opened(each)) for each in numbered[:MOST_OPENED])
+    read = ((number_of(candidate.name) or 0, opened(candidate)) for candidate in numbered[:MOST_OPENED])
     saves = [Numbered(number, specimen.description) for number, specimen in read if specimen]
     if len(numbered) == 1 and saves:
         return saves[0].number > 1 and holds_its_number(saves[0])

@@ -52,7 +52,9 @@ def _counter_among(siblings: list[tuple[Field, ...]]) -> int | None:
         return field.integer is not None and not (field.is_identity or field.is_inside_a_word)
 
     indexes = range(min(map(len, siblings)))
-    return max((i for i in indexes if all(can_count(each[i]) for each in siblings)), key=merit, default=None)
+    return max(
+        (i for i in indexes if all(can_count(field[i]) for field in siblings)), key=merit, default=None
+    )
 
 
 def _name_of(entry: str, is_folder: bool, counter: int | None) -> CheckpointName | None:

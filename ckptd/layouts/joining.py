@@ -25,7 +25,7 @@ class Joined:
 def join_parts(candidates: Sequence[Candidate], facts: NameFacts, has_latest: bool) -> Joined:
     """Join the candidates, and drop the inferred ones that belong to no series. This adds to `facts`."""
     parts = _parts_of(candidates)
-    if not any(each.name.is_inferred for each in candidates) and not _share_a_number(parts):
+    if not any(candidate.name.is_inferred for candidate in candidates) and not _share_a_number(parts):
         return Joined(list(candidates))
     joined, groups = Joined(), list[list[Part]]()
     for part in sorted(parts, key=lambda part: part.rank):
@@ -42,27 +42,29 @@ def join_parts(candidates: Sequence[Candidate], facts: NameFacts, has_latest: bo
             groups.append([part])
     for group in _that_are_series(groups, facts, has_latest):
         joined.candidates += _saves_of(group) if group[1:] else group[0].candidates
-    placed = {entry for each in joined.candidates for entry in each.entries}
+    placed = {entry for candidate in joined.candidates for entry in candidate.entries}
     joined.candidates += [c for c in candidates if not c.name.is_inferred and c.entries[0] not in placed]
     return joined
 
 
 def _parts_of(candidates: Sequence[Candidate]) -> list[Part]:
-    inferred = {_full_name(each) for each in candidates if each.name.is_inferred}
+    inferred = {_full_name(save) for save in candidates if save.name.is_inferred}
     numbered = {
-        each.name.series
-        for each in candidates
-        if each.name.naming is not Naming.FIXED and not each.name.is_inferred
+        save.name.series
+        for save in candidates
+        if save.name.naming is not Naming.FIXED and not save.name.is_inferred
     }
     parts: dict[str, Part] = {}
-    for each in candidates:
-        name = each.name.series
+    for candidate in candidates:
+        name = candidate.name.series
         # `latest_G.pth` has a known name, and yet belongs with `20_G.pth`.
-        if each.name.is_inferred or (inferred and name not in numbered and _full_name(each) in inferred):
-            name = _full_name(each)
-        elif "opt" in each.entries[0].lower() and all(map(is_named_optimizer, each.entries)):
+        if candidate.name.is_inferred or (
+            inferred and name not in numbered and _full_name(candidate) in inferred
+        ):
+            name = _full_name(candidate)
+        elif "opt" in candidate.entries[0].lower() and all(map(is_named_optimizer, candidate.entries)):
             name += " optimizer"  # its words are no part of its series' name
-        parts.setdefault(name, Part(name)).candidates.append(each)
+        parts.setdefault(name, Part(name)).candidates.append(candidate)
     return list(parts.values())
 
 
@@ -99,7 +101,7 @@ def _that_are_series(groups: list[list[Part]], facts: NameFacts, has_latest: boo
     yield from known
     is_taken = any(group[0].by_number and group[0].has_weights for group in known)
     names = {group[0].first.name.series for group in known if group[0].by_number}
-    inferred = [group for group in groups if not any(group is each for each in known)]
+    inferred = [group for group in groups if not any(group is known_group for known_group in known)]
     for group in sorted(
         inferred, key=lambda group: (not facts.series.get(group[0].name), not group[0].by_number)
     ):
@@ -110,7 +112,8 @@ def _that_are_series(groups: list[list[Part]], facts: NameFacts, has_latest: boo
             saves = _saves_of(group) if group[1:] else main.candidates
             specimen = Part(main.name, saves).specimen
             has_twin = has_latest or any(
-                each.name.naming is Naming.FIXED and not is_named_best(each.key) for each in saves
+                candidate.name.naming is Naming.FIXED and not is_named_best(candidate.key)
+                for candidate in saves
             )
             if is_taken or not (
                 specimen and specimen.description.has_weights and is_a_series(saves, has_twin)
@@ -127,17 +130,17 @@ def _saves_of(group: list[Part]) -> list[Candidate]:
     series, slots = group[0].first.name.series, defaultdict[Slot, dict[str, Candidate]](dict)
     saves = []
     for part in group:
-        for each in part.candidates:
-            slot = slot_of(each)
-            is_replaced = isinstance(slot, int) and part.by_number[slot] is not each
+        for candidate in part.candidates:
+            slot = slot_of(candidate)
+            is_replaced = isinstance(slot, int) and part.by_number[slot] is not candidate
             if not is_replaced and part.name not in slots[slot]:
-                slots[slot][part.name] = each
-            elif not each.name.is_inferred:  # a second one at that step
-                saves.append(replace(each, name=replace(each.name, series=series)))
+                slots[slot][part.name] = candidate
+            elif not candidate.name.is_inferred:  # a second one at that step
+                saves.append(replace(candidate, name=replace(candidate.name, series=series)))
     essential = {part.name for part in group if part.has_weights or part.has_optimizer}
     for slot, found in slots.items():
         is_essential = essential & found.keys() if isinstance(slot, int) else group[0].name in found
-        if is_essential or not all(each.name.is_inferred for each in found.values()):
+        if is_essential or not all(save.name.is_inferred for save in found.values()):
             saves.append(joined_candidate(list(found.values()), series))
     return saves
 
@@ -163,9 +166,9 @@ def joined_candidate(parts: Sequence[Candidate], series: str) -> Candidate:
         members=tuple(sorted(member for part in parts for member in part.members)),
         changed=max(part.changed for part in parts),
         footprint=Footprint(
-            sum(each.bytes for each in footprints),
-            sum(each.inodes for each in footprints),
-            tuple(shared for each in footprints for shared in each.shared),
+            sum(footprint.bytes for footprint in footprints),
+            sum(footprint.inodes for footprint in footprints),
+            tuple(shared for footprint in footprints for shared in footprint.shared),
         ),
         listing_error=next(filter(None, (part.listing_error for part in parts)), None),
         is_link=is_link,

@@ -23,43 +23,43 @@ _LARGEST_STEP = 10**9
 def merge_series(candidates: Sequence[Candidate], facts: NameFacts, kept: dict[str, str]) -> list[Candidate]:
     """Return the candidates under their series' names. This adds to `facts`, and to `kept` by key."""
     candidates = _without_idle_labels(candidates, facts)
-    if not facts.logged and len({each.name.series for each in candidates}) < 2:
+    if not facts.logged and len({save.name.series for save in candidates}) < 2:
         return list(candidates)
     families: dict[str, list[Candidate]] = defaultdict(list)
-    for each in candidates:
-        if not each.declared and number_of(each.name) is not None:
-            families[_family_of(each)].append(each)
+    for candidate in candidates:
+        if not candidate.declared and number_of(candidate.name) is not None:
+            families[_family_of(candidate)].append(candidate)
     renamed: dict[str, Candidate] = {}
     for family, members in families.items():
         if not any(map(_values_of, members)) or not _are_logged(family, members, facts):
             continue
-        renamed |= {each.key: replace(each, name=_without_values(each)) for each in members}
+        renamed |= {save.key: replace(save, name=_without_values(save)) for save in members}
         if family not in facts.logged:
             newest = _texts(max(members, key=written_ns))
             reason = "its name differs by a number from the newest save's, so it may be from another run"
-            kept |= {each.key: reason for each in members if _texts(each) != newest}
-    return [renamed.get(each.key, each) for each in candidates]
+            kept |= {save.key: reason for save in members if _texts(save) != newest}
+    return [renamed.get(save.key, save) for save in candidates]
 
 
 def _without_idle_labels(candidates: Sequence[Candidate], facts: NameFacts) -> Sequence[Candidate]:
     """Take `last` for a mere word where every checkpoint with a step has it, and there are several."""
-    if any(each.name.naming is Naming.STEPPED for each in candidates):
+    if any(save.name.naming is Naming.STEPPED for save in candidates):
         return candidates
     labelled = [
-        each
-        for each in candidates
-        if each.name.naming is Naming.FIXED
-        and (each.name.step, each.name.epoch) != (None, None)
-        and not words_in(each.entries[0]) & {"best", "final"}
+        save
+        for save in candidates
+        if save.name.naming is Naming.FIXED
+        and (save.name.step, save.name.epoch) != (None, None)
+        and not words_in(save.entries[0]) & {"best", "final"}
     ]
     numbers: dict[str, set[int | None]] = defaultdict(set)
-    for each in labelled:
-        numbers[_family_of(each)].add(number_of(each.name))
+    for candidate in labelled:
+        numbers[_family_of(candidate)].add(number_of(candidate.name))
     facts.series.update({family: True for family, found in numbers.items() if len(found) > 1})
-    idle = {each.key for each in labelled if facts.series.get(_family_of(each))}
+    idle = {save.key for save in labelled if facts.series.get(_family_of(save))}
     return [
-        replace(each, name=replace(each.name, naming=Naming.STEPPED)) if each.key in idle else each
-        for each in candidates
+        replace(save, name=replace(save.name, naming=Naming.STEPPED)) if save.key in idle else save
+        for save in candidates
     ]
 
 
@@ -107,14 +107,14 @@ def _are_logged(family: str, members: list[Candidate], facts: NameFacts) -> bool
     """Whether the members are one series. What is certain by now goes into `facts`."""
     if family in facts.logged:
         return facts.logged[family]
-    stepped = [each for each in members if each.name.naming is not Naming.FIXED]
+    stepped = [candidate for candidate in members if candidate.name.naming is not Naming.FIXED]
     distinct = len(set(map(_texts, stepped)))
     if _are_scores(members[0]) and len(set(map(_texts, members))) > 1:
         facts.logged[family] = True
         return True
     if distinct < 2:
         return False
-    by_step = sorted(stepped, key=lambda each: (_position(each), written_ns(each)))
+    by_step = sorted(stepped, key=lambda candidate: (_position(candidate), written_ns(candidate)))
     changes = [pair for pair in pairwise(by_step) if _texts(pair[0]) != _texts(pair[1])]
     is_in_order = all(_follows(earlier, later) for earlier, later in changes)
     if not is_in_order or distinct >= VALUES_TO_BE_SURE:
@@ -144,8 +144,12 @@ def _without_values(candidate: Candidate) -> CheckpointName:
         label = f"(?:{re.escape(field.label)}_?)?" if field.label else ""
         matches = list(re.finditer(label + re.escape(_as_in_series(field)), series))
         series = series[: matches[-1].start()] + series[matches[-1].end() :] if matches else series
-    scores = tuple((each.label, float(each.text)) for each in values if each.label and each.integer is None)
-    integers = [each.integer for each in values if each.integer is not None and each.integer < _LARGEST_STEP]
+    scores = tuple(
+        (value.label, float(value.text)) for value in values if value.label and value.integer is None
+    )
+    integers = [
+        value.integer for value in values if value.integer is not None and value.integer < _LARGEST_STEP
+    ]
     is_step = len(integers) == 1 and name.step is None and name.number is None
     return replace(
         name,

@@ -58,7 +58,7 @@ class Part:
     @cached_property
     def by_number(self) -> Mapping[int, Candidate]:
         """The numbered ones, lowest first. Of two with one number, the later."""
-        slots = {slot_of(each): each for each in sorted(self.candidates, key=written_ns)}
+        slots = {slot_of(candidate): candidate for candidate in sorted(self.candidates, key=written_ns)}
         return {slot: slots[slot] for slot in sorted(slot for slot in slots if isinstance(slot, int))}
 
     @property

@@ -89,7 +89,9 @@ class ParsedCheckpoint:
 
     def find(self, *patterns: str) -> list[str]:
         """Return the files that match any of the shell patterns. A `*` also matches slashes."""
-        return [file for file in self.files if any(fnmatch.fnmatchcase(file, each) for each in patterns)]
+        return [
+            file for file in self.files if any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
+        ]
 
     def tree(self, file: str) -> object:
         return self.contents[file].tree if file in self.contents else None
@@ -116,7 +118,7 @@ class ParsedCheckpoint:
             self.findings.append(finding)
 
     def has_finding_on(self, file: str) -> bool:
-        return any(each.file == self.in_run(file) for each in self.findings)
+        return any(finding.file == self.in_run(file) for finding in self.findings)
 
     def require(self, *files: str) -> None:
         for file in files:
@@ -180,9 +182,9 @@ class ParsedCheckpoint:
         if is_model and all(self.files[file].mtime_ns <= ended + _RESTART_S * 1e9 for file in raw):
             self.raw_files, names = raw, set(map(self.in_run, raw))
             self.findings = [
-                each
-                for each in self.findings
-                if each.code != FindingCode.UNKNOWN_FORMAT or each.file not in names
+                finding
+                for finding in self.findings
+                if finding.code != FindingCode.UNKNOWN_FORMAT or finding.file not in names
             ]
 
     @property
@@ -190,7 +192,7 @@ class ParsedCheckpoint:
         """The name of the check that parsing amounts to. It is weaker where the tensors cannot be read."""
         if self.raw_files:
             return "marker"
-        formats = {each.format for each in self.contents.values() if each.has_opaque_weights}
+        formats = {contents.format for contents in self.contents.values() if contents.has_opaque_weights}
         return "length" if formats & {"hdf5", "tensorflow"} else "structure"
 
     @property

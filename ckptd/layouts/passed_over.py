@@ -20,14 +20,18 @@ def passed_over_in(
     entries: Entries, taken: set[str], named_as_saves: Sequence[Candidate], staging: Mapping[str, ParsedName]
 ) -> tuple[PassedOver, ...]:
     """Return those with the highest steps. `taken` has the entries that belong to checkpoints."""
-    remnants = {each.entries[0] for each in named_as_saves if not each.is_folder and is_remnant(each)}
+    remnants = {
+        candidate.entries[0]
+        for candidate in named_as_saves
+        if not candidate.is_folder and is_remnant(candidate)
+    }
     found = [
         *_files(entries, taken | remnants | staging.keys()),
-        *_folders(entries, (each for each in named_as_saves if each.entries[0] not in taken)),
+        *_folders(entries, (candidate for candidate in named_as_saves if candidate.entries[0] not in taken)),
         *_staging(entries.folder, staging),
         *_links(entries, taken),
     ]
-    return tuple(sorted(found, key=lambda each: (-(each.step or 0), each.path))[:MOST_PER_FOLDER])
+    return tuple(sorted(found, key=lambda entry: (-(entry.step or 0), entry.path))[:MOST_PER_FOLDER])
 
 
 def _files(entries: Entries, known: set[str]) -> Iterator[PassedOver]:

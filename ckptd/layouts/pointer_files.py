@@ -73,7 +73,7 @@ def paths_in(file: str, text: str) -> list[str]:
     """Return the text, and those of its lines and words that could be the path of a numbered save."""
     spelled = _with_its_values(file, text)
     pieces = [*(line.strip(" \t\"'") for line in spelled.splitlines()), *re.split(r"[\s,;`\"']+", spelled)]
-    named = [each for each in pieces if re.search(r"\d", each) and re.search(r"[^\W\d]", each)]
+    named = [piece for piece in pieces if re.search(r"\d", piece) and re.search(r"[^\W\d]", piece)]
     return list(dict.fromkeys([text, *reversed(named)]))[:_MOST_PATHS]
 
 

@@ -65,7 +65,12 @@ def _with_other_files(folders: list[Candidate]) -> set[str]:
         if not all(is_harmless(member.name) for member in folder.members) and not _is_a_new_run(folder):
             by_series[folder.name.series].append(folder)
     specimens = ((found, specimen_of(found)) for found in by_series.values())
-    return {each.key for found, one in specimens if one and one.description.has_weights for each in found}
+    return {
+        candidate.key
+        for found, one in specimens
+        if one and one.description.has_weights
+        for candidate in found
+    }
 
 
 def may_be_a_save(candidate: Candidate) -> bool:

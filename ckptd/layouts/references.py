@@ -35,7 +35,9 @@ def pointer_targets(
             continue
         paths = paths_in(name, content)
         names = dict.fromkeys(os.path.basename(path.rstrip("/")) for path in paths)
-        below = (f"{folder}/{each}/{last}" for each in subfolders[:_MOST_SUBFOLDERS] for last in names)
+        below = (
+            f"{folder}/{subfolder}/{last}" for subfolder in subfolders[:_MOST_SUBFOLDERS] for last in names
+        )
         above = (f"{folder.parent}/{last}" for last in names if not os.path.lexists(folder / last))
         places = filter(os.path.exists, (*(os.path.join(folder, path) for path in paths), *below, *above))
         for target in dict.fromkeys(map(os.path.realpath, places)):

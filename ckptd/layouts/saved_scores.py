@@ -63,7 +63,7 @@ def with_scores(
         metrics=metrics,
         rival_scores=dict(_rivals(metrics, by_file)),
         unreadable_scores=dict(
-            [each for each in unreadable.items() if each[0] not in metrics][:_MOST_SCORES]
+            [pair for pair in unreadable.items() if pair[0] not in metrics][:_MOST_SCORES]
         ),
     )
 
@@ -113,7 +113,7 @@ def _garbled(value: object) -> str | None:
     """Describe a value that holds digits and yet is no single number. `null` or `n/a` was never measured."""
     if (typed := text(value)) and number(typed) is None and any(map(str.isdigit, typed)):
         return repr(typed[:_SHOWN_CHARACTERS])
-    if isinstance(value, dict) and any(number(each) is not None for each in value.values()):
+    if isinstance(value, dict) and any(number(item) is not None for item in value.values()):
         return "a mapping"
     is_several = bool(sequence(value)) or (isinstance(value, Tensor) and math.prod(value.shape) > 1)
     return "a list" if is_several else None

@@ -80,8 +80,8 @@ def list_folder(
     if not is_root and (main := main_folder_of(path)):
         parts = {
             path_in(main, entry)
-            for each in list_folder(main, options, recall, is_root=True).candidates
-            for entry in each.entries
+            for candidate in list_folder(main, options, recall, is_root=True).candidates
+            for entry in candidate.entries
         }
         kinds = {name: kind for name, kind in kinds.items() if path / name not in parts}
     entries = Entries.of(path, kinds, targets, options.ignore)
@@ -94,7 +94,7 @@ def list_folder(
     state, has_state = _state_folder(path, known, kinds)
     facts = (before and before.facts) or NameFacts()
     side_folders = side_folders_of(path, entries.folders)
-    refused = {entry for each in listed if each.is_folder for entry in each.entries}
+    refused = {entry for candidate in listed if candidate.is_folder for entry in candidate.entries}
     grouped = group_entries(
         replace(entries, folders=entries.folders - refused),
         known,
@@ -155,16 +155,16 @@ def _kept_by_side_folders(
     kept: dict[str, str] = {}
     for side in side_folders:
         parts = [
-            replace(each, entries=names)
-            for each in candidates
-            if (names := tuple(e.rpartition("/")[2] for e in each.entries if e.startswith(f"{side}/")))
+            replace(candidate, entries=names)
+            for candidate in candidates
+            if (names := tuple(e.rpartition("/")[2] for e in candidate.entries if e.startswith(f"{side}/")))
         ]
         with suppress(OSError):
             files = [name for name, kind in kinds_in(run / side).items() if kind == "file"] if parts else []
             pause = {PAUSE_FILE: None} if PAUSE_FILE in files else {}
             for name, text in (read_pointers(run / side, files) | pause).items():
-                named = (each for each in parts if text is None or mentions(name, text, each))
-                kept |= {each.key: f"{side}/{name} keeps it" for each in named}
+                named = (candidate for candidate in parts if text is None or mentions(name, text, candidate))
+                kept |= {candidate.key: f"{side}/{name} keeps it" for candidate in named}
     return kept
 
 
@@ -263,11 +263,11 @@ def _candidate(
     first, name = group[0][0], group[0][1].name
     names: tuple[str, ...] = (first,)
     if len(group) > 1:
-        names = tuple(each for each, _ in group)
+        names = tuple(entry for entry, _ in group)
         name = replace(name, metrics=tuple(score for _, parsed in group for score in parsed.name.metrics))
     if not entries.files.isdisjoint(names):
         names += tuple(
-            sorted({f"{stem_of(each)}.json" for each in names if each in entries.files} & entries.files)
+            sorted({f"{stem_of(name)}.json" for name in names if name in entries.files} & entries.files)
         )
     is_link = first in entries.linked_folders or not entries.linked_files.isdisjoint(names)
     return list_candidate(entries.folder, key, name, names, links, is_link)

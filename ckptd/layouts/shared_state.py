@@ -22,14 +22,18 @@ def attach_shared_state(
     """Add each such file among `files` to its save, and give that save a reason in `kept`."""
     if not (names := sorted(filter(is_shared_state, files))[:_MOST_FILES]):
         return candidates
-    numbered = [each for each in candidates if each.name.naming is not Naming.FIXED and not each.is_link]
-    numbered.sort(key=lambda each: (each.name.epoch or 0, number_of(each.name) or 0))
-    specimen = specimen_of(numbered) if len({each.name.series for each in numbered}) == 1 else None
+    numbered = [
+        candidate
+        for candidate in candidates
+        if candidate.name.naming is not Naming.FIXED and not candidate.is_link
+    ]
+    numbered.sort(key=lambda candidate: (candidate.name.epoch or 0, number_of(candidate.name) or 0))
+    specimen = specimen_of(numbered) if len({candidate.name.series for candidate in numbered}) == 1 else None
     if not specimen or not specimen.description.has_weights or specimen.description.resumable:
         return candidates
-    by_key = {each.key: each for each in candidates}
-    alone = {each.entries[0]: each.key for each in candidates if len(each.entries) == 1}
-    taken = {entry for each in candidates for entry in each.entries} - alone.keys()
+    by_key = {candidate.key: candidate for candidate in candidates}
+    alone = {candidate.entries[0]: candidate.key for candidate in candidates if len(candidate.entries) == 1}
+    taken = {entry for candidate in candidates for entry in candidate.entries} - alone.keys()
     for name in (name for name in names if name not in taken):
         state = list_entries(name, CheckpointName(name, Naming.FIXED), (name,))
         held = opened(state) if state.members else None
@@ -47,9 +51,9 @@ def attach_shared_state(
 def _owner_of(state: Candidate, held: CheckpointInfo, by_step: Sequence[Candidate]) -> Candidate | None:
     """Return the save whose step the state holds, or else the one that it was written with."""
     by_number = {
-        number: each
-        for each in by_step
-        if (number := each.name.step or each.name.number) and number != each.name.epoch
+        number: candidate
+        for candidate in by_step
+        if (number := candidate.name.step or candidate.name.number) and number != candidate.name.epoch
     }
     steps = [step for step in (held.step, held.optimizer_steps) if step is not None]
     if exact := [by_number[step] for step in steps if step in by_number]:
@@ -59,13 +63,15 @@ def _owner_of(state: Candidate, held: CheckpointInfo, by_step: Sequence[Candidat
     if last - before > 2 and any(abs(step - (2 * last - before)) <= 1 for step in steps):
         return None
     (file,) = state.members
-    nearest, *others = sorted(by_step, key=lambda each: abs(written_ns(each) - file.mtime_ns))
+    nearest, *others = sorted(by_step, key=lambda candidate: abs(written_ns(candidate) - file.mtime_ns))
     distance = abs(written_ns(nearest) - file.mtime_ns)
     if others and abs(written_ns(others[0]) - file.mtime_ns) < max(_CLEARLY * distance, _CLEAR_GAP_NS):
         times = list(map(written_ns, by_step))
-        earlier = [each for each in by_step if written_ns(each) <= file.mtime_ns]
+        earlier = [candidate for candidate in by_step if written_ns(candidate) <= file.mtime_ns]
         if same_epoch := [
-            each for each in by_step if held.epoch is not None and each.name.epoch == held.epoch
+            candidate
+            for candidate in by_step
+            if held.epoch is not None and candidate.name.epoch == held.epoch
         ]:
             return same_epoch[-1]
         # After a copy, the times may be in any order, and then they say nothing.

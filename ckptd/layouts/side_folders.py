@@ -78,8 +78,8 @@ def other_part_beside(folder: Path, saves: Sequence[Candidate], joined: Collecti
     for name in filter(_is_named_as_a_part, sorted(_folders_in(folder.parent))):
         if words_in(name) != words_in(folder.name) and f"../{name}" not in joined:
             with suppress(OSError), os.scandir(folder.parent / name) as entries:
-                times = (each.stat().st_mtime for each in entries if not each.name.startswith("."))
-                if any(abs(time - each) < _TOGETHER_S for time in times for each in own):
+                times = (entry.stat().st_mtime for entry in entries if not entry.name.startswith("."))
+                if any(abs(time - own_time) < _TOGETHER_S for time in times for own_time in own):
                     return name
     return None
 

@@ -46,7 +46,7 @@ def opened(candidate: Candidate) -> Specimen | None:
         return _known[key]
     described = describe(candidate)
     codes = {finding.code for finding in described.parsed.findings if finding.state}
-    sizes = frozenset(sum(map(item_count, each.tensors.values())) for each in described.weights)
+    sizes = frozenset(sum(map(item_count, weight_set.tensors.values())) for weight_set in described.weights)
     has_others = any(roles.loose for roles in described.parsed.roles.values())
     specimen = None if codes else Specimen(described.description, sizes, has_others)
     if len(_known) >= _MOST_KNOWN:

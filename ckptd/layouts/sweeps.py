@@ -32,7 +32,7 @@ def loss_weights_in(candidate: Candidate) -> set[tuple[str, ...]]:
 def kept_as_a_sweep(candidates: Sequence[Candidate]) -> dict[str, str]:
     """Return, by key, the reason for keeping every save of a series in which such a number differs."""
     weights: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for each in candidates:
-        weights[each.name.series] |= loss_weights_in(each)
+    for candidate in candidates:
+        weights[candidate.name.series] |= loss_weights_in(candidate)
     reason = "the loss in its name may be a weight, so these may be several runs; declare a layout for each"
-    return {each.key: reason for each in candidates if len(weights[each.name.series]) > 1}
+    return {save.key: reason for save in candidates if len(weights[save.name.series]) > 1}

@@ -66,8 +66,8 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
         for index, files in shards.items()
         if not are_slices(parsed, files)
     ]
-    sets += [each for each in merged if each.tensors]
-    in_shards = {file for each in merged for file in each.files}
+    sets += [weight_set for weight_set in merged if weight_set.tensors]
+    in_shards = {file for weight_set in merged for file in weight_set.files}
 
     for file, roles in parsed.roles.items():
         contents = parsed.contents[file]
@@ -88,38 +88,45 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
 
 def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
     """Return the set called `key` or, without one, the model itself and not its EMA copy or a helper."""
-    names = ", ".join(dict.fromkeys(each.key for each in sets))
+    names = ", ".join(dict.fromkeys(weights.key for weights in sets))
     if not sets:
         raise UsageError("it holds no tensors")
-    if key is None and sets[0].key == ASSEMBLED and not any(each.is_safetensors for each in sets):
+    if key is None and sets[0].key == ASSEMBLED and not any(weights.is_safetensors for weights in sets):
         return sets[0]
     if key is not None:
-        for each in sets:
-            if key in (each.key, each.file, f"{each.file}:{each.key}", posixpath.dirname(each.key)):
-                return each
-        if parts := [each for each in sets if each.key.startswith(f"{key}.")]:
+        for weight_set in sets:
+            if key in (
+                weight_set.key,
+                weight_set.file,
+                f"{weight_set.file}:{weight_set.key}",
+                posixpath.dirname(weight_set.key),
+            ):
+                return weight_set
+        if parts := [weights for weights in sets if weights.key.startswith(f"{key}.")]:
             return _joined(key, parts)
-        if within := [found for each in sets if (found := _under_prefix(each, key))]:
+        if within := [found for weights in sets if (found := _under_prefix(weights, key))]:
             return within[0]
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    whole = [each for each in sets if not all(isinstance(t, OpaqueTensor) for t in each.tensors.values())]
+    whole = [
+        weights for weights in sets if not all(isinstance(t, OpaqueTensor) for t in weights.tensors.values())
+    ]
     if not whole:
         return sets[0]  # exporting it says why none will do
-    models = [each for each in whole if "ema" not in each.words] or whole
-    models = [each for each in models if not each.is_helper] or models
+    models = [weights for weights in whole if "ema" not in weights.words] or whole
+    models = [weights for weights in models if not weights.is_helper] or models
     # Flax nests a dictionary for each layer under one key. A layer may have any name, such as `value`.
-    if layers := [each for each in models if each.key.startswith("params.")]:
-        in_file = (each for each in sets if each.file == layers[0].file)
-        return _joined("params", [each for each in in_file if f"{each.key}.".startswith("params.")])
-    plain = [each for each in models if each.words <= _PLAIN_WORDS | words_of(series)]
+    if layers := [weights for weights in models if weights.key.startswith("params.")]:
+        in_file = (weights for weights in sets if weights.file == layers[0].file)
+        return _joined("params", [weights for weights in in_file if f"{weights.key}.".startswith("params.")])
+    plain = [weights for weights in models if weights.words <= _PLAIN_WORDS | words_of(series)]
     if plain:
-        return max(plain, key=lambda each: (each.is_safetensors, len(each.tensors)))
-    if len(leading := [each for each in models if each.is_leading]) == 1:
+        return max(plain, key=lambda weights: (weights.is_safetensors, len(weights.tensors)))
+    if len(leading := [weights for weights in models if weights.is_leading]) == 1:
         return leading[0]
-    if len(called_model := [each for each in models if each.key.endswith("/model")]) == 1:
+    if len(called_model := [weights for weights in models if weights.key.endswith("/model")]) == 1:
         return called_model[0]
-    if len({each.key for each in models}) > 1:
+    if len({weights.key for weights in models}) > 1:
         raise UsageError(f"it holds several sets of weights; choose one with --key: {names}")
     return models[0]
 
@@ -143,9 +150,13 @@ def _key_of(file: str) -> str:
 
 
 def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
-    tensors = {join(each.key[len(key) + 1 :], name): t for each in parts for name, t in each.tensors.items()}
+    tensors = {
+        join(weight_set.key[len(key) + 1 :], name): t
+        for weight_set in parts
+        for name, t in weight_set.tensors.items()
+    }
     return WeightSet(
-        key, parts[0].file, tuple({file: None for each in parts for file in each.files}), tensors
+        key, parts[0].file, tuple({file: None for weight_set in parts for file in weight_set.files}), tensors
     )
 
 
@@ -199,17 +210,17 @@ def _top_level(parsed: ParsedCheckpoint, file: str) -> dict[str, AnyTensor]:
 def _mark_slices(sets: list[WeightSet], reason: str | None) -> list[WeightSet]:
     """Mark tensors that lie in one file for each rank as opaque, since they may be slices of larger ones."""
     ranks: dict[str, set[str]] = defaultdict(set)
-    for each in sets:
-        ranks[_RANK.sub("", each.file)].add(each.file)
+    for weight_set in sets:
+        ranks[_RANK.sub("", weight_set.file)].add(weight_set.file)
 
-    def sliced(each: WeightSet) -> WeightSet:
+    def sliced(weights: WeightSet) -> WeightSet:
         what = f"{reason or 'the slice of one rank'}, which cannot be merged without knowing the model"
         tensors: dict[str, AnyTensor] = {
-            name: OpaqueTensor(what, parts_of(t)) for name, t in each.tensors.items()
+            name: OpaqueTensor(what, parts_of(t)) for name, t in weights.tensors.items()
         }
-        return replace(each, tensors=tensors, is_safetensors=False)
+        return replace(weights, tensors=tensors, is_safetensors=False)
 
-    def is_partial(each: WeightSet) -> bool:
-        return len(ranks[_RANK.sub("", each.file)]) > 1 or bool(reason and not each.is_safetensors)
+    def is_partial(weights: WeightSet) -> bool:
+        return len(ranks[_RANK.sub("", weights.file)]) > 1 or bool(reason and not weights.is_safetensors)
 
-    return [sliced(each) if is_partial(each) else each for each in sets]
+    return [sliced(weights) if is_partial(weights) else weights for weights in sets]

@@ -235,11 +235,11 @@ class Series:
     @property
     def suspicions(self) -> list[Suspicion]:
         """The open suspicions, the earliest first."""
-        found = {each.identifier: each for one in self.checkpoints for each in one.suspicions}
-        return sorted(found.values(), key=lambda each: (each.sequence, each.step))
+        found = {suspicion.identifier: suspicion for one in self.checkpoints for suspicion in one.suspicions}
+        return sorted(found.values(), key=lambda suspicion: (suspicion.sequence, suspicion.step))
 
     def duplicates_of(self, save: Checkpoint) -> list[Checkpoint]:
-        return [each for each in self.duplicates if each.origin and each.origin.key == save.key]
+        return [other for other in self.duplicates if other.origin and other.origin.key == save.key]
 
     @property
     def current_copies(self) -> dict[str, Checkpoint]:
@@ -247,9 +247,9 @@ class Series:
         return {c.origin.key: c for c in self.duplicates if c.origin and not c.origin.is_outdated}
 
     def at(self, *locations: Location) -> list[Checkpoint]:
-        return [each for each in self.checkpoints if each.location in locations]
+        return [save for save in self.checkpoints if save.location in locations]
 
     @property
     def available(self) -> list[Checkpoint]:
         """The checkpoints that a trainer could be given, which are all but those in quarantine."""
-        return [each for each in self.checkpoints if each.location is not Location.QUARANTINE]
+        return [save for save in self.checkpoints if save.location is not Location.QUARANTINE]

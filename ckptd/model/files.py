@@ -73,7 +73,7 @@ class CheckpointName:
 
     def with_finite_scores(self) -> "CheckpointName":
         """Return it as JSON can store it, without a score such as the `inf` of `val_loss=inf`."""
-        return replace(self, metrics=tuple(each for each in self.metrics if math.isfinite(each[1])))
+        return replace(self, metrics=tuple(metric for metric in self.metrics if math.isfinite(metric[1])))
 
 
 @dataclass(frozen=True, slots=True)

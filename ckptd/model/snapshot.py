@@ -74,12 +74,12 @@ class RunSnapshot:
     @cached_property
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint of every series, by key."""
-        return {each.key: each for series in self.series for each in series.checkpoints}
+        return {save.key: save for series in self.series for save in series.checkpoints}
 
     @cached_property
     def candidates(self) -> dict[str, Checkpoint]:
         """Everything outside quarantine that is named like a checkpoint, by key, model or not."""
-        return {each.key: each for series in (*self.series, *self.other_series) for each in series.available}
+        return {save.key: save for series in (*self.series, *self.other_series) for save in series.available}
 
     @property
     def has_saves(self) -> bool:
@@ -94,7 +94,7 @@ class RunSnapshot:
     @property
     def has_own_checkpoints(self) -> bool:
         """Whether it is more than a folder of links to checkpoints that lie elsewhere."""
-        return any(each.location is not Location.LINK for each in self.checkpoints.values())
+        return any(save.location is not Location.LINK for save in self.checkpoints.values())
 
     @cached_property
     def would_publish_state(self) -> bool:
@@ -102,34 +102,36 @@ class RunSnapshot:
         if self.listing.has_second_state:
             return True
         is_exposed = self.state_folder.parent == self.path and not self.state_folder.name.startswith("_")
-        descriptions = (each.description for each in self.checkpoints.values())
-        return is_exposed and any(each.publishes_run or each.may_publish_all for each in descriptions)
+        descriptions = (save.description for save in self.checkpoints.values())
+        return is_exposed and any(
+            description.publishes_run or description.may_publish_all for description in descriptions
+        )
 
     @cached_property
     def score_names(self) -> frozenset[str]:
         return frozenset(
-            name for each in self.checkpoints.values() for name in each.zero_scores | each.metrics
+            name for save in self.checkpoints.values() for name in save.zero_scores | save.metrics
         )
 
     @cached_property
     def last_change(self) -> float:
-        return max((each.changed for each in self.listing.candidates), default=0.0)
+        return max((candidate.changed for candidate in self.listing.candidates), default=0.0)
 
     @cached_property
     def last_sequence(self) -> int:
-        return max((each.sequence for each in self.checkpoints.values()), default=0)
+        return max((save.sequence for save in self.checkpoints.values()), default=0)
 
     @cached_property
     def is_probed(self) -> bool:
-        return all(each.probed for series in self.series for each in series.available)
+        return all(save.probed for series in self.series for save in series.available)
 
     def partners_of(self, series: Series, among: Sequence[Series] = ()) -> list[Series]:
         """Return the series that are written beside this one, each with a part of the same training."""
         names = {name for pair in self.listing.partners if series.name in pair for name in pair}
-        return [each for each in among or self.series if each.name in names - {series.name}]
+        return [other for other in among or self.series if other.name in names - {series.name}]
 
     def series_named(self, name: str) -> Series | None:
-        return next((each for each in self.series if each.name == name), None)
+        return next((series for series in self.series if series.name == name), None)
 
     def export_folder(self, checkpoint: Checkpoint) -> Path:
         """Return the folder for its cached export. The name comes from its bytes, so it cannot go stale."""

@@ -90,10 +90,10 @@ def _wanted_exports(
     wanted = set(filter(None, (newest, best(series, run.snapshot.options.metrics))))
     premature: set[Checkpoint] = set()
     if run.policy.export == "all":
-        wanted |= {each for each in series.checkpoints if each.usable and reasons[each.key]}
-    elif any(each.state is State.UNVERIFIED for each in series.checkpoints):
+        wanted |= {save for save in series.checkpoints if save.usable and reasons[save.key]}
+    elif any(save.state is State.UNVERIFIED for save in series.checkpoints):
         # While others wait to be verified, the best so far is seldom the best.
-        premature = {each for each in wanted if each is not newest}
+        premature = {save for save in wanted if save is not newest}
     return {
         c for c in wanted if not c.description.safetensors and c.description.export_bytes is not None
     }, premature

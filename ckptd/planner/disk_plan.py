@@ -50,7 +50,7 @@ class DiskPlan:
             _AMPLE_SAVES * self.reserve.bytes + 2 * copies + int(_AMPLE_SHARE * size),
             _AMPLE_SAVES * self.reserve.inodes + int(_AMPLE_SHARE * usage.total_inodes),
         )
-        has_trash = any(each.trash for each in self.totals)
+        has_trash = any(totals.trash for totals in self.totals)
         is_crowded = has_trash and usage.free < nearly_full_at(usage, self.reserve)
         return max(space_needed(limits, usage, margin)) <= 0 and not is_crowded
 
@@ -87,15 +87,16 @@ def plan_disk(
     guards = [task for task in tasks if isinstance(task, Guard)]
     is_pressed = max(needed.bytes + sum(task.bytes_needed for task in guards), needed.inodes) > 0
     spare = Spare(
-        unwanted=[each for run in owned for each in run.unwanted],
+        unwanted=[discard for run in owned for discard in run.unwanted],
         # Each run gives up one save in turn.
-        trash=[each for turn in zip_longest(*(run.trash for run in owned)) for each in turn if each],
-        exports=[each for run in owned for each in run.expendable],
+        trash=[discard for turn in zip_longest(*(run.trash for run in owned)) for discard in turn if discard],
+        exports=[discard for run in owned for discard in run.expendable],
         surplus=[
-            each
+            surplus
             for run in owned
-            for each in run.surplus
-            if (not each.waits_for_need or (is_pressed and not is_stalled)) and _may_go(each, attempts, now)
+            for surplus in run.surplus
+            if (not surplus.waits_for_need or (is_pressed and not is_stalled))
+            and _may_go(surplus, attempts, now)
         ],
     )
     discards, deletions, short = make_room(spare, needed, margins, guards)
@@ -103,15 +104,15 @@ def plan_disk(
     fitting = tuple(that_fit(tasks, margins))
     without_room = tuple(task for task in guards if task not in fitting)
     if usage and not (deletions or discards):
-        copies = [each for run in owned for each in run.spare_copies if _may_go(each, attempts, now)]
+        copies = [surplus for run in owned for surplus in run.spare_copies if _may_go(surplus, attempts, now)]
         deletions = giving_way(copies, margins.within_quota, without_room)
     return DiskPlan(
         disk=disk,
         runs=runs,
         reserve=reserve,
         deletions=deletions,
-        due_deletions=tuple(each for each in deletions if _is_due(each.surplus, attempts, now)),
-        discards=tuple(each for each in discards if attempts.is_due(lock_id(each.run), now)),
+        due_deletions=tuple(deletion for deletion in deletions if _is_due(deletion.surplus, attempts, now)),
+        discards=tuple(discard for discard in discards if attempts.is_due(lock_id(discard.run), now)),
         tasks=fitting,
         guards_without_room=() if deletions or discards else without_room,
         is_stalled=is_stalled,
@@ -149,8 +150,12 @@ def _archives_to_check(
     now: float,
 ) -> list[Task]:
     """Return the archive tasks of these deletions that succeeded too long ago. Repeating one is quick."""
-    ids = (_archive_id(each.surplus) for each in deletions if each.surplus.needs_archive)
-    old = {each for each in ids if attempts.has_succeeded(each) and not _is_archived(each, attempts, now)}
+    ids = (_archive_id(deletion.surplus) for deletion in deletions if deletion.surplus.needs_archive)
+    old = {
+        task_id
+        for task_id in ids
+        if attempts.has_succeeded(task_id) and not _is_archived(task_id, attempts, now)
+    }
     return [task for run in runs if old for task in run.tasks if task.id in old and task.id not in running]
 
 
@@ -178,10 +183,10 @@ def _still_missing(runs: tuple[RunPlan, ...], missing: Amount) -> Amount:
     """Take from `missing` what will come free once checkpoints have been read and have settled."""
     if max(missing) <= 0:
         return Amount()
-    coming = [each for run in runs for each in run.soon_deleted]
-    coming += [each.checkpoint for run in runs if run.run.role == "follower" for each in run.surplus]
-    footprints = [each.candidate.footprint for each in coming]
+    coming = [save for run in runs for save in run.soon_deleted]
+    coming += [surplus.checkpoint for run in runs if run.run.role == "follower" for surplus in run.surplus]
+    footprints = [save.candidate.footprint for save in coming]
     # A checkpoint that is about to be replaced may still be linked from its own guard copy.
-    size = sum(each.bytes + sum(link.bytes for link in each.shared) for each in footprints)
-    inodes = sum(each.inodes for each in footprints)
+    size = sum(footprint.bytes + sum(link.bytes for link in footprint.shared) for footprint in footprints)
+    inodes = sum(footprint.inodes for footprint in footprints)
     return Amount(max(0, missing.bytes - size), max(0, missing.inodes - inodes))

@@ -52,8 +52,8 @@ def surplus_copies(
 ) -> Iterator[Surplus]:
     """Yield the guard copies that nothing keeps. Only a few wait for a mirror, since that may be gone."""
     sending = run.mirror.sending if run.mirror else ()
-    unneeded = [each for each in (*series.duplicates, *series.at(Location.GUARD)) if not reasons[each.key]]
-    waiting = [each for each in unneeded if each.key in awaited]
+    unneeded = [save for save in (*series.duplicates, *series.at(Location.GUARD)) if not reasons[save.key]]
+    waiting = [save for save in unneeded if save.key in awaited]
     waiting = waiting if run.policy.guard is True else waiting[:_MOST_AWAITED_COPIES]
     for copy in unneeded:
         assert copy.origin

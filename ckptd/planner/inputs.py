@@ -64,10 +64,12 @@ class DiskSnapshot:
     def free_plus_checkpoint_bytes(self) -> int:
         """Free space plus the checkpoints' own. Only a deletion that gives no space back lowers this sum."""
         every = (series for run in self.runs for series in run.snapshot.series)
-        footprints = [c.candidate.footprint for each in every for c in (*each.checkpoints, *each.duplicates)]
-        linked = {link.inode: link.bytes for each in footprints for link in each.shared}
-        own = sum(each.bytes for each in footprints) + sum(linked.values())
-        own += sum(each.bytes for run in self.runs for each in run.snapshot.trash)
+        footprints = [
+            c.candidate.footprint for series in every for c in (*series.checkpoints, *series.duplicates)
+        ]
+        linked = {link.inode: link.bytes for footprint in footprints for link in footprint.shared}
+        own = sum(footprint.bytes for footprint in footprints) + sum(linked.values())
+        own += sum(trashed.bytes for run in self.runs for trashed in run.snapshot.trash)
         return (self.usage.free if self.usage else 0) + own
 
 

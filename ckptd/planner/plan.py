@@ -29,7 +29,7 @@ class Plan:
 
     @property
     def deletions(self) -> list[Deletion]:
-        return [each for disk in self.disks for each in disk.deletions]
+        return [deletion for disk in self.disks for deletion in disk.deletions]
 
     def wants(self, work: TaskId) -> bool:
         """Whether a task or a deletion is still part of the plan, even if it may not start now."""
@@ -57,7 +57,7 @@ def make_plan(
     disks = []
     for disk in snapshot.disks:
         amounts = next_saves[disk.key.device]
-        reserve = Amount(sum(each.bytes for each in amounts), sum(each.inodes for each in amounts))
+        reserve = Amount(sum(amount.bytes for amount in amounts), sum(amount.inodes for amount in amounts))
         plans = tuple(runs[run.snapshot.path] for run in disk.runs)
         disks.append(plan_disk(disk, plans, reserve, attempts, running, now))
     return Plan(snapshot, runs, tuple(disks))

@@ -43,9 +43,9 @@ def run_problems(run: WatchedRun, reasons: Mapping[str, list[Reason]], now: floa
         fix = "correct the file or the `scores` setting; nothing in this run is deleted until then"
         yield Problem(ProblemCode.SCORES_UNREADABLE, where, snapshot.score_error, fix)
     for series in snapshot.series:
-        for each in list(filter(_needs_attention, series.checkpoints))[:_MOST_PER_SERIES]:
+        for save in list(filter(_needs_attention, series.checkpoints))[:_MOST_PER_SERIES]:
             yield Problem(
-                each.state, str(each.full_path), describe_findings(each), next_step(each, each.full_path)
+                save.state, str(save.full_path), describe_findings(save), next_step(save, save.full_path)
             )
         name = f"{series.name}: " if snapshot.has_several_series else ""
         for code, message, fix in _series_problems(run, series, reasons, now):
@@ -66,20 +66,20 @@ def _series_problems(
     """Yield each problem's code, message and fix."""
     policy, checkpoints = run.policy, series.checkpoints
     if not (
-        series.is_final or any(each.may_be_usable or each.state is State.WRITING for each in checkpoints)
+        series.is_final or any(save.may_be_usable or save.state is State.WRITING for save in checkpoints)
     ):
         quoted = shlex.quote(str(run.snapshot.path))
         fix = f"see `ckptd ls {quoted}`; nothing in it is deleted until a good save arrives"
         yield ProblemCode.NO_GOOD_SAVE, "none of its saves is good", fix
-    for suspicion in {each.step: each for each in series.suspicions}.values():
+    for suspicion in {suspicion.step: suspicion for suspicion in series.suspicions}.values():
         fix = way_back(
             suspicion, series, run.snapshot.path, run.snapshot.has_several_series, bool(run.mirror)
         )
-        has_steps = any(each.step_or_epoch is not None for each in checkpoints)
+        has_steps = any(save.step_or_epoch is not None for save in checkpoints)
         where = f"at step {suspicion.step}" if has_steps else f"in {checkpoints[0].path}"
         yield ProblemCode.SUSPECT, f"{where}, {suspicion.message}", fix
     yield from score_problems(run, series, reasons)
-    if left := [each for each in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[each.key])]:
+    if left := [save for save in checkpoints if any(r.code is Why.SUPERSEDED for r in reasons[save.key])]:
         fix = "if the rollback is meant, `ckptd reject` the abandoned saves; if not, reject the new ones"
         later = left[0].superseded_by or f"a {left[0].names[0]} of an earlier step"
         yield ProblemCode.ROLLBACK, f"{later} was written after {left[0].path}, and takes its place", fix
@@ -113,7 +113,7 @@ def _series_problems(
 
 def own_rotation(series: Series) -> str | None:
     """Describe the trainer's own rotation, if there is a sign of one."""
-    newest = next((each for each in series.at(Location.RUN) if each.usable), None)
+    newest = next((save for save in series.at(Location.RUN) if save.usable), None)
     if newest and newest.description.own_limit:
         return f"the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"
     if newest and len(series.vanished) >= _ROTATIONS:
@@ -126,10 +126,10 @@ def _tracker_problems(snapshot: RunSnapshot, series: Series) -> Iterator[Problem
     if (
         not point
         or point.location is not Location.RUN
-        or not all(each.settled for each in series.checkpoints)
+        or not all(save.settled for save in series.checkpoints)
     ):
         return
-    tracker = next((each.tracker for each in layouts() if each.name == point.description.layout), None)
+    tracker = next((layout.tracker for layout in layouts() if layout.name == point.description.layout), None)
     content = snapshot.listing.pointers.get(tracker or "", "")
     if tracker and content is not None and not pointer_names(content, point.candidate):
         message = f"does not name {point.path}, so the trainer's own resume would not start from it"

@@ -42,7 +42,7 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
 
     Probes go ahead of verifying, so that room can be made when checkpoints arrive faster than they are read.
     """
-    has_good = any(each.usable for each in series.checkpoints)
+    has_good = any(save.usable for save in series.checkpoints)
     for rank, checkpoint in enumerate(series.available):
         if checkpoint.probed and checkpoint.needs_probing:
             yield probe_task(checkpoint, (1, rank))

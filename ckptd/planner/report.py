@@ -18,18 +18,21 @@ _BACKLOG = 3
 
 def build_report(plan: Plan) -> Report:
     runs = [plan.runs[path] for path in sorted(plan.runs)]
-    totals = sorted((each for disk in plan.disks for each in disk.totals), key=lambda each: each.path.parts)
+    totals = sorted(
+        (run_totals for disk in plan.disks for run_totals in disk.totals),
+        key=lambda run_totals: run_totals.path.parts,
+    )
     disk_problems = list(filter(None, (disk_problem(disk) or _backlog_problem(disk) for disk in plan.disks)))
     disk_problems += [_no_room_for(guard) for disk in plan.disks for guard in disk.guards_without_room]
     # By the last full scan, so that a save which another host has made meanwhile cannot be missed.
     now = plan.snapshot.scanned_at
     stalled = [run.run for run in runs if run.stalls_at <= now]
-    run_problems = [each for run in runs for each in run.problems]
+    run_problems = [problem for run in runs for problem in run.problems]
     run_problems += stall_problems(stalled, totals, now)
     return Report(
         ready=all(run.is_ready for run in runs),
         volumes=tuple(_disk_status(disk, plan.snapshot.scanned_at) for disk in plan.disks),
-        runs=tuple(each.status for each in totals if each.status.states),
+        runs=tuple(run_totals.status for run_totals in totals if run_totals.status.states),
         problems=(*plan.snapshot.problems, *disk_problems, *run_problems),
     )
 
@@ -67,7 +70,7 @@ def _backlog_problem(plan: DiskPlan) -> Problem | None:
     if max(plan.short_now) <= 0:
         return None
     every = (series for run in plan.runs for series in run.snapshot.series)
-    unread = [sum(each.needs_verifying for each in series.checkpoints) for series in every]
+    unread = [sum(save.needs_verifying for save in series.checkpoints) for series in every]
     if max(unread, default=0) < _BACKLOG:
         return None
     lack = format_size(max(0, plan.short_now.bytes))
@@ -86,7 +89,7 @@ def _no_room_for(guard: Guard) -> Problem:
 
 def _what_holds_the_bytes(plan: DiskPlan) -> str:
     sizes: Counter[str] = Counter()
-    leaving = {each.checkpoint for each in plan.deletions}
+    leaving = {deletion.checkpoint for deletion in plan.deletions}
     for run in plan.runs:
         for key, checkpoint in run.snapshot.checkpoints.items():
             if checkpoint in leaving:
@@ -99,9 +102,9 @@ def _what_holds_the_bytes(plan: DiskPlan) -> str:
 def _disk_status(plan: DiskPlan, scanned_at: float) -> VolumeStatus:
     disk, budget = plan.disk, plan.disk.key.limits.budget
     usage = disk.usage or DiskUsage(0, 0)
-    reclaimable = sum(each.reclaimable for each in plan.totals)
-    room, trash = room_left(disk.key.limits, usage), [size for each in plan.totals for size in each.trash]
-    growth = sum(each.growth for each in plan.totals)
+    reclaimable = sum(totals.reclaimable for totals in plan.totals)
+    room, trash = room_left(disk.key.limits, usage), [size for totals in plan.totals for size in totals.trash]
+    growth = sum(totals.growth for totals in plan.totals)
     return VolumeStatus(
         path=str(disk.path),
         filesystem=disk.filesystem,

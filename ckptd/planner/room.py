@@ -48,13 +48,13 @@ def make_room(spare: Spare, needed: Amount, margins: Margins, guards: Sequence[G
     """Make room for the threshold and for guard copies, but never for a copy that still would not be made."""
 
     def with_room_for(copies: Iterable[Guard]) -> Room:
-        extra = sum(each.bytes_needed for each in copies)
+        extra = sum(guard.bytes_needed for guard in copies)
         return _free(spare, Amount(needed.bytes + extra, needed.inodes), -margins.above_nearly_full)
 
     room = with_room_for(guards)
     if room.missing.bytes <= 0 or not guards:
         return room
-    room = with_room_for(each for each in guards if each.bytes_needed <= margins.above_next_saves)
+    room = with_room_for(guard for guard in guards if guard.bytes_needed <= margins.above_next_saves)
     return room._replace(missing=with_room_for(()).missing)
 
 
@@ -65,32 +65,35 @@ def _free(spare: Spare, lacking: Amount, wanted_of_trash: int) -> Room:
     if lacking.inodes > 0 and spare.trash:  # the next plan sees whether that was enough
         return Room([*discards, *spare.trash], at_once, Amount())
     wanted = max(lacking.bytes, wanted_of_trash)
-    freed = _bytes_of(discards) + sum(each.frees for each in at_once if not each.surplus.to_trash)
+    freed = _bytes_of(discards) + sum(due.frees for due in at_once if not due.surplus.to_trash)
     of_trash = _first(spare.trash, wanted - freed)
     discards += of_trash
     freed += _bytes_of(of_trash)
     direct = set()  # these would leave the trash at once
-    for each in (each for each in at_once if each.surplus.to_trash):
+    for due in (due for due in at_once if due.surplus.to_trash):
         if freed < wanted or lacking.inodes > 0:
-            direct.add(each.checkpoint)
-            freed += each.frees
+            direct.add(due.checkpoint)
+            freed += due.frees
     discards += _first(spare.exports, lacking.bytes - freed)
-    surplus = [replace(each, to_trash=False) if each.checkpoint in direct else each for each in spare.surplus]
+    surplus = [
+        replace(surplus, to_trash=False) if surplus.checkpoint in direct else surplus
+        for surplus in spare.surplus
+    ]
     plan = plan_space(surplus, Amount(lacking.bytes - _bytes_of(discards), lacking.inodes))
-    return Room(discards, plan.deletions, Amount(*(max(0, each) for each in plan.missing)))
+    return Room(discards, plan.deletions, Amount(*(max(0, amount) for amount in plan.missing)))
 
 
 def _bytes_of(discards: Sequence[Discard]) -> int:
-    return sum(each.bytes for each in discards)
+    return sum(discard.bytes for discard in discards)
 
 
 def _first(discards: Sequence[Discard], wanted: int) -> list[Discard]:
     """Return as many as it takes to free these bytes."""
     chosen = []
-    for each in discards:
+    for discard in discards:
         if wanted > 0:
-            chosen.append(each)
-            wanted -= each.bytes
+            chosen.append(discard)
+            wanted -= discard.bytes
     return chosen
 
 
@@ -111,7 +114,7 @@ def giving_way(copies: Sequence[Surplus], room: int, without_room: Sequence[Guar
     if room < 0:
         return plan_space(copies, Amount(-room)).deletions
     for guard in without_room:
-        old = [each for each in copies if _is_earlier_version(each.checkpoint, guard)]
+        old = [surplus for surplus in copies if _is_earlier_version(surplus.checkpoint, guard)]
         if (plan := plan_space(old, Amount(guard.bytes_needed - room))).missing.bytes <= 0:
             return plan.deletions
     return ()

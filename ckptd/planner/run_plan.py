@@ -87,9 +87,9 @@ class RunPlan:
     def work(self) -> frozenset[TaskId]:
         """The ids of all its tasks, possible deletions and expendable exports."""
         # A finished export is included so that its attempt is remembered if it is dropped.
-        sources = (self.snapshot.checkpoints[each.key] for each in self.expendable if each.key)
-        exports = [TaskId.of(Export.kind, each.candidate) for each in sources]
-        deletions = [each.deletion_id for each in (*self.surplus, *self.spare_copies)]
+        sources = (self.snapshot.checkpoints[discard.key] for discard in self.expendable if discard.key)
+        exports = [TaskId.of(Export.kind, save.candidate) for save in sources]
+        deletions = [surplus.deletion_id for surplus in (*self.surplus, *self.spare_copies)]
         lock = (
             [lock_id(self.snapshot.path)]
             if deletions or self.unwanted or self.expendable or self.trash
@@ -102,19 +102,19 @@ class RunPlan:
     def soon_deleted(self) -> list[Checkpoint]:
         """Those of `soon_surplus` that the policy lets go."""
         is_pruned = self.run.policy.prune != "never"
-        return [each for each in self.soon_surplus if is_pruned or each.location is Location.GUARD]
+        return [save for save in self.soon_surplus if is_pruned or save.location is Location.GUARD]
 
     @cached_property
     def soon_surplus(self) -> list[Checkpoint]:
         """The checkpoints that are kept only until they or others have been read and have settled."""
         policy, every = self.run.policy, self.snapshot.checkpoints.values()
-        is_decided = all(each.settled and each.state is not State.UNVERIFIED for each in every)
-        has_copies = any(each.location is Location.GUARD for each in every)
+        is_decided = all(save.settled and save.state is not State.UNVERIFIED for save in every)
+        has_copies = any(save.location is Location.GUARD for save in every)
         if is_decided or not (has_copies or policy.keep.prunes):
             return []
         settled = [once_settled(series, and_verified=True) for series in self.snapshot.series]
         reasons = _reasons(self.run, settled, self.planned_at)
-        return [each for each in every if self.reasons[each.key] and not (each.probed and reasons[each.key])]
+        return [save for save in every if self.reasons[save.key] and not (save.probed and reasons[save.key])]
 
     @cached_property
     def status(self) -> RunStatus:
@@ -134,8 +134,8 @@ class RunPlan:
             status=self.status,
             rates=tuple(self.rates.values()),
             growth=growth,
-            reclaimable=sum(each.checkpoint.candidate.footprint.bytes for each in self.surplus),
-            trash=tuple(each.bytes for each in snapshot.trash),
+            reclaimable=sum(surplus.checkpoint.candidate.footprint.bytes for surplus in self.surplus),
+            trash=tuple(trashed.bytes for trashed in snapshot.trash),
             last_save=last_save(snapshot),
         )
 
@@ -163,10 +163,10 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     changes = [rate.live_until for rate in rates.values()]
     changes += [guarded_until(series, run.policy) for series in snapshot.series]
     changes += [c.restored_at + RESTORED_KEPT_S for c in snapshot.checkpoints.values() if c.restored_at]
-    changes += [each.deleted_at + run.policy.trash for each in snapshot.trash]
+    changes += [trashed.deleted_at + run.policy.trash for trashed in snapshot.trash]
     if run.policy.wants_best:
         waiting = (c for key, c in snapshot.checkpoints.items() if reasons[key] and c.scored_at)
-        changes += [passes_others_at(snapshot, each) for each in waiting]
+        changes += [passes_others_at(snapshot, save) for save in waiting]
     tasks: list[Task] = []
     scrubs: dict[Checkpoint, float] = {}
     exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons, now))
@@ -178,7 +178,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         tasks += [task for series in snapshot.series for task in read_tasks(series, run.policy.keep.prunes)]
         # The newest of these may hold a model after all.
         newest = (series.checkpoints[0] for series in snapshot.other_series)
-        tasks += [probe_task(each, (6,)) for each in newest if not each.probed]
+        tasks += [probe_task(save, (6,)) for save in newest if not save.probed]
     if run.role == "owner" and not snapshot.state_error:
         scrubs = _scrub_times(run, reasons)
         exports = plan_exports(run, reasons)
@@ -186,7 +186,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         for series in snapshot.series:
             wanted = worth_guarding(series, snapshot.partners_of(series), run.policy, reasons, now)
             tasks += guard_tasks(run, series, wanted)
-        tasks += filter(None, (archive_task(run, each.checkpoint) for each in surplus if each.needs_archive))
+        tasks += filter(
+            None, (archive_task(run, spare.checkpoint) for spare in surplus if spare.needs_archive)
+        )
         tasks += exports.tasks
         exports.unwanted.extend(unfinished_copies(run, tasks))
     return RunPlan(
@@ -197,7 +199,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         scrub_at=min(scrubs.values(), default=math.inf),
         reasons=reasons,
         surplus=tuple(surplus),
-        spare_copies=tuple(each for series in snapshot.series for each in spare_copies(run, series, reasons)),
+        spare_copies=tuple(
+            spare for series in snapshot.series for spare in spare_copies(run, series, reasons)
+        ),
         tasks=tuple(tasks),
         unwanted=(*emptied, *exports.unwanted),
         expendable=tuple(exports.expendable),
@@ -212,7 +216,7 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
     snapshot, reasons = run.snapshot, dict[str, list[Reason]]()
     for series in every:
         # With two Lightning callbacks, a checkpoint of one series names the best of the other.
-        others = (each for each in every if each is not series and _records_a_best(each))
+        others = (other for other in every if other is not series and _records_a_best(other))
         scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
         reasons |= reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
         add_reasons(reasons, awaiting_scores(run, series, now))
@@ -228,7 +232,7 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
 
 
 def _records_a_best(series: Series) -> bool:
-    return any(each.description.own_best for each in series.checkpoints)
+    return any(save.description.own_best for save in series.checkpoints)
 
 
 def _surplus(
@@ -257,5 +261,5 @@ def _surplus(
 def _scrub_times(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> dict[Checkpoint, float]:
     if not (period := run.policy.scrub):
         return {}
-    kept = (each for each in run.snapshot.checkpoints.values() if each.usable and reasons[each.key])
-    return {each: (each.manifest.verified_at or 0) + period for each in kept}
+    kept = (save for save in run.snapshot.checkpoints.values() if save.usable and reasons[save.key])
+    return {save: (save.manifest.verified_at or 0) + period for save in kept}

@@ -14,10 +14,11 @@ from ckptd.retention.watched_run import WatchedRun
 
 def run_status(run: WatchedRun, rates: Mapping[str, SaveRate], now: float) -> RunStatus:
     snapshot = run.snapshot
-    series = {
-        each.name: _series_status(snapshot, each, rates.get(each.name), now) for each in snapshot.series
+    statuses = {
+        series.name: _series_status(snapshot, series, rates.get(series.name), now)
+        for series in snapshot.series
     }
-    main = [series[each.name] for each in main_series(snapshot.series)]
+    main = [statuses[series.name] for series in main_series(snapshot.series)]
     checkpoints = snapshot.checkpoints.values()
     states = Counter(
         "quarantined" if c.location is Location.QUARANTINE else str(c.state) for c in checkpoints
@@ -28,9 +29,9 @@ def run_status(run: WatchedRun, rates: Mapping[str, SaveRate], now: float) -> Ru
         resume=main[0].resume if len(main) == 1 else None,
         best=main[0].best if len(main) == 1 else None,
         backlog=states[State.UNVERIFIED],
-        bytes=sum(each.size for each in checkpoints),
+        bytes=sum(save.size for save in checkpoints),
         states=dict(states),
-        series=tuple(series.values()),
+        series=tuple(statuses.values()),
     )
 
 
@@ -46,5 +47,5 @@ def _series_status(snapshot: RunSnapshot, series: Series, rate: SaveRate | None,
         last_good=newest.written if newest else None,
         interval_s=rate.interval if rate else None,
         live=bool(rate and rate.live_until > now),
-        suspect_step=next((each.step for each in series.suspicions), None),
+        suspect_step=next((suspicion.step for suspicion in series.suspicions), None),
     )

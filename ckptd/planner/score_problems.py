@@ -20,7 +20,11 @@ def score_problems(
     run: WatchedRun, series: Series, reasons: Mapping[str, list[Reason]]
 ) -> Iterator[tuple[ProblemCode, str, str]]:
     """Yield each problem's code, message and fix."""
-    if run.snapshot.score_error or run.awaits_other_runs or not all(each.probed for each in series.available):
+    if (
+        run.snapshot.score_error
+        or run.awaits_other_runs
+        or not all(checkpoint.probed for checkpoint in series.available)
+    ):
         return
     metrics = ranking_metrics(series, run.policy.keep.metric) if run.policy.wants_best else ()
     for metric in doubtful_directions(metrics):
@@ -35,7 +39,11 @@ def score_problems(
         fix = f"{missing.fix}; nothing in this series is deleted until then"
         yield ProblemCode.METRIC_MISSING, missing.message, fix
         return
-    waiting = [each for each in series.checkpoints if any(r.code is Why.UNSCORED for r in reasons[each.key])]
+    waiting = [
+        checkpoint
+        for checkpoint in series.checkpoints
+        if any(r.code is Why.UNSCORED for r in reasons[checkpoint.key])
+    ]
     if len(waiting) >= _OVERDUE_SAVES and not run.policy.keep.unscored:
         message = f"{len(waiting)} saves stay only because they have no score yet, from {waiting[-1].path} on"
         fix = "check what scores them; to let one go unmeasured, give it the score nan with `ckptd score`"

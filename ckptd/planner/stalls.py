@@ -28,8 +28,8 @@ def stall_problems(
     """Yield a problem for each of `stalled`, unless its training has gone on in another folder."""
     for run in stalled:
         path, last = run.snapshot.path, last_save(run.snapshot)
-        relatives = (each for each in every if are_one_training(path, each.path))
-        if all(each.last_save <= last for each in relatives):
+        relatives = (totals for totals in every if are_one_training(path, totals.path))
+        if all(totals.last_save <= last for totals in relatives):
             fix = f"check the trainer; if it has finished, run `ckptd accept {shlex.quote(str(path))}`"
             if any(series.suspicions for series in run.snapshot.series):  # that would accept those instead
                 fix = "check whether the trainer hangs"
@@ -38,5 +38,5 @@ def stall_problems(
 
 
 def last_save(snapshot: RunSnapshot) -> float:
-    own = (each for each in snapshot.checkpoints.values() if each.location is Location.RUN)
-    return max((each.written for each in own), default=-math.inf)
+    own = (save for save in snapshot.checkpoints.values() if save.location is Location.RUN)
+    return max((save.written for save in own), default=-math.inf)

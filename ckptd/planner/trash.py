@@ -37,7 +37,7 @@ def mark_for_trash(
     run: WatchedRun, series: Series, surplus: Sequence[Surplus], reasons: Mapping[str, list[Reason]]
 ) -> Sequence[Surplus]:
     """Return the series' surplus, with `to_trash` set where a deletion may be a mistake."""
-    if not run.policy.trash or all(each.waits_for_need for each in surplus):
+    if not run.policy.trash or all(spare.waits_for_need for spare in surplus):
         return surplus
     first = run.snapshot.pruning.first[series.name] if is_pruned_before(run, series.name) else None
     successors = kept_successors(series, reasons) if first else {}
@@ -50,10 +50,10 @@ def mark_for_trash(
         return first is None or save.time_and_step <= first.up_to or by_name
 
     return [
-        replace(each, to_trash=True)
-        if not each.waits_for_need and may_be_a_mistake(each.checkpoint)
-        else each
-        for each in surplus
+        replace(spare, to_trash=True)
+        if not spare.waits_for_need and may_be_a_mistake(spare.checkpoint)
+        else spare
+        for spare in surplus
     ]
 
 
@@ -67,20 +67,20 @@ def plan_trash(run: WatchedRun, now: float) -> tuple[list[Discard], list[Discard
         return Discard(snapshot.path, item.folder, item.bytes, trashed=item, pushed=pushed)
 
     best = best_in_trash(snapshot)
-    waiting = sorted(snapshot.trash, key=lambda each: each is best)
+    waiting = sorted(snapshot.trash, key=lambda trashed: trashed is best)
     leaving, credit = [], snapshot.pruning.credit
     for save in _new_saves(snapshot):
         owed = save.size - min(credit, save.size - 1)
-        for item in [each for each in waiting if each.sequence < save.sequence]:
+        for item in [trashed for trashed in waiting if trashed.sequence < save.sequence]:
             if owed > 0:
                 owed -= item.bytes
                 credit = max(0, -owed)
                 waiting.remove(item)
                 leaving.append(discard(item, (save.sequence, credit)))
     # A plan's clock is that of the last full scan, which may be before a deletion.
-    is_due = {each.folder: not lasts or now >= each.deleted_at + lasts for each in waiting}
-    leaving += [discard(each) for each in waiting if is_due[each.folder]]
-    return leaving, [discard(each) for each in waiting if not is_due[each.folder]]
+    is_due = {trashed.folder: not lasts or now >= trashed.deleted_at + lasts for trashed in waiting}
+    leaving += [discard(trashed) for trashed in waiting if is_due[trashed.folder]]
+    return leaving, [discard(trashed) for trashed in waiting if not is_due[trashed.folder]]
 
 
 def best_in_trash(snapshot: RunSnapshot, metric: Metric | None = None) -> Trashed | None:
@@ -93,25 +93,25 @@ def _better_than_kept(
     snapshot: RunSnapshot, series: Series, metric: Metric | None
 ) -> Iterator[tuple[float, Trashed]]:
     """Yield the series' saves in the trash that beat all it still has, each with its signed score."""
-    trashed = [each for each in snapshot.trash if each.series == series.name]
+    trashed = [trashed for trashed in snapshot.trash if trashed.series == series.name]
     metric = (
         metric
         or next(iter(ranking_metrics(series, snapshot.options.metrics)), None)
-        or guessed_metric(name for each in trashed for name in each.scores)
+        or guessed_metric(name for item in trashed for name in item.scores)
     )
     if not metric:
         return
-    kept = [metric.score(each.metrics) for each in series.checkpoints if each.may_be_usable]
+    kept = [metric.score(save.metrics) for save in series.checkpoints if save.may_be_usable]
     to_beat = min((metric.sign * score for score in kept if score is not None), default=math.inf)
-    for each in trashed:
-        score = metric.score(each.scores)
+    for item in trashed:
+        score = metric.score(item.scores)
         if score is not None and metric.sign * score < to_beat:
-            yield metric.sign * score, each
+            yield metric.sign * score, item
 
 
 def _new_saves(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
     """Yield the finished saves that have made the run grow, and have not pushed any trash out yet."""
-    for save in sorted(snapshot.checkpoints.values(), key=lambda each: each.sequence):
+    for save in sorted(snapshot.checkpoints.values(), key=lambda checkpoint: checkpoint.sequence):
         is_added = save.location is Location.RUN and not save.has_fixed_name and save.restored_at is None
         is_finished = save.settled and save.probed and save.state is not State.WRITING
         if is_added and is_finished and save.sequence > snapshot.pruning.pushed_up_to:

@@ -53,9 +53,9 @@ class Acquirer:
         self._target, self._query = target, query
         # A verdict that has changed since is this process's own, or that of another that asked at once.
         self._verified_before = {
-            _id(each): each.manifest.verified_at
+            _id(save): save.manifest.verified_at
             for run in target.runs
-            for each in run.snapshot().candidates.values()
+            for save in run.snapshot().candidates.values()
         }
         self._read: set[TaskId] = set()
         self._shares_reading = True
@@ -92,13 +92,13 @@ class Acquirer:
     def _hopeful(self, group: Group) -> list[Checkpoint]:
         """List the group again, and return the checkpoints that may serve, the most wanted first."""
         for run in filter(None, map(self._rescan, self._runs(group))):
-            for each in run.snapshot().checkpoints.values():
-                if each.awaits_digest and _id(each) not in self._read:
-                    self._read.add(_id(each))
-                    self._query.reader.read(run, verify_task(each))
+            for save in run.snapshot().checkpoints.values():
+                if save.awaits_digest and _id(save) not in self._read:
+                    self._read.add(_id(save))
+                    self._query.reader.read(run, verify_task(save))
             run.try_flush(create=True)
         order = self._query.order(views_of(self._target, group))
-        return [each for each in order if self._target.key in (None, each.key) and _may_serve(each)]
+        return [other for other in order if self._target.key in (None, other.key) and _may_serve(other)]
 
     def _rescan(self, run: Run) -> Run | None:
         """List a run again and probe it. Return None if it is no longer one."""
@@ -108,7 +108,7 @@ class Acquirer:
             return None
         # What looks torn may since have been finished or deleted by another host.
         every = reader.probe(listed).candidates.values()
-        doubtful = [each.candidate for each in every if each.has_fixed_name or not each.may_be_usable]
+        doubtful = [save.candidate for save in every if save.has_fixed_name or not save.may_be_usable]
         if revalidate(doubtful) and (listed := self._target.rescan(listed)):
             reader.probe(listed)
         return listed
@@ -138,7 +138,7 @@ class Acquirer:
         with ExitStack() as held:
             while True:
                 # Those that arrive during the reading do not count, or a fast trainer could outrun it.
-                first = next((each for each in self._hopeful(group) if _id(each) in known), None)
+                first = next((save for save in self._hopeful(group) if _id(save) in known), None)
                 if first is None or _id(first) != _id(hopeful[0]):
                     return None
                 if not (unread := self._next_to_read(run, first)):
@@ -177,8 +177,8 @@ class Acquirer:
             series := run.snapshot().series_named(pick.candidate.name.series)
         ):
             before = series.checkpoints[series.checkpoints.index(pick) + 1 :]
-            waiting += [each for each in before if each.needs_verifying]
-        return next((each for each in waiting if _id(each) not in self._read), None)
+            waiting += [save for save in before if save.needs_verifying]
+        return next((save for save in waiting if _id(save) not in self._read), None)
 
 
 def _wait_for_the_mover(run: Run) -> None:

@@ -23,7 +23,9 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
         refs = [ref for group in select_groups(target, query.series, query.reader) for ref in group]
     else:
         refs = [
-            SeriesRef(each.path, series.name) for each in snapshots for series in main_series(each.series)
+            SeriesRef(snapshot.path, series.name)
+            for snapshot in snapshots
+            for series in main_series(snapshot.series)
         ]
     views = views_of(target, refs)
     check_state_readable(views)
@@ -42,10 +44,10 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     except BaseException:
         choice.release()
         raise
-    for each in best_first(views):
-        if each.full_path == choice.checkpoint.full_path:
+    for save in best_first(views):
+        if save.full_path == choice.checkpoint.full_path:
             break
-        log.warning(f"skipped {describe_unusable(each)}")
+        log.warning(f"skipped {describe_unusable(save)}")
     scored = {
         run.path for run, series in views for c in series.available if metric.score(c.metrics) is not None
     }
@@ -60,10 +62,10 @@ def _check_no_retired_run_is_better(target: Target, metric: Metric, best: float 
         (metric.sign * score, run, retirement)
         for run in target.runs
         if (retirement := run.cache.records.retirement)
-        for each in retirement.exports
-        if (score := metric.score(each.metrics)) is not None
+        for save in retirement.exports
+        if (score := metric.score(save.metrics)) is not None
     ]
     if scored:
-        score, run, retirement = min(scored, key=lambda each: each[0])
+        score, run, retirement = min(scored, key=lambda row: row[0])
         if best is None or score < metric.sign * best:
             raise retired_error(run, retirement, f"has the best {metric.name}, but was retired")

@@ -27,15 +27,15 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
         log.warning(f"another save may be better, since a log of scores cannot be read: {error}")
     if metric in doubtful_directions(ranking_metrics(views[0].series, views[0].snapshot.options.metrics)):
         log.warning(describe_direction(metric))
-    if rivals := [f"{each:.6g}" for each in rival_scores(chosen, metric) if each != score]:
+    if rivals := [f"{rival:.6g}" for rival in rival_scores(chosen, metric) if rival != score]:
         log.warning(f"other files or rows of {chosen.path} give {metric.name} as {format_list(rivals)}")
-    for each in (each for view in views for each in view.series.available if each.manifest.left_behind):
-        if each.may_be_usable and (own := metric.score(each.metrics)) and metric.is_better(own, score):
-            log.warning(f"{each.full_path} is better, with {own:.6g}, but is from before training went back")
-    if better := [each for each in _lost_scores(target, views, metric) if metric.is_better(each[0], score)]:
-        value, path, entry = min(better, key=lambda each: metric.sign * each[0])
+    for save in (other for view in views for other in view.series.available if other.manifest.left_behind):
+        if save.may_be_usable and (own := metric.score(save.metrics)) and metric.is_better(own, score):
+            log.warning(f"{save.full_path} is better, with {own:.6g}, but is from before training went back")
+    if better := [lost for lost in _lost_scores(target, views, metric) if metric.is_better(lost[0], score)]:
+        value, path, entry = min(better, key=lambda lost: metric.sign * lost[0])
         fate = "ckptd has deleted it" if entry.event == "deleted" else "something other than ckptd removed it"
-        if any(each.names == entry.names for view in views for each in view.snapshot.trash):
+        if any(trashed.names == entry.names for view in views for trashed in view.snapshot.trash):
             fate += "; `ckptd undelete` brings it back"
         step = "" if entry.step is None else f" (step {entry.step})"
         log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")

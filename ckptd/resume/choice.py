@@ -77,7 +77,7 @@ def warn_if_suspect(choice: Choice, has_mirror: bool) -> None:
 
 def _check_choice(views: list[SeriesView], query: Query, chosen: Checkpoint | None) -> None:
     order = query.order(views)
-    check_annotations_readable(takewhile(lambda each: each is not chosen, order))
+    check_annotations_readable(takewhile(lambda save: save is not chosen, order))
     if chosen and query.wants_latest:
         for view in views:
             check_order_known(view, order, chosen)
@@ -88,10 +88,14 @@ def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
     if target.key or not all(map(never_finished, tried)):
         return _none_is_usable(target, tried)
     every = [series for run in target.runs for series in query.reader.probe(run).series]
-    if query.series and not tried and (names := {each.name for each in every if not never_finished(each)}):
+    if (
+        query.series
+        and not tried
+        and (names := {series.name for series in every if not never_finished(series)})
+    ):
         wanted, found = " or ".join(query.series), ", ".join(sorted(names))
         return UnknownSeries(f"{target.path} has no series called {wanted}; found: {found}")
-    if unknown := [each for each in passed_over(target.catalog) if not each.is_leftover]:
+    if unknown := [entry for entry in passed_over(target.catalog) if not entry.is_leftover]:
         listed = "".join(f"\n  {line}" for line in describe_passed_over(unknown))
         example = shlex.quote(glob.escape(unknown[0].path.name))
         return Damaged(
@@ -105,9 +109,9 @@ def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
 
 
 def _none_is_usable(target: Target, tried: list[Series]) -> Damaged:
-    found = [each for series in tried for each in series.checkpoints if target.key in (None, each.key)]
+    found = [save for series in tried for save in series.checkpoints if target.key in (None, save.key)]
     advice = "see `ckptd ls` and `ckptd why`"
-    if any(each.may_be_usable for each in found):
+    if any(save.may_be_usable for save in found):
         advice = "--weights accepts a save that holds weights only"
-    listed = "".join(f"\n  {describe_unusable(each)}" for each in found[:_MOST_LISTED])
+    listed = "".join(f"\n  {describe_unusable(save)}" for save in found[:_MOST_LISTED])
     return Damaged(f"no checkpoint in {target.path} is usable; {advice}{listed}")

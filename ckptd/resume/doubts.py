@@ -35,10 +35,10 @@ def check_state_readable(views: Sequence[SeriesView]) -> None:
 
 def check_annotations_readable(rivals: Iterable[Checkpoint]) -> None:
     """Raise RecordsLost if one of them is out of the running only because its annotation is damaged."""
-    for each in rivals:
-        if each.verdict_codes == {FindingCode.NOTE_DAMAGED}:
-            path = each.full_path
-            raise RecordsLost(f"{path}: {describe_findings(each)}; {next_step(each, path)}")
+    for rival in rivals:
+        if rival.verdict_codes == {FindingCode.NOTE_DAMAGED}:
+            path = rival.full_path
+            raise RecordsLost(f"{path}: {describe_findings(rival)}; {next_step(rival, path)}")
 
 
 def check_order_known(view: SeriesView, order: Sequence[Checkpoint], chosen: Checkpoint) -> None:

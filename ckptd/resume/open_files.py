@@ -10,7 +10,7 @@ from ckptd.rights import own_rights
 
 def writer_of(*candidates: Candidate) -> int | None:
     """Return the id of a writer. psutil would stat every open file, and so hang on any dead mount."""
-    paths = {f"{each.run}/{member.name}" for each in candidates for member in each.members}
+    paths = {f"{candidate.run}/{member.name}" for candidate in candidates for member in candidate.members}
     if not paths:
         return None
     for process in Path("/proc").glob("[0-9]*"):

@@ -20,7 +20,7 @@ def plain_name(name: str) -> str:
 def spellings_of(names: Sequence[str]) -> set[str]:
     """Return the names as typed, and as they would be read from the name of a file."""
     parsed = filter(None, (parse_name(f"{name}_step_1.pt", False) for name in names if name != FINAL_SERIES))
-    return {*map(plain_name, names), *(plain_name(each.name.series) for each in parsed)}
+    return {*map(plain_name, names), *(plain_name(name.name.series) for name in parsed)}
 
 
 def entries_called(candidate: Candidate, wanted: Collection[str]) -> tuple[str, ...]:

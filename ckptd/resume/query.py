@@ -25,22 +25,22 @@ Order = Callable[[Sequence[SeriesView]], list[Checkpoint]]
 
 
 def to_resume(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    return [each for each in newest_first(views) if each.resumable or each.state in _CONTENTS_UNKNOWN]
+    return [save for save in newest_first(views) if save.resumable or save.state in _CONTENTS_UNKNOWN]
 
 
 def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    return [each for view in views for each in resume_order(view.series)]
+    return [save for view in views for save in resume_order(view.series)]
 
 
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
     """Rank by score. Raises UsageError if there are good checkpoints and nothing says which is the best."""
-    checkpoints = [each for view in views for each in rivals_in(view.series)]
+    checkpoints = [save for view in views for save in rivals_in(view.series)]
     check_annotations_readable(checkpoints)  # a lost score may have been the best
     metric = metric_of(views)
     ranked = by_score(checkpoints, metric) if metric else []
-    hopeful = [each for each in checkpoints if each.may_be_usable]
-    named = [each for each in hopeful if each.has_fixed_name and is_named_best(each.names[0])]
-    named = [each for each in named if not each.origin] or named[:1]  # copies are its earlier versions
+    hopeful = [save for save in checkpoints if save.may_be_usable]
+    named = [save for save in hopeful if save.has_fixed_name and is_named_best(save.names[0])]
+    named = [save for save in named if not save.origin] or named[:1]  # copies are its earlier versions
     # `last.pt` may be all that has a score, and then `best.pt` is the trainer's own answer.
     may_go_by_name = (ranked or not metric) and all(c.has_fixed_name for c in hopeful if c.metrics)
     if may_go_by_name and len(named) == 1 and named[0] not in ranked:
@@ -48,9 +48,9 @@ def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
     if not ranked and hopeful:
         if error := next(filter(None, (view.snapshot.score_error for view in views)), None):
             raise UsageError(error)
-        found = ", ".join(sorted({name for each in checkpoints for name in each.metrics})) or "none"
+        found = ", ".join(sorted({name for save in checkpoints for name in save.metrics})) or "none"
         lack = f"no save has a score called {metric.name}" if metric else "--best needs --metric NAME:min|max"
-        paths = " or ".join(str(each.full_path) for each in named)
+        paths = " or ".join(str(save.full_path) for save in named)
         advice = f"; to take what the trainer calls its best, name {paths}" if named else ""
         raise UsageError(f"{views[0].snapshot.path}: {lack}; scores found: {found}{advice}")
     return ranked

@@ -72,17 +72,17 @@ class Repair:
             )
         if reason := snapshot.listing.read_only_reason or snapshot.state_error:
             raise Damaged(f"{ref.run} cannot be repaired: {reason}")
-        self._check_replaceable([each for each in bad if each not in copies], point)
+        self._check_replaceable([save for save in bad if save not in copies], point)
         if self.dry_run:
-            return [Change("would quarantine", each.full_path, describe_findings(each)) for each in bad]
+            return [Change("would quarantine", save.full_path, describe_findings(save)) for save in bad]
         run = self.target.catalog.runs[ref.run]
         bad = wait_until_abandoned(self.target, run, bad)
-        correct_index(run, leaving={each.key for each in bad})
+        correct_index(run, leaving={save.key for save in bad})
         try:
-            changes = [change for each in bad for change in _quarantine(run, each, point)]
+            changes = [change for save in bad for change in _quarantine(run, save, point)]
             if point:
                 changes += put_stand_ins(
-                    run, point, [each for each in bad if self.stand_ins and _is_looked_for(each, True)]
+                    run, point, [save for save in bad if self.stand_ins and _is_looked_for(save, True)]
                 )
             for copy in copies.values():
                 changes += put_stand_ins(run, copy, [])
@@ -103,15 +103,15 @@ class Repair:
 
     def _check_replaceable(self, bad: list[Checkpoint], point: Checkpoint | None) -> None:
         """Raise Damaged if a trainer would miss one of `bad`, and `point` cannot take its name."""
-        for each in bad:
-            if each.location is Location.LINK:
+        for save in bad:
+            if save.location is Location.LINK:
                 raise Damaged(
-                    f"{each.full_path} links to a bad save ({describe_findings(each)}); remove the link"
+                    f"{save.full_path} links to a bad save ({describe_findings(save)}); remove the link"
                 )
-            is_missed = point and self.stand_ins and each.has_fixed_name and not self.allow_fresh_start
-            if point and is_missed and not can_stand_in(point, each) and not is_copy_of(point, each):
+            is_missed = point and self.stand_ins and save.has_fixed_name and not self.allow_fresh_start
+            if point and is_missed and not can_stand_in(point, save) and not is_copy_of(point, save):
                 raise Damaged(
-                    f"{each.full_path} is bad ({describe_findings(each)}). {point.path} may hold something "
+                    f"{save.full_path} is bad ({describe_findings(save)}). {point.path} may hold something "
                     "else, so it cannot take its name; put a good save there, or use exec --resume-flag"
                 )
 
@@ -130,24 +130,24 @@ def wait_until_abandoned(
     may_grow = [
         c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
     ]
-    quiet_at = max((each.manifest.quiet_since + run.snapshot().settle for each in may_grow), default=0.0)
+    quiet_at = max((other.manifest.quiet_since + run.snapshot().settle for other in may_grow), default=0.0)
     if quiet_at > time.time() + 1:
         log.info(f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}")
     while True:
         beat()
         is_last = time.time() >= quiet_at
-        revalidate([each.candidate for each in bad])
+        revalidate([other.candidate for other in bad])
         target.rescan(run)
         # The record of its writer's end may have come meanwhile.
         current = run.snapshot().candidates
-        is_last |= all(each.key not in current or current[each.key].settled for each in may_grow)
+        is_last |= all(other.key not in current or current[other.key].settled for other in may_grow)
         listed = {candidate.key: candidate for candidate in run.listing.candidates}
-        bad = [each for each in bad if each.key in listed]
-        for each in bad:
-            pid = writer_of(each.candidate) if is_last else None
-            if pid or listed[each.key].members != each.candidate.members:
+        bad = [other for other in bad if other.key in listed]
+        for save in bad:
+            pid = writer_of(save.candidate) if is_last else None
+            if pid or listed[save.key].members != save.candidate.members:
                 who = f"process {pid}" if pid else "something"
-                raise TryAgain(f"{who} is still writing {run.path / each.names[0]}; is a trainer running?")
+                raise TryAgain(f"{who} is still writing {run.path / save.names[0]}; is a trainer running?")
         if is_last or not bad:
             return bad
         time.sleep(max(0.0, min(1.0, quiet_at - time.time())))
@@ -175,15 +175,15 @@ def undo(target: Target) -> Iterator[Change]:
 def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
     """Return the bad checkpoints that a trainer would pick: by number, by time, or by a name like `last`."""
     order = resume_order(series)
-    newer = set(takewhile(lambda each: not point or each.key != point.key, order))
+    newer = set(takewhile(lambda save: not point or save.key != point.key, order))
 
-    def would_be_picked(each: Checkpoint) -> bool:
-        if each.has_fixed_name:
-            return _is_looked_for(each, has_successor=point is not None)
-        return each in newer or bool(point and point.position and (each.position or ()) > point.position)
+    def would_be_picked(save: Checkpoint) -> bool:
+        if save.has_fixed_name:
+            return _is_looked_for(save, has_successor=point is not None)
+        return save in newer or bool(point and point.position and (save.position or ()) > point.position)
 
-    bad = [each for each in order if each.state in DAMAGED or each.state is State.WRITING or each.rejected]
-    return [each for each in bad if each.location is not Location.GUARD and would_be_picked(each)]
+    bad = [save for save in order if save.state in DAMAGED or save.state is State.WRITING or save.rejected]
+    return [save for save in bad if save.location is not Location.GUARD and would_be_picked(save)]
 
 
 def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:

@@ -26,11 +26,11 @@ def check_not_retired(target: Target, query: Query, chosen: Checkpoint | None) -
             continue
         if not chosen:
             raise retired_error(run, retirement)
-        newest = max((each.written for each in retirement.exports), default=retirement.time)
+        newest = max((save.written for save in retirement.exports), default=retirement.time)
         if chosen.written > newest or not are_one_training(run.path, chosen.candidate.run):
             continue
-        wanted = (each for each in retirement.exports if (NEWEST if query.wants_latest else BEST) in each.why)
-        if chosen.full_path not in (run.path / each.path for each in wanted):
+        wanted = (save for save in retirement.exports if (NEWEST if query.wants_latest else BEST) in save.why)
+        if chosen.full_path not in (run.path / save.path for save in wanted):
             raise retired_error(run, retirement)
         log.warning(f"{describe_retirement(run.path, retirement)}\nUsing {chosen.path}, which was spared")
 
@@ -42,7 +42,7 @@ def retired_error(run: Run, retirement: Retirement, what: str = "was retired") -
 
 def describe_retirement(run: Path, retirement: Retirement, what: str = "was retired") -> str:
     day = time.strftime("%Y-%m-%d", time.localtime(retirement.time))
-    listed = "".join(f"\n  {each.weights} ({', '.join(each.why)})" for each in retirement.exports)
+    listed = "".join(f"\n  {save.weights} ({', '.join(save.why)})" for save in retirement.exports)
     return f"{run} {what} on {day}" + (
         f". Its weights are in:{listed}" if listed else "; its record is damaged"
     )

@@ -53,7 +53,11 @@ class Snapshots(NamedTuple):
     def views_of(self, group: Group) -> list[SeriesView]:
         """Return the group's series as they were last listed."""
         snapshots = ((self.listed(ref.run), ref.name) for ref in group if ref.run in self.runs)
-        return [SeriesView(each, series) for each, name in snapshots if (series := each.series_named(name))]
+        return [
+            SeriesView(snapshot, series)
+            for snapshot, name in snapshots
+            if (series := snapshot.series_named(name))
+        ]
 
 
 def snapshots_of(target: Target, reader: Reader) -> Snapshots:
@@ -100,10 +104,10 @@ def _has_only_a_final_model(snapshot: RunSnapshot) -> bool:
 
 
 def _has_regular_saves(snapshot: RunSnapshot) -> bool:
-    own = (each for each in snapshot.checkpoints.values() if each.location is not Location.LINK)
+    own = (save for save in snapshot.checkpoints.values() if save.location is not Location.LINK)
     return any(
-        not (each.has_fixed_name or each.candidate.name.is_inferred or is_occasional(each.candidate))
-        for each in own
+        not (save.has_fixed_name or save.candidate.name.is_inferred or is_occasional(save.candidate))
+        for save in own
     )
 
 
@@ -123,8 +127,8 @@ def _with_the_run_below(found: Snapshots, own: Group) -> Group:
 
 
 def first_to_try(views: list[SeriesView]) -> Checkpoint | None:
-    hopeful = [each for view in views for each in resume_order(view.series) if each.may_be_usable]
-    return next((each for each in hopeful if each.resumable), hopeful[0] if hopeful else None)
+    hopeful = [save for view in views for save in resume_order(view.series) if save.may_be_usable]
+    return next((save for save in hopeful if save.resumable), hopeful[0] if hopeful else None)
 
 
 def _grouped(refs: Sequence[SeriesRef]) -> list[Group]:
@@ -158,8 +162,8 @@ def _by_name(found: Snapshots, names: Sequence[str]) -> list[SeriesRef]:
         every = found.listed(run).series
         exact = [series for series in every if plain_name(series.name) in wanted]
         alike = [series for series in every if plain_name(series.name).endswith(endings)]
-        with_part = (s for s in every if any(entries_called(each.candidate, wanted) for each in s.available))
+        with_part = (s for s in every if any(entries_called(save.candidate, wanted) for save in s.available))
         for series in exact or alike or with_part:
-            written = max(each.written for each in series.available or series.checkpoints)
+            written = max(save.written for save in series.available or series.checkpoints)
             ranked.append((written, SeriesRef(run, series.name)))
     return [ref for _, ref in sorted(ranked, reverse=True)]

@@ -34,9 +34,9 @@ def describe_unusable(checkpoint: Checkpoint) -> str:
 
 def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query, chosen: Checkpoint) -> None:
     """Log a line for each. `tried` has the groups that were searched, that of `chosen` last."""
-    order = [each for views in tried for each in query.order(views)]
-    ahead = takewhile(lambda each: each is not chosen, order)
-    lines = {each.full_path: describe_unusable(each) for each in ahead if not each.may_be_usable}
+    order = [save for views in tried for save in query.order(views)]
+    ahead = takewhile(lambda save: save is not chosen, order)
+    lines = {save.full_path: describe_unusable(save) for save in ahead if not save.may_be_usable}
     others: Iterable[tuple[Path, str]] = ()
     if query.wants_latest:
         others = chain(
@@ -63,27 +63,27 @@ def _has_higher_step(one: Checkpoint, chosen: Checkpoint) -> bool:
 
 
 def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
-    for each in (each for view in views for each in view.series.available):
-        is_higher = _has_higher_step(each, chosen)
-        is_later = each.written > chosen.written + CLEAR_GAP_S and not each.has_fixed_name
-        if each.is_withdrawn and each.may_be_usable and is_higher:
-            yield each.full_path, f"it is the guard copy of {each.names[0]}, which was removed from the run"
-        elif each.manifest.left_behind and each.may_be_usable and is_further(each, chosen):
+    for save in (other for view in views for other in view.series.available):
+        is_higher = _has_higher_step(save, chosen)
+        is_later = save.written > chosen.written + CLEAR_GAP_S and not save.has_fixed_name
+        if save.is_withdrawn and save.may_be_usable and is_higher:
+            yield save.full_path, f"it is the guard copy of {save.names[0]}, which was removed from the run"
+        elif save.manifest.left_behind and save.may_be_usable and is_further(save, chosen):
             why = f"it has trained longer, but {chosen.path} was written later; reject that to go back"
-            yield each.full_path, why
-        if not (is_higher or is_later) or each.location is Location.GUARD:
+            yield save.full_path, why
+        if not (is_higher or is_later) or save.location is Location.GUARD:
             continue
-        if not each.may_be_usable:
-            yield each.full_path, describe_findings(each)
-        elif chosen.resumable and not each.resumable:
-            yield each.full_path, "it holds weights only"
+        if not save.may_be_usable:
+            yield save.full_path, describe_findings(save)
+        elif chosen.resumable and not save.resumable:
+            yield save.full_path, "it holds weights only"
         elif is_higher:
             yield (
-                each.full_path,
+                save.full_path,
                 f"it has a higher step, but {chosen.path} was written later; reject that to go back",
             )
-        elif each.restored_at is None:
-            yield each.full_path, f"its files are newer, but {chosen.path} has come further in training"
+        elif save.restored_at is None:
+            yield save.full_path, f"its files are newer, but {chosen.path} has come further in training"
 
 
 def _in_other_series(
@@ -97,19 +97,19 @@ def _in_other_series(
             if (run.path, series.name) in searched:
                 continue
             how = f"--series {series.name}" if run.path == chosen.candidate.run else f"the path {run.path}"
-            for each in series.available:
-                is_later = each.written > chosen.written + CLEAR_GAP_S and each.step != chosen.step
-                would_serve = each.is_final and (each.resumable or query.order is newest_first)
-                if _has_higher_step(each, chosen) or (is_later and (would_serve or not each.has_fixed_name)):
-                    yield each.full_path, f"it looks later, but is in another series; {how} chooses that one"
+            for save in series.available:
+                is_later = save.written > chosen.written + CLEAR_GAP_S and save.step != chosen.step
+                would_serve = save.is_final and (save.resumable or query.order is newest_first)
+                if _has_higher_step(save, chosen) or (is_later and (would_serve or not save.has_fixed_name)):
+                    yield save.full_path, f"it looks later, but is in another series; {how} chooses that one"
                     break
 
 
 def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
-    for each in passed_over(target.catalog):
-        is_higher = each.step is not None and each.step > (chosen.step_or_epoch or 0)
-        if is_higher or _modified(each.path) > chosen.written + CLEAR_GAP_S:
-            yield each.path, f"it may be a later save, but {each.why}"
+    for entry in passed_over(target.catalog):
+        is_higher = entry.step is not None and entry.step > (chosen.step_or_epoch or 0)
+        if is_higher or _modified(entry.path) > chosen.written + CLEAR_GAP_S:
+            yield entry.path, f"it may be a later save, but {entry.why}"
 
 
 def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
@@ -117,17 +117,19 @@ def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> It
     if not (own := loss_weights_in(chosen.candidate)):
         return
     seen = {min(own)}  # only one, so that a save joined from two runs' files is named too
-    for each in (each for view in views for each in view.series.available):
-        weights = loss_weights_in(each.candidate)
+    for save in (other for view in views for other in view.series.available):
+        weights = loss_weights_in(save.candidate)
         if weights - seen:
             seen |= weights
-            yield each.full_path, "it may be from another run of a sweep; declare a layout for each run"
+            yield save.full_path, "it may be from another run of a sweep; declare a layout for each run"
 
 
 def _unreadable(target: Target) -> Iterator[tuple[Path, str]]:
     for folder, error in target.unlistable().items():
         yield folder, f"it cannot be listed: {error.strerror}"
-    for record in (each for run in target.runs for each in run.snapshot().damaged_records):
+    for record in (
+        damaged_record for run in target.runs for damaged_record in run.snapshot().damaged_records
+    ):
         yield record.parent, f"it holds a save, but its {record.name} is damaged"
 
 
@@ -140,10 +142,10 @@ def _modified(path: Path) -> float:
 
 def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
     if metric := metric_of(views):
-        hopeful = (each for view in views for each in view.series.available if each.may_be_usable)
-        for each in takewhile(lambda each: each is not chosen, by_score(hopeful, metric, with_zeros=True)):
+        hopeful = (other for view in views for other in view.series.available if other.may_be_usable)
+        for save in takewhile(lambda other: other is not chosen, by_score(hopeful, metric, with_zeros=True)):
             why = f"its name rounds {metric.name} to 0, so its score is unknown; `ckptd score` can set it"
-            yield each.full_path, why
+            yield save.full_path, why
 
 
 def _with_an_unknown_score(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
@@ -152,11 +154,11 @@ def _with_an_unknown_score(views: list[SeriesView], chosen: Checkpoint) -> Itera
         return
     for snapshot, series in views:
         events = snapshot.event_log
-        waiting = {each.save for each in still_to_be_scored(snapshot, series, metric, time.time())}
-        for each in (c for c in series.available if c.may_be_usable and not metric.key_in(c.metrics)):
-            logged = events.saves.get((each.path, each.written), LoggedSave()) if events else LoggedSave()
+        waiting = {unscored.save for unscored in still_to_be_scored(snapshot, series, metric, time.time())}
+        for save in (c for c in series.available if c.may_be_usable and not metric.key_in(c.metrics)):
+            logged = events.saves.get((save.path, save.written), LoggedSave()) if events else LoggedSave()
             doubt = (events and events.refusal) or logged.doubts.get(metric.key_in(logged.doubts) or "")
-            if doubt := doubt or why_unreadable(each, metric):
-                yield each.full_path, f"it may be the best, but its {metric.name} is unknown: {doubt}"
-            elif is_named_best(each.names[0]) or (each in waiting and not metric.key_in(logged.skipped)):
-                yield each.full_path, f"it may be the best, but it has no {metric.name}"
+            if doubt := doubt or why_unreadable(save, metric):
+                yield save.full_path, f"it may be the best, but its {metric.name} is unknown: {doubt}"
+            elif is_named_best(save.names[0]) or (save in waiting and not metric.key_in(logged.skipped)):
+                yield save.full_path, f"it may be the best, but it has no {metric.name}"

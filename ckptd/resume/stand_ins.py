@@ -41,7 +41,7 @@ class Change:
 
 def copies_of_damaged_names(series: Series) -> dict[Checkpoint, Checkpoint]:
     """Return each damaged fixed name that has a guard copy of an earlier version, with that copy."""
-    copies = [each for each in series.at(Location.GUARD) if each.may_be_usable and each.probed]
+    copies = [save for save in series.at(Location.GUARD) if save.may_be_usable and save.probed]
     found = {}
     for bad in series.at(Location.RUN):
         is_damaged = (bad.state in DAMAGED or bad.state is State.WRITING) and not bad.only_holds_less
@@ -103,7 +103,7 @@ def put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Itera
     if point.origin and not point.has_fixed_name and any(map(is_shared_state, point.names)):
         yield from _displace_shared_state(run, point)
         wanted = [_lacking_beside_its_weights(run, point)]
-    wanted += [{point.path: each.path} for each in moved if each.has_fixed_name and can_stand_in(point, each)]
+    wanted += [{point.path: save.path} for save in moved if save.has_fixed_name and can_stand_in(point, save)]
     for names in wanted:
         if not any(os.path.lexists(run.path / name) for name in names.values()):
             if point.origin and point.annotation and names == point.origin.names:

@@ -106,10 +106,10 @@ def locate_save(typed: StrPath, options: ReadOptions) -> Target:
         return locate(typed, options)
     catalog = _scanned(run, options, deep=False, in_a_hurry=False)
     saves = catalog.runs[run].snapshot().candidates.values() if run in catalog.runs else ()
-    named = [each for each in saves if any(path.is_relative_to(path_in(run, name)) for name in each.names)]
-    for each in (each for each in named if wanted in (None, each.manifest.identity)):
-        return Target(each.full_path if each.origin else path, catalog, each.key)
-    if wanted and any(each.has_fixed_name for each in named):
+    named = [other for other in saves if any(path.is_relative_to(path_in(run, name)) for name in other.names)]
+    for save in (other for other in named if wanted in (None, other.manifest.identity)):
+        return Target(save.full_path if save.origin else path, catalog, save.key)
+    if wanted and any(other.has_fixed_name for other in named):
         raise UsageError(f"{path} was overwritten while the hook ran, and that version has no guard copy")
     return locate(typed, options)
 
@@ -121,9 +121,9 @@ def _may_name_a_checkpoint(path: Path) -> bool:
 
 def _check_links_lead_somewhere(path: Path) -> None:
     """Raise TryAgain if a link on the way is broken, so that an absent mount cannot pass for a new run."""
-    for each in (path, *path.parents):
-        if os.path.islink(each) and not os.path.exists(each):
-            raise TryAgain(f"{each} links to {os.path.realpath(each)}, which is missing; check its mount")
+    for folder in (path, *path.parents):
+        if os.path.islink(folder) and not os.path.exists(folder):
+            raise TryAgain(f"{folder} links to {os.path.realpath(folder)}, which is missing; check its mount")
 
 
 def _scanned(folder: Path, options: ReadOptions, deep: bool, in_a_hurry: bool) -> Catalog:
@@ -131,7 +131,7 @@ def _scanned(folder: Path, options: ReadOptions, deep: bool, in_a_hurry: bool) -
     catalog.scan()
     # Reading follows a link such as `checkpoints`. Any other may lead to the run that this one started from.
     links = [
-        each.path for listing in catalog.listings.values() for each in listing.passed_over if each.is_link
+        entry.path for listing in catalog.listings.values() for entry in listing.passed_over if entry.is_link
     ]
     for link in (link for link in links if deep and is_folder_of_saves(link.name)):
         with suppress(UsageError):  # a link that root may not follow stays among what is passed over

@@ -37,7 +37,7 @@ def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
         if not (keep.every or keep.every_steps):
             return 0.0
         steps = [
-            each.step for each in series.checkpoints if is_on_current_branch(each) and each.step is not None
+            save.step for save in series.checkpoints if is_on_current_branch(save) and save.step is not None
         ][:2]
         share = pace.interval / keep.every if keep.every else 0.0
         share += abs(steps[0] - steps[1]) / keep.every_steps if keep.every_steps and len(steps) == 2 else 0.0
@@ -52,9 +52,9 @@ def once_guarded(series: Series, policy: Policy, now: float) -> Series:
     if now >= guarded_until(series, policy):
         return series
     done, planned = series.current_copies, []
-    for each in resume_points(series):
-        if each.key not in done and each.manifest.identity and each.is_written_once:
-            candidate = replace(each.candidate, key=f"guard/planned/{each.key}", footprint=Footprint())
-            origin = Origin(NOT_MADE_YET, each.key, {entry: entry for entry in each.names})
-            planned.append(replace(each, candidate=candidate, location=Location.GUARD, origin=origin))
+    for save in resume_points(series):
+        if save.key not in done and save.manifest.identity and save.is_written_once:
+            candidate = replace(save.candidate, key=f"guard/planned/{save.key}", footprint=Footprint())
+            origin = Origin(NOT_MADE_YET, save.key, {entry: entry for entry in save.names})
+            planned.append(replace(save, candidate=candidate, location=Location.GUARD, origin=origin))
     return replace(series, duplicates=(*series.duplicates, *planned)) if planned else series

@@ -42,10 +42,10 @@ def _saved_at(save: Checkpoint) -> float:
 
 def resume_points(series: Series) -> list[Checkpoint]:
     """Return the newest good save in the run, the newest settled one, and every good fixed name."""
-    good = [each for each in resume_order(series) if each.usable and each.location is Location.RUN]
-    preferred = [each for each in good if each.resumable] or good
-    settled = next((each for each in preferred if each.settled), None)
-    return [each for each in good if each is preferred[0] or each is settled or each.has_fixed_name]
+    good = [save for save in resume_order(series) if save.usable and save.location is Location.RUN]
+    preferred = [save for save in good if save.resumable] or good
+    settled = next((save for save in preferred if save.settled), None)
+    return [save for save in good if save is preferred[0] or save is settled or save.has_fixed_name]
 
 
 def worth_guarding(
@@ -53,19 +53,19 @@ def worth_guarding(
 ) -> list[Checkpoint]:
     """Return the saves that should have a copy. A pinned fixed name has one whatever the policy says."""
     if now >= guarded_until(series, policy):
-        return [each for each in series.at(Location.RUN) if each.is_pinned and _is_good_fixed_name(each)]
-    good = [each for each in series.at(Location.RUN) if each.usable]
+        return [save for save in series.at(Location.RUN) if save.is_pinned and _is_good_fixed_name(save)]
+    good = [save for save in series.at(Location.RUN) if save.usable]
     beside = valued_positions(partners, reasons)
-    valued = (each for each in good if _is_valued(each, reasons) or each.position in beside)
-    unscored = [each for each in good if any(r.code in _UNSCORED for r in reasons[each.key])]
-    kept = (each for each in (*valued, *unscored[:MOST_UNSCORED]) if reasons[each.key])
+    valued = (save for save in good if _is_valued(save, reasons) or save.position in beside)
+    unscored = [save for save in good if any(r.code in _UNSCORED for r in reasons[save.key])]
+    kept = (save for save in (*valued, *unscored[:MOST_UNSCORED]) if reasons[save.key])
     return list(dict.fromkeys([*resume_points(series), *kept]))
 
 
 def valued_positions(every: Sequence[Series], reasons: ReasonsByKey) -> set[tuple[int, ...]]:
     """Return the steps at which these series have a best, pinned or last healthy save."""
-    saves = (each for series in every for each in series.available)
-    return {each.position for each in saves if each.position and _is_valued(each, reasons)}
+    saves = (save for series in every for save in series.available)
+    return {save.position for save in saves if save.position and _is_valued(save, reasons)}
 
 
 def _is_valued(save: Checkpoint, reasons: ReasonsByKey) -> bool:
@@ -81,8 +81,8 @@ def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy
     if not series.duplicates:
         return
     is_guarded, guarded = now < guarded_until(series, policy), series.current_copies
-    order = {each.key: rank for rank, each in enumerate(resume_order(series))}
-    successors = [each for each in resume_points(series) if each.key in guarded and each.settled]
+    order = {save.key: rank for rank, save in enumerate(resume_order(series))}
+    successors = [save for save in resume_points(series) if save.key in guarded and save.settled]
     for copy in series.duplicates:
         assert copy.origin
         yield from held_or_protected(copy)
@@ -93,7 +93,7 @@ def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy
         )
         if copy.origin.is_outdated and copy.origin.key in guarded:
             continue
-        is_wanted = any(each.key == copy.origin.key for each in wanted)
+        is_wanted = any(save.key == copy.origin.key for save in wanted)
         if (is_guarded and (is_wanted or not (is_replaced or copy.rejected))) or deletes_nothing(policy):
             yield copy, Why.GUARD_COPY.reason()
 

@@ -35,21 +35,21 @@ def reasons_to_keep(
         sources += [rule(own, policy.keep) for rule in rules.RULES]
     sources += [safeguard(own, policy, now) for safeguard in safeguards.SAFEGUARDS]
     if scores_unknown:
-        sources.append((each, Why.SCORES_UNKNOWN.reason()) for each in own.checkpoints)
-    sources.append((each, Why.LINK.reason()) for each in series.at(Location.LINK))
+        sources.append((save, Why.SCORES_UNKNOWN.reason()) for save in own.checkpoints)
+    sources.append((save, Why.LINK.reason()) for save in series.at(Location.LINK))
     sources.append(safeguards.last_full(series))
     sources.append(safeguards.last_healthy(series))
     sources.append(keep_lone_copies(series, policy, now))
-    reasons: dict[str, list[Reason]] = {each.key: [] for each in (*series.checkpoints, *series.duplicates)}
+    reasons: dict[str, list[Reason]] = {save.key: [] for save in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):
         if reason not in reasons[checkpoint.key]:
             reasons[checkpoint.key].append(reason)
     if not policy.keep.prunes:
-        reasons |= {each.key: [_NO_KEEP_RULE] for each in own.checkpoints if not reasons[each.key]}
+        reasons |= {save.key: [_NO_KEEP_RULE] for save in own.checkpoints if not reasons[save.key]}
     if unchecked := [c for c in own.checkpoints if c.usable and not (c.manifest.identity or reasons[c.key])]:
         archived = to_archive(series, policy)
-        reasons |= {each.key: [Why.CANNOT_ARCHIVE.reason()] for each in unchecked if each.key in archived}
-    if not all(reasons[each.key] for each in own.checkpoints):
+        reasons |= {save.key: [Why.CANNOT_ARCHIVE.reason()] for save in unchecked if save.key in archived}
+    if not all(reasons[save.key] for save in own.checkpoints):
         add_reasons(reasons, _without_a_successor(series, reasons))
         add_reasons(reasons, at_the_same_step(series, reasons))
     return reasons

@@ -40,13 +40,13 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
         return
     is_guarded = now < guarded_until(series, policy)
     # While a trainer is at work, only a save that it cannot destroy takes the place of a copy.
-    safe = set(series.current_copies) if is_guarded else {each.key for each in series.at(Location.RUN)}
-    successors = [each for each in resume_points(series) if each.key in safe]
-    if any(each.resumable for each in successors):  # then weights alone need no copy
-        numbered = (each for each in series.at(Location.RUN) if each.usable and not each.has_fixed_name)
-        successors += islice((each for each in numbered if not each.resumable), 1)
-    later_copies = [each for each in copies if each.usable and not (each.is_withdrawn or each.superseded_by)]
-    order = {each.key: rank for rank, each in enumerate(resume_order(series))}
+    safe = set(series.current_copies) if is_guarded else {save.key for save in series.at(Location.RUN)}
+    successors = [save for save in resume_points(series) if save.key in safe]
+    if any(save.resumable for save in successors):  # then weights alone need no copy
+        numbered = (save for save in series.at(Location.RUN) if save.usable and not save.has_fixed_name)
+        successors += islice((save for save in numbered if not save.resumable), 1)
+    later_copies = [save for save in copies if save.usable and not (save.is_withdrawn or save.superseded_by)]
+    order = {save.key: rank for rank, save in enumerate(resume_order(series))}
     for copy in copies:
         yield from held_or_protected(copy)
         yield from recently_restored(copy, now)
@@ -54,8 +54,8 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
             yield copy, Why.GUARD_COPY.reason()
         elif copy.is_withdrawn and copy.may_be_usable:
             yield copy, Why.GUARD_COPY.reason("nothing was saved since it was removed")
-        elif not any(_replaces(each, copy, order) for each in (*successors, *later_copies[:1])):
-            is_abandoned = copy.manifest.left_behind and any(is_further(copy, each) for each in successors)
+        elif not any(_replaces(save, copy, order) for save in (*successors, *later_copies[:1])):
+            is_abandoned = copy.manifest.left_behind and any(is_further(copy, save) for save in successors)
             yield copy, (Why.SUPERSEDED if is_abandoned else Why.GUARD_COPY).reason()
         if _was_ranked_otherwise(series, copy, policy):
             yield copy, Why.BEST.reason("may be the best by the rules under which it was guarded")
@@ -92,13 +92,13 @@ def _was_ranked_otherwise(series: Series, copy: Checkpoint, policy: Policy) -> b
 def _best(series: Series, policy: Policy, safe: Collection[str]) -> Reasons:
     """Keep the copies that are among the best of all saves, where each version of a fixed name is one."""
     keep = policy.keep.model_copy(update={"best": _best_count(policy)})
-    copies = {each.key: each for each in series.at(Location.GUARD)}
+    copies = {save.key: save for save in series.at(Location.GUARD)}
     saves = [
-        replace(_as_numbered(each), settled=each.key in safe or each.key in copies)
-        for each in _without_twins([*series.at(Location.RUN), *copies.values()])
+        replace(_as_numbered(save), settled=save.key in safe or save.key in copies)
+        for save in _without_twins([*series.at(Location.RUN), *copies.values()])
     ]
     # What an abandoned training had reached takes no slot from the present one.
-    for ranked in (saves, [each for each in saves if not each.manifest.left_behind]):
+    for ranked in (saves, [save for save in saves if not save.manifest.left_behind]):
         for rule in (keep_best, keep_possible_best):
             found = rule(Series(series.name, tuple(ranked)), keep)
             yield from ((copies[c.key], r) for c, r in found if c.key in copies)
@@ -112,29 +112,29 @@ def _as_numbered(save: Checkpoint) -> Checkpoint:
 def _without_twins(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Leave out each that only repeats an earlier one, as `best.pt` repeats a version of `last.pt`."""
     found: dict[object, Checkpoint] = {}
-    for each in saves:
-        is_known = each.usable and each.step_or_epoch is not None
-        state = each.epoch, each.step, each.resumable, each.manifest.left_behind, *each.metrics.items()
-        found.setdefault(state if is_known else each.key, each)
+    for save in saves:
+        is_known = save.usable and save.step_or_epoch is not None
+        state = save.epoch, save.step, save.resumable, save.manifest.left_behind, *save.metrics.items()
+        found.setdefault(state if is_known else save.key, save)
     return list(found.values())
 
 
 def _unscored(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep the newest few copies whose score may still come."""
-    saves = [each for each in series.checkpoints if each.may_be_usable]
+    saves = [other for other in series.checkpoints if other.may_be_usable]
     patience = math.inf if policy.keep.unscored else 0.0 if policy.settle == 0 else OUT_OF_ORDER_S
     for metric in ranking_metrics(series, policy.keep.metric):
         is_expected = bool(policy.scores or policy.keep.unscored) or has_score(series, metric)
         waiting = []
-        for each in saves:
-            if metric.key_in(each.metrics) and (not patience or now >= each.scored_at + patience):
+        for save in saves:
+            if metric.key_in(save.metrics) and (not patience or now >= save.scored_at + patience):
                 break
-            is_measured = metric.key_in(each.metrics) or metric.key_in(each.description.skipped_scores)
+            is_measured = metric.key_in(save.metrics) or metric.key_in(save.description.skipped_scores)
             if (
-                each.location is Location.GUARD
+                save.location is Location.GUARD
                 and not is_measured
-                and (is_expected or not each.has_fixed_name)
+                and (is_expected or not save.has_fixed_name)
             ):
-                waiting.append(each)
+                waiting.append(save)
         reason = Why.UNSCORED.reason(f"may be the best: it has no {metric.name} so far")
-        yield from ((each, reason) for each in waiting[:MOST_UNSCORED])
+        yield from ((other, reason) for other in waiting[:MOST_UNSCORED])

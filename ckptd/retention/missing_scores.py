@@ -27,8 +27,8 @@ def why_best_is_unknown(run: WatchedRun, series: Series) -> MissingScores | None
     if not run.policy.wants_best or len(prunable) < 2:
         return None
     metrics = ranking_metrics(series, run.policy.keep.metric)
-    if not (run.policy.keep.unscored or any(m.key_in(each.metrics) for m in metrics for each in prunable)):
-        saves = "saves" if all(each.has_fixed_name for each in prunable) else "numbered saves"
+    if not (run.policy.keep.unscored or any(m.key_in(save.metrics) for m in metrics for save in prunable)):
+        saves = "saves" if all(save.has_fixed_name for save in prunable) else "numbered saves"
         return MissingScores(f"its {saves} have no scores, so any may be the best", _SUPPLY_SCORES)
     if (other := run.snapshot.listing.other_part) and not prunable[0].description.is_declared:
         message = f"its saves may belong with those in ../{other}, whose best may be at another step"
@@ -58,7 +58,7 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
         return _why_scores_are_expected(run, series) if run.policy.wants_best else None
     if not (metrics := ranking_metrics(series, keep.metric)):
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)
-    lacking = [m for m in metrics if not any(m.key_in(each.metrics) for each in series.checkpoints)]
+    lacking = [m for m in metrics if not any(m.key_in(save.metrics) for save in series.checkpoints)]
     if any(depends_on_the_event_log(run, series, metric) for metric in lacking):
         message = f"no row of {lacking[0].name} in the TensorBoard log is clearly that of a save"
         return MissingScores(message, "log it at the steps that are saved, or use `ckptd score`")
@@ -66,8 +66,8 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
     if absent := lacking or run.absent_metrics:
         return MissingScores(f"no save has a score called {absent[0].name}; found: {found}", _SET_METRIC)
     # A score in `last.pt` alone says nothing about the checkpoints that would be deleted.
-    stepped = [each for each in series.checkpoints if not each.has_fixed_name]
-    if run.policy.wants_best and not any(m.key_in(each.metrics) for m in metrics for each in stepped):
+    stepped = [save for save in series.checkpoints if not save.has_fixed_name]
+    if run.policy.wants_best and not any(m.key_in(save.metrics) for m in metrics for save in stepped):
         return _why_scores_are_expected(run, series)
     # Of several metrics, one that the event files lack may be in the other log.
     is_logged = any(depends_on_the_event_log(run, series, metric) for metric in metrics)
@@ -92,23 +92,23 @@ def lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint,
         return
     for metric in ranking_metrics(series, run.policy.keep.metric):
         if depends_on_the_event_log(run, series, metric):
-            for each in series.at(Location.RUN):
-                logged = log.saves.get((each.path, each.written), LoggedSave())
-                given = each.annotation.scores if each.annotation else {}
-                is_known = metric.key_in(given if metric.key_in(logged.unclear) else each.metrics)
-                if each.may_be_usable and not each.has_fixed_name and not is_known:
-                    yield each, metric, logged
+            for save in series.at(Location.RUN):
+                logged = log.saves.get((save.path, save.written), LoggedSave())
+                given = save.annotation.scores if save.annotation else {}
+                is_known = metric.key_in(given if metric.key_in(logged.unclear) else save.metrics)
+                if save.may_be_usable and not save.has_fixed_name and not is_known:
+                    yield save, metric, logged
 
 
 def depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) -> bool:
     if not (log := run.snapshot.event_log):
         return False
-    stepped = [each for each in series.checkpoints if not each.has_fixed_name]
-    if any(metric.key_in(dict(each.candidate.name.metrics) | each.description.metrics) for each in stepped):
+    stepped = [save for save in series.checkpoints if not save.has_fixed_name]
+    if any(metric.key_in(dict(save.candidate.name.metrics) | save.description.metrics) for save in stepped):
         return False
     # What was remembered from a log that is now refused, or begun afresh, ranks only the earlier saves.
-    sightings = filter(None, (each.manifest.current_sighting for each in stepped))
-    remembered = (scores for each in sightings for scores in each.logged_scores.values())
+    sightings = filter(None, (save.manifest.current_sighting for save in stepped))
+    remembered = (scores for sighting in sightings for scores in sighting.logged_scores.values())
     is_remembered = not metric.key_in(log.other_names) and any(map(metric.key_in, remembered))
     return is_remembered or bool(metric.key_in(log.names))
 
@@ -118,7 +118,7 @@ def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores |
     events = run.snapshot.event_log
     if (log := run.policy.scores) and not events:
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
-    if all(each.has_fixed_name for each in series.checkpoints):
+    if all(save.has_fixed_name for save in series.checkpoints):
         return None  # these are never deleted anyway
     if events:
         why = events.refusal or f"no row in the TensorBoard log {events.path} is clearly theirs"
@@ -127,7 +127,7 @@ def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores |
         return MissingScores(
             f"its saves lack scores, and ckptd does not read those in {unread}", _SUPPLY_SCORES
         )
-    if any(each.zero_scores for each in series.checkpoints):
+    if any(save.zero_scores for save in series.checkpoints):
         return MissingScores(
             "the only scores are in the names, and they are all rounded to 0", _SUPPLY_SCORES
         )

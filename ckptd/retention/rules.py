@@ -20,8 +20,8 @@ def add_reasons(reasons: dict[str, list[Reason]], found: Iterable[tuple[Checkpoi
 
 def _contenders(series: Series) -> list[Checkpoint]:
     """Return those that are good or may yet turn out so. Fixed names stay anyway, and take no slot."""
-    stepped = (each for each in series.checkpoints if not each.has_fixed_name)
-    return [each for each in stepped if each.may_be_usable or each.only_holds_less]
+    stepped = (save for save in series.checkpoints if not save.has_fixed_name)
+    return [save for save in stepped if save.may_be_usable or save.only_holds_less]
 
 
 def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str = "") -> Reasons:
@@ -54,11 +54,11 @@ def fill_slots(ranked: Iterable[Checkpoint], slots: int, rule: Why, suffix: str 
 def keep_latest(series: Series, keep: Keep) -> Reasons:
     """Keep the latest, and also those that would be the latest if the order turned out otherwise."""
     slots = keep.latest_count
-    branch = [each for each in series.checkpoints if is_on_current_branch(each) and each.may_be_usable]
+    branch = [save for save in series.checkpoints if is_on_current_branch(save) and save.may_be_usable]
     kept = dict(fill_slots(branch, slots, Why.LATEST))
     for checkpoint, _ in fill_slots(_if_all_are_good(branch), slots, Why.LATEST):
         kept.setdefault(checkpoint, Why.LATEST.reason("among the latest if a rollback is verified"))
-    by_mtime = [each for each in by_mtime_if_it_disagrees(series) if each.may_be_usable]
+    by_mtime = [save for save in by_mtime_if_it_disagrees(series) if save.may_be_usable]
     for checkpoint, reason in fill_slots(by_mtime, slots, Why.LATEST, " by mtime"):
         kept.setdefault(checkpoint, reason)
     yield from kept.items()
@@ -86,17 +86,19 @@ def keep_possible_best(series: Series, keep: Keep) -> Reasons:
     """Keep those that are among the best if the scores are to be read in another way. They take no slot."""
     metrics = ranking_metrics(series, keep.metric) if keep.best_count else ()
     contenders = _contenders(series)
-    is_unranked = keep.best_count and not any(has_score(series, each) for each in metrics)
-    if is_unranked and (guess := guessed_metric(name for each in contenders for name in each.metrics)):
-        for each, _ in fill_slots(by_score(contenders, guess), keep.best_count, Why.BEST):
-            yield each, Why.BEST.reason(f"may be the best: it is by {guess.name}")
+    is_unranked = keep.best_count and not any(has_score(series, metric) for metric in metrics)
+    if is_unranked and (guess := guessed_metric(name for other in contenders for name in other.metrics)):
+        for save, _ in fill_slots(by_score(contenders, guess), keep.best_count, Why.BEST):
+            yield save, Why.BEST.reason(f"may be the best: it is by {guess.name}")
     for metric in metrics:
         if not (rankings := list(other_rankings(contenders, metric, metrics))):
             continue
         best = dict(fill_slots(by_score(contenders, metric), keep.best_count, Why.BEST))
         for ranked, why in rankings:
-            others = (each for each, _ in fill_slots(ranked, keep.best_count, Why.BEST) if each not in best)
-            yield from ((each, Why.BEST.reason(f"may be the best: {why}")) for each in others)
+            others = (
+                other for other, _ in fill_slots(ranked, keep.best_count, Why.BEST) if other not in best
+            )
+            yield from ((other, Why.BEST.reason(f"may be the best: {why}")) for other in others)
 
 
 def keep_every_steps(series: Series, keep: Keep) -> Reasons:
@@ -114,7 +116,7 @@ def keep_one_per_period(series: Series, keep: Keep) -> Reasons:
         return
     periods: dict[float, list[Checkpoint]] = {}
     oldest_first = _contenders(series)[::-1]
-    for checkpoint in sorted(oldest_first, key=lambda each: each.written):
+    for checkpoint in sorted(oldest_first, key=lambda save: save.written):
         periods.setdefault(checkpoint.written // keep.every, []).append(checkpoint)
     reason = Why.EVERY.reason(f"one every {format_duration(keep.every)}")
     for period in periods.values():
@@ -126,9 +128,9 @@ def keep_within(series: Series, keep: Keep) -> Reasons:
     if not keep.within:
         return
     final = [
-        each for each in series.checkpoints if each.is_verified_and_settled and is_on_current_branch(each)
+        save for save in series.checkpoints if save.is_verified_and_settled and is_on_current_branch(save)
     ]
-    newest = next((each for each in final if each.resumable), final[0] if final else None)
+    newest = next((save for save in final if save.resumable), final[0] if final else None)
     for checkpoint in _contenders(series):
         if newest is None or checkpoint.written >= newest.written - keep.within:
             yield checkpoint, Why.WITHIN.reason(f"within {format_duration(keep.within)} of the newest")
@@ -136,20 +138,20 @@ def keep_within(series: Series, keep: Keep) -> Reasons:
 
 def keep_spread(series: Series, keep: Keep) -> Reasons:
     if keep.spread:
-        yield from spread_over([each for each in _contenders(series) if is_on_current_branch(each)])
+        yield from spread_over([save for save in _contenders(series) if is_on_current_branch(save)])
 
 
 def spread_over(branch: list[Checkpoint]) -> Reasons:
     """Keep the last two whose ordinal is a multiple of 1, of 2, of 4 and so on. The first stays for ever."""
-    counted = {each: each.manifest.health.ordinal for each in branch if each.manifest.health}
+    counted = {save: save.manifest.health.ordinal for save in branch if save.manifest.health}
     yield from (
-        (each, Why.SPREAD.reason("not verified yet, so `spread` may keep it"))
-        for each in branch
-        if each not in counted
+        (save, Why.SPREAD.reason("not verified yet, so `spread` may keep it"))
+        for save in branch
+        if save not in counted
     )
     for power in range(max(counted.values(), default=0).bit_length() + 1):
-        multiples = (each for each, ordinal in counted.items() if ordinal % (1 << power) == 0)
-        yield from ((each, Why.SPREAD.reason()) for each, _ in fill_slots(multiples, 2, Why.SPREAD))
+        multiples = (save for save, ordinal in counted.items() if ordinal % (1 << power) == 0)
+        yield from ((save, Why.SPREAD.reason()) for save, _ in fill_slots(multiples, 2, Why.SPREAD))
 
 
 def keep_unscored(series: Series, keep: Keep) -> Reasons:

@@ -23,7 +23,7 @@ RESTORED_KEPT_S = 86400.0
 
 def recorded_best(every: Iterable[Series]) -> set[str]:
     """Return the names that the trainer calls its best in each resume point and newest good checkpoint."""
-    return {name for series in every for each in anchors_of(series) for name in each.description.own_best}
+    return {name for series in every for save in anchors_of(series) for name in save.description.own_best}
 
 
 def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
@@ -35,7 +35,7 @@ def anchors(series: Series, trainers_best: Collection[str] = ()) -> Reasons:
         yield newest, Why.NEWEST_GOOD.reason()
     recorded = {
         *trainers_best,
-        *(name for each in (resume, newest) if each for name in each.description.own_best),
+        *(name for save in (resume, newest) if save for name in save.description.own_best),
     }
     yield from _named_as_best(series, recorded)
 
@@ -54,8 +54,8 @@ def last_full(series: Series) -> Reasons:
 
 def last_healthy(series: Series) -> Reasons:
     """Keep the last checkpoint from before each suspicion, and those that are still to be compared."""
-    for each in (each for each in series.available if each.awaits_health):
-        yield each, Why.NOT_READ.reason("not compared with its neighbours yet")
+    for save in (other for other in series.available if other.awaits_health):
+        yield save, Why.NOT_READ.reason("not compared with its neighbours yet")
     yield from _before_suspicions(series)
 
 
@@ -63,7 +63,7 @@ def _before_suspicions(series: Series) -> Reasons:
     for suspicion in series.suspicions[:MOST_ANCHORS]:
         reason = Why.LAST_HEALTHY.reason(f"the last save before the suspect step {suspicion.step}")
         earlier = healthy_before(suspicion, series.available)
-        yield from ((each, reason) for each, _ in fill_slots(earlier, 1, Why.LAST_HEALTHY))
+        yield from ((save, reason) for save, _ in fill_slots(earlier, 1, Why.LAST_HEALTHY))
 
 
 def held_or_protected(checkpoint: Checkpoint) -> Reasons:
@@ -83,7 +83,7 @@ def recently_restored(checkpoint: Checkpoint, now: float) -> Reasons:
 
 def claimed(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep what a person, a reader or the trainer has a claim on."""
-    untested = {each.description.layout for each in series.checkpoints if not each.description.tested}
+    untested = {save.description.layout for save in series.checkpoints if not save.description.tested}
     untested -= {name.lower() for name in policy.prune_untested}
     for checkpoint in series.checkpoints:
         yield from held_or_protected(checkpoint)
@@ -109,19 +109,19 @@ def damage_evidence(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep the newest bad checkpoints, since a verdict may be wrong and they show what happened."""
     stepped = [c for c in series.checkpoints if not c.has_fixed_name or c.location is Location.QUARANTINE]
     # An unread checkpoint may prove to be a copy of an old one, so it pushes no other out.
-    read = [each for each in stepped if each.probed]
+    read = [save for save in stepped if save.probed]
     for checkpoint in read[: policy.keep.latest_count]:
         if checkpoint.state in DAMAGED or checkpoint.rejected:
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason()
         elif checkpoint.state is State.WRITING and checkpoint.settled:  # only in a preview
             yield checkpoint, Why.UNSETTLED.reason()
-    for checkpoint in (each for each in read[:SAVES_TO_AGREE] if each.only_holds_less):
+    for checkpoint in (save for save in read[:SAVES_TO_AGREE] if save.only_holds_less):
         yield checkpoint, Why.DAMAGE_EVIDENCE.reason("the next saves may agree on its contents")
-    if nonfinite := [each for each in stepped if each.state is State.NONFINITE]:
+    if nonfinite := [save for save in stepped if save.state is State.NONFINITE]:
         yield nonfinite[-1], Why.DAMAGE_EVIDENCE.reason("first non-finite save")
         # Divergence lasts, so it is enough to read back as far as the first checkpoint that is finite.
         earlier = stepped[stepped.index(nonfinite[-1]) + 1 :]
-        for checkpoint in takewhile(lambda each: each.state is State.UNVERIFIED, earlier):
+        for checkpoint in takewhile(lambda save: save.state is State.UNVERIFIED, earlier):
             yield checkpoint, Why.DAMAGE_EVIDENCE.reason("may be the first non-finite save")
 
 
@@ -130,7 +130,7 @@ def fullest(series: Series, policy: Policy, now: float) -> Reasons:
 
     If that verdict is wrong, the good ones may be torn saves that had nothing to be compared with.
     """
-    most = max((len(each.candidate.members) for each in series.checkpoints if each.usable), default=0)
+    most = max((len(save.candidate.members) for save in series.checkpoints if save.usable), default=0)
     for checkpoint in series.at(Location.RUN):
         is_doubtful = checkpoint.verdict_codes == {FindingCode.MISSING} and not checkpoint.rejected
         if is_doubtful and len(checkpoint.candidate.members) > most > 0:
@@ -149,13 +149,13 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     current = [c for c in series.checkpoints if is_on_current_branch(c) and c.is_verified_and_settled]
     recorded: set[str] = set()
     for branch in branches:
-        kept = [each for each, _ in fill_slots(branch, policy.keep.latest_count, Why.LATEST)]
+        kept = [save for save, _ in fill_slots(branch, policy.keep.latest_count, Why.LATEST)]
         if policy.keep.within:
-            kept += [each for each in branch if each.written >= branch[0].written - policy.keep.within]
+            kept += [save for save in branch if save.written >= branch[0].written - policy.keep.within]
         if policy.keep.spread:
-            kept += [each for each, _ in spread_over(branch)]
+            kept += [save for save, _ in spread_over(branch)]
         for checkpoint in kept:
-            reached = next((each.position for each in current if _can_replace(each, checkpoint)), None)
+            reached = next((other.position for other in current if _can_replace(other, checkpoint)), None)
             if (checkpoint.position or ()) >= (reached or ()):
                 yield checkpoint, Why.SUPERSEDED.reason()
                 if checkpoint is branch[0]:
@@ -171,13 +171,13 @@ def _can_replace(later: Checkpoint, earlier: Checkpoint) -> bool:
 def whole_series(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep everything while nothing in the series can justify a deletion."""
     kept = series.checkpoints
-    if not any(each.usable for each in kept):
-        yield from ((each, Why.NO_GOOD_CHECKPOINT.reason()) for each in kept)
-    elif not any(each.is_verified_and_settled for each in kept):
+    if not any(save.usable for save in kept):
+        yield from ((save, Why.NO_GOOD_CHECKPOINT.reason()) for save in kept)
+    elif not any(save.is_verified_and_settled for save in kept):
         yield from (
-            (each, Why.UNSETTLED.reason("no good save is known to be finished yet"))
-            for each in kept
-            if each.settled
+            (save, Why.UNSETTLED.reason("no good save is known to be finished yet"))
+            for save in kept
+            if save.settled
         )
 
 

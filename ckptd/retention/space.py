@@ -78,10 +78,10 @@ class SpacePlan:
 def save_rate(series: Series) -> SaveRate | None:
     """Estimate the size of the next checkpoint, the time between them, and how long to expect another."""
     own = series.at(Location.RUN)
-    whole = [each for each in own if each.state not in (State.WRITING, State.INCOMPLETE)]
-    recent = [each for each in whole if not each.has_fixed_name][:RECENT_WRITES]
+    whole = [save for save in own if save.state not in (State.WRITING, State.INCOMPLETE)]
+    recent = [save for save in whole if not save.has_fixed_name][:RECENT_WRITES]
     # A fixed name is rewritten too, and where that is done by rename it needs its size once more.
-    groups = [recent, [each for each in whole if each.has_fixed_name]]
+    groups = [recent, [save for save in whole if save.has_fixed_name]]
     if not whole:
         return None
     size = sum(max((max(c.size, c.candidate.footprint.bytes) for c in group), default=0) for group in groups)
@@ -89,12 +89,12 @@ def save_rate(series: Series) -> SaveRate | None:
         max((c.candidate.footprint.inodes + len(c.candidate.footprint.shared) for c in group), default=0)
         for group in groups
     )
-    under_way = sum(each.candidate.footprint.bytes for each in own if each.state is State.WRITING)
-    times = sorted({*(each.written for each in recent), *series.recent_writes})[-RECENT_WRITES:]
+    under_way = sum(save.candidate.footprint.bytes for save in own if save.state is State.WRITING)
+    times = sorted({*(save.written for save in recent), *series.recent_writes})[-RECENT_WRITES:]
     gaps = [later - earlier for earlier, later in pairwise(times)]
     interval = statistics.median_low(gaps) if gaps else None
     patience = max(_INTERVALS_TO_WAIT * max(gaps), _LIVE_AT_LEAST_S) if gaps else _LIVE_AFTER_FIRST_SAVE_S
-    live_until = max(each.written for each in own) + patience
+    live_until = max(save.written for save in own) + patience
     return SaveRate(Amount(max(0, size - under_way), inodes), interval, patience, live_until)
 
 
@@ -117,7 +117,7 @@ def space_needed(disk: Disk, space: DiskUsage, reserve: Amount) -> Amount:
 def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
     """Choose what to delete to free `needed`. The order is fixed, so more free space never deletes more."""
     links: Counter[int] = Counter(
-        shared.inode for each in surplus for shared in each.checkpoint.candidate.footprint.shared
+        shared.inode for spare in surplus for shared in spare.checkpoint.candidate.footprint.shared
     )
 
     def is_worthwhile(footprint: Footprint) -> bool:
@@ -125,24 +125,26 @@ def plan_space(surplus: Sequence[Surplus], needed: Amount) -> SpacePlan:
         stuck = sum(link.bytes for link in footprint.shared if links[link.inode] < link.links)
         return stuck <= _MOST_STUCK * (footprint.bytes + sum(link.bytes for link in footprint.shared))
 
-    at_once = [each for each in surplus if not each.waits_for_need]
+    at_once = [spare for spare in surplus if not spare.waits_for_need]
     worthwhile = [
-        each for each in surplus if each.waits_for_need and is_worthwhile(each.checkpoint.candidate.footprint)
+        spare
+        for spare in surplus
+        if spare.waits_for_need and is_worthwhile(spare.checkpoint.candidate.footprint)
     ]
     gone: Counter[int] = Counter()
     deletions = []
     missing_bytes, missing_inodes = needed
     in_order = sorted(_in_fair_order(worthwhile), key=_worth)
-    for each in (*at_once, *in_order):
-        if each.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
+    for spare in (*at_once, *in_order):
+        if spare.waits_for_need and missing_bytes <= 0 and missing_inodes <= 0:
             break
-        footprint = each.checkpoint.candidate.footprint
+        footprint = spare.checkpoint.candidate.footprint
         last_links = []
         for link in footprint.shared:
             gone[link.inode] += 1
             last_links += [link] if gone[link.inode] == link.links else []
         frees = footprint.bytes + sum(link.bytes for link in last_links)
-        deletions.append(Deletion(each, frees))
+        deletions.append(Deletion(spare, frees))
         missing_bytes, missing_inodes = (
             missing_bytes - frees,
             missing_inodes - footprint.inodes - len(last_links),
@@ -159,15 +161,17 @@ def _worth(surplus: Surplus) -> int:
 
 def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:
     """Bad saves first. Then always the oldest save of the run that has the most history to spare."""
-    yield from (each for each in surplus if not each.checkpoint.may_be_usable)
+    yield from (spare for spare in surplus if not spare.checkpoint.may_be_usable)
     by_run: dict[Path, list[Surplus]] = {}
-    for each in sorted(surplus, key=lambda each: (each.checkpoint.sequence, each.checkpoint.position or ())):
-        if each.checkpoint.may_be_usable:
-            by_run.setdefault(each.checkpoint.candidate.run, []).append(each)
-    queue = [(-sum(each.checkpoint.size for each in saves), run, 0) for run, saves in by_run.items()]
+    for spare in sorted(
+        surplus, key=lambda spare: (spare.checkpoint.sequence, spare.checkpoint.position or ())
+    ):
+        if spare.checkpoint.may_be_usable:
+            by_run.setdefault(spare.checkpoint.candidate.run, []).append(spare)
+    queue = [(-sum(save.checkpoint.size for save in saves), run, 0) for run, saves in by_run.items()]
     heapq.heapify(queue)
     while queue:
-        spare, run, index = heapq.heappop(queue)
+        minus_bytes, run, index = heapq.heappop(queue)
         yield by_run[run][index]
         if index + 1 < len(by_run[run]):
-            heapq.heappush(queue, (spare + by_run[run][index].checkpoint.size, run, index + 1))
+            heapq.heappush(queue, (minus_bytes + by_run[run][index].checkpoint.size, run, index + 1))

@@ -42,7 +42,7 @@ def _late(run: WatchedRun, series: Series, metric: Metric, now: float) -> Reason
             )
         else:
             yield save, Why.UNSCORED.reason(f"{text}, and the scores begin later" if witnesses else text)
-        yield from ((each, Why.SCORES_MAY_COME.reason()) for each in witnesses)
+        yield from ((checkpoint, Why.SCORES_MAY_COME.reason()) for checkpoint in witnesses)
 
 
 def unreadable_scores(series: Series, metric: Metric) -> Iterator[tuple[Checkpoint, str]]:
@@ -50,6 +50,6 @@ def unreadable_scores(series: Series, metric: Metric) -> Iterator[tuple[Checkpoi
         if save.has_fixed_name or save.rejected or not (why := why_unreadable(save, metric)):
             continue
         # A mistyped `metadata.json` makes a save incomplete, though its tensors are sound.
-        is_sound = all(each.file.endswith(".json") for each in save.findings if each.state)
+        is_sound = all(finding.file.endswith(".json") for finding in save.findings if finding.state)
         if is_sound and save.state is not State.WRITING:
             yield save, why

@@ -65,8 +65,10 @@ def find_event_files(run: Path) -> EventFiles:
         return EventFiles()
     if rival := _rival(parent, name, beside):
         return EventFiles(beside[:1], f"the TensorBoard log {beside[0].path} may as well be that of {rival}")
-    is_plain = [is_part and all(map(_says_nothing, each.folders)) for each in beside]
-    return _checked(tuple(each._replace(is_own=own) for each, own in zip(beside, is_plain, strict=True)))
+    is_plain = [is_part and all(map(_says_nothing, event_file.folders)) for event_file in beside]
+    return _checked(
+        tuple(event_file._replace(is_own=own) for event_file, own in zip(beside, is_plain, strict=True))
+    )
 
 
 def named_event_files(path: Path) -> EventFiles:
@@ -136,7 +138,7 @@ def _rival(parent: str, run: str, found: tuple[EventPath, ...]) -> str | None:
     entries, is_part = _entries(parent, None), _SAVES_FOLDER.fullmatch(run)
     if _is_crowded(parent) or (entries.has_saves and not is_part):
         return f"another run in {parent}"
-    named = {name for each in found for name in each.folders[1:] if not _says_nothing(name)}
+    named = {name for event_file in found for name in event_file.folders[1:] if not _says_nothing(name)}
     for name in entries.folders:
         is_other = name != run and not (is_part and _SAVES_FOLDER.fullmatch(name))
         # The saves under `lightning_logs/` have logs of their own, which were left out.

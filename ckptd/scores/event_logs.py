@@ -69,7 +69,9 @@ class EventLogs:
             description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
             epoch = name.epoch if description.epoch is None else description.epoch
             number = None if name.number in (description.epoch, name.epoch) else name.number
-            step = next((each for each in (name.step, description.step, number) if each is not None), None)
+            step = next(
+                (counter for counter in (name.step, description.step, number) if counter is not None), None
+            )
             self._named_steps.add(name.step)
             saves.append(self._save(description, step, epoch, written_at(manifest)))
         self._saves = Saves(saves)
@@ -110,7 +112,7 @@ class EventLogs:
         self._refusal, has_changed = self._found.refusal, False
         if self._in_a_hurry and self._size() > limits.EVENT_BYTES_IN_A_HURRY:
             self._refusal = "this command does not read long TensorBoard logs"
-        paths = () if self._refusal else (each.path for each in self._found.paths)
+        paths = () if self._refusal else (event_file.path for event_file in self._found.paths)
         self._files = {path: self._files.get(path) or EventFile(Path(path), is_score) for path in paths}
         room = limits.EVENT_SCALARS
         for path, file in self._files.items():
@@ -125,11 +127,13 @@ class EventLogs:
 
     def _size(self) -> int:
         size = 0
-        for each in self._found.paths:
+        for event_file in self._found.paths:
             with suppress(OSError):
-                size += os.stat(each.path).st_size
+                size += os.stat(event_file.path).st_size
         return size
 
     def _match(self) -> None:
         paths = () if self._refusal else self._found.paths
-        self._scores = EventScores(((each, self._files[each.path].launches) for each in paths), self._saves)
+        self._scores = EventScores(
+            ((event_file, self._files[event_file.path].launches) for event_file in paths), self._saves
+        )

@@ -27,13 +27,13 @@ class Saves:
     """A run's checkpoints, which together show what a curve counts."""
 
     def __init__(self, saves: Collection[Save]) -> None:
-        self.times = sorted(each.written for each in saves)
-        self._by_time = sorted(saves, key=lambda each: each.written)
+        self.times = sorted(save.written for save in saves)
+        self._by_time = sorted(saves, key=lambda save: save.written)
         self._by_epoch: dict[int | None, list[Save]] = defaultdict(list)
-        for each in saves:
-            self._by_epoch[each.epoch].append(each)
-        self.steps = {each.step for each in saves if each.step is not None}
-        self.epochs = {each.epoch for each in saves if each.epoch is not None}
+        for save in saves:
+            self._by_epoch[save.epoch].append(save)
+        self.steps = {save.step for save in saves if save.step is not None}
+        self.epochs = {save.epoch for save in saves if save.epoch is not None}
         self.last_step, self.last_epoch = max(self.steps, default=0), max(self.epochs, default=0)
 
     def has_another_between(self, save: Save, time: float) -> bool:
@@ -42,8 +42,8 @@ class Saves:
         return any(self._by_time[at][1:3] != save[1:3] for at in between)
 
     def has_a_nearer_one_in_its_epoch(self, save: Save, time: float) -> bool:
-        same = (each for each in self._by_epoch.get(save.epoch, ()) if each.step != save.step)
-        return any(abs(each.written - time) < abs(save.written - time) for each in same)
+        same = (other for other in self._by_epoch.get(save.epoch, ()) if other.step != save.step)
+        return any(abs(other.written - time) < abs(save.written - time) for other in same)
 
     def has_one_within(self, start: float, end: float) -> bool:
         return bisect_left(self.times, start) < bisect_right(self.times, end)
@@ -104,11 +104,11 @@ def _is_shifted(curve: Curve, row: int | None, last: int, save: Save, saved: set
     """Whether the log seems to count from 0 and the saves from 1, or the reverse."""
     if row is None:
         return False
-    nearby = (each for each in (row - 1, row + 1) if 0 <= each < len(curve.steps))
-    neighbours = [each for each in nearby if abs(curve.steps[each] - curve.steps[row]) == 1]
+    nearby = (index for index in (row - 1, row + 1) if 0 <= index < len(curve.steps))
+    neighbours = [index for index in nearby if abs(curve.steps[index] - curve.steps[row]) == 1]
     own = abs(curve.time(row) - save.written)
     if neighbours:
-        other = min(abs(curve.time(each) - save.written) for each in neighbours)
+        other = min(abs(curve.time(neighbour) - save.written) for neighbour in neighbours)
         if max(own, other) > max(_CLEAR_S, _MUCH_NEARER * min(own, other)):
             return other < own
     first, lowest, highest = curve.steps[0], min(saved, default=0), max(saved, default=0)

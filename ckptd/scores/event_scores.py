@@ -38,8 +38,8 @@ class EventScores:
     def __init__(self, files: Iterable[tuple[EventPath, Sequence[LoggedLaunch]]], saves: Saves) -> None:
         self._saves = saves
         self._logs = [_log(file, launch) for file, launches in files for launch in launches]
-        self._main = [each for each in self._logs if each.is_main] or self._logs
-        self._side = [each for each in self._logs if not each.is_main] if self._main is not self._logs else []
+        self._main = [log for log in self._logs if log.is_main] or self._logs
+        self._side = [log for log in self._logs if not log.is_main] if self._main is not self._logs else []
         self._last: dict[str, int] = defaultdict(int)
         for log in self._logs:
             for name, curve in log.curves.items():
@@ -58,21 +58,21 @@ class EventScores:
         scores: Metrics = {}
         doubts, skipped = {}, set()
         for name, found in matches.items():
-            rows = [(each, each.place.row) for each in found if each.place.row is not None]
-            values = {_score(each.curve, row) for each, row in rows}
-            is_near = any(self._is_near(each, row, save) for each, row in rows)
+            rows = [(match, match.place.row) for match in found if match.place.row is not None]
+            values = {_score(match.curve, row) for match, row in rows}
+            is_near = any(self._is_near(match, row, save) for match, row in rows)
             rivals = _rivals(found, rows[0][0]) if rows else []
             if len(values) > 1 or rivals:
-                files = sorted({each.log.file.path for each in (*rivals, *(each for each, _ in rows))})
+                files = sorted({match.log.file.path for match in (*rivals, *(row for row, _ in rows))})
                 doubts[name] = f"{files[0]} and {files[-1]} both log {name}, and either may be its own"
                 unclear.add(name)
             elif rows and (is_near or self._needs_no_time(name, rows[0], save, values)):
                 scores[name] = values.pop()
-            elif damaged := next((each.log for each in found if _has_gap(each)), None):
+            elif damaged := next((match.log for match in found if _has_gap(match)), None):
                 doubts[name] = _damage(damaged)
-            elif not rows and all(_has_gone_past(each, save) for each in found):
+            elif not rows and all(_has_gone_past(match, save) for match in found):
                 skipped.add(name)
-        for log in (each for each in logs if each.launch.damaged_at is not None):
+        for log in (log for log in logs if log.launch.damaged_at is not None):
             doubts |= dict.fromkeys(self.names - matches.keys() - log.curves.keys(), _damage(log))
         return LoggedSave(scores, frozenset(skipped), frozenset(unclear - scores.keys()), doubts)
 
@@ -80,18 +80,18 @@ class EventScores:
         """Return the logs of the launch that was the last to begin before a save."""
         before = [e for e in self._main if e.launch.began <= save.written and not _began_beyond(e, save)]
         if not before:
-            return [each for each in self._logs if self._may_have_come_later(each, save)]
-        began = max(each.launch.began for each in before)
-        later = (each.launch.began for each in self._main if each.launch.began > began)
+            return [log for log in self._logs if self._may_have_come_later(log, save)]
+        began = max(log.launch.began for log in before)
+        later = (log.launch.began for log in self._main if log.launch.began > began)
         until = min(later, default=math.inf)
-        side = (each for each in self._side if each.launch.began < until)
-        return [each for each in (*before, *side) if each.launch.ended >= began]
+        side = (log for log in self._side if log.launch.began < until)
+        return [log for log in (*before, *side) if log.launch.ended >= began]
 
     def _may_have_come_later(self, log: _Log, save: Save) -> bool:
         """Whether a log that began after a save can be about it, as an evaluator's is and a restart's not."""
         began, ended = log.launch.began, log.launch.ended
         if abs(began - save.written) < _ROUNDING_S and log.launch.purge_step is None:
-            return log.file.is_own or log is min(self._logs, key=lambda each: each.launch.began)
+            return log.file.is_own or log is min(self._logs, key=lambda log: log.launch.began)
         has_saved = any(began <= time <= ended + _NEAR_S for time in self._saves.times)
         return log.file.is_own and log.launch.purge_step is None and not has_saved
 
@@ -110,7 +110,7 @@ class EventScores:
             return False
         if not is_copied and is_of_an_earlier_save(match.curve, found[1], save, self._saves):
             return False
-        curves = (each.curves[name] for each in self._logs if name in each.curves)
+        curves = (log.curves[name] for log in self._logs if name in log.curves)
         rows = ((curve, curve.row_at(match.place.number, 0)) for curve in curves)
         return match.log.file.is_own and all(row is None or _score(c, row) in values for c, row in rows)
 
@@ -139,11 +139,11 @@ def _rivals(found: list[_Match], chosen: _Match) -> list[_Match]:
     """Return the logs of other experiments that ran at the same time, and might yet get the row."""
     own, launch = chosen.log.file.folders, chosen.log.launch
     return [
-        each
-        for each in found
-        if each.place.row is None
-        and (_overlap(launch, each.log.launch) or not each.log.file.is_own)
-        and any(a != b for a, b in zip(own, each.log.file.folders, strict=False))
+        match
+        for match in found
+        if match.place.row is None
+        and (_overlap(launch, match.log.launch) or not match.log.file.is_own)
+        and any(a != b for a, b in zip(own, match.log.file.folders, strict=False))
     ]
 
 

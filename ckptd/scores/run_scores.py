@@ -44,8 +44,8 @@ class LoggedScores:
     def locate(self, configured: str | None, manifests: Iterable[Manifest] | None) -> None:
         """Find the logs, and note their times and sizes in `stamps`. None stands for the last `manifests`."""
         if manifests is not None:
-            readings = filter(None, (each.reading for each in manifests))
-            self._wants_trainer_logs = any(each.description.log_step is not None for each in readings)
+            readings = filter(None, (manifest.reading for manifest in manifests))
+            self._wants_trainer_logs = any(result.description.log_step is not None for result in readings)
         self.own_log = self._run / os.path.expanduser(configured) if configured else None
         if not self.own_log:
             self._events.follow(find_event_files(self._run))
@@ -59,7 +59,9 @@ class LoggedScores:
         paths = []
         if self._wants_trainer_logs:
             try:
-                paths = [path for each in layouts() if each.score_logs for path in each.score_logs(self._run)]
+                paths = [
+                    path for layout in layouts() if layout.score_logs for path in layout.score_logs(self._run)
+                ]
             except OSError:
                 return
         self.stamps = {path: _stamp(path) for path in filter(None, [*paths, self.own_log])}

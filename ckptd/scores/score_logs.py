@@ -89,12 +89,14 @@ def _add_row(known: Metrics, scores: dict[str, float], split: str | None) -> Non
         value = score if math.isfinite(score) else None
         if split and score_words(name)[0] not in SPLITS:
             known[f"{split}_{name}"] = value
-            if SPLITS[split] in ("train", "test") and any(f"{each}_{name}" in known for each in _HELD_OUT):
+            if SPLITS[split] in ("train", "test") and any(
+                f"{held_out}_{name}" in known for held_out in _HELD_OUT
+            ):
                 continue
         elif value != (earlier := known.get(name, value)) and earlier is not None:
             # The rows may be of two data sets or ranks, so the later need not be a correction.
             names = (earlier_row(name, row) for row in range(1, _MOST_ROWS))
-            if free := next((each for each in names if each not in known), None):
+            if free := next((name for name in names if name not in known), None):
                 known[free] = earlier
         known[name] = value
 

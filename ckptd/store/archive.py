@@ -47,7 +47,10 @@ def is_whole(folder: Path, receipt: Receipt, progress: Callable[[int], None]) ->
 def folders_of_sets(folder: Path, sets: Sequence[WeightSet]) -> list[Path]:
     """Return the folder for each set of weights. The first is the model, and goes into `folder` itself."""
     keys = [weights.key for weights in sets]
-    names = (f"{each.file}:{each.key}" if keys.count(each.key) > 1 else each.key for each in sets[1:])
+    names = (
+        f"{weight_set.file}:{weight_set.key}" if keys.count(weight_set.key) > 1 else weight_set.key
+        for weight_set in sets[1:]
+    )
     return [folder, *(folder / f"weights-{quote(os.fsencode(name), safe='')}" for name in names)]
 
 
@@ -58,7 +61,8 @@ def check_mounted(archive: Path, state: StateFolder) -> None:
     if entries_of(archive):
         return
     if any(
-        each.event == "archived" and Path(each.reason).is_relative_to(archive) for each in journal.read(state)
+        entry.event == "archived" and Path(entry.reason).is_relative_to(archive)
+        for entry in journal.read(state)
     ):
         raise TryAgain(
             f"{archive} held weights of this run, and is now missing or empty; mount it or, "

@@ -136,7 +136,7 @@ def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> No
 
 
 def _check_not_paused(state: StateFolder, entries: Iterable[str] = ()) -> None:
-    for paused in pause_files({state.run, *(path_in(state.run, each).parent for each in entries)}).values():
+    for paused in pause_files({state.run, *(path_in(state.run, entry).parent for entry in entries)}).values():
         raise Overtaken(f"deletion is paused by {paused}")
 
 

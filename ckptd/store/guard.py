@@ -67,9 +67,11 @@ class GuardCopy:
         known, baseline = self.record.verified, self.record.baseline
         if probed.verified_at or probed.findings or not known or self.candidate.members != baseline.members:
             return probed
-        linked = {each[1:] for each in original.members} if original else set()
+        linked = {member[1:] for member in original.members} if original else set()
         is_faulty = original and original.reading and original.reading.findings
-        if is_faulty and any(each[1:] in linked for each in baseline.members):  # a hard link shares any rot
+        if is_faulty and any(
+            member[1:] in linked for member in baseline.members
+        ):  # a hard link shares any rot
             return probed
         return replace(
             probed,
@@ -135,7 +137,7 @@ def _rebased(record: GuardRecord, folder: str) -> GuardRecord:
 
     baseline = replace(
         record.baseline,
-        members=tuple(each._replace(name=moved(each.name)) for each in record.baseline.members),
+        members=tuple(member._replace(name=moved(member.name)) for member in record.baseline.members),
         digests={moved(name): digest for name, digest in record.baseline.digests.items()},
     )
     return replace(

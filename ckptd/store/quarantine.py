@@ -100,7 +100,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
 
 def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quarantined]:
     """Yield what is in quarantine. The records that cannot be used are added to `damaged`."""
-    for name in (each for each in entries_of(state.quarantine) if each != RETIRED):
+    for name in (entry for entry in entries_of(state.quarantine) if entry != RETIRED):
         folder = state.quarantine / name
         entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
         try:

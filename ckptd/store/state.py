@@ -164,7 +164,7 @@ class StateFolder:
         `listed` only saves memory: a manifest shares the members of its candidate if they are equal.
         """
         records, names = StoredRecords(), entries_of(self.saves)
-        members = {each.key: each.members for each in listed}
+        members = {candidate.key: candidate.members for candidate in listed}
         self._parsed = {name: self._parsed[name] for name in names if name in self._parsed}
         for name in names:
             identifier, dot, ending = name.partition(".")
@@ -195,11 +195,11 @@ class StateFolder:
         while waiting:
             try:
                 with os.scandir(waiting.pop()) as entries:
-                    for each in entries:
-                        info = each.stat(follow_symlinks=False)
-                        found.add((each.name, info.st_ino, info.st_size, info.st_ctime_ns))
+                    for entry in entries:
+                        info = entry.stat(follow_symlinks=False)
+                        found.add((entry.name, info.st_ino, info.st_size, info.st_ctime_ns))
                         if stat.S_ISDIR(info.st_mode):
-                            waiting.append(each.path)
+                            waiting.append(entry.path)
             except OSError as error:
                 found.add((error.filename, error.errno))
         return hash(frozenset(found))

@@ -58,17 +58,17 @@ class UsageCounter:
         if stat.S_ISDIR(own.st_mode):
             size, files = own.st_blocks * 512, []
             with suppress(OSError), os.scandir(path) as found:
-                for each in found:
+                for entry in found:
                     try:
-                        info = each.stat(follow_symlinks=False)
+                        info = entry.stat(follow_symlinks=False)
                     except OSError:
                         continue
                     if not stat.S_ISDIR(info.st_mode):
                         files.append(info)
                         continue
-                    folders.append(each.path)
-                    if (known := self._known.get(each.path)) and known.inode != (info.st_dev, info.st_ino):
-                        self.forget(each.path, and_below=True)  # another folder has taken its name
+                    folders.append(entry.path)
+                    if (known := self._known.get(entry.path)) and known.inode != (info.st_dev, info.st_ino):
+                        self.forget(entry.path, and_below=True)  # another folder has taken its name
         for info in files:
             if info.st_nlink > 1:
                 linked[info.st_dev, info.st_ino] = info.st_blocks * 512

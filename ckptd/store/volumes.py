@@ -73,7 +73,9 @@ def _beegfs_has_global_locks() -> bool:
         configs = [path.read_text() for path in _BEEGFS_CLIENTS.glob("*/config")]
     except OSError:
         return False
-    return bool(configs) and all(re.search(r"tuneUseGlobalFileLocks *= *(1|true)", each) for each in configs)
+    return bool(configs) and all(
+        re.search(r"tuneUseGlobalFileLocks *= *(1|true)", config) for config in configs
+    )
 
 
 def mounts() -> list[Mount]:
@@ -85,7 +87,7 @@ def mount_point_in(paths: Iterable[Path]) -> str | None:
     """Return a mount point at or below one of `paths`."""
     # Every deletion calls this, and strings compare much faster than paths.
     starts = tuple(f"{path}/" for path in paths)
-    points = (each.mountpoint for each in psutil.disk_partitions(all=True))
+    points = (partition.mountpoint for partition in psutil.disk_partitions(all=True))
     return next((point for point in points if f"{point}/".startswith(starts)), None)
 
 
@@ -113,8 +115,8 @@ def revalidate(candidates: Sequence[Candidate]) -> bool:
             return False
     except OSError:
         return False
-    for each in candidates:
-        for path in (each.run, *(each.run / member.name for member in each.members)):
+    for candidate in candidates:
+        for path in (candidate.run, *(candidate.run / member.name for member in candidate.members)):
             with suppress(OSError):
                 os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     return True

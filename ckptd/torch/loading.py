@@ -156,5 +156,5 @@ def _load_optimizers(path: Path, optimizers: list[torch.optim.Optimizer], is_sha
         raise UsageError(
             f"{path} is from an unsharded model; load it without the optimizer, or without sharding"
         )
-    for each, state in zip(optimizers, states, strict=True):
-        each.load_state_dict(state)
+    for optimizer, state in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(state)

@@ -87,9 +87,11 @@ def save(
     needed = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(model, ema, optimizers))
     ranks.on_rank_zero(lambda: _prepare(staging, needed + _SMALL_FILES_BYTES * ranks.world_size()))
     try:
-        weights = {name: _gathered(each) for name, each in ((WEIGHTS, model), (EMA, ema)) if each is not None}
+        weights = {
+            name: _gathered(source) for name, source in ((WEIGHTS, model), (EMA, ema)) if source is not None
+        }
         # Asking torch for the state of an optimizer that has never stepped would step it.
-        is_sharded = sharded.is_sharded(model) and any(each.state for each in optimizers)
+        is_sharded = sharded.is_sharded(model) and any(optimizer.state for optimizer in optimizers)
         if is_sharded:
             sharded.save_optimizers(staging / SHARDED, model, optimizers)
 
@@ -99,7 +101,7 @@ def save(
                 *staging.glob(f"{SHARDED}/__{ranks.rank()}_*"),
             ]
             if ranks.rank() == 0:
-                others = {name: _write_weights(staging / name, each) for name, each in weights.items()}
+                others = {name: _write_weights(staging / name, tensors) for name, tensors in weights.items()}
                 shared = {
                     "scheduler": _state_of(scheduler),
                     "scaler": _state_of(scaler),
@@ -108,7 +110,7 @@ def save(
                 files += [*(staging / name for name in weights), _pickle(staging / STATE, shared)]
                 files += staging.glob(f"{SHARDED}/.metadata")
                 if optimizers and not is_sharded:
-                    states = {"optimizer": [each.state_dict() for each in optimizers]}
+                    states = {"optimizer": [optimizer.state_dict() for optimizer in optimizers]}
                     files.append(_pickle(staging / OPTIMIZER, states))
                 if config is not None:
                     (staging / CONFIG).write_text(json.dumps(config, indent=2, default=_jsonable))
@@ -117,7 +119,9 @@ def save(
 
         with _full_disk_as_no_room(staging):
             digests = {
-                name: digest for each in ranks.on_every_rank(write_own_files) for name, digest in each.items()
+                name: digest
+                for of_rank in ranks.on_every_rank(write_own_files)
+                for name, digest in of_rank.items()
             }
             record = {
                 "step": int(step),
@@ -148,8 +152,11 @@ def _state_of(part: Stateful | None) -> Any:
 def _tensors(
     model: torch.nn.Module, ema: Weights | None, optimizers: list[torch.optim.Optimizer]
 ) -> list[torch.Tensor]:
-    groups = [each.state_dict() if isinstance(each, torch.nn.Module) else each or {} for each in (model, ema)]
-    groups += [state for each in optimizers for state in each.state.values()]
+    groups = [
+        source.state_dict() if isinstance(source, torch.nn.Module) else source or {}
+        for source in (model, ema)
+    ]
+    groups += [state for optimizer in optimizers for state in optimizer.state.values()]
     return [value for group in groups for value in group.values() if isinstance(value, torch.Tensor)]
 
 

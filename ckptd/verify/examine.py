@@ -82,13 +82,13 @@ def _examine_once(
     run = request.candidate.run
     sizes = {run / member.name: member.size for member in parsed.files.values()}
     records = [record for contents in parsed.contents.values() for record in contents.records]
-    to_scan = [each for each in tensors if not (each.is_moment and request.only_weights)]
+    to_scan = [tensor for tensor in tensors if not (tensor.is_moment and request.only_weights)]
     whole = set(sizes)
     if request.only_weights:
         parts = (
             part
-            for each in described.weights
-            for tensor in each.tensors.values()
+            for weight_set in described.weights
+            for tensor in weight_set.tensors.values()
             for part in parts_of(tensor)
         )
         records = list(dict.fromkeys(part.record for part in parts))
@@ -98,7 +98,7 @@ def _examine_once(
         swept = sweep(
             sizes,
             records,
-            [part for each in to_scan for part in parts_of(each.tensor)],
+            [part for tensor in to_scan for part in parts_of(tensor.tensor)],
             executor,
             progress,
             whole,
@@ -185,7 +185,7 @@ def _tensors_to_scan(described: Described) -> Iterator[NamedTensor]:
     """Yield the tensors that are to be scanned for NaN and Inf."""
     parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
-    for weights in (each for each in described.weights if each.key != ASSEMBLED):
+    for weights in (weight_set for weight_set in described.weights if weight_set.key != ASSEMBLED):
         packed = packed_names(weights.tensors)
         # Not the file's own name, which holds the step: names must match from one save to the next.
         prefix = "" if not parsed.candidate.is_folder and weights.key in weights.file else weights.key
@@ -210,9 +210,9 @@ def _nonfinite(to_scan: list[NamedTensor], swept: Sweep) -> tuple[Nonfinite, ...
         certain = True if is_moment else is_certain(name, tensor, nan)
         if certain is not None:
             found.append(Nonfinite(name, file, nan, inf, certain))
-    found.sort(key=lambda each: not each.certain)
+    found.sort(key=lambda nonfinite: not nonfinite.certain)
     if rest := found[_MOST_LISTED:]:
-        nan, inf = sum(each.nan for each in rest), sum(each.inf for each in rest)
+        nan, inf = sum(nonfinite.nan for nonfinite in rest), sum(nonfinite.inf for nonfinite in rest)
         found[_MOST_LISTED:] = [
             Nonfinite(f"{len(rest)} more tensors", rest[0].file, nan, inf, rest[0].certain)
         ]

@@ -38,7 +38,7 @@ class NamedTensor(NamedTuple):
 def take_sample(tensors: Iterable[NamedTensor]) -> Sample | None:
     """Return None if there are no matrices of floats. Raises a `Defect` or OSError."""
     # There may be very many, so the closer look comes after the choice.
-    weights = [each for each in tensors if not each.is_moment and len(shape_of(each.tensor)) > 1]
+    weights = [named for named in tensors if not named.is_moment and len(shape_of(named.tensor)) > 1]
     count = min(len(weights), _MOST_TENSORS)
     spread = (weights[index * len(weights) // count] for index in range(count))
     chosen: dict[str, Sequence[Tensor]] = {}
@@ -68,7 +68,7 @@ def _sample_of(parts: Sequence[Tensor]) -> bytes:
                 start = part.record.offset + part.start + first * part.dtype.size
                 items += _floats(read_at(fd, start, length * part.dtype.size), part.dtype)
     # NaN has a verdict of its own, and a tensor with few items repeats them.
-    finite = [each if abs(each) < _LARGEST_FLOAT32 else 0.0 for each in items]
+    finite = [item if abs(item) < _LARGEST_FLOAT32 else 0.0 for item in items]
     return struct.pack(f"<{SAMPLE_ITEMS}f", *islice(cycle(finite), SAMPLE_ITEMS))
 
 

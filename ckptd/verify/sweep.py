@@ -58,10 +58,12 @@ def sweep(
     """
     whole = sizes if whole is None else whole
     with_crc = sorted(
-        (each for each in records if each.crc is not None and each.size), key=attrgetter("offset")
+        (record for record in records if record.crc is not None and record.size), key=attrgetter("offset")
     )
     # By their place, so that tied tensors are neighbours. They cover the same bytes, which are scanned once.
-    floats = sorted((each for each in tensors if each.dtype.can_be_nonfinite and each.span), key=_first_byte)
+    floats = sorted(
+        (tensor for tensor in tensors if tensor.dtype.can_be_nonfinite and tensor.span), key=_first_byte
+    )
     owners = array("l", _owners(floats))
 
     hashers = {str(path): xxhash.xxh3_128() for path in sizes}

@@ -45,7 +45,9 @@ def training_of(described: Described, sample: Sample | None) -> Training | None:
         return None
     roles = described.parsed.roles.values()
     # All that is trained may lie beside the model, as a learnt prompt does.
-    beside = [t for role in roles for each in role.loose.values() for t in each.values() if shape_of(t)[1:]]
+    beside = [
+        t for role in roles for tensors in role.loose.values() for t in tensors.values() if shape_of(t)[1:]
+    ]
     trained = [t for name, t in weights if item_count(t) > 1 and not _STATISTIC.search(name)]
     moments = (t for role in roles for t in role.moments.values() if item_count(t) > 1)
     has_no_rate = _rates_in(optimizer for role in roles for optimizer in role.optimizers) == {0}

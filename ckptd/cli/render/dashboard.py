@@ -29,7 +29,7 @@ def dashboard(seen: StatusSnapshot) -> list[str]:
     # Problems first: a live view shows only what fits on the screen.
     problems = [problem_lines(p["code"], p["path"], p["message"], p["fix"]) for p in status["problems"]]
     if problems:
-        lines += ["", *(line for each in problems for line in each)]
+        lines += ["", *(line for problem in problems for line in problem)]
     if volumes := status["volumes"]:
         lines += ["", *_volumes(volumes)]
     if status["runs"]:

@@ -36,16 +36,21 @@ def listing_document(preview: Preview) -> dict[str, Any]:
     documents, purged = [], _purged(preview)
     for path, run in _shown(preview).items():
         planned = preview.planned.get(path, {})
-        keep = {key: each.keep for key, each in planned.items()}
+        keep = {key: item.keep for key, item in planned.items()}
         index = msgspec.to_builtins(build_index(run.snapshot, keep))
-        by_path = {each.checkpoint.path: each for each in planned.values()}
+        by_path = {item.checkpoint.path: item for item in planned.values()}
         for entry in index["checkpoints"]:
             entry |= {"plan": by_path[entry["path"]].plan, "why": by_path[entry["path"]].why}
         mirror = _mirror_document(run, preview.in_mirror[path]) if run.mirror else None
         trash = [
-            {"path": each.names[0], "step": each.step, "bytes": each.bytes, "deleted": each.deleted_at}
-            | {"plan": "delete" if each.folder in purged else "keep"}
-            for each in run.snapshot.trash
+            {
+                "path": trashed.names[0],
+                "step": trashed.step,
+                "bytes": trashed.bytes,
+                "deleted": trashed.deleted_at,
+            }
+            | {"plan": "delete" if trashed.folder in purged else "keep"}
+            for trashed in run.snapshot.trash
         ]
         documents.append({"path": path, **index, "mirror": mirror, "trash": trash})
     return {
@@ -53,7 +58,9 @@ def listing_document(preview: Preview) -> dict[str, Any]:
         "runs": documents,
         "volumes": preview.report.volumes,
         "problems": preview.report.problems,
-        "passed_over": [{"path": each.path, "why": each.why} for each in preview.plan.snapshot.passed_over],
+        "passed_over": [
+            {"path": passed.path, "why": passed.why} for passed in preview.plan.snapshot.passed_over
+        ],
     }
 
 
@@ -69,18 +76,18 @@ def _mirror_document(run: RunPlan, planned: dict[str, Planned]) -> dict[str, Any
     on_disk = set(run.mirror.comparison.mirrored.values()) if run.mirror else set()
     checkpoints = [
         {
-            "id": identifier_of(each := row.checkpoint),
-            "path": each.path,
-            "series": each.candidate.name.series,
-            "step": each.step,
-            "epoch": each.epoch,
-            "state": each.state,
-            "resumable": each.resumable,
-            "rejected": each.rejected,
-            "metrics": each.metrics,
-            "bytes": each.size,
-            "written": each.written,
-            "on_disk": identifier_of(each) in on_disk,
+            "id": identifier_of(save := row.checkpoint),
+            "path": save.path,
+            "series": save.candidate.name.series,
+            "step": save.step,
+            "epoch": save.epoch,
+            "state": save.state,
+            "resumable": save.resumable,
+            "rejected": save.rejected,
+            "metrics": save.metrics,
+            "bytes": save.size,
+            "written": save.written,
+            "on_disk": identifier_of(save) in on_disk,
             "plan": row.plan,
             "why": row.why,
         }
@@ -115,17 +122,17 @@ def print_listing(preview: Preview) -> None:
         if planned.snapshot.retirement:
             lines += wrapped(f"{path} was retired; `ckptd why` says where its weights are")
     on_disk, in_mirror = (
-        [each for planned in by_run.values() for each in planned.values()]
+        [item for planned in by_run.values() for item in planned.values()]
         for by_run in (preview.planned, preview.in_mirror)
     )
     has_mirror = any(policy.mirror.to for policy in preview.volume.policies.values())
     lines += wrapped(_totals(on_disk) if on_disk else "no checkpoints" + " on the disk" * has_mirror)
-    if count := sum(each.to_trash for each in on_disk):
+    if count := sum(item.to_trash for item in on_disk):
         lines += wrapped(
             f"the trash would take {count} of those, so that `ckptd undelete` can bring them back"
         )
     if any(run.soon_surplus for run in preview.runs.values()):
-        unread = format_count(sum(each.checkpoint.state is State.UNVERIFIED for each in on_disk), "save")
+        unread = format_count(sum(item.checkpoint.state is State.UNVERIFIED for item in on_disk), "save")
         lines += wrapped(f"with {unread} not verified, more may be surplus; leave out --quick to see")
     if in_mirror:
         lines += wrapped(f"in the mirror, {_totals(in_mirror)}")
@@ -133,19 +140,19 @@ def print_listing(preview: Preview) -> None:
     for line in describe_passed_over(preview.plan.snapshot.passed_over):
         lines += wrapped(line)
     # What is wrong with a single save stands in its row.
-    for problem in (each for each in preview.report.problems if each.code not in set(State)):
+    for problem in (problem for problem in preview.report.problems if problem.code not in set(State)):
         lines += problem_lines(problem.code, problem.path, problem.message, problem.fix)
     print(*lines, sep="\n")
 
 
 def _purged(preview: Preview) -> set[Path]:
-    return {each.folder for disk in preview.plan.disks for each in disk.discards if each.trashed}
+    return {discard.folder for disk in preview.plan.disks for discard in disk.discards if discard.trashed}
 
 
 def _about_the_trash(preview: Preview) -> Iterator[str]:
     def listed(saves: Sequence[Trashed]) -> str:
-        size = format_size(sum(each.bytes for each in saves))
-        return f"{len(saves)} ({size}): {format_list([each.names[0] for each in saves])}"
+        size = format_size(sum(trashed.bytes for trashed in saves))
+        return f"{len(saves)} ({size}): {format_list([trashed.names[0] for trashed in saves])}"
 
     purged = _purged(preview)
     for path, run in preview.runs.items():
@@ -153,7 +160,7 @@ def _about_the_trash(preview: Preview) -> Iterator[str]:
             yield f"in the trash, {listed(trash)}; `ckptd undelete {shlex.quote(str(path))}` brings them back"
         if better := best_in_trash(run.snapshot) if trash else None:
             yield f"{better.names[0]} in the trash has a better score than any save that is kept"
-        if leaving := [each for each in trash if each.folder in purged]:
+        if leaving := [trashed for trashed in trash if trashed.folder in purged]:
             yield f"of those, the next pass would remove for good {listed(leaving)}"
 
 
@@ -161,13 +168,13 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
     rows, places = zip(*(planned[checkpoint.key] for checkpoint in series.checkpoints), strict=True)
     saves, now = [row.checkpoint for row in rows], time.time()
     ranked_by = ranking_metrics(series, snapshot.options.metrics)
-    found = sorted({name for each in saves for name in each.metrics}, key=likeliest_first)
+    found = sorted({name for save in saves for name in save.metrics}, key=likeliest_first)
     metrics = [next(filter(None, (m.key_in(c.metrics) for c in saves)), m.name) for m in ranked_by] or found[
         :1
     ]
-    numbered = [each for each in saves if not each.has_fixed_name]
-    by_epoch = all(each.step is None for each in numbered or saves)
-    numbers = [each.epoch if by_epoch else each.step for each in saves]
+    numbered = [save for save in saves if not save.has_fixed_name]
+    by_epoch = all(save.step is None for save in numbered or saves)
+    numbers = [save.epoch if by_epoch else save.step for save in saves]
     names = list(map(_name_in_run, saves))
     columns: dict[str, Sequence[object]] = {"NAME" + "~" * (max(map(len, names)) > _UNBROKEN_NAME): names}
     # A terminal needs the room for the reasons.
@@ -175,20 +182,20 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
         str(number) not in name for number, name in zip(numbers, names, strict=True)
     ):
         columns[">EPOCH" if by_epoch else ">STEP"] = numbers
-    columns[">AGE"] = [format_duration(max(1, now - each.written)) for each in saves]
-    columns["STATE"] = ["rejected" if each.rejected else each.state for each in saves]
-    columns[">SIZE"] = [format_size(each.size) for each in saves]
+    columns[">AGE"] = [format_duration(max(1, now - save.written)) for save in saves]
+    columns["STATE"] = ["rejected" if save.rejected else save.state for save in saves]
+    columns[">SIZE"] = [format_size(save.size) for save in saves]
     for name in metrics:
         columns[f">{name}"] = [
-            format_score(each.metrics[name]) if name in each.metrics else None for each in saves
+            format_score(save.metrics[name]) if name in save.metrics else None for save in saves
         ]
     if any(places):
         columns["WHERE"] = places
     columns["PLAN"] = [row.plan for row in rows]
-    has_resumable = any(each.resumable for each in saves)
+    has_resumable = any(save.resumable for save in saves)
     columns["WHY~"] = [
-        "weights only; " * (has_resumable and each.may_be_usable and not each.resumable) + row.why
-        for each, row in zip(saves, rows, strict=True)
+        "weights only; " * (has_resumable and save.may_be_usable and not save.resumable) + row.why
+        for save, row in zip(saves, rows, strict=True)
     ]
     lines = table_lines(list(columns), list(zip(*columns.values(), strict=True)))
     return lines + (_chart(metrics[0], saves) if metrics else [])
@@ -202,7 +209,7 @@ def _name_in_run(checkpoint: Checkpoint) -> str:
 
 def _chart(name: str, newest_first: Sequence[Checkpoint]) -> list[str]:
     """Return a line that shows how the score has moved, if there are enough saves for one."""
-    scores = (each.metrics.get(name) for each in reversed(newest_first) if not each.has_fixed_name)
+    scores = (save.metrics.get(name) for save in reversed(newest_first) if not save.has_fixed_name)
     points = [score for score in scores if score is not None][-_CHART_SAVES:]
     if len(points) < 3:
         return []

@@ -53,9 +53,9 @@ def _names(paths: Sequence[Path]) -> tuple[Path, list[str]]:
     """Return the folder above all the runs, and their paths from there without an ending that all share."""
     above = Path(os.path.commonpath([path.parent for path in paths]))
     parts = [path.relative_to(above).parts for path in paths]
-    while all(len(each) > 1 and each[-1] == parts[0][-1] for each in parts):
-        parts = [each[:-1] for each in parts]
-    return above, [printable("/".join(each)) for each in parts]
+    while all(len(part) > 1 and part[-1] == parts[0][-1] for part in parts):
+        parts = [part[:-1] for part in parts]
+    return above, [printable("/".join(part)) for part in parts]
 
 
 def _shortened(names: list[str], width: int) -> list[str]:
@@ -65,12 +65,12 @@ def _shortened(names: list[str], width: int) -> list[str]:
     if len(names) > 1:
         words = [re.findall(r"[^-_/, ]*[-_/, ]*", name) for name in names]
         shared = set(words[0]).intersection(*words) - {""}
-        marked = ("".join("…" if word in shared else word for word in each) for each in words)
-        names = [re.sub(r"[-_/, ]?…+", "…", each) for each in marked]
+        marked = ("".join("…" if word in shared else word for word in name_words) for name_words in words)
+        names = [re.sub(r"[-_/, ]?…+", "…", name) for name in marked]
 
     def cut(head: int) -> list[str]:
         tail = width - 1 - head
         return [name if len(name) <= width else f"{name[:head]}…{name[len(name) - tail :]}" for name in names]
 
     heads = sorted(range(width), key=lambda head: abs(head - width // 2))
-    return max(map(cut, heads), key=lambda each: len(set(each)))
+    return max(map(cut, heads), key=lambda shortened: len(set(shortened)))

@@ -64,8 +64,8 @@ def table_lines(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> lis
 
     In a pipe each row stays one line, for grep.
     """
-    headings = [printable(each.removeprefix(">").removesuffix("~")) for each in columns]
-    cells = [headings, *([_cell(each) for each in row] for row in rows)]
+    headings = [printable(column.removeprefix(">").removesuffix("~")) for column in columns]
+    cells = [headings, *([_cell(value) for value in row] for row in rows)]
     if width := terminal_width():
         return _fitted(columns, cells, width)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -32,16 +32,16 @@ def print_inspection(found: Inspection, unfolded: bool) -> None:
     by_set: dict[tuple[str, str], list[TensorInfo]] = defaultdict(list)
     for tensor in found.tensors:
         by_set[tensor.role, tensor.key].append(tensor)
-    has_stats = any(each.nonfinite is not None for each in found.tensors)
+    has_stats = any(info.nonfinite is not None for info in found.tensors)
     for (role, key), tensors in by_set.items():
         values, size = (
-            sum(math.prod(each.shape or (0,)) for each in tensors),
-            sum(each.bytes for each in tensors),
+            sum(math.prod(info.shape or (0,)) for info in tensors),
+            sum(info.bytes for info in tensors),
         )
         say("")
         name = role if key == role else f"{role} `{key}`"
         say(f"{name}: {format_count(len(tensors), 'tensor')}, {values:,} values, {format_size(size)}")
-        groups = _folded(tensors, lambda each: (each.shape, each.dtype), unfolded)
+        groups = _folded(tensors, lambda info: (info.shape, info.dtype), unfolded)
         if has_stats:
             headings = ["NAME~", ">COUNT", ">MIN", ">MAX", ">MEAN", ">STD", ">NAN/INF"]
             print_table(headings, [[name, len(group), *_statistics(group)] for name, group in groups])
@@ -60,8 +60,8 @@ def print_inspection(found: Inspection, unfolded: bool) -> None:
 
 
 def print_changes(tensors: Sequence[TensorChange], unfolded: bool) -> None:
-    def kind(each: TensorChange) -> Hashable:
-        return each.change, each.shape, each.shape_before, each.dtype, each.dtype_before
+    def kind(changed: TensorChange) -> Hashable:
+        return changed.change, changed.shape, changed.shape_before, changed.dtype, changed.dtype_before
 
     rows = []
     for name, group in _folded(tensors, kind, unfolded):
@@ -72,9 +72,9 @@ def print_changes(tensors: Sequence[TensorChange], unfolded: bool) -> None:
             notes.append(f"{_shape(first.shape_before)} to {_shape(first.shape)}")
         if first.dtype_before not in (None, first.dtype):
             notes.append(f"{first.dtype_before} to {first.dtype}")
-        if first.change == "changed" and any(each.max_abs is None for each in group):
+        if first.change == "changed" and any(change.max_abs is None for change in group):
             notes.append("in NaN, Inf or raw bits")
-        sizes = [_largest(getattr(each, field) for each in group) for field in ("max_abs", "relative")]
+        sizes = [_largest(getattr(change, field) for change in group) for field in ("max_abs", "relative")]
         rows.append(
             [
                 name,
@@ -85,7 +85,7 @@ def print_changes(tensors: Sequence[TensorChange], unfolded: bool) -> None:
             ]
         )
     print_table(["NAME~", ">COUNT", "CHANGE", ">MAX |B-A|", ">|B-A|/|A|", "NOTE~"], rows)
-    counts = Counter(each.change for each in tensors)
+    counts = Counter(change.change for change in tensors)
     say(
         f"{format_count(len(tensors), 'tensor')}: "
         + ", ".join(f"{n} {change}" for change, n in counts.most_common())
@@ -96,8 +96,8 @@ def _folded(
     tensors: Sequence[Row], kind: Callable[[Row], Hashable], unfolded: bool
 ) -> list[tuple[str, list[Row]]]:
     groups: dict[Hashable, list[Row]] = defaultdict(list)
-    for each in tensors:
-        groups[each.name if unfolded else _LAYER_NUMBER.sub("*", each.name), kind(each)].append(each)
+    for tensor in tensors:
+        groups[tensor.name if unfolded else _LAYER_NUMBER.sub("*", tensor.name), kind(tensor)].append(tensor)
     return [
         (_LAYER_NUMBER.sub("*", group[0].name) if group[1:] else group[0].name, group)
         for group in groups.values()
@@ -109,22 +109,31 @@ def _shape(shape: tuple[int, ...] | None) -> str:
 
 
 def _largest(sizes: Iterable[float | None]) -> str:
-    known = [each for each in sizes if each is not None]
+    known = [size for size in sizes if size is not None]
     return f"{max(known):.3g}" if known else "-"
 
 
 def _statistics(group: Sequence[TensorInfo]) -> list[object]:
     """Return the figures of all the values of some tensors of one shape."""
-    nonfinite = sum(each.nonfinite or 0 for each in group)
+    nonfinite = sum(tensor.nonfinite or 0 for tensor in group)
     known = [
-        (each.min, each.max, each.mean, each.std, math.prod(each.shape or ()) - (each.nonfinite or 0))
-        for each in group
-        if each.min is not None and each.max is not None and each.mean is not None and each.std is not None
+        (
+            tensor.min,
+            tensor.max,
+            tensor.mean,
+            tensor.std,
+            math.prod(tensor.shape or ()) - (tensor.nonfinite or 0),
+        )
+        for tensor in group
+        if tensor.min is not None
+        and tensor.max is not None
+        and tensor.mean is not None
+        and tensor.std is not None
     ]
     if not known:
         return [None, None, None, None, nonfinite]
     count = sum(n for *_, n in known)
     mean = sum(m * n for _, _, m, _, n in known) / count
     variance = sum((s * s + (m - mean) * (m - mean)) * n for _, _, m, s, n in known) / count
-    figures = min(each[0] for each in known), max(each[1] for each in known), mean, math.sqrt(variance)
-    return [*(f"{each:.3g}" for each in figures), nonfinite]
+    figures = min(part[0] for part in known), max(part[1] for part in known), mean, math.sqrt(variance)
+    return [*(f"{figure:.3g}" for figure in figures), nonfinite]

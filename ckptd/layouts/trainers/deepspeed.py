@@ -44,7 +44,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         first = found[optimizers[0]]
         partitions = dig(parsed.tree(first[0]), "optimizer_state_dict", "partition_count")
         prefix += first["precision"] or ""
-    counts = [count(each) or 0 for each in sequence(partitions) or [partitions]]
+    counts = [count(stated) or 0 for stated in sequence(partitions) or [partitions]]
     ranks = min(max(counts) or count(root.get("dp_world_size")) or 1, _MOST_RANKS)
     groups = min(count(root.get("mp_world_size")) or 1, _MOST_RANKS // ranks)
     is_zero = bool(optimizers) or root.get("param_shapes") is not None
@@ -71,7 +71,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     for key in models:
         if roles := parsed.roles.get(found[key][0]):
             roles.weights = {
-                name: each for name, each in roles.weights.items() if name == "module" and not is_stage_3
+                name: tensors
+                for name, tensors in roles.weights.items()
+                if name == "module" and not is_stage_3
             }
             roles.loose = {}
     has_layer_files = any(
@@ -137,8 +139,8 @@ def _offloaded_tensors(optimizer: object) -> int:
         return 0
     states = mapping(dig(optimizer, "optimizer_state_dict", "optimizer_state_dict", "state"))
     flats = sequence(dig(optimizer, "optimizer_state_dict", "fp32_flat_groups"))
-    tensors = [*flats, *(each for state in states.values() for each in mapping(state).values())]
-    return sum(isinstance(each, Tensor) and each.shape == (0,) for each in tensors)
+    tensors = [*flats, *(value for state in states.values() for value in mapping(state).values())]
+    return sum(isinstance(tensor, Tensor) and tensor.shape == (0,) for tensor in tensors)
 
 
 def _require_offloaded(parsed: ParsedCheckpoint, model: object, file: str, folder: str, ranks: int) -> None:

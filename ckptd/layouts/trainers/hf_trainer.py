@@ -49,7 +49,9 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         parsed.not_exported.add("config.json")  # beside an adapter, it would pass for a whole model's
     if _SAGEMAKER_FLAG in parsed.files and not parsed.files[_SAGEMAKER_FLAG].size:
         # SageMaker's model parallelism leaves it empty, as a sign of its version.
-        parsed.findings = [each for each in parsed.findings if each.file != parsed.in_run(_SAGEMAKER_FLAG)]
+        parsed.findings = [
+            finding for finding in parsed.findings if finding.file != parsed.in_run(_SAGEMAKER_FLAG)
+        ]
     if not _is_the_trainers(parsed):
         return replace(description, usual_files=(_ARGUMENTS, _STATE))
     if parsed.candidate.name.number is None and not description.resumable:
@@ -136,7 +138,7 @@ def _own_metric(arguments: object, logged: set[str]) -> Metric | None:
     """Return what the Trainer was told to rank by, or else its loss if it evaluates nothing else."""
     name = text(dig(arguments, "metric_for_best_model"))
     if not name:
-        evaluated = {each for each in logged if each.startswith("eval_")}
+        evaluated = {key for key in logged if key.startswith("eval_")}
         return Metric("eval_loss", "min") if evaluated == {"eval_loss"} else None
     name = name if name.startswith("eval_") else f"eval_{name}"
     return Metric(name, "max" if dig(arguments, "greater_is_better") is True else "min")

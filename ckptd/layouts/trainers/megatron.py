@@ -113,11 +113,11 @@ def _absent_folder(
     stages = [f"{rank:03d}" for rank in range(pipeline)] if pipeline > 1 else [None]
     experts = [f"{rank:03d}" for rank in range(expert)]
     if expert == 1:
-        pairs = [(each, "*") for each in tensors]
+        pairs = [(tensor, "*") for tensor in tensors]
     elif (count(dig(arguments, "expert_tensor_parallel_size")) or tensor) == tensor:
         pairs = list(itertools.product(tensors, experts))
     else:  # the experts are split in another way than the rest, so not every pair of ranks exists
-        pairs = [*((each, "*") for each in tensors), *(("*", each) for each in experts)]
+        pairs = [*((tensor, "*") for tensor in tensors), *(("*", expert) for expert in experts)]
     for stage in reversed(stages):
         for first, last in reversed(pairs):
             if (first, stage, last) not in present:

@@ -48,7 +48,7 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
             # Move it to the end, so that it is not taken for the main file.
             parsed.contents[file] = parsed.contents.pop(file)
             roles = parsed.roles[file]
-            roles.weights = {f"ema.{key}": each for key, each in roles.weights.items()}
+            roles.weights = {f"ema.{key}": tensors for key, tensors in roles.weights.items()}
     # The EMA file is written later, so only the last good checkpoint can show that it is missing.
     return replace(refine_lightning(parsed, description), knows_its_files=False)
 

@@ -42,7 +42,7 @@ def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
         ]
         return TrainerIndex(
             _READ_ONLY_REASON,
-            {str(each["checkpoint_dir_name"]): scores_in(mapping(each["metrics"])) for each in results},
+            {str(result["checkpoint_dir_name"]): scores_in(mapping(result["metrics"])) for result in results},
         )
     except (OSError, ValueError, KeyError, TypeError, RecursionError):  # it is rewritten in place
         return TrainerIndex(_READ_ONLY_REASON)

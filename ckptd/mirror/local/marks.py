@@ -25,7 +25,7 @@ def adopt_marks(
     Raises OSError.
     """
     assert view.listing
-    series = {series_identifier(each.name): each for each in snapshot.series}
+    by_identifier = {series_identifier(series.name): series for series in snapshot.series}
     known = {
         identifier: marks
         for identifier, marks in view.link.marks.items()
@@ -39,23 +39,25 @@ def adopt_marks(
         if note.marks.paused and not view.is_paused_here:
             (run.path / PAUSE_FILE).touch()
             has_changed = True
-        if identifier in series and replace(note.marks, paused=False) != marks_of(
-            series[identifier].annotation
+        if identifier in by_identifier and replace(note.marks, paused=False) != marks_of(
+            by_identifier[identifier].annotation
         ):
-            key = series_annotation_key(series[identifier].name)
+            key = series_annotation_key(by_identifier[identifier].name)
             run.state.write(with_marks(Annotation(key), note.marks))
             has_changed = True
         elif checkpoint := comparison.on_disk.get(identifier):
             if checkpoint.location is Location.QUARANTINE:
                 continue
             if note.marks != marks_of(checkpoint.annotation, snapshot.pins.get(checkpoint.key)):
-                keys = pin_keys(series[series_identifier(checkpoint.candidate.name.series)], checkpoint)
+                keys = pin_keys(
+                    by_identifier[series_identifier(checkpoint.candidate.name.series)], checkpoint
+                )
                 version = keys[-1] if checkpoint.has_fixed_name else None
                 write_marks(run.state, checkpoint.manifest, note.marks, version)
                 for key in () if note.marks.pin else keys:
                     holds.unpin(run.state, key)
                 has_changed = True
-        if identifier in series or identifier in comparison.on_disk:
+        if identifier in by_identifier or identifier in comparison.on_disk:
             known[identifier] = view.listing.note_of(identifier).marks
     return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
 

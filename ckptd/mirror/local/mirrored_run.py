@@ -61,7 +61,7 @@ class MirroredRun:
 
     def refresh(self, running: Collection[TaskId], is_ending: bool) -> MirrorView:
         """Return the view, with the uploads that are under way."""
-        sending = frozenset(task.key for each, task in self._assigned.items() if each in running)
+        sending = frozenset(task.key for task_id, task in self._assigned.items() if task_id in running)
         view, is_paused = self.view, bool(pause_files([self._run.path]))
         if (sending, is_ending, is_paused) != (view.sending, view.is_ending, view.is_paused_here):
             self.view = replace(view, sending=sending, is_ending=is_ending, is_paused_here=is_paused)
@@ -69,7 +69,7 @@ class MirroredRun:
 
     def note_assigned(self, uploads: Sequence[Upload], running: Collection[TaskId]) -> None:
         """Remember the uploads that may start before the next pass, and those that have."""
-        started = {each: task for each, task in self._assigned.items() if each in running}
+        started = {task_id: task for task_id, task in self._assigned.items() if task_id in running}
         self._assigned = {task.id: task for task in uploads} | started
 
     def list_again(self) -> None:
@@ -157,7 +157,11 @@ class MirroredRun:
             self._set_link(self.view.link)
         # An upload may have been committed after this listing was taken.
         newer = before.commits.keys() - task.known.commits.keys() if before and task.known else set()
-        if before and (missed := {each: before.commits[each] for each in newer - listing.commits.keys()}):
+        if before and (
+            missed := {
+                identifier: before.commits[identifier] for identifier in newer - listing.commits.keys()
+            }
+        ):
             listing = replace(listing, commits=listing.commits | missed)
         claim = self.view.claim
         is_lost = claim and before and claim.generation in before.claims - listing.claims
@@ -171,12 +175,12 @@ class MirroredRun:
             claim=synced.claim or claim,
         )
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})
-        for each in (each for each in task.deletions if each.identifier in synced.deleted):
+        for deletion in (done for done in task.deletions if done.identifier in synced.deleted):
             assert task.known
-            commit = task.known.commits[each.identifier]
+            commit = task.known.commits[deletion.identifier]
             path, message = (
                 f"{task.place}/{commit.description.path}",
-                f"{each.reason} ({format_size(commit.size)})",
+                f"{deletion.reason} ({format_size(commit.size)})",
             )
             log_event("deleted-in-mirror", path, message, step=commit.step, bytes=commit.size)
         is_idle = listing == task.known and bool(task.notes or task.deletions)

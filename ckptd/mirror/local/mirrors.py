@@ -36,7 +36,8 @@ class Mirrors:
             )
         self._abandoned &= set(running)
         return {
-            path: each.refresh(running, self.ends_at < math.inf) for path, (_, each) in self._runs.items()
+            path: mirrored.refresh(running, self.ends_at < math.inf)
+            for path, (_, mirrored) in self._runs.items()
         }
 
     def take_result(self, task: MirrorTask, result: TaskResult) -> None:
@@ -56,20 +57,22 @@ class Mirrors:
         for path in self._runs.keys() & plan.runs.keys():
             self._runs[path][1].list_again()
             mirror = plan.runs[path].mirror
-            for each in (mirror_id(path), *(task.id for task in (mirror.tasks if mirror else ()))):
-                self._attempts.forget(each)
+            for task_id in (mirror_id(path), *(task.id for task in (mirror.tasks if mirror else ()))):
+                self._attempts.forget(task_id)
 
     def note_assigned(self, tasks: Sequence[Task], running: Collection[TaskId]) -> None:
         uploads = defaultdict(list)
-        for task in (each for each in tasks if isinstance(each, Upload)):
+        for task in (upload for upload in tasks if isinstance(upload, Upload)):
             uploads[task.run].append(task)
         for path, (_, mirrored) in self._runs.items():
             mirrored.note_assigned(uploads[path], running)
 
     def abandon(self, run: Path, key: str, running: Collection[TaskId]) -> None:
         """Give up the upload of a checkpoint that is deleted for room, which its open files would keep."""
-        uploads = (self._runs[run][1].upload_with(each) for each in running if run in self._runs)
-        self._abandoned |= {each.id for each in uploads if each and key in (each.key, each.candidate.key)}
+        uploads = (self._runs[run][1].upload_with(task_id) for task_id in running if run in self._runs)
+        self._abandoned |= {
+            upload.id for upload in uploads if upload and key in (upload.key, upload.candidate.key)
+        }
 
     def goes_on(self, upload: TaskId, plan: Plan) -> bool:
         """Whether an upload that is under way should be finished. Otherwise a slow link would finish none."""
@@ -78,8 +81,8 @@ class Mirrors:
         mirrored = self._runs[upload.run][1]
         if self.ends_at == math.inf or not (task := mirrored.upload_with(upload)):
             return True
-        tasks = (each for each in plan.runs[upload.run].tasks if isinstance(each, Upload) and each.is_urgent)
-        newest = min(tasks, key=lambda each: each.priority, default=None)
+        tasks = (task for task in plan.runs[upload.run].tasks if isinstance(task, Upload) and task.is_urgent)
+        newest = min(tasks, key=lambda upload: upload.priority, default=None)
         if newest is None or newest.id == upload or not task.is_ahead:
             return task.is_ahead
         room = (self.ends_at - time.monotonic()) * (mirrored.bytes_per_s or 0)

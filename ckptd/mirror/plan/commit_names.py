@@ -18,8 +18,8 @@ def commits_as_understood(
     by_entry: dict[str, Checkpoint] = {}
     with_siblings = set()
     for series in snapshot.series:
-        by_entry |= {name: each for each in series.available for name in each.names}
-        if sum(not each.has_fixed_name for each in series.available) > 1:
+        by_entry |= {name: save for save in series.available for name in save.names}
+        if sum(not save.has_fixed_name for save in series.available) > 1:
             with_siblings.add(series.name)
     commits, notes, renamed = {}, {}, {}
     for identifier, commit in listing.commits.items():

@@ -142,7 +142,7 @@ def commit_for(
         facts=snapshot.listing.facts,
         run=str(snapshot.path),
         cutoffs_known=max(
-            (each.time for each in marks_of(series.annotation if series else None).cutoffs), default=0.0
+            (cutoff.time for cutoff in marks_of(series.annotation if series else None).cutoffs), default=0.0
         ),
     )
 
@@ -152,7 +152,7 @@ def _identifier(checkpoint: Checkpoint, files: tuple[StoredFile, ...], view: Mir
     assert view.listing
     names = _identifiers(view.link.writer, checkpoint.step_or_epoch, files)
     known = view.listing.commits, view.listing.notes, view.listing.damaged
-    return next(name for name in names if not any(name in each for each in known))
+    return next(name for name in names if not any(name in taken for taken in known))
 
 
 def _identifiers(writer: str, step: int | None, files: tuple[StoredFile, ...]) -> Iterator[str]:
@@ -180,12 +180,12 @@ def after_cutoffs(marks: Marks, cutoffs: Iterable[Cutoff], save: Commit | Checkp
         save.epoch if save.step is None else save.step,
         save.cutoffs_known if isinstance(save, Commit) else 0.0,
     )
-    for each in sorted(cutoffs, key=lambda each: each.time):
-        is_beyond = step is not None and step > each.after
-        if name.naming is Naming.FIXED and save.step is None and each.fixed_after is not None:
-            is_beyond = save.written > each.fixed_after
-        if is_beyond and max(save.written, marks.judged_at, known) < each.time:
-            marks = replace(marks, rejected=each.reason, judged_at=each.time)
+    for rejection in sorted(cutoffs, key=lambda cutoff: cutoff.time):
+        is_beyond = step is not None and step > rejection.after
+        if name.naming is Naming.FIXED and save.step is None and rejection.fixed_after is not None:
+            is_beyond = save.written > rejection.fixed_after
+        if is_beyond and max(save.written, marks.judged_at, known) < rejection.time:
+            marks = replace(marks, rejected=rejection.reason, judged_at=rejection.time)
     return marks
 
 
@@ -208,7 +208,7 @@ def checkpoint_for(run: Path, commit: Commit, note: Note, is_note_damaged: bool)
         candidate=Candidate(run, key, commit.name, commit.entries, is_folder, members, commit.committed),
         manifest=replace(commit.manifest, key=key, members=members, reading=reading, baseline=baseline),
         description=commit.description,
-        state=next((each.state for each in findings if each.state), State.GOOD),
+        state=next((finding.state for finding in findings if finding.state), State.GOOD),
         location=Location.MIRROR,
         step=commit.step,
         epoch=commit.epoch,

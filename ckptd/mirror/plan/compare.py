@@ -42,8 +42,8 @@ def compare(snapshot: RunSnapshot, view: MirrorView, other_cutoffs: Sequence[Cut
 def in_order(checkpoints: Iterable[Checkpoint]) -> tuple[Checkpoint, ...]:
     """Return them the last written first, with those marked that a rollback has left behind."""
     newest_first = sorted(
-        (replace(each, superseded_by=None) if each.superseded_by else each for each in checkpoints),
-        key=lambda each: (each.sequence, each.position or (math.inf,), each.written, each.candidate.changed),
+        (replace(save, superseded_by=None) if save.superseded_by else save for save in checkpoints),
+        key=lambda save: (save.sequence, save.position or (math.inf,), save.written, save.candidate.changed),
         reverse=True,
     )
     return tuple(mark_superseded(newest_first))
@@ -57,7 +57,7 @@ class _SeriesComparer:
     ) -> None:
         self._snapshot, self._view, self._taker, self._result = snapshot, view, taker, result
         self._listing, self._name = view.listing or MirrorListing(), own.name
-        self._own = [each for each in own.checkpoints if each.location is not Location.LINK]
+        self._own = [save for save in own.checkpoints if save.location is not Location.LINK]
         self._links = own.at(Location.LINK)
         identifier = series_identifier(own.name)
         stored = self._listing.note_of(identifier)
@@ -79,7 +79,7 @@ class _SeriesComparer:
         self._mark_unsent()
         stored = in_order(map(self._checkpoint, commits))
         SeriesPlacer(self._own, self._view, self._result).place(stored)
-        only_stored = [each for each in stored if identifier_of(each) not in self._represented]
+        only_stored = [save for save in stored if identifier_of(save) not in self._represented]
         together = in_order([*map(self._in_its_place, self._own), *self._links, *only_stored])
         self._result.together.append(Series(self._name, together))
         if stored:
@@ -91,19 +91,19 @@ class _SeriesComparer:
     def _pair(self, commits: list[Commit], cutoffs: Sequence[Cutoff]) -> None:
         """Find the commits that are of saves on the disk, and bring the notes of all up to date."""
         result, by_entry = self._result, defaultdict(list)
-        for checkpoint in sorted(self._own, key=lambda each: each.location is not Location.RUN):
+        for checkpoint in sorted(self._own, key=lambda save: save.location is not Location.RUN):
             for name in checkpoint.names:
                 by_entry[name].append(checkpoint)
-        for commit in sorted(commits, key=lambda each: (each.order, each.committed)):
+        for commit in sorted(commits, key=lambda commit: (commit.order, commit.committed)):
             identifier, stored = commit.identifier, self._note_of(commit.identifier)
-            if not (same := [each for each in by_entry[commit.entries[0]] if is_same_save(each, commit)]):
+            if not (same := [save for save in by_entry[commit.entries[0]] if is_same_save(save, commit)]):
                 marks = after_cutoffs(self._with_late_rejection(stored.marks, commit), cutoffs, commit)
                 if marks != stored.marks:
                     result.notes[identifier] = replace(stored, marks=marks)
                 continue
             first, before = same[0], self._view.link.marks.get(identifier)
             result.on_disk[identifier] = first
-            result.orders |= {each.key: commit.order for each in same}
+            result.orders |= {save.key: commit.order for save in same}
             if identifier in self._listing.damaged:
                 continue
             # Its files may show only once they are read that an annotation is about them.
@@ -113,24 +113,25 @@ class _SeriesComparer:
                 note = self._taker.note_of(first, before, stored, commit.writer == self._view.link.writer)
                 note = replace(note, marks=after_cutoffs(note.marks, cutoffs, commit))
                 result.notes[identifier], self._marks[first.key] = note, note.marks
-            for each in same if not note.damage else ():
-                if has_all_of(commit, each):
-                    result.mirrored[each.key] = identifier
+            for other in same if not note.damage else ():
+                if has_all_of(commit, other):
+                    result.mirrored[other.key] = identifier
                 is_sound = (
-                    each.state in (State.GOOD, State.UNVERIFIED) and each.location is not Location.QUARANTINE
+                    other.state in (State.GOOD, State.UNVERIFIED)
+                    and other.location is not Location.QUARANTINE
                 )
                 # One that has lost the optimizer which every save overwrites is no longer what was committed.
-                has_as_much = each.resumable or not commit.description.resumable or not each.probed
+                has_as_much = other.resumable or not commit.description.resumable or not other.probed
                 if is_sound and has_as_much:
                     self._represented.add(identifier)
 
     def _mark_unsent(self) -> None:
         """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
-        for each in self._own if self._new_cutoffs else ():
-            if each.key not in self._marks and each.location is not Location.QUARANTINE:
-                marks = after_cutoffs(self._taker.marks_of(each), self._new_cutoffs, each)
-                if marks.rejected != each.rejected:
-                    self._marks[each.key] = self._result.unsent_marks[each.key] = marks
+        for save in self._own if self._new_cutoffs else ():
+            if save.key not in self._marks and save.location is not Location.QUARANTINE:
+                marks = after_cutoffs(self._taker.marks_of(save), self._new_cutoffs, save)
+                if marks.rejected != save.rejected:
+                    self._marks[save.key] = self._result.unsent_marks[save.key] = marks
 
     def _with_late_rejection(self, marks: Marks, commit: Commit) -> Marks:
         """Add the rejection of a save that left the disk before the mirror was told."""
@@ -164,6 +165,10 @@ class _SeriesComparer:
         """Drop those that were accepted, and date the others by this order. Each arose no later than it."""
         if not checkpoint.suspicions:
             return checkpoint
-        still_open = (each for each in checkpoint.suspicions if each.identifier not in self._said.accepted)
-        dated = tuple(replace(each, sequence=checkpoint.sequence) for each in still_open)
+        still_open = (
+            suspicion
+            for suspicion in checkpoint.suspicions
+            if suspicion.identifier not in self._said.accepted
+        )
+        dated = tuple(replace(suspicion, sequence=checkpoint.sequence) for suspicion in still_open)
         return replace(checkpoint, suspicions=() if checkpoint.is_set_aside else dated)

@@ -40,16 +40,16 @@ def keep_in_mirror(
 ) -> MirrorKeepSet:
     """Apply `policy` to the series as if all their checkpoints lay in a run and had settled."""
     result = MirrorKeepSet(defaultdict(list), {})
-    as_in_a_run = [Series(each.name, tuple(_as_in_a_run(each))) for each in every]
+    as_in_a_run = [Series(series.name, tuple(_as_in_a_run(series))) for series in every]
     best = recorded_best(as_in_a_run)
     for series in as_in_a_run:
         for part in _parts_of(series):
-            anchors = tuple(each.key for each in anchors_of(part))
+            anchors = tuple(save.key for save in anchors_of(part))
             # A trainer's best under a fixed name is only the newest version, which stays anyway.
             names = best if part.name == series.name else ()
             reasons = reasons_to_keep(part, policy, now, series.name in with_unknown_scores, names)
             for key, found in reasons.items():
-                result.reasons[key] += [each for each in found if each not in result.reasons[key]]
+                result.reasons[key] += [reason for reason in found if reason not in result.reasons[key]]
                 result.anchors[key] = (*result.anchors.get(key, ()), *anchors)
             for key, succession in kept_successors(part, reasons).items():
                 result.anchors[key] += (succession.later.key,)
@@ -67,20 +67,20 @@ def keep_in_mirror(
 def _as_in_a_run(series: Series) -> Iterator[Checkpoint]:
     """Yield its checkpoints without what holds only on a disk. A pointer keeps only the last one named."""
     named: set[Reason] = set()
-    for each in series.at(Location.RUN, Location.GUARD, Location.MIRROR):
+    for save in series.at(Location.RUN, Location.GUARD, Location.MIRROR):
         kept = [
             r
-            for r in each.protections
+            for r in save.protections
             if r.code in (Why.POINTED_AT, Why.MAY_BE_NO_CHECKPOINT) and r not in named
         ]
         named.update(reason for reason in kept if reason.code is Why.POINTED_AT)
         description = (
-            replace(each.description, path=each.origin.name_in_run(each.path))
-            if each.origin
-            else each.description
+            replace(save.description, path=save.origin.name_in_run(save.path))
+            if save.origin
+            else save.description
         )
         yield replace(
-            each,
+            save,
             description=description,
             location=Location.RUN,
             settled=True,
@@ -95,10 +95,10 @@ def _parts_of(series: Series) -> Iterator[Series]:
     The mirror never overwrites, so it has many versions of a name like `last.ckpt`.
     """
     versions: dict[str, list[Checkpoint]] = defaultdict(list)
-    for each in series.checkpoints:
-        if each.has_fixed_name:
-            versions[each.path].append(each)
-    newest = {next((each for each in found if each.usable), None) for found in versions.values()}
+    for save in series.checkpoints:
+        if save.has_fixed_name:
+            versions[save.path].append(save)
+    newest = {next((other for other in found if other.usable), None) for found in versions.values()}
     yield Series(series.name, tuple(c for c in series.checkpoints if not c.has_fixed_name or c in newest))
     for name, found in versions.items():
         yield Series(f"{series.name}/{name}", in_order(map(_as_stepped, found)))

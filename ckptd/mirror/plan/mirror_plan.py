@@ -55,7 +55,7 @@ class MirrorPlan:
     def awaits_settling(self) -> bool:
         """Whether an upload waits only for its checkpoint to settle."""
         return self.view.listing is not None and any(
-            each.usable and not is_ready(each, self.comparison, self.view) for each in self.unsent
+            save.usable and not is_ready(save, self.comparison, self.view) for save in self.unsent
         )
 
 
@@ -64,13 +64,13 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     with_disk_policy = run
     run = replace(run, policy=mirror_policy(run.policy))
     comparison = compare(snapshot, view)
-    wanted, kept = (_keep_set(run, view, each, now) for each in (comparison.together, comparison.stored))
-    unscored = {each.key for series in snapshot.series for each, _ in awaiting_scores(run, series, now)}
-    own = [each for series in snapshot.series for each in series.at(Location.RUN, Location.GUARD)]
+    wanted, kept = (_keep_set(run, view, series, now) for series in (comparison.together, comparison.stored))
+    unscored = {save.key for series in snapshot.series for save, _ in awaiting_scores(run, series, now)}
+    own = [save for series in snapshot.series for save in series.at(Location.RUN, Location.GUARD)]
     unsent = [
-        each
-        for each in own
-        if each.may_be_usable and each.key not in comparison.mirrored and wanted.reasons[each.key]
+        save
+        for save in own
+        if save.may_be_usable and save.key not in comparison.mirrored and wanted.reasons[save.key]
     ]
     notes = {
         identifier: note
@@ -80,7 +80,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
     reasons: dict[str, list[Reason]] = {}
     if_sound = _reasons_if_sound(run, view, comparison, now)
-    for stored in (each for series in comparison.stored for each in series.checkpoints):
+    for stored in (save for series in comparison.stored for save in series.checkpoints):
         twin = comparison.on_disk.get(identifier := identifier_of(stored))
         is_its_copy = twin is not None and comparison.mirrored.get(twin.key) == identifier
         reasons[stored.key] = (
@@ -88,9 +88,9 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         )
         if twin and is_its_copy and not reasons[stored.key]:
             reasons[stored.key] = wanted.reasons[twin.key]
-    awaited = {each.key for each in unsent} | (unscored if run.policy.keep.prunes else set())
-    awaited |= {comparison.on_disk[each].key for each in notes if each in comparison.on_disk}
-    has_a_good_save = any(each.usable and not each.is_withdrawn for each in own)
+    awaited = {save.key for save in unsent} | (unscored if run.policy.keep.prunes else set())
+    awaited |= {comparison.on_disk[note].key for note in notes if note in comparison.on_disk}
+    has_a_good_save = any(save.usable and not save.is_withdrawn for save in own)
     may_prune = has_a_good_save and _may_prune(run, comparison)
     plan = MirrorPlan(
         view=view,
@@ -111,8 +111,8 @@ def _reasons_if_sound(
     run: WatchedRun, view: MirrorView, comparison: Comparison, now: float
 ) -> dict[str, list[Reason]]:
     """Return why damaged saves without a sound copy would stay. Their files may only have been absent."""
-    stored = [each for series in comparison.stored for each in series.checkpoints]
-    sound = {each.manifest.identity for each in stored if each.state is State.GOOD}
+    stored = [save for series in comparison.stored for save in series.checkpoints]
+    sound = {save.manifest.identity for save in stored if save.state is State.GOOD}
     damaged = {c.key for c in stored if c.state is State.CORRUPT and c.manifest.identity not in sound}
     if not damaged:
         return {}
@@ -131,15 +131,18 @@ def _reasons_if_sound(
 
 def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float) -> MirrorKeepSet:
     """Apply the mirror's rules. Of the holds on the disk, only pins count there."""
-    snapshot, held = run.snapshot, {key_of(each) for each in view.listing.held} if view.listing else set()
+    snapshot, held = (
+        run.snapshot,
+        {key_of(identifier) for identifier in view.listing.held} if view.listing else set(),
+    )
 
-    def with_pins(each: Checkpoint) -> Checkpoint:
-        if each.location is Location.MIRROR:
-            return replace(each, holds=(*each.holds, "is being restored")) if each.key in held else each
-        return replace(each, holds=tuple(filter(None, [snapshot.pins.get(each.key)]))) if each.holds else each
+    def with_pins(save: Checkpoint) -> Checkpoint:
+        if save.location is Location.MIRROR:
+            return replace(save, holds=(*save.holds, "is being restored")) if save.key in held else save
+        return replace(save, holds=tuple(filter(None, [snapshot.pins.get(save.key)]))) if save.holds else save
 
     every = [Series(series.name, tuple(map(with_pins, series.checkpoints))) for series in every]
-    unknown = {each.name for each in every if snapshot.score_error or why_best_is_unknown(run, each)}
+    unknown = {series.name for series in every if snapshot.score_error or why_best_is_unknown(run, series)}
     unscored = (match for series in every for match in awaiting_scores(run, series, now))
     return keep_in_mirror(every, run.policy, now, unknown, unscored)
 
@@ -154,11 +157,11 @@ def _may_prune(run: WatchedRun, comparison: Comparison) -> bool:
 def _deletions(
     run: WatchedRun, comparison: Comparison, reasons: Mapping[str, list[Reason]], kept: MirrorKeepSet
 ) -> Iterator[MirrorDeletion]:
-    stored = {each.key: each for series in comparison.stored for each in reversed(series.checkpoints)}
-    for key, each in stored.items():
+    stored = {other.key: other for series in comparison.stored for other in reversed(series.checkpoints)}
+    for key, save in stored.items():
         if not reasons[key] and (anchors := kept.anchors.get(key)):
             identifiers = tuple(identifier_of(stored[anchor]) for anchor in dict.fromkeys(anchors))
-            yield MirrorDeletion(identifier_of(each), identifiers, why_surplus(each, run.policy.keep))
+            yield MirrorDeletion(identifier_of(save), identifiers, why_surplus(save, run.policy.keep))
 
 
 def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask]:
@@ -192,5 +195,5 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     elif deletions:
         yield replace(sync, is_urgent=False, priority=(1,))
     elif view.is_stale or now > plan.valid_until:
-        anchors = {identifier_of(each) for series in plan.comparison.stored for each in anchors_of(series)}
+        anchors = {identifier_of(save) for series in plan.comparison.stored for save in anchors_of(series)}
         yield replace(sync, checks=tuple(sorted(anchors)), is_urgent=False, priority=(2,))

@@ -14,7 +14,7 @@ from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
 
 _NO_MARKS = Marks()
-_IN_AN_ANNOTATION = [each.name for each in fields(Marks) if each.name not in ("pin", "paused")]
+_IN_AN_ANNOTATION = [field.name for field in fields(Marks) if field.name not in ("pin", "paused")]
 
 
 def series_identifier(series: str) -> str:
@@ -36,12 +36,12 @@ def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
     before = before or _NO_MARKS
     if own == before:
         return stored
-    names = (each.name for each in fields(Marks) if getattr(own, each.name) != getattr(before, each.name))
+    names = (field.name for field in fields(Marks) if getattr(own, field.name) != getattr(before, field.name))
     merged = replace(stored, **{name: getattr(own, name) for name in names})
     if own.judged_at != stored.judged_at:  # the later of a rejection and an acceptance stands
-        later = max(own, stored, key=lambda each: each.judged_at)
+        later = max(own, stored, key=lambda marks: marks.judged_at)
         merged = replace(merged, rejected=later.rejected, judged_at=later.judged_at)
-    cutoffs = sorted({*own.cutoffs, *stored.cutoffs}, key=lambda each: each.time)
+    cutoffs = sorted({*own.cutoffs, *stored.cutoffs}, key=lambda cutoff: cutoff.time)
     return replace(merged, cutoffs=tuple(cutoffs), scores=stored.scores | merged.scores)
 
 
@@ -51,7 +51,7 @@ class NoteTaker:
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._snapshot = snapshot
         self._pointers = list(_pointers_in(snapshot.listing))
-        self._last_full = {each.key for series in snapshot.series for each in last_full_checkpoints(series)}
+        self._last_full = {save.key for series in snapshot.series for save in last_full_checkpoints(series)}
 
     def marks_of(self, checkpoint: Checkpoint) -> Marks:
         return marks_of(checkpoint.annotation, self._snapshot.pins.get(checkpoint.key))
@@ -71,12 +71,12 @@ class NoteTaker:
         note = replace(note, marks=merge_marks(self.marks_of(checkpoint), before, note.marks))
         if not checkpoint.usable:
             return note
-        doubts = [each.text for each in checkpoint.protections if each.code is Why.MAY_BE_NO_CHECKPOINT]
+        doubts = [reason.text for reason in checkpoint.protections if reason.code is Why.MAY_BE_NO_CHECKPOINT]
         if checkpoint.key in self._last_full:
             doubts.append(Why.LAST_FULL.value)
         pointers = dict(self._pointers_to(checkpoint))
         # Whatever points at the latest save moves on with each one, and that save stays anyway.
-        named_by = (each.text for each in checkpoint.protections if each.code is Why.POINTED_AT)
+        named_by = (reason.text for reason in checkpoint.protections if reason.code is Why.POINTED_AT)
         moving = tuple(f"{name} " for name in pointers if not is_named_best(name))
         lasting = (text for text in named_by if not text.startswith(moving))
         return replace(
@@ -112,7 +112,9 @@ def _pointers_in(listing: Listing) -> Iterator[tuple[str, Pointer, Candidate]]:
         ):
             found[name] = Pointer(target.removeprefix(f"{folder}/"), is_link=True)
     for name, pointer in found.items():
-        named = next((each for each in listing.candidates if pointer_names(pointer.text, each)), None)
+        named = next(
+            (candidate for candidate in listing.candidates if pointer_names(pointer.text, candidate)), None
+        )
         if not named or name.startswith("."):
             continue
         if pointer.text.startswith("/"):
@@ -130,7 +132,7 @@ def _turned(text: str, named: Candidate, own: Candidate, entries: tuple[str, ...
         return next((str(new) for old, new in pairs if old == int(text) and new is not None), None)
     # Names that differ only in their numbers sort alike, so the entries pair up.
     names: dict[str, str] = {}
-    numbered = (sorted(filter(_has_a_number, each)) for each in (named.entries, entries))
+    numbered = (sorted(filter(_has_a_number, names)) for names in (named.entries, entries))
     for old, new in zip(*numbered, strict=False):
         names |= {posixpath.splitext(old)[0]: posixpath.splitext(new)[0], old: new}
     turned = "/".join(names.get(part, part) for part in text.split("/"))

@@ -28,20 +28,20 @@ class SeriesPlacer:
     def place(self, stored: Sequence[Checkpoint]) -> None:
         """Give an order to each checkpoint on the disk that has no commit."""
         result, commits = self._result, self._result.commits
-        latest = next((each for each in stored if each.usable), None)
+        latest = next((other for other in stored if other.usable), None)
         rival = commits[identifier_of(latest)] if latest else None
-        paired = [index for index, each in enumerate(self._own) if each.key in result.orders]
+        paired = [index for index, other in enumerate(self._own) if other.key in result.orders]
         since, is_ahead = self._own[: min(paired, default=None)], False
         if latest and rival and self._has_forgotten(since, latest, rival):
             result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
         is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
-        for each in reversed(since):
-            if is_ahead := is_ahead or not (latest and rival) or self._is_ahead(each, latest, rival):
-                result.ahead.add(each.key)
-                result.orders[each.key] = self._order_ahead(each, rival)
+        for save in reversed(since):
+            if is_ahead := is_ahead or not (latest and rival) or self._is_ahead(save, latest, rival):
+                result.ahead.add(save.key)
+                result.orders[save.key] = self._order_ahead(save, rival)
             elif rival:
                 start = Order(rival.order.generation, 0)
-                result.orders[each.key] = self._order_before(each, rival.order, stored) if is_own else start
+                result.orders[save.key] = self._order_before(save, rival.order, stored) if is_own else start
         if (
             is_ahead
             and rival
@@ -56,14 +56,14 @@ class SeriesPlacer:
             )
         if not (is_own or is_ahead):
             result.is_up_to_date = False
-            newest = next((each for each in self._own if each.usable), None)
+            newest = next((other for other in self._own if other.usable), None)
             result.is_overtaken |= newest is not None and self._counts_as_older(newest)
         limit = Order(0, 0)
-        for each in self._own[len(since) :]:
-            if each.key in result.orders:
-                limit = result.orders[each.key]
+        for save in self._own[len(since) :]:
+            if save.key in result.orders:
+                limit = result.orders[save.key]
             else:
-                result.orders[each.key] = self._order_before(each, limit, stored)
+                result.orders[save.key] = self._order_before(save, limit, stored)
 
     def _has_forgotten(self, unsent: Sequence[Checkpoint], latest: Checkpoint, rival: Commit) -> bool:
         """Whether the disk sent `rival`, and has since given a place before it to a later save."""
@@ -94,7 +94,7 @@ class SeriesPlacer:
             return True
         if self._has_seen(rival) and checkpoint.sequence > link.seen_at_sequence:
             return True
-        if not link.seen and min(link.since, *(each.written for each in self._own)) > rival.written:
+        if not link.seen and min(link.since, *(save.written for save in self._own)) > rival.written:
             return True  # a start from scratch, which counts as a rollback does on a disk
         # Two machines have each gone their own way. One that fell behind must not take the run back.
         return is_later and _has_come_as_far(checkpoint, latest)
@@ -113,12 +113,12 @@ class SeriesPlacer:
         """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
         # As on the disk, a save without a step comes last among those that were found together.
         own = checkpoint.sequence, checkpoint.position or (math.inf,)
-        commits = (self._result.commits[identifier_of(each)] for each in stored)
+        commits = (self._result.commits[identifier_of(save)] for save in stored)
         later = (
-            each.order
-            for each in commits
-            if each.writer == self._writer
-            and (each.manifest.place.sequence, each.position or (math.inf,)) >= own
+            commit.order
+            for commit in commits
+            if commit.writer == self._writer
+            and (commit.manifest.place.sequence, commit.position or (math.inf,)) >= own
         )
         if (following := min(later, default=None)) and following <= limit:
             return Order(following.generation, min(following.sequence, checkpoint.sequence))
@@ -126,11 +126,11 @@ class SeriesPlacer:
         if checkpoint.has_fixed_name:
             return limit
         orders = (
-            self._listing.commits[identifier_of(each)].order
-            for each in stored
-            if is_on_current_branch(each) and (each.position or ()) > (checkpoint.position or ())
+            self._listing.commits[identifier_of(other)].order
+            for other in stored
+            if is_on_current_branch(other) and (other.position or ()) > (checkpoint.position or ())
         )
-        higher = [] if checkpoint.superseded_by else [each for each in orders if each <= limit]
+        higher = [] if checkpoint.superseded_by else [order for order in orders if order <= limit]
         return min(higher, default=Order(limit.generation, 0))
 
 

@@ -20,14 +20,14 @@ BEHIND_S = 900.0
 
 
 def mirror_status(run: WatchedRun, plan: MirrorPlan) -> MirrorStatus:
-    stored = [each for series in plan.comparison.stored for each in series.checkpoints]
+    stored = [save for series in plan.comparison.stored for save in series.checkpoints]
     own = next(iter(main_series(run.snapshot.series)), None)
-    mirrored = next((each for each in plan.comparison.stored if own and each.name == own.name), None)
+    mirrored = next((series for series in plan.comparison.stored if own and series.name == own.name), None)
     here, there = _latest(own), _latest(mirrored)
     behind_steps = behind_s = None
     if here and plan.view.listing:
         is_sent = here.key in plan.comparison.mirrored
-        first = min([plan.view.since, *(each.written for each in (own.checkpoints if own else ()))])
+        first = min([plan.view.since, *(save.written for save in (own.checkpoints if own else ()))])
         behind_s = 0.0 if is_sent else round(max(0.0, here.written - (there.written if there else first)), 3)
         if here.step is not None:
             behind_steps = 0 if is_sent else max(0, here.step - ((there.step or 0) if there else 0))
@@ -39,9 +39,9 @@ def mirror_status(run: WatchedRun, plan: MirrorPlan) -> MirrorStatus:
         behind_steps=behind_steps,
         behind_s=behind_s,
         waiting=len(plan.unsent),
-        waiting_bytes=sum(each.size for each in plan.unsent),
+        waiting_bytes=sum(save.size for save in plan.unsent),
         saves=len(stored),
-        bytes=sum(each.size for each in stored),
+        bytes=sum(save.size for save in stored),
     )
 
 
@@ -51,17 +51,17 @@ def _latest(series: Series | None) -> Checkpoint | None:
 
 def behind_at(plan: MirrorPlan) -> float | None:
     """Return when the first of the saves that are ahead of the mirror will have waited too long."""
-    return min((max(each.written, plan.view.since) + BEHIND_S for each in _ahead(plan)), default=None)
+    return min((max(save.written, plan.view.since) + BEHIND_S for save in _ahead(plan)), default=None)
 
 
 def _ahead(plan: MirrorPlan) -> list[Checkpoint]:
     """Return the good checkpoints that are later than all in the mirror, be they wanted there or not."""
-    series = (
-        each
-        for each in plan.comparison.together
-        if any(c.candidate.name.series == each.name for c in plan.unsent)
+    behind = (
+        series
+        for series in plan.comparison.together
+        if any(c.candidate.name.series == series.name for c in plan.unsent)
     )
-    return [c for each in series for c in each.checkpoints if c.usable and c.key in plan.comparison.ahead]
+    return [c for series in behind for c in series.checkpoints if c.usable and c.key in plan.comparison.ahead]
 
 
 def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[Problem]:
@@ -72,10 +72,10 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
 
     if view.listing is None:
         return
-    for each in plan.unsent:
-        if each.usable and (why := why_not_mirrored(run, each)):
-            yield behind(f"{each.path} cannot be mirrored: {why}", "copy it by other means if it matters")
-    recent = [each for each in _ahead(plan) if each.written > view.since and not each.has_fixed_name]
+    for save in plan.unsent:
+        if save.usable and (why := why_not_mirrored(run, save)):
+            yield behind(f"{save.path} cannot be mirrored: {why}", "copy it by other means if it matters")
+    recent = [other for other in _ahead(plan) if other.written > view.since and not other.has_fixed_name]
     deadline = behind_at(plan)
     if plan.is_overtaken:
         message = f"another machine has gone on in {view.place}, so the saves from here count as older"

@@ -18,37 +18,37 @@ def upload_tasks(
 ) -> Iterator[Upload]:
     """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
     snapshot = run.snapshot
-    ready = {each for each in unsent if _can_be_sent(run, each) and is_ready(each, comparison, view)}
+    ready = {other for other in unsent if _can_be_sent(run, other) and is_ready(other, comparison, view)}
     if not ready:
         return
     taker, assets = NoteTaker(snapshot), asset_search(run)
     best = recorded_best(snapshot.series)
     for series in snapshot.series:
         copies = series.current_copies
-        order = [each for each in resume_order(series) if each in ready]
-        first = next((each for each in order if each.resumable), order[0] if order else None)
-        for rank, each in enumerate(order):
-            source, is_ahead = copies.get(each.key, each), each.key in comparison.ahead
+        order = [other for other in resume_order(series) if other in ready]
+        first = next((other for other in order if other.resumable), order[0] if order else None)
+        for rank, save in enumerate(order):
+            source, is_ahead = copies.get(save.key, save), save.key in comparison.ahead
             if (
                 view.was_overwritten
                 and run.policy.guard is True
-                and each.has_fixed_name
-                and not (source.origin or each.is_final)
+                and save.has_fixed_name
+                and not (source.origin or save.is_final)
             ):
                 continue  # its guard copy is being made, and stays as it is
-            is_needed = each.has_fixed_name or each.names[0] in best
+            is_needed = save.has_fixed_name or save.names[0] in best
             yield Upload(
                 candidate=source.candidate,
                 place=view.place,
-                commit=commit_for(each, snapshot, view, comparison.orders[each.key], taker.note_of(each)),
-                key=each.key,
+                commit=commit_for(save, snapshot, view, comparison.orders[save.key], taker.note_of(save)),
+                key=save.key,
                 sources={name_in_run(source, member.name): member for member in source.candidate.members},
                 names={entry: name_in_run(source, entry) for entry in source.candidate.entries},
                 assets=assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
-                is_urgent=is_ahead and (each is first or (each.has_fixed_name and each.resumable)),
-                priority=(0 if is_ahead and each is first else 1 if is_needed else 2, rank, -each.written),
+                is_urgent=is_ahead and (save is first or (save.has_fixed_name and save.resumable)),
+                priority=(0 if is_ahead and save is first else 1 if is_needed else 2, rank, -save.written),
             )
 
 
@@ -83,8 +83,8 @@ def is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -
         return False
     committed = (
         view.listing.commits[i]
-        for i, each in comparison.on_disk.items()
-        if view.listing and each is checkpoint
+        for i, other in comparison.on_disk.items()
+        if view.listing and other is checkpoint
     )
     if earlier := next(committed, None):
         return len(checkpoint.candidate.members) > len(earlier.files)
@@ -94,8 +94,8 @@ def is_ready(checkpoint: Checkpoint, comparison: Comparison, view: MirrorView) -
     ):
         return True
     # Otherwise only an earlier save can show that this one is whole.
-    series = next(each for each in comparison.together if each.name == checkpoint.candidate.name.series)
+    series = next(series for series in comparison.together if series.name == checkpoint.candidate.name.series)
     return any(
-        each.usable and each.key != checkpoint.key and each.written < checkpoint.written
-        for each in series.checkpoints
+        other.usable and other.key != checkpoint.key and other.written < checkpoint.written
+        for other in series.checkpoints
     )

@@ -108,7 +108,7 @@ class BucketStore:
     def walk(self, folder: str) -> dict[str, StoredObject]:
         with self._reaching():
             pages = self._asking.list(self._path(folder), chunk_size=1000)
-            return {self._below(folder, each["path"]): _stored(each) for page in pages for each in page}
+            return {self._below(folder, listed["path"]): _stored(listed) for page in pages for listed in page}
 
     def read(self, key: str) -> bytes:
         with self._reaching(may_be_absent=True):

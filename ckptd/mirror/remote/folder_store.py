@@ -40,7 +40,7 @@ class FolderStore:
     def walk(self, folder: str) -> dict[str, StoredObject]:
         objects, folders = self.children(folder)
         for name in folders:
-            objects |= {f"{name}/{path}": each for path, each in self.walk(f"{folder}/{name}").items()}
+            objects |= {f"{name}/{path}": stored for path, stored in self.walk(f"{folder}/{name}").items()}
         return objects
 
     def read(self, key: str) -> bytes:

@@ -98,15 +98,15 @@ class RunMirror:
 
         names = [name for name, match in parsed.items() if match[1] in ("commit", "note")]
         records = in_parallel(record, names, _THREADS, patience=_PATIENCE_S)
-        found = [(parsed[name][2], each) for name, each in zip(names, records, strict=True)]
-        commits = {identifier: each for identifier, each in found if isinstance(each, Commit)}
-        claimed = [int(each[2]) for each in parsed.values() if each[1] == "claim" and each[2].isdecimal()]
+        found = [(parsed[name][2], content) for name, content in zip(names, records, strict=True)]
+        commits = {identifier: commit for identifier, commit in found if isinstance(commit, Commit)}
+        claimed = [int(match[2]) for match in parsed.values() if match[1] == "claim" and match[2].isdecimal()]
         return MirrorListing(
             commits=commits,
-            notes={identifier: each for identifier, each in found if isinstance(each, Note)},
-            generation=max([0, *claimed, *(each.order.generation for each in commits.values())]),
+            notes={identifier: note for identifier, note in found if isinstance(note, Note)},
+            generation=max([0, *claimed, *(commit.order.generation for commit in commits.values())]),
             claims=frozenset(claimed),
-            damaged=frozenset(identifier for identifier, each in found if isinstance(each, ValueError)),
+            damaged=frozenset(identifier for identifier, content in found if isinstance(content, ValueError)),
             held=_held(objects),
             versions={name: objects[name].version for name in parsed},
         )
@@ -257,5 +257,5 @@ def _stored_name(file: str) -> str:
 
 
 def _held(objects: dict[str, StoredObject]) -> frozenset[str]:
-    recent = (name for name, each in objects.items() if each.modified > time.time() - HOLD_S)
+    recent = (name for name, stored in objects.items() if stored.modified > time.time() - HOLD_S)
     return frozenset(match[2] for match in map(_RECORD.fullmatch, recent) if match and match[1] == "hold")

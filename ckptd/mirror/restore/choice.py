@@ -81,7 +81,9 @@ def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save
 def _narrowed(target: Target, first: Checkpoint | None) -> Target:
     """Return the target, or only the run of `first` if that has gone beyond launches with higher numbers."""
     run = first.candidate.run if first else None
-    if not (run and any(is_later_launch(each.path, run) and each.snapshot().series for each in target.runs)):
+    if not (
+        run and any(is_later_launch(launch.path, run) and launch.snapshot().series for launch in target.runs)
+    ):
         return target
     return locate(run, target.catalog.runs[run].options) if run in target.catalog.runs else target
 

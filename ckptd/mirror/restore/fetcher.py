@@ -66,7 +66,7 @@ class Fetcher:
                     self._tried.add(wanted[0].key)
                     self._mirrored.relist()  # if it was deleted, a later one has come
                 else:
-                    self._tried |= {each.key for each in wanted}
+                    self._tried |= {save.key for save in wanted}
                     has_fetched = True
         return has_fetched
 
@@ -83,15 +83,15 @@ class Fetcher:
     def _find_first(self, found: Snapshots) -> Checkpoint | None:
         groups = select_among(found, self._query.series)
         self.order = [
-            each
+            save
             for group in groups
-            for each in self._query.order(_in_order_of_writing(found.views_of(group)))
+            for save in self._query.order(_in_order_of_writing(found.views_of(group)))
         ]
         if not self._is_for_a_trainer:  # the disk's copy serves, though it has lost the shared optimizer
-            self.order = [each for each in self.order if not self._has_a_usable_twin(each)]
+            self.order = [save for save in self.order if not self._has_a_usable_twin(save)]
         hopeful = (c for c in self.order if c.may_be_usable or c.is_temporarily_unreadable)
-        self.first = next((each for each in hopeful if each.key not in self._tried), None)
-        check_annotations_readable(takewhile(lambda each: each is not self.first, self.order))
+        self.first = next((save for save in hopeful if save.key not in self._tried), None)
+        check_annotations_readable(takewhile(lambda save: save is not self.first, self.order))
         return self.first
 
     def _has_a_usable_twin(self, checkpoint: Checkpoint) -> bool:
@@ -103,15 +103,15 @@ class Fetcher:
         """Return the error for a query without an answer. Only an empty mirror allows a fresh start."""
         url, contents = self._mirrored.place, self._mirrored.contents
         stored = [
-            (run, each)
+            (run, save)
             for run in self._mirrored.runs.values()
             for series in run.comparison.stored
-            for each in series.checkpoints
+            for save in series.checkpoints
         ]
-        lines = [f"{run.describe(each)}: {self._why_not(each)}" for run, each in stored]
+        lines = [f"{run.describe(save)}: {self._why_not(save)}" for run, save in stored]
         lines += self._unreadable_commits()
         if stored and self._query.series and not self.order and not isinstance(on_disk, Damaged):
-            names = format_list(sorted({each.candidate.name.series for _, each in stored}))
+            names = format_list(sorted({save.candidate.name.series for _, save in stored}))
             return UnknownSeries(
                 f"{url} has no resumable series called {self._query.series[0]}; found: {names}"
             )
@@ -137,24 +137,24 @@ class Fetcher:
         run = chosen.candidate.run
         for name in chosen.description.own_best if self._tried and self._query.wants_latest else ():
             is_mirrored = any(
-                name in each.names and each.candidate.run == run and each.key not in self._failures
-                for each in self.order
+                name in other.names and other.candidate.run == run and other.key not in self._failures
+                for other in self.order
             )
             if not (is_mirrored or (run / name).exists()):
                 log.warning(
                     f"the trainer calls {name} its best, but neither the disk nor the mirror has that"
                 )
-        ahead = set(takewhile(lambda each: each is not self.first, self.order))
+        ahead = set(takewhile(lambda other: other is not self.first, self.order))
         lines = self._unreadable_commits()
-        for each in self.order:
-            if each.location is not Location.MIRROR or each.key in self._failures:
+        for save in self.order:
+            if save.location is not Location.MIRROR or save.key in self._failures:
                 continue
-            name = self._mirrored.runs[each.candidate.run].describe(each)
-            if each in ahead:
-                lines.append(f"{name}: {self._why_not(each)}")
-            elif self._query.wants_latest and each.usable and has_trained_longer(each, chosen):
+            name = self._mirrored.runs[save.candidate.run].describe(save)
+            if save in ahead:
+                lines.append(f"{name}: {self._why_not(save)}")
+            elif self._query.wants_latest and save.usable and has_trained_longer(save, chosen):
                 lines.append(
-                    f"{name}: it has step {each.step_or_epoch}, but step {chosen.step_or_epoch} came after it"
+                    f"{name}: it has step {save.step_or_epoch}, but step {chosen.step_or_epoch} came after it"
                 )
         if self._query.wants_latest and not self._query.series:
             lines += self._later_in_other_series(chosen)
@@ -196,18 +196,18 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
     best_pointers: set[str] = set()
     for series in run.comparison.together:
         is_its_series = series.name == point.candidate.name.series
-        for each in (each for each in without_earlier_models(resume_order(series)) if each.may_be_usable):
-            is_best = each.names[0] in point.description.own_best
+        for save in (other for other in without_earlier_models(resume_order(series)) if other.may_be_usable):
+            is_best = save.names[0] in point.description.own_best
             # A pointer to the best has moved on from the earlier saves that still note it.
-            pointers = set(filter(is_named_best, run.pointers_to(each))) - best_pointers
+            pointers = set(filter(is_named_best, run.pointers_to(save))) - best_pointers
             best_pointers |= pointers
-            is_partner = not is_its_series and _is_of_the_same_step(each, point)
-            is_fixed = each.has_fixed_name and not (each.resumable and has_trained_longer(each, point))
+            is_partner = not is_its_series and _is_of_the_same_step(save, point)
+            is_fixed = save.has_fixed_name and not (save.resumable and has_trained_longer(save, point))
             if (is_best or (is_restored and (is_partner or is_fixed or pointers))) and taken.isdisjoint(
-                each.names
+                save.names
             ):
-                taken.update(each.names)
-                yield each
+                taken.update(save.names)
+                yield save
 
 
 def _final_models_above(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:

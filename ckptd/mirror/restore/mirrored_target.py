@@ -59,7 +59,7 @@ def snapshot_for(
 ) -> RunSnapshot:
     """Return the disk's snapshot or an empty one. The latest commit says what that does not know."""
     snapshot = own or RunSnapshot(Listing(path), path / STATE_FOLDER, options, 0.0, ())
-    if not (latest := max(listing.commits.values(), key=lambda each: each.order, default=None)):
+    if not (latest := max(listing.commits.values(), key=lambda commit: commit.order, default=None)):
         return snapshot
     folders = state_folders_of(path)
     return replace(
@@ -105,7 +105,7 @@ class MirroredTarget:
         self.target.catalog.scan()
         self._compare()
         own = self.target.catalog.runs
-        if [each for path, each in self.runs.items() if path in own and _adopt(own[path], each)]:
+        if [run for path, run in self.runs.items() if path in own and _adopt(own[path], run)]:
             self.target.catalog.scan()
             self._compare()
         on_disk, together = (
@@ -131,11 +131,11 @@ class MirroredTarget:
         self.runs = {}
         for path, (snapshot, view) in found.items():
             launches = [
-                each
-                for other, each in found.items()
+                pair
+                for other, pair in found.items()
                 if other != path and are_launches_of_one_run(path, other)
             ]
-            cutoffs = [cutoff for each in launches for cutoff in _cutoffs_in(*each)]
+            cutoffs = [cutoff for launch in launches for cutoff in _cutoffs_in(*launch)]
             self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
 
 

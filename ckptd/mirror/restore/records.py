@@ -24,8 +24,10 @@ class RestoredRecords:
         self.run, self._state = run, run.state
         self._latest = max(run.comparison.commits.values(), key=lambda commit: commit.order)
         manifests = self._state.load().manifests.values()
-        on_disk = (each.sequence for each in run.snapshot.checkpoints.values())
-        self._sequence = max([0, *on_disk, *(max(each.place.sequence, each.found_in) for each in manifests)])
+        on_disk = (save.sequence for save in run.snapshot.checkpoints.values())
+        self._sequence = max(
+            [0, *on_disk, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests)]
+        )
         # By series, the saves of the disk and the mirror, the last written first.
         self._order = {series.name: series.available for series in run.comparison.together}
         self._ranks = {save.key: rank for saves in self._order.values() for rank, save in enumerate(saves)}
@@ -53,22 +55,28 @@ class RestoredRecords:
     def later_on_disk(self, save: Checkpoint) -> list[Checkpoint]:
         """Return the disk's own checkpoints that come after `save` in the order of both."""
         rank, own = self._ranks[save.key], self._on_disk[save.candidate.name.series]
-        return [self.run.snapshot.candidates[each.key] for each in own if self._ranks[each.key] < rank]
+        return [
+            self.run.snapshot.candidates[checkpoint.key]
+            for checkpoint in own
+            if self._ranks[checkpoint.key] < rank
+        ]
 
     def place_on_disk(self, save: Checkpoint, later: list[Checkpoint], is_latest: bool) -> WriteOrder:
         """Return its place among the disk's saves. One that is not the latest counts as from a backup."""
         last = self._sequence + 1
         # One from a backup goes in by its step, which would put that of an abandoned line back in front.
-        following = min((each.sequence for each in later if each.position), default=0)
+        following = min((checkpoint.sequence for checkpoint in later if checkpoint.position), default=0)
         if not is_latest and save.superseded_by and following > 1:
             return WriteOrder(following - 1)
         if not is_latest:
             return WriteOrder(last, restored_at=time.time())
         # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
-        higher = [each.sequence for each in later if save.position and (each.position or ()) > save.position]
+        higher = [
+            other.sequence for other in later if save.position and (other.position or ()) > save.position
+        ]
         if higher and (series := self.run.snapshot.series_named(save.candidate.name.series)):
             others = set(series.available).difference(later)
-            if min(higher) > max((each.sequence for each in others), default=0):
+            if min(higher) > max((checkpoint.sequence for checkpoint in others), default=0):
                 return WriteOrder(min(higher))
         return WriteOrder(max(last, self.run.commit_of(save).manifest.place.sequence))
 
@@ -99,7 +107,7 @@ def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], pla
     own = {*commit.description.metrics, *(save.annotation.scores if save.annotation else ())}
     logged = {commit.options.scores or "": {k: v for k, v in save.metrics.items() if k not in own}}
     files, health = len(dating_members(members)), commit.manifest.health
-    suspicions = tuple(replace(each, sequence=place.sequence) for each in save.suspicions)
+    suspicions = tuple(replace(suspicion, sequence=place.sequence) for suspicion in save.suspicions)
     return replace(
         commit.manifest,
         members=members,

@@ -105,42 +105,52 @@ class Restorer:
         staged: dict[Checkpoint, tuple[Member, ...]] = {}
         commits: dict[Checkpoint, Commit] = {}
         displaced: list[Checkpoint] = []
-        for each in (save, *others):
+        for checkpoint in (save, *others):
             try:
-                commits[each] = run.commit_of(each)
-                if not (is_point and each is save):
-                    commits[each] = _without_taken_state(records, each, commits[each], self._restores_all)
-                in_the_way = _in_the_way(records, each, commits[each].entries, is_point and each is save)
-                _check_room(path, each)
-                log.info(f"restoring {each.path} ({format_size(each.size)}) from {run.view.place}")
-                staged[each] = staging.add_save(commits[each], with_assets and each is save)
+                commits[checkpoint] = run.commit_of(checkpoint)
+                if not (is_point and checkpoint is save):
+                    commits[checkpoint] = _without_taken_state(
+                        records, checkpoint, commits[checkpoint], self._restores_all
+                    )
+                in_the_way = _in_the_way(
+                    records, checkpoint, commits[checkpoint].entries, is_point and checkpoint is save
+                )
+                _check_room(path, checkpoint)
+                log.info(
+                    f"restoring {checkpoint.path} ({format_size(checkpoint.size)}) from {run.view.place}"
+                )
+                staged[checkpoint] = staging.add_save(commits[checkpoint], with_assets and checkpoint is save)
             except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
-                if each is save:
+                if checkpoint is save:
                     raise
-                log.warning(f"the trainer may miss {run.describe(each)}, which is not restored: {error}")
+                log.warning(
+                    f"the trainer may miss {run.describe(checkpoint)}, which is not restored: {error}"
+                )
             else:
                 displaced += [other for other in in_the_way if other not in displaced]
         self._displace(run, displaced)
-        oldest_first = sorted(staged, key=lambda each: (each.sequence, each.position or (), each.written))
+        oldest_first = sorted(staged, key=lambda other: (other.sequence, other.position or (), other.written))
         latest = []
-        for each in oldest_first:
-            later = [other for other in records.later_on_disk(each) if other not in displaced]
-            is_latest = (is_point and each is save) or not any(_outranks(other, each) for other in later)
+        for checkpoint in oldest_first:
+            later = [other for other in records.later_on_disk(checkpoint) if other not in displaced]
+            is_latest = (is_point and checkpoint is save) or not any(
+                _outranks(other, checkpoint) for other in later
+            )
             # A save that was just restored may be recognised only once it has this sibling.
-            is_latest &= not records.has_restored_a_later(each)
-            records.write(each, staged[each], records.place_on_disk(each, later, is_latest))
+            is_latest &= not records.has_restored_a_later(checkpoint)
+            records.write(checkpoint, staged[checkpoint], records.place_on_disk(checkpoint, later, is_latest))
             if is_latest:
-                latest.append(each)
-        for each in sorted(latest, key=lambda each: each is save):
-            staging.add_pointers(run.pointers_to(each))
+                latest.append(checkpoint)
+        for checkpoint in sorted(latest, key=lambda other: other is save):
+            staging.add_pointers(run.pointers_to(checkpoint))
         records.write_seen()
         for folder in self._mirrored.later_launches(run):  # so that the trainer gives the next a new number
             os.makedirs(folder, exist_ok=True)
         commit_restore(run.state, staging.moves)
-        self._restored.update(each.key for each in staged)
+        self._restored.update(other.key for other in staged)
         records.note_restored(staged)
-        for each in oldest_first:
-            journal.record(run.state, "restored", each.names, f"from {run.view.place}", each.step)
+        for checkpoint in oldest_first:
+            journal.record(run.state, "restored", checkpoint.names, f"from {run.view.place}", checkpoint.step)
 
     def _displace(self, run: ComparedRun, displaced: list[Checkpoint]) -> None:
         """Move into quarantine the checkpoints whose names are needed."""
@@ -148,17 +158,17 @@ class Restorer:
             return
         own = self._target.catalog.runs[run.snapshot.path]
         displaced = wait_until_abandoned(self._target, own, displaced, self._beats[own.path])
-        correct_index(own, leaving={each.key for each in displaced})
-        for each in displaced:
+        correct_index(own, leaving={other.key for other in displaced})
+        for save in displaced:
             try:
-                quarantine(own.state, each, {})
+                quarantine(own.state, save, {})
             except Refused as refusal:
                 raise NameTaken(
-                    f"{each.full_path} cannot make way for the mirror's save, because {refusal}"
+                    f"{save.full_path} cannot make way for the mirror's save, because {refusal}"
                 ) from None
-            own.cache.forget(each.key)
-            journal.record(own.state, "quarantined", each.names, "the mirror's save took its name", each.step)
-            log.warning(f"quarantined {each.full_path}, since the mirror's save takes its name")
+            own.cache.forget(save.key)
+            journal.record(own.state, "quarantined", save.names, "the mirror's save took its name", save.step)
+            log.warning(f"quarantined {save.full_path}, since the mirror's save takes its name")
 
 
 def _outranks(later: Checkpoint, save: Checkpoint) -> bool:
@@ -186,7 +196,7 @@ def _without_taken_state(
     shared = {member.name for member in shared_state(save.candidate.members)}
     if not shared:
         return commit
-    is_on_disk = any(each.may_be_usable for each in records.later_on_disk(save))
+    is_on_disk = any(other.may_be_usable for other in records.later_on_disk(save))
     if not (is_on_disk or (restores_all and records.has_a_usable_later(save))):
         return commit
     entries, files = (
@@ -201,10 +211,10 @@ def _in_the_way(
 ) -> list[Checkpoint]:
     """Return the checkpoints that a restore would overwrite. Raises NameTaken if anything there must stay."""
     run, found = records.run, list[Checkpoint]()
-    own = [each for each in run.snapshot.candidates.values() if not each.origin]
+    own = [checkpoint for checkpoint in run.snapshot.candidates.values() if not checkpoint.origin]
     for entry in entries:
         path = path_in(run.snapshot.path, entry)
-        if owner := next((each for each in own if entry in each.candidate.entries), None):
+        if owner := next((checkpoint for checkpoint in own if entry in checkpoint.candidate.entries), None):
             if owner.may_be_usable and not is_resume_point and owner in records.later_on_disk(save):
                 raise NameTaken(f"{path} belongs to a later save; restore this one into another folder")
             found.append(owner)

@@ -55,7 +55,7 @@ class Staging:
             raise NotRestored(f"its part {leaving[0]} would lie outside {self._root}")
         # The entry that a trainer would pick arrives last.
         moves = list(
-            map(self._new_move, sorted(commit.entries, key=lambda each: each == commit.description.path))
+            map(self._new_move, sorted(commit.entries, key=lambda entry: entry == commit.description.path))
         )
         targets = {file: self._staged(file.name, moves) for file in commit.files}
         close_new_run(self._run.state, commit)
@@ -134,7 +134,7 @@ class Staging:
             else:
                 text = f"{self._path}/{pointer.text}" if pointer.is_absolute else pointer.text
                 documents.replace_file(staged, os.fsencode(text))
-            self.moves = [*(each for each in self.moves if each.name != name), move]
+            self.moves = [*(move for move in self.moves if move.name != name), move]
 
     def _that_stay_inside(self, pointers: Mapping[str, Pointer]) -> Iterator[tuple[str, Pointer]]:
         for name, pointer in pointers.items():
@@ -149,7 +149,7 @@ class Staging:
         return Move(f"entry{self._count}", name)
 
     def _staged(self, name: str, moves: list[Move]) -> Path:
-        move = next(each for each in moves if f"{name}/".startswith(f"{each.name}/"))
+        move = next(move for move in moves if f"{name}/".startswith(f"{move.name}/"))
         return self._run.state.restoring / (move.staged + name.removeprefix(move.name))
 
     def _make_folders(self, commit: Commit, moves: list[Move]) -> None:
