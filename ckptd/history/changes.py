@@ -178,7 +178,8 @@ def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: flo
     if has_higher_step:
         # The writer's clock may be behind. So the two count as found together, and their steps decide.
         return WriteOrder(head.place.sequence) if older_by > CLEAR_GAP_S else new.place
-    return replace(new.place, restored_at=now) if older_by > 0 else new.place
+    # No trainer restarts within one tick of the clock, so an equal time shows no rollback either.
+    return replace(new.place, restored_at=now) if older_by >= 0 else new.place
 
 
 def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:

@@ -97,6 +97,14 @@ def test_a_save_that_is_restored_is_not_the_latest_and_stays_for_a_day(
     assert steps_in(run) == [3]
 
 
+def test_a_save_that_arrives_with_the_time_of_the_latest_is_no_rollback(run):
+    written = int(time.time()) - 1
+    set_mtime(save_file_at(run, 20), written)
+    tend(run)
+    set_mtime(save_file_at(run, 10), written)
+    assert codes(tend(run)) == set() and resumed(run) == "step_20.pt"
+
+
 def test_a_deterministic_rerun_is_no_restore(run):
     watched(run, "1 2 3", latest=1)
     (run / "step_3.pt").unlink()
