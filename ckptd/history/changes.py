@@ -70,6 +70,8 @@ def detect_changes(
     sequence = 1 + max(
         [used, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests.values())]
     )
+    # A save gets another key when a layout is declared for it, and that must not make it a new one.
+    places = {old.members: old.place for key, old in manifests.items() if key not in candidates}
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         if not old:
@@ -87,6 +89,8 @@ def detect_changes(
         )
         if old and (ended_first or is_unread_copy or not _was_saved_again(old, candidate)):
             new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
+        elif candidate.members and candidate.members in places:
+            new = replace(new, place=places[candidate.members])
         elif head and candidate.name.naming is not Naming.FIXED:
             new = replace(
                 new, place=_place_beside(new, _numbers(candidate) > _numbers(head), manifests[head.key], now)

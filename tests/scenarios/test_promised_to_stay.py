@@ -171,6 +171,14 @@ def test_pins_and_rejections_outlast_a_change_of_layouts(run, before, after):
     assert steps_in(run) == [4] and index_of(run)["resume"] == "step_4.pt"
 
 
+@pytest.mark.parametrize("before, after", [({}, DECLARED), (DECLARED, {})])
+def test_the_order_of_writing_outlasts_a_change_of_layouts(run, before, after):
+    for history in ("10 20 30", "15"):
+        tend(write_run(run, history), guard=False, **before)
+    tend(run, guard=False, **after)
+    assert index_of(run)["resume"] == "step_15.pt"
+
+
 def test_repair_leaves_a_bad_save_that_was_pinned_under_other_layouts(run):
     assert cli("pin", write_run(run, "1 2:nan") / "step_2.pt").code == 0
     tend(run, **DECLARED)
