@@ -1,6 +1,5 @@
 """Decides what retiring a run would export, delete and spare. It goes by the daemon's own reasons to keep."""
 
-import math
 import os
 import re
 import time
@@ -247,7 +246,7 @@ def _may_be_worth_more(
     found = {}
     for index, save in enumerate(order):
         is_trainers_best = any(reason.code is Why.TRAINERS_BEST for reason in daemons.reasons[save.key])
-        is_later = index < order.index(newest) or (save.position or ()) > (newest.position or (math.inf,))
+        is_later = index < order.index(newest) or save.position.is_past(newest.position)
         if save in exports:
             continue
         if not save.usable and (is_later or is_trainers_best or save in better or save.has_fixed_name):

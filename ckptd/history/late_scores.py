@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.position import UNKNOWN
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
 
@@ -41,12 +42,12 @@ def still_to_be_scored(
             if now < passes_others_at(snapshot, save):
                 just_scored = save
             else:
-                reached = max(reached or (), save.position or ())
+                reached = max(reached or UNKNOWN, save.position)
         elif not _may_be_scored(snapshot, save, metric):
             continue
         elif is_before_all and begin_late:
             yield Unscored(save, first_scored)
-        elif reached is None or reached < (save.position or ()):
+        elif reached is None or reached < save.position:
             yield Unscored(save, (just_scored,), is_just_passed=True) if just_scored else Unscored(save)
 
 

@@ -39,7 +39,7 @@ def unprobed_for_latest(series: Series) -> list[Checkpoint]:
             ):
                 return unprobed
             # Fixed names come last, since each is judged by the checkpoints that are known by then.
-            return [c for c in unprobed if c.has_fixed_name or (c.position or ()) >= (save.position or ())]
+            return [c for c in unprobed if c.has_fixed_name or c.position >= save.position]
     return unprobed
 
 
@@ -48,7 +48,7 @@ def _has_its_place(unprobed: Checkpoint) -> bool:
     manifest, name = unprobed.manifest, unprobed.candidate.name
     is_new = not (manifest.sighting or manifest.baseline or manifest.reading or unprobed.awaits_digest)
     is_plain = name.naming is Naming.STEPPED and unprobed.location is Location.RUN
-    return is_new and is_plain and unprobed.position is not None
+    return is_new and is_plain and bool(unprobed.position)
 
 
 def _contents(checkpoint: Checkpoint) -> object:

@@ -30,9 +30,9 @@ def mark_lone_copies(newest_first: Sequence[Checkpoint]) -> tuple[Checkpoint, ..
 def _is_withdrawn(copy: Checkpoint, others: Sequence[Checkpoint]) -> bool:
     if not (copy.origin and copy.origin.is_automatic):
         return False
-    place = copy.sequence, copy.position or ()
+    place = copy.sequence, copy.position
     return not any(
-        save.names[0] == copy.names[0] or (save.sequence, save.position or ()) > place for save in others
+        save.names[0] == copy.names[0] or (save.sequence, save.position) > place for save in others
     )
 
 

@@ -135,7 +135,7 @@ def is_behind(series: Series, checkpoint: Checkpoint) -> bool:
     """Whether training had reached this checkpoint's step before it appeared."""
     own = series.at(Location.RUN, Location.LINK)
     earlier = (c for c in own if c.sequence < checkpoint.sequence and c.may_be_usable)
-    return any(is_on_current_branch(c) and (c.position or ()) >= (checkpoint.position or ()) for c in earlier)
+    return any(is_on_current_branch(c) and c.position >= checkpoint.position for c in earlier)
 
 
 def by_mtime_if_it_disagrees(series: Series) -> list[Checkpoint]:

@@ -20,13 +20,13 @@ from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, i
 from ckptd.layouts.part_names import is_text_record
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics, merge_scores
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
-Position = tuple[int, ...]
 
 
 class ScoreLogs(NamedTuple):
@@ -83,8 +83,8 @@ def judge_series(
     return mark_lone_copies(list(mark_superseded(checkpoints[::-1])))
 
 
-def _order(sequence: int, position: Position | None, written: float) -> tuple[object, ...]:
-    return sequence, position or (math.inf,), written
+def _order(sequence: int, position: Position, written: float) -> tuple[object, ...]:
+    return sequence, position.unknown_last, written
 
 
 def holds_no_model(series: Series) -> bool:
@@ -108,7 +108,7 @@ def _step(evidence: Evidence) -> int | None:
     return next((step for step in (name.step, description.step, number) if step is not None), None)
 
 
-def _positions(found: Sequence[Evidence]) -> dict[str, Position | None]:
+def _positions(found: Sequence[Evidence]) -> dict[str, Position]:
     """Return how far training had come at each. Names go first, since a torn checkpoint still has one."""
     stepped = [evidence for evidence in found if not evidence.has_fixed_name]
     numbers = {
@@ -121,21 +121,21 @@ def _positions(found: Sequence[Evidence]) -> dict[str, Position | None]:
     }
     shapes = {tuple(number is None for number in counters) for counters in numbers.values()}
     counts_saves = any(evidence.description.name_counts_saves for evidence in stepped)
-    positions: dict[str, Position | None] = dict.fromkeys(evidence.key for evidence in found)
+    positions: dict[str, Position] = dict.fromkeys((evidence.key for evidence in found), UNKNOWN)
     if len(shapes) == 1 and not counts_saves:
         return positions | {
-            key: tuple(n for n in counters if n is not None) for key, counters in numbers.items()
+            key: Position(n for n in counters if n is not None) for key, counters in numbers.items()
         }
     steps = {
         evidence.key: evidence.description.step if counts_saves else _step(evidence) for evidence in stepped
     }
-    return positions | {key: (step,) for key, step in steps.items() if step is not None}
+    return positions | {key: Position([step]) for key, step in steps.items() if step is not None}
 
 
-def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position | None]) -> dict[str, int]:
+def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> dict[str, int]:
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
     sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
-    placed = {key: position for key, position in positions.items() if position is not None}
+    placed = {key: position for key, position in positions.items() if position}
     ranked = (evidence for evidence in found if evidence.key in placed and sequences[evidence.key])
     for higher, lower in pairwise(sorted(ranked, key=lambda save: placed[save.key])[::-1]):
         if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
@@ -180,7 +180,7 @@ def _checkpoint(
     evidence: Evidence,
     verdict: Verdict,
     sequence: int,
-    position: Position | None,
+    position: Position,
     logs: ScoreLogs,
     settled_before: float,
 ) -> Checkpoint:
@@ -283,7 +283,7 @@ def mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
     copies: dict[str, list[str]] = defaultdict(list)
     for checkpoint in newest_first:
         position = checkpoint.position
-        if position is None or checkpoint.location is Location.QUARANTINE:
+        if not position or checkpoint.location is Location.QUARANTINE:
             yield checkpoint
             continue
         is_weights_only = checkpoint.description.has_weights and not checkpoint.resumable

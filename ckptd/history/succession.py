@@ -145,7 +145,7 @@ def _is_damaged(save: Checkpoint) -> bool:
 
 def _has_higher_number(later: Checkpoint, earlier: Checkpoint) -> bool:
     """Whether it has come further. Where nothing says how far one has come, the order of writing counts."""
-    if later.position is None or earlier.position is None:
+    if not (later.position and earlier.position):
         return (later.sequence, later.written) >= (earlier.sequence, earlier.written)
     return later.position > earlier.position
 

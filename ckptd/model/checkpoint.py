@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import SMALLER, TRANSIENT, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
@@ -62,7 +63,7 @@ class Checkpoint:
     findings: tuple[Finding, ...] = ()
     written: float = 0.0
     sequence: int = 0
-    position: tuple[int, ...] | None = None  # how far training had come; None where nothing says
+    position: Position = UNKNOWN
     settled: bool = True
     restored_at: float | None = None
     superseded_by: str | None = None

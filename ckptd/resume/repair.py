@@ -180,7 +180,7 @@ def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
     def would_be_picked(save: Checkpoint) -> bool:
         if save.has_fixed_name:
             return _is_looked_for(save, has_successor=point is not None)
-        return save in newer or bool(point and point.position and (save.position or ()) > point.position)
+        return save in newer or bool(point and save.position.is_past(point.position))
 
     bad = [save for save in order if save.state in DAMAGED or save.state is State.WRITING or save.rejected]
     return [save for save in bad if save.location is not Location.GUARD and would_be_picked(save)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.position import Position
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention.guard_copies import valued_positions
 from ckptd.retention.rules import Reasons
@@ -52,7 +53,7 @@ def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) ->
             yield from ((save, _written_with(kept)) for save in others)
 
 
-def _good_positions(series: Series) -> set[tuple[int, ...] | None]:
+def _good_positions(series: Series) -> set[Position]:
     return {save.position for save in series.available if save.is_verified_and_settled}
 
 

@@ -69,9 +69,9 @@ def _if_all_are_good(branch: list[Checkpoint]) -> Iterator[Checkpoint]:
     lowest = None
     for checkpoint in branch:
         position = checkpoint.position
-        if lowest is None or position is None or position < lowest:
+        if lowest is None or not position or position < lowest:
             yield checkpoint
-            if not checkpoint.usable and position is not None:
+            if not checkpoint.usable and position:
                 lowest = position
 
 

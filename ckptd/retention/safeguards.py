@@ -15,6 +15,7 @@ from ckptd.history.selection import (
 )
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, FindingCode, State
+from ckptd.model.position import UNKNOWN
 from ckptd.model.reasons import Why
 from ckptd.retention.rules import Reasons, fill_slots, spread_over
 
@@ -143,7 +144,7 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
     branches: list[list[Checkpoint]] = []
     for checkpoint in series.checkpoints:
         if checkpoint.superseded_by and checkpoint.may_be_usable:
-            if not branches or (checkpoint.position or ()) >= (branches[-1][-1].position or ()):
+            if not branches or checkpoint.position >= branches[-1][-1].position:
                 branches.append([])
             branches[-1].append(checkpoint)
     current = [c for c in series.checkpoints if is_on_current_branch(c) and c.is_verified_and_settled]
@@ -155,8 +156,8 @@ def superseded(series: Series, policy: Policy, now: float) -> Reasons:
         if policy.keep.spread:
             kept += [save for save, _ in spread_over(branch)]
         for checkpoint in kept:
-            reached = next((other.position for other in current if _can_replace(other, checkpoint)), None)
-            if (checkpoint.position or ()) >= (reached or ()):
+            reached = next((other.position for other in current if _can_replace(other, checkpoint)), UNKNOWN)
+            if checkpoint.position >= reached:
                 yield checkpoint, Why.SUPERSEDED.reason()
                 if checkpoint is branch[0]:
                     recorded.update(checkpoint.description.own_best)

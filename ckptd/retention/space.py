@@ -163,9 +163,7 @@ def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:
     """Bad saves first. Then always the oldest save of the run that has the most history to spare."""
     yield from (spare for spare in surplus if not spare.checkpoint.may_be_usable)
     by_run: dict[Path, list[Surplus]] = {}
-    for spare in sorted(
-        surplus, key=lambda spare: (spare.checkpoint.sequence, spare.checkpoint.position or ())
-    ):
+    for spare in sorted(surplus, key=lambda spare: (spare.checkpoint.sequence, spare.checkpoint.position)):
         if spare.checkpoint.may_be_usable:
             by_run.setdefault(spare.checkpoint.candidate.run, []).append(spare)
     queue = [(-sum(save.checkpoint.size for save in saves), run, 0) for run, saves in by_run.items()]

@@ -11,6 +11,7 @@ from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
 from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.store import documents
@@ -71,7 +72,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
         state=State.INCOMPLETE if checkpoint.state is State.WRITING else checkpoint.state,
         naming=candidate.name.naming,
         step=checkpoint.step,
-        position=checkpoint.position,
+        position=checkpoint.position or None,
         findings=checkpoint.findings,
         ever_whole=checkpoint.ever_whole,
         pointers={name: old for name, (old, _) in pointers.items()},
@@ -129,7 +130,7 @@ def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) ->
         findings=record.findings,
         written=manifest.quiet_since,
         sequence=manifest.place.sequence,
-        position=record.position,
+        position=Position(record.position or UNKNOWN),
         ever_whole=record.ever_whole,
         annotation=record.note,
         protections=(MAY_BE_A_SHARE,) if record.may_be_a_share else (),

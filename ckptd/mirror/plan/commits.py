@@ -22,6 +22,7 @@ from ckptd.model.mirror import (
     StateLocation,
     StoredFile,
 )
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Why
 from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
@@ -91,7 +92,9 @@ def has_all_of(commit: Commit, checkpoint: Checkpoint) -> bool:
 
 def recognition_of(checkpoint: Checkpoint) -> Recognised:
     name = checkpoint.candidate.name.with_finite_scores()
-    return Recognised(key_in_run(checkpoint), name, checkpoint.step, checkpoint.epoch, checkpoint.position)
+    return Recognised(
+        key_in_run(checkpoint), name, checkpoint.step, checkpoint.epoch, checkpoint.position or None
+    )
 
 
 def commit_for(
@@ -125,7 +128,7 @@ def commit_for(
         description=description,
         step=checkpoint.step,
         epoch=checkpoint.epoch,
-        position=checkpoint.position,
+        position=checkpoint.position or None,
         written=checkpoint.written,
         manifest=replace(
             manifest,
@@ -216,7 +219,7 @@ def checkpoint_for(run: Path, commit: Commit, note: Note, is_note_damaged: bool)
         findings=findings,
         written=commit.written,
         sequence=sequence_at(commit.order),
-        position=commit.position,
+        position=Position(commit.position or UNKNOWN),
         ever_whole=True,
         annotation=with_marks(Annotation(key), note.marks),
         suspicions=note.suspicions,

@@ -1,6 +1,5 @@
 """Compares a run with its mirror: which saves are in both, and what the notes of all should say."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -43,7 +42,7 @@ def in_order(checkpoints: Iterable[Checkpoint]) -> tuple[Checkpoint, ...]:
     """Return them the last written first, with those marked that a rollback has left behind."""
     newest_first = sorted(
         (replace(save, superseded_by=None) if save.superseded_by else save for save in checkpoints),
-        key=lambda save: (save.sequence, save.position or (math.inf,), save.written, save.candidate.changed),
+        key=lambda save: (save.sequence, save.position.unknown_last, save.written, save.candidate.changed),
         reverse=True,
     )
     return tuple(mark_superseded(newest_first))

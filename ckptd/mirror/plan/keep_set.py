@@ -10,6 +10,7 @@ from ckptd.history.selection import anchors_of
 from ckptd.mirror.plan.compare import in_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep
 from ckptd.retention.partners import needed_by_partners
@@ -110,5 +111,5 @@ def _as_stepped(version: Checkpoint) -> Checkpoint:
         version,
         candidate=replace(version.candidate, name=name),
         description=replace(version.description, own_best=()),
-        position=None if step is None else (step,),
+        position=UNKNOWN if step is None else Position([step]),
     )

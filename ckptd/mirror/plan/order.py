@@ -4,7 +4,6 @@ Those that the disk has written since its last commit come after all of them, un
 gone on from there in the meantime.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.mirror import Commit, MirrorListing, MirrorView, Order
+from ckptd.model.position import UNKNOWN, Position
 
 _LEFT_BEHIND = "another machine started afresh without it, and it does not say its step"
 
@@ -85,7 +85,7 @@ class SeriesPlacer:
         """Whether it was written after `latest`, the mirror's latest save, whose commit is `rival`."""
         link, is_later = self._view.link, checkpoint.written > rival.written
         if rival.writer == self._writer:
-            further = (checkpoint.sequence, checkpoint.position or ()) > (
+            further = (checkpoint.sequence, checkpoint.position) > (
                 rival.manifest.place.sequence,
                 rival.position or (),
             )
@@ -112,13 +112,13 @@ class SeriesPlacer:
     def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
         """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
         # As on the disk, a save without a step comes last among those that were found together.
-        own = checkpoint.sequence, checkpoint.position or (math.inf,)
+        own = checkpoint.sequence, checkpoint.position.unknown_last
         commits = (self._result.commits[identifier_of(save)] for save in stored)
         later = (
             commit.order
             for commit in commits
             if commit.writer == self._writer
-            and (commit.manifest.place.sequence, commit.position or (math.inf,)) >= own
+            and (commit.manifest.place.sequence, Position(commit.position or UNKNOWN).unknown_last) >= own
         )
         if (following := min(later, default=None)) and following <= limit:
             return Order(following.generation, min(following.sequence, checkpoint.sequence))
@@ -128,7 +128,7 @@ class SeriesPlacer:
         orders = (
             self._listing.commits[identifier_of(other)].order
             for other in stored
-            if is_on_current_branch(other) and (other.position or ()) > (checkpoint.position or ())
+            if is_on_current_branch(other) and other.position > checkpoint.position
         )
         higher = [] if checkpoint.superseded_by else [order for order in orders if order <= limit]
         return min(higher, default=Order(limit.generation, 0))

@@ -71,9 +71,7 @@ class RestoredRecords:
         if not is_latest:
             return WriteOrder(last, restored_at=time.time())
         # It goes in before any bad or rejected ones of a higher step, which `accept` may yet bring back.
-        higher = [
-            other.sequence for other in later if save.position and (other.position or ()) > save.position
-        ]
+        higher = [other.sequence for other in later if other.position.is_past(save.position)]
         if higher and (series := self.run.snapshot.series_named(save.candidate.name.series)):
             others = set(series.available).difference(later)
             if min(higher) > max((checkpoint.sequence for checkpoint in others), default=0):

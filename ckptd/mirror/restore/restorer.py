@@ -129,7 +129,7 @@ class Restorer:
             else:
                 displaced += [other for other in in_the_way if other not in displaced]
         self._displace(run, displaced)
-        oldest_first = sorted(staged, key=lambda other: (other.sequence, other.position or (), other.written))
+        oldest_first = sorted(staged, key=lambda other: (other.sequence, other.position, other.written))
         latest = []
         for checkpoint in oldest_first:
             later = [other for other in records.later_on_disk(checkpoint) if other not in displaced]
