@@ -124,8 +124,7 @@ class Run:
         snapshot = self._snapshot
         if not snapshot or snapshot.changes_at < math.inf or snapshot.state_error or snapshot.score_error:
             return False
-        records = self.cache.records
-        has_only_pins = records.holds == {key: (reason,) for key, reason in records.pins.items()}
+        has_only_pins = all(hold.is_pin for holds in self.cache.records.holds.values() for hold in holds)
         return snapshot.last_change < when and has_only_pins
 
     def record(self, candidate: Candidate, result: VerifyResult) -> None:

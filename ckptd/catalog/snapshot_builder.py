@@ -116,12 +116,6 @@ class SnapshotBuilder:
             ),
             damaged_records=records.damaged_records,
             annotations=records.annotations,
-            pins={
-                save.key: pin
-                for series in (models if records.pins else ())
-                for save in series.available
-                if (pin := records.pin_on(*pin_keys(series, save)))
-            },
             score_error=self.scores.error,
             event_log=self.scores.event_log(),
             unread_log=self.scores.unread_log(any(map(lacks_scores, models))),
@@ -171,10 +165,10 @@ class SnapshotBuilder:
         originals = {other.key: other for other in checkpoints} if duplicates else {}
         own = [self._duplicate(c, originals[c.record.key]) for c in duplicates if c.record.key in originals]
         # The pin of a fixed name lies on its copy, so that it stays with that version.
-        pins = {c.origin.key: pin for c in own if c.origin and (pin := records.pin_on(c.key))}
+        pins = {copy.origin.key: pin for copy in own if copy.origin and (pin := records.pins_on(copy.key))}
         checkpoints = tuple(
-            replace(other, holds=(*other.holds, pins[other.key])) if other.key in pins else other
-            for other in checkpoints
+            replace(save, holds=save.holds + pins[save.key]) if save.key in pins else save
+            for save in checkpoints
         )
         job = records.job_end
         self.writes_by_series[name] = recent_writes(checkpoints, self.writes_by_series[name])

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.formats.small import TooLarge
 from ckptd.model.files import Candidate, hashed_id
+from ckptd.model.reasons import Held
 from ckptd.model.records import Annotation, JobEnd, Manifest, Pruning, Retirement
 from ckptd.model.snapshot import CachedExport, Trashed
 from ckptd.rights import own_rights, rights_of
@@ -35,8 +36,7 @@ class RunRecords:
     damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
     damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
     damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
-    holds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by hashed key
-    pins: dict[str, str] = field(default_factory=dict)  # by hashed key; they are among the holds too
+    holds: dict[str, tuple[Held, ...]] = field(default_factory=dict)  # by hashed key
     quarantined: list[Quarantined] = field(default_factory=list)
     copies: list[GuardCopy] = field(default_factory=list)
     unfinished_copies: tuple[Path, ...] = ()
@@ -48,14 +48,14 @@ class RunRecords:
     retirement: Retirement | None = None
     error: str | None = None  # why the state folder cannot be trusted
 
-    def holds_on(self, *keys: str) -> tuple[str, ...]:
-        """Return the reasons of the live holds on any of these keys."""
+    def holds_on(self, *keys: str) -> tuple[Held, ...]:
+        """Return the live holds on any of these keys."""
         if not self.holds:
             return ()
-        return tuple(sorted({reason for key in keys for reason in self.holds.get(hashed_id(key), ())}))
+        return tuple(sorted({hold for key in keys for hold in self.holds.get(hashed_id(key), ())}))
 
-    def pin_on(self, *keys: str) -> str | None:
-        return next(filter(None, (self.pins.get(hashed_id(key)) for key in keys)), None)
+    def pins_on(self, key: str) -> tuple[Held, ...]:
+        return tuple(hold for hold in self.holds_on(key) if hold.is_pin)
 
 
 class StateCache:
@@ -214,13 +214,11 @@ class StateCache:
         damaged: list[Path] = []
         copies, unfinished = list_guard_copies(self.state, damaged)
         quarantined = list(list_quarantined(self.state, damaged))
-        holds, pins = self._holds(stored.held)
         records = RunRecords(
             annotations=stored.annotations,
             damaged_annotations=stored.damaged_annotations,
             damaged_manifests=stored.damaged_manifests,
-            holds=holds,
-            pins=pins,
+            holds=self._holds(stored.held),
             damaged_records=tuple(damaged),
             quarantined=quarantined,
             copies=copies,
@@ -234,21 +232,23 @@ class StateCache:
         )
         return records, stored.manifests
 
-    def _holds(self, identifiers: set[str]) -> tuple[dict[str, tuple[str, ...]], dict[str, str]]:
-        """Return the reasons of all live holds, and those of the pins."""
-        holds, pins, now = {}, {}, time.time()
+    def _holds(self, identifiers: set[str]) -> dict[str, tuple[Held, ...]]:
+        """Return the live holds, by hashed key."""
+        holds, now = {}, time.time()
         self.with_expired_holds = []
         for identifier in identifiers:
             folder = self.state.saves / f"{identifier}{HOLDS}"
             found = read_holds(self.state, folder)
-            if pin := found.get(folder / PIN):
-                pins[identifier] = pin.reason
-            live = [hold.reason for hold in found.values() if hold.until is None or hold.until >= now]
+            live = [
+                Held(hold.reason, file.name == PIN)
+                for file, hold in found.items()
+                if hold.until is None or hold.until >= now
+            ]
             if len(live) < len(found):
                 self.with_expired_holds.append(folder)
             if live:
                 holds[identifier] = tuple(sorted(set(live)))
-        return holds, pins
+        return holds
 
 
 def _numbers(manifest: Manifest) -> list[int]:

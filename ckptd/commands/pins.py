@@ -7,7 +7,7 @@ from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.commands.annotate import the_checkpoint, writing_state
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, TryAgain, UsageError
-from ckptd.model.checkpoint import PINNED, Checkpoint, Location, Series
+from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.planner.guarding import guard_task
 from ckptd.planner.reads import verify_task
 from ckptd.resume.target import Target
@@ -21,7 +21,7 @@ def pin(target: Target, reader: Reader, reason: str | None) -> Path:
         recover(run.state)
         was_pinned = holds.is_pinned(run.state, checkpoint.key)
         try:
-            holds.Hold(run.state, checkpoint.key, f"{PINNED}: {reason}" if reason else PINNED, None)
+            holds.Hold(run.state, checkpoint.key, f"pinned: {reason}" if reason else "pinned", None)
             is_there = target.rescan(run) and checkpoint.key in run.snapshot().candidates
         except holds.BeingMoved:
             is_there = False

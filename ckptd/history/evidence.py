@@ -6,7 +6,7 @@ from ckptd.history.changes import tensor_times
 from ckptd.model.checkpoint import Location, Origin
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.findings import Finding
-from ckptd.model.reasons import Reason
+from ckptd.model.reasons import Held, Reason
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
 
@@ -20,7 +20,7 @@ class Evidence:
     location: Location = Location.RUN
     origin: Origin | None = None
     annotations: tuple[Annotation, ...] = ()
-    holds: tuple[str, ...] = ()
+    holds: tuple[Held, ...] = ()
     protections: tuple[Reason, ...] = ()
     is_called_latest: bool = False  # by a link or a pointer file
     # From outside its files, such as the trainer's own list of its checkpoints:

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.position import UNKNOWN
+from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot
 
@@ -34,7 +34,7 @@ def still_to_be_scored(
     )
     oldest = next((checkpoint for checkpoint in reversed(saves) if checkpoint.may_be_usable), None)
     begin_late = bool(oldest and first_scored and _precedes_the_scores(oldest, first_scored, metric))
-    reached: tuple[int, ...] | None = None
+    reached: Position | None = None
     just_scored, is_before_all = None, False
     for save in saves:
         if metric.key_in(save.metrics):

@@ -10,11 +10,9 @@ from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import SMALLER, TRANSIENT, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
 from ckptd.model.position import UNKNOWN, Position
-from ckptd.model.reasons import Reason
+from ckptd.model.reasons import Held, Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
-
-PINNED = "pinned"  # how the reason of a pin begins
 
 
 class Location(Enum):
@@ -75,7 +73,7 @@ class Checkpoint:
     awaits_health: bool = False  # it is still to be compared with the one before it, or the next with it
     # An automatic copy of a save that was removed with none saved since, which may be a person's doing.
     is_withdrawn: bool = False
-    holds: tuple[str, ...] = ()
+    holds: tuple[Held, ...] = ()
     protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
 
     @property
@@ -117,8 +115,13 @@ class Checkpoint:
         return name.number >= (info.step or 0) - 1
 
     @property
+    def pin(self) -> str | None:
+        """The reason of its pin."""
+        return next((hold.reason for hold in self.holds if hold.is_pin), None)
+
+    @property
     def is_pinned(self) -> bool:
-        return any(hold.startswith(PINNED) for hold in self.holds)
+        return self.pin is not None
 
     @property
     def size(self) -> int:

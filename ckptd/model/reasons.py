@@ -54,4 +54,11 @@ class Reason(NamedTuple):
     text: str
 
 
+class Held(NamedTuple):
+    """A hold on a checkpoint: a pin, or a lease that ends by itself."""
+
+    reason: str
+    is_pin: bool = False
+
+
 MAY_BE_A_SHARE = Why.UNREADABLE.reason("may be one node's share of a save")

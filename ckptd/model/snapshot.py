@@ -57,7 +57,6 @@ class RunSnapshot:
     damaged_annotations: tuple[Path, ...] = ()
     damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
     annotations: Mapping[str, Annotation] = field(default_factory=dict)  # those of vanished saves too
-    pins: Mapping[str, str] = field(default_factory=dict)  # their reasons, by key
     score_error: str | None = None
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None

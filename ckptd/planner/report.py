@@ -94,7 +94,10 @@ def _what_holds_the_bytes(plan: DiskPlan) -> str:
         for key, checkpoint in run.snapshot.checkpoints.items():
             if checkpoint in leaving:
                 continue
-            reasons = (*checkpoint.holds, *(reason.code.value for reason in run.reasons[key]))
+            reasons = (
+                *(hold.reason for hold in checkpoint.holds),
+                *(reason.code.value for reason in run.reasons[key]),
+            )
             sizes[next(iter(reasons), "surplus that cannot be deleted yet")] += checkpoint.size
     return ", ".join(f"{format_size(size)} ({reason})" for reason, size in sizes.most_common(4)) or "nothing"
 

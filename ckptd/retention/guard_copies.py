@@ -8,6 +8,7 @@ from ckptd.history.changes import tensor_times
 from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.position import Position
 from ckptd.model.reasons import Reason, Why
 from ckptd.retention.rules import Reasons
 from ckptd.retention.safeguards import held_or_protected
@@ -62,7 +63,7 @@ def worth_guarding(
     return list(dict.fromkeys([*resume_points(series), *kept]))
 
 
-def valued_positions(every: Sequence[Series], reasons: ReasonsByKey) -> set[tuple[int, ...]]:
+def valued_positions(every: Sequence[Series], reasons: ReasonsByKey) -> set[Position]:
     """Return the steps at which these series have a best, pinned or last healthy save."""
     saves = (save for series in every for save in series.available)
     return {save.position for save in saves if save.position and _is_valued(save, reasons)}

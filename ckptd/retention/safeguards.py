@@ -69,7 +69,7 @@ def _before_suspicions(series: Series) -> Reasons:
 
 def held_or_protected(checkpoint: Checkpoint) -> Reasons:
     for hold in checkpoint.holds:
-        yield checkpoint, Why.HELD.reason(hold)
+        yield checkpoint, Why.HELD.reason(hold.reason)
     for reason in checkpoint.protections:
         yield checkpoint, reason
 

@@ -29,6 +29,7 @@ from ckptd.model.checkpoint import Location, Origin, Series
 from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.health import Figures
+from ckptd.model.reasons import Held
 from ckptd.model.records import (
     READER_VERSION,
     Annotation,
@@ -122,7 +123,7 @@ def evidence(word, index=0, run="run", **info):
             released="released" in marks,
         )
         annotations = (said,)
-    holds = ("pinned",) if "pinned" in marks else ()
+    holds = (Held("pinned", is_pin=True),) if "pinned" in marks else ()
     found = Evidence(candidate=candidate, manifest=manifest, annotations=annotations, holds=holds)
     if "quarantined" in marks:
         return replace(found, location=Location.QUARANTINE)

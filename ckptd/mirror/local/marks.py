@@ -48,7 +48,7 @@ def adopt_marks(
         elif checkpoint := comparison.on_disk.get(identifier):
             if checkpoint.location is Location.QUARANTINE:
                 continue
-            if note.marks != marks_of(checkpoint.annotation, snapshot.pins.get(checkpoint.key)):
+            if note.marks != marks_of(checkpoint.annotation, checkpoint.pin):
                 keys = pin_keys(
                     by_identifier[series_identifier(checkpoint.candidate.name.series)], checkpoint
                 )

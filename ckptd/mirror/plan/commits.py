@@ -23,7 +23,7 @@ from ckptd.model.mirror import (
     StoredFile,
 )
 from ckptd.model.position import UNKNOWN, Position
-from ckptd.model.reasons import Why
+from ckptd.model.reasons import Held, Why
 from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
 
@@ -223,7 +223,7 @@ def checkpoint_for(run: Path, commit: Commit, note: Note, is_note_damaged: bool)
         ever_whole=True,
         annotation=with_marks(Annotation(key), note.marks),
         suspicions=note.suspicions,
-        holds=(note.marks.pin,) if note.marks.pin else (),
+        holds=(Held(note.marks.pin, is_pin=True),) if note.marks.pin else (),
         protections=(
             *map(Why.MAY_BE_NO_CHECKPOINT.reason, note.doubts),
             *map(Why.POINTED_AT.reason, note.named_by),

@@ -128,7 +128,7 @@ class _SeriesComparer:
         """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
         for save in self._own if self._new_cutoffs else ():
             if save.key not in self._marks and save.location is not Location.QUARANTINE:
-                marks = after_cutoffs(self._taker.marks_of(save), self._new_cutoffs, save)
+                marks = after_cutoffs(marks_of(save.annotation, save.pin), self._new_cutoffs, save)
                 if marks.rejected != save.rejected:
                     self._marks[save.key] = self._result.unsent_marks[save.key] = marks
 
@@ -155,7 +155,9 @@ class _SeriesComparer:
 
     def _in_its_place(self, checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = replace(checkpoint, sequence=sequence_at(self._result.orders[checkpoint.key]))
-        if (marks := self._marks.get(checkpoint.key)) and marks != self._taker.marks_of(checkpoint):
+        if (marks := self._marks.get(checkpoint.key)) and marks != marks_of(
+            checkpoint.annotation, checkpoint.pin
+        ):
             annotation = with_marks(checkpoint.annotation or Annotation(checkpoint.key), marks)
             checkpoint = replace(checkpoint, annotation=annotation, metrics=checkpoint.metrics | marks.scores)
         return self._with_open_suspicions(checkpoint)

@@ -13,7 +13,7 @@ from ckptd.mirror.plan.uploads import asset_search, is_ready, upload_tasks
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView, Note
-from ckptd.model.reasons import Reason
+from ckptd.model.reasons import Held, Reason
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.missing_scores import why_best_is_unknown
@@ -131,18 +131,17 @@ def _reasons_if_sound(
 
 def _keep_set(run: WatchedRun, view: MirrorView, every: list[Series], now: float) -> MirrorKeepSet:
     """Apply the mirror's rules. Of the holds on the disk, only pins count there."""
-    snapshot, held = (
-        run.snapshot,
-        {key_of(identifier) for identifier in view.listing.held} if view.listing else set(),
-    )
+    held = set(map(key_of, view.listing.held)) if view.listing else set()
 
     def with_pins(save: Checkpoint) -> Checkpoint:
         if save.location is Location.MIRROR:
-            return replace(save, holds=(*save.holds, "is being restored")) if save.key in held else save
-        return replace(save, holds=tuple(filter(None, [snapshot.pins.get(save.key)]))) if save.holds else save
+            return replace(save, holds=(*save.holds, Held("is being restored"))) if save.key in held else save
+        return replace(save, holds=tuple(hold for hold in save.holds if hold.is_pin)) if save.holds else save
 
     every = [Series(series.name, tuple(map(with_pins, series.checkpoints))) for series in every]
-    unknown = {series.name for series in every if snapshot.score_error or why_best_is_unknown(run, series)}
+    unknown = {
+        series.name for series in every if run.snapshot.score_error or why_best_is_unknown(run, series)
+    }
     unscored = (match for series in every for match in awaiting_scores(run, series, now))
     return keep_in_mirror(every, run.policy, now, unknown, unscored)
 

@@ -49,12 +49,8 @@ class NoteTaker:
     """Gives the notes of the checkpoints in one snapshot."""
 
     def __init__(self, snapshot: RunSnapshot) -> None:
-        self._snapshot = snapshot
         self._pointers = list(_pointers_in(snapshot.listing))
         self._last_full = {save.key for series in snapshot.series for save in last_full_checkpoints(series)}
-
-    def marks_of(self, checkpoint: Checkpoint) -> Marks:
-        return marks_of(checkpoint.annotation, self._snapshot.pins.get(checkpoint.key))
 
     def note_of(
         self,
@@ -68,7 +64,9 @@ class NoteTaker:
         Unless the commit `is_own`, the links that once named it may only have been lost with their disk.
         """
         note = stored or Note()
-        note = replace(note, marks=merge_marks(self.marks_of(checkpoint), before, note.marks))
+        note = replace(
+            note, marks=merge_marks(marks_of(checkpoint.annotation, checkpoint.pin), before, note.marks)
+        )
         if not checkpoint.usable:
             return note
         doubts = [reason.text for reason in checkpoint.protections if reason.code is Why.MAY_BE_NO_CHECKPOINT]

@@ -88,7 +88,7 @@ class RestoredRecords:
         manifest = _manifest(commit, save, members, place)
         state.write(manifest)
         self._sequence = max(self._sequence, place.sequence)
-        if (marks := marks_of(save.annotation, next(iter(save.holds), None))) != Marks():
+        if (marks := marks_of(save.annotation, save.pin)) != Marks():
             write_marks(state, manifest, marks)
 
     def write_seen(self) -> None:
