@@ -12,7 +12,7 @@ from ckptd.events import log
 from ckptd.history.selection import has_trained_longer
 from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.resume.acquire import Acquirer
+from ckptd.resume.hold_and_verify import Chooser
 from ckptd.resume.query import Query
 from ckptd.resume.select_series import SeriesRef, SeriesView, select_groups, views_of
 from ckptd.resume.skipped import describe_unusable
@@ -42,7 +42,7 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
     def the_rest(views: Sequence[SeriesView]) -> list[Checkpoint]:
         return list(filter(is_another, query.order(views)))
 
-    acquirer = Acquirer(target, replace(query, order=the_rest))
+    chooser = Chooser(target, replace(query, order=the_rest))
     while True:
         if suspicion := describe_suspicion(chosen[-1]):
             raise Damaged(
@@ -51,7 +51,7 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
             )
         if len(chosen) == count:
             return sorted(chosen, key=lambda other: (other.step_or_epoch or 0, other.written), reverse=True)
-        if not (choice := acquirer.acquire(group)):
+        if not (choice := chooser.hold_and_verify(group)):
             kind = "good save" if query.wants_latest else "scored good save"
             raise UsageError(
                 f"{target.path} has {format_count(len(chosen), kind)}, and --average asks for {count}"

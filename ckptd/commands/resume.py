@@ -14,12 +14,12 @@ from ckptd.events import log
 from ckptd.layouts.names import stem_of
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.planner.reads import export_task
-from ckptd.resume.acquire import Choice
 from ckptd.resume.across_runs import best_across_runs
 from ckptd.resume.choice import (
     choose_on_disk,
     warn_if_suspect,
 )
+from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.parts import named_part
 from ckptd.resume.query import Query, best_first, to_resume
 from ckptd.resume.results import HeldCheckpoint, fields_of

@@ -9,7 +9,7 @@ from ckptd.history.changes import written_at
 from ckptd.layouts.names import dating_members, shared_state
 from ckptd.layouts.sidecars import is_named_as_a_sidecar
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.records import Baseline, Manifest, Sighting, VerifyResult, WriteOrder
+from ckptd.model.records import Baseline, Manifest, SeenBefore, VerifyResult, WriteOrder
 
 
 def expected_digests(manifest: Manifest) -> dict[str, str]:
@@ -64,7 +64,7 @@ def _with_sighting(manifest: Manifest) -> Manifest:
         return manifest
     scores = old.logged_scores if old and old.signature == reading.signature else {}
     return replace(
-        manifest, sighting=Sighting(reading.signature, files, manifest.place, written_at(manifest), scores)
+        manifest, sighting=SeenBefore(reading.signature, files, manifest.place, written_at(manifest), scores)
     )
 
 

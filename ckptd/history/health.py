@@ -12,13 +12,13 @@ from ckptd.history.alarms import HISTORY, Alarm
 from ckptd.history.untrained import untrained_suspicions, with_unchanged
 from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.health import Figures, Health, Suspicion
+from ckptd.model.health import Health, Suspicion, WeightStatistics
 from ckptd.model.scores import Metric
 
 MOST_ANCHORS = 5
 # The newest few keep their samples, since one of them may be rejected or saved again.
 _WITH_SAMPLES = 4
-_NO_FIGURES = Figures()
+_NO_FIGURES = WeightStatistics()
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _is_beyond(fixed: Checkpoint, numbered: Checkpoint) -> bool:
     return counts_alike and (fixed.step_or_epoch or 0) > (numbered.step_or_epoch or 0)
 
 
-def _figures_of(checkpoint: Checkpoint) -> Figures:
+def _figures_of(checkpoint: Checkpoint) -> WeightStatistics:
     reading = checkpoint.manifest.reading
     return (reading.figures if reading else None) or _NO_FIGURES
 
@@ -241,7 +241,7 @@ def _stored(checkpoint: Checkpoint, health: Health, keeps_sample: bool) -> Check
     if not keeps_sample and (health.sample or health.updates):
         health = replace(health, sample=None, updates=())
     assert manifest.reading
-    left = _NO_FIGURES if health.has_own_peaks else Figures(peaks=_figures_of(checkpoint).peaks)
+    left = _NO_FIGURES if health.has_own_peaks else WeightStatistics(peaks=_figures_of(checkpoint).peaks)
     if health == manifest.health and manifest.reading.figures in (left, None):
         return checkpoint
     reading = replace(manifest.reading, figures=left)

@@ -28,7 +28,7 @@ from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.reads import verify_task
-from ckptd.resume.acquire import Choice
+from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.target import Target, locate, resolved
 from ckptd.units import format_count, format_duration
 

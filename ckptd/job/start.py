@@ -10,8 +10,8 @@ from ckptd.commands.resume import choose
 from ckptd.config.settings import Watch
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain
 from ckptd.events import log
-from ckptd.resume.acquire import Choice
 from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.query import Query
 from ckptd.resume.repair import Repair
 from ckptd.resume.results import HeldCheckpoint

@@ -26,7 +26,7 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Figures:
+class WeightStatistics:
     """What a reading has measured. A probe gives the sample, and a full reading gives the peaks too."""
 
     sample: Sample | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
-from ckptd.model.health import Figures, Health, Training
+from ckptd.model.health import Health, Training, WeightStatistics
 from ckptd.model.scores import Metric, Metrics
 
 # It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
@@ -123,7 +123,7 @@ class VerifyResult:
     verified_at: float | None = None
     # A hash of a few samples of its bytes, by which a copy is known before it has been verified.
     signature: str | None = None
-    figures: Figures | None = None  # empty once they have gone into the manifest's `health`
+    figures: WeightStatistics | None = None  # empty once they have gone into the manifest's `health`
     version: int = 0  # the READER_VERSION that made it
     training: Training | None = None
 
@@ -158,7 +158,7 @@ class Baseline:
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class SeenBefore:
     """Where in the order a checkpoint with this signature stood. A copy of it takes that place again."""
 
     signature: str
@@ -186,7 +186,7 @@ class Manifest:
     went_nonfinite: tuple[str, ...] = ()
     was_nonfinite: bool = False  # under an earlier fingerprint
     missing_since: float | None = None
-    sighting: Sighting | None = None
+    sighting: SeenBefore | None = None
     # What the last good checkpoint held: of the series if this one has less, or else of this fixed name.
     reference: TensorCounts | None = None
     # For a fixed name, the signatures of the versions in a row that had less than the reference.
@@ -208,7 +208,7 @@ class Manifest:
         return self.reading.signature if self.reading else None
 
     @property
-    def current_sighting(self) -> Sighting | None:
+    def current_sighting(self) -> SeenBefore | None:
         """Its sighting, if that is of its files as they are now."""
         return self.sighting if self.sighting and self.sighting.signature == self.signature else None
 

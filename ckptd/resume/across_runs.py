@@ -4,9 +4,9 @@ from ckptd.errors import UsageError
 from ckptd.events import log
 from ckptd.history.selection import main_series
 from ckptd.model.scores import Metric
-from ckptd.resume.acquire import Acquirer, Choice
 from ckptd.resume.best_choice import explain_best
 from ckptd.resume.doubts import check_state_readable
+from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.query import Query, best_first, metric_of
 from ckptd.resume.retired import retired_error
 from ckptd.resume.select_series import SeriesRef, select_groups, views_of
@@ -33,7 +33,7 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     if len(metrics) > 1:
         found = format_list(sorted(map(str, metrics)))
         raise UsageError(f"the runs in {target.path} rank by different scores ({found}); give one --metric")
-    if not (choice := Acquirer(target, query).acquire(refs)):
+    if not (choice := Chooser(target, query).hold_and_verify(refs)):
         recorded = (record.metric for run in target.runs if (record := run.cache.records.retirement))
         for metric in filter(None, [*query.options.metrics, *recorded][:1]):
             _check_no_retired_run_is_better(target, metric, None)

@@ -10,7 +10,6 @@ from ckptd.events import log
 from ckptd.history.selection import never_finished
 from ckptd.history.wording import describe_passed_over, describe_suspicion, way_back
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.resume.acquire import Acquirer, Choice
 from ckptd.resume.best_choice import explain_best
 from ckptd.resume.doubts import (
     Cleared,
@@ -22,6 +21,7 @@ from ckptd.resume.doubts import (
     check_order_known,
     check_state_readable,
 )
+from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.query import Query, best_first, to_resume
 from ckptd.resume.retired import check_not_retired
 from ckptd.resume.select_series import SeriesView, UnknownSeries, select_groups, views_of
@@ -32,11 +32,11 @@ _MOST_LISTED = 10
 
 
 def choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
-    acquirer, tried = Acquirer(target, query), []
+    chooser, tried = Chooser(target, query), []
     for group in select_groups(target, query.series, query.prober):
         if not target.key:
             check_state_readable(views_of(target, group))
-        choice = acquirer.acquire(group)
+        choice = chooser.hold_and_verify(group)
         tried.append(views_of(target, group))
         try:
             if not target.key:

@@ -22,7 +22,7 @@ from ckptd.layouts.names import (
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.planner.reads import verify_task
-from ckptd.resume.acquire import Acquirer, Choice
+from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.query import Order, Query, newest_first, to_resume
 from ckptd.resume.select_series import SeriesRef, views_of
@@ -116,7 +116,7 @@ class Repair:
                 )
 
     def _acquire(self, ref: SeriesRef, order: Order) -> Choice | None:
-        return Acquirer(self.target, Query(order=order, lease=0, reader=self.reader)).acquire([ref])
+        return Chooser(self.target, Query(order=order, lease=0, reader=self.reader)).hold_and_verify([ref])
 
 
 def wait_until_abandoned(

@@ -15,15 +15,15 @@ from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
-from ckptd.model.health import Figures
+from ckptd.model.health import WeightStatistics
 from ckptd.model.records import READER_VERSION, Nonfinite, VerifyRequest, VerifyResult, unreadable
 from ckptd.verify.executor import Executor, in_threads
-from ckptd.verify.figures import NamedTensor, peaks_of, take_sample
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache
 from ckptd.verify.signature import signature_of
 from ckptd.verify.sweep import Progress, Sweep, SweepFailed, sweep
 from ckptd.verify.training import training_of
+from ckptd.verify.weight_statistics import NamedTensor, peaks_of, take_sample
 
 _MOST_LISTED = 500
 
@@ -73,7 +73,7 @@ def _examine_once(
         training = training_of(described, sample)
     except (Defect, OSError):
         sample = training = None
-    reading = replace(reading, figures=Figures(sample), training=training)
+    reading = replace(reading, figures=WeightStatistics(sample), training=training)
     if not request.every_byte or not (description.has_weights or request.loose):
         return reading
     if relist(request.candidate).members != request.candidate.members:
@@ -136,7 +136,7 @@ def _examine_once(
     if to_scan:
         checks.append("finite")
     nonfinite = _nonfinite(to_scan, swept)
-    figures = Figures(sample, peaks_of(to_scan, swept.peaks))
+    figures = WeightStatistics(sample, peaks_of(to_scan, swept.peaks))
     return VerifyResult(
         description,
         tuple(findings),

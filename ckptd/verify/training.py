@@ -12,8 +12,8 @@ from ckptd.formats.values import mapping, number, sequence
 from ckptd.formats.window import opened, read_at
 from ckptd.layouts.describe import Described
 from ckptd.model.health import Sample, Training
-from ckptd.verify.figures import can_be_sampled, shape_of
 from ckptd.verify.nonfinite import scan_floats
+from ckptd.verify.weight_statistics import can_be_sampled, shape_of
 
 # What one module adds is a product of these, so it is nothing if any of them is zero.
 _FACTOR = re.compile(

@@ -171,14 +171,14 @@ def test_wait_returns_once_there_is_a_checkpoint(run):
 
 
 def test_when_many_nodes_ask_at_once_one_verifies(run, tmp_path):
-    from ckptd.resume.acquire import Acquirer
+    from ckptd.resume.hold_and_verify import Chooser
     from ckptd.verify import examine
 
     write_run(run, "1 2 3:flip")
     nodes = 6
 
     def node(number):
-        real_sweep, real_choose = examine.sweep, Acquirer.acquire
+        real_sweep, real_choose = examine.sweep, Chooser.hold_and_verify
 
         def sweep(sizes, *rest):
             with (tmp_path / "reads").open("a") as reads:
@@ -190,7 +190,7 @@ def test_when_many_nodes_ask_at_once_one_verifies(run, tmp_path):
             until(lambda: len(list(tmp_path.glob("asked-*"))) == nodes)
             return real_choose(*arguments)
 
-        examine.sweep, Acquirer.acquire = sweep, choose_together
+        examine.sweep, Chooser.hold_and_verify = sweep, choose_together
         assert resumed(run) == "step_2.pt"
 
     for child in [Forked(node, number) for number in range(nodes)]:

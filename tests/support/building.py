@@ -28,7 +28,7 @@ from ckptd.layouts.names import parse_name
 from ckptd.model.checkpoint import Location, Origin, Series
 from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
-from ckptd.model.health import Figures
+from ckptd.model.health import WeightStatistics
 from ckptd.model.reasons import Held
 from ckptd.model.records import (
     READER_VERSION,
@@ -264,7 +264,7 @@ def _reading(entry, marks, info):
         nonfinite=nonfinite,
         verified_at=None if marks.keys() & {"probed", "torn", "denied"} else NOW,
         signature=f"signature of {entry}",
-        figures=Figures(),
+        figures=WeightStatistics(),
         version=READER_VERSION,
     )
 

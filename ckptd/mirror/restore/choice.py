@@ -11,9 +11,9 @@ from ckptd.mirror.plan.other_run import describe_other_run
 from ckptd.mirror.restore.fetcher import Fetcher
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.resume.acquire import Choice
 from ckptd.resume.choice import choose_on_disk
 from ckptd.resume.doubts import RecordsLost
+from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.query import Query
 from ckptd.resume.retired import retired_error
 from ckptd.resume.select_series import UnknownSeries

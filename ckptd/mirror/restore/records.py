@@ -12,7 +12,7 @@ from ckptd.mirror.restore.mirrored_target import ComparedRun
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
 from ckptd.model.mirror import Commit, Marks
-from ckptd.model.records import Baseline, Manifest, Sighting, WriteOrder
+from ckptd.model.records import Baseline, Manifest, SeenBefore, WriteOrder
 from ckptd.store import documents
 
 
@@ -114,7 +114,7 @@ def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], pla
         found_in=place.sequence,
         missing_since=None,
         baseline=Baseline(members, digests, commit.identity, place),
-        sighting=Sighting(commit.signature, files, place, commit.written, logged)
+        sighting=SeenBefore(commit.signature, files, place, commit.written, logged)
         if commit.signature
         else None,
         health=health and replace(health, sequence=place.sequence, suspicions=suspicions),

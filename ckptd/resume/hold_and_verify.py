@@ -46,7 +46,7 @@ class Choice(NamedTuple):
         return self.checkpoint
 
 
-class Acquirer:
+class Chooser:
     """Answers one query about one target."""
 
     def __init__(self, target: Target, query: Query) -> None:
@@ -60,7 +60,7 @@ class Acquirer:
         self._read: set[TaskId] = set()
         self._shares_reading = True
 
-    def acquire(self, group: Group) -> Choice | None:
+    def hold_and_verify(self, group: Group) -> Choice | None:
         """Return the first checkpoint of the group that proves good, or None. Raises TryAgain."""
         for run in self._runs(group):
             run.state.match_the_run()
