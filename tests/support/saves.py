@@ -4,10 +4,15 @@ import hashlib
 import math
 import os
 import re
+import time
 import zipfile
 
 import torch
 from safetensors.torch import load_file
+
+# Some kernels move the clock of files on only every 10 ms.
+_TWO_TICKS_S = 0.02
+_last_steps = {}
 
 
 def state_at(step, loss=None, *, nan=False, weights_only=False, size=2048, seed=None):
@@ -21,13 +26,22 @@ def state_at(step, loss=None, *, nan=False, weights_only=False, size=2048, seed=
     return state | ({} if loss is None else {"metrics": {"loss": loss}})
 
 
+def _pause_before_a_rollback(run, step):
+    """No trainer restarts within a tick, so ckptd takes a lower step of the same time for no rollback."""
+    if step < _last_steps.get(run, step):
+        time.sleep(_TWO_TICKS_S)
+    _last_steps[run] = step
+
+
 def save_file_at(run, step, loss=None, name="step_{}.pt", **options):
+    _pause_before_a_rollback(run, step)
     run.mkdir(parents=True, exist_ok=True)
     torch.save(state_at(step, loss, **options), run / name.format(step))
     return run / name.format(step)
 
 
 def save_folder_at(run, step, loss=None, name="step_{}", **options):
+    _pause_before_a_rollback(run, step)
     folder, state = run / name.format(step), state_at(step, loss, **options)
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(state.pop("model"), folder / "model_state_dict.pt")
