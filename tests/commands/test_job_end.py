@@ -216,7 +216,7 @@ ckptd.cli.main.main(sys.argv[1:])
         ("run", "daemon.workers._Queue", "_run"),
         ("exec", "daemon.loop.Loop", "_rest"),
         ("exec", "daemon.service.Service", "_send_heartbeat"),
-        ("exec", "commands.exec.Monitor", "_watch"),
+        ("exec", "job.monitor.Monitor", "_watch"),
     ],
 )
 def test_a_thread_that_dies_costs_no_save_and_is_no_success(run, mirror, command, owner, method):
