@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ckptd.errors import Damaged
@@ -13,12 +13,13 @@ from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
 from ckptd.layouts.part_names import words_in
 from ckptd.layouts.pointer_files import mentions
 from ckptd.model.files import Candidate, CheckpointName, Listing
+from ckptd.model.reasons import Reason, Why
 
 _TRACKER_BYTES = 1 << 20
 
 
 def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
-    """Return, by folder, the entries that some symlink leads into, each with the reason to keep it."""
+    """Return, by folder, the entries that some symlink leads into, each with that link's relative path."""
     linked: dict[Path, dict[str, str]] = defaultdict(dict)
     for listing in listings:
         for link, target in listing.links:
@@ -26,7 +27,7 @@ def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
             for folder in inner.parents:
                 if link.startswith(f"{inner}/"):
                     break
-                linked[folder].setdefault(inner.name, f"{os.path.relpath(link, folder)} links to it")
+                linked[folder].setdefault(inner.name, os.path.relpath(link, folder))
                 inner = folder
     return linked
 
@@ -38,18 +39,19 @@ def linked_in_run(listing: Listing, linked: dict[Path, dict[str, str]]) -> dict[
     found = dict(linked.get(listing.path, {}))
     for side in listing.side_folders:
         prefix = os.path.relpath(side, listing.path)
-        found |= {f"{prefix}/{name}": why for name, why in linked.get(side, {}).items()}
+        found |= {f"{prefix}/{name}": link for name, link in linked.get(side, {}).items()}
     if listing.state in linked:
         for kind in linked[listing.state]:
-            found |= {f"{kind}/{name}": why for name, why in linked.get(listing.state / kind, {}).items()}
+            found |= {f"{kind}/{name}": link for name, link in linked.get(listing.state / kind, {}).items()}
     return found
 
 
-def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
-    """Return, by key, the reason to keep each checkpoint that something names."""
+def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, list[Reason]]:
+    """Return, by key, a reason for each link, pointer or index that names a checkpoint."""
     # Guard copies, quarantined checkpoints and exports come under their keys already.
-    reasons = {key: why for key, why in linked.items() if "/" in key}
-    reasons |= listing.kept
+    reasons = {key: [_linked_from(link)] for key, link in linked.items() if "/" in key}
+    for key, why in listing.kept:
+        reasons.setdefault(key, []).append(Why.POINTED_AT.reason(why))
     best = listing.trainer_index.best if listing.trainer_index else ()
     # In a copy of a run, an absolute link still leads to the original.
     outward = {
@@ -59,24 +61,32 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, str]:
     }
     if not (linked or listing.pointer_texts or outward or listing.ignored_entries) and best == ():
         return reasons
-    for candidate in listing.candidates:
+
+    def naming(candidate: Candidate) -> Iterator[Reason]:
+        yield from (_linked_from(linked[entry]) for entry in candidate.entries if entry in linked)
         if best is None:
-            reasons[candidate.key] = "the trainer's index cannot be read, and may call it best"
+            yield Why.POINTED_AT.reason("the trainer's index cannot be read, and may call it best")
         elif candidate.entries[0] in best:
-            reasons[candidate.key] = "the trainer's index calls it best"
-        for entry in set(listing.ignored_entries).intersection(candidate.entries):
-            reasons[candidate.key] = f"its file {entry} is ignored"
-        for entry in linked.keys() & candidate.entries:
-            reasons[candidate.key] = linked[entry]
+            yield Why.POINTED_AT.reason("the trainer's index calls it best")
+        for entry in sorted(set(listing.ignored_entries).intersection(candidate.entries)):
+            yield Why.POINTED_AT.reason(f"its file {entry} is ignored")
         for link, target in outward.items():
             if link not in listing.pointer_texts and pointer_names(target, candidate):
-                reasons[candidate.key] = f"{link} names it"
+                yield Reason(Why.POINTED_AT, f"{link} names it", link)
         for file, content in listing.pointer_texts.items():
             if content is None:
-                reasons[candidate.key] = f"{file} cannot be read, and may name it"
+                yield Reason(Why.POINTED_AT, f"{file} cannot be read, and may name it", file)
             elif mentions(file, content, candidate):
-                reasons[candidate.key] = f"{file} names it"
+                yield Reason(Why.POINTED_AT, f"{file} names it", file)
+
+    for candidate in listing.candidates:
+        if found := [*reasons.get(candidate.key, ()), *naming(candidate)]:
+            reasons[candidate.key] = list(dict.fromkeys(found))
     return reasons
+
+
+def _linked_from(link: str) -> Reason:
+    return Reason(Why.POINTED_AT, f"{link} links to it", link)
 
 
 def called_latest(listing: Listing) -> set[str]:

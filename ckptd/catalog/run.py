@@ -20,6 +20,7 @@ from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
+from ckptd.model.reasons import Reason
 from ckptd.model.records import (
     Manifest,
     VerifyResult,
@@ -61,7 +62,8 @@ class Run:
         self._unloaded: _Unloaded | None = None
         self.scores = LoggedScores(self.path, in_a_hurry)
         self._settle = usual_settle if options.settle is None else options.settle
-        self._pointed_at: dict[str, tuple[str, float]] = {}  # by key: the reason, and until when it holds
+        self._pointed_at: dict[str, list[Reason]] = {}  # by key
+        self._pointed_at_until: dict[str, float] = {}  # by key: when those reasons end, unless seen again
         self._linked: dict[str, str] = {}
         self._recent_writes: dict[str, dict[str, float]] = defaultdict(dict)
         self._snapshot: RunSnapshot | None = None
@@ -76,16 +78,18 @@ class Run:
         return self._unloaded is not None
 
     def refresh(self, listing: Listing, listed_at: float, linked: dict[str, str]) -> None:
-        """Take in a new listing. `linked` has the entries that symlinks lead to, each with the reason."""
+        """Take in a new listing. `linked` has the entries that symlinks lead to, each with its link."""
         assert listing.state
         if listing.state != self.state.path:
             self.state, self._cache, self._snapshot = StateFolder(self.path, listing.state), None, None
-        before = self.listing, self._pointed_at.keys()
+        before = self.listing, self._pointed_at
         self.listing, self.listed_at, self._linked = listing, listed_at, linked
-        lingering = {key: seen for key, seen in self._pointed_at.items() if seen[1] > listed_at}
+        seen = pointed_at(listing, linked)
+        lingering = {key: until for key, until in self._pointed_at_until.items() if until > listed_at}
+        self._pointed_at = {key: self._pointed_at[key] for key in lingering} | seen
         until = listed_at + min(self._settle, _POINTER_LINGERS_S)
-        self._pointed_at = lingering | {key: (why, until) for key, why in pointed_at(listing, linked).items()}
-        if before != (listing, self._pointed_at.keys()):
+        self._pointed_at_until = lingering | dict.fromkeys(seen, until)
+        if before != (listing, self._pointed_at):
             self._snapshot = self._unloaded = None
         if self._cache:
             self._read_records()
@@ -147,7 +151,7 @@ class Run:
                 options=self.options,
                 settle=self._settle,
                 scores=self.scores,
-                pointed_at={key: why for key, (why, _) in self._pointed_at.items()},
+                pointed_at=self._pointed_at,
                 writes_by_series=self._recent_writes,
             )
             with rights_of(self.path):

@@ -61,7 +61,7 @@ class SnapshotBuilder:
     options: ReadOptions
     settle: float
     scores: LoggedScores
-    pointed_at: dict[str, str]  # by key: the reason
+    pointed_at: dict[str, list[Reason]]  # by key
     writes_by_series: dict[str, dict[str, float]]
 
     def build(self) -> RunSnapshot:
@@ -273,9 +273,7 @@ class SnapshotBuilder:
             )
 
     def _protections(self, key: str) -> tuple[Reason, ...]:
-        records, reasons = self.cache.records, []
-        if key in self.pointed_at:
-            reasons.append(Why.POINTED_AT.reason(self.pointed_at[key]))
+        records, reasons = self.cache.records, list(self.pointed_at.get(key, ()))
         if self.listing.has_second_state:
             reasons.append(Why.READ_ONLY.reason("an older ckptd's pins have not been taken over yet"))
         if why := records.error or (None if is_guard_key(key) else self.listing.read_only_reason):

@@ -143,8 +143,11 @@ def _modified(run: Path) -> Iterator[tuple[float, str]]:
 def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
     """Return, by key, what links to each checkpoint. A file that only says which is latest does not count."""
     everywhere = linked_entries([*listings, list_links(run.path.parent)])
-    texts = {name: t for name, t in run.listing.pointer_texts.items() if t is None or is_named_best(name)}
-    found = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, everywhere))
+    texts = {
+        name: text for name, text in run.listing.pointer_texts.items() if text is None or is_named_best(name)
+    }
+    named = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, everywhere))
+    found = {key: reasons[0].text for key, reasons in named.items()}
     # The daemon has seen the links in all the folders that it watches.
     for key, reasons in stored_reasons(run.snapshot()).items():
         for reason in reasons:

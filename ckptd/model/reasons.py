@@ -52,6 +52,7 @@ class Reason(NamedTuple):
 
     code: Why
     text: str
+    pointer: str | None = None  # the link or file that names the checkpoint, relative to its run
 
 
 class Held(NamedTuple):

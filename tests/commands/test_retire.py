@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.driving import cli, codes, index_of, spawn, tend
+from support.driving import cli, codes, index_of, reconciler_of, settle, spawn, tend
 from support.interrupting import interrupt_at
 from support.processes import forked
 from support.saves import (
@@ -108,6 +108,21 @@ def test_it_spares_what_is_pinned_held_or_linked_and_resume_does_not_go_back_to_
     (run / "latest").write_text("step_6.pt")
     assert (retire(run, out).code, steps_in(run)) == (0, [1, 2, 3, 4])
     assert cli("resume", run).code == 4 and cli("resume", run / "step_1.pt").code == 0
+
+
+@pytest.mark.parametrize("has_pointer", [False, True])
+def test_it_spares_what_the_daemon_has_seen_a_distant_link_to(run, out, tmp_path, has_pointer):
+    serving = tmp_path / "elsewhere/serving"
+    serving.mkdir(parents=True)
+    write_run(run, "1 2 3")
+    if has_pointer:
+        (run / "latest").write_text("step_3.pt")
+    daemon = reconciler_of(run, serving.parent)
+    settle(daemon)
+    (serving / "model.pt").symlink_to(run / "step_3.pt")
+    settle(daemon)
+    daemon.close()
+    assert (retire(run, out).code, steps_in(run)) == (0, [3])
 
 
 @pytest.mark.parametrize("name", ["step_{}", "checkpoint_{}"], ids=["state inside", "state beside"])

@@ -69,10 +69,12 @@ def _as_in_a_run(series: Series) -> Iterator[Checkpoint]:
     """Yield its checkpoints without what holds only on a disk. A pointer keeps only the last one named."""
     named: set[Reason] = set()
     for save in series.at(Location.RUN, Location.GUARD, Location.MIRROR):
+        # A mirror's notes do not store the pointer, so the disk's reasons are compared without theirs.
+        reasons = (reason._replace(pointer=None) for reason in save.protections)
         kept = [
-            r
-            for r in save.protections
-            if r.code in (Why.POINTED_AT, Why.MAY_BE_NO_CHECKPOINT) and r not in named
+            reason
+            for reason in reasons
+            if reason.code in (Why.POINTED_AT, Why.MAY_BE_NO_CHECKPOINT) and reason not in named
         ]
         named.update(reason for reason in kept if reason.code is Why.POINTED_AT)
         description = (

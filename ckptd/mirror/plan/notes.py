@@ -74,9 +74,9 @@ class NoteTaker:
             doubts.append(Why.LAST_FULL.value)
         pointers = dict(self._pointers_to(checkpoint))
         # Whatever points at the latest save moves on with each one, and that save stays anyway.
-        named_by = (reason.text for reason in checkpoint.protections if reason.code is Why.POINTED_AT)
-        moving = tuple(f"{name} " for name in pointers if not is_named_best(name))
-        lasting = (text for text in named_by if not text.startswith(moving))
+        named_by = (reason for reason in checkpoint.protections if reason.code is Why.POINTED_AT)
+        moving = {name for name in pointers if not is_named_best(name)}
+        lasting = (reason.text for reason in named_by if reason.pointer not in moving)
         return replace(
             note,
             metrics=note.metrics | checkpoint.metrics,
