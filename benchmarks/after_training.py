@@ -24,7 +24,7 @@ def _row(work, peer, commands, scratch, source):
         cost_of(["sync", "--file-system", scratch])
 
     own, other = side_by_side(dict(enumerate(commands)), afresh).values()
-    cells = (f"{each.seconds:.2f} s, {each.memory:.0f} MB" for each in (own, other))
+    cells = (f"{cost.seconds:.2f} s, {cost.memory:.0f} MB" for cost in (own, other))
     return work, next(cells), peer, next(cells), f"{other.seconds / own.seconds:.1f}"
 
 

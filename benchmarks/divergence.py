@@ -27,7 +27,7 @@ def outcome(source: Path) -> tuple[bool, bool, str]:
             name = Path(folder, save.name.removeprefix("abandoned_"))
             name.unlink(missing_ok=True)
             os.link(save, name)
-            messages += [each.message for each in settle(engine).problems if each.code == "suspect"]
+            messages += [problem.message for problem in settle(engine).problems if problem.code == "suspect"]
         engine.close()
         is_kept = min(steps_in(Path(folder))) <= (truth["last_healthy_step"] or 0)
     return bool(messages), is_kept, messages[0] if messages else ""

@@ -52,8 +52,8 @@ def side_by_side(commands, before_each):
             before_each()
             costs[name].append(cost_of(command))
     return {
-        name: Cost(statistics.median(c.seconds for c in each), max(c.memory for c in each))
-        for name, each in costs.items()
+        name: Cost(statistics.median(c.seconds for c in runs), max(c.memory for c in runs))
+        for name, runs in costs.items()
     }
 
 

@@ -57,9 +57,9 @@ def mirror(scratch):
                 shutil.rmtree(target)
                 subprocess.run([*s5cmd, "rm", f"{bucket}/*"], check=True)
             for work, by_tool in costs.items():
-                seconds = {name: statistics.median(c.seconds for c in each) for name, each in by_tool.items()}
-                own, rival, other = (f"{each:.1f} s" for each in seconds.values())
-                memory = f"{max(each.memory for each in by_tool['ckptd']):.0f} MB"
+                seconds = {name: statistics.median(c.seconds for c in runs) for name, runs in by_tool.items()}
+                own, rival, other = (f"{duration:.1f} s" for duration in seconds.values())
+                memory = f"{max(cost.memory for cost in by_tool['ckptd']):.0f} MB"
                 yield (
                     f"{work}, {label}",
                     own,

@@ -19,11 +19,11 @@ def _first_resume(scratch):
         shutil.copytree(scratch / "100" / name, scratch / "2" / name)
 
     def forget():
-        for each in ("100", "2"):
-            shutil.rmtree(scratch / each / ".ckptd", ignore_errors=True)
+        for folder in ("100", "2"):
+            shutil.rmtree(scratch / folder / ".ckptd", ignore_errors=True)
 
-    costs = side_by_side({each: [*CKPTD, "resume", scratch / each] for each in ("100", "2")}, forget)
-    return [each.seconds for each in costs.values()]
+    costs = side_by_side({folder: [*CKPTD, "resume", scratch / folder] for folder in ("100", "2")}, forget)
+    return [cost.seconds for cost in costs.values()]
 
 
 def _status_folder(root):
@@ -45,7 +45,7 @@ def _cpu_for_a_save(scratch, roots, *flags, first=20_001):
                 time.sleep(0.02)
             time.sleep(0.5)
             seconds[root].append(family_cpu(daemons[root].pid) - before)
-    return [statistics.mean(each[1:]) for each in seconds.values()]  # the first also starts a worker
+    return [statistics.mean(timings[1:]) for timings in seconds.values()]  # the first also starts a worker
 
 
 def _beside_other_files(scratch):
@@ -61,8 +61,10 @@ def _beside_other_files(scratch):
 def _cached_items(scratch):
     for name, count in (("cache", 15_000), ("tiny", 2)):
         cost_of(with_torch("write_cached_items", scratch / name, count))
-    costs = side_by_side({each: [*CKPTD, "ls", scratch / each] for each in ("cache", "tiny")}, lambda: None)
-    return [each.seconds for each in costs.values()]
+    costs = side_by_side(
+        {folder: [*CKPTD, "ls", scratch / folder] for folder in ("cache", "tiny")}, lambda: None
+    )
+    return [cost.seconds for cost in costs.values()]
 
 
 def _after_rotation(scratch):

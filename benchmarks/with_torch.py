@@ -14,7 +14,9 @@ def _state(size, count, dtype=torch.float32):
     """Weights and both Adam moments, of `size` bytes in all, in `count` tensors."""
     items = int(size) // dtype.itemsize // count
     weights = {f"layers.{n}.weight": torch.rand(items, dtype=dtype) for n in range(count // 3)}
-    moments = {n: {"exp_avg": each / 2, "exp_avg_sq": each / 3} for n, each in enumerate(weights.values())}
+    moments = {
+        n: {"exp_avg": weight / 2, "exp_avg_sq": weight / 3} for n, weight in enumerate(weights.values())
+    }
     return {"model": weights, "optimizer": {"state": moments, "param_groups": [{}]}}
 
 
@@ -42,7 +44,7 @@ def write_trainer_saves(run, count):
     state = json.loads(Path(f"{run}.real/checkpoint-2/trainer_state.json").read_text())
     for step in range(1000, 1000 * int(count) + 1, 1000):
         folder = Path(shutil.copytree(f"{run}.real/checkpoint-2", f"{run}/checkpoint-{step}"))
-        log = [state["log_history"][0] | {"step": each} for each in range(10, step + 1, 10)]
+        log = [state["log_history"][0] | {"step": logged_step} for logged_step in range(10, step + 1, 10)]
         changes = {"global_step": step, "log_history": log, "best_model_checkpoint": None}
         (folder / "trainer_state.json").write_text(json.dumps(state | changes, indent=2))
 
@@ -124,7 +126,7 @@ def average(run, target):
     for path in paths:
         for name, tensor in torch.load(path).items():
             total[name] = total[name].add_(tensor) if name in total else tensor.double()
-    save_file({name: (each / len(paths)).float() for name, each in total.items()}, target)
+    save_file({name: (summed / len(paths)).float() for name, summed in total.items()}, target)
     with open(target, "rb") as file:
         os.fsync(file.fileno())
 

@@ -64,7 +64,7 @@ def seeds():
         yield (Path(__file__).parent / "fixtures/tensorflow.tfevents").read_bytes()
         merged = events.event(3, 3, events.nested(5, events.image(300) + events.double("a", 0.1)))
         log = [events.header(), events.scalar("a", 1, 0.5), events.restart(2, 1), merged]
-        yield from (b"".join(log), b"\xff\xff".join(each[12:-4] for each in (*log, log[1])))
+        yield from (b"".join(log), b"\xff\xff".join(record[12:-4] for record in (*log, log[1])))
     elif parser == "commits":
         with tarfile.open(Path(__file__).parent / "fixtures/state-0.2.0.tar.gz") as archive:
             archive.extractall(run, filter="data")
@@ -72,14 +72,14 @@ def seeds():
         yield from (bytes([index]) + content for index, content in enumerate(records.values()))
     elif parser == "containers":
         with tarfile.open(Path(__file__).parent / "fixtures/containers.tar.gz") as archive:
-            yield from (archive.extractfile(each).read() for each in archive if each.size < 20_000)
+            yield from (archive.extractfile(member).read() for member in archive if member.size < 20_000)
         arrays = {"a.weight": base.numpy().T, "net": extras["net"]}
         yield from (pickle.dumps(arrays, protocol) for protocol in (2, 4, 5))
         for savez in (np.savez, np.savez_compressed):
             savez(run / "seed.npz", **{"a.weight": base.numpy()})
             yield (run / "seed.npz").read_bytes()
     elif parser == "safetensors":
-        yield save({name: each.contiguous() for name, each in weights.items()}, {"format": "pt"})
+        yield save({name: weight.contiguous() for name, weight in weights.items()}, {"format": "pt"})
     elif parser == "dcp":
         dcp.save(state, checkpoint_id=run / "step_1", no_dist=True)
         yield (run / "step_1/.metadata").read_bytes()
@@ -95,7 +95,7 @@ def seeds():
 
 
 def rows_of(file):
-    curves = (each for launch in file.launches for each in launch.curves.items())
+    curves = (curve for launch in file.launches for curve in launch.curves.items())
     return [(tag, curve.steps, repr(curve.values)) for tag, curve in curves]
 
 

@@ -30,10 +30,10 @@ def surface(run):
         for name in module.__all__:
             thing, full = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isfunction(thing):
-                for index, each in enumerate(inspect.signature(thing).parameters.values()):
-                    place = "keyword" if each.kind is each.KEYWORD_ONLY else index
-                    default = "required" if each.default is each.empty else each.default
-                    yield f"{full}({each.name}) {place} {default}"
+                for index, parameter in enumerate(inspect.signature(thing).parameters.values()):
+                    place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else index
+                    default = "required" if parameter.default is parameter.empty else parameter.default
+                    yield f"{full}({parameter.name}) {place} {default}"
             elif dataclasses.is_dataclass(thing):
                 yield from (
                     f"{full}.{field.name}" for field in dataclasses.fields(thing) if field.name[0] != "_"
@@ -41,7 +41,9 @@ def surface(run):
             else:
                 yield f"{full} exits {thing.exit_code}"
     for name, command in command_line.commands.items():
-        yield from (f"ckptd {name} {opt}" for each in command.params for opt in each.opts if opt[0] == "-")
+        yield from (
+            f"ckptd {name} {opt}" for parameter in command.params for opt in parameter.opts if opt[0] == "-"
+        )
         yield f"ckptd {name}"
     yield from (f"setting {name}" for name in setting_names())
     for file, text in schemas().items():
@@ -67,8 +69,8 @@ def surface(run):
 
 def fields_of(value, prefix=""):
     """Yield each field's path. The keys of `series` and `metrics` are the user's own names."""
-    for each in value if isinstance(value, list) else [value]:
-        for name, inner in each.items() if isinstance(each, dict) else ():
+    for item in value if isinstance(value, list) else [value]:
+        for name, inner in item.items() if isinstance(item, dict) else ():
             yield prefix + name
             if name not in ("series", "metrics"):
                 yield from fields_of(inner, f"{prefix}{name}.")

@@ -60,7 +60,7 @@ def test_the_mirror_jobs_own_command_line_goes_on_in_a_new_pod(tmp_path):
         "containers"
     ]
     server = Minio(tmp_path / "server")
-    variables = {each["name"]: each["value"] for each in trainer["env"]} | server.variables
+    variables = {variable["name"]: variable["value"] for variable in trainer["env"]} | server.variables
     variables |= {
         "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         "HOME": str(tmp_path),
@@ -109,7 +109,7 @@ def test_the_manifests_own_command_lines_as_an_unprivileged_user():
         return re.sub("^(/checkpoints|/run/ckptd)", rf"{pod}\1", text)
 
     def start(container, words):
-        variables = {each["name"]: mounted(each["value"]) for each in container.get("env", ())}
+        variables = {variable["name"]: mounted(variable["value"]) for variable in container.get("env", ())}
         variables |= {
             "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
             "HOME": str(pod),
@@ -244,7 +244,7 @@ def test_the_wheel_does_the_main_job_without_torch(run, tmp_path, dependencies):
         if sys.version_info >= (3, 12):
             pytest.skip("the oldest dependencies have wheels only for the oldest Python")
         declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-        pins = [each.replace(">=", "==") for each in declared]
+        pins = [requirement.replace(">=", "==") for requirement in declared]
     passes(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
     passes(sys.executable, "-m", "venv", tmp_path / "venv")
     passes(tmp_path / "venv/bin/pip", "install", "-q", *tmp_path.glob("*.whl"), *pins)

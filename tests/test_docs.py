@@ -56,7 +56,7 @@ def test_every_command_is_listed_with_exactly_its_flags():
     for name, command in command_line.commands.items():
         flags = listed[name].replace("daemon flags", daemon).replace("policy flags", policy)
         assert set(re.findall(r"--[a-z-]+", flags)) == {
-            opt for each in command.params for opt in each.opts if opt[:2] == "--"
+            opt for parameter in command.params for opt in parameter.opts if opt[:2] == "--"
         }
 
 
@@ -72,7 +72,10 @@ def test_the_python_calls_are_given_as_they_are():
         getattr(module, name) for module in (ckptd, ckptd.torch) for name in module.__all__ if name.islower()
     ]
     for call in calls:
-        bare = [each.replace(annotation=each.empty) for each in inspect.signature(call).parameters.values()]
+        bare = [
+            parameter.replace(annotation=parameter.empty)
+            for parameter in inspect.signature(call).parameters.values()
+        ]
         assert f"`{call.__name__}{inspect.Signature(bare)}`" in text("python.md")
 
 

@@ -66,7 +66,9 @@ def test_a_cast_rounds_as_torch_does_and_leaves_integers(tmp_path, out, spelling
         {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}[dtype]
     )
     torch.save(weights, tmp_path / "a.pt")
-    expected = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights.items()}
+    expected = {
+        name: weight.to(dtype) if weight.is_floating_point() else weight for name, weight in weights.items()
+    }
     assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out, "--dtype", spelling).path, expected)
 
 
@@ -241,8 +243,8 @@ class OldParameter:
 
 def test_a_module_with_parameters_in_their_oldest_form_is_exported_whole(tmp_path, out):
     module = torch.nn.Linear(3, 2)
-    expected = {name: each.clone() for name, each in module.state_dict().items()}
-    module._parameters.update({name: OldParameter(each) for name, each in expected.items()})
+    expected = {name: weight.clone() for name, weight in module.state_dict().items()}
+    module._parameters.update({name: OldParameter(weight) for name, weight in expected.items()})
     torch.save(module, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
     assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out).path, expected)
 

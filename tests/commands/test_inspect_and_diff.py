@@ -57,19 +57,19 @@ def test_real_runs_give_the_mean_and_the_differences_that_torch_computes(real_ru
         mean = load_file(cli("export", run, "--average", 3, *flags, "-o", tmp_path / "mean").path)
         assert len(mean) >= len(members[0]) - 1  # a tied weight is saved once
         for name, tensor in mean.items():
-            stack = torch.stack([each[name] for each in members])
+            stack = torch.stack([member[name] for member in members])
             assert torch.equal(tensor, stack.double().mean(0).to(tensor.dtype)), name
-    for each in cli("diff", paths[0], paths[-1], "--json").json["tensors"]:
-        before, after = weights[0][each["name"]].double(), weights[-1][each["name"]].double()
-        assert each["change"] == ("same" if torch.equal(before, after) else "changed")
-        assert each["max_abs"] == (after - before).abs().max()
+    for change in cli("diff", paths[0], paths[-1], "--json").json["tensors"]:
+        before, after = weights[0][change["name"]].double(), weights[-1][change["name"]].double()
+        assert change["change"] == ("same" if torch.equal(before, after) else "changed")
+        assert change["max_abs"] == (after - before).abs().max()
         if before.norm():
-            assert each["relative"] == pytest.approx(((after - before).norm() / before.norm()).item())
+            assert change["relative"] == pytest.approx(((after - before).norm() / before.norm()).item())
     exported = cli("export", paths[-1], "-o", tmp_path / "one").path
-    assert {each.change for each in ckptd.diff_checkpoints(paths[-1], exported.parent)} == {"same"}
+    assert {change.change for change in ckptd.diff_checkpoints(paths[-1], exported.parent)} == {"same"}
     found = ckptd.inspect_checkpoint(paths[-1], stats=True)
     assert found.step == trainer.steps[-1] and {"weights", "optimizer"} <= {
-        each.role for each in found.tensors
+        tensor.role for tensor in found.tensors
     }
 
 
@@ -108,14 +108,14 @@ def test_a_mean_leaves_out_bad_saves_and_copies_and_says_what_is_in_it(run, tmp_
     (run / "last.pt").write_bytes((run / "step_4.pt").read_bytes())
     result = cli("export", run, "--average", 2, "-o", tmp_path / "mean")
     metadata = metadata_of(result.path)
-    assert [(each["step"], each["scores"]) for each in json.loads(metadata["ckptd.average"])] == [
+    assert [(source["step"], source["scores"]) for source in json.loads(metadata["ckptd.average"])] == [
         (4, {"loss": 0.2}),
         (2, {"loss": 0.3}),
     ]
     assert "step_3.pt" in result.err and "step_5.pt" in result.err and str(tmp_path) not in str(metadata)
     result = cli("export", run, "--average", 4, "-o", tmp_path / "other")
     assert result.code == 2 and "has 3 good saves" in result.err
-    assert not any(each["held"] for each in cli("ls", run, "--json").json["runs"][0]["checkpoints"])
+    assert not any(save["held"] for save in cli("ls", run, "--json").json["runs"][0]["checkpoints"])
 
 
 @pytest.mark.parametrize(
@@ -186,10 +186,12 @@ def test_every_kind_of_change(run, tmp_path):
     }
     save_file({f"layer.{name}": tensor.clone() for name, tensor in after.items()}, tmp_path / "b.safetensors")
     found = {
-        each["name"][6:]: each
-        for each in cli("diff", a, tmp_path / "b.safetensors", "--json").json["tensors"]
+        change["name"][6:]: change
+        for change in cli("diff", a, tmp_path / "b.safetensors", "--json").json["tensors"]
     }
-    assert {name: (each["change"], each["differing"], each["max_abs"]) for name, each in found.items()} == {
+    assert {
+        name: (change["change"], change["differing"], change["max_abs"]) for name, change in found.items()
+    } == {
         "same": ("same", 0, 0),
         "wider": ("same", 0, 0),
         "moved": ("changed", 1, 4),

@@ -24,7 +24,7 @@ def test_exec_asks_for_the_two_dashes(run):
 
 def test_export_says_that_it_has_replaced_an_earlier_one(run, tmp_path):
     said = [cli("export", write_run(run, step), "-o", tmp_path / "out").err for step in "12"]
-    assert ["replaced the earlier export" in each for each in said] == [False, True]
+    assert ["replaced the earlier export" in message for message in said] == [False, True]
 
 
 def test_a_failed_export_leaves_no_folders(run, tmp_path):

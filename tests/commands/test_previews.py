@@ -45,7 +45,7 @@ def test_without_rules_the_daemons_are_applied_to_the_run_as_it_is_now(run):
     explained = cli("why", run / "step_1.pt", "--json").json
     assert explained["plan"] == "surplus" and "pinned" not in explained["why"]
     rows = listed(write_run(run, "3"))["checkpoints"]
-    assert [(each["plan"], "resume point" in each["keep"]) for each in rows] == [
+    assert [(save["plan"], "resume point" in save["keep"]) for save in rows] == [
         ("keep", True),
         ("surplus", False),
         ("surplus", False),

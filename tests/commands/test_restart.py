@@ -54,7 +54,7 @@ def line(run, saves):
 def noted(run, field):
     log = Path(f"{run}.log")
     lines = map(json.loads, log.read_text().splitlines() if log.exists() else ())
-    return [each[field] for each in lines if field in each]
+    return [line[field] for line in lines if field in line]
 
 
 def started(arguments, **options):
@@ -132,7 +132,7 @@ def test_a_sigterm_between_two_launches_ends_the_job(run, line):
     with started(
         line("--restart", "20", "--watch", faults="exit@2!"), stderr=subprocess.PIPE, text=True
     ) as job:
-        next(each for each in job.stderr if "restart 3 of" in each)
+        next(line for line in job.stderr if "restart 3 of" in line)
         job.terminate()
         assert job.wait(60) == 143 and len(noted(run, "start")) < 6
     assert cli("ls", run, "--json").json["runs"][0]["checkpoints"][0]["held"] is False
@@ -227,7 +227,7 @@ def test_one_line_takes_a_real_trainer_through_a_crash_a_hang_and_a_nan(tmp_path
         FLAG,
     ]
     result = spawn("exec", tmp_path / "run", *flags, "--", *job("run", "--faults"), cwd=ROOT / "tests")
-    said = [each for each in result.err.splitlines() if "; restart " in each]
+    said = [line for line in result.err.splitlines() if "; restart " in line]
     print(*said, sep="\n")
     assert result.code == 0 and len(said) == 3, result.err
     assert "exited with 137" in said[0] and "saved nothing" in said[1] and "NaN" in said[2]

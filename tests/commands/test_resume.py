@@ -206,7 +206,7 @@ def test_the_python_calls(run):
     )
     write_run(run, "1:0.5 2:0.2 3:0.4 4:0.1:nan")
     before = snapshot(run, with_state=True)
-    listing = [(each.step, each.state, each.problem) for each in ckptd.list_checkpoints(run)]
+    listing = [(save.step, save.state, save.problem) for save in ckptd.list_checkpoints(run)]
     assert listing[:2] == [(4, "nonfinite", "model.layer.weight has 1 NaN"), (3, "good", None)]
     assert snapshot(run, with_state=True) == before
     assert ckptd.best_score(run, "loss:min") == 0.2

@@ -250,7 +250,7 @@ def test_no_tensor_but_the_optimizers_and_no_other_value_is_lost(run, out, hidde
     run.mkdir(parents=True)
     tensor, others = torch.full((3, 3), 7.0), {"classes": ["cat"], "config": {"label_key": "y"}}
     torch.save(state_at(1) | hidden(tensor) | others, run / "step_1.pt")
-    assert (3, 3) in [each.shape for each in ckptd.inspect_checkpoint(run).tensors]
+    assert (3, 3) in [tensor.shape for tensor in ckptd.inspect_checkpoint(run).tensors]
     assert (retire(run, out).code, steps_in(run)) == (0, [])
     kept = [t for file in out.rglob("*.safetensors") for t in load_file(file).values()]
     assert any(t.shape == (3, 3) and t.eq(7).all() for t in kept) and sum(len(t) == 2048 for t in kept) == 1
@@ -304,7 +304,7 @@ def test_a_log_above_the_folder_of_saves_counts_as_a_change(run, out):
 
 def test_the_weights_may_not_go_into_a_run(run):
     other = save_folder_at(write_run(run, "1").parent.with_name("other"), 2)
-    assert [retire(run, each).code for each in (run / "final", run.parent, other)] == [2, 2, 2]
+    assert [retire(run, folder).code for folder in (run / "final", run.parent, other)] == [2, 2, 2]
     assert os.listdir(run) == ["step_1.pt"]
 
 
@@ -313,8 +313,8 @@ def test_the_weights_may_not_go_into_a_run(run):
     [
         "hf_trainer plain",
         *(
-            pytest.param(each, marks=pytest.mark.integration)
-            for each in (
+            pytest.param(trainer, marks=pytest.mark.integration)
+            for trainer in (
                 "hf_peft",
                 "lightning_run metric",
                 "dcp_ranks sync",
@@ -330,7 +330,7 @@ def test_real_runs_leave_weights_that_their_library_loads(real_run, out, which):
     newest = trainer.read_save(saves / trainer.names[-1])
     result = retire(run, out, "--json")
     assert result.code == 0, result.err
-    exports = {why: each for each in result.json["runs"][0]["exports"] for why in each["why"]}
+    exports = {why: export for export in result.json["runs"][0]["exports"] for why in export["why"]}
     assert not trainer.metric or exports["best"]["step"] == trainer.steps[2]
     loaded = trainer.load_export(type(out)(exports["newest"]["weights"]).parent)
     torch.testing.assert_close({name: t.to(newest[name].dtype) for name, t in loaded.items()}, dict(newest))
@@ -343,7 +343,7 @@ def test_real_runs_leave_weights_that_their_library_loads(real_run, out, which):
     [
         ("crash", 23),
         pytest.param("full", 7, marks=pytest.mark.integration),
-        *(pytest.param(each, 1, marks=pytest.mark.campaign) for each in ("crash", "full")),
+        *(pytest.param(fault, 1, marks=pytest.mark.campaign) for fault in ("crash", "full")),
     ],
 )
 def test_stopped_at_any_step_it_leaves_the_saves_or_their_weights(tmp_path, fault, stride):

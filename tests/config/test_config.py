@@ -111,7 +111,7 @@ def test_a_sidecar_needs_no_file():
         "CKPTD_HOOKS": '[{"when": "best", "run": ["a", "1"]}]',
     }
     settings = load_settings(environment=variables)
-    assert [(str(each.path), each.hooks[0].run) for each in settings.watch] == [
+    assert [(str(watch.path), watch.hooks[0].run) for watch in settings.watch] == [
         ("/a", ("a", "1")),
         ("/b", ("a", "1")),
     ]

@@ -67,7 +67,7 @@ def test_training_that_has_gone_on_in_another_folder_stalls_only_there(run, late
         save_file_at(run / folder, step, name="epoch=0-step={}.ckpt")
         time.sleep(0.02)
     later(daemon)
-    assert [each.path for each in daemon.report.problems] == [str(run / second)]
+    assert [problem.path for problem in daemon.report.problems] == [str(run / second)]
 
 
 def test_a_run_that_vanishes_is_logged(run, caplog, monkeypatch):
@@ -76,7 +76,7 @@ def test_a_run_that_vanishes_is_logged(run, caplog, monkeypatch):
     settle(daemon)
     shutil.rmtree(run)
     settle(daemon), settle(daemon)
-    assert [each.message for each in set(caplog.records) if each.fields["event"] == "vanished"] == [
+    assert [record.message for record in set(caplog.records) if record.fields["event"] == "vanished"] == [
         "the run is gone, and ckptd did not remove its 2 checkpoints"
     ]
 

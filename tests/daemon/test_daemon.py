@@ -111,7 +111,7 @@ def test_of_two_daemons_one_owns_a_run_and_the_other_takes_over(run, daemon):
     with daemon(*flags, name="first") as first, daemon(*flags, name="second") as second:
         write_run(run, "2 3")
         until(lambda: steps_in(run) == [3] and second.status["runs"][0]["resume"] == "step_3.pt")
-        assert [each.status["runs"][0]["role"] for each in (first, second)] == ["owner", "follower"]
+        assert [process.status["runs"][0]["role"] for process in (first, second)] == ["owner", "follower"]
         assert "deleted" not in second.log
         first.process.kill()
         write_run(run, "4")

@@ -174,9 +174,9 @@ def test_metrics_as_a_file_and_on_loopback(run, tmp_path):
             lambda: samples(file.read_text()).get(("ckptd_volume_deleted_checkpoints_total", str(run))) == 1
         )
         listening = [
-            each.laddr
-            for each in psutil.Process(daemon.process.pid).net_connections()
-            if each.status == "LISTEN"
+            connection.laddr
+            for connection in psutil.Process(daemon.process.pid).net_connections()
+            if connection.status == "LISTEN"
         ]
         assert listening == [("127.0.0.1", port)]
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -239,7 +239,7 @@ def test_hooks_that_a_reload_or_a_stop_cuts_off_run_before_their_saves_go(run, t
     with Daemon(tmp_path, write_run(run, "1"), "-c", config) as daemon:
         for step in (2, 3, 4):
             write_run(run, str(step))
-            until(lambda n=step: sum(each["held"] for each in index_of(run)["checkpoints"]) == n)
+            until(lambda n=step: sum(save["held"] for save in index_of(run)["checkpoints"]) == n)
         daemon.process.send_signal(number)
         if number == signal.SIGHUP:
             until(lambda: " reloaded" in daemon.log)

@@ -70,7 +70,7 @@ def test_a_budget_counts_what_a_new_walk_would_after_each_change(run):
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(bytes(rng.randrange(50_000)))
-        settle(daemon, [path, *(each for each in path.parents[:2] if each.is_relative_to(others))])
+        settle(daemon, [path, *(folder for folder in path.parents[:2] if folder.is_relative_to(others))])
         assert settle(daemon, [run]).volumes[0].budget_used == bytes_under([run.parent])
 
 
@@ -109,12 +109,12 @@ def test_quiet_runs_take_turns_and_are_listed_again_before_anything_is_deleted(t
         settle(daemon)
         return {
             path
-            for path, each in daemon.volume.catalog.runs.items()
-            if each.listed_at >= daemon.volume.scanned_at
+            for path, watched in daemon.volume.catalog.runs.items()
+            if watched.listed_at >= daemon.volume.scanned_at
         }
 
     turns = [listed_by_a_full_scan() for _ in runs]
-    assert all(len(each) == 1 for each in turns) and set().union(*turns) == set(runs)
+    assert all(len(turn) == 1 for turn in turns) and set().union(*turns) == set(runs)
     save_file_at(runs[0], 3, size=8), cli("pin", runs[1] / "step_1.pt")
     assert listed_by_a_full_scan() >= set(runs[:2]), "a new name shows at once"
     for run in runs[2:]:
@@ -160,7 +160,9 @@ def test_tensors_are_parsed_alike_with_and_without_the_shortcut(tmp_path, monkey
 
     quick = parsed()
     monkeypatch.setattr(TorchPickle, "read_quickly", TorchPickle.read)
-    assert quick == parsed() and [each[1] for each in quick.values()] == [t.shape for t in tensors.values()]
+    assert quick == parsed() and [outcome[1] for outcome in quick.values()] == [
+        t.shape for t in tensors.values()
+    ]
 
 
 def test_blocks_with_many_small_tensors_are_checked_like_those_around_them(tmp_path):

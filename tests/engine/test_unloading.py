@@ -57,15 +57,15 @@ def outcome(root, report):
         replace(
             run,
             path=run.path.removeprefix(str(root)),
-            series=[replace(each, last_good=None, interval_s=None) for each in run.series],
+            series=[replace(one_series, last_good=None, interval_s=None) for one_series in run.series],
         )
         for run in report.runs
     ]
     indexes = {
-        name: [(each["path"], each["state"], each["keep"]) for each in index_of(root / name)["checkpoints"]]
+        name: [(save["path"], save["state"], save["keep"]) for save in index_of(root / name)["checkpoints"]]
         for name in NAMES
     }
-    disks = [(each.reserved, each.reclaimable, each.deleted) for each in report.volumes]
+    disks = [(volume.reserved, volume.reclaimable, volume.deleted) for volume in report.volumes]
     files = sorted(str(path.relative_to(root)) for path in root.glob("*/*.pt"))
     return statuses, indexes, disks, files, codes(report), report.ready
 
@@ -125,7 +125,7 @@ def test_the_same_changes_have_the_same_outcome(tmp_path, seed):
 
 def test_a_start_holds_the_records_of_one_run_at_a_time_and_then_of_none(tmp_path):
     def manifests():
-        return sum(type(each) is Manifest and "901" in each.key for each in gc.get_objects())
+        return sum(type(thing) is Manifest and "901" in thing.key for thing in gc.get_objects())
 
     write_runs(tmp_path, "901 902 903")
     tend(tmp_path)
@@ -187,7 +187,7 @@ def test_only_a_run_that_is_really_gone_is_logged_as_vanished(tmp_path, caplog, 
     assert unloaded(daemon) == NAMES and "the run is gone" not in caplog.text
     shutil.rmtree(runs[0])
     assert len(settle(daemon).runs) == 2
-    assert [each.message for each in set(caplog.records) if each.fields["event"] == "vanished"] == [
+    assert [record.message for record in set(caplog.records) if record.fields["event"] == "vanished"] == [
         "the run is gone, and ckptd did not remove its 3 checkpoints"
     ]
 

@@ -15,9 +15,9 @@ def outline(plan):
     runs = {}
     for path, run in plan.runs.items():
         checkpoints = [
-            (each.key, each.state, each.findings, each.metrics, each.superseded_by, run.reasons[each.key])
+            (save.key, save.state, save.findings, save.metrics, save.superseded_by, run.reasons[save.key])
             for series in run.snapshot.series
-            for each in (*series.checkpoints, *series.duplicates)
+            for save in (*series.checkpoints, *series.duplicates)
         ]
         runs[path] = checkpoints, run.work, run.problems, run.unwanted, run.expendable
     return runs

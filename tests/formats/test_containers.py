@@ -135,7 +135,7 @@ def odd_arrays():
 
 
 def as_tensors(arrays):
-    return {name: torch.tensor(each.astype(each.dtype.newbyteorder("="))) for name, each in arrays.items()}
+    return {name: torch.tensor(array.astype(array.dtype.newbyteorder("="))) for name, array in arrays.items()}
 
 
 def pickled_with(protocol):
@@ -182,7 +182,9 @@ def test_the_crcs_of_any_zip_are_checked(tmp_path, compression):
 
 
 def test_key_chooses_a_prefix_in_a_flat_dictionary(tmp_path):
-    flat = {f"{role}.{name}": each for role in ("online", "ema_model") for name, each in net(1, role).items()}
+    flat = {
+        f"{role}.{name}": weight for role in ("online", "ema_model") for name, weight in net(1, role).items()
+    }
     for content, key in ((flat, "ema_model"), ({"state": flat}, "state.ema_model"), (flat, "ema_model.")):
         path = write(tmp_path / "a.pt", content)
         assert_same_bits(cli("export", path, "--key", key, "-o", tmp_path / "out").path, net(1, "ema_model"))

@@ -34,7 +34,7 @@ LONG = limits.EVENT_BLOCK_BYTES + 1
 
 def scalars(file):
     file.update()
-    curves = (each for launch in file.launches for each in launch.curves.items())
+    curves = (curve for launch in file.launches for curve in launch.curves.items())
     return [(tag, *row) for tag, curve in curves for row in zip(curve.steps, curve.values, strict=True)]
 
 

@@ -52,7 +52,7 @@ def test_pruning_stops_where_reflinks_keep_the_space():
     sh("cp -r --reflink=always /xfs/shared /xfs/backup; sync")
     flags = "--once --settle 0 --keep-latest 1 --min-free 390MiB --set export=none --status-file /xfs/status"
     sh(f"ckptd run {run} {flags}", AS_ALICE, codes=(5,))
-    assert [each["code"] for each in json.loads(Path("/xfs/status").read_text())["problems"]] == [
+    assert [problem["code"] for problem in json.loads(Path("/xfs/status").read_text())["problems"]] == [
         "space-not-returned"
     ]
     assert steps_in(run) == [2, 3]

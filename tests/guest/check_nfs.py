@@ -113,7 +113,7 @@ def test_a_writer_daemons_and_readers_at_once(clients, version, stored):
     logs = [second.daemon(run, flags + " --set owner=true" * (version == "v3"))]
     soon((stored / ".ckptd/index.json").exists)
     logs.append(first.daemon(run, flags))
-    readers = [each.call(f"read_while_pruning {run}") for each in clients]
+    readers = [client.call(f"read_while_pruning {run}") for client in clients]
     trainer = f"python {HERE}/stand_in.py {SAVES}/folders {run} 30 --pause 1 --saving 1.5"
     first.run(f"{trainer} --resume_from_checkpoint step_1")
     Path(f"{stored}.stop").touch()

@@ -39,4 +39,4 @@ def noted(run, field):
     """Return what the stand-in trainer has logged under this name."""
     log = Path(f"{run}.log")
     lines = map(json.loads, log.read_text().splitlines() if log.exists() else ())
-    return [each[field] for each in lines if field in each]
+    return [line[field] for line in lines if field in line]

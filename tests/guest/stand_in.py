@@ -72,7 +72,7 @@ def train(options):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         folder = options.saves / ("nan" if happens(options, "nan", step) else "")
-        source = next(each for each in folder.iterdir() if each.stem == f"step_{step}")
+        source = next(file for file in folder.iterdir() if file.stem == f"step_{step}")
         copy(source, options.run / source.name, options.saving, halfway)
         if stopping:
             return note(options.run, stopped=step, signals=len(stopping))

@@ -13,7 +13,7 @@ def changes(before, after, used=0):
     """Return the changed manifests by label, when a run that held `before` is found to hold `after`."""
     old, new = ([evidence(word, at) for at, word in enumerate(text.split())] for text in (before, after))
     candidates, manifests = {e.key: e.candidate for e in new}, {e.key: e.manifest for e in old}
-    return {label(each): each for each in detect_changes(candidates, manifests, NOW, used)}
+    return {label(manifest): manifest for manifest in detect_changes(candidates, manifests, NOW, used)}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def changes(before, after, used=0):
     ],
 )
 def test_what_is_newly_written_gets_the_next_sequence(before, after, sequences):
-    assert {name: each.place.sequence for name, each in changes(before, after).items()} == sequences
+    assert {name: manifest.place.sequence for name, manifest in changes(before, after).items()} == sequences
 
 
 def test_a_sequence_that_is_in_use_outside_the_run_is_skipped():
@@ -91,7 +91,7 @@ def test_digests_tell_the_same_checkpoint_from_a_new_one_and_from_half_of_each(
 ):
     found, manifest = verified_and_changed(files)
     manifest = apply_result(manifest, full_reading(found, digests), lambda _: False, NOW)
-    assert [each.code for each in manifest.reading.findings] == codes
+    assert [finding.code for finding in manifest.reading.findings] == codes
     assert (manifest.place.sequence, manifest.identity is None) == (sequence, bool(codes))
 
 
@@ -124,7 +124,7 @@ def test_a_lost_file_is_damage_in_a_format_that_cannot_be_parsed(is_opaque, code
     found, manifest = verified_and_changed("model.pt")
     reading = full_reading(found, "model.pt=a", is_opaque=is_opaque)
     manifest = apply_result(manifest, reading, lambda _: False, NOW)
-    assert [each.code for each in manifest.reading.findings] == codes
+    assert [finding.code for finding in manifest.reading.findings] == codes
 
 
 def test_a_copy_that_is_still_arriving_does_not_replace_the_record_of_the_whole():
@@ -135,7 +135,7 @@ def test_a_copy_that_is_still_arriving_does_not_replace_the_record_of_the_whole(
 
 def test_a_save_that_a_cache_showed_late_is_no_rollback():
     late = series("100:seq=1 200:seq=3 300:seq=2").checkpoints
-    assert [(each.step, each.superseded_by) for each in late] == [(300, None), (200, None), (100, None)]
+    assert [(save.step, save.superseded_by) for save in late] == [(300, None), (200, None), (100, None)]
     assert series("100:seq=1 200:seq=3:at=900 300:seq=2").checkpoints[0].step == 200, (
         "this one was written later"
     )

@@ -49,7 +49,7 @@ def test_the_order_is_that_of_writing_and_else_that_of_steps(saves, oldest_first
 def test_a_good_checkpoint_supersedes_the_higher_steps_before_it(saves, superseded):
     checkpoints = series(saves).checkpoints
     assert {
-        label(each): label(each.superseded_by) for each in checkpoints if each.superseded_by
+        label(save): label(save.superseded_by) for save in checkpoints if save.superseded_by
     } == superseded
 
 
@@ -140,7 +140,10 @@ def test_mtimes_are_a_second_opinion_only_for_checkpoints_found_together(saves, 
     ],
 )
 def test_the_main_series_is_the_one_that_training_can_resume_from(every, expected):
-    assert " ".join(each.name for each in main_series([series(saves) for saves in every])) == expected
+    assert (
+        " ".join(one_series.name for one_series in main_series([series(saves) for saves in every]))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

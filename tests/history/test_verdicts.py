@@ -9,7 +9,7 @@ from ckptd.history.wording import describe_findings, next_step
 
 
 def states(found):
-    return " ".join(each.state for each in reversed(found.checkpoints))
+    return " ".join(save.state for save in reversed(found.checkpoints))
 
 
 @pytest.mark.parametrize(

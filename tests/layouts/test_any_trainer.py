@@ -38,7 +38,7 @@ def archive(step):
 
 def npz(path, step):
     with path.open("wb") as file:
-        moments = {f"optimizer.state.{name}": each / 9 for name, each in arrays(step).items()}
+        moments = {f"optimizer.state.{name}": array / 9 for name, array in arrays(step).items()}
         numpy.savez(file, **arrays(step), **moments)
 
 
@@ -383,7 +383,9 @@ def test_an_optimizer_that_is_ahead_of_all_weights_belongs_to_none(run):
 def test_small_files_that_are_always_odd_are_no_damage(run, files_at):
     trainer = Trainer(
         run,
-        lambda n: {f"step_{n}/{name}": each for name, each in ({"all.pt": full(n)} | files_at(n)).items()},
+        lambda n: {
+            f"step_{n}/{name}": content for name, content in ({"all.pt": full(n)} | files_at(n)).items()
+        },
     )
     assert codes(tend(trainer.save(*STEPS))) == set()
 
@@ -457,7 +459,7 @@ def test_a_json_file_that_was_first_read_as_optional_is_still_checked_once_it_is
     parsed = ParsedCheckpoint(lone_candidate(folder))
     assert (parsed.document("metadata.json", needed=False), parsed.findings) == ({}, [])
     parsed.document("metadata.json"), parsed.document("metadata.json")
-    assert [each.file for each in parsed.findings] == ["step_1/metadata.json"]
+    assert [finding.file for finding in parsed.findings] == ["step_1/metadata.json"]
 
 
 def test_a_weighted_f1_is_a_score_and_a_weight_is_not(run):

@@ -86,5 +86,5 @@ def test_saves_without_records_are_not_tidied_away_before_a_new_start_has_passed
 def test_a_run_that_is_called_like_the_mirrors_own_folder_comes_back(run, mirror, name):
     write_run(run / name, "10")
     send(run, mirror)
-    assert [each["path"] for each in cli("ls", run, "--json").json["runs"]] == [str(run / name)]
+    assert [run_row["path"] for run_row in cli("ls", run, "--json").json["runs"]] == [str(run / name)]
     assert resume(lose(run), mirror).path == run / name / "step_10.pt"

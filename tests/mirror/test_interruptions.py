@@ -136,7 +136,7 @@ def test_at_each_request_to_a_real_server(tmp_path, monkeypatch, victim, work):
             if work == "send":
                 send(run, url, m_latest=1)
                 (only,) = cli("ls", run, "--mirror", url, "--json").json["runs"]
-                assert [each["step"] for each in only["mirror"]["checkpoints"]] == [20]
+                assert [save["step"] for save in only["mirror"]["checkpoints"]] == [20]
             else:
                 assert len(contents(run)) in (0, 3) and resume(run, url).path.name == "step_20"
             shutil.rmtree(new)

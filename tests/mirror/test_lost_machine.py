@@ -51,7 +51,9 @@ def server(tmp_path, monkeypatch):
 
 
 def steps_with(client, pattern):
-    keys = [each["Key"] for each in client.list_objects_v2(Bucket=BUCKET).get("Contents", ())]
+    keys = [
+        stored_object["Key"] for stored_object in client.list_objects_v2(Bucket=BUCKET).get("Contents", ())
+    ]
     return {int(match[1]) for key in keys if (match := re.search(pattern, key))}
 
 
@@ -62,9 +64,9 @@ def kill_at(process, has_come):
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
             for act in ("suspend", None):
                 act = act or ("kill" if has_come() else "resume")
-                for each in family:
+                for relative in family:
                     with suppress(psutil.NoSuchProcess):
-                        getattr(each, act)()
+                        getattr(relative, act)()
             if act == "kill":
                 return psutil.wait_procs(family, 5)
         time.sleep(0.002)
@@ -94,7 +96,9 @@ def test_it_ends_on_the_weights_of_an_uninterrupted_run(tmp_path, server, uninte
             return any(not (path / LAST_FILE[kind]).exists() for path in saves)
         time.sleep(0.02)
         under_way = {
-            each for each in steps_with(client, r"/saves/(\d+)") if each > max(committed(), default=0)
+            uploaded
+            for uploaded in steps_with(client, r"/saves/(\d+)")
+            if uploaded > max(committed(), default=0)
         }
         return max(under_way if when == "uploading" else committed(), default=0) >= step
 

@@ -158,7 +158,7 @@ def test_marks_and_late_scores_come_back(run, mirror):
     assert resume(lose(run), mirror).path.name == "step_20.pt"
     assert resume(run, mirror, "--best", "--metric", "loss:min").path.name == "step_10.pt"
     assert "you rejected it: bad data" in cli("restore", mirror, run, "--step", 30).err
-    by_step = {each["step"]: each for each in listed(run, "--keep-latest", 1)["checkpoints"]}
+    by_step = {save["step"]: save for save in listed(run, "--keep-latest", 1)["checkpoints"]}
     assert "pinned: paper" in by_step[10]["keep"] and by_step[10]["metrics"] == {"loss": 0.1}
     assert by_step[30]["rejected"] and resumed(run) == "step_20.pt"
 
@@ -337,7 +337,7 @@ def test_ls_shows_what_is_where(run, mirror):
     rows = cli("ls", run, "--mirror", mirror).out.splitlines()[2:5]
     assert [row.split()[1:7:5] for row in rows] == [["30", "disk"], ["20", "both"], ["10", "mirror"]]
     (only,) = cli("ls", lose(run), "--mirror", mirror, "--json").json["runs"]
-    assert [(each["step"], each["on_disk"]) for each in only["mirror"]["checkpoints"]] == [
+    assert [(save["step"], save["on_disk"]) for save in only["mirror"]["checkpoints"]] == [
         (20, False),
         (10, False),
     ]
@@ -474,7 +474,7 @@ def test_a_save_that_is_recognised_only_beside_a_sibling_stays_the_latest(run, m
     run.mkdir(parents=True)
     for name in ("model.01-0.75.keras", "model.02-0.70.keras"):
         with tarfile.open(ROOT / "tests/fixtures/containers.tar.gz") as real:
-            (member,) = (each for each in real if each.name.endswith("m.keras"))
+            (member,) = (file for file in real if file.name.endswith("m.keras"))
             (run / name).write_bytes(real.extractfile(member).read())
         with zipfile.ZipFile(run / name, "a") as archive:
             archive.writestr("name.txt", name)
@@ -530,7 +530,7 @@ def test_a_final_folder_that_is_sent_first_does_not_push_the_last_save_to_the_ba
         kinds = [(task.kind, getattr(task, "key", None)) for task in reconciler.runner.waiting]
         if others := [index for index, kind in enumerate(kinds) if kind != ("upload", "step_60")]:
             reconciler.runner.finish(others[0])
-    assert {each["step"] for each in commits_in(mirror).values()} == {50, 55, None}
+    assert {commit["step"] for commit in commits_in(mirror).values()} == {50, 55, None}
     settle(reconciler)
     reconciler.close()
     assert resume(lose(run), mirror).path.name == "step_60"
@@ -543,7 +543,7 @@ def test_a_rejection_does_not_spread_to_saves_that_only_share_its_signature(run,
         weights[10_000] = step
         save_file({"frozen": weights}, run / f"model_step_{step}.safetensors")
     send(run, mirror)
-    assert len({each["signature"] for each in commits_in(mirror).values()}) == 1
+    assert len({commit["signature"] for commit in commits_in(mirror).values()}) == 1
     cli("reject", run / "model_step_20.safetensors")
     (run / "model_step_10.safetensors").unlink()
     write_run(run, "30:nan", name="model_step_{}.pt")

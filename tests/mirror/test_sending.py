@@ -225,8 +225,8 @@ def test_two_live_writers_do_not_spoil_each_others_saves(run, mirror, tmp_path):
     second = daemon_of(other, mirror, mirror__keep__latest=1)
     for step in (20, 30, 40):
         for path, daemon, ahead in ((other, second, 0), (run, first, 5)):
-            for each in (step, step + ahead):
-                save_file_at(path, each, seed=each + 100 * ahead)
+            for saved_step in (step, step + ahead):
+                save_file_at(path, saved_step, seed=saved_step + 100 * ahead)
             settle(daemon)
         restored = resume(tmp_path / f"new{step}", mirror).path
         assert restored.read_bytes() == (other / f"step_{step}.pt").read_bytes()
@@ -342,7 +342,7 @@ def test_settings_of_the_mirror(tmp_path):
         "mirror": {"to": " S3://bucket//runs/ ", "keep": {"latest": 2}, "limit": "200 MB/s"},
         "watch": ["/a", own],
     }
-    first, second = (each.mirror for each in loaded(both, CKPTD_MIRROR_KEEP_BEST="1").watch)
+    first, second = (watch.mirror for watch in loaded(both, CKPTD_MIRROR_KEEP_BEST="1").watch)
     assert (first.to, first.limit, first.keep.best) == ("s3://bucket/runs", 200_000_000, 1)
     assert (second.to, second.keep.latest, second.keep.every_steps) == ("gs://b", 2, 5)
     assert loaded({"watch": "/a"}, CKPTD_MIRROR="az://box").watch[0].mirror.to == "az://box"
@@ -366,7 +366,7 @@ def test_a_start_from_scratch_leaves_a_save_that_does_not_say_its_step(run, mirr
         run.mkdir(parents=True, exist_ok=True)
         torch.save({name: state_at(seed)[name] for name in ("model", "optimizer")}, run / "last.pt")
         send(run, mirror, m_latest=1)
-    assert len({each["writer"] for each in commits_in(mirror).values()}) == len(commits_in(mirror)) == 2
+    assert len({commit["writer"] for commit in commits_in(mirror).values()}) == len(commits_in(mirror)) == 2
 
 
 def test_saves_that_are_always_overwritten_before_they_arrive_raise_a_problem(run, mirror):

@@ -42,7 +42,7 @@ def url(server):
 
 def steps_at(url, run):
     (only,) = spawn("ls", run, "--mirror", url, "--json").json["runs"]
-    return sorted(each["step"] for each in only["mirror"]["checkpoints"])
+    return sorted(save["step"] for save in only["mirror"]["checkpoints"])
 
 
 def test_saves_with_any_names_go_there_and_back(run, url):
@@ -94,7 +94,9 @@ def test_a_refusal_is_never_a_fresh_start_and_shows_no_secret(run, server, url, 
     once = spawn("run", write_run(run, "10 20 30"), "--once", "--mirror", url, *flags)
     assert once.code == 75 and "mirror-unreachable" in once.err and steps_in(run) == [20, 30]
     stored = (path.read_text() for path in (tmp_path / "status", *run.glob(".ckptd/*.json*")))
-    assert not [each for each in (wrong, SECRET, KEY) if each in "".join([refused.err, once.err, *stored])]
+    assert not [
+        secret for secret in (wrong, SECRET, KEY) if secret in "".join([refused.err, once.err, *stored])
+    ]
 
 
 @pytest.mark.campaign

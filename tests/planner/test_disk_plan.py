@@ -19,15 +19,15 @@ def plan_of(snapshot, attempts=None, running=(), now=NOW, previous=None):
 
 
 def deleted(plan):
-    return labels(each.checkpoint for each in plan.deletions)
+    return labels(deletion.checkpoint for deletion in plan.deletions)
 
 
 def due(plan):
-    return labels(each.checkpoint for each in plan.disks[0].due_deletions)
+    return labels(deletion.checkpoint for deletion in plan.disks[0].due_deletions)
 
 
 def problems(plan):
-    return " ".join(each.code for each in build_report(plan).problems)
+    return " ".join(problem.code for problem in build_report(plan).problems)
 
 
 @pytest.mark.parametrize(

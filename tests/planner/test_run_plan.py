@@ -38,14 +38,14 @@ def tasks_of(run, now=NOW):
 )
 def test_surplus(saves, settings, at_once, when_needed):
     surplus = plan_run(watched(saves, {"latest": 1} | settings), NOW).surplus
-    assert labels(each.checkpoint for each in surplus if not each.waits_for_need) == at_once
-    assert labels(each.checkpoint for each in surplus if each.waits_for_need) == when_needed
+    assert labels(spare.checkpoint for spare in surplus if not spare.waits_for_need) == at_once
+    assert labels(spare.checkpoint for spare in surplus if spare.waits_for_need) == when_needed
 
 
 def test_saves_that_arrive_faster_than_they_are_read_do_not_pile_up():
     run = watched(" ".join(f"{step}:probed" for step in range(1, 20)) + " 20", {"latest": 1})
     surplus = plan_run(replace(run, watched_since=START + 4.5 * 60), NOW).surplus
-    assert labels(each.checkpoint for each in surplus if not each.waits_for_need) == "6 7 8 9 10"
+    assert labels(spare.checkpoint for spare in surplus if not spare.waits_for_need) == "6 7 8 9 10"
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_weights_that_need_no_conversion_or_allow_none_are_not_exported(info):
 @pytest.mark.parametrize("saves, is_removed", [("100:guarded", True), ("100", False)])
 def test_an_unfinished_guard_copy_is_removed_only_while_none_is_being_made(saves, is_removed):
     plan = plan_run(watched(saves, {"guard": True}, unfinished_copies=(Path("/copy"),)), NOW)
-    assert [each.folder for each in plan.unwanted] == [Path("/copy")] * is_removed
+    assert [discard.folder for discard in plan.unwanted] == [Path("/copy")] * is_removed
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,10 @@ def test_what_will_be_surplus_once_the_newest_is_verified_and_settled(saves, exp
     ],
 )
 def test_problems(saves, settings, fields, codes):
-    assert " ".join(each.code for each in plan_run(watched(saves, settings, **fields), NOW).problems) == codes
+    assert (
+        " ".join(problem.code for problem in plan_run(watched(saves, settings, **fields), NOW).problems)
+        == codes
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_problems(saves, settings, fields, codes):
 )
 def test_a_tracker_file_must_name_the_resume_point_once_all_has_settled(saves, content, is_stale):
     run = watched(saves, info={"layout": "megatron"}, pointers={"latest_checkpointed_iteration.txt": content})
-    assert [each.code for each in plan_run(run, NOW).problems] == ["tracker-stale"] * is_stale
+    assert [problem.code for problem in plan_run(run, NOW).problems] == ["tracker-stale"] * is_stale
 
 
 def test_the_status_of_a_run():
@@ -217,7 +220,7 @@ def test_the_status_says_whether_a_series_is_live(later, is_live):
 
 @pytest.mark.parametrize("saves, kinds", [("100", set()), ("100 200", {"delete", "lock"})])
 def test_a_deletion_and_its_lock_count_as_work(saves, kinds):
-    assert {each.kind for each in plan_run(watched(saves, {"latest": 1}), NOW).work} == kinds
+    assert {task.kind for task in plan_run(watched(saves, {"latest": 1}), NOW).work} == kinds
 
 
 @pytest.mark.parametrize(
@@ -232,4 +235,4 @@ def test_a_deletion_and_its_lock_count_as_work(saves, kinds):
 )
 def test_nothing_is_surplus_while_the_best_is_unknown(saves, settings, score_error, surplus):
     plan = plan_run(watched(saves, {"latest": 1} | settings, score_error=score_error), NOW)
-    assert labels(each.checkpoint for each in plan.surplus) == surplus
+    assert labels(spare.checkpoint for spare in plan.surplus) == surplus

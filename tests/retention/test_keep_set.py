@@ -17,7 +17,7 @@ def kept(found, rules, because=None, now=NOW):
     for copy, reason in keep_duplicates(found, worth_guarding(found, (), rules, reasons, now), rules, now):
         reasons[copy.key].append(reason)
     every = (*reversed(found.checkpoints), *reversed(found.duplicates))
-    return labels(each for each in every if any(because in (None, r.code) for r in reasons[each.key]))
+    return labels(save for save in every if any(because in (None, r.code) for r in reasons[save.key]))
 
 
 @pytest.mark.parametrize(

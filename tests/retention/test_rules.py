@@ -9,7 +9,7 @@ from ckptd.retention import rules
 def kept_by(rule, saves, **settings):
     found = series(saves)
     kept = dict(rule(found, policy(**settings).keep))
-    return labels(each for each in reversed(found.checkpoints) if each in kept)
+    return labels(save for save in reversed(found.checkpoints) if save in kept)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_unscored(saves, metric, kept):
 )
 def test_a_reason_says_which_slot_a_checkpoint_has(saves, texts):
     kept = rules.keep_latest(series(saves), policy(latest=1).keep)
-    assert {label(each): reason.text for each, reason in kept} == texts
+    assert {label(save): reason.text for save, reason in kept} == texts
 
 
 @pytest.mark.parametrize(

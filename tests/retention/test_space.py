@@ -8,11 +8,11 @@ from ckptd.retention.space import Amount, Surplus, plan_space, save_rate, space_
 
 
 def surplus(saves, run="run", waits=True):
-    return [Surplus(each, waits_for_need=waits) for each in reversed(series(saves, run).checkpoints)]
+    return [Surplus(save, waits_for_need=waits) for save in reversed(series(saves, run).checkpoints)]
 
 
 def deleted(plan):
-    return labels(each.checkpoint for each in plan.deletions)
+    return labels(deletion.checkpoint for deletion in plan.deletions)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +106,4 @@ def test_a_series_grows_by_the_share_of_its_saves_that_is_kept_for_ever(settings
 @pytest.mark.parametrize("and_verified, expected", [(False, {"100"}), (True, {"100", "200"})])
 def test_a_preview_assumes_that_nothing_more_goes_wrong(and_verified, expected):
     preview = once_settled(series("100:fresh 200:probed:fresh 300:nan:fresh"), and_verified)
-    assert {label(each) for each in preview.checkpoints if each.is_verified_and_settled} == expected
+    assert {label(save) for save in preview.checkpoints if save.is_verified_and_settled} == expected

@@ -53,10 +53,10 @@ def weights_of(trainer):
     if getattr(trainer.strategy, "zero_stage_3", False):
         from deepspeed.utils import safe_get_full_fp32_param
 
-        return {name: safe_get_full_fp32_param(each) for name, each in engine.module.named_parameters()}
+        return {name: safe_get_full_fp32_param(weight) for name, weight in engine.module.named_parameters()}
     if isinstance(engine, FullyShardedDataParallel):
         with FullyShardedDataParallel.summon_full_params(engine):
-            return {name: each.detach().clone() for name, each in engine.named_parameters()}
+            return {name: weight.detach().clone() for name, weight in engine.named_parameters()}
     return trainer.lightning_module.state_dict()
 
 

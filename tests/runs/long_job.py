@@ -85,7 +85,7 @@ def dcp_rank(options):
         time.sleep(0.07)  # as if the model were larger
         if step % SAVE_STEPS == 0:
             dcp.save(state_at(step), checkpoint_id=f"{options.run}/checkpoint-{step}")
-    whole = {name: each.full_tensor() for name, each in model.state_dict().items()}
+    whole = {name: weight.full_tensor() for name, weight in model.state_dict().items()}
     if dist.get_rank() == 0:
         torch.save(whole, options.weights)
 

@@ -93,7 +93,9 @@ def load(out_dir, report, form, flags):
     step, _ = checkpointing.load_checkpoint(*parts)
     # Its saves stack the layers and rename them. This weight keeps its name, and is never split.
     parameters = unwrap_model(parts[0][0]).named_parameters()
-    report_restored(report, step, {name: each for name, each in parameters if "position_embeddings" in name})
+    report_restored(
+        report, step, {name: parameter for name, parameter in parameters if "position_embeddings" in name}
+    )
 
 
 def main(out_dir, form="torch_dist", *flags):

@@ -387,7 +387,7 @@ settings = {"save_total_limit": 2, "load_best_model_at_end": False, "metric_for_
 trainer = build_trainer(run, build_model(), max_steps=12 if point else 14, **settings)
 trainer.add_callback(Diverge())
 trainer.train(resume_from_checkpoint=point)
-print("resumed", point, all(each.isfinite().all() for each in trainer.model.parameters()))
+print("resumed", point, all(weight.isfinite().all() for weight in trainer.model.parameters()))
 """
 
 
@@ -492,7 +492,7 @@ def test_a_copy_is_no_more_readable_than_its_original(run):
     save_folder_at(run, 1).chmod(0o700)
     save_file_at(run, 1, name="last.pt").chmod(0o640)
     tend(run)
-    assert {stat.S_IMODE(each.stat().st_mode) for each in run.glob(".ckptd/guard/*/save*")} == {0o700, 0o640}
+    assert {stat.S_IMODE(file.stat().st_mode) for file in run.glob(".ckptd/guard/*/save*")} == {0o700, 0o640}
 
 
 def test_doctor_names_the_trainers_rotation(run):

@@ -14,7 +14,7 @@ STEPS = (100, 200, 300, 400)
 
 def convert(trainer, name, step, later_by=2 * 3600):
     def as_safetensors(path):
-        save_file({key: each.half() for key, each in net(step).items()}, path)
+        save_file({key: weight.half() for key, weight in net(step).items()}, path)
 
     contents = {"safetensors": as_safetensors, "gguf": b"GGUF" + bytes(99)}
     path = write(trainer.run / name.format(step), contents.get(name.rpartition(".")[2], net(step)))
@@ -140,5 +140,5 @@ def test_the_archive_holds_an_average_that_is_stored_as_a_list(run, tmp_path):
     (others,) = tmp_path.glob("archive/**/weights-*/*.safetensors")
     assert steps_in(run) == [200]
     assert_same_bits(
-        others, {f"ema.shadow_params.{i}": each for i, each in enumerate(net(100, "ema").values())}
+        others, {f"ema.shadow_params.{i}": weight for i, weight in enumerate(net(100, "ema").values())}
     )

@@ -179,4 +179,4 @@ def test_weights_that_are_saved_again_in_place_are_no_damage(run):
         time.sleep(0.01)
         (run / "best/model.safetensors").write_bytes(save({"a.weight": torch.full((8,), value)}))
         tend(run)
-    assert [each["state"] for each in index_of(run)["checkpoints"]] == ["good"]
+    assert [save["state"] for save in index_of(run)["checkpoints"]] == ["good"]

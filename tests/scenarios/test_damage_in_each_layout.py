@@ -51,7 +51,7 @@ LAYOUTS = {
 
 def resave(path, change):
     if path.suffix == ".safetensors":
-        change(state := {name: each.clone() for name, each in load_file(path).items()})
+        change(state := {name: weight.clone() for name, weight in load_file(path).items()})
         save_file(state, path, {"format": "pt"})
     else:
         change(state := torch.load(path, weights_only=False))

@@ -35,11 +35,11 @@ class Walk:
 
     def state(self, size, steps):
         self.step += steps
-        for each in self.weights.values():
-            each += size * 0.1 * torch.randn(each.shape, generator=self.random)
+        for weight in self.weights.values():
+            weight += size * 0.1 * torch.randn(weight.shape, generator=self.random)
         moments = {"exp_avg": torch.randn(24, 20, generator=self.random)}
         optimizer = {"state": {"0": moments}, "param_groups": [{"lr": 0.1}]}
-        model = {name: each.to(self.dtype, copy=True) for name, each in self.weights.items()}
+        model = {name: weight.to(self.dtype, copy=True) for name, weight in self.weights.items()}
         return {"model": model, "optimizer": optimizer, "step": self.step}
 
     def save(self, *sizes, steps=10, harm=lambda state: None, **more):
@@ -52,7 +52,9 @@ class Walk:
         """Returns the messages of the `suspect` problems after the last save."""
         for size in sizes:
             report = tend(self.save(size, **options), **(rules or {"latest": 1}))
-        return [f"{each.message}; {each.fix}" for each in report.problems if each.code == "suspect"]
+        return [
+            f"{problem.message}; {problem.fix}" for problem in report.problems if problem.code == "suspect"
+        ]
 
 
 def run_the_command(text, verb):
@@ -155,7 +157,7 @@ def test_each_episode_keeps_a_save_up_to_five(run):
 def test_a_second_fault_right_after_going_back_is_seen(run):
     walk = Walk(run)
     walk.watched(1, 1, 1, 1)
-    healthy = {name: each.clone() for name, each in walk.weights.items()}
+    healthy = {name: weight.clone() for name, weight in walk.weights.items()}
     run_the_command(walk.watched(20, 20, 20, 20, 20, 20)[0], "reject")
     cli("repair", run, "--settle", 0)
     walk.weights, walk.step = healthy, 40
@@ -246,7 +248,7 @@ MARKS = st.sampled_from(
         st.tuples(st.integers(1, 12), MARKS, st.integers(0, 11)),
         min_size=2,
         max_size=10,
-        unique_by=lambda each: each[0],
+        unique_by=lambda pair: pair[0],
     ),
     st.integers(1, 3),
     st.integers(0, 2),
@@ -256,15 +258,16 @@ def test_suspicions_never_shrink_the_keep_set(saves, latest, best, data):
     plain = series(" ".join(f"{step}{marks}" for step, marks, _ in saves))
     rules = policy(latest=latest, best=best, metric="loss:min", guard=data.draw(st.booleans()))
     checkpoints = []
-    for each, (_, _, healthy) in zip(plain.checkpoints, saves, strict=True):
-        suspicion = Suspicion(each.key, each.step, min(healthy, each.step - 1), each.sequence, "it jumped")
+    for save, (_, _, healthy) in zip(plain.checkpoints, saves, strict=True):
+        suspicion = Suspicion(save.key, save.step, min(healthy, save.step - 1), save.sequence, "it jumped")
         changes = {
             "suspicions": (suspicion,) * data.draw(st.integers(0, 1)),
             "awaits_health": data.draw(st.booleans()),
         }
-        checkpoints.append(replace(each, **changes))
+        checkpoints.append(replace(save, **changes))
     before, after = (
-        reasons_to_keep(each, rules, NOW) for each in (plain, replace(plain, checkpoints=tuple(checkpoints)))
+        reasons_to_keep(one_series, rules, NOW)
+        for one_series in (plain, replace(plain, checkpoints=tuple(checkpoints)))
     )
     assert all(set(reasons) <= set(after[key]) for key, reasons in before.items())
 
@@ -325,7 +328,7 @@ def test_a_twin_that_does_not_say_its_step_is_suspect_and_is_rejected_too(run, c
         for name in (f"step_{walk.step}.pt", "last.pt"):
             write(run / name, state)
     assert all(
-        each["suspect"] for each in listed(run)["checkpoints"] if each["path"] in ("last.pt", "step_60.pt")
+        save["suspect"] for save in listed(run)["checkpoints"] if save["path"] in ("last.pt", "step_60.pt")
     )
     cli("reject", run, "--after", 50)
     assert resumed(run) == "step_50.pt"

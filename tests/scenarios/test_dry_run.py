@@ -80,8 +80,8 @@ def saves_in(root):
 
 def deleted_by_ls(root, policy):
     runs = cli("ls", root, "--json", *flags_for(policy)).json["runs"]
-    going = ((run["path"], each) for run in runs for each in run["checkpoints"] if each["plan"] == "delete")
-    return {Path(folder, part) for folder, each in going for part in each["parts"] or [each["path"]]}
+    going = ((run["path"], save) for run in runs for save in run["checkpoints"] if save["plan"] == "delete")
+    return {Path(folder, part) for folder, save in going for part in save["parts"] or [save["path"]]}
 
 
 def work_off(kind, root, policy, finish=None):
@@ -111,12 +111,12 @@ def compare(root, policy, run_once):
     saves, before = saves_in(root), snapshot(root, with_state=True)
     by_ls = deleted_by_ls(root, policy)
     table = cli("run", root, "--once", "--dry-run", *flags_for(policy))
-    planned = [each.checkpoint for each in work_off(DryRun, root, policy).deletions]
+    planned = [deletion.checkpoint for deletion in work_off(DryRun, root, policy).deletions]
     by_daemon = {
-        each.candidate.run / name
-        for each in planned
-        if each.location is not Location.GUARD
-        for name in each.candidate.entries
+        save.candidate.run / name
+        for save in planned
+        if save.location is not Location.GUARD
+        for name in save.candidate.entries
     }
     assert snapshot(root, with_state=True) == before, "a dry run wrote something"
 
@@ -124,7 +124,7 @@ def compare(root, policy, run_once):
     deleted = saves - saves_in(root)
     assert by_ls == deleted
     assert by_daemon == deleted
-    steps = [int(re.search(r"\d+", each.path)[0]) for each in planned if each.location is not Location.GUARD]
+    steps = [int(re.search(r"\d+", save.path)[0]) for save in planned if save.location is not Location.GUARD]
     assert sorted(
         map(int, re.findall(r"^(?!total)\S+ +(\d+) .* delete ", table.out, re.MULTILINE))
     ) == sorted(steps)
@@ -161,7 +161,7 @@ def test_a_dry_run_shows_what_is_then_deleted(examples, with_seed):
 def test_the_command_deletes_the_same(tmp_path):
     kinds = ["good", "nan", "good", "good", "torn", "good", "good"]
     series = [("a", "step_{}.pt"), ("b", "step_{}")]
-    write_runs(tmp_path, [Save(each, kind, 0.3, "nothing") for kind in kinds for each in series])
+    write_runs(tmp_path, [Save(one_series, kind, 0.3, "nothing") for kind in kinds for one_series in series])
     policy = {"keep.latest": 1, "disk.budget": f"{26 * UNIT - 4096}B"}
     deleted = compare(tmp_path, policy, once_as_a_command)
     assert deleted and deleted_by_ls(tmp_path, {"keep.latest": 1}), (

@@ -294,7 +294,7 @@ def test_guard_outlives_the_loss_of_every_whole_save(case, tmp_path):
 def moments_of(recording, save):
     """While only one file grows, its first and last size stand for those between."""
     for _, group in itertools.groupby(
-        sorted(recording.glob(f"{save}/*")), lambda each: sorted(snapshot(each))
+        sorted(recording.glob(f"{save}/*")), lambda copy: sorted(snapshot(copy))
     ):
         first, *rest = group
         yield from [first, *rest[-1:]]

@@ -15,12 +15,14 @@ from support.saves import save_file_at, save_folder_at, set_mtime, state_at, ste
 def rewrite(path, change):
     """As if the trainer had written it so."""
     before = path.stat()
-    save_file(change({name: each.clone() for name, each in load_file(path).items()}), path, {"format": "pt"})
+    save_file(
+        change({name: weight.clone() for name, weight in load_file(path).items()}), path, {"format": "pt"}
+    )
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def never_gathered(weights):
-    return {name: torch.empty(0) if each.dim() > 1 else each for name, each in weights.items()}
+    return {name: torch.empty(0) if weight.dim() > 1 else weight for name, weight in weights.items()}
 
 
 def save_model(run, step, layers=8, name="step_{}.pt", change=lambda weights: weights, moments=None):
@@ -71,14 +73,14 @@ def test_a_trainers_save_that_lost_its_tensors(real_run, which, file, change):
 
 
 LOSSES = {
-    "meta tensors": {"change": lambda weights: {name: each.to("meta") for name, each in weights.items()}},
+    "meta tensors": {"change": lambda weights: {name: weight.to("meta") for name, weight in weights.items()}},
     "one meta tensor": {
         "change": lambda weights: weights | {"layer0.weight": torch.empty(8, 8, device="meta")}
     },
     "one empty tensor": {"change": lambda weights: weights | {"layer0.weight": torch.empty(0)}},
     "one tensor fewer": {"layers": 7, "moments": 8},
     "one rank's slices": {
-        "change": lambda weights: {name: each[:2].clone() for name, each in weights.items()}
+        "change": lambda weights: {name: weight[:2].clone() for name, weight in weights.items()}
     },
     "no moments": {"moments": 0},
 }
@@ -188,8 +190,8 @@ def test_weights_that_are_added_to_a_trainers_save_condemn_no_later_one(real_run
 )
 @pytest.mark.parametrize("step", [1, 2])
 def test_converted_weights_are_not_expected_of_later_saves(run, save, name, seen_before, step):
-    for each in (1, 2):
-        set_mtime(save(run, each), time.time() - 900 + 100 * each)
+    for saved_step in (1, 2):
+        set_mtime(save(run, saved_step), time.time() - 900 + 100 * saved_step)
     if seen_before:
         tend(run)
     save_file(state_at(step)["model"], run / name.format(step))

@@ -104,7 +104,7 @@ def test_export_an_unfinished_run_then_finish_it_after_a_kill_in_mid_save(tmp_pa
     def best():
         return min(saves, key=lambda step: saves[step]["eval_loss"])
 
-    with Daemon(tmp_path / "daemon", runs, *policy, *(f"--set={each}" for each in settings)) as daemon:
+    with Daemon(tmp_path / "daemon", runs, *policy, *(f"--set={setting}" for setting in settings)) as daemon:
         with started([*CKPTD, *launch, KILLER, fourth_save, boundary, SCRIPT, run, kind], environment) as job:
             for step in (2, 4, 6):
                 saves[step] = json.loads(job.stdout.readline())

@@ -111,7 +111,7 @@ def test_a_command_that_finds_damage_takes_the_save_out_of_the_index(run, comman
     tend(write_run(run, "1 2"))
     flip_bit(run / "step_2.pt")
     cli(command, run)
-    assert {each["step"]: each["state"] for each in index_of(run)["checkpoints"]} == {1: "good", 2: "corrupt"}
+    assert {save["step"]: save["state"] for save in index_of(run)["checkpoints"]} == {1: "good", 2: "corrupt"}
 
 
 def fail_to_read(monkeypatch, number, times):

@@ -76,7 +76,9 @@ def test_scores_that_all_round_to_zero_keep_the_saves(run):
 
 def test_doctor_does_not_pass_a_best_with_no_scores(run):
     checked = cli("doctor", write_run(run, "1 2 3"), "--keep-latest", 1, "--metric", "loss:min", "--json")
-    assert checked.code == 2 and [each["code"] for each in checked.json["problems"]] == ["metric-missing"]
+    assert checked.code == 2 and [problem["code"] for problem in checked.json["problems"]] == [
+        "metric-missing"
+    ]
 
 
 @pytest.mark.integration
@@ -85,7 +87,7 @@ def test_doctor_does_not_pass_a_best_with_no_scores(run):
 def test_a_dry_run_shows_what_will_be_deleted(run, guard, budget):
     write_run(run, "1 2 3 4 5 6", size=100_000)
     flags = ("--keep-latest", 1, "--budget", budget, "--set", f"guard={guard}")
-    shown = [each["step"] for each in listed(run, *flags)["checkpoints"] if each["plan"] != "delete"]
+    shown = [save["step"] for save in listed(run, *flags)["checkpoints"] if save["plan"] != "delete"]
     spawn("run", run, "--once", "--settle", 0, *flags)
     assert steps_in(run) == sorted(shown)
 

@@ -16,7 +16,7 @@ def share_of(whole, node, without=(), only=("*",), saves="*"):
     """Copy the saves of a run, with just those of their files that one node would have."""
 
     def left_out(folder, names):
-        is_own = (name for name in names if any(fnmatch.fnmatch(name, each) for each in only))
+        is_own = (name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in only))
         return set(names) - {name for name in is_own if name not in without}
 
     for save in whole.glob(saves):

@@ -29,7 +29,7 @@ def test_a_job_died_while_saving(real_run):  # huggingface/transformers#35525
     (run / "checkpoint-12/trainer_state.json").unlink()
     tend(run)
     assert index_of(run)["resume"] == "checkpoint-10"
-    assert [each["file"] for each in index_of(run)["checkpoints"][0]["findings"]] == [
+    assert [finding["file"] for finding in index_of(run)["checkpoints"][0]["findings"]] == [
         "checkpoint-12/trainer_state.json"
     ]
 

@@ -61,7 +61,7 @@ def test_a_score_comes_back_from_guard_with_its_save(run):
     tend(write_run(run, "1:nan"), guard=True)
     cli("repair", run, "--settle", "0")
     tend(run, guard=True)
-    assert [(each["path"], each["metrics"]) for each in index_of(run)["checkpoints"]] == [
+    assert [(save["path"], save["metrics"]) for save in index_of(run)["checkpoints"]] == [
         (save.name, {"loss": 0.1})
     ]
 

@@ -61,7 +61,7 @@ def test_steps_resume_point_best_and_pruning(real_run, which):
     finals = [entry["state"] for entry in index["checkpoints"] if entry["series"] == "final"]
     assert finals == (["good"] if expected.layout == "hf-trainer" else [])
     assert [entry["step"] for entry in stepped] == steps[::-1]
-    assert {(each["state"], each["layout"], each["resumable"]) for each in stepped} == {
+    assert {(save["state"], save["layout"], save["resumable"]) for save in stepped} == {
         ("good", expected.layout, expected.resumable)
     }
     assert index["resume"] == (stepped[0]["path"] if expected.resumable else None)

@@ -20,7 +20,7 @@ def by_tensorboard(path):
     from tensorboard.util.tensor_util import make_ndarray
 
     values = (
-        (each.step, value) for each in EventFileLoader(str(path)).Load() for value in each.summary.value
+        (event.step, value) for event in EventFileLoader(str(path)).Load() for value in event.summary.value
     )
     return {
         (value.tag, step): make_ndarray(value.tensor).item()
@@ -34,16 +34,16 @@ def assert_read_alike(folder):
     everything = {}
     for path in sorted(folder.rglob("events.out.tfevents*")):
         (file := EventFile(path)).update()
-        curves = (each for launch in file.launches for each in launch.curves.items())
+        curves = (curve for launch in file.launches for curve in launch.curves.items())
         found = {(tag, step): v for tag, c in curves for step, v in zip(c.steps, c.values, strict=True)}
-        assert found == by_tensorboard(path) and all(each.damaged_at is None for each in file.launches)
+        assert found == by_tensorboard(path) and all(launch.damaged_at is None for launch in file.launches)
         everything |= found
     assert everything
     return everything
 
 
 def scores(run, name):
-    return {each["step"]: each["metrics"].get(name) for each in listed(run)["checkpoints"]}
+    return {save["step"]: save["metrics"].get(name) for save in listed(run)["checkpoints"]}
 
 
 def pause():
@@ -127,8 +127,8 @@ def test_lightning(tmp_path, optimizers, callback, trainer):
     fit(tmp_path, callbacks, model, logger=TensorBoardLogger(tmp_path), **trainer)
     run = tmp_path / "lightning_logs/version_0/checkpoints"
     logged = [value for (tag, _), value in assert_read_alike(tmp_path).items() if tag == "val_loss"]
-    found = sorted(listed(run)["checkpoints"], key=lambda each: each["step"])
-    assert [each["metrics"] for each in found] == [{"val_loss": value} for value in logged]
+    found = sorted(listed(run)["checkpoints"], key=lambda save: save["step"])
+    assert [save["metrics"] for save in found] == [{"val_loss": value} for value in logged]
     assert logged == pytest.approx(VAL_LOSS)
     assert codes(tend(tmp_path, latest=1, metric="val_loss:min")) == set()
     assert sorted(path.name[:7] for path in run.glob("*.ckpt")) == ["epoch=2", "epoch=5"]

@@ -37,7 +37,10 @@ def without(safeguard):
         monkeypatch.setattr(
             safeguards,
             "SAFEGUARDS",
-            tuple(nothing if each is safeguard else each for each in safeguards.SAFEGUARDS),
+            tuple(
+                nothing if listed_safeguard is safeguard else listed_safeguard
+                for listed_safeguard in safeguards.SAFEGUARDS
+            ),
         )
 
     return patch
@@ -45,7 +48,7 @@ def without(safeguard):
 
 def bad_saves_fill_slots(monkeypatch):
     def keep_latest(series, keep):
-        return ((each, Why.LATEST.reason()) for each in series.checkpoints[: keep.latest])
+        return ((save, Why.LATEST.reason()) for save in series.checkpoints[: keep.latest])
 
     monkeypatch.setattr(rules, "RULES", (keep_latest, *rules.RULES[1:]))
 
@@ -55,7 +58,7 @@ def weights_only_saves_fill_resumable_slots(monkeypatch):
 
     def fill(ranked, *rest):
         return real(
-            [replace(each, description=replace(each.description, resumable=True)) for each in ranked], *rest
+            [replace(save, description=replace(save.description, resumable=True)) for save in ranked], *rest
         )
 
     monkeypatch.setattr(rules, "fill_slots", fill)

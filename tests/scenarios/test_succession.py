@@ -285,7 +285,10 @@ def test_each_rank_may_have_a_pointer_of_its_own(run):
 def test_the_last_save_before_tensors_were_renamed_stays_until_a_later_one_is_accepted(run):
     for step in (100, 200, 300, 400):
         prefix = "layers.0._orig_mod." if step > 200 else "layers.0."
-        state = {"model": {prefix + name: each for name, each in net(step).items()}, "optimizer": adam(step)}
+        state = {
+            "model": {prefix + name: weight for name, weight in net(step).items()},
+            "optimizer": adam(step),
+        }
         with warnings.catch_warnings(action="ignore"):
             dcp.save(state, checkpoint_id=run / f"step-{step}", no_dist=True)
     tend(run, latest=1)

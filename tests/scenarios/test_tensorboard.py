@@ -22,8 +22,8 @@ CURVE = "10:0.75 20:0.25 30:0.5 40:1"
 
 
 def scores(run, name="val_loss"):
-    found = sorted(listed(run)["checkpoints"], key=lambda each: each["path"])
-    return [each["metrics"].get(name) for each in found]
+    found = sorted(listed(run)["checkpoints"], key=lambda save: save["path"])
+    return [save["metrics"].get(name) for save in found]
 
 
 def assert_all_kept(run, words, **settings):
@@ -90,7 +90,7 @@ def test_a_score_that_a_person_gave_wins_under_any_spelling(run, metric):
 
 def test_a_score_in_the_save_wins(run):
     write_log(write_saves(run, 10, loss=0.125), rows("10:0.5", "Loss"))
-    assert [each["metrics"] for each in listed(run)["checkpoints"]] == [{"loss": 0.125}]
+    assert [save["metrics"] for save in listed(run)["checkpoints"]] == [{"loss": 0.125}]
 
 
 @pytest.mark.parametrize("folder", ["logs", "logs/second"])

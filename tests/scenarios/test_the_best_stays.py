@@ -112,7 +112,7 @@ def test_a_daemon_lets_a_skipped_save_go_when_the_hour_is_over(run, monkeypatch)
 def test_saves_from_before_a_log_that_was_begun_afresh_stay(run):
     write_run(run, "1 2 3 4")
     for step in range(5, 12):
-        scores = {each: 1 / each for each in range(5, step + 1)}
+        scores = {logged_step: 1 / logged_step for logged_step in range(5, step + 1)}
         tend(save_file_at(run, step).parent, **BEST, **by_log(run, scores))
     assert steps_in(run) == [1, 2, 3, 4, 5, 6, 11]
     tend(run, **BEST, **by_log(run, {1: 0.9, 2: 0.01, 3: 0.9}))

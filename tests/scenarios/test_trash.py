@@ -17,7 +17,7 @@ PLAIN = {"export": "none"}
 
 
 def in_trash(run):
-    return sorted(each["step"] for each in listed(run)["trash"])
+    return sorted(trashed["step"] for trashed in listed(run)["trash"])
 
 
 def hours_later(monkeypatch, hours):
@@ -41,7 +41,7 @@ def test_a_wrong_rule_is_taken_back(run, save, monkeypatch):
     assert (steps_in(run), in_trash(run)) == ([4], [1, 2, 3])
     assert "`ckptd undelete` brings it back" in cli("resume", run, "--best", "--metric", "loss:min").err
     assert cli("undelete", run).code == 0 and snapshot(run) == before
-    assert [each["state"] for each in index_of(run)["checkpoints"]] == ["good"] * 4
+    assert [save["state"] for save in index_of(run)["checkpoints"]] == ["good"] * 4
     assert resumed(run) == index_of(run)["resume"] == latest
 
     hours_later(monkeypatch, 23)
@@ -65,7 +65,7 @@ def test_a_score_and_a_rejection_come_back_too(run):
     cli("score", run / "step_1.pt", "acc=0.9"), cli("reject", run / "step_2.pt")
     tend(run, latest=1)
     cli("undelete", run)
-    found = {each["step"]: (each["metrics"], each["rejected"]) for each in listed(run)["checkpoints"]}
+    found = {save["step"]: (save["metrics"], save["rejected"]) for save in listed(run)["checkpoints"]}
     assert found == {1: ({"acc": 0.9}, False), 2: ({}, True), 3: ({}, False)}
 
 
@@ -109,7 +109,7 @@ def test_a_rule_that_comes_back_is_a_new_one(run):
 def test_the_best_leaves_the_trash_last_and_stops_a_retirement(run, tmp_path):
     tend(write_run(run, "1:0.1 2:0.5 3:0.5 4:0.5"), latest=1)
     write_run(run, "5:0.5 6:0.5")
-    shown = {each["step"]: each["plan"] for each in listed(run, "--keep-latest", 1)["trash"]}
+    shown = {trashed["step"]: trashed["plan"] for trashed in listed(run, "--keep-latest", 1)["trash"]}
     tend(run, latest=1)
     assert shown == {1: "keep", 2: "delete", 3: "delete"} and in_trash(run) == [1]
     refusal = cli("retire", run, "-o", tmp_path / "out", "--idle", 0, "--yes")
@@ -168,7 +168,7 @@ def test_each_deletion_by_a_name_alone_is_kept(run):
 )
 def test_a_live_run_does_not_grow(run, save):
     def size():
-        return sum(each.stat().st_size for each in run.rglob("*") if each.suffix in (".pt", ".cg"))
+        return sum(file.stat().st_size for file in run.rglob("*") if file.suffix in (".pt", ".cg"))
 
     before = save(run, *range(11, 16)) and size()
     for step in range(16, 26):

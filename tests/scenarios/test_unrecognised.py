@@ -122,7 +122,9 @@ def test_ignored_saves_are_neither_pruned_nor_resumed_from(run):
 
 def test_ls_and_doctor_list_what_was_passed_over(run):
     touch(write_run(run, "1"), "model_100.h5")
-    assert [each["path"] for each in cli("ls", run, "--json").json["passed_over"]] == [f"{run}/model_100.h5"]
+    assert [entry["path"] for entry in cli("ls", run, "--json").json["passed_over"]] == [
+        f"{run}/model_100.h5"
+    ]
     for command in ("ls", "doctor"):
         assert f"passed over {run}/model_100.h5: its name or format" in cli(command, run).out
 

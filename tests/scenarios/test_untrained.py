@@ -40,7 +40,11 @@ def as_dcp(run, step, weights):
 
 
 def suspicions(run, **rules):
-    return [f"{each.message}; {each.fix}" for each in tend(run, **rules).problems if each.code == "suspect"]
+    return [
+        f"{problem.message}; {problem.fix}"
+        for problem in tend(run, **rules).problems
+        if problem.code == "suspect"
+    ]
 
 
 def export(path, *flags):
@@ -180,6 +184,6 @@ def test_a_real_adapter_is_healthy_until_it_is_zeroed(real_run):
     run = real_run("hf_peft")
     assert suspicions(run) == []
     for path in run.rglob("adapter_model.safetensors"):
-        weights = {name: each * ("lora_B" not in name) for name, each in load_file(path).items()}
+        weights = {name: weight * ("lora_B" not in name) for name, weight in load_file(path).items()}
         save_file(weights, path, {"format": "pt"})
     assert export(run).code == 4

@@ -120,7 +120,7 @@ def test_a_backlog_does_not_hide_a_disk_that_pruning_cannot_help(run):
 def test_two_daemons_with_different_policies_both_report_the_clash(run):
     write_run(run, "1")
     owner, same, other = (reconciler_of(run, latest=count) for count in (2, 2, 5))
-    assert [codes(settle(each)) for each in (owner, same, owner)] == [set(), set(), set()]
+    assert [codes(settle(daemon)) for daemon in (owner, same, owner)] == [set(), set(), set()]
     (of_other,), (of_owner,) = settle(other).problems, settle(owner).problems
     assert (of_other.code, of_owner.code) == ("policy-clash", "policy-clash")
     assert of_other.message.endswith("keep.latest=2") and of_owner.message.endswith("keep.latest=5")

@@ -162,9 +162,9 @@ def full_reading(found, digests, **info):
 
 def judged(found, excused=()):
     """Return the series that a list of evidence makes."""
-    in_quarantine = [each for each in found if each.location is Location.QUARANTINE]
-    others = [each for each in found if each not in in_quarantine]
-    quarantined = [judge_series([each], NOW - _SETTLE)[0] for each in in_quarantine]
+    in_quarantine = [save for save in found if save.location is Location.QUARANTINE]
+    others = [save for save in found if save not in in_quarantine]
+    quarantined = [judge_series([save], NOW - _SETTLE)[0] for save in in_quarantine]
     checkpoints = judge_series(others, NOW - _SETTLE, quarantined, excused)
     return Series(name=found[0].candidate.name.series, checkpoints=checkpoints)
 
@@ -174,7 +174,7 @@ def series(text, run="run", excused=(), **info):
     words = text.split()
     found = judged([evidence(word, index, run, **info) for index, word in enumerate(words)], excused)
     guarded = {entry for entry, marks in map(_parse, words) if "guarded" in marks}
-    copies = tuple(_as_guard_copy(each) for each in found.checkpoints if each.key in guarded)
+    copies = tuple(_as_guard_copy(save) for save in found.checkpoints if save.key in guarded)
     return replace(found, duplicates=copies)
 
 
@@ -190,8 +190,10 @@ def watched(text, settings=None, *, run="run", role="owner", exported="", info=N
         **fields,
     )
     checkpoints = snapshot.checkpoints.values()
-    folders = [snapshot.export_folder(each) for each in checkpoints if label(each) in exported.split()]
-    exports = {each: CachedExport(folder=each, weights="weights", bytes=EXPORT_SIZE) for each in folders}
+    folders = [snapshot.export_folder(save) for save in checkpoints if label(save) in exported.split()]
+    exports = {
+        folder: CachedExport(folder=folder, weights="weights", bytes=EXPORT_SIZE) for folder in folders
+    }
     return WatchedRun(snapshot=replace(snapshot, exports=exports), policy=rules, root=ROOT, role=role)
 
 

@@ -7,7 +7,7 @@ from support.saves import save_file_at, set_mtime
 START = 1_700_000_000
 _TABLE = list(range(256))
 for _ in range(8):
-    _TABLE = [each >> 1 ^ (0x82F63B78 if each & 1 else 0) for each in _TABLE]
+    _TABLE = [remainder >> 1 ^ (0x82F63B78 if remainder & 1 else 0) for remainder in _TABLE]
 
 
 def masked_crc(data):

@@ -379,7 +379,9 @@ class TrainerAndDaemon(RuleBasedStateMachine):
         shutil.rmtree(self.home)
         self.home = copy
         self.trainer.run, self.trainer.unfinished = self.run, None
-        self.bystanders = {name: each for name, each in snapshot(copy).items() if name in self.bystanders}
+        self.bystanders = {
+            name: content for name, content in snapshot(copy).items() if name in self.bystanders
+        }
         self.daemon = SteppedDaemon(self.run, self.settings)
 
     # What might have been

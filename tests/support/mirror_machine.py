@@ -43,7 +43,7 @@ class WithAMirror(TrainerAndDaemon):
             save = self.trainer.save_at(folder / commit["entries"][0])
             # A folder whose optimizer is still to come looks like a whole save of weights.
             is_part = any(
-                bytes_under(folder / commit["entries"][0]) < each.written for each in self.trainer.history
+                bytes_under(folder / commit["entries"][0]) < save.written for save in self.trainer.history
             )
             assert is_part or (save and save.kind not in ("torn", "flipped")), f"{folder} holds {save}"
             found.append(save)
@@ -67,7 +67,7 @@ class WithAMirror(TrainerAndDaemon):
         """The save that a new machine should get once the mirror has caught up."""
         trainer = self.trainer
         saves = trainer.among(trainer.in_run, trainer.guarded, self.mirrored())
-        return trainer.first_good(each for each in saves if each.kind != "flipped")
+        return trainer.first_good(save for save in saves if save.kind != "flipped")
 
     def check_with_nothing_left_to_do(self):
         super().check_with_nothing_left_to_do()

@@ -10,15 +10,15 @@ def commits_in(mirror):
     """By the folder that holds its files, each commit of a run's mirror."""
     records = sorted(mirror.glob("ckptd-mirror/records/commit-*.json"))
     commits = (json.loads(path.read_text()) for path in records)
-    return {mirror / "ckptd-mirror/saves" / each["identifier"]: each for each in commits}
+    return {mirror / "ckptd-mirror/saves" / commit["identifier"]: commit for commit in commits}
 
 
 def mirrored_steps(mirror):
-    return sorted(each["step"] for each in commits_in(mirror).values())
+    return sorted(commit["step"] for commit in commits_in(mirror).values())
 
 
 def folder_of(mirror, step):
-    (folder,) = (folder for folder, each in commits_in(mirror).items() if each["step"] == step)
+    (folder,) = (folder for folder, commit in commits_in(mirror).items() if commit["step"] == step)
     return folder
 
 

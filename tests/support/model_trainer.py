@@ -47,7 +47,7 @@ def next_tick():
 
 def bytes_under(path):
     paths = path.rglob("*") if path.is_dir() else [path]
-    return {each.read_bytes() for each in paths if each.is_file()}
+    return {file.read_bytes() for file in paths if file.is_file()}
 
 
 @dataclass(eq=False)
@@ -82,7 +82,7 @@ class ModelTrainer:
         name, is_folder = NAMES[self.layout].format(self.step), self.layout == "folders"
         files = contents(self.step, kind, loss, len(self.history) + 1, is_folder)
         save = Save(name, self.step, kind, loss, list(files.items()), earlier_copies=set(self._copies()))
-        for old in (each for each in self.in_run if each.name == name):
+        for old in (save for save in self.in_run if save.name == name):
             save.pinned = old.pinned and self.layout != "one file"  # a pin stays with its version
             if is_folder or not in_place:
                 self.remove(old)

@@ -17,7 +17,9 @@ def net(step, role="model", width=8):
 
 def adam(steps, weights=None):
     moments = (weights or net(steps)).values()
-    state = {n: {"step": torch.tensor(float(steps)), "exp_avg": each / 100} for n, each in enumerate(moments)}
+    state = {
+        n: {"step": torch.tensor(float(steps)), "exp_avg": moment / 100} for n, moment in enumerate(moments)
+    }
     return {"state": state, "param_groups": [{"lr": 0.1, "params": list(state)}]}
 
 

@@ -114,8 +114,8 @@ def zero_block(path, keep_mtime=False):
 
 
 def set_mtime(path, seconds):
-    for each in (*path.rglob("*"), path) if path.is_dir() else (path,):
-        os.utime(each, (seconds, seconds))
+    for entry in (*path.rglob("*"), path) if path.is_dir() else (path,):
+        os.utime(entry, (seconds, seconds))
 
 
 def snapshot(root, with_state=False):
@@ -146,6 +146,6 @@ def bits_of(tensor):
 
 def assert_same_bits(got, expected):
     """Either may be a safetensors file."""
-    got, expected = (load_file(each) if isinstance(each, os.PathLike) else each for each in (got, expected))
+    got, expected = (load_file(side) if isinstance(side, os.PathLike) else side for side in (got, expected))
     assert sorted(got) == sorted(expected)
     assert [name for name in expected if bits_of(got[name]) != bits_of(expected[name])] == []

@@ -209,6 +209,6 @@ TRAINERS = {
 
 def report_restored(report, step, weights):
     """Note what a library has loaded from a save. Every rank must call this, since it gathers the shards."""
-    whole = {name: getattr(each, "full_tensor", each.clone)().cpu() for name, each in weights.items()}
+    whole = {name: getattr(weight, "full_tensor", weight.clone)().cpu() for name, weight in weights.items()}
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         torch.save({"step": step, "weights": whole}, report)

@@ -54,7 +54,7 @@ def with_real_output(page):
     text = page.read_text()
     setup = "".join(re.findall(r"<!-- setup\n(.*?)-->", text, re.DOTALL))
     commands = [command for block in _BLOCK.findall(text) for command in _COMMAND.findall(block)]
-    script = "".join(f'{each}\necho "{_END}"\n' for each in [setup, *commands])
+    script = "".join(f'{typed}\necho "{_END}"\n' for typed in [setup, *commands])
     with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as folder:
         shutil.copy(ROOT / "examples/practice_trainer.py", f"{folder}/train.py")
         printed = _output_in_a_terminal(script, folder).replace(folder, _SHOWN_FOLDER)
@@ -71,5 +71,5 @@ def words_of(text):
 
 
 if __name__ == "__main__":
-    for each in list(map(Path, sys.argv[1:])) or with_transcripts():
-        each.write_text(with_real_output(each))
+    for manual_page in list(map(Path, sys.argv[1:])) or with_transcripts():
+        manual_page.write_text(with_real_output(manual_page))

@@ -116,7 +116,7 @@ def test_a_sharded_save_loads_on_another_number_of_ranks_without_an_unrestricted
         parts = build("fsdp2", 9)
         assert ckptd.torch.load(run, **parts).step == 2
         moments = [state["exp_avg"] for state in parts["optimizer"].state.values()]
-        assert all(isinstance(each, DTensor) and each.full_tensor().any() for each in moments)
+        assert all(isinstance(moment, DTensor) and moment.full_tensor().any() for moment in moments)
         assert parts["optimizer"].param_groups[0]["lr"] == pytest.approx(0.001)
 
     on_ranks(2, train, run, "fsdp2", 2)

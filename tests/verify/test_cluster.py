@@ -49,7 +49,9 @@ def test_verdicts_equal_the_local_ones_also_when_a_node_is_killed(run):
         from ray.cluster_utils import Cluster
 
         target = locate(write_shards(run), ReadOptions())
-        requests = [request_for(each) for _, each in sorted(target.runs[0].snapshot().candidates.items())]
+        requests = [
+            request_for(candidate) for _, candidate in sorted(target.runs[0].snapshot().candidates.items())
+        ]
         local = [essence(examine(request)) for request in requests]
         assert [(bool(findings), bool(nonfinite)) for findings, _, nonfinite, _ in local] == [
             (False, False),

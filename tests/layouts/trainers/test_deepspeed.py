@@ -21,10 +21,13 @@ WEIGHTS = {"a.weight": torch.arange(15.0).view(5, 3), "b.weight": torch.arange(4
 
 def build_stage_2(folder, ranks=2, groups=1, step=1):
     folder.mkdir(parents=True)
-    shapes = [OrderedDict((name, each.shape) for name, each in WEIGHTS.items())]
-    flat = torch.cat([each.flatten() for each in WEIGHTS.values()])
+    shapes = [OrderedDict((name, weight.shape) for name, weight in WEIGHTS.items())]
+    flat = torch.cat([weight.flatten() for weight in WEIGHTS.values()])
     for group in range(groups):
-        model = {"module": {name: each.bfloat16() for name, each in WEIGHTS.items()}, "param_shapes": shapes}
+        model = {
+            "module": {name: weight.bfloat16() for name, weight in WEIGHTS.items()},
+            "param_shapes": shapes,
+        }
         sizes = {"dp_world_size": ranks, "mp_world_size": groups, "global_steps": step}
         torch.save(model | sizes, folder / f"mp_rank_{group:02d}_model_states.pt")
         for rank, part in enumerate(flat.chunk(ranks)):
@@ -69,14 +72,14 @@ def test_tensor_parallel_parts_are_verified_but_not_merged(run, tmp_path):
 def build_stage_3(folder, offloaded=False):
     """Two ranks. The last of the 15 values of `a.weight` is followed by one item of padding."""
     folder.mkdir(parents=True)
-    shapes = [OrderedDict((name, each.shape) for name, each in WEIGHTS.items())]
-    padded = [torch.cat([each.flatten(), torch.zeros(each.numel() % 2)]) for each in WEIGHTS.values()]
+    shapes = [OrderedDict((name, weight.shape) for name, weight in WEIGHTS.items())]
+    padded = [torch.cat([weight.flatten(), torch.zeros(weight.numel() % 2)]) for weight in WEIGHTS.values()]
     config = {"zero_optimization": {"offload_optimizer": {"device": "nvme" if offloaded else "none"}}}
     for rank in range(2):
         start = f"zero_pp_rank_{rank}_mp_rank_00"
         model = {"module": {name: torch.empty(0) for name in WEIGHTS}, "param_shapes": shapes}
         torch.save(model | {"dp_world_size": 2, "global_steps": 1}, folder / f"{start}_model_states.pt")
-        flat = torch.cat([each.chunk(2)[rank] for each in padded])
+        flat = torch.cat([tensor.chunk(2)[rank] for tensor in padded])
         if offloaded:
             (swapped := folder / f"offloaded_tensors/rank{rank:02d}").mkdir(parents=True)
             for name in ("0_1", "exp_avg-0_1"):
@@ -269,7 +272,7 @@ def test_real_saves_on_the_nodes_own_disks(tmp_path, stage):
 def test_a_real_trainer_that_saves_only_the_model_under_stage_3(run, tmp_path):
     on_ranks(1, train_with_trainer, run, 4, 3, {"save_only_model": True})
     assert not list(run.glob("*/rng_state*")) and not list(run.glob("*/model.safetensors"))
-    assert [(each["state"], each["resumable"]) for each in listed(run)["checkpoints"]] == [
+    assert [(save["state"], save["resumable"]) for save in listed(run)["checkpoints"]] == [
         ("good", False)
     ] * 2
     assert "transformer.wte.weight" in load_file(cli("export", run, "-o", tmp_path / "out").path)

@@ -25,7 +25,7 @@ def spread_over(run, ranks, present):
 def test_the_first_nodes_share_is_reported_as_that_and_kept(real_run):
     run = real_run("hf_trainer plain")
     spread_over(run, 4, [0, 1])
-    problems = [each for each in tend(run, latest=1).problems if each.code == "unreadable"]
+    problems = [problem for problem in tend(run, latest=1).problems if problem.code == "unreadable"]
     assert len(problems) == len(steps_in(run)) == 6
     assert "one node's share of a save, ranks 0 to 1" in problems[0].message
     assert "save to a volume that all nodes share" in problems[0].fix
@@ -92,5 +92,5 @@ def test_sagemakers_empty_flag_file_is_no_damage(real_run):
     (run / "checkpoint-10/user_content.pt").touch()
     (run / "checkpoint-12/user_content.pt").write_bytes(b"PK\x03\x04")
     assert [
-        each["state"] for each in listed(run)["checkpoints"] if each["path"].endswith(("-10", "-12"))
+        save["state"] for save in listed(run)["checkpoints"] if save["path"].endswith(("-10", "-12"))
     ] == ["incomplete", "good"]

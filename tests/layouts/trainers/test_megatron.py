@@ -218,7 +218,7 @@ def test_nemo_2_keeps_its_shards_in_a_subfolder_and_needs_leave(run):
         (saves[3] / name).unlink()
     torch.save({"iteration": 33}, saves[2] / "common.pt")
     assert "weights/metadata.json is missing" in cli("verify", saves[3].parent).out
-    assert [each["state"] for each in listed(run)["checkpoints"]] == ["incomplete", "corrupt", "good", "good"]
+    assert [save["state"] for save in listed(run)["checkpoints"]] == ["incomplete", "corrupt", "good", "good"]
     tend(run, latest=1)
     assert saves[0].exists()
     tend(run, latest=1, prune_untested="nemo")

@@ -135,7 +135,7 @@ def prune(library, run):
 
 
 def check_a_whole_run(library, run):
-    assert {(each["layout"], each["state"]) for each in listed(run)["checkpoints"]} == {
+    assert {(save["layout"], save["state"]) for save in listed(run)["checkpoints"]} == {
         (library.layout, "good")
     }
     prune(library, run)
@@ -147,7 +147,7 @@ def check_a_first_save_that_is_torn(library, save, alone):
     shutil.copytree(save, alone / save.name)
     for file in library.last_files:
         (alone / file.format(save.name)).unlink()
-    assert [each["state"] for each in listed(alone)["checkpoints"]] == ["incomplete"]
+    assert [save["state"] for save in listed(alone)["checkpoints"]] == ["incomplete"]
 
 
 def tear_the_newest(library, run):

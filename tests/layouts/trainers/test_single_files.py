@@ -39,7 +39,7 @@ def test_ultralytics(run, tmp_path):
 def test_nanogpt(run, tmp_path):
     run.mkdir(parents=True)
     state = state_at(1)
-    compiled = {f"_orig_mod.{name}": each for name, each in state["model"].items()}
+    compiled = {f"_orig_mod.{name}": weight for name, weight in state["model"].items()}
     progress = {
         "model_args": {"n_layer": 2},
         "iter_num": 2000,
@@ -115,7 +115,7 @@ def test_the_parts_of_a_fairseq_save_are_judged_and_deleted_together(run, tmp_pa
     save_as_fairseq(run, 100, ["_1_100"], parts, config)
     save_as_fairseq(run, 150, ["1", "_last"], parts, config)
     save_as_fairseq(run, 200, ["_2_200"], parts[:1], config)
-    found = sorted((each["step"], each["state"]) for each in listed(run)["checkpoints"])
+    found = sorted((save["step"], save["state"]) for save in listed(run)["checkpoints"])
     assert found == [(100, "good"), (150, "good"), (150, "good"), (200, "incomplete")]
     assert "cannot be merged without knowing the model" in cli("export", run, "-o", tmp_path / "out").err
     tend(run, latest=1)

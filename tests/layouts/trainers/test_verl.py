@@ -47,7 +47,7 @@ def test_a_first_sft_save_needs_every_rank_and_its_loader(run, lost):
         torch.save(state_at(10)["model"], folder / f"model_world_size_2_rank_{rank}.pt")
         torch.save(state_at(10)["optimizer"], folder / f"optim_world_size_2_rank_{rank}.pt")
         torch.save({"position": 10}, folder / f"data_{rank}.pt")
-    assert [(each["layout"], each["state"]) for each in listed(run)["checkpoints"]] == [("verl", "good")]
+    assert [(save["layout"], save["state"]) for save in listed(run)["checkpoints"]] == [("verl", "good")]
     (folder / lost).unlink()
     assert f"{lost} is missing" in cli("verify", folder).out
 
