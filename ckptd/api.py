@@ -120,11 +120,11 @@ def wait_for_checkpoint(
         every = newest_first(views)
         oldest_first = (list(filter(is_on_current_branch, every)) or every)[::-1]
         if not isinstance(after, Checkpoint):
-            return [other for other in oldest_first if after is None or (other.step_or_epoch or 0) > after]
+            return [save for save in oldest_first if after is None or (save.step_or_epoch or 0) > after]
         for index, save in enumerate(oldest_first):
             if save.position and save.full_path == after.path and save.written <= after.written:
                 return oldest_first[index + 1 :]
-        return [other for other in oldest_first if other.written > after.written]
+        return [save for save in oldest_first if save.written > after.written]
 
     query = Query(
         order=order,

@@ -62,7 +62,7 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, list[Reaso
     if not (linked or listing.pointer_texts or outward or listing.ignored_entries) and best == ():
         return reasons
 
-    def naming(candidate: Candidate) -> Iterator[Reason]:
+    def reasons_for(candidate: Candidate) -> Iterator[Reason]:
         yield from (_linked_from(linked[entry]) for entry in candidate.entries if entry in linked)
         if best is None:
             yield Why.POINTED_AT.reason("the trainer's index cannot be read, and may call it best")
@@ -80,7 +80,7 @@ def pointed_at(listing: Listing, linked: dict[str, str]) -> dict[str, list[Reaso
                 yield Reason(Why.POINTED_AT, f"{file} names it", file)
 
     for candidate in listing.candidates:
-        if found := [*reasons.get(candidate.key, ()), *naming(candidate)]:
+        if found := [*reasons.get(candidate.key, ()), *reasons_for(candidate)]:
             reasons[candidate.key] = list(dict.fromkeys(found))
     return reasons
 

@@ -154,7 +154,7 @@ class SnapshotBuilder:
         metric = next(iter(ranking_metrics(Series(name, checkpoints), self.options.metrics)), None)
         rules = HealthRules(said.accepted, metric, self.options.suspect_worse_by)
         set_aside = {
-            other.manifest.signature for other in checkpoints if other.probed and not other.may_be_usable
+            save.manifest.signature for save in checkpoints if save.probed and not save.may_be_usable
         }
         checkpoints = judge_health(
             checkpoints, [health for health in known if health.signature not in set_aside], rules
@@ -162,10 +162,10 @@ class SnapshotBuilder:
         for save in checkpoints:
             if save.key in manifests and save.manifest is not manifests[save.key]:
                 self.cache.put(save.manifest)
-        originals = {other.key: other for other in checkpoints} if duplicates else {}
+        originals = {save.key: save for save in checkpoints} if duplicates else {}
         own = [self._duplicate(c, originals[c.record.key]) for c in duplicates if c.record.key in originals]
         # The pin of a fixed name lies on its copy, so that it stays with that version.
-        pins = {copy.origin.key: pin for copy in own if copy.origin and (pin := records.pins_on(copy.key))}
+        pins = {copy.origin.key: held for copy in own if copy.origin and (held := records.pins_on(copy.key))}
         checkpoints = tuple(
             replace(save, holds=save.holds + pins[save.key]) if save.key in pins else save
             for save in checkpoints

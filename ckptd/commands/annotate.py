@@ -101,7 +101,7 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
     Return a line for each thing that was accepted.
     """
     if after is not None:
-        rejected = [other for other in _after(target, reader, after, series) if other.rejected]
+        rejected = [save for save in _after(target, reader, after, series) if save.rejected]
         views = _series_of(target, reader, series)
         _note_for_the_mirror(target, views, after, None)
         for save in rejected:
@@ -110,13 +110,13 @@ def accept_run(target: Target, reader: Reader, after: int | None, series: Sequen
             )
             state = target.catalog.runs[save.candidate.run].state
             journal.record(state, "accepted", save.names, f"rejected: {save.rejected}", save.step)
-        moved = (other for view in views for other in view.series.at(Location.QUARANTINE) if other.rejected)
-        if names := [other.names[0] for other in moved if (other.step_or_epoch or 0) > after]:
+        moved = (save for view in views for save in view.series.at(Location.QUARANTINE) if save.rejected)
+        if names := [save.names[0] for save in moved if (save.step_or_epoch or 0) > after]:
             undo = f"`ckptd repair {shlex.quote(str(target.path))} --undo`"
             raise UsageError(
                 f"still rejected, in quarantine: {format_list(names)}; run {undo}, and then this again"
             )
-        return [f"accepted {other.full_path}" for other in rejected]
+        return [f"accepted {save.full_path}" for save in rejected]
     lines = []
     for snapshot, found in _series_of(target, reader, series):
         if suspicions := found.suspicions:
@@ -258,11 +258,9 @@ def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list
     series = run.snapshot().series_named(accepted.candidate.name.series)
     every = series.available if series else []
     since = list(itertools.dropwhile(lambda other: other.key != accepted.key, every))
-    keys = {other.smaller_than for other in since} | (
-        {accepted.key} & {other.smaller_than for other in every}
-    )
+    keys = {save.smaller_than for save in since} | ({accepted.key} & {save.smaller_than for save in every})
     answers = succession.successors_in(once_settled(series, and_verified=True)) if series else {}
-    up_to_it = {other.key for other in since}
+    up_to_it = {save.key for save in since}
     keys |= {
         key
         for key, answer in answers.items()
@@ -271,11 +269,11 @@ def _release_fuller_ones(target: Target, run: Run, accepted: Checkpoint) -> list
         and key in up_to_it
     }
     fuller = [
-        other for other in every if other.key in keys and not (other.annotation and other.annotation.released)
+        save for save in every if save.key in keys and not (save.annotation and save.annotation.released)
     ]
     for save in fuller:
         _annotate(target, save, lambda annotation: replace(annotation, released=True))
-    return [other.path for other in fuller]
+    return [save.path for save in fuller]
 
 
 def _excuse_nonfinite(run: Run, checkpoint: Checkpoint) -> None:

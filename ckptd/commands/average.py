@@ -50,7 +50,7 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
                 "`ckptd reject` or `ckptd accept` it first"
             )
         if len(chosen) == count:
-            return sorted(chosen, key=lambda other: (other.step_or_epoch or 0, other.written), reverse=True)
+            return sorted(chosen, key=lambda save: (save.step_or_epoch or 0, save.written), reverse=True)
         if not (choice := chooser.hold_and_verify(group)):
             kind = "good save" if query.wants_latest else "scored good save"
             raise UsageError(

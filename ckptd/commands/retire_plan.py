@@ -96,9 +96,7 @@ def plan_retirement(
         plan.exports |= exports
         valued = _not_succeeded(series, exports)
         valued |= _may_be_worth_more(series, daemons, metrics, exports, unscored)
-        copies = (
-            other for other in series.duplicates if other.origin and other.origin.folder != NOT_MADE_YET
-        )
+        copies = (copy for copy in series.duplicates if copy.origin and copy.origin.folder != NOT_MADE_YET)
         for save in (*copies, *reversed(series.checkpoints)):
             if why := linked.get(save.key) or _why_spared(daemons.reasons[save.key]) or valued.get(save):
                 plan.spared[save] = why
@@ -109,7 +107,7 @@ def plan_retirement(
     if not plan.exports:
         raise Damaged("it has no good save to export")
     # What was exported goes last, and the resume point last of all.
-    plan.deletions.sort(key=lambda other: (other in plan.exports, NEWEST in plan.exports.get(other, ())))
+    plan.deletions.sort(key=lambda save: (save in plan.exports, NEWEST in plan.exports.get(save, ())))
     in_use = {*snapshot.exports_in_use, *map(snapshot.export_folder, plan.spared)}
     plan.caches = [export for export in snapshot.exports if export not in in_use]
     plan.caches += [discard.folder for discard in daemons.unwanted if discard.trashed]
@@ -192,10 +190,9 @@ def _unscored(run: WatchedRun, series: Series, metrics: Sequence[Metric]) -> dic
 
 
 def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> dict[Checkpoint, list[str]]:
-    good = [other for other in series.checkpoints if other.usable]
+    good = [save for save in series.checkpoints if save.usable]
     reasons = {
-        other: [_EXPORTED[r.code] for r in daemons.reasons[other.key] if r.code in _EXPORTED]
-        for other in good
+        save: [_EXPORTED[r.code] for r in daemons.reasons[save.key] if r.code in _EXPORTED] for save in good
     }
     for metric in metrics:
         for ranked in (
@@ -214,7 +211,7 @@ def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> d
     last, recorded = max((e.written for e in earlier), default=0.0), {e.path: list(e.why) for e in earlier}
     for save in (c for c, found in reasons.items() if found and c.written <= last):
         reasons[save] = recorded.get(save.path, ["spared by an earlier retire"])
-    return {other: list(dict.fromkeys(found)) for other, found in reasons.items() if found}
+    return {save: list(dict.fromkeys(found)) for save, found in reasons.items() if found}
 
 
 def _why_spared(reasons: Sequence[Reason]) -> str | None:
@@ -241,11 +238,11 @@ def _may_be_worth_more(
     unscored: Mapping[Checkpoint, str],
 ) -> dict[Checkpoint, str]:
     """Return the saves that may hold what the exports lack, each with the reason to spare it."""
-    order = [other for other in resume_order(series) if not other.rejected]
-    if not (newest := next((other for other in order if other.usable), None)):
+    order = [save for save in resume_order(series) if not save.rejected]
+    if not (newest := next((save for save in order if save.usable), None)):
         return {}
     better = {c for metric in metrics for c in takewhile(lambda c: not c.usable, by_score(order, metric))}
-    kinds = {kind for other in exports for kind in _file_kinds(other)}
+    kinds = {kind for save in exports for kind in _file_kinds(save)}
     found = {}
     for index, save in enumerate(order):
         is_trainers_best = any(reason.code is Why.TRAINERS_BEST for reason in daemons.reasons[save.key])
@@ -260,7 +257,7 @@ def _may_be_worth_more(
             found[save] = "a rollback has left it behind"
         elif extra := sorted(_file_kinds(save) - kinds if save.candidate.is_folder else ()):
             found[save] = f"no exported save has a file like its {extra[0]}"
-    return {other: f"{why}; `ckptd reject` it to have it deleted" for other, why in found.items()}
+    return {save: f"{why}; `ckptd reject` it to have it deleted" for save, why in found.items()}
 
 
 def _file_kinds(checkpoint: Checkpoint) -> set[str]:

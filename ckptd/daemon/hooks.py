@@ -170,7 +170,7 @@ def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[
     for series in plan.snapshot.series:
         own = series.at(Location.RUN)[::-1]
         # Unless its layout knows which files to expect, an unsettled checkpoint may still gain some.
-        whole = {other for other in own if other.settled or other.description.knows_its_files}
+        whole = {save for save in own if save.settled or save.description.knows_its_files}
         if series.is_final:  # a hook for `good` or `best` expects a save, with a step
             whole = set()
         for save in own:
@@ -180,5 +180,5 @@ def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[
             elif save.state in DAMAGED and not save.rejected:
                 yield "damage", save, f"{save.state}: {describe_findings(save)}"
         top = best(series, plan.snapshot.options.metrics)
-        if top and top in whole and all(other.state is not State.UNVERIFIED for other in own):
+        if top and top in whole and all(save.state is not State.UNVERIFIED for save in own):
             yield "best", top, "a new best checkpoint"

@@ -12,13 +12,13 @@ ALIKE_IN_A_ROW = SAVES_TO_AGREE + 2
 
 def unprobed_for_latest(series: Series) -> list[Checkpoint]:
     """Return those to probe next. Once several in a row are sound and alike, none before them matters."""
-    unprobed = [other for other in series.available if other.needs_probing]
-    if len(unprobed) <= 1 or any(other.description.name_counts_saves for other in series.available):
+    unprobed = [save for save in series.available if save.needs_probing]
+    if len(unprobed) <= 1 or any(save.description.name_counts_saves for save in series.available):
         return unprobed
-    if not all(other.has_fixed_name or _has_its_place(other) for other in unprobed):
+    if not all(save.has_fixed_name or _has_its_place(save) for save in unprobed):
         return unprobed
     alike: list[Checkpoint] = []
-    order = [other for other in resume_order(series) if not other.has_fixed_name]
+    order = [save for save in resume_order(series) if not save.has_fixed_name]
     for index, save in enumerate(order):
         if save.needs_probing:
             # Ever more at a time, since the series is judged again after each batch.

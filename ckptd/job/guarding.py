@@ -44,11 +44,11 @@ def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may
         return
     with suppress(CkptdError, OSError), Lock(run.state.path / OWNER_LOCK):
         for series in run.snapshot().series:
-            for save in (other for other in series.available if other.origin and other.needs_probing):
+            for save in (save for save in series.available if save.origin and save.needs_probing):
                 reader.read(run, probe_task(save))
             if may_read and series.at(Location.GUARD):
-                own = [other for other in resume_order(series) if other.location is Location.RUN]
-                _verify(run, reader, (other for other in own if other is own[0] or other.has_fixed_name))
+                own = [save for save in resume_order(series) if save.location is Location.RUN]
+                _verify(run, reader, (save for save in own if save is own[0] or save.has_fixed_name))
         plan = _plan(run, policy)
         for copy in (
             surplus.checkpoint for surplus in plan.surplus if surplus.checkpoint.location is Location.GUARD
@@ -61,7 +61,7 @@ def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may
 
 
 def _verify(run: Run, reader: Reader, saves: Iterable[Checkpoint]) -> None:
-    for save in [other for other in saves if other.needs_verifying]:
+    for save in [save for save in saves if save.needs_verifying]:
         reader.read(run, verify_task(save))
     run.try_flush()
 

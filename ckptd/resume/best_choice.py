@@ -29,7 +29,7 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
         log.warning(describe_direction(metric))
     if rivals := [f"{rival:.6g}" for rival in rival_scores(chosen, metric) if rival != score]:
         log.warning(f"other files or rows of {chosen.path} give {metric.name} as {format_list(rivals)}")
-    for save in (other for view in views for other in view.series.available if other.manifest.left_behind):
+    for save in (save for view in views for save in view.series.available if save.manifest.left_behind):
         if save.may_be_usable and (own := metric.score(save.metrics)) and metric.is_better(own, score):
             log.warning(f"{save.full_path} is better, with {own:.6g}, but is from before training went back")
     if better := [lost for lost in _lost_scores(target, views, metric) if metric.is_better(lost[0], score)]:

@@ -98,7 +98,7 @@ class Chooser:
                     self._query.reader.read(run, verify_task(save))
             run.try_flush(create=True)
         order = self._query.order(views_of(self._target, group))
-        return [other for other in order if self._target.key in (None, other.key) and _may_serve(other)]
+        return [save for save in order if self._target.key in (None, save.key) and _may_serve(save)]
 
     def _rescan(self, run: Run) -> Run | None:
         """List a run again and probe it. Return None if it is no longer one."""

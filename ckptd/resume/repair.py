@@ -130,19 +130,19 @@ def wait_until_abandoned(
     may_grow = [
         c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
     ]
-    quiet_at = max((other.manifest.quiet_since + run.snapshot().settle for other in may_grow), default=0.0)
+    quiet_at = max((save.manifest.quiet_since + run.snapshot().settle for save in may_grow), default=0.0)
     if quiet_at > time.time() + 1:
         log.info(f"waiting {quiet_at - time.time():.0f} s in case something is writing {may_grow[0].path}")
     while True:
         beat()
         is_last = time.time() >= quiet_at
-        revalidate([other.candidate for other in bad])
+        revalidate([save.candidate for save in bad])
         target.rescan(run)
         # The record of its writer's end may have come meanwhile.
         current = run.snapshot().candidates
-        is_last |= all(other.key not in current or current[other.key].settled for other in may_grow)
+        is_last |= all(save.key not in current or current[save.key].settled for save in may_grow)
         listed = {candidate.key: candidate for candidate in run.listing.candidates}
-        bad = [other for other in bad if other.key in listed]
+        bad = [save for save in bad if save.key in listed]
         for save in bad:
             pid = writer_of(save.candidate) if is_last else None
             if pid or listed[save.key].members != save.candidate.members:

@@ -63,7 +63,7 @@ def _has_higher_step(one: Checkpoint, chosen: Checkpoint) -> bool:
 
 
 def _in_its_group(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
-    for save in (other for view in views for other in view.series.available):
+    for save in (save for view in views for save in view.series.available):
         is_higher = _has_higher_step(save, chosen)
         is_later = save.written > chosen.written + CLEAR_GAP_S and not save.has_fixed_name
         if save.is_withdrawn and save.may_be_usable and is_higher:
@@ -117,7 +117,7 @@ def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> It
     if not (own := loss_weights_in(chosen.candidate)):
         return
     seen = {min(own)}  # only one, so that a save joined from two runs' files is named too
-    for save in (other for view in views for other in view.series.available):
+    for save in (save for view in views for save in view.series.available):
         weights = loss_weights_in(save.candidate)
         if weights - seen:
             seen |= weights
@@ -142,7 +142,7 @@ def _modified(path: Path) -> float:
 
 def _rounded_to_zero(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
     if metric := metric_of(views):
-        hopeful = (other for view in views for other in view.series.available if other.may_be_usable)
+        hopeful = (save for view in views for save in view.series.available if save.may_be_usable)
         for save in takewhile(lambda other: other is not chosen, by_score(hopeful, metric, with_zeros=True)):
             why = f"its name rounds {metric.name} to 0, so its score is unknown; `ckptd score` can set it"
             yield save.full_path, why

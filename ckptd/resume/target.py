@@ -106,10 +106,10 @@ def locate_save(typed: StrPath, options: ReadOptions) -> Target:
         return locate(typed, options)
     catalog = _scanned(run, options, deep=False, in_a_hurry=False)
     saves = catalog.runs[run].snapshot().candidates.values() if run in catalog.runs else ()
-    named = [other for other in saves if any(path.is_relative_to(path_in(run, name)) for name in other.names)]
-    for save in (other for other in named if wanted in (None, other.manifest.identity)):
+    named = [save for save in saves if any(path.is_relative_to(path_in(run, name)) for name in save.names)]
+    for save in (save for save in named if wanted in (None, save.manifest.identity)):
         return Target(save.full_path if save.origin else path, catalog, save.key)
-    if wanted and any(other.has_fixed_name for other in named):
+    if wanted and any(save.has_fixed_name for save in named):
         raise UsageError(f"{path} was overwritten while the hook ran, and that version has no guard copy")
     return locate(typed, options)
 

@@ -121,7 +121,7 @@ def _without_twins(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 def _unscored(series: Series, policy: Policy, now: float) -> Reasons:
     """Keep the newest few copies whose score may still come."""
-    saves = [other for other in series.checkpoints if other.may_be_usable]
+    saves = [save for save in series.checkpoints if save.may_be_usable]
     patience = math.inf if policy.keep.unscored else 0.0 if policy.settle == 0 else OUT_OF_ORDER_S
     for metric in ranking_metrics(series, policy.keep.metric):
         is_expected = bool(policy.scores or policy.keep.unscored) or has_score(series, metric)
@@ -137,4 +137,4 @@ def _unscored(series: Series, policy: Policy, now: float) -> Reasons:
             ):
                 waiting.append(save)
         reason = Why.UNSCORED.reason(f"may be the best: it has no {metric.name} so far")
-        yield from ((other, reason) for other in waiting[:MOST_UNSCORED])
+        yield from ((save, reason) for save in waiting[:MOST_UNSCORED])

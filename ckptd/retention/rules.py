@@ -87,7 +87,7 @@ def keep_possible_best(series: Series, keep: Keep) -> Reasons:
     metrics = ranking_metrics(series, keep.metric) if keep.best_count else ()
     contenders = _contenders(series)
     is_unranked = keep.best_count and not any(has_score(series, metric) for metric in metrics)
-    if is_unranked and (guess := guessed_metric(name for other in contenders for name in other.metrics)):
+    if is_unranked and (guess := guessed_metric(name for save in contenders for name in save.metrics)):
         for save, _ in fill_slots(by_score(contenders, guess), keep.best_count, Why.BEST):
             yield save, Why.BEST.reason(f"may be the best: it is by {guess.name}")
     for metric in metrics:

@@ -55,7 +55,7 @@ def last_full(series: Series) -> Reasons:
 
 def last_healthy(series: Series) -> Reasons:
     """Keep the last checkpoint from before each suspicion, and those that are still to be compared."""
-    for save in (other for other in series.available if other.awaits_health):
+    for save in (save for save in series.available if save.awaits_health):
         yield save, Why.NOT_READ.reason("not compared with its neighbours yet")
     yield from _before_suspicions(series)
 

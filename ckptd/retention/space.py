@@ -166,7 +166,7 @@ def _in_fair_order(surplus: list[Surplus]) -> Iterator[Surplus]:
     for spare in sorted(surplus, key=lambda spare: (spare.checkpoint.sequence, spare.checkpoint.position)):
         if spare.checkpoint.may_be_usable:
             by_run.setdefault(spare.checkpoint.candidate.run, []).append(spare)
-    queue = [(-sum(save.checkpoint.size for save in saves), run, 0) for run, saves in by_run.items()]
+    queue = [(-sum(spare.checkpoint.size for spare in spares), run, 0) for run, spares in by_run.items()]
     heapq.heapify(queue)
     while queue:
         minus_bytes, run, index = heapq.heappop(queue)

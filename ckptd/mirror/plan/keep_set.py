@@ -101,7 +101,7 @@ def _parts_of(series: Series) -> Iterator[Series]:
     for save in series.checkpoints:
         if save.has_fixed_name:
             versions[save.path].append(save)
-    newest = {next((other for other in found if other.usable), None) for found in versions.values()}
+    newest = {next((save for save in found if save.usable), None) for found in versions.values()}
     yield Series(series.name, tuple(c for c in series.checkpoints if not c.has_fixed_name or c in newest))
     for name, found in versions.items():
         yield Series(f"{series.name}/{name}", in_order(map(_as_stepped, found)))

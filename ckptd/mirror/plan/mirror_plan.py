@@ -156,7 +156,7 @@ def _may_prune(run: WatchedRun, comparison: Comparison) -> bool:
 def _deletions(
     run: WatchedRun, comparison: Comparison, reasons: Mapping[str, list[Reason]], kept: MirrorKeepSet
 ) -> Iterator[MirrorDeletion]:
-    stored = {other.key: other for series in comparison.stored for other in reversed(series.checkpoints)}
+    stored = {save.key: save for series in comparison.stored for save in reversed(series.checkpoints)}
     for key, save in stored.items():
         if not reasons[key] and (anchors := kept.anchors.get(key)):
             identifiers = tuple(identifier_of(stored[anchor]) for anchor in dict.fromkeys(anchors))

@@ -28,9 +28,9 @@ class SeriesPlacer:
     def place(self, stored: Sequence[Checkpoint]) -> None:
         """Give an order to each checkpoint on the disk that has no commit."""
         result, commits = self._result, self._result.commits
-        latest = next((other for other in stored if other.usable), None)
+        latest = next((save for save in stored if save.usable), None)
         rival = commits[identifier_of(latest)] if latest else None
-        paired = [index for index, other in enumerate(self._own) if other.key in result.orders]
+        paired = [index for index, save in enumerate(self._own) if save.key in result.orders]
         since, is_ahead = self._own[: min(paired, default=None)], False
         if latest and rival and self._has_forgotten(since, latest, rival):
             result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
@@ -56,7 +56,7 @@ class SeriesPlacer:
             )
         if not (is_own or is_ahead):
             result.is_up_to_date = False
-            newest = next((other for other in self._own if other.usable), None)
+            newest = next((save for save in self._own if save.usable), None)
             result.is_overtaken |= newest is not None and self._counts_as_older(newest)
         limit = Order(0, 0)
         for save in self._own[len(since) :]:

@@ -75,7 +75,7 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
     for save in plan.unsent:
         if save.usable and (why := why_not_mirrored(run, save)):
             yield behind(f"{save.path} cannot be mirrored: {why}", "copy it by other means if it matters")
-    recent = [other for other in _ahead(plan) if other.written > view.since and not other.has_fixed_name]
+    recent = [save for save in _ahead(plan) if save.written > view.since and not save.has_fixed_name]
     deadline = behind_at(plan)
     if plan.is_overtaken:
         message = f"another machine has gone on in {view.place}, so the saves from here count as older"

@@ -18,15 +18,15 @@ def upload_tasks(
 ) -> Iterator[Upload]:
     """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
     snapshot = run.snapshot
-    ready = {other for other in unsent if _can_be_sent(run, other) and is_ready(other, comparison, view)}
+    ready = {save for save in unsent if _can_be_sent(run, save) and is_ready(save, comparison, view)}
     if not ready:
         return
     taker, assets = NoteTaker(snapshot), asset_search(run)
     best = recorded_best(snapshot.series)
     for series in snapshot.series:
         copies = series.current_copies
-        order = [other for other in resume_order(series) if other in ready]
-        first = next((other for other in order if other.resumable), order[0] if order else None)
+        order = [save for save in resume_order(series) if save in ready]
+        first = next((save for save in order if save.resumable), order[0] if order else None)
         for rank, save in enumerate(order):
             source, is_ahead = copies.get(save.key, save), save.key in comparison.ahead
             if (

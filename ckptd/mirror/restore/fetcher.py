@@ -137,8 +137,8 @@ class Fetcher:
         run = chosen.candidate.run
         for name in chosen.description.own_best if self._tried and self._query.wants_latest else ():
             is_mirrored = any(
-                name in other.names and other.candidate.run == run and other.key not in self._failures
-                for other in self.order
+                name in save.names and save.candidate.run == run and save.key not in self._failures
+                for save in self.order
             )
             if not (is_mirrored or (run / name).exists()):
                 log.warning(
@@ -196,7 +196,7 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
     best_pointers: set[str] = set()
     for series in run.comparison.together:
         is_its_series = series.name == point.candidate.name.series
-        for save in (other for other in without_earlier_models(resume_order(series)) if other.may_be_usable):
+        for save in (save for save in without_earlier_models(resume_order(series)) if save.may_be_usable):
             is_best = save.names[0] in point.description.own_best
             # A pointer to the best has moved on from the earlier saves that still note it.
             pointers = set(filter(is_named_best, run.pointers_to(save))) - best_pointers

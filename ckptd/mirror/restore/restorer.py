@@ -129,7 +129,9 @@ class Restorer:
             else:
                 displaced += [other for other in in_the_way if other not in displaced]
         self._displace(run, displaced)
-        oldest_first = sorted(staged, key=lambda other: (other.sequence, other.position, other.written))
+        oldest_first = sorted(
+            staged, key=lambda checkpoint: (checkpoint.sequence, checkpoint.position, checkpoint.written)
+        )
         latest = []
         for checkpoint in oldest_first:
             later = [other for other in records.later_on_disk(checkpoint) if other not in displaced]
@@ -147,7 +149,7 @@ class Restorer:
         for folder in self._mirrored.later_launches(run):  # so that the trainer gives the next a new number
             os.makedirs(folder, exist_ok=True)
         commit_restore(run.state, staging.moves)
-        self._restored.update(other.key for other in staged)
+        self._restored.update(checkpoint.key for checkpoint in staged)
         records.note_restored(staged)
         for checkpoint in oldest_first:
             journal.record(run.state, "restored", checkpoint.names, f"from {run.view.place}", checkpoint.step)
@@ -158,7 +160,7 @@ class Restorer:
             return
         own = self._target.catalog.runs[run.snapshot.path]
         displaced = wait_until_abandoned(self._target, own, displaced, self._beats[own.path])
-        correct_index(own, leaving={other.key for other in displaced})
+        correct_index(own, leaving={save.key for save in displaced})
         for save in displaced:
             try:
                 quarantine(own.state, save, {})
