@@ -8,7 +8,7 @@ from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.history.changes import tensor_times
 from ckptd.layouts.names import PAUSE_FILE
 from ckptd.mirror.plan.comparison import Comparison
-from ckptd.mirror.plan.notes import marks_of, series_identifier, with_marks
+from ckptd.mirror.plan.notes import checkpoint_marks, marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
 from ckptd.model.mirror import Marks, MirrorLink, MirrorView
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
@@ -48,7 +48,7 @@ def adopt_marks(
         elif checkpoint := comparison.on_disk.get(identifier):
             if checkpoint.location is Location.QUARANTINE:
                 continue
-            if note.marks != marks_of(checkpoint.annotation, checkpoint.pin):
+            if note.marks != checkpoint_marks(checkpoint):
                 keys = pin_keys(
                     by_identifier[series_identifier(checkpoint.candidate.name.series)], checkpoint
                 )

@@ -15,7 +15,14 @@ from ckptd.mirror.plan.commits import (
     sequence_at,
 )
 from ckptd.mirror.plan.comparison import Comparison
-from ckptd.mirror.plan.notes import NoteTaker, marks_of, merge_marks, series_identifier, with_marks
+from ckptd.mirror.plan.notes import (
+    NoteTaker,
+    checkpoint_marks,
+    marks_of,
+    merge_marks,
+    series_identifier,
+    with_marks,
+)
 from ckptd.mirror.plan.order import SeriesPlacer
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
@@ -128,7 +135,7 @@ class _SeriesComparer:
         """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
         for save in self._own if self._new_cutoffs else ():
             if save.key not in self._marks and save.location is not Location.QUARANTINE:
-                marks = after_cutoffs(marks_of(save.annotation, save.pin), self._new_cutoffs, save)
+                marks = after_cutoffs(checkpoint_marks(save), self._new_cutoffs, save)
                 if marks.rejected != save.rejected:
                     self._marks[save.key] = self._result.unsent_marks[save.key] = marks
 
@@ -155,9 +162,7 @@ class _SeriesComparer:
 
     def _in_its_place(self, checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = replace(checkpoint, sequence=sequence_at(self._result.orders[checkpoint.key]))
-        if (marks := self._marks.get(checkpoint.key)) and marks != marks_of(
-            checkpoint.annotation, checkpoint.pin
-        ):
+        if (marks := self._marks.get(checkpoint.key)) and marks != checkpoint_marks(checkpoint):
             annotation = with_marks(checkpoint.annotation or Annotation(checkpoint.key), marks)
             checkpoint = replace(checkpoint, annotation=annotation, metrics=checkpoint.metrics | marks.scores)
         return self._with_open_suspicions(checkpoint)

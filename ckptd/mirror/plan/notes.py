@@ -27,6 +27,10 @@ def marks_of(annotation: Annotation | None, pin: str | None = None) -> Marks:
     return Marks(pin=pin, **{name: getattr(said, name) for name in _IN_AN_ANNOTATION})
 
 
+def checkpoint_marks(checkpoint: Checkpoint) -> Marks:
+    return marks_of(checkpoint.annotation, checkpoint.pin)
+
+
 def with_marks(annotation: Annotation, marks: Marks) -> Annotation:
     return replace(annotation, **{name: getattr(marks, name) for name in _IN_AN_ANNOTATION})
 
@@ -64,9 +68,7 @@ class NoteTaker:
         Unless the commit `is_own`, the links that once named it may only have been lost with their disk.
         """
         note = stored or Note()
-        note = replace(
-            note, marks=merge_marks(marks_of(checkpoint.annotation, checkpoint.pin), before, note.marks)
-        )
+        note = replace(note, marks=merge_marks(checkpoint_marks(checkpoint), before, note.marks))
         if not checkpoint.usable:
             return note
         doubts = [reason.text for reason in checkpoint.protections if reason.code is Why.MAY_BE_NO_CHECKPOINT]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckptd.layouts.names import dating_members
 from ckptd.mirror.local.link import read_link, write_link
 from ckptd.mirror.local.marks import write_marks
-from ckptd.mirror.plan.notes import marks_of
+from ckptd.mirror.plan.notes import checkpoint_marks
 from ckptd.mirror.restore.mirrored_target import ComparedRun
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
@@ -88,7 +88,7 @@ class RestoredRecords:
         manifest = _manifest(commit, save, members, place)
         state.write(manifest)
         self._sequence = max(self._sequence, place.sequence)
-        if (marks := marks_of(save.annotation, save.pin)) != Marks():
+        if (marks := checkpoint_marks(save)) != Marks():
             write_marks(state, manifest, marks)
 
     def write_seen(self) -> None:
