@@ -1,7 +1,9 @@
 """What a release has promised. These lists may grow, and nothing may leave them."""
 
+import contextlib
 import dataclasses
 import inspect
+import itertools
 import json
 import os
 import shutil
@@ -10,8 +12,9 @@ from unittest.mock import ANY
 
 import pytest
 import torch
-from support.driving import cli, codes, index_of, resumed, spawn, tend
+from support.driving import cli, codes, index_of, listed, resumed, spawn, tend
 from support.mirrors import mirrored_steps, resume, send
+from support.parts import Trainer, adam, full, net
 from support.processes import ROOT
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.schemas import schemas
@@ -20,7 +23,11 @@ import ckptd
 import ckptd.torch
 from ckptd.cli.main import ckptd as command_line
 from ckptd.config.loading import setting_names
+from ckptd.model.files import ReadOptions
 from ckptd.model.problems import ProblemCode
+from ckptd.resume.target import locate
+from ckptd.store import documents
+from ckptd.store.upgrade import upgrade
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -187,18 +194,84 @@ def test_a_mirror_that_version_0_2_0_writes_restores_whole_and_takes_new_saves(t
         assert mirrored_steps(mirror / "files") == [10, int(step)], "pinned and latest"
 
 
+RELEASES = {"0.1.0": "f180717:src", "0.2.0": "e9aaf19"}
+EARLIER_SAVES = {
+    "a file": lambda n: {f"step_{n}.pt": full(n)},
+    "a folder": lambda n: {f"checkpoint-{n}/all.pt": full(n)},
+    "weights and optimizer": lambda n: {f"model_step_{n}.pt": net(n), f"optimizer_step_{n}.pt": adam(n)},
+    "ranks": lambda n: {f"gpt_step_{n}_rank{rank}.pt": full(n, rank) for rank in (0, 1)},
+    "two models": lambda n: {f"actor_step_{n}.pt": full(n), f"critic_step_{n}.pt": full(n, "c")},
+    "a score in the name": lambda n: {f"epoch={n}-val_loss={1 / n:.4f}.ckpt": full(n)},
+}
+
+
 @pytest.mark.integration
-def test_version_0_1_0_answers_rightly_or_refuses_on_the_state_of_this_one(stored_0_2, tmp_path):
-    old = released("0.1.0", "f180717:src", tmp_path)
-    resume(tmp_path / "restored", tmp_path / "mirror")
-    cli("reject", tmp_path / "diverged", "--after", 600)
-    tend(write_run(tmp_path / "rolled-back", "10 90"))
-    tend(write_run(tmp_path / "rolled-back", "20"))
-    for step in range(1, 26):
-        save_file_at(tmp_path / "rotated", step)
-        (tmp_path / f"rotated/step_{step - 2}.pt").unlink(missing_ok=True)
-        tend(tmp_path / "rotated")
-    steps = {"files": 40, "restored": 40, "diverged": 600, "rolled-back": 20, "rotated": 25}
-    for name, step in steps.items():
-        assert spawn("resume", tmp_path / name, **old).path.name == f"step_{step}.pt", name
-    assert spawn("resume", tmp_path / "retired", **old).code == 4
+@pytest.mark.parametrize("version", RELEASES)
+def test_what_a_release_has_recorded_holds_before_and_after_the_upgrade(tmp_path, version):
+    old, runs = released(version, RELEASES[version], tmp_path), tmp_path / "runs"
+    trainers = [Trainer(runs / str(n), files_at) for n, files_at in enumerate(EARLIER_SAVES.values())]
+    for steps in ((100, 200, 300, 900), (400, 500)):  # a rollback, which only the state shows
+        for trainer in trainers:
+            trainer.save(*steps)
+        assert spawn("run", runs, "--once", "--settle", "0s", "--set", "guard=true", **old).code in (0, 4)
+    for trainer in trainers:
+        for command, step, *more in (("pin", 100), ("score", 200, "bleu=9"), ("reject", 500)):
+            assert spawn(command, trainer.run / max(trainer.names(step)), *more, **old).code == 0
+
+    for is_upgraded in (False, True):
+        for trainer in trainers:
+            rows = {row["step"] or row["epoch"]: row for row in listed(trainer.run)["checkpoints"]}
+            assert "pinned" in rows[100]["keep"] and rows[200]["metrics"]["bleu"] == 9
+            assert listed(trainer.run)["resume"].partition("/")[0] in {
+                name.partition("/")[0] for name in trainer.names(400)
+            }
+        schemas = {json.loads(path.read_text())["schema"] for path in runs.glob("*/.ckptd/saves/*.json")}
+        assert schemas == {2 if is_upgraded else 1}
+        tend(runs)
+    for trainer in trainers:
+        tend(trainer.run, latest=1, metric="bleu:max")
+        assert trainer.left() >= trainer.names(100, 200, 400, 900)
+        assert cli("unpin", trainer.run / min(trainer.names(100))).code == 0
+        assert "pinned" not in str(listed(trainer.run))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("version", RELEASES)
+def test_an_earlier_release_leaves_an_upgraded_run_alone(tmp_path, run, version):
+    old = released(version, RELEASES[version], tmp_path)
+    assert cli("pin", write_run(run, "1 2 3") / "step_1.pt").code == 0
+    spawn("run", run, "--once", "--settle", "0s", "--keep-latest", 1, **old)
+    assert steps_in(run) == [1, 2, 3]
+    assert version == "0.1.0" or spawn("resume", run, **old).code == 75
+
+
+def test_an_upgrade_that_is_cut_short_loses_no_mark(stored_0_2, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    for writes in itertools.count():
+        run = shutil.copytree(stored_0_2 / "files", stored_0_2 / f"copy{writes}", symlinks=True)
+        left, replace_file = iter(range(writes)), documents.replace_file
+
+        def dying(*arguments, left=left, replace_file=replace_file, **options):
+            if next(left, None) is None:
+                raise Killed
+            replace_file(*arguments, **options)
+
+        (found,) = locate(run, ReadOptions()).runs
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            patch.setattr(documents, "replace_file", dying)
+            upgrade(found.state, found.cache.records.upgrade)
+        is_done = not locate(run, ReadOptions()).runs[0].cache.records.upgrade
+        assert (resumed(run), resumed(run, "--best")) == ("step_40.pt", "step_20.pt")
+        assert "pinned: paper" in cli("why", run / "step_10.pt").out
+        if is_done:
+            break
+    assert writes > 3
+
+
+def test_a_retired_run_of_version_0_2_0_has_nothing_in_quarantine(stored_0_2):
+    run = stored_0_2 / "retired"
+    assert "quarantine" not in cli("ls", run).out and os.listdir(run / ".ckptd/quarantine")
+    tend(run)
+    assert not os.listdir(run / ".ckptd/quarantine") and cli("resume", run).code == 4

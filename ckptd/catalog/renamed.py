@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from ckptd.layouts.name_fields import template_of
 from ckptd.layouts.names import DEFAULT_SERIES
-from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Origin
 from ckptd.model.files import Candidate
 
@@ -17,7 +16,7 @@ def present_series(stored: str, origin: Origin, candidates: Sequence[Candidate])
     if any(save.name.series == stored for save in candidates):
         return stored
     for candidate in candidates:
-        if origin.key in keys_of(candidate):
+        if origin.key in candidate.entries:
             return candidate.name.series
     name = next(iter(origin.names.values()), "")
     alike = {save.name.series for save in candidates if _could_be_beside(name, stored, save)}

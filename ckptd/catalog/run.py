@@ -137,7 +137,7 @@ class Run:
         if manifest and manifest.members == candidate.members and manifest.missing_since is None:
             copies = (copy for copy in self.cache.records.copies if copy.candidate.key == candidate.key)
             if not manifest.reading and (copy := next(copies, None)):
-                result = copy.with_known_verdict(result, self.cache.manifests.get(copy.record.key))
+                result = copy.with_known_verdict(result, self.cache.original_of(copy))
             self.cache.put(apply_result(manifest, result, partial(self._is_restored, candidate), time.time()))
             self._snapshot = None
 
@@ -185,14 +185,12 @@ class Run:
         with rights_of(self.path):
             self.cache.state = self.state = move_out_of_upload(self.path, self._unpublished_place())
         self.refresh(
-            replace(self.listing, state=self.state.path, has_state=True, has_second_state=False),
+            replace(self.listing, state=self.state.path, has_state=True),
             self.listed_at,
             self._linked,
         )
 
     def _unpublished_place(self) -> Path:
-        if self.listing.has_second_state:
-            return self.state.path
         if any(save.description.publishes_run for save in self.snapshot().checkpoints.values()):
             return self.path / UNPUBLISHED_STATE_FOLDER
         return self.path / HUB_CACHE_STATE_FOLDER
@@ -206,7 +204,8 @@ class Run:
         if said and said.rejected and signature and self.state.mirror_link.exists():
             with suppress(OSError):
                 self.state.write(replace(said, key=deleted_annotation_key(signature), signature=signature))
-        self.cache.forget(checkpoint.key)
+        for key in {checkpoint.key, *(() if checkpoint.origin else checkpoint.names)}:
+            self.cache.forget(key)
 
     def _read_records(self) -> None:
         has_changed = self.cache.load(self.listing.candidates)
@@ -235,6 +234,7 @@ class Run:
     def _detect_changes(self) -> bool:
         records = self.cache.records
         candidates = {candidate.key: candidate for candidate in self.listing.candidates}
+        self.cache.follow_entries(self.listing.candidates)
         manifests = {key: manifest for key, manifest in self.cache.manifests.items() if not is_guard_key(key)}
         elsewhere = [
             *(item.record.manifest.place.sequence for item in records.quarantined),

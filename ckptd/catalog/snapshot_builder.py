@@ -13,7 +13,6 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
 from ckptd.history.ranking import lacks_scores, ranking_metrics
 from ckptd.history.series import ScoreLogs, holds_no_model, judge_series
-from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
@@ -25,22 +24,25 @@ from ckptd.model.records import (
 )
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.scores.run_scores import LoggedScores
-from ckptd.store.guard import GuardCopy, guard_folder, is_guard_key, shared_digests
+from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
 from ckptd.store.state import ANNOTATION
 
 
 def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
-    """Return the keys whose holds cover a checkpoint. A guard copy takes over those of its original."""
-    if origin is None:
-        return keys_of(candidate)
+    """Return the paths whose holds cover a checkpoint. A guard copy takes over those of its original."""
     # A hold on a fixed name is on its present version, and would keep the copies of all earlier ones.
-    return (candidate.key,) if candidate.name.naming is Naming.FIXED else (candidate.key, origin.key)
+    is_earlier_version = origin and candidate.name.naming is Naming.FIXED
+    return (candidate.key,) if is_earlier_version else _paths_of(candidate, origin)
 
 
 def pin_keys(series: Series, save: Checkpoint) -> tuple[str, ...]:
-    """Return the keys on which a pin of this save may lie."""
+    """Return the paths on which a pin of this save may lie."""
     return *hold_keys(save.candidate, save.origin), *(copy.key for copy in series.duplicates_of(save))
+
+
+def _paths_of(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((candidate.key, *(origin.names.values() if origin else candidate.entries))))
 
 
 def _in_series(candidate: Candidate, series: str) -> Candidate:
@@ -125,7 +127,7 @@ class SnapshotBuilder:
         )
 
     def _in_its_present_series(self, copy: GuardCopy) -> GuardCopy:
-        series = present_series(copy.record.name.series, copy.origin, self.listing.candidates)
+        series = present_series(copy.record.name.series, self._origin_of(copy), self.listing.candidates)
         return replace(copy, candidate=_in_series(copy.candidate, series))
 
     def _series_of(self, item: Quarantined) -> str:
@@ -163,7 +165,12 @@ class SnapshotBuilder:
             if save.key in manifests and save.manifest is not manifests[save.key]:
                 self.cache.put(save.manifest)
         originals = {save.key: save for save in checkpoints} if duplicates else {}
-        own = [self._duplicate(c, originals[c.record.key]) for c in duplicates if c.record.key in originals]
+        origins = ((copy, self._origin_of(copy)) for copy in duplicates)
+        own = [
+            self._duplicate(copy, originals[origin.key])
+            for copy, origin in origins
+            if origin.key in originals
+        ]
         # The pin of a fixed name lies on its copy, so that it stays with that version.
         pins = {copy.origin.key: held for copy in own if copy.origin and (held := records.pins_on(copy.key))}
         checkpoints = tuple(
@@ -186,8 +193,13 @@ class SnapshotBuilder:
             ended_at=job.latest_file_time(self.settle) if job else -math.inf,
         )
 
+    def _origin_of(self, copy: GuardCopy) -> Origin:
+        record, original = copy.record, self.cache.original_of(copy)
+        key = original.key if original else next(iter(record.names.values()))
+        return Origin(copy.folder, key, record.names, record.is_automatic, record.ranking)
+
     def _has_sound_original(self, copy: GuardCopy) -> bool:
-        original = self.cache.manifests.get(copy.record.key)
+        original = self.cache.original_of(copy)
         if not original or original.missing_since is not None or not original.reading:
             return False
         is_faulty = any(finding.state for finding in original.reading.findings)
@@ -196,14 +208,14 @@ class SnapshotBuilder:
         return shared_digests(original.baseline) == copy.shared_digests
 
     def _duplicate(self, copy: GuardCopy, original: Checkpoint) -> Checkpoint:
-        baseline = original.manifest.baseline
-        is_current = baseline and copy.folder == guard_folder(self.cache.state, original.key, baseline)
+        own, copied = original.manifest.baseline, copy.record.baseline
+        is_current = own and sorted(own.digests.values()) == sorted(copied.digests.values())
         return replace(
             original,
             candidate=copy.candidate,
             description=replace(original.description, path=copy.candidate.entries[0]),
             location=Location.GUARD,
-            origin=replace(copy.origin, is_outdated=not is_current),
+            origin=replace(self._origin_of(copy), is_outdated=not is_current),
             holds=self.cache.records.holds_on(copy.candidate.key),
             protections=self._protections(copy.candidate.key),
         )
@@ -213,15 +225,16 @@ class SnapshotBuilder:
         known = self.cache.manifests.get(key)
         if copy and (not known or known.members != candidate.members):
             self.cache.put(self._manifest_of(copy, known))
-        keys = (key, copy.record.key) if copy else keys_of(candidate)
+        origin = self._origin_of(copy) if copy else None
+        notes = map(records.annotations.get, _paths_of(candidate, origin))
         location = Location.GUARD if copy else Location.LINK if candidate.is_link else Location.RUN
         evidence = Evidence(
             candidate,
             self.cache.manifests[key],
             location,
-            copy.origin if copy else None,
-            annotations=tuple(records.annotations[key] for key in keys if key in records.annotations),
-            holds=records.holds_on(*hold_keys(candidate, copy.origin if copy else None)),
+            origin,
+            annotations=tuple(filter(None, notes)),
+            holds=records.holds_on(*hold_keys(candidate, origin)),
             protections=(*self._protections(key), *(() if copy else self._doubts(candidate))),
             findings=self._damaged_annotation(candidate),
         )
@@ -237,7 +250,7 @@ class SnapshotBuilder:
     def _manifest_of(self, copy: GuardCopy, outdated: Manifest | None) -> Manifest:
         """Return the first manifest of a copy, with what is remembered of its original."""
         candidate, record = copy.candidate, copy.record
-        earlier = outdated or self.cache.manifests.get(record.key)
+        earlier = outdated or self.cache.original_of(copy)
         return Manifest(
             candidate.key,
             candidate.name.series,
@@ -254,7 +267,7 @@ class SnapshotBuilder:
         """Return a finding if what someone said about this checkpoint, or its series, cannot be read."""
         if not (damaged := self.cache.records.damaged_annotations):
             return ()
-        for key in (candidate.key, series_annotation_key(candidate.name.series)):
+        for key in (*_paths_of(candidate, None), series_annotation_key(candidate.name.series)):
             if hashed_id(key) in damaged:
                 file = self.cache.state.relative(self.cache.state.file_of(key, ANNOTATION))
                 message = "cannot be read, and may hold a rejection, an acceptance or a score"
@@ -274,7 +287,7 @@ class SnapshotBuilder:
 
     def _protections(self, key: str) -> tuple[Reason, ...]:
         records, reasons = self.cache.records, list(self.pointed_at.get(key, ()))
-        if self.listing.has_second_state:
+        if records.upgrade and records.upgrade.second_state:
             reasons.append(Why.READ_ONLY.reason("an older ckptd's pins have not been taken over yet"))
         if why := records.error or (None if is_guard_key(key) else self.listing.read_only_reason):
             reasons.append(Why.READ_ONLY.reason(why))

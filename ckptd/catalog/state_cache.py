@@ -3,8 +3,10 @@
 import errno
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from ckptd.catalog.vanished import vanished_entry
@@ -20,8 +22,9 @@ from ckptd.store.guard import GuardCopy, is_guard_key, list_guard_copies
 from ckptd.store.holds import PIN, read_holds
 from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.retirement import read_retirement
-from ckptd.store.state import HOLDS, StateFolder
+from ckptd.store.state import StateFolder
 from ckptd.store.trash import list_trash
+from ckptd.store.upgrade import PendingUpgrade, as_upgraded, pending_upgrade, upgrade
 
 _TOMBSTONE_S = 86400.0
 _STALE_RETRIES = 3
@@ -46,6 +49,7 @@ class RunRecords:
     launched_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
+    upgrade: PendingUpgrade | None = None
     error: str | None = None  # why the state folder cannot be trusted
 
     def holds_on(self, *keys: str) -> tuple[Held, ...]:
@@ -68,6 +72,7 @@ class StateCache:
         self.with_expired_holds: list[Path] = []
         self._stored: dict[str, Manifest] = {}
         self._unsaved: dict[str, Manifest] = {}
+        self._moved: set[str] = set()  # the keys of stored manifests that have gone to another entry
         self._pruned: dict[str, float] | None = None
 
     def load(self, listed: Sequence[Candidate]) -> bool:
@@ -92,6 +97,8 @@ class StateCache:
         for key in self._stored.keys() - stored.keys():
             self._unsaved.pop(key, None)
         manifests = stored | self._unsaved
+        for key in self._moved:
+            manifests.pop(key, None)
         changed = manifests != self.manifests or records != self.records
         self._stored, self.manifests, self.records = stored, manifests, records
         return changed
@@ -102,6 +109,21 @@ class StateCache:
 
     def put(self, manifest: Manifest) -> None:
         self.manifests[manifest.key] = self._unsaved[manifest.key] = manifest
+        self._moved.discard(manifest.key)
+
+    def follow_entries(self, candidates: Iterable[Candidate]) -> None:
+        """Give each checkpoint the manifest under any of its entries, since its main one may change."""
+        for candidate in candidates:
+            for entry in (entry for entry in candidate.entries if entry != candidate.key):
+                if manifest := self.manifests.pop(entry, None):
+                    self._unsaved.pop(entry, None)
+                    self._moved.add(entry)
+                    if candidate.key not in self.manifests:
+                        self.put(replace(manifest, key=candidate.key))
+
+    def original_of(self, copy: GuardCopy) -> Manifest | None:
+        """Return the manifest of the save that has, or last had, the names that a copy was made from."""
+        return next(filter(None, map(self.manifests.get, copy.record.names.values())), None)
 
     def forget(self, key: str, and_annotation: bool = True) -> None:
         for known in (self.manifests, self._unsaved, self._stored):
@@ -112,6 +134,9 @@ class StateCache:
         """Write the new manifests. After an OSError the rest stay in memory for a later call."""
         if self.records.error:
             return
+        if self.records.upgrade:
+            upgrade(self.state, self.records.upgrade)
+            self.records = replace(self.records, upgrade=None)
         for key, manifest in list(self._unsaved.items()):
             try:
                 theirs = self.state.manifest(key)
@@ -123,6 +148,8 @@ class StateCache:
             if theirs == self._stored.get(key) or not (theirs and _knows_more(theirs, manifest)):
                 self.state.write(manifest)
             self._stored[key] = self._unsaved.pop(key)
+        while self._moved:
+            self.forget(self._moved.pop(), and_annotation=False)
 
     def expire_tombstones(self, run_is_empty: bool) -> None:
         """Drop the manifests of checkpoints that have been gone for a day. Annotations stay.
@@ -208,17 +235,24 @@ class StateCache:
                     raise
         return self._read(listed)
 
-    def _read(self, listed: Iterable[Candidate]) -> tuple[RunRecords, dict[str, Manifest]]:
+    def _read(self, listed: Sequence[Candidate]) -> tuple[RunRecords, dict[str, Manifest]]:
         self.state.check_sizes()
         stored = self.state.load(listed)
         damaged: list[Path] = []
         copies, unfinished = list_guard_copies(self.state, damaged)
         quarantined = list(list_quarantined(self.state, damaged))
+        entries = chain(
+            (entry for candidate in listed for entry in candidate.entries),
+            (entry for copy in copies for entry in copy.record.names.values()),
+        )
+        if pending := pending_upgrade(self.state, stored, entries):
+            as_upgraded(stored, pending)
+            quarantined = [item for item in quarantined if item.folder != pending.false_save]
         records = RunRecords(
             annotations=stored.annotations,
             damaged_annotations=stored.damaged_annotations,
             damaged_manifests=stored.damaged_manifests,
-            holds=self._holds(stored.held),
+            holds=self._holds(stored.holds),
             damaged_records=tuple(damaged),
             quarantined=quarantined,
             copies=copies,
@@ -229,26 +263,21 @@ class StateCache:
             launched_at=self.state.launched_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),
+            upgrade=pending,
         )
         return records, stored.manifests
 
-    def _holds(self, identifiers: set[str]) -> dict[str, tuple[Held, ...]]:
+    def _holds(self, folders: dict[str, tuple[Path, ...]]) -> dict[str, tuple[Held, ...]]:
         """Return the live holds, by hashed key."""
-        holds, now = {}, time.time()
+        holds, now = defaultdict[str, set[Held]](set), time.time()
         self.with_expired_holds = []
-        for identifier in identifiers:
-            folder = self.state.saves / f"{identifier}{HOLDS}"
-            found = read_holds(self.state, folder)
-            live = [
-                Held(hold.reason, file.name == PIN)
-                for file, hold in found.items()
-                if hold.until is None or hold.until >= now
-            ]
-            if len(live) < len(found):
-                self.with_expired_holds.append(folder)
-            if live:
-                holds[identifier] = tuple(sorted(set(live)))
-        return holds
+        for identifier, folder in ((name, folder) for name in folders for folder in folders[name]):
+            for file, hold in read_holds(self.state, folder).items():
+                if hold.until is None or hold.until >= now:
+                    holds[identifier].add(Held(hold.reason, file.name == PIN))
+                elif folder not in self.with_expired_holds:
+                    self.with_expired_holds.append(folder)
+        return {identifier: tuple(sorted(live)) for identifier, live in holds.items()}
 
 
 def _numbers(manifest: Manifest) -> list[int]:
@@ -265,4 +294,4 @@ def _knows_more(one: Manifest, other: Manifest) -> bool:
         reading = manifest.reading
         return 1 + bool(reading.verified_at or reading.findings) if reading else 0
 
-    return one.members == other.members and depth(one) > depth(other)
+    return (one.members, one.declared) == (other.members, other.declared) and depth(one) > depth(other)

@@ -20,7 +20,6 @@ from ckptd.history.changes import tensor_times
 from ckptd.history.health import healthy_before
 from ckptd.history.selection import beyond_step, fixed_names_end
 from ckptd.history.wording import describe_findings, describe_suspicion
-from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.health import Suspicion
@@ -298,9 +297,9 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
         )
         _pass_on_to_copies(run, run.cache.records.annotations.get(key))  # it may be about an earlier version
         run.state.write(annotation)
-        # An outdated one would count again if the layouts changed back.
-        if checkpoint.annotation and checkpoint.annotation.key in keys_of(checkpoint.candidate)[1:]:
-            run.state.write(replace(annotation, key=checkpoint.annotation.key))
+        # An outdated one would count again if another entry became the main one.
+        for entry in run.cache.records.annotations.keys() & set(checkpoint.candidate.entries) - {key}:
+            run.state.write(replace(annotation, key=entry))
         for copy in _copies_of(run, annotation):
             run.state.write(replace(annotation, key=copy))
         run.try_flush()
@@ -310,7 +309,7 @@ def _annotate(target: Target, checkpoint: Checkpoint, change: Callable[[Annotati
 
 def _copies_of(run: Run, annotation: Annotation) -> list[str]:
     """Return the keys of the guard copies that it is about too, and that will outlive their original."""
-    copies = (copy for copy in run.cache.records.copies if copy.record.key == annotation.key)
+    copies = (copy for copy in run.cache.records.copies if annotation.key in copy.record.names.values())
     return [copy.candidate.key for copy in copies if copy.record.baseline.identity == annotation.identity]
 
 

@@ -50,11 +50,8 @@ def detect_changes(
     candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float, used: int = 0
 ) -> list[Manifest]:
     """Return the manifests that must change. All that is new in one call gets one sequence, above `used`."""
-    changes = [
-        replace(manifest, missing_since=None if key in candidates else now)
-        for key, manifest in manifests.items()
-        if (key in candidates) == (manifest.missing_since is not None)
-    ]
+    updated = ((old, _as_listed(old, candidates.get(key), now)) for key, old in manifests.items())
+    changes = [new for old, new in updated if new is not old]
     unchanged: list[Candidate] = []
     changed: list[Candidate] = []
     for key, candidate in candidates.items():
@@ -70,8 +67,6 @@ def detect_changes(
     sequence = 1 + max(
         [used, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests.values())]
     )
-    # A save gets another key when a layout is declared for it, and that must not make it a new one.
-    places = {old.members: old.place for key, old in manifests.items() if key not in candidates}
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         if not old:
@@ -89,14 +84,23 @@ def detect_changes(
         )
         if old and (ended_first or is_unread_copy or not _was_saved_again(old, candidate)):
             new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
-        elif candidate.members and candidate.members in places:
-            new = replace(new, place=places[candidate.members])
         elif head and candidate.name.naming is not Naming.FIXED:
             new = replace(
                 new, place=_place_beside(new, _numbers(candidate) > _numbers(head), manifests[head.key], now)
             )
         changes.append(new)
     return changes
+
+
+def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> Manifest:
+    """Return the manifest with whether its checkpoint is there, and with what that is now taken for."""
+    if candidate is None:
+        return replace(manifest, missing_since=now) if manifest.missing_since is None else manifest
+    if manifest.declared != candidate.declared:
+        manifest = replace(manifest, declared=candidate.declared, reading=None)
+    if manifest.missing_since is None and manifest.series == candidate.name.series:
+        return manifest
+    return replace(manifest, missing_since=None, series=candidate.name.series)
 
 
 def _latest_of_each_series(saves: list[Candidate], manifests: Mapping[str, Manifest]) -> dict[str, Candidate]:
@@ -108,6 +112,7 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
     """Return a manifest for new files, with all that outlasts a change of fingerprint."""
     since, place = min(candidate.changed, now), WriteOrder(sequence)
     new = Manifest(candidate.key, candidate.name.series, candidate.members, since, place, found_in=sequence)
+    new = replace(new, declared=candidate.declared)
     if old is None:
         return new
     return replace(

@@ -59,10 +59,8 @@ class Evidence:
         times = tensor_times(self.manifest.members)
         if annotation.written_ns == max(times, default=0):
             return True
-        # It may be about one of the parts, from before they were joined.
-        entries = self.candidate.entries
-        has_parts = self.candidate.name.has_parts or (len(entries) > 1 and annotation.key in entries)
-        if has_parts and not self.has_fixed_name and annotation.written_ns in times:
+        # It may have been made while only some of the entries were there.
+        if len(self.candidate.entries) > 1 and not self.has_fixed_name and annotation.written_ns in times:
             return True
         if annotation.identity and self.manifest.identity:
             return annotation.identity == self.manifest.identity

@@ -115,23 +115,23 @@ def list_folder(
     texts = read_pointers(
         path, (name for name, kind in kinds.items() if kind == "file" and name not in taken)
     )
+    kept = grouped.kept | _kept_by_side_folders(path, side_folders, candidates)
     return Listing(
         path=path,
         device=device,
-        candidates=tuple(candidates),
+        candidates=tuple(replace(save, key=save.entries[0]) for save in candidates),
         subfolders=subfolders,
         links=(*link_targets(links), *pointer_targets(path, texts, subfolders)),
         pointers={name: text for name, text in texts.items() if is_trainers_pointer(name)},
         pointer_texts=texts,
         state=state,
         has_state=has_state,
-        has_second_state=kinds.get(STATE_FOLDER) == "folder" and state != path / STATE_FOLDER,
         trainer_index=trainer_index,
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & staging.keys())),
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
         passed_over=passed_over_in(entries, taken | converted, listed, staging),
         facts=None if grouped.facts == NameFacts() else grouped.facts,
-        kept=tuple(sorted((grouped.kept | _kept_by_side_folders(path, side_folders, candidates)).items())),
+        kept=tuple((save.entries[0], kept[save.key]) for save in candidates if save.key in kept),
         partners=tuple(grouped.partners),
         side_folders=tuple(path_in(path, name) for name in side_folders),
         is_one_rank=is_one_rank(path),
@@ -239,14 +239,6 @@ def parse_entry(name: str, is_folder: bool) -> ParsedName | None:
         if layout.parse_name and (parsed := layout.parse_name(name, is_folder)):
             return parsed
     return parse_name(name, is_folder)
-
-
-def keys_of(candidate: Candidate) -> tuple[str, ...]:
-    """Return its key, and then any that it or its parts had before they were joined or declared."""
-    keys = [candidate.key, *candidate.entries]
-    if candidate.declared or candidate.name.has_parts:
-        keys += [parsed.key for parsed in parsed_entries(candidate).values()]
-    return tuple(dict.fromkeys(keys))
 
 
 def parsed_entries(candidate: Candidate) -> dict[str, ParsedName]:

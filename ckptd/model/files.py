@@ -103,7 +103,7 @@ class ReadOptions:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """Entries of a run that, by their names, are one checkpoint. `key` stays the same while it is written."""
+    """Entries of a run that seem to be one checkpoint. `key` is the path of the main one."""
 
     run: Path
     key: str
@@ -190,7 +190,6 @@ class Listing:
     pointer_texts: dict[str, str | None] = field(default_factory=dict)
     state: Path | None = None
     has_state: bool = False
-    has_second_state: bool = False  # an older ckptd has made a `.ckptd` beside `_ckptd`
     trainer_index: TrainerIndex | None = None
     error: OSError | None = field(default=None, compare=False)
     # Hidden and temporary folders. They hold no runs, but a link in them protects its target.

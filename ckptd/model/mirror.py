@@ -78,7 +78,6 @@ class Pointer:
 class Recognised:
     """What a save's name means. Its later siblings may show that to be other than it seemed at its commit."""
 
-    key: str
     name: CheckpointName
     step: int | None
     epoch: int | None

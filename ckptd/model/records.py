@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptd.model.files import Candidate, Member
+from ckptd.model.files import Candidate, DeclaredLayout, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Health, Training, WeightStatistics
 from ckptd.model.scores import Metric, Metrics
 
 # It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
 READER_VERSION = 2
+# A release that knows only schema 1 would overlook the pins, so it must leave the run alone.
+MANIFEST_SCHEMA = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +176,7 @@ class SeenBefore:
 class Manifest:
     """What ckptd remembers of one checkpoint. `reading` holds for `members` and no other fingerprint."""
 
-    key: str
+    key: str  # the path of one of its entries
     series: str
     members: tuple[Member, ...]
     quiet_since: float
@@ -202,6 +204,8 @@ class Manifest:
     has_copied_times: bool = False  # it was copied before it was first read, so its mtimes show no order
     order_lost: bool = False  # it replaces a manifest that could not be read
     left_behind: bool = False  # of a guard copy: training has since started again from an earlier step
+    declared: DeclaredLayout | None = None  # by which it was read
+    schema: int = MANIFEST_SCHEMA
 
     @property
     def signature(self) -> str | None:

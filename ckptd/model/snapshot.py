@@ -98,8 +98,6 @@ class RunSnapshot:
     @cached_property
     def would_publish_state(self) -> bool:
         """Whether the trainer would upload the state folder from where it is now."""
-        if self.listing.has_second_state:
-            return True
         is_exposed = self.state_folder.parent == self.path and not self.state_folder.name.startswith("_")
         descriptions = (save.description for save in self.checkpoints.values())
         return is_exposed and any(

@@ -156,7 +156,8 @@ def _check_after_moving(state: StateFolder, victim: Checkpoint, last_check: Call
             is_same = [size for size, _, _ in moved] == [size for size, _, _ in before]
         if not is_same:
             raise Overtaken("it has changed")
-        check_not_held(state, victim.key)
+        for entry in candidate.entries:  # another process may take another one for the main entry
+            check_not_held(state, entry)
         last_check()
 
     return check

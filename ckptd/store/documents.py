@@ -12,6 +12,7 @@ import msgspec
 
 from ckptd.formats import limits
 from ckptd.formats.small import read_json_text, read_small
+from ckptd.model.records import MANIFEST_SCHEMA, Manifest
 from ckptd.rights import rights_of
 
 SCHEMA = 1
@@ -58,7 +59,7 @@ def decode(content: bytes, kind: type[Document]) -> Document:
     """Parse a document. Raises ValueError for anything that is not a whole `kind`."""
     try:
         document = json.loads(content)
-        if document["schema"] > SCHEMA:
+        if document["schema"] > (MANIFEST_SCHEMA if kind is Manifest else SCHEMA):
             raise NewerSchema
         return msgspec.convert(_with_shared_text(document), kind)
     except (KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:

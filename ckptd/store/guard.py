@@ -11,7 +11,7 @@ from ckptd.layouts.inventory import inventory_of, make_folders_and_links
 from ckptd.layouts.members import list_candidate
 from ckptd.layouts.names import is_shared_state, shared_state
 from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
-from ckptd.model.checkpoint import Checkpoint, Origin
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
@@ -30,7 +30,6 @@ _ROLE_WORDS = MODEL_PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim",
 class GuardRecord:
     """What a guard copy was made from. It is written last, and so commits the copy."""
 
-    key: str  # of the original
     name: CheckpointName
     names: dict[str, str]  # the original's entries, by those of the copy
     baseline: Baseline  # under the copy's own names
@@ -56,11 +55,6 @@ class GuardCopy:
         return sorted(
             digests.get(own, "") for own, name in names.items() if is_numbered and is_shared_state(name)
         )
-
-    @property
-    def origin(self) -> Origin:
-        record = self.record
-        return Origin(self.folder, record.key, record.names, record.is_automatic, record.ranking)
 
     def with_known_verdict(self, probed: VerifyResult, original: Manifest | None) -> VerifyResult:
         """Return a probe's result as a verdict, if the files are still those that were verified."""
@@ -170,7 +164,6 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
     baseline = replace(baseline, members=candidate.members, digests=digests)
     name = original.name.with_finite_scores()
     record = GuardRecord(
-        original.key,
         name,
         originals,
         baseline,

@@ -3,11 +3,10 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.layouts.members import list_candidate
-from ckptd.layouts.scan import keys_of
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
 from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State
@@ -22,7 +21,6 @@ from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
 
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
-RETIRED = "retired"  # the folder of a placeholder for older versions
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
         check_movable(candidate)
-        if any(is_pinned(state, key) for key in keys_of(candidate)[1:]):
+        if any(is_pinned(state, entry) for entry in candidate.entries):
             raise Refused("it is pinned")
         # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
         with deletion_marker(state, candidate.key, despite_leases=True):
@@ -101,7 +99,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
 
 def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quarantined]:
     """Yield what is in quarantine. The records that cannot be used are added to `damaged`."""
-    for name in (entry for entry in entries_of(state.quarantine) if entry != RETIRED):
+    for name in entries_of(state.quarantine):
         folder = state.quarantine / name
         entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
         try:
@@ -113,7 +111,8 @@ def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quaran
             continue
         if entries:
             names = {state.relative(folder / entry): entry_from(entry[1:]) for entry in entries}
-            yield Quarantined(record, _checkpoint(state, record, Origin(folder, record.manifest.key, names)))
+            key = next((name for name in names.values() if name == record.path), min(names.values()))
+            yield Quarantined(record, _checkpoint(state, record, Origin(folder, key, names)))
 
 
 def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) -> Checkpoint:
@@ -139,14 +138,14 @@ def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) ->
 
 def release(state: StateFolder, item: Quarantined) -> None:
     """Move a checkpoint back into its run. Pointers go back too, unless the trainer has saved since."""
-    key = item.record.manifest.key
+    key = item.checkpoint.names[0]
     with move_lock(state):
         if taken := [name for name in item.checkpoint.names if os.path.lexists(state.run / name)]:
             raise Refused(f"a later save is called {taken[0]}; move that one away first")
         # Its old place in the order first, or it would come back as the latest.
-        state.write(item.record.manifest)
+        state.write(replace(item.record.manifest, key=key))
         if item.record.note:
-            state.write(item.record.note)
+            state.write(replace(item.record.note, key=key))
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
             for name in item.checkpoint.names:
                 os.rename(_ENTRY_PREFIX + flat_name(name), name, src_dir_fd=source, dst_dir_fd=run)

@@ -67,7 +67,7 @@ class StoredRecords:
     manifests: dict[str, Manifest] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
     # By hashed key:
-    held: set[str] = field(default_factory=set)
+    holds: dict[str, tuple[Path, ...]] = field(default_factory=dict)  # the folders that have them
     damaged_annotations: set[str] = field(default_factory=set)
     damaged_manifests: set[str] = field(default_factory=set)
 
@@ -178,7 +178,7 @@ class StateFolder:
             elif suffix == ANNOTATION and os.path.lexists(self.saves / name):
                 records.damaged_annotations.add(identifier)
             elif suffix == HOLDS:
-                records.held.add(identifier)
+                records.holds[identifier] = (self.saves / name,)
         return records
 
     def check_sizes(self) -> None:

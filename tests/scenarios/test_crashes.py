@@ -32,7 +32,7 @@ def check_published(root):
     for path in root.rglob("*.json"):
         # An archive's other files are the save's own, and count only once its receipt is there.
         if not any(part.startswith((".ckptd.", ".ckptd-export", "other-files")) for part in path.parts):
-            assert json.loads(path.read_text())["schema"] == 1
+            assert json.loads(path.read_text())["schema"] == (2 if path.parent.name == "saves" else 1)
 
 
 def check_whole_or_gone(run, original, keepers, at_once=False):

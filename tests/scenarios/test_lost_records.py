@@ -57,7 +57,7 @@ def test_a_damaged_acceptance_of_a_series_costs_no_save(run):
 def test_state_from_a_later_version_does_not_undo_a_rejection(run):
     cli("reject", write_run(run, "1 2") / "step_2.pt")
     manifest = next(run.glob(".ckptd/saves/*.json"))
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"schema": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"schema": 3}))
     refused = cli("resume", run)
     assert (refused.code, refused.out) == (75, "") and "later version" in refused.err
     assert resumed(run / "step_1.pt") == "step_1.pt"

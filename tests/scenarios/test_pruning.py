@@ -210,7 +210,7 @@ def test_state_from_a_later_version_is_neither_trusted_nor_replaced(run):
     write_run(run, "1 2")
     tend(run)
     manifest = next((run / ".ckptd/saves").glob("*.json"))
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"schema": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"schema": 3}))
     before = snapshot(run, with_state=True)
     assert "state-unusable" in codes(tend(run, latest=1))
     assert snapshot(run, with_state=True) == before

@@ -49,7 +49,7 @@ def _for_its_version(now: Recognised, namesake: Checkpoint, commit: Commit) -> R
 def _as_recognised(commit: Commit, now: Recognised | None) -> Commit:
     if now is None:
         return commit
-    manifest = replace(commit.manifest, key=now.key, series=now.name.series)
+    manifest = replace(commit.manifest, series=now.name.series)
     return replace(
         commit, name=now.name, step=now.step, epoch=now.epoch, position=now.position, manifest=manifest
     )

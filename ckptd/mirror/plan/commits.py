@@ -44,10 +44,6 @@ def sequence_at(order: Order) -> int:
     return (order.generation << _SEQUENCE_BITS) + order.sequence
 
 
-def key_in_run(checkpoint: Checkpoint) -> str:
-    return checkpoint.origin.key if checkpoint.origin else checkpoint.key
-
-
 def name_in_run(checkpoint: Checkpoint, path: str) -> str:
     return checkpoint.origin.name_in_run(path) if checkpoint.origin else path
 
@@ -92,9 +88,7 @@ def has_all_of(commit: Commit, checkpoint: Checkpoint) -> bool:
 
 def recognition_of(checkpoint: Checkpoint) -> Recognised:
     name = checkpoint.candidate.name.with_finite_scores()
-    return Recognised(
-        key_in_run(checkpoint), name, checkpoint.step, checkpoint.epoch, checkpoint.position or None
-    )
+    return Recognised(name, checkpoint.step, checkpoint.epoch, checkpoint.position or None)
 
 
 def commit_for(
@@ -132,7 +126,7 @@ def commit_for(
         written=checkpoint.written,
         manifest=replace(
             manifest,
-            key=key_in_run(checkpoint),
+            key=checkpoint.names[0],
             members=(),
             reading=None,
             baseline=None,

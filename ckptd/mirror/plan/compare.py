@@ -141,7 +141,7 @@ class _SeriesComparer:
 
     def _with_late_rejection(self, marks: Marks, commit: Commit) -> Marks:
         """Add the rejection of a save that left the disk before the mirror was told."""
-        keys = deleted_annotation_key(commit.signature or ""), commit.manifest.key
+        keys = deleted_annotation_key(commit.signature or ""), *commit.entries
         for said in filter(None, map(self._snapshot.annotations.get, keys)):
             # Saves of a mostly frozen model can share a signature, so a digest decides where there is one.
             is_about_it = (

@@ -108,6 +108,7 @@ def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], pla
     suspicions = tuple(replace(suspicion, sequence=place.sequence) for suspicion in save.suspicions)
     return replace(
         commit.manifest,
+        key=commit.entries[0],
         members=members,
         quiet_since=min(commit.written, time.time()),
         place=place,
