@@ -19,13 +19,13 @@ from support import events
 
 with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.cli import ls, resume
+    from ckptd.discover.members import list_candidate
     from ckptd.errors import CkptdError
     from ckptd.export.convert import ExportRequest, export
     from ckptd.formats import limits
     from ckptd.formats.defects import OverLimit
     from ckptd.formats.event_file import EventFile
     from ckptd.layouts.layout import layouts
-    from ckptd.layouts.members import list_candidate
     from ckptd.model.files import CheckpointName, Naming
     from ckptd.model.records import CheckpointInfo, VerifyRequest
     from ckptd.scores.event_folders import find_event_files

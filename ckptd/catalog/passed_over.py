@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ckptd.catalog.tree import Catalog
-from ckptd.layouts import unrecognised
-from ckptd.layouts.entries import is_scanned
-from ckptd.layouts.names import is_training_state, stem_of
-from ckptd.layouts.passed_over import MOST_PER_FOLDER
+from ckptd.discover.entries import is_scanned
+from ckptd.discover.passed_over import MOST_PER_FOLDER
 from ckptd.model.files import Naming, PassedOver
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.names import kinds
+from ckptd.names.kinds import is_training_state
+from ckptd.names.parser import stem_of
 from ckptd.units import format_list
 
 HOW_TO_DECLARE = "describe the saves under `layouts`, or add what is not a save to `ignore`"
@@ -28,7 +29,7 @@ def passed_over(catalog: Catalog) -> list[PassedOver]:
     def counts(item: PassedOver) -> bool:
         root = catalog.root_of(item.path.parent) or item.path.parent
         between = item.path.relative_to(root).parts[:-1]
-        if any(map(unrecognised.is_data_folder, between)):
+        if any(map(kinds.is_data_folder, between)):
             return False
         # What a link leads to needs no mention if it is listed anyway.
         if item.is_link and is_listed(catalog, Path(os.path.realpath(item.path))):
@@ -50,7 +51,7 @@ def _without_a_model(snapshot: RunSnapshot) -> Iterator[PassedOver]:
             candidate, name = save.candidate, save.names[0]
             is_cached_item = not candidate.is_folder and stem_of(name).isdigit()
             is_part = candidate.name.naming is Naming.FIXED and is_training_state(name)
-            if not (is_cached_item or is_part or unrecognised.is_named_as_data(name)):
+            if not (is_cached_item or is_part or kinds.is_named_as_data(name)):
                 yield PassedOver(snapshot.path / name, "ckptd finds no model in it", save.step_or_epoch)
 
 
@@ -70,10 +71,8 @@ def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iter
         else set()
     )
     for folder, items in by_folder.items():
-        links = [
-            passed for passed in items if passed.is_link and unrecognised.is_folder_of_saves(passed.path.name)
-        ]
-        stepped = [passed for passed in items if unrecognised.counts_steps(passed.path.name)]
+        links = [passed for passed in items if passed.is_link and kinds.is_folder_of_saves(passed.path.name)]
+        stepped = [passed for passed in items if kinds.counts_steps(passed.path.name)]
         is_all_there_is = catalog.root_of(folder) not in looked_after
         if shown := links or (stepped if len(stepped) > 1 else items if is_all_there_is else []):
             names = format_list([passed.path.name for passed in shown])

@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ckptd.discover.pointer_files import mentions, pointer_names
 from ckptd.errors import Damaged
 from ckptd.formats.small import read_small
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.name_fields import track_of
-from ckptd.layouts.names import RANK_OR_SHARD, is_named_best, pointer_names
-from ckptd.layouts.part_names import words_in
-from ckptd.layouts.pointer_files import mentions
-from ckptd.model.files import Candidate, CheckpointName, Listing
+from ckptd.model.files import Candidate, Listing
 from ckptd.model.reasons import Reason, Why
+from ckptd.names.kinds import is_named_best
+from ckptd.names.parser import RANK_OR_SHARD, track_of, words_in
 
 _TRACKER_BYTES = 1 << 20
 
@@ -121,7 +120,7 @@ def repointed(listing: Listing, bad: Candidate, good: Candidate, path: str) -> d
                 content.rstrip("/").rpartition("/")[2],
             )
             if content.isdigit():
-                new = str(_number_of(good.name))
+                new = str(good.name.counter or 0)
             elif RANK_OR_SHARD.search(name):  # each rank follows a pointer of its own
                 new = next((entry for entry in good.entries if track_of(entry) == track_of(last)), path)
             else:
@@ -156,7 +155,3 @@ def recopied(listing: Listing, bad: Candidate, good: Candidate, is_named: bool) 
 def _small_file(path: Path) -> bytes | None:
     is_small = path.is_file() and path.stat().st_size <= _TRACKER_BYTES
     return read_small(path, _TRACKER_BYTES) if is_small else None
-
-
-def _number_of(name: CheckpointName) -> int:
-    return next(number for number in (name.step, name.number, name.epoch, 0) if number is not None)

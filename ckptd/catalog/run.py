@@ -17,9 +17,9 @@ from ckptd.history.changes import detect_changes, tensor_times
 from ckptd.history.digests import apply_result
 from ckptd.history.ranking import lacks_scores
 from ckptd.history.selection import CLEAR_GAP_S, is_behind
-from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
+from ckptd.model.own_files import HUB_CACHE_STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.reasons import Reason
 from ckptd.model.records import (
     Manifest,

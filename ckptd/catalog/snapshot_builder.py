@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ckptd.catalog.pointers import called_latest
-from ckptd.catalog.renamed import present_series
 from ckptd.catalog.state_cache import StateCache
+from ckptd.discover.stored_saves import series_of
 from ckptd.history.changes import recent_writes
 from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
@@ -127,12 +127,11 @@ class SnapshotBuilder:
         )
 
     def _in_its_present_series(self, copy: GuardCopy) -> GuardCopy:
-        series = present_series(copy.record.name.series, self._origin_of(copy), self.listing.candidates)
+        series = series_of(copy.record.names.values(), copy.record.name.series, self.listing.candidates)
         return replace(copy, candidate=_in_series(copy.candidate, series))
 
     def _series_of(self, item: Quarantined) -> str:
-        assert item.checkpoint.origin
-        return present_series(item.record.manifest.series, item.checkpoint.origin, self.listing.candidates)
+        return series_of(item.checkpoint.names, item.record.manifest.series, self.listing.candidates)
 
     def _series(
         self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.run import Run
-from ckptd.layouts.pointer_files import read_pointer
-from ckptd.layouts.scan import list_folder, list_links
-from ckptd.layouts.side_folders import main_folder_of
+from ckptd.discover.pointer_files import read_pointer
+from ckptd.discover.scan import list_folder, list_links
+from ckptd.discover.side_folders import main_folder_of
 from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.rights import rights_of
 from ckptd.store import documents

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from ckptd.layouts.scan import parse_entry
+from ckptd.discover.spelling import save_name
 from ckptd.model.records import Annotation, Manifest
 from ckptd.model.scores import Metrics, merge_scores
 from ckptd.store.journal import JournalEntry
@@ -24,9 +24,9 @@ def vanished_entry(manifest: Manifest, said: Annotation | None) -> JournalEntry:
         return entry
     named: Metrics = {}
     step = reading.description.step
-    if parsed := parse_entry(names[0], manifest.members[0].name != names[0]):
-        named = {name: score for name, score in parsed.name.metrics if score and math.isfinite(score)}
-        step = step if parsed.name.step is None else parsed.name.step
+    if save := save_name(names[0], manifest.members[0].name != names[0]):
+        named = {name: score for name, score in save.metrics if score and math.isfinite(score)}
+        step = step if save.step is None else save.step
     logged = manifest.current_sighting.logged_scores.values() if manifest.current_sighting else ()
     scores = merge_scores(named, *logged, reading.description.metrics, said.scores if said else {})
     return replace(entry, step=step).of_a_good_save(manifest.series, scores)

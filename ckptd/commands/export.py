@@ -19,10 +19,10 @@ from ckptd.history.provenance import export_metadata
 from ckptd.history.untrained import DOES_NOTHING, does_nothing
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.describe import Described, describe
-from ckptd.layouts.names import is_tensor_file
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
+from ckptd.names.kinds import is_tensor_file
 from ckptd.resume.parts import named_part
 from ckptd.resume.query import Query
 from ckptd.resume.select_series import select_groups, views_of

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckptd.discover.members import lone_candidate, relist
 from ckptd.engine.reader import Reader
 from ckptd.errors import Damaged, TryAgain, UsageError
 from ckptd.export.publishing import finished_export
@@ -14,7 +15,6 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.series import judge_series
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import is_part_of_a_model
-from ckptd.layouts.members import lone_candidate, relist
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Manifest, VerifyResult, WriteOrder
 from ckptd.resume.query import Query, newest_first

@@ -9,7 +9,7 @@ from ckptd.errors import Damaged, NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.history.selection import without_earlier_models
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.names import shared_state
+from ckptd.layouts.dating import shared_state
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.fetcher import Fetcher
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget

@@ -11,8 +11,8 @@ from dataclasses import replace
 from ckptd.catalog.job_records import record_launch
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.events import log
-from ckptd.layouts.names import stem_of
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.names.parser import stem_of
 from ckptd.planner.reads import export_task
 from ckptd.resume.across_runs import best_across_runs
 from ckptd.resume.choice import (

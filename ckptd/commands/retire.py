@@ -14,9 +14,9 @@ from ckptd.commands.preview import Preview, preview
 from ckptd.commands.retire_export import FullExport
 from ckptd.commands.retire_plan import RetirePlan, check_idle, plan_retirement
 from ckptd.config.settings import Settings
+from ckptd.discover.members import list_candidate
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, NoCheckpoints, TryAgain, UsageError
-from ckptd.layouts.members import list_candidate
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.records import RetiredSave, Retirement

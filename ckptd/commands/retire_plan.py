@@ -14,18 +14,17 @@ from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
 from ckptd.commands.job_markers import is_any_job_at
+from ckptd.discover.scan import list_links
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
 from ckptd.history.selection import resume_order
 from ckptd.history.succession import DECLARABLE, Refusal, successors_in
 from ckptd.history.wording import describe_refusal
-from ckptd.layouts.names import is_named_best, is_temporary
-from ckptd.layouts.scan import list_links
-from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
+from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_temporary
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
 from ckptd.resume.open_files import writer_of

@@ -10,22 +10,17 @@ from pathlib import Path
 from ckptd.catalog.index import correct_index_if_bad
 from ckptd.catalog.run import Run
 from ckptd.commands.one_checkpoint import stands_alone
+from ckptd.discover.members import list_candidate, lone_candidate
 from ckptd.engine.reader import Reader
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
-from ckptd.layouts.members import list_candidate, lone_candidate
-from ckptd.layouts.names import (
-    DEFAULT_SERIES,
-    is_named_temporary,
-    is_temporary,
-    is_tensor_file,
-    model_of,
-)
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
 from ckptd.model.tasks import Verify
+from ckptd.names.kinds import is_named_temporary, is_temporary, is_tensor_file
+from ckptd.names.parser import model_of
 from ckptd.planner.reads import request_for, verify_task
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.target import Target

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from ckptd.daemon.hook_queues import Call, HookQueues
+from ckptd.discover.members import relist
 from ckptd.history.ranking import best
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.members import relist
-from ckptd.layouts.names import dating_members
+from ckptd.layouts.dating import dating_members
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import hashed_id
 from ckptd.model.findings import DAMAGED, State

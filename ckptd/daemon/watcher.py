@@ -9,7 +9,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from ckptd.layouts.names import HUB_CACHE_STATE_FOLDER, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.model.own_files import HUB_CACHE_STATE_FOLDER, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.scores.unread_logs import is_event_file
 from ckptd.store.state import ANNOTATION, HOLDS

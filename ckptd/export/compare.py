@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from ckptd.discover.members import lone_candidate
 from ckptd.errors import Damaged
 from ckptd.export.entries import stored_tensors
 from ckptd.export.statistics import difference_of
 from ckptd.formats.arrays import TensorReader
 from ckptd.layouts.describe import describe
-from ckptd.layouts.members import lone_candidate
 from ckptd.layouts.weights import WeightSet
 from ckptd.units import format_list
 from ckptd.verify.page_cache import drop_from_cache

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.discover.members import relist
 from ckptd.errors import Damaged, NoRoom, TryAgain, UsageError
 from ckptd.export.average import Mean, mean_of
 from ckptd.export.companions import Companions, companions_of, header_entries
@@ -23,10 +24,9 @@ from ckptd.export.writer import SafetensorsFile, entry_bytes
 from ckptd.formats.defects import Defect
 from ckptd.formats.tensors import parts_of
 from ckptd.layouts.access import access_for_copy, create_file
+from ckptd.layouts.dating import dating_members
 from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.members import relist
-from ckptd.layouts.names import dating_members
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet, choose_weights
 from ckptd.model.access import Access

@@ -7,7 +7,8 @@ from ckptd.errors import UsageError
 from ckptd.export.publishing import is_weights_file, stale_files
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.model_files import loader_files
-from ckptd.layouts.names import is_tensor_file, model_of, stem_of
+from ckptd.names.kinds import is_tensor_file
+from ckptd.names.parser import model_of, stem_of
 
 
 def check_existing_files(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:

@@ -6,8 +6,8 @@ import re
 from ckptd.errors import UsageError
 from ckptd.export.floats import FLOATS
 from ckptd.formats.tensors import Tensor
+from ckptd.layouts.dating import is_long_after
 from ckptd.layouts.model_files import MODULE_LIST, component_folders
-from ckptd.layouts.names import is_long_after
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import WeightSet
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 
 from ckptd.formats.small import read_json_text
-from ckptd.layouts.names import EXPORT_RECORD
+from ckptd.model.own_files import EXPORT_RECORD
 
 STAGING_PREFIX = ".ckptd-export-"
 REPLACED = ".replaced"

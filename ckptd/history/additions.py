@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ckptd.history.changes import started_at
 from ckptd.history.tracks import inner_track, is_of_a_model, name_inside
-from ckptd.layouts.names import after_a_pause
+from ckptd.layouts.dating import after_a_pause
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptd.history.selection import CLEAR_GAP_S
-from ckptd.layouts.names import dating_members, is_long_after, is_tensor_file
-from ckptd.layouts.part_names import is_container
+from ckptd.layouts.dating import dating_members, is_long_after
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import State
 from ckptd.model.records import Manifest, WriteOrder
+from ckptd.names.kinds import is_container, is_tensor_file
 
 # How many of the newest checkpoints show the rate at which a series grows.
 RECENT_WRITES = 4
@@ -73,7 +73,7 @@ def detect_changes(
             head = head or latest_of_copies.get(candidate.name.series)
         new = _manifest_for(candidate, old, sequence, now)
         if old:
-            has_successor = bool(head and _numbers(head) > _numbers(candidate))
+            has_successor = bool(head and head.name.counters > candidate.name.counters)
             conversions = tuple(name for name in old.conversions if name in _names(candidate.members))
             new = replace(new, additions=_additions(old, candidate, has_successor), conversions=conversions)
         # An NFS cache can show the end of one checkpoint later than the start of the next.
@@ -86,7 +86,10 @@ def detect_changes(
             new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
         elif head and candidate.name.naming is not Naming.FIXED:
             new = replace(
-                new, place=_place_beside(new, _numbers(candidate) > _numbers(head), manifests[head.key], now)
+                new,
+                place=_place_beside(
+                    new, candidate.name.counters > head.name.counters, manifests[head.key], now
+                ),
             )
         changes.append(new)
     return changes
@@ -104,7 +107,7 @@ def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> M
 
 
 def _latest_of_each_series(saves: list[Candidate], manifests: Mapping[str, Manifest]) -> dict[str, Candidate]:
-    in_order = sorted(saves, key=lambda save: (sequence_of(manifests[save.key]), _numbers(save)))
+    in_order = sorted(saves, key=lambda save: (sequence_of(manifests[save.key]), save.name.counters))
     return {save.name.series: save for save in in_order if save.name.naming is not Naming.FIXED}
 
 
@@ -160,10 +163,6 @@ def _sizes(members: Iterable[Member]) -> list[tuple[str, int]]:
 
 def _names(members: Iterable[Member]) -> set[str]:
     return {member.name for member in members}
-
-
-def _numbers(candidate: Candidate) -> tuple[int, ...]:
-    return candidate.name.epoch or 0, candidate.name.step or 0, candidate.name.number or 0
 
 
 def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:

@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ckptd.history.changes import tensor_times
 from ckptd.history.evidence import Evidence
-from ckptd.layouts.names import (
-    SHARD_NUMBER,
-    after_a_pause,
-    dating_members,
+from ckptd.layouts.dating import after_a_pause, dating_members, shared_state
+from ckptd.model.files import CheckpointName, Member
+from ckptd.model.records import CheckpointInfo, TensorCounts
+from ckptd.names.kinds import (
+    is_for_serving,
+    is_note,
     is_shared_state,
     is_temporary,
     is_tensor_file,
-    shared_state,
+    is_text_record,
 )
-from ckptd.layouts.part_names import is_note
-from ckptd.model.files import CheckpointName, Member
-from ckptd.model.records import CheckpointInfo, TensorCounts
+from ckptd.names.parser import SHARD_NUMBER
 
 # This many whole checkpoints in a row with the same contents make those the norm.
 SAVES_TO_AGREE = 3
@@ -88,7 +88,7 @@ def _is_essential(evidence: Evidence, member: str) -> bool:
     if is_tensor_file(member) or member == description.marker:
         return True
     if member in candidate.entries:  # a sibling file
-        return not member.endswith(".json") or candidate.name.has_parts
+        return not is_for_serving(member) and (candidate.name.has_parts or not is_text_record(member))
     return member.removeprefix(f"{candidate.entries[0]}/") in description.usual_files
 
 

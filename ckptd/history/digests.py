@@ -6,7 +6,7 @@ from dataclasses import replace
 import xxhash
 
 from ckptd.history.changes import written_at
-from ckptd.layouts.names import dating_members, shared_state
+from ckptd.layouts.dating import dating_members, shared_state
 from ckptd.layouts.sidecars import is_named_as_a_sidecar
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Baseline, Manifest, SeenBefore, VerifyResult, WriteOrder

@@ -10,10 +10,10 @@ from itertools import takewhile
 from ckptd.history import alarms
 from ckptd.history.alarms import HISTORY, Alarm
 from ckptd.history.untrained import untrained_suspicions, with_unchanged
-from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.health import Health, Suspicion, WeightStatistics
 from ckptd.model.scores import Metric
+from ckptd.names.kinds import is_named_best
 
 MOST_ANCHORS = 5
 # The newest few keep their samples, since one of them may be rejected or saved again.

@@ -11,12 +11,11 @@ from itertools import pairwise
 from ckptd.history.changes import written_at
 from ckptd.history.evidence import Evidence
 from ckptd.layouts.counters import Numbered, have_trained_equally, is_about, rising_numbers
-from ckptd.layouts.inferred_names import number_of
-from ckptd.layouts.name_fields import VALUES_TO_BE_SURE, values_in
-from ckptd.layouts.names import is_named_best
-from ckptd.layouts.part_names import words_in
 from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
+from ckptd.names.kinds import is_named_best
+from ckptd.names.parser import parse, words_in
+from ckptd.names.reading import VALUES_TO_BE_SURE
 
 
 def with_name_evidence(oldest_first: Sequence[Evidence]) -> list[Evidence]:
@@ -61,13 +60,13 @@ def belies_its_name(name: CheckpointName, description: CheckpointInfo) -> bool:
     if name.epoch is not None:
         number, counters = name.epoch, [description.epoch]
     else:
-        number, counters = number_of(name) or 0, [*steps, description.epoch if name.step is None else None]
+        number, counters = name.counter or 0, [*steps, description.epoch if name.step is None else None]
     known = [counter for counter in counters if counter is not None]
     return bool(known) and all(counter > number and not is_about(counter, number) for counter in known)
 
 
 def _number(save: Evidence) -> int:
-    return number_of(save.candidate.name) or 0
+    return save.candidate.name.counter or 0
 
 
 def _confirmed_keys(stepped: Sequence[Evidence], every: Sequence[Evidence]) -> set[str]:
@@ -126,7 +125,7 @@ def _spacings(stepped: Sequence[Evidence]) -> dict[str, int]:
 
 def _values(save: Evidence) -> tuple[str, ...]:
     entry = save.name_in_run(save.candidate.entries[0])
-    return tuple(field.text for field in values_in(entry, save.candidate.is_folder))
+    return tuple(number.text for number in parse(entry, save.candidate.is_folder).decimals)
 
 
 def _repeating_keys(stepped: Sequence[Evidence]) -> set[str]:

@@ -8,10 +8,12 @@ from ckptd.history.ranking import (
     best,
     ranking_metrics,
 )
-from ckptd.layouts.names import DEFAULT_SERIES, is_named_best, model_of, stem_of
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import DEFAULT_SERIES
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.scores import Metric
+from ckptd.names.kinds import is_named_best
+from ckptd.names.parser import model_of, stem_of
 
 # Times closer than this do not clearly say which of two checkpoints came first.
 CLEAR_GAP_S = 2.0

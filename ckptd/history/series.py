@@ -16,14 +16,14 @@ from ckptd.history.numbering import with_name_evidence
 from ckptd.history.shares import may_be_a_share
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
-from ckptd.layouts.names import ARCHIVE_RECEIPT, has_event_file, is_temporary, is_tensor_file
-from ckptd.layouts.part_names import is_text_record
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
+from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics, merge_scores
+from ckptd.names.kinds import is_temporary, is_tensor_file, is_text_record
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
@@ -250,7 +250,7 @@ def _doubts(evidence: Evidence, verdict: Verdict) -> Iterator[Reason]:
     is_in_doubt = verdict.state is not State.GOOD and may_be_a_share(evidence)
     if is_in_doubt and not (evidence.annotation and evidence.annotation.rejected):
         yield MAY_BE_A_SHARE
-    if has_event_file(evidence.candidate):
+    if evidence.candidate.has_event_file:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds a TensorBoard log, which may be the only copy")
     names = [member.name for member in evidence.candidate.members]
     if f"{evidence.candidate.entries[0]}/{ARCHIVE_RECEIPT}" in names:

@@ -12,11 +12,10 @@ from ckptd.history.numbering import belies_its_name, has_credible_unit, has_unit
 from ckptd.history.selection import anchors_of
 from ckptd.history.tracks import entry_tracks, file_tracks, inner_tracks
 from ckptd.layouts.counters import Numbered, hold_their_numbers, keep_pace, shared_counters
-from ckptd.layouts.inferred_names import number_of
-from ckptd.layouts.name_fields import template_of, values_in
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.records import TensorSummary
+from ckptd.names.parser import parse
 
 # Each save is compared with this many of the next ones, and with the anchors of its series.
 _NEXT_SAVES = 8
@@ -224,15 +223,13 @@ def _value_that_may_name_a_run(later: Checkpoint, earlier: Checkpoint) -> str | 
     """Return a number that only the earlier name has, unless it is shown to be a logged value."""
     if later.manifest.logs_values or earlier.manifest.logs_values:
         return None
-    entry, is_folder = earlier.names[0], earlier.candidate.is_folder
-    own, others = values_in(entry, is_folder), values_in(later.names[0], is_folder)
-    number = number_of(earlier.candidate.name)
-    counter = next((field for field in template_of(entry, is_folder).fields if field.integer == number), None)
+    own, other = (parse(save.names[0], earlier.candidate.is_folder) for save in (earlier, later))
+    counter = next((found for found in own.numbers if found.integer == earlier.candidate.name.counter), None)
     both_repeat = later.manifest.repeats_values and earlier.manifest.repeats_values
-    for field, other in zip(own, others, strict=False):
+    for value, later_value in zip(own.decimals, other.decimals, strict=False):
         # What stands before the step usually names the run, and what follows it is usually a score.
-        if field.text != other.text and (both_repeat or not counter or field.start < counter.start):
-            return field.text
+        if value.text != later_value.text and (both_repeat or not counter or value.start < counter.start):
+            return value.text
     return None
 
 
@@ -240,7 +237,7 @@ def _counters_fit_the_names(later: Checkpoint, earlier: Checkpoint) -> bool:
     """Whether counters that have risen also show that the numbers in the names count training."""
     if later.manifest.counts_steps and earlier.manifest.counts_steps:
         return True
-    pair = [Numbered(number_of(save.candidate.name) or 0, save.description) for save in (earlier, later)]
+    pair = [Numbered(save.candidate.name.counter or 0, save.description) for save in (earlier, later)]
     is_confirmed = (
         later.manifest.counts_steps or earlier.manifest.counts_steps or _have_credible_units(later, earlier)
     )

@@ -2,18 +2,18 @@
 
 import functools
 
-from ckptd.layouts.name_fields import RANK, track_of
-from ckptd.layouts.names import (
-    dating_members,
+from ckptd.layouts.dating import dating_members
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import Member
+from ckptd.names.kinds import (
     is_bookkeeping,
+    is_harmless,
+    is_note,
     is_shared_state,
     is_temporary,
     is_tensor_file,
 )
-from ckptd.layouts.part_names import is_note
-from ckptd.layouts.unrecognised import is_harmless
-from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.files import Member
+from ckptd.names.parser import RANK, track_of
 
 
 def entry_tracks(save: Checkpoint) -> dict[str, str]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from ckptd.layouts.part_names import words_in
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.health import Health, Suspicion, Training, Unchanged
+from ckptd.names.parser import words_in
 
 UNCHANGED_SAVES = 3
 # An optimizer that is at work may be warming up before it is allowed to move the weights.

@@ -9,12 +9,12 @@ from pathlib import Path
 from ckptd.history.health import healthy_before
 from ckptd.history.succession import ACCEPTABLE, DECLARABLE, Objection, Refusal, Succession
 from ckptd.history.untrained import does_nothing
-from ckptd.layouts.name_fields import pattern_for
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import PassedOver
 from ckptd.model.findings import MAY_BE_INTENDED, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
 from ckptd.model.scores import Metric
+from ckptd.names.reading import pattern_for
 
 _MOST_FINDINGS = 3
 _MOST_PASSED_OVER = 20

@@ -12,7 +12,7 @@ from ckptd.commands.job_markers import is_any_job_at
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
 from ckptd.layouts.model_files import is_weights_name
-from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER
+from ckptd.model.own_files import UNPUBLISHED_STATE_FOLDER
 from ckptd.model.records import JobEnd
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.select_series import select_groups

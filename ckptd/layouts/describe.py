@@ -10,7 +10,6 @@ from ckptd.formats.tensors import OpaqueTensor, byte_count, is_empty, item_count
 from ckptd.layouts.declared import DECLARED
 from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import RANK_OR_SHARD, is_tensor_file, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.shares import ranks_of_a_node, require_last_rank
 from ckptd.layouts.small_files import cut_json_files
@@ -18,12 +17,9 @@ from ckptd.layouts.traits import stored_arguments, summarise_tensors
 from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
+from ckptd.names.kinds import is_tensor_file
+from ckptd.names.parser import RANK_OR_SHARD
 
-# Dumps that can look just like a state dict.
-_NOT_MODELS = {
-    "activations", "batch", "buffer", "cache", "embeddings", "features", "grad", "gradients", "grads",
-    "latents", "logits", "output", "outputs", "pred", "predictions", "preds", "rollouts", "sample", "samples",
-}  # fmt: skip
 _LAYER_WEIGHT = re.compile(r"(weight|kernel|embedding)s?$", re.IGNORECASE)
 
 
@@ -67,8 +63,6 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
         parsed.findings.append(defect.finding(description.path))
     except OSError as error:
         parsed.findings.append(io_finding(description.path, error))
-    if not (layout or loose or description.resumable) and words_of(candidate.name.series) & _NOT_MODELS:
-        sets, description = [], replace(description, has_weights=False, weight_files=())
     description = replace(
         description,
         has_weights=description.has_weights or bool(sets),

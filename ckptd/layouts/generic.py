@@ -6,9 +6,8 @@ from itertools import pairwise
 from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.formats.values import mapping, text
 from ckptd.layouts.counters import is_about, optimizer_steps
-from ckptd.layouts.names import dating_members, is_long_after, shared_state
+from ckptd.layouts.dating import dating_members, is_long_after, shared_state
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import HELPER_WORDS, WEIGHT_WORDS, is_named_state, words_in
 from ckptd.layouts.progress import (
     EPOCH_KEYS,
     JSON_MARKERS,
@@ -20,6 +19,9 @@ from ckptd.layouts.progress import (
 from ckptd.layouts.saved_scores import with_scores
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo
+from ckptd.names.kinds import is_named_state, is_text_record
+from ckptd.names.parser import words_in
+from ckptd.names.words import HELPER_WORDS, WEIGHT_WORDS
 
 _MARKERS = (*JSON_MARKERS, "state.pt")
 
@@ -92,9 +94,9 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
         return (
             is_entry_point,
             has_weights and has_optimizer and not words_in(file) & HELPER_WORDS,
-            is_torn and not file.endswith(".json") and file not in shared,
+            is_torn and not is_text_record(file) and file not in shared,
             has_weights or is_opaque or bool(words_in(file) & WEIGHT_WORDS and file in parsed.raw_files),
-            "ema" not in file.lower() and not words_in(file) & HELPER_WORDS,
+            not words_in(file) & HELPER_WORDS,
         )
 
     shared = {member.name for member in shared_state(parsed.candidate.members)}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
 from ckptd.layouts.model_files import belonging_to_the_model, is_loader_config, is_named_as_a_model_file
-from ckptd.layouts.names import is_temporary, is_training_state
-from ckptd.layouts.part_names import words_in
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.access import Attributes
 from ckptd.model.files import Candidate, Naming, path_in
+from ckptd.names.kinds import is_temporary, is_training_state
+from ckptd.names.parser import words_in
 
 
 def inventory_of(save: Candidate) -> dict[str, Attributes]:

@@ -13,7 +13,6 @@ from ckptd.model.files import Candidate, TrainerIndex
 from ckptd.model.records import CheckpointInfo
 
 if TYPE_CHECKING:
-    from ckptd.layouts.names import ParsedName
     from ckptd.layouts.parsed import ParsedCheckpoint
 
 
@@ -39,8 +38,9 @@ class Layout:
     tested: bool = True
     # A way of storing tensors that trainers share. It refines a save first, whoever else claims it.
     is_storage: bool = False
-    # For names that the general rules do not read, or misread. Takes the name and whether it is a folder.
-    parse_name: "Callable[[str, bool], ParsedName | None] | None" = None
+    # From a name that the parser would misread, and whether it is a folder's: one that it reads rightly.
+    # Entries that get the same spelling are one save.
+    usual_spelling: Callable[[str, bool], str | None] | None = None
     # Files that make a folder a save though it holds no torch or safetensors file.
     marker_files: tuple[str, ...] = ()
     # Patterns of files that show a folder of any name to hold one model.

@@ -20,21 +20,22 @@ from ckptd.formats.small import read_json_text, read_small
 from ckptd.formats.tensors import AnyTensor, Contents
 from ckptd.formats.tf_bundle import DATA_SUFFIX
 from ckptd.formats.values import tensors_under
-from ckptd.layouts.names import MODEL_WORDS, OPTIMIZER_WORDS, is_temporary, is_tensor_file, stem_of, words_of
-from ckptd.layouts.part_names import (
-    MODEL_PART_WORDS,
-    WEIGHT_WORDS,
-    is_container,
-    is_named_marker,
-    is_named_optimizer,
-    is_named_side_file,
-    is_named_state,
-    split_suffix,
-    words_in,
-)
-from ckptd.layouts.unrecognised import is_harmless, is_named_as_data
 from ckptd.model.files import Candidate, Member
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.names.kinds import (
+    is_container,
+    is_for_serving,
+    is_harmless,
+    is_named_as_data,
+    is_named_marker,
+    is_named_side_file,
+    is_named_state,
+    is_temporary,
+    is_tensor_file,
+    is_text_record,
+)
+from ckptd.names.parser import split_suffix, stem_of, words_in, words_of
+from ckptd.names.words import MODEL_WORDS, OPTIMIZER_WORDS, PART_WORDS, WEIGHT_WORDS
 
 # These suffixes also serve for raw data, so a file that has one need not be in a format that we know.
 _MAYBE_TENSORS = (".bin", ".pkl", ".tar", ".metadata")
@@ -155,7 +156,7 @@ class ParsedCheckpoint:
                 distributed[posixpath.dirname(file)].append(posixpath.basename(file))
             elif DATA_SUFFIX.search(file):
                 self.require(DATA_SUFFIX.sub(".index", file))
-            elif is_tensor_file(file) or not (self.candidate.is_folder or file.endswith(".json")):
+            elif is_tensor_file(file) or not (self.candidate.is_folder or is_text_record(file)):
                 self._parse(file, partial(read_contents, self.path(file)))
             elif not is_harmless(file):
                 others.append(file)
@@ -164,7 +165,7 @@ class ParsedCheckpoint:
         # Raw data can pass for the start of some formats, so a name must speak for trying those.
         likely = [file for file in others if not is_named_as_data(file)]
         if any(roles.weights for roles in self.roles.values()):
-            likely = [file for file in likely if is_named_state(file) or words_in(file) & MODEL_PART_WORDS]
+            likely = [file for file in likely if is_named_state(file) or words_in(file) & PART_WORDS]
         tried = set(sorted(likely, key=lambda file: not is_container(file))[:_MOST_TRIED])
         for file in others:
             if file in tried or self._attempt(file, partial(has_clear_format, self.path(file))):
@@ -207,8 +208,8 @@ class ParsedCheckpoint:
         if self._is_surely_torch(file):
             return False
         if file.lower().endswith(_MAYBE_TENSORS) or not is_tensor_file(file):
-            is_side_file = len(self.files) > 1 and is_named_side_file(file) and not is_container(file)
-            return self.candidate.is_folder or is_side_file
+            is_side_file = len(self.files) > 1 and (is_named_side_file(file) or is_for_serving(file))
+            return self.candidate.is_folder or (is_side_file and not is_container(file))
         return False
 
     def _is_surely_torch(self, file: str) -> bool:
@@ -224,9 +225,7 @@ class ParsedCheckpoint:
             return False
         if is_named_marker(name) or (self.candidate.is_folder and not is_tensor_file(file)):
             return not is_container(file)
-        is_named_as_tensors = is_named_state(name) or words_in(stem_of(name)) & (
-            WEIGHT_WORDS | MODEL_PART_WORDS
-        )
+        is_named_as_tensors = is_named_state(name) or words_in(stem_of(name)) & (WEIGHT_WORDS | PART_WORDS)
         if not self.candidate.is_folder or is_named_as_tensors:
             return False
         return re.fullmatch(rb"[ -~\s]+", read_small(self.path(file), _TEXT_BYTES)) is not None
@@ -291,7 +290,7 @@ def _holds_tensors(contents: Contents) -> bool:
 
 def _named_as(file: str) -> Literal["model", "optimizer"] | None:
     stem, suffix = split_suffix(file)
-    if not is_tensor_file(file) and is_named_optimizer(suffix):
+    if not is_tensor_file(file) and words_in(suffix) & OPTIMIZER_WORDS:
         return "optimizer"
     words = words_of(
         posixpath.dirname(file) if file.endswith(".metadata") else file if is_tensor_file(file) else stem

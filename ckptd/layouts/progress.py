@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, mapping
-from ckptd.layouts.names import is_bookkeeping
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.small_files import counter_files, read_record, record_files
+from ckptd.names.kinds import is_bookkeeping, is_text_record
 
 STEP_KEYS = (
     "global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter", "train_step",
@@ -46,7 +46,7 @@ def first_count(records: list[Record], keys: tuple[str, ...]) -> int | None:
 
 
 def _roots(parsed: ParsedCheckpoint) -> Iterator[Record]:
-    sidecars = [file for file in parsed.files if file.endswith(".json") and not parsed.candidate.is_folder]
+    sidecars = [file for file in parsed.files if is_text_record(file) and not parsed.candidate.is_folder]
     first = [file for file in (*JSON_MARKERS, *sidecars) if file in parsed.files]
     yield from (Record(file, *read_record(parsed, file)) for file in first)
     for file, contents in parsed.contents.items():

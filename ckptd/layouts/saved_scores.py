@@ -9,13 +9,14 @@ from typing import Any
 
 from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import mapping, number, sequence, text
-from ckptd.layouts.names import SCORE_NAME
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import HELPER_WORDS, is_text_record, words_in
 from ckptd.layouts.progress import EPOCH_KEYS, STEP_KEYS, Record
 from ckptd.layouts.small_files import read_record
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import SPLITS, Metrics
+from ckptd.names.kinds import SCORE_NAME, is_text_record
+from ckptd.names.parser import words_in
+from ckptd.names.words import HELPER_WORDS
 
 _SCORE_FILE = re.compile(r"[^/]*(metric|score|result)[^/]*\.(json|ya?ml)", re.IGNORECASE)
 # As in `metrics`, `val_metrics` and `validation`.

@@ -5,9 +5,8 @@ from collections import defaultdict
 
 from ckptd.formats.values import count, dig
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import is_named_side_file
-from ckptd.layouts.unrecognised import is_harmless
 from ckptd.model.findings import FindingCode
+from ckptd.names.kinds import is_harmless, is_named_side_file
 
 _RANK = re.compile(
     r"(?:(?<![a-z])mp_rank_\d\d_(?=\d)"  # of Megatron's two numbers, the stage differs from node to node

@@ -10,7 +10,8 @@ from ckptd.formats.text import decode, yaml_value
 from ckptd.formats.values import number
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import YAML_SUFFIXES, is_note, is_text_record, split_suffix, words_in
+from ckptd.names.kinds import YAML_SUFFIXES, is_note, is_text_record
+from ckptd.names.parser import split_suffix, words_in
 
 _MOST_FILES = 100
 _MOST_BYTES = 1 << 20

@@ -1,7 +1,6 @@
 """Sums up what tells the saves of one training from another's: their tensors and their stored arguments."""
 
 import json
-import posixpath
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,13 +11,12 @@ import xxhash
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import OpaqueTensor
 from ckptd.formats.values import dig, mapping, sequence, text
-from ckptd.layouts.name_fields import template_of
-from ckptd.layouts.names import MODEL_WORDS
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import words_in
 from ckptd.layouts.progress import COUNTER_KEYS
 from ckptd.layouts.weights import WeightSet
 from ckptd.model.records import TensorSummary
+from ckptd.names.parser import parse, words_in
+from ckptd.names.words import MODEL_WORDS
 
 # Trainers store their arguments under keys, or in JSON files, whose names end in one of these.
 _ARGUMENTS = re.compile(r"(?:^|_)(args|arguments|cfg|config|hparams|hyper_?param\w*|options|settings)$")
@@ -71,10 +69,10 @@ def stored_arguments(parsed: ParsedCheckpoint) -> dict[str, str]:
     The values themselves are not kept, since they may be secrets.
     """
     found: dict[str, str] = {}
-    own_name = template_of(posixpath.basename(parsed.candidate.entries[0]), True).text
+    own_name = parse(parsed.candidate.entries[0], True).template
     for stored in _argument_groups(parsed):
         for name, value in _flattened(stored, "", _DEEPEST_ARGUMENT):
-            is_resume_path = "/" in value and own_name in template_of(value[-255:], True).text
+            is_resume_path = "/" in value and own_name in parse(value[-255:].replace("/", " "), True).template
             if not is_resume_path:
                 found.setdefault(name, f"{_hash(value) & 0xFFFFFF:06x}")
             if len(found) == _MOST_ARGUMENTS:

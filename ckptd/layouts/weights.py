@@ -9,10 +9,11 @@ from ckptd.errors import UsageError
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
-from ckptd.layouts.names import MODEL_WORDS, is_bookkeeping, stem_of, words_of
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.part_names import HELPER_WORDS, LEAD_WORDS, words_in
 from ckptd.model.findings import FindingCode, State
+from ckptd.names.kinds import is_bookkeeping
+from ckptd.names.parser import stem_of, words_in, words_of
+from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS
 
 ASSEMBLED = "consolidated"
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")

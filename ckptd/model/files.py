@@ -12,6 +12,8 @@ import xxhash
 from ckptd.model.findings import Finding
 from ckptd.model.scores import Metric, Metrics
 
+DEFAULT_SERIES = "checkpoint"
+
 
 def hashed_id(key: str) -> str:
     """Return a name for `key` that no trainer's search for names like `*_step_*` will match."""
@@ -71,6 +73,15 @@ class CheckpointName:
     has_parts: bool = False  # the checkpoints of its series are made of entries with different names
     is_final: bool = False  # the model that a trainer leaves beside its saves
 
+    @property
+    def counter(self) -> int | None:
+        """The number that places it in its series."""
+        return next((number for number in (self.step, self.number, self.epoch) if number is not None), None)
+
+    @property
+    def counters(self) -> tuple[int, int, int]:
+        return self.epoch or 0, self.step or 0, self.number or 0
+
     def with_finite_scores(self) -> "CheckpointName":
         """Return it as JSON can store it, without a score such as the `inf` of `val_loss=inf`."""
         return replace(self, metrics=tuple(metric for metric in self.metrics if math.isfinite(metric[1])))
@@ -121,6 +132,11 @@ class Candidate:
     def size(self) -> int:
         return sum(member.size for member in self.members)
 
+    @property
+    def has_event_file(self) -> bool:
+        """Whether a TensorBoard log lies in it."""
+        return self.is_folder and any("/events.out.tfevents" in member.name for member in self.members)
+
 
 @dataclass(frozen=True, slots=True)
 class PassedOver:
@@ -149,18 +165,16 @@ class TrainerIndex:
 class NameFacts:
     """What a run's names have shown. It is stored, since pruning removes the siblings that showed it."""
 
-    # By the names of a series with its numbers masked: whether it is a series of checkpoints.
+    # By the name of a track: whether it is a series of checkpoints.
     series: dict[str, bool] = field(default_factory=dict)
-    # By such names too: whether their other numbers are logged values, or else tell runs apart.
+    # By the template of some names: whether their other numbers are logged values, or else tell runs apart.
     logged: dict[str, bool] = field(default_factory=dict)
-    # By the names of two series: whether entries with the same step are one checkpoint.
+    # By the names of two tracks: whether entries with the same step are one checkpoint.
     together: dict[str, bool] = field(default_factory=dict)
-    # By the names of two series too: those that several shared steps have not shown to be one.
+    # By the names of two tracks too: those that several shared steps have not shown to be one.
     partners: dict[str, bool] = field(default_factory=dict)
-    # By the name of an entry: that someone converted it from a save, which may be gone by now.
+    # By the name of an entry that someone has converted from a save: whether it has a name of its own.
     conversions: dict[str, bool] = field(default_factory=dict)
-    # By the name of a file: the key of its save, where an earlier save has the key that its name gives.
-    namesakes: dict[str, str] = field(default_factory=dict)
 
     def __or__(self, earlier: "NameFacts") -> "NameFacts":
         """Return a new record with the facts of both. Where they differ, the earlier finding stands."""
@@ -170,7 +184,6 @@ class NameFacts:
             self.together | earlier.together,
             self.partners | earlier.partners,
             self.conversions | earlier.conversions,
-            self.namesakes | earlier.namesakes,
         )
 
 

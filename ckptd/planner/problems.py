@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
+from ckptd.discover.pointer_files import pointer_names
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.history.wording import describe_findings, next_step, way_back
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import pointer_names
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.problems import Problem, ProblemCode

@@ -7,9 +7,9 @@ from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import by_mtime_if_it_disagrees
 from ckptd.history.wording import describe_findings, next_step
 from ckptd.layouts.layout import is_later_launch
-from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
+from ckptd.names.kinds import is_folder_of_saves
 from ckptd.resume.select_series import SeriesView
 from ckptd.resume.target import Target
 

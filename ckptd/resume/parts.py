@@ -4,11 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ckptd.discover.final_models import FINAL_SERIES
+from ckptd.discover.members import relist
+from ckptd.discover.spelling import save_name
 from ckptd.layouts.describe import describe
-from ckptd.layouts.final_models import FINAL_SERIES
-from ckptd.layouts.members import relist
-from ckptd.layouts.names import parse_name
-from ckptd.layouts.scan import parsed_entries
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 
@@ -19,15 +18,17 @@ def plain_name(name: str) -> str:
 
 def spellings_of(names: Sequence[str]) -> set[str]:
     """Return the names as typed, and as they would be read from the name of a file."""
-    parsed = filter(None, (parse_name(f"{name}_step_1.pt", False) for name in names if name != FINAL_SERIES))
-    return {*map(plain_name, names), *(plain_name(name.name.series) for name in parsed)}
+    parsed = filter(None, (save_name(f"{name}_step_1.pt", False) for name in names if name != FINAL_SERIES))
+    return {*map(plain_name, names), *(plain_name(name.series) for name in parsed)}
 
 
 def entries_called(candidate: Candidate, wanted: Collection[str]) -> tuple[str, ...]:
     """Return the entries that, by their own names, would be in a series called or ending in one of these."""
     if not (candidate.name.has_parts or candidate.name.metrics):
         return ()
-    names = {entry: plain_name(parsed.name.series) for entry, parsed in parsed_entries(candidate).items()}
+    files = {member.name for member in candidate.members}
+    saves = ((entry, save_name(entry, entry not in files)) for entry in candidate.entries if "/" not in entry)
+    names = {entry: plain_name(save.series) for entry, save in saves if save}
     endings = tuple(f"_{name}" for name in wanted)
     exact = tuple(entry for entry, name in names.items() if name in wanted)
     return exact or tuple(entry for entry, name in names.items() if name.endswith(endings))

@@ -7,12 +7,12 @@ from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.ranking import by_score, ranking_metrics, rivals_in
 from ckptd.history.selection import resume_order
-from ckptd.layouts.names import is_named_best
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
+from ckptd.names.kinds import is_named_best
 from ckptd.resume.doubts import check_annotations_readable
 from ckptd.resume.select_series import SeriesView
 

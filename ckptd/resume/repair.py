@@ -14,13 +14,11 @@ from ckptd.errors import Damaged, TryAgain
 from ckptd.events import log
 from ckptd.history.selection import never_finished, resume_order
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.names import (
-    MODEL_WORDS,
-    is_named_best,
-    words_of,
-)
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.names.kinds import is_named_best
+from ckptd.names.parser import words_of
+from ckptd.names.words import MODEL_WORDS
 from ckptd.planner.reads import verify_task
 from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.open_files import writer_of

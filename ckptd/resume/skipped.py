@@ -12,11 +12,12 @@ from ckptd.history.lone_copies import is_further
 from ckptd.history.ranking import by_score, why_unreadable
 from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.names import is_named_best
-from ckptd.layouts.sweeps import loss_weights_in
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.model.scores import LoggedSave
+from ckptd.names.kinds import is_named_best
+from ckptd.names.parser import parse
+from ckptd.names.reading import loss_weights_in
 from ckptd.resume.query import Query, best_first, metric_of, newest_first
 from ckptd.resume.select_series import SeriesView
 from ckptd.resume.target import Target
@@ -114,14 +115,15 @@ def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, st
 
 def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
     """Yield the newest save of each other run that a possible sweep may hold."""
-    if not (own := loss_weights_in(chosen.candidate)):
-        return
-    seen = {min(own)}  # only one, so that a save joined from two runs' files is named too
+    seen = {_loss_weights(chosen)}
     for save in (save for view in views for save in view.series.available):
-        weights = loss_weights_in(save.candidate)
-        if weights - seen:
-            seen |= weights
+        if () not in seen and (weights := _loss_weights(save)) and weights not in seen:
+            seen.add(weights)
             yield save.full_path, "it may be from another run of a sweep; declare a layout for each run"
+
+
+def _loss_weights(save: Checkpoint) -> tuple[str, ...]:
+    return () if save.candidate.declared else loss_weights_in(parse(save.names[0], save.candidate.is_folder))
 
 
 def _unreadable(target: Target) -> Iterator[tuple[Path, str]]:

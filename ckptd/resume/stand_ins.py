@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.catalog.run import Run
+from ckptd.discover.members import list_candidate
 from ckptd.errors import TryAgain
-from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import (
-    MODEL_WORDS,
-    is_shared_state,
-    is_tensor_file,
-    role_words,
-)
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.names.kinds import is_shared_state, is_tensor_file, role_words
+from ckptd.names.words import MODEL_WORDS
 from ckptd.resume.open_files import writer_of
 from ckptd.rights import rights_of
 from ckptd.store import journal

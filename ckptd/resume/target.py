@@ -9,14 +9,14 @@ from pathlib import Path
 from ckptd.catalog.passed_over import is_listed
 from ckptd.catalog.run import Run
 from ckptd.catalog.tree import Catalog
+from ckptd.discover.side_folders import main_folder_of
+from ckptd.discover.spelling import save_name
 from ckptd.errors import TryAgain, UsageError
-from ckptd.layouts.name_fields import template_of
-from ckptd.layouts.names import state_folders_of
-from ckptd.layouts.scan import parse_entry
-from ckptd.layouts.side_folders import main_folder_of
-from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.model.files import NameFacts, ReadOptions, path_in
+from ckptd.model.own_files import state_folders_of
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.names.kinds import is_folder_of_saves
+from ckptd.names.parser import parse
 from ckptd.rights import real_path
 
 StrPath = str | os.PathLike[str]
@@ -116,7 +116,7 @@ def locate_save(typed: StrPath, options: ReadOptions) -> Target:
 
 def _may_name_a_checkpoint(path: Path) -> bool:
     is_folder = os.path.isdir(path)
-    return not is_folder or bool(parse_entry(path.name, True) or template_of(path.name, True).fields)
+    return not is_folder or bool(save_name(path.name, True) or parse(path.name, True).numbers)
 
 
 def _check_links_lead_somewhere(path: Path) -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.formats import limits
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, is_tensor_file
+from ckptd.model.own_files import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.scores import SPLITS
+from ckptd.names.kinds import is_tensor_file
 from ckptd.scores.unread_logs import LOG_FOLDER, RECENT_S, is_event_file
 
 # A folder with such a name is a part of an experiment, and not one experiment among others.

@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 from ckptd.errors import TryAgain
 from ckptd.export.publishing import STAGING_PREFIX
-from ckptd.layouts.names import ARCHIVE_RECEIPT, stem_of
 from ckptd.layouts.weights import WeightSet
+from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.tasks import Receipt
+from ckptd.names.parser import stem_of
 from ckptd.store import documents, journal
 from ckptd.store.files import remove_tree
 from ckptd.store.state import StateFolder, entries_of

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.layouts.members import list_candidate, relist
-from ckptd.layouts.names import PAUSE_FILE
+from ckptd.discover.members import list_candidate, relist
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id, path_in
+from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Manifest
 from ckptd.rights import own_rights, rights_of
 from ckptd.store import documents, journal

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptd.discover.members import list_candidate
 from ckptd.formats.tf_bundle import DATA_SUFFIX
+from ckptd.layouts.dating import shared_state
 from ckptd.layouts.inventory import inventory_of, make_folders_and_links
-from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import is_shared_state, shared_state
-from ckptd.layouts.part_names import MODEL_PART_WORDS, WEIGHT_WORDS, split_suffix, words_in
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
+from ckptd.names.kinds import is_shared_state
+from ckptd.names.parser import split_suffix, words_in
+from ckptd.names.words import PART_WORDS, WEIGHT_WORDS
 from ckptd.store import documents
 from ckptd.store.copying import Duplicator, keep_as_private
 from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
@@ -23,7 +25,7 @@ from ckptd.store.state import StateFolder, entries_of
 
 _RECORD = "record.json"
 _KEY_PREFIX = "guard/"
-_ROLE_WORDS = MODEL_PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim", "optimizer", "rng", "state"}
+_ROLE_WORDS = PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim", "optimizer", "rng", "state"}
 
 
 @dataclass(frozen=True)

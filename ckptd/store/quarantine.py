@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ckptd.layouts.members import list_candidate
+from ckptd.discover.members import list_candidate
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
 from ckptd.model.files import CheckpointName, Naming, hashed_id
 from ckptd.model.findings import Finding, State

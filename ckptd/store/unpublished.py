@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.layouts.names import STATE_FOLDER
+from ckptd.model.own_files import STATE_FOLDER
 from ckptd.store.deletion import recover, remove_deleted
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder

@@ -13,10 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptd.layouts.names import STATE_FOLDER
-from ckptd.layouts.scan import parse_entry
-from ckptd.model.files import hashed_id
+from ckptd.discover.spelling import save_name
+from ckptd.model.files import DEFAULT_SERIES, hashed_id
+from ckptd.model.own_files import STATE_FOLDER
 from ckptd.model.records import MANIFEST_SCHEMA, Manifest
+from ckptd.names.parser import words_in
+from ckptd.names.words import FIXED_WORDS
 from ckptd.store import documents
 from ckptd.store.deletion import recover
 from ckptd.store.files import remove_tree
@@ -63,8 +65,13 @@ def _entries_of(manifest: Manifest) -> list[str]:
 
 def _former_key(entry: str) -> str:
     """Return the key that a file had by its name alone. Its marks may have outlasted its manifest."""
-    parsed = parse_entry(entry, False)
-    return parsed.key if parsed else entry
+    if not (name := save_name(entry, False)):
+        return entry
+    series, fixed = (
+        "" if name.series == DEFAULT_SERIES else name.series,
+        sorted(words_in(entry) & FIXED_WORDS),
+    )
+    return "/".join(map(str, [series, *fixed, name.step, name.epoch, name.number]))
 
 
 def _upgraded(manifest: Manifest, pending: PendingUpgrade) -> Manifest:

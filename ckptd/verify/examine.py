@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.discover.members import relist
 from ckptd.formats.defects import Defect, io_finding
 from ckptd.formats.roles import join
 from ckptd.formats.tensors import Record, parts_of
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.describe import Described, describe
-from ckptd.layouts.members import relist
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State

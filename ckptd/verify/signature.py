@@ -6,7 +6,7 @@ from pathlib import Path
 import xxhash
 
 from ckptd.formats.window import opened
-from ckptd.layouts.names import dating_members
+from ckptd.layouts.dating import dating_members
 from ckptd.model.files import Candidate
 
 _EDGE_BYTES = 8 << 10

@@ -21,13 +21,13 @@ from support.saves import (
     write_run,
 )
 
+from ckptd.discover import cached_items
 from ckptd.engine import volume
 from ckptd.export import writer
 from ckptd.formats.arrays import TensorReader
 from ckptd.formats.detect import read_contents
 from ckptd.formats.roles import tensors_by_path
 from ckptd.formats.torch_pickle import TorchPickle
-from ckptd.layouts import cached_items
 from ckptd.resume.query import Query
 from ckptd.store import documents
 from ckptd.store.usage import bytes_under

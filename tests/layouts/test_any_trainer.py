@@ -16,7 +16,7 @@ from support.driving import cli, codes, listed, spawn, tend
 from support.parts import Trainer, adam, full, net, write
 from support.saves import assert_same_bits, flip_bit, set_mtime, truncate
 
-from ckptd.layouts.members import lone_candidate
+from ckptd.discover.members import lone_candidate
 from ckptd.layouts.parsed import ParsedCheckpoint
 
 STEPS = (100, 200, 300, 400)

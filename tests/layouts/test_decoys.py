@@ -112,7 +112,7 @@ BESIDE_SAVES = {
     },
     "a conversion under the save's name": lambda n: {
         f"step_{n}.npz": lambda path: numpy.savez(path, **net(n)),
-        f"step_{n}.onnx": b"\x08" * 99,
+        f"step_{n}.ply": b"\x08" * 99,
     },
     "a conversion of one part": lambda n: {f"generator_{n}.pt": net(n)},
     "a zipped copy": lambda n: {f"step_{n}.zip": lambda path: zipped(path, n)},

@@ -5,7 +5,7 @@ import torch
 from support.driving import cli, tend
 from support.saves import save_file_at, snapshot, state_at, write_run
 
-from ckptd.layouts.scan import parse_entry
+from ckptd.discover.spelling import save_name
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ from ckptd.layouts.scan import parse_entry
     ],
 )
 def test_names_of_saves(entry, series, step, epoch, number):
-    name = parse_entry(entry.rstrip("/"), entry.endswith("/")).name
+    name = save_name(entry.rstrip("/"), entry.endswith("/"))
     assert (name.series, name.step, name.epoch, name.number) == (series, step, epoch, number)
 
 

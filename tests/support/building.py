@@ -22,9 +22,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.config.loading import load_settings
+from ckptd.discover.spelling import save_name
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import judge_series
-from ckptd.layouts.names import parse_name
 from ckptd.model.checkpoint import Location, Origin, Series
 from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
@@ -85,7 +85,7 @@ def counts(weights=8, items=None, empty=0, moments=8):
 def evidence(word, index=0, run="run", **info):
     """Return what is known of one checkpoint before it is judged. `info` overrides its description."""
     entry, marks = _parse(word)
-    name, size = parse_name(entry, is_folder=False).name, int(marks.get("bytes", SIZE))
+    name, size = save_name(entry, is_folder=False), int(marks.get("bytes", SIZE))
     written = START + marks.get("at", 60 * index)
     shared = (SharedInode(inode=1, links=int(marks["links"]), bytes=size),) if "links" in marks else ()
     candidate = Candidate(

@@ -1,9 +1,9 @@
 """The daemon's engine, driven one pass and one task at a time."""
 
 from ckptd.config.loading import load_settings
+from ckptd.discover.members import relist
 from ckptd.engine.background import perform_in_background
 from ckptd.engine.reconciler import Reconciler
-from ckptd.layouts.members import relist
 from ckptd.model.tasks import TaskResult
 
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import is_temporary
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
+from ckptd.names.kinds import is_temporary
 
 _MODEL_FILE = re.compile(r"model(_\d+)?\.safetensors|pytorch_model(_\w+)?(\.bin|/.*)")
 _OWN_FILE = re.compile(r"random_states_\d+\.pkl|optimizer\.bin")

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, mapping
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import CheckpointInfo
 
@@ -19,12 +17,9 @@ def rank_file(rank: int) -> str:
     return f"rng_state_{rank}.pt"
 
 
-def _saved_again(entry: str, is_folder: bool) -> ParsedName | None:
-    """Parse a name such as `step-00000100-v1`, which a step gets when it is saved again."""
-    match = re.fullmatch(r"step-(\d{8,18})-v\d+", entry) if is_folder else None
-    if not match:
-        return None
-    return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[1])), entry, frozenset())
+def _usual_spelling(entry: str, is_folder: bool) -> str | None:
+    """Spell `step-00000100-v1`, which a step gets when it is saved again, as Lightning does."""
+    return f"{entry}.ckpt" if is_folder and re.fullmatch(r"step-\d{8,18}-v\d+", entry) else None
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -51,4 +46,4 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     return RECORD in parsed.files or {STATE, rank_file(0)} <= parsed.files.keys()
 
 
-LAYOUT = Layout("ckptd-torch", _claims, _refine, parse_name=_saved_again)
+LAYOUT = Layout("ckptd-torch", _claims, _refine, usual_spelling=_usual_spelling)

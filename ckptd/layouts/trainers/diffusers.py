@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import is_tensor_file
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.accelerate import LAST_FILE, has_its_files
 from ckptd.model.records import CheckpointInfo
+from ckptd.names.kinds import is_tensor_file
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

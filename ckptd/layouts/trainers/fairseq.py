@@ -5,45 +5,31 @@ from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, ParsedName, parse_name
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
+from ckptd.names.parser import RANK_OR_SHARD
 
 # What it adds to each name where several ranks each write a part of the model.
 _PART = re.compile(r"-shard\d+|-model_part-\d+|-rank-\d+")
 _MOST_RANKS = 100_000
 _NUMBERED = re.compile(r"checkpoint(_\d+_)?\d+")
-_SUFFIXED = re.compile(
-    r"checkpoint(?:_(?P<epoch>\d{1,5})_(?P<updates>\d{1,18})|\d+|_last|_best|(?P<best>\.best_\w+?_[\d.]+))"
-    r"(?P<suffix>[-_][A-Za-z][\w-]*)\.pt"
+_NAME = re.compile(
+    r"checkpoint(?:_(?P<epoch>\d{1,5})_(?P<updates>\d{1,18})|\d+|_last|_best|\.best_\w+?_(?P<score>[\d.]+))"
+    r"(?P<suffix>([-_][A-Za-z][\w-]*)?)\.pt"
 )
 
 
-def _parse_suffixed(entry: str) -> ParsedName | None:
-    """Parse a name with a `--checkpoint-suffix`, which names the series, or with the number of a part."""
-    match = _SUFFIXED.fullmatch(entry)
-    if not match:
+def _usual_spelling(entry: str, is_folder: bool) -> str | None:
+    """Say what the numbers count, and leave out those of the parts. A suffix names a series."""
+    if is_folder or not (match := _NAME.fullmatch(entry)):
         return None
-    suffix = _PART.sub("", match["suffix"])
-    whole = f"{entry[: match.start('suffix')]}{suffix}.pt"
+    suffix = RANK_OR_SHARD.sub("", _PART.sub("", match["suffix"]))
     if match["updates"]:
-        return parse_name(f"checkpoint_epoch_{match['epoch']}_step_{match['updates']}{suffix}.pt", False)
-    if match["best"]:
-        parsed = parse_name(f"checkpoint_best{suffix}.pt", False)
-        return parsed._replace(key=whole) if parsed else None
-    return parse_name(whole, False) if whole != entry else None
-
-
-def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
-    if match := re.fullmatch(r"checkpoint_(\d{1,5})_(\d{1,18})\.pt", entry):
-        return ParsedName(
-            CheckpointName(DEFAULT_SERIES, Naming.STEPPED, int(match[2]), int(match[1])), entry, frozenset()
-        )
-    if re.fullmatch(r"checkpoint\.best_\w+_[\d.]+\.pt", entry):
-        return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.FIXED), entry, frozenset())
-    return None if is_folder else _parse_suffixed(entry)
+        return f"checkpoint_epoch_{match['epoch']}_step_{match['updates']}{suffix}.pt"
+    if match["score"]:
+        return f"checkpoint_best{suffix}-v{match['score'].replace('.', '')}.ckpt"
+    return f"{entry[: match.start('suffix')]}{suffix}.pt"
 
 
 def _own_files(parsed: ParsedCheckpoint) -> list[str]:
@@ -92,4 +78,4 @@ def _require_parts(parsed: ParsedCheckpoint, file: str, config: object) -> None:
         parsed.require(*(re.sub(rf"{word}\d+", f"{word}{n}", file) for n in range(min(number, _MOST_RANKS))))
 
 
-LAYOUT = Layout("fairseq", _claims, _refine, parse_name=_parse_name)
+LAYOUT = Layout("fairseq", _claims, _refine, usual_spelling=_usual_spelling)

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import ParsedName, parse_name
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.lightning import refine_lightning
 from ckptd.layouts.trainers.megatron import check_distributed
@@ -16,20 +15,15 @@ _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfini
 _RANK_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+|fsdp_shard_\d+")
 
 
-def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
-    """Parse a NeMo name. A checkpoint, its EMA file and its marker get the same key."""
+def _usual_spelling(entry: str, is_folder: bool) -> str | None:
+    """Give a checkpoint, its EMA file and its marker one name."""
     match = _NAME.fullmatch(entry) if "--" in entry else None
-    if not match:
-        return None
-    has_suffix = bool(match[3])
-    if has_suffix == is_folder:  # a file must have the suffix, and a folder must not
-        return None
-    parsed_name = parse_name(match[1], True)
-    return parsed_name._replace(key=match[1]) if parsed_name else None
+    # A file must have the suffix, and a folder must not.
+    return f"{match[1]}.ckpt" if match and bool(match[3]) != is_folder else None
 
 
 def _has_nemo_name(candidate: Candidate) -> bool:
-    return _parse_name(candidate.entries[0], candidate.is_folder) is not None
+    return _usual_spelling(candidate.entries[0], candidate.is_folder) is not None
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
@@ -57,6 +51,6 @@ LAYOUT = Layout(
     "nemo",
     lambda parsed: _has_nemo_name(parsed.candidate),
     _refine,
-    parse_name=_parse_name,
+    usual_spelling=_usual_spelling,
     needs_state_outside=_has_nemo_name,
 )

@@ -8,10 +8,9 @@ from pathlib import Path
 from ckptd.formats.small import read_json_text
 from ckptd.formats.values import mapping, sequence
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.saved_scores import scores_in
-from ckptd.model.files import CheckpointName, Naming, TrainerIndex
+from ckptd.model.files import TrainerIndex
 from ckptd.model.records import CheckpointInfo
 
 _SNAPSHOT = "checkpoint_manager_snapshot.json"
@@ -19,12 +18,10 @@ _DATED = re.compile(r"checkpoint_(\d{4})-(\d\d)-(\d\d)_(\d\d)-(\d\d)-(\d\d)\.(\d
 _READ_ONLY_REASON = "Ray Train fails to restart if a checkpoint that it lists is gone; use its num_to_keep"
 
 
-def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
+def _usual_spelling(entry: str, is_folder: bool) -> str | None:
+    """Spell the date in a folder's name as a number that counts saves."""
     match = _DATED.fullmatch(entry) if is_folder else None
-    if not match:
-        return None
-    name = CheckpointName(DEFAULT_SERIES, Naming.STEPPED, number=int("".join(match.groups())))
-    return ParsedName(name, entry, frozenset())
+    return f"checkpoint_{''.join(match.groups())}" if match else None
 
 
 def _trainer_index(run: Path, files: set[str]) -> TrainerIndex | None:
@@ -70,4 +67,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     )
 
 
-LAYOUT = Layout("ray-train", _claims, _refine, parse_name=_parse_name, trainer_index=_trainer_index)
+LAYOUT = Layout("ray-train", _claims, _refine, usual_spelling=_usual_spelling, trainer_index=_trainer_index)

@@ -5,19 +5,15 @@ from dataclasses import replace
 
 from ckptd.formats.values import dig, mapping, text
 from ckptd.layouts.layout import Layout
-from ckptd.layouts.names import DEFAULT_SERIES, ParsedName
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
 
 
-def _parse_name(entry: str, is_folder: bool) -> ParsedName | None:
-    """Parse the name of a save from within an epoch. timm removes those itself, so they count as fixed."""
-    match = re.fullmatch(r"recovery-(\d{1,9})-\d+\.pth\.tar", entry)
-    if not match:
-        return None
-    return ParsedName(CheckpointName(DEFAULT_SERIES, Naming.FIXED, epoch=int(match[1])), entry, frozenset())
+def _usual_spelling(entry: str, is_folder: bool) -> str | None:
+    """Give a save from within an epoch a fixed name, since timm removes those itself."""
+    match = re.fullmatch(r"recovery-(\d+)-(\d+)\.pth\.tar", entry)
+    return f"last-v{match[1]}{match[2]:0>9}.ckpt" if match else None
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
@@ -34,4 +30,4 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
     return replace(description, metrics=metrics, own_metric=own, knows_its_files=True)
 
 
-LAYOUT = Layout("timm", _claims, _refine, parse_name=_parse_name)
+LAYOUT = Layout("timm", _claims, _refine, usual_spelling=_usual_spelling)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.history.changes import tensor_times
-from ckptd.layouts.names import PAUSE_FILE
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import checkpoint_marks, marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
 from ckptd.model.mirror import Marks, MirrorLink, MirrorView
+from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store import holds

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.layouts.dating import dating_members
 from ckptd.layouts.inventory import as_mirrored
-from ckptd.layouts.names import UNPUBLISHED_STATE_FOLDER, dating_members, is_temporary
 from ckptd.mirror.plan.notes import marks_of, with_marks
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Member, Naming, hashed_id
@@ -22,10 +22,12 @@ from ckptd.model.mirror import (
     StateLocation,
     StoredFile,
 )
+from ckptd.model.own_files import UNPUBLISHED_STATE_FOLDER
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Held, Why
 from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.names.kinds import is_temporary
 
 _KEY_PREFIX = "mirror/"
 _SEQUENCE_BITS = 32

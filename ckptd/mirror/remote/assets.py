@@ -7,19 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.discover.entries import Kind, is_ignored, kinds_in
+from ckptd.discover.scan import list_folder
+from ckptd.discover.spelling import save_name
 from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
 from ckptd.layouts.credentials import holds_a_credential
-from ckptd.layouts.entries import Kind, is_ignored, kinds_in
 from ckptd.layouts.model_files import is_settings_file, trainer_files
-from ckptd.layouts.names import is_named_best, is_temporary, state_folders_of
-from ckptd.layouts.part_names import words_in
-from ckptd.layouts.scan import list_folder, parse_entry
-from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.remote.records import is_plain_path
 from ckptd.model.files import NameFacts, path_in
 from ckptd.model.mirror import Commit, Pointer
+from ckptd.model.own_files import state_folders_of
 from ckptd.model.tasks import AssetSearch
+from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_temporary
+from ckptd.names.parser import words_in
 from ckptd.units import format_size
 
 LARGEST_BYTES = 64 << 20
@@ -86,7 +87,7 @@ def _is_free(run: Path, name: str, taken: Collection[str], ignore: Sequence[str]
     first, has_folder, _ = own.partition("/")
     if not is_plain_path(own) or is_temporary(own) or path_in(run, above + first) == run:
         return False
-    if above + first in taken or name in taken or parse_entry(first, bool(has_folder)):
+    if above + first in taken or name in taken or save_name(first, bool(has_folder)):
         return False
     folders = [path_in(run, above + str(folder)) for folder in Path(own).parents[:-1]]
     return not any(is_ignored(path, path in folders, ignore) for path in (path_in(run, name), *folders))
@@ -112,7 +113,7 @@ def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[
         is_a_run = is_folder and (
             is_folder_of_saves(name) or any(map(os.path.isdir, state_folders_of(path).values()))
         )
-        if is_a_pointer or is_a_run or parse_entry(name, is_folder):
+        if is_a_pointer or is_a_run or save_name(name, is_folder):
             continue
         if is_folder and any(other.startswith(f"{entry}/") for other in taken):
             yield from _others_in(run, f"{entry}/", taken, ignore)

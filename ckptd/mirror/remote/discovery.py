@@ -3,8 +3,8 @@
 import posixpath
 from typing import NamedTuple
 
+from ckptd.discover.spelling import save_name
 from ckptd.errors import UsageError
-from ckptd.layouts.scan import parse_entry
 from ckptd.mirror.remote.connect import open_store
 from ckptd.mirror.remote.parallel import STALLED_S, in_parallel
 from ckptd.mirror.remote.records import RunMirror
@@ -60,7 +60,7 @@ def _find_runs(place: MirrorPlace) -> tuple[list[str], list[str]]:
             runs += [above] if own_parts else []
             below = [name for name in folders if name not in own_parts and _may_hold_runs(name)]
             level += [f"{parent}/{name}".lstrip("/") for name in below]
-            named = [name for name in (*objects, *below) if parse_entry(name, name not in objects)]
+            named = [name for name in (*objects, *below) if save_name(name, name not in objects)]
             foreign += [f"{parent}/{name}".lstrip("/") for name in named]
     return runs, foreign
 

@@ -8,13 +8,13 @@ from ckptd.events import log
 from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.layout import launch_of
-from ckptd.layouts.names import is_named_best
 from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.mirror.restore.restorer import NameTaken, Restorer
 from ckptd.mirror.restore.staging import NotRestored
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.names.kinds import is_named_best
 from ckptd.resume.doubts import check_annotations_readable
 from ckptd.resume.query import Query
 from ckptd.resume.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among

@@ -7,7 +7,6 @@ from ckptd.catalog.run import Run
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.layouts.layout import are_launches_of_one_run, is_later_launch
-from ckptd.layouts.names import STATE_FOLDER, state_folders_of
 from ckptd.mirror.local.link import link_to_elsewhere, read_link, write_link
 from ckptd.mirror.local.marks import adopt_marks
 from ckptd.mirror.plan.commits import identifier_of
@@ -19,6 +18,7 @@ from ckptd.mirror.remote.discovery import list_mirror
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Listing, ReadOptions
 from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace, MirrorView, Pointer
+from ckptd.model.own_files import STATE_FOLDER, state_folders_of
 from ckptd.model.records import Cutoff
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.resume.select_series import Snapshots, snapshots_of

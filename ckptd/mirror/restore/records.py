@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ckptd.layouts.names import dating_members
+from ckptd.layouts.dating import dating_members
 from ckptd.mirror.local.link import read_link, write_link
 from ckptd.mirror.local.marks import write_marks
 from ckptd.mirror.plan.notes import checkpoint_marks

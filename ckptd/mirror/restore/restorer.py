@@ -10,7 +10,7 @@ from typing import Self
 from ckptd.catalog.index import correct_index
 from ckptd.errors import Damaged, NoRoom, TryAgain
 from ckptd.events import log
-from ckptd.layouts.names import shared_state
+from ckptd.layouts.dating import shared_state
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.mirror.restore.records import RestoredRecords

@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.discover.pointer_files import pointer_file_names
+from ckptd.discover.side_folders import is_side_folder_beside
 from ckptd.engine.reader import ProgressBar
 from ckptd.errors import CkptdError, Damaged
 from ckptd.events import log
 from ckptd.layouts.access import create_file, set_access
-from ckptd.layouts.pointer_files import pointer_file_names
-from ckptd.layouts.side_folders import is_side_folder_beside
-from ckptd.layouts.unrecognised import is_folder_of_saves
 from ckptd.mirror.remote.assets import leads_into_the_run
 from ckptd.mirror.remote.download import download
 from ckptd.mirror.remote.parallel import Progress
@@ -22,6 +21,7 @@ from ckptd.mirror.restore.mirrored_target import ComparedRun
 from ckptd.model.access import PRIVATE, Attributes
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, Pointer, StoredFile
+from ckptd.names.kinds import is_folder_of_saves
 from ckptd.store import documents
 from ckptd.store.restoring import Move
 

@@ -10,8 +10,9 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from ckptd.layouts.entries import Entries
-from ckptd.layouts.members import list_candidate
+from ckptd.discover.entries import Entries
+from ckptd.discover.folders import holds_a_run
+from ckptd.discover.members import list_candidate
 from ckptd.layouts.model_files import (
     MODULE_LIST,
     PIPELINE_INDEX,
@@ -19,33 +20,28 @@ from ckptd.layouts.model_files import (
     is_loader_config,
     is_weights_name,
 )
-from ckptd.layouts.names import EXPORT_RECORD, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, model_of
-from ckptd.layouts.part_names import HELPER_WORDS, split_suffix, words_in
-from ckptd.layouts.real_saves import holds_a_run
-from ckptd.layouts.unrecognised import is_folder_of_saves, is_named_as_data
 from ckptd.model.files import Candidate, CheckpointName, Naming
+from ckptd.model.own_files import EXPORT_RECORD, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.names.kinds import is_folder_of_saves, is_named_as_data
+from ckptd.names.parser import model_of, split_suffix, words_in
+from ckptd.names.words import BASE_WORDS, LOADER_WORDS, OUTCOME_WORDS
 
 FINAL_SERIES = "final"
 
 _WEIGHTS_FILE = re.compile(r"[^.].*\.(safetensors|pt|pth|keras|h5|msgpack)|\w+_(model|weights)\.bin")
-_LOADER_WORDS = {"adapter", "diffusion", "flax", "lora", "model", "pytorch", "tf", "weights"}
-_OUTCOME_WORDS = _LOADER_WORDS | {"ema", "fine", "finetuned", "merged", "saved", "swa", "trained", "tuned"}
-_INPUT_WORDS = {"base", "init", "pretrained", "ref", "reference", "teacher"}
 _NOT_OF_A_FINAL_MODEL = {STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, EXPORT_RECORD}
 _MOST_FOLDERS_DATED = 50
 
 
-def final_models(
-    entries: Entries, taken: Collection[str], saves: Sequence[Candidate], links: list[str]
-) -> list[Candidate]:
-    """Return each as a checkpoint with a fixed name. The symlinks in them are added to `links`."""
+def final_models(entries: Entries, taken: Collection[str], saves: Sequence[Candidate]) -> list[Candidate]:
+    """Return each as a checkpoint with a fixed name."""
     found = []
     for model, parts in sorted(_Search(entries, taken, saves).models()):
         words = words_in(split_suffix(model)[0])
-        is_plain = words <= _LOADER_WORDS or model == PIPELINE_INDEX
+        is_plain = words <= LOADER_WORDS or model == PIPELINE_INDEX
         name = "_".join([FINAL_SERIES, *([] if is_plain else sorted(words))])
         named = CheckpointName(name, Naming.FIXED, is_final=True)
-        found.append(list_candidate(entries.folder, f"{FINAL_SERIES}/{model}", named, tuple(parts), links))
+        found.append(list_candidate(entries.folder, parts[0], named, tuple(parts), entries.links))
     return [model for model in found if model.members and not (model.is_folder and holds_a_run(model))]
 
 
@@ -84,7 +80,7 @@ class _Search:
         if _is_named_as_an_outcome(stem) or stem.replace("-", "_") in {s.name.series for s in self._saves}:
             return True
         # Trainers leave all sorts of things in pickles, and a number at the end may be a step.
-        is_a_model = model.endswith(".safetensors") or bool(words_in(stem) & _OUTCOME_WORDS)
+        is_a_model = model.endswith(".safetensors") or bool(words_in(stem) & OUTCOME_WORDS)
         return is_a_model and not re.search(r"[-_.=]\d+$", stem) and self._is_from_training(model, [file])
 
     def _is_final_folder(self, folder: str) -> bool:
@@ -99,7 +95,7 @@ class _Search:
         return _is_named_as_an_outcome(folder) or self._is_from_training(folder, weights)
 
     def _is_from_training(self, name: str, files: list[str]) -> bool:
-        if not files or is_named_as_data(name) or words_in(name) & (_INPUT_WORDS | HELPER_WORDS - {"ema"}):
+        if not files or is_named_as_data(name) or words_in(name) & BASE_WORDS:
             return False
         return min(_written(self._folder / file) for file in files) >= self._first_save_written
 
@@ -122,4 +118,4 @@ def _written(path: Path) -> float:
 
 def _is_named_as_an_outcome(name: str) -> bool:
     words = words_in(name)
-    return bool(words) and words <= _OUTCOME_WORDS and not any(map(str.isdigit, name))
+    return bool(words) and words <= OUTCOME_WORDS and not any(map(str.isdigit, name))

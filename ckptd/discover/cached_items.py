@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.layouts.entries import Kind
-from ckptd.layouts.members import list_candidate
-from ckptd.layouts.names import DEFAULT_SERIES
-from ckptd.layouts.specimens import opened
-from ckptd.model.files import CheckpointName, Naming
+from ckptd.discover.entries import Kind
+from ckptd.discover.members import list_candidate
+from ckptd.discover.probes import opened
+from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming
 
 # Fewer are quick enough to open one by one.
 _FEWEST = 1000

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.layouts.pointer_files import paths_in
+from ckptd.discover.pointer_files import paths_in
 
 _MOST_HOPS = 40
 _MOST_SUBFOLDERS = 100

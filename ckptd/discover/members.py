@@ -3,15 +3,25 @@
 import errno
 import os
 import stat
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ckptd.discover.spelling import save_name
 from ckptd.formats.defects import io_finding
 from ckptd.layouts.model_files import belonging_to_the_model
-from ckptd.layouts.names import DEFAULT_SERIES, model_of, parse_name
 from ckptd.layouts.sidecars import names_in
-from ckptd.model.files import Candidate, CheckpointName, Footprint, Member, Naming, SharedInode
+from ckptd.model.files import (
+    DEFAULT_SERIES,
+    Candidate,
+    CheckpointName,
+    Footprint,
+    Member,
+    Naming,
+    SharedInode,
+)
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.names.parser import model_of
 
 MAX_MEMBERS = 200_000
 _MAX_DEPTH = 16
@@ -77,14 +87,42 @@ def list_candidate(
 
 def lone_candidate(path: Path) -> Candidate:
     """Return the path as a checkpoint by itself, with its shards if it is their index."""
-    parsed = parse_name(path.name, path.is_dir())
-    name = (
-        replace(parsed.name, naming=Naming.FIXED) if parsed else CheckpointName(DEFAULT_SERIES, Naming.FIXED)
-    )
+    name = save_name(path.name, path.is_dir()) or CheckpointName(DEFAULT_SERIES, Naming.FIXED)
     entries = [path.name]
     if path.name.endswith(".index.json"):
         entries = sorted(file for file in os.listdir(path.parent) if model_of(file) == model_of(path.name))
-    return list_candidate(path.parent, path.name, name, tuple(entries))
+    return list_candidate(path.parent, path.name, replace(name, naming=Naming.FIXED), tuple(entries))
+
+
+def joined(parts: Sequence[Candidate], series: str, has_parts: bool) -> Candidate:
+    """Return one candidate with the entries of all. The first gives it its name."""
+    main, is_link = parts[0], any(part.is_link for part in parts)
+    is_stepped = main.name.naming is Naming.NUMBERED and any(p.name.naming is Naming.STEPPED for p in parts)
+    entries = tuple(entry for part in sorted(parts, key=lambda p: not p.is_folder) for entry in part.entries)
+    footprints = [] if is_link else [part.footprint for part in parts]
+    return replace(
+        main,
+        key=entries[0],
+        name=replace(
+            main.name,
+            series=series,
+            naming=Naming.STEPPED if is_stepped else main.name.naming,
+            metrics=tuple(score for part in reversed(parts) for score in part.name.metrics),
+            is_inferred=all(part.name.is_inferred for part in parts),
+            has_parts=has_parts,
+        ),
+        entries=entries,
+        is_folder=any(part.is_folder for part in parts),
+        members=tuple(sorted(member for part in parts for member in part.members)),
+        changed=max(part.changed for part in parts),
+        footprint=Footprint(
+            sum(footprint.bytes for footprint in footprints),
+            sum(footprint.inodes for footprint in footprints),
+            tuple(shared for footprint in footprints for shared in footprint.shared),
+        ),
+        listing_error=next(filter(None, (part.listing_error for part in parts)), None),
+        is_link=is_link,
+    )
 
 
 def relist(candidate: Candidate) -> Candidate:

@@ -7,16 +7,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.layouts.entries import kinds_in
-from ckptd.layouts.part_names import (
-    HELPER_WORDS,
-    LEAD_WORDS,
-    MODEL_PART_WORDS,
-    WEIGHT_WORDS,
-    is_named_state,
-    words_in,
-)
-from ckptd.model.files import Candidate
+from ckptd.discover.entries import Entries, Kind, kinds_in
+from ckptd.model.files import Candidate, path_in
+from ckptd.model.own_files import STATE_FOLDER
+from ckptd.names.kinds import is_named_state
+from ckptd.names.parser import words_in
+from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, PART_WORDS, WEIGHT_WORDS
 
 _TIMES_COMPARED = 5
 _TOGETHER_S = 600.0
@@ -57,6 +53,19 @@ def side_folders_of(run: Path, own_folders: Collection[str]) -> list[str]:
     return sorted(name for name in found if not os.path.ismount(run / name))
 
 
+def entries_in(run: Path, side_folders: Sequence[str], ignore: Sequence[str]) -> dict[str, Kind]:
+    """Return the files and the folders in the side folders, by their paths from the run."""
+    found: dict[str, Kind] = {}
+    for side in side_folders:
+        path = path_in(run, side)
+        # One that is already looked after as a run stays one, if it can be resumed from alone.
+        if is_named_state(side) or not os.path.lexists(path / STATE_FOLDER / "index.json"):
+            with suppress(OSError):
+                inside = Entries.of(path, kinds := kinds_in(path), ignore)
+                found |= {f"{side}/{name}": kinds[name] for name in inside.files | inside.folders}
+    return found
+
+
 def is_side_folder_beside(run: Path, folder: Path) -> bool:
     """Whether, by their names, `folder` could lie beside `run` and hold parts of its saves."""
     return folder.parent == run.parent and _is_named_as_main(run.name) and _is_named_as_side(folder.name)
@@ -86,7 +95,7 @@ def other_part_beside(folder: Path, saves: Sequence[Candidate], joined: Collecti
 
 def _is_named_as_a_part(name: str) -> bool:
     words = words_in(name)
-    return bool(words & MODEL_PART_WORDS) and words <= MODEL_PART_WORDS | WEIGHT_WORDS
+    return bool(words & PART_WORDS) and words <= PART_WORDS | WEIGHT_WORDS
 
 
 def is_one_rank(folder: Path) -> bool:

@@ -1,6 +1,6 @@
-"""Opens one or a few saves of a series, where names alone cannot say what belongs together.
+"""Opens one or a few saves of a track, where names alone cannot say what belongs together.
 
-A scan comes here only for names that it does not know, and for series that share their numbers.
+A scan comes here only for names that are not plainly a save's, and for tracks that share their steps.
 """
 
 from collections.abc import Iterable

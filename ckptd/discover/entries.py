@@ -1,13 +1,17 @@
 """The names in one folder, sorted by what they are. Those that the user ignores are left out."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Literal
 
-from ckptd.layouts.names import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.discover.members import list_candidate
 from ckptd.layouts.sidecars import is_sidecar
+from ckptd.model.files import Candidate, CheckpointName, NameFacts
+from ckptd.model.own_files import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.names.parser import words_in
+from ckptd.names.words import LATEST_WORDS
 
 Kind = Literal["link", "folder", "file", "other"]
 
@@ -31,7 +35,10 @@ def is_ignored(path: PurePath, is_folder: bool, patterns: Sequence[str]) -> bool
 
 @dataclass(frozen=True)
 class Entries:
-    """A folder's entries. The links are only those that lead to something which no scan of it finds."""
+    """A folder's entries, and what one scan learns of them.
+
+    The linked ones are only those that lead to something which no scan of the folder finds.
+    """
 
     folder: Path
     ignore: Sequence[str]
@@ -42,19 +49,39 @@ class Entries:
     linked_folders: set[str] = field(default_factory=set)
     ignored_files: set[str] = field(default_factory=set)
     broken_links: set[str] = field(default_factory=set)
+    side_entries: dict[str, Kind] = field(default_factory=dict)  # by their paths from the folder
+
+    links: list[str] = field(default_factory=list)  # every symlink in the folder and in its saves
+    facts: NameFacts = field(default_factory=NameFacts)
+    kept: dict[str, str] = field(default_factory=dict)  # by entry: why its save must stay
+    held_back: set[str] = field(default_factory=set)  # these hold weights, but are named as data
+
+    def is_folder(self, name: str) -> bool:
+        return name in self.folders or name in self.linked_folders or self.side_entries.get(name) == "folder"
+
+    def ignores(self, names: Iterable[str]) -> bool:
+        return self.ignored_files.issuperset(names)
+
+    @property
+    def has_latest_link(self) -> bool:
+        return any(words_in(os.path.basename(link)) & LATEST_WORDS for link in self.links)
+
+    def candidate(self, name: CheckpointName, entries: Sequence[str]) -> Candidate:
+        """List the files of these entries, the main one first."""
+        is_link = any(entry in self.linked_files or entry in self.linked_folders for entry in entries)
+        return list_candidate(self.folder, entries[0], name, tuple(entries), self.links, is_link)
 
     @staticmethod
-    def of(
-        folder: Path, kinds: Mapping[str, Kind], targets: Mapping[str, str], ignore: Sequence[str]
-    ) -> "Entries":
-        """Sort `kinds`. `targets` has, by its full path, where each link leads."""
-        entries = Entries(folder, ignore)
+    def of(folder: Path, kinds: Mapping[str, Kind], ignore: Sequence[str]) -> "Entries":
+        entries = Entries(
+            folder, ignore, links=[f"{folder}/{name}" for name in kinds if kinds[name] == "link"]
+        )
         for name, kind in kinds.items():
             if kind == "file":
                 names = entries.files
             elif kind == "folder" and name != UNPUBLISHED_STATE_FOLDER:
                 names = entries.hidden_folders if name.startswith(".") else entries.folders
-            elif kind == "link" and not is_scanned(target := Path(targets[f"{folder}/{name}"]), folder):
+            elif kind == "link" and not is_scanned(target := Path(os.path.realpath(folder / name)), folder):
                 names = entries.linked_folders if os.path.isdir(target) else entries.linked_files
                 if not os.path.exists(target):
                     names = entries.broken_links

@@ -11,9 +11,9 @@ from ckptd.formats import limits
 from ckptd.formats.text import decode, yaml_scalars
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.layout import layouts
-from ckptd.layouts.names import RANK_OR_SHARD, is_named_best
-from ckptd.layouts.part_names import is_text_record, split_suffix
 from ckptd.model.files import Candidate
+from ckptd.names.kinds import is_named_best, is_text_record
+from ckptd.names.parser import RANK_OR_SHARD, split_suffix
 
 _USUAL = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
 _INTEGER = r"(\d{1,18})(?:\.0)?(?![\w:/-]|\.\d)"
@@ -67,6 +67,14 @@ def mentions(file: str, text: str, candidate: Candidate) -> bool:
     stems = (posixpath.basename(entry).lower() for entry in candidate.entries)
     words = {word for stem in stems for word in (stem, posixpath.splitext(stem)[0]) if word in spelled}
     return any(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-]|\.\d)", spelled) for word in words)
+
+
+def pointer_names(content: str, candidate: Candidate) -> bool:
+    """Whether a pointer file names the candidate: by its path, its name or stem, or its step."""
+    if content.isascii() and content.isdigit() and len(content) < 19:
+        return int(content) in (candidate.name.step, candidate.name.number, candidate.name.epoch)
+    parts = content.split("/")
+    return any(entry in parts or posixpath.splitext(entry)[0] == parts[-1] for entry in candidate.entries)
 
 
 def paths_in(file: str, text: str) -> list[str]:

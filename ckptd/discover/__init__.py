@@ -1,0 +1,1 @@
+"""Finds the saves in a folder. `scan.py` lists the steps in their order."""

@@ -1,0 +1,1 @@
+"""What the name of a file or folder says by itself. Nothing here touches the disk."""
