@@ -16,7 +16,8 @@ from ckptd.names.parser import stem_of, words_in, words_of
 from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS
 
 ASSEMBLED = "consolidated"
-_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
+# Hugging Face pads both numbers. A name such as `rank-0-of-1` is no shard, and has no index.
+_SHARD = re.compile(r"(.+)-(\d{5,6})-of-(\d{5,6})(\.safetensors|\.bin)")
 _RANK = re.compile(r"(?<![a-z])(rank|shard|consolidated\.)[-_]?\d+", re.IGNORECASE)
 _PLAIN_WORDS = MODEL_WORDS | {"adapter", "diffusion", "module", "net", "network", "params", "app", "fsdp"}
 

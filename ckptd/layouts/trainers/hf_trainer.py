@@ -26,11 +26,17 @@ _NOT_SCORES = ("learning_rate", "grad_norm", "num_input_tokens_seen", "total_flo
 
 
 def _is_the_trainers(parsed: ParsedCheckpoint) -> bool:
-    """Whether it has a file that only the Trainer writes. A sharded checkpoint gets no arguments file."""
-    if parsed.files.keys() & {_STATE, _ARGUMENTS, _SENTINEL}:
+    """Whether it holds what only the Trainer writes. Other trainers use the same names for their files."""
+    state, arguments = parsed.document(_STATE, needed=False), parsed.tree(_ARGUMENTS)
+    if {"global_step", "log_history"} <= state.keys() or dig(arguments, "save_strategy") is not None:
         return True
-    if not parsed.candidate.entries[0].startswith("checkpoint-") or parsed.find("random_states_*"):
+    if state or not parsed.candidate.entries[0].startswith("checkpoint-"):
         return False
+    if parsed.files.keys() & {_STATE, _SENTINEL} or (_ARGUMENTS in parsed.files and arguments is None):
+        return True  # it was cut short before anything could show
+    if parsed.find("random_states_*"):
+        return False
+    # A sharded checkpoint gets no arguments file.
     has_only_rng = bool(parsed.files) and all(map(_RNG_FILE.fullmatch, parsed.files))
     return has_only_rng or bool(parsed.find("pytorch_model_fsdp*"))
 
@@ -41,7 +47,12 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
     # The first half of a save, or else a loop that only calls save_pretrained.
     has_optimizer = any(roles.has_optimizer for roles in parsed.roles.values())
     is_named_so = parsed.candidate.is_folder and parsed.candidate.entries[0].startswith("checkpoint-")
-    return is_named_so and not has_optimizer and any(name in parsed.files for name in _FIRST_FILES)
+    return (
+        is_named_so
+        and not has_optimizer
+        and _STATE not in parsed.files
+        and any(name in parsed.files for name in _FIRST_FILES)
+    )
 
 
 def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:
