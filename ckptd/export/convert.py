@@ -118,11 +118,7 @@ def export(
     except Defect as defect:
         raise Damaged(f"cannot export {source}: it {defect}") from None
     keys = dict.fromkeys(weight_set.key for weight_set in described.weights if weight_set.key not in pieces)
-    # It may have been joined from the sets below its key.
-    is_joined = not any(weight_set is weights for weight_set in described.weights)
-    others = [
-        key for key in keys if key != weights.key and not (is_joined and key.startswith(f"{weights.key}."))
-    ]
+    others = [key for key in keys if key != weights.key and key not in weights.parts]
     return Exported(
         path=folder / files[-1],
         weights=weights,

@@ -14,7 +14,7 @@ from ckptd.formats.values import tensors_under
 from ckptd.formats.window import opened, window_on
 from ckptd.layouts.describe import Described
 from ckptd.layouts.parsed import ParsedCheckpoint
-from ckptd.layouts.weights import WeightSet, are_one_model, are_slices, choose_weights, weight_sets
+from ckptd.layouts.weights import WeightSet, are_one_model, are_slices, preferred_weights, weight_sets
 from ckptd.units import format_list
 
 OTHER_TENSORS = "other-tensors"
@@ -71,21 +71,17 @@ def full_inventory(described: Described) -> Inventory:
 def _model_first(described: Described, every: list[WeightSet]) -> list[WeightSet]:
     parsed = described.parsed
     try:
-        model = choose_weights(described.weights, parsed.weights_key, parsed.candidate.name.series)
+        preferred = preferred_weights(described.weights, parsed.weights_key, parsed.candidate.name.series)
     except UsageError:
         if not described.weights:
             raise
-        model = described.weights[0]  # all are exported anyway
+        preferred = None
+    model = preferred or described.weights[0]  # all are exported anyway
     held = {part for tensor in model.tensors.values() for part in parts_of(tensor)}
-    is_joined = not any(weight_set is model for weight_set in described.weights)
     models = {(weight_set.key, weight_set.file) for weight_set in described.weights}
 
     def is_in_the_model(weight_set: WeightSet) -> bool:
-        is_part = (
-            is_joined
-            and f"{weight_set.key}.".startswith(f"{model.key}.")
-            and (weight_set.key, weight_set.file) in models
-        )
+        is_part = weight_set.key in model.parts and (weight_set.key, weight_set.file) in models
         is_part = is_part and all(held.issuperset(parts_of(tensor)) for tensor in weight_set.tensors.values())
         is_same = (weight_set.key, weight_set.file) == (model.key, model.file)
         # DCP's writer for Hugging Face leaves the slices beside the model that it has joined from them.

@@ -21,7 +21,9 @@ def layers_beside(sets: list[WeightSet], model: WeightSet) -> dict[str, WeightSe
         return is_plain and "weight" in names and set(names) <= {"weight", "bias"}
 
     beside = [
-        weight_set for weight_set in sets if weight_set.file == model.file and weight_set.key != model.key
+        weight_set
+        for weight_set in sets
+        if weight_set.file == model.file and weight_set.key not in (model.key, *model.parts)
     ]
     if is_a_layer(model):
         return {}

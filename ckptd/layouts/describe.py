@@ -14,7 +14,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.shares import ranks_of_a_node, require_last_rank
 from ckptd.layouts.small_files import cut_json_files
 from ckptd.layouts.traits import stored_arguments, summarise_tensors
-from ckptd.layouts.weights import WeightSet, choose_weights, weight_sets
+from ckptd.layouts.weights import WeightSet, preferred_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
 from ckptd.names.kinds import is_tensor_file
@@ -121,8 +121,10 @@ def _with_export(
     description: CheckpointInfo, parsed: ParsedCheckpoint, sets: list[WeightSet]
 ) -> CheckpointInfo:
     try:
-        model = choose_weights(sets, parsed.weights_key, parsed.candidate.name.series)
+        model = preferred_weights(sets, parsed.weights_key, parsed.candidate.name.series)
     except UsageError:
+        return description
+    if not model or description.is_opaque:
         return description
     sizes = [
         byte_count(t)

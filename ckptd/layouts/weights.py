@@ -1,5 +1,6 @@
 """The sets of weights in a save, and which of them is the model."""
 
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -32,6 +33,7 @@ class WeightSet:
     tensors: dict[str, AnyTensor]
     is_safetensors: bool = False
     not_tensors: tuple[str, ...] = ()  # entries that an export cannot hold
+    parts: tuple[str, ...] = ()  # the keys of the sets that it was joined from
 
     @property
     def words(self) -> set[str]:
@@ -89,8 +91,12 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
 
 
 def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> WeightSet:
+    """Return the set called `key` or, without one, the model. If none is preferred, that is all of them."""
+    return preferred_weights(sets, key, series) or _joined(_models_among(sets))
+
+
+def preferred_weights(sets: list[WeightSet], key: str | None, series: str) -> WeightSet | None:
     """Return the set called `key` or, without one, the model itself and not its EMA copy or a helper."""
-    names = ", ".join(dict.fromkeys(weights.key for weights in sets))
     if not sets:
         raise UsageError("it holds no tensors")
     if key is None and sets[0].key == ASSEMBLED and not any(weights.is_safetensors for weights in sets):
@@ -105,22 +111,18 @@ def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> Weigh
             ):
                 return weight_set
         if parts := [weights for weights in sets if weights.key.startswith(f"{key}.")]:
-            return _joined(key, parts)
+            return _joined(parts, key)
         if within := [found for weights in sets if (found := _under_prefix(weights, key))]:
             return within[0]
+        names = ", ".join(dict.fromkeys(weights.key for weights in sets))
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    whole = [
-        weights for weights in sets if not all(isinstance(t, OpaqueTensor) for t in weights.tensors.values())
-    ]
-    if not whole:
+    if not (models := _models_among(sets)):
         return sets[0]  # exporting it says why none will do
-    models = [weights for weights in whole if "ema" not in weights.words] or whole
-    models = [weights for weights in models if not weights.is_helper] or models
     # Flax nests a dictionary for each layer under one key. A layer may have any name, such as `value`.
     if layers := [weights for weights in models if weights.key.startswith("params.")]:
         in_file = (weights for weights in sets if weights.file == layers[0].file)
-        return _joined("params", [weights for weights in in_file if f"{weights.key}.".startswith("params.")])
+        return _joined([weights for weights in in_file if f"{weights.key}.".startswith("params.")], "params")
     plain = [weights for weights in models if weights.words <= _PLAIN_WORDS | words_of(series)]
     if plain:
         return max(plain, key=lambda weights: (weights.is_safetensors, len(weights.tensors)))
@@ -128,9 +130,15 @@ def choose_weights(sets: list[WeightSet], key: str | None, series: str) -> Weigh
         return leading[0]
     if len(called_model := [weights for weights in models if weights.key.endswith("/model")]) == 1:
         return called_model[0]
-    if len({weights.key for weights in models}) > 1:
-        raise UsageError(f"it holds several sets of weights; choose one with --key: {names}")
-    return models[0]
+    return models[0] if len({weights.key for weights in models}) == 1 else None
+
+
+def _models_among(sets: list[WeightSet]) -> list[WeightSet]:
+    """Return the sets that can be exported, without EMA copies and helpers unless those are all there is."""
+    whole = [found for found in sets if not all(isinstance(t, OpaqueTensor) for t in found.tensors.values())]
+    models = [weights for weights in whole if "ema" not in weights.words] or whole
+    models = [weights for weights in models if "ema" not in words_of(weights.file)] or models
+    return [weights for weights in models if not weights.is_helper] or models
 
 
 def are_one_model(chosen: str, other: str) -> bool:
@@ -151,15 +159,19 @@ def _key_of(file: str) -> str:
     return posixpath.join(folder, stem_of(file.removesuffix(".index.json")))
 
 
-def _joined(key: str, parts: list[WeightSet]) -> WeightSet:
-    tensors = {
-        join(weight_set.key[len(key) + 1 :], name): t
-        for weight_set in parts
-        for name, t in weight_set.tensors.items()
-    }
-    return WeightSet(
-        key, parts[0].file, tuple({file: None for weight_set in parts for file in weight_set.files}), tensors
-    )
+def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
+    """Return one set, whose names start with what each part's key has beyond the `key` that they share."""
+    keys = tuple(weights.key for weights in parts)
+    shared = key or os.path.commonprefix(keys).rpartition(".")[0]
+    tensors: dict[str, AnyTensor] = {}
+    for weights in parts:
+        prefix = weights.key.removeprefix(shared).lstrip(".").replace("/", ".")
+        if keys.count(weights.key) > 1:
+            prefix = join(stem_of(weights.file), prefix)
+        tensors |= {join(prefix, name): tensor for name, tensor in weights.tensors.items()}
+    files = tuple(dict.fromkeys(file for weights in parts for file in weights.files))
+    others = tuple(name for weights in parts for name in weights.not_tensors)
+    return WeightSet(key or ", ".join(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)
 
 
 def _under_prefix(weights: WeightSet, key: str) -> WeightSet | None:

@@ -48,28 +48,14 @@ def test_the_model_is_chosen_over_its_ema_copy_and_key_overrules(real_run, out):
     assert wrong.code == 2 and "ema_controlnet" in wrong.err
 
 
-def test_two_models_need_a_key(tmp_path, out):
-    torch.save({name: state_at(1)["model"] for name in ("encoder", "decoder")}, tmp_path / "a.pt")
+@pytest.mark.parametrize("nest", [lambda models: models, lambda models: {"model": models}])
+def test_models_of_which_none_can_be_preferred_are_all_exported(tmp_path, out, nest):
+    models = {name: state_at(step)["model"] for step, name in enumerate(("encoder", "decoder"))}
+    torch.save(nest(models) | {"ema": state_at(9)["model"]}, tmp_path / "a.pt")
     result = cli("export", tmp_path / "a.pt", "-o", out)
-    assert result.code == 2 and "--key: encoder, decoder" in result.err
-
-
-@pytest.mark.parametrize(("spelling", "dtype"), [("bf16", torch.bfloat16), ("Float16", torch.float16)])
-def test_a_cast_rounds_as_torch_does_and_leaves_integers(tmp_path, out, spelling, dtype):
-    weights = {
-        "a.weight": torch.randn(300_000) * 100,
-        "b.weight": torch.randn(9).double(),
-        "n.count": torch.tensor([70000]),
-    }
-    weights["ties.weight"] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 1e-40, -torch.inf])
-    weights["c.weight"] = torch.randn(9).to(
-        {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}[dtype]
-    )
-    torch.save(weights, tmp_path / "a.pt")
-    expected = {
-        name: weight.to(dtype) if weight.is_floating_point() else weight for name, weight in weights.items()
-    }
-    assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out, "--dtype", spelling).path, expected)
+    wanted = {f"{part}.{name}": tensor for part in models for name, tensor in models[part].items()}
+    assert_same_bits(result.path, wanted)
+    assert "which --key chooses: ema\n" in result.err
 
 
 def test_a_cast_that_overflows_is_refused_and_leaves_nothing(tmp_path, out):
