@@ -35,8 +35,11 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
     optimizers = (optimizer for roles in parsed.roles.values() for optimizer in roles.optimizers)
     steps_taken = next(filter(None, map(optimizer_steps, optimizers)), None)
     step, named = first_count(records, STEP_KEYS), candidate.name.number
-    # Some trainers call their epoch `iteration`. The optimizer knows better.
-    if named and step is not None and is_about(steps_taken, named) and not is_about(step, named):
+    # Some trainers call their epoch `iteration`, or count from 0. The optimizer knows better.
+    is_misleading = steps_taken == named or (
+        is_about(steps_taken, named or 0) and not is_about(step, named or 0)
+    )
+    if named and step is not None and is_misleading:
         step = named
     opaque = _opaque_files(parsed)
     has_optimizer = (
