@@ -84,6 +84,7 @@ class Contents:
     # What it holds, where that shows though the tensors themselves cannot be read.
     has_opaque_weights: bool = False
     has_opaque_optimizer: bool = False
+    exportable: dict[str, AnyTensor] = field(default_factory=dict)  # those weights, for an export alone
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,26 +1,34 @@
 """Checks a TensorFlow checkpoint: an `.index` file that says how long each `.data` file beside it is.
 
-The index is a LevelDB table whose values are protocol buffers. The tensors themselves are not read.
+The index is a LevelDB table whose values are protocol buffers. The tensors are read only for an export.
 """
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from ckptd.formats import limits
 from ckptd.formats.defects import Defect, Malformed, Missing, OverLimit, Truncated, UnknownFormat
-from ckptd.formats.tensors import Contents
+from ckptd.formats.dtypes import BY_NAME
+from ckptd.formats.tensors import AnyTensor, Contents, OpaqueTensor, Record, Tensor, byte_count, row_major
 from ckptd.formats.window import Window, read_at
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 DATA_SUFFIX = re.compile(r"\.data-\d{5}-of-\d{5}$")
 _FOOTER_BYTES = 48
-_MOST_SHARDS = 99_999
+_MOST_SHARDS, _MOST_DIMENSIONS = 99_999, 64
 _OPTIMIZER = re.compile(rb"optimizer|/(Adam|Momentum|RMSProp)", re.IGNORECASE)
 # The numbers of the fields in BundleHeaderProto and BundleEntryProto.
-_SHARDS, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5
+_SHARDS, _IS_BIG_ENDIAN = 1, 2
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE = 1, 2, 3, 4, 5
+_STRING = 7
+_DTYPES = {
+    1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 9: "int64", 10: "bool",
+    14: "bfloat16", 19: "float16",
+}  # fmt: skip
 
 
 def starts_like_one(head: bytes) -> bool:
@@ -35,20 +43,45 @@ def read_bundle(path: Path, window: Window) -> Contents:
     if not table.endswith(MAGIC):
         raise Truncated(f"is cut short: {window.size} bytes and no footer")
     try:
-        entries = {key: _fields(value) for key, value in _entries(table)}
+        messages = dict(_entries(table))
+        entries = {key: _integers(message) for key, message in messages.items()}
+        shapes = {key: _shape(message) for key, message in messages.items() if key}
     except IndexError:
         raise Malformed("its table is damaged") from None
-    shards = entries.pop(b"", {}).get(_SHARDS, 0)
+    header = entries.pop(b"", {})
+    shards = header.get(_SHARDS, 0)
     if not 0 < shards <= _MOST_SHARDS:
         raise UnknownFormat("is a table, but no TensorFlow checkpoint")
     lengths: dict[int, int] = defaultdict(int)
     for fields in entries.values():
         shard = fields.get(_SHARD, 0)
         lengths[shard] = max(lengths[shard], fields.get(_OFFSET, 0) + fields.get(_SIZE, 0))
+    files = {shard: path.with_name(f"{path.stem}.data-{shard:05d}-of-{shards:05d}") for shard in lengths}
     for shard, length in lengths.items():
-        _check_length(path.with_name(f"{path.stem}.data-{shard:05d}-of-{shards:05d}"), length)
-    has_optimizer = any(map(_OPTIMIZER.search, entries))
-    return Contents("tensorflow", None, has_opaque_weights=True, has_opaque_optimizer=has_optimizer)
+        _check_length(files[shard], length)
+    # Keras files a model's own variables under its optimizer.
+    moments = {key for key in entries if _OPTIMIZER.search(key) and b"_trainable_variables" not in key}
+    weights = {
+        key.decode(errors="replace").removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): _tensor(
+            fields, shapes[key], files[fields.get(_SHARD, 0)], bool(header.get(_IS_BIG_ENDIAN))
+        )
+        for key, fields in entries.items()
+        if key not in moments and fields.get(_DTYPE) != _STRING
+    }
+    return Contents(
+        "tensorflow", None, has_opaque_weights=True, has_opaque_optimizer=bool(moments), exportable=weights
+    )
+
+
+def _tensor(fields: dict[int, int], shape: tuple[int, ...], file: Path, is_big_endian: bool) -> AnyTensor:
+    record = Record(file.name, fields.get(_SIZE, 0), file, fields.get(_OFFSET, 0), big_endian=is_big_endian)
+    if dtype := BY_NAME.get(_DTYPES.get(fields.get(_DTYPE, 0), "")):
+        tensor = Tensor(dtype, shape, row_major(shape), record)
+        if byte_count(tensor) == record.size:
+            return tensor
+    return OpaqueTensor(
+        "a TensorFlow variable that is stored in slices, or has a type that ckptd cannot convert"
+    )
 
 
 def _check_length(data: Path, needed: int) -> None:
@@ -93,19 +126,28 @@ def _block(table: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
         at += own + length
 
 
-def _fields(message: bytes) -> dict[int, int]:
-    """Return the integer fields of a protocol buffer by their numbers."""
-    fields, at = {}, 0
+def _integers(message: bytes) -> dict[int, int]:
+    return {number: value for number, value in _fields(message) if isinstance(value, int)}
+
+
+def _shape(entry: bytes) -> tuple[int, ...]:
+    """Return the size in each `dim` of an entry's TensorShapeProto."""
+    shapes = (value for number, value in _fields(entry) if number == _SHAPE and isinstance(value, bytes))
+    dimensions = (value for shape in shapes for _, value in _fields(shape) if isinstance(value, bytes))
+    return tuple(_integers(dimension).get(1, 0) for dimension in islice(dimensions, _MOST_DIMENSIONS))
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
+    """Yield the integers and the inner messages of a protocol buffer, with the numbers of their fields."""
+    at = 0
     while at < len(message):
         tag, at = _varint(message, at)
-        if tag & 7 == 0:
-            fields[tag >> 3], at = _varint(message, at)
-        elif tag & 7 == 2:
-            length, at = _varint(message, at)
-            at += length
+        if tag & 7 in (0, 2):
+            value, at = _varint(message, at)
+            yield tag >> 3, message[at : at + value] if tag & 7 else value
+            at += value if tag & 7 else 0
         else:
             at += 4 if tag & 7 == 5 else 8
-    return fields
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

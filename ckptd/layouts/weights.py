@@ -75,6 +75,8 @@ def weight_sets(parsed: ParsedCheckpoint, loose: bool = False) -> list[WeightSet
 
     for file, roles in parsed.roles.items():
         contents = parsed.contents[file]
+        if loose and contents.exportable:
+            sets.append(WeightSet("model", file, (file,), contents.exportable))
         takes_any = loose and not (is_bookkeeping(file) and len(parsed.files) > 1)
         for path, tensors in (roles.weights | (roles.loose if takes_any else {})).items():
             if file in in_shards:

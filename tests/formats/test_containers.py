@@ -93,6 +93,16 @@ def test_tensorflow_is_given_the_stem_of_its_files(run, real):
     assert resumed(run) == "step_3"
 
 
+def test_tensorflows_weights_are_exported_without_its_moments(run, real):
+    series_of(real / "tfk", run)
+    data = bytearray((real / "tfk/ckpt-1.data-00000-of-00001").read_bytes())
+    kernel, bias = torch.frombuffer(data[68:92], dtype=torch.float32).split([4, 2])
+    name = "model/optimizer/_trainable_variables"
+    wanted = {f"{name}/0": kernel.reshape(2, 2), f"{name}/1": bias, "save_counter": torch.tensor(1)}
+    assert_same_bits(cli("export", run, "-o", run.parent / "out").path, wanted)
+    assert cli("resume", run, "--weights").path == run / "step_3", "a trainer still gets its own files"
+
+
 def test_hdf5_without_a_model_is_left_alone(run, real):
     series_of(real / "simulation.h5", run)
     assert codes(tend(run, latest=1)) == {"unrecognised"} and len(snapshot(run)) == 3
