@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptd.discover.probes import opened, specimen_of
 from ckptd.discover.spelling import save_name
@@ -11,7 +12,8 @@ from ckptd.layouts.layout import is_part_of_a_model, layouts
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.own_files import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.names import kinds
-from ckptd.names.parser import SHARD_NUMBER, Kind, parse, split_suffix, words_in
+from ckptd.names.parser import SHARD_NUMBER, Kind, Name, parse, split_suffix, words_in
+from ckptd.names.reading import counter_among, read_name
 from ckptd.names.words import FIXED_WORDS
 
 _TINY_SHARE = 0.1
@@ -119,7 +121,7 @@ def holds_a_run(folder: Candidate) -> bool:
     inner_folders = tuple(start for layout in layouts() for start in layout.inner_folders)
     own = {folder.name.step, folder.name.epoch, folder.name.number} - {None}
     has_a_bare_number = folder.name.naming is Naming.NUMBERED and (folder.name.number or 0) < DATE_FROM
-    if has_a_bare_number and _holds_a_series(folder):
+    if any(has_a_bare_number or _are_at_round_steps(siblings) for siblings in _numbered_files(folder)):
         return True
     tiny = max((m.size for m in folder.members if kinds.is_tensor_file(m.name)), default=0) * _TINY_SHARE
     for member in folder.members:
@@ -151,21 +153,21 @@ def holds_a_run(folder: Candidate) -> bool:
     return False
 
 
-def _holds_a_series(folder: Candidate) -> bool:
-    """Whether two files in it are named alike but for a number that could be a step, whatever their words."""
-    seen = set()
+def _are_at_round_steps(siblings: list[Name]) -> bool:
+    index = counter_among(siblings)
+    return could_be_steps([replace(read_name(name, index), naming=Naming.NUMBERED) for name in siblings])
+
+
+def _numbered_files(folder: Candidate) -> list[list[Name]]:
+    """Return each set of files in it that are named alike but for a number that could be a step."""
+    alike: dict[object, list[Name]] = defaultdict(list)
     for member in folder.members:
         parent, _, file = member.name.rpartition("/")
-        is_a_part = kinds.is_bookkeeping(file) or kinds.is_named_state(file) or SHARD_NUMBER.search(file)
-        if (
-            is_a_part
-            or _NUMBERED_PARTS.fullmatch(file)
-            or not (kinds.is_tensor_file(file) or kinds.is_container(file))
-        ):
+        if not (kinds.is_tensor_file(file) or kinds.is_container(file)) or _NUMBERED_PARTS.fullmatch(file):
             continue
-        name = parse(file)
-        key = parent, name.template, tuple(n.text for n in name.numbers if n.kind is Kind.IDENTITY)
-        if key in seen:
-            return True
-        seen.add(key)
-    return False
+        if not (kinds.is_bookkeeping(file) or kinds.is_named_state(file) or SHARD_NUMBER.search(file)):
+            name = parse(file)
+            alike[parent, name.template, *(n.text for n in name.numbers if n.kind is Kind.IDENTITY)].append(
+                name
+            )
+    return [names for names in alike.values() if names[1:]]

@@ -156,6 +156,8 @@ class ParsedCheckpoint:
                 distributed[posixpath.dirname(file)].append(posixpath.basename(file))
             elif DATA_SUFFIX.search(file):
                 self.require(DATA_SUFFIX.sub(".index", file))
+            elif is_for_serving(file) and len(self.files) > 1:
+                continue
             elif is_tensor_file(file) or not (self.candidate.is_folder or is_text_record(file)):
                 self._parse(file, partial(read_contents, self.path(file)))
             elif not is_harmless(file):
@@ -208,7 +210,7 @@ class ParsedCheckpoint:
         if self._is_surely_torch(file):
             return False
         if file.lower().endswith(_MAYBE_TENSORS) or not is_tensor_file(file):
-            is_side_file = len(self.files) > 1 and (is_named_side_file(file) or is_for_serving(file))
+            is_side_file = len(self.files) > 1 and is_named_side_file(file)
             return self.candidate.is_folder or (is_side_file and not is_container(file))
         return False
 

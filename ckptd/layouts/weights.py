@@ -1,6 +1,5 @@
 """The sets of weights in a save, and which of them is the model."""
 
-import os
 import posixpath
 import re
 from collections import defaultdict
@@ -164,10 +163,10 @@ def _key_of(file: str) -> str:
 def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     """Return one set, whose names start with what each part's key has beyond the `key` that they share."""
     keys = tuple(weights.key for weights in parts)
-    shared = key or os.path.commonprefix(keys).rpartition(".")[0]
+    shared = key or posixpath.commonpath([key.replace(".", "/") for key in keys]).replace("/", ".")
     tensors: dict[str, AnyTensor] = {}
     for weights in parts:
-        prefix = weights.key.removeprefix(shared).lstrip(".").replace("/", ".")
+        prefix = weights.key.replace("/", ".").removeprefix(shared).lstrip(".")
         if keys.count(weights.key) > 1:
             prefix = join(stem_of(weights.file), prefix)
         tensors |= {join(prefix, name): tensor for name, tensor in weights.tensors.items()}

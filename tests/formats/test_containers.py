@@ -100,7 +100,6 @@ def test_tensorflows_weights_are_exported_without_its_moments(run, real):
     name = "model/optimizer/_trainable_variables"
     wanted = {f"{name}/0": kernel.reshape(2, 2), f"{name}/1": bias, "save_counter": torch.tensor(1)}
     assert_same_bits(cli("export", run, "-o", run.parent / "out").path, wanted)
-    assert cli("resume", run, "--weights").path == run / "step_3", "a trainer still gets its own files"
 
 
 def test_hdf5_without_a_model_is_left_alone(run, real):

@@ -1,5 +1,6 @@
 """Saves of every shape, from trainers that ckptd has no layout for."""
 
+import argparse
 import io
 import json
 import os
@@ -327,6 +328,14 @@ def test_a_torn_save_does_not_push_out_fuller_ones_that_were_misjudged(run):
     assert trainer.left() >= trainer.names(300)
 
 
+@pytest.mark.parametrize("name", ["final_attempt", "llama_step_5000"])
+def test_a_folder_with_a_saves_name_and_a_series_inside_is_a_run(tmp_path, name):
+    trainer = Trainer(tmp_path / name / "out", lambda n: {f"vae_{n}.pt": full(n)})
+    assert (
+        cli("resume", trainer.save(100, 200)).path.name == cli("resume", tmp_path).path.name == "vae_200.pt"
+    )
+
+
 def test_a_folder_with_a_round_number_in_its_name_is_still_a_run(tmp_path):
     run = Trainer(tmp_path / "cifar100", lambda n: {f"vae_{n}.pt": full(n), "train.bin": bytes(10**6)}).save(
         50, 100
@@ -487,3 +496,43 @@ def test_raw_data_that_starts_like_a_pickle_is_no_damage(run):
         run, lambda n: {f"step_{n}/all.pt": full(n), f"step_{n}/blob": b"\x80\x03" + b"\xff" * 99}
     )
     assert codes(tend(trainer.save(100, 200), latest=1)) == set() and trainer.left() == trainer.names(200)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"trainer_state.json": json.dumps({"global_step": 5, "seen": 80})},
+        {"training_args.bin": argparse.Namespace(save_steps=100)},
+        {"model_weight_pp-rank-0-of-1_tp-rank-0-of-1.safetensors": lambda path: save_file(net(1), path)},
+    ],
+)
+def test_a_file_with_a_familiar_name_does_not_bring_a_trainers_rules(run, files):
+    def files_at(n):
+        return {f"checkpoint-{n}/{name}": content for name, content in ({"all.pt": full(n)} | files).items()}
+
+    trainer = Trainer(run, files_at)
+    assert codes(tend(trainer.save(*STEPS), latest=1)) == set() and trainer.left() == trainer.names(400)
+
+
+@pytest.mark.parametrize("suffix", [".yaml", ".onnx"])
+def test_what_the_trainer_writes_under_a_saves_own_name_goes_with_it(run, suffix):
+    trainer = Trainer(run, lambda n: {f"ball-{n}.pt": full(n), f"ball-{n}{suffix}": "a: 1"})
+    trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
+    assert resumed_files(trainer) == [400 if suffix == ".onnx" else 300]
+    tend(trainer.save(400), latest=1)
+    assert trainer.left() == trainer.names(400)
+
+
+def test_a_last_save_without_a_number_has_the_overwritten_optimizer(run):
+    def files_at(n):
+        name = "lora.safetensors" if n == 400 else f"lora_{n:06d}.safetensors"
+        return {name: lambda path: save_file(net(n), path, {"step": str(n)}), "optimizer.pt": adam(n)}
+
+    assert cli("resume", Trainer(run, files_at).save(*STEPS)).path.name == "lora.safetensors"
+
+
+def test_folders_with_small_numbers_are_saves_beside_files_with_the_same(run):
+    def files_at(n):
+        return {f"style-{n:04d}-state/all.pt": full(n * 15, epoch=n), f"style-{n:04d}.pt": net(n * 15)}
+
+    assert cli("resume", Trainer(run, files_at).save(2, 4, 6)).path.name == "style-0006-state"

@@ -16,7 +16,7 @@ def convert(trainer, name, step, later_by=2 * 3600):
     def as_safetensors(path):
         save_file({key: weight.half() for key, weight in net(step).items()}, path)
 
-    contents = {"safetensors": as_safetensors, "gguf": b"GGUF" + bytes(99)}
+    contents = {"safetensors": as_safetensors, "gguf": b"GGUF" + bytes(99), "onnx": b"\x08" * 99}
     path = write(trainer.run / name.format(step), contents.get(name.rpartition(".")[2], net(step)))
     os.utime(path, (trainer.clock + later_by + step / 100,) * 2)
     return name.format(step)
@@ -25,7 +25,13 @@ def convert(trainer, name, step, later_by=2 * 3600):
 @pytest.mark.parametrize("converted", [STEPS, (100, 200), (200,)])
 @pytest.mark.parametrize(
     "name",
-    ["ckpt_step_{}.safetensors", "weights_step_{}.pt", "ckpt_step_{}_half.safetensors", "hub_step_{}.bin"],
+    [
+        "ckpt_step_{}.onnx",
+        "ckpt_step_{}.safetensors",
+        "weights_step_{}.pt",
+        "ckpt_step_{}_half.safetensors",
+        "hub_step_{}.bin",
+    ],
 )
 def test_conversions_beside_a_series_stay_and_the_series_is_pruned(run, name, converted):
     trainer = Trainer(run, lambda n: {f"ckpt_step_{n}.pt": full(n)})

@@ -157,8 +157,8 @@ def test_a_universal_checkpoint_that_lacks_a_file(run, tmp_path, lost):
 def test_a_universal_checkpoint_inside_a_save_condemns_no_other(run):
     saves = [build_stage_2(run / f"checkpoint-{step}/global_step{step}") for step in (1, 2)]
     build_universal(saves[0], run / "checkpoint-1/global_step1_universal")
-    (run / "checkpoint-1/trainer_state.json").write_text('{"global_step": 1}')
-    (run / "checkpoint-2/trainer_state.json").write_text('{"global_step": 2}')
+    (run / "checkpoint-1/trainer_state.json").write_text('{"global_step": 1, "log_history": []}')
+    (run / "checkpoint-2/trainer_state.json").write_text('{"global_step": 2, "log_history": []}')
     for save in saves:
         torch.save({}, save.parent / "rng_state.pth")
     assert states(run) == {2: "good", 1: "good"}

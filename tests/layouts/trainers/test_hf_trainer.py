@@ -63,7 +63,7 @@ def test_a_sharded_save_needs_the_files_of_each_rank_that_has_a_shard(real_run, 
         real_run("dcp_ranks sync") / "step-10", run / "checkpoint-2/pytorch_model_fsdp_0"
     ).parent
     dcp.save({"optimizer": state_at(2)["optimizer"]}, checkpoint_id=save / "optimizer_0", no_dist=True)
-    (save / "trainer_state.json").write_text('{"global_step": 2}')
+    (save / "trainer_state.json").write_text('{"global_step": 2, "log_history": []}')
     for name in ("scheduler.pt", "rng_state_0.pth"):
         torch.save({}, save / name)
     assert "rng_state_1.pth is missing" in cli("verify", save).out
