@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from ckptd.catalog.run import Run
-from ckptd.model.records import JobEnd, Launch
+from ckptd.model.records import JobEnd, JobStart
 from ckptd.store import documents
 
 
@@ -12,12 +12,12 @@ def record_launch(run: Run) -> None:
     """Have the run count as live before it saves again, since that save may overwrite its only one."""
     if not run.cache.records.error:
         with suppress(OSError):
-            documents.replace_file(run.state.launch, documents.encode(Launch(time.time())), sync=False)
+            documents.replace_file(run.state.job_start, documents.encode(JobStart(time.time())), sync=False)
 
 
 def clear_launch(run: Run) -> None:
     with suppress(OSError):
-        run.state.launch.unlink()
+        run.state.job_start.unlink()
 
 
 def write_end(run: Run, job: JobEnd) -> None:

@@ -13,6 +13,7 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
 from ckptd.history.ranking import lacks_scores, ranking_metrics
 from ckptd.history.series import ScoreLogs, holds_no_model, judge_series
+from ckptd.layouts.layout import launch_by_name
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Candidate, Listing, Naming, ReadOptions, hashed_id
 from ckptd.model.findings import Finding, FindingCode, State
@@ -102,6 +103,9 @@ class SnapshotBuilder:
             options=self.options,
             settle=self.settle,
             series=models,
+            launch=records.launch.at(self.listing.path)
+            if records.launch
+            else launch_by_name(self.listing.path),
             other_series=others,
             exports=records.exports,
             exports_in_use=frozenset(

@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.formats.small import TooLarge
 from ckptd.model.files import Candidate, hashed_id
+from ckptd.model.launch import StoredLaunch
 from ckptd.model.reasons import Held
 from ckptd.model.records import Annotation, JobEnd, Manifest, Pruning, Retirement
 from ckptd.model.snapshot import CachedExport, Trashed
@@ -46,6 +47,7 @@ class RunRecords:
     exports: dict[Path, CachedExport] = field(default_factory=dict)
     trash: dict[Path, Trashed] = field(default_factory=dict)
     pruning: Pruning = field(default_factory=Pruning)
+    launch: StoredLaunch | None = None
     launched_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
@@ -260,6 +262,7 @@ class StateCache:
             exports=list_exports(self.state, self.records.exports),
             trash=list_trash(self.state, self.records.trash),
             pruning=self.state.last_pruning(),
+            launch=self.state.launch(),
             launched_at=self.state.launched_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),

@@ -13,8 +13,9 @@ from ckptd.history.selection import has_trained_longer
 from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.resume.hold_and_verify import Chooser
+from ckptd.resume.launches import SeriesRef
 from ckptd.resume.query import Query
-from ckptd.resume.select_series import SeriesRef, SeriesView, select_groups, views_of
+from ckptd.resume.select_series import SeriesView, select_groups, views_of
 from ckptd.resume.skipped import describe_unusable
 from ckptd.resume.target import Target
 from ckptd.units import format_count

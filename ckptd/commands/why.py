@@ -14,7 +14,6 @@ from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.succession import Succession, successors_in
 from ckptd.history.wording import describe_succession, next_step, way_back
-from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
@@ -75,7 +74,9 @@ def _succession_of(run: RunPlan, planned: Planned) -> Succession | None:
 
 
 def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explanation:
-    if not all(are_one_training(one.path, other.path) for one, other in pairwise(runs)):
+    if not all(
+        one.snapshot().launch.is_same_training(other.snapshot().launch) for one, other in pairwise(runs)
+    ):
         raise UsageError(
             f"{path} holds {len(runs)} runs; name one, or see them all with `ckptd ls --summary`"
         )

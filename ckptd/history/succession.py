@@ -89,7 +89,7 @@ def succeeds(later: Checkpoint, earlier: Checkpoint) -> Succession | Refusal:
         return Succession(later, Proof.REPLACED)
     if later.sequence < earlier.sequence or not _has_higher_number(later, earlier):
         return Refusal(later, Objection.NOT_LATER)
-    return _same_training(later, earlier, compares_tensors=not is_released)
+    return same_training(later, earlier, compares_tensors=not is_released)
 
 
 def successors_in(series: Series) -> dict[str, Succession | Refusal]:
@@ -135,7 +135,7 @@ def _replaces_damaged(good: Checkpoint, damaged: Checkpoint) -> Succession | Ref
     if damaged.rejected or damaged.names[0] == good.names[0] or damaged.position == good.position:
         return Succession(good, Proof.NAME)
     later, earlier = (good, damaged) if _has_higher_number(good, damaged) else (damaged, good)
-    return _same_training(later, earlier, compares_tensors=False)._replace(later=good)
+    return same_training(later, earlier, compares_tensors=False)._replace(later=good)
 
 
 def _is_damaged(save: Checkpoint) -> bool:
@@ -181,7 +181,7 @@ def _has_grown(new: TensorSummary, old: TensorSummary, digits: int | None = None
     return new.count > old.count and bool(comparable) and comparable <= has
 
 
-def _same_training(later: Checkpoint, earlier: Checkpoint, compares_tensors: bool) -> Succession | Refusal:
+def same_training(later: Checkpoint, earlier: Checkpoint, compares_tensors: bool) -> Succession | Refusal:
     """Return whether two saves with rising numbers are of one training. The first rule that fits counts."""
     new, old = later.description, earlier.description
     if new.is_declared:

@@ -14,9 +14,9 @@ from ckptd.errors import CkptdError, Damaged
 from ckptd.events import log
 from ckptd.history.selection import resume_order
 from ckptd.history.wording import describe_findings
+from ckptd.job.lineage import NextLaunch
 from ckptd.job.processes import JobProcesses
 from ckptd.job.start import ExecRequest
-from ckptd.layouts.layout import are_launches_of_one_run, launch_of
 from ckptd.model.checkpoint import Series
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
@@ -53,6 +53,7 @@ class Monitor:
         judged: Callable[[], Iterable[RunSnapshot]],
     ) -> None:
         self._target, self._request, self._point, self._judged = target, request, point, judged
+        self._next_launch = NextLaunch(target, request.query, point)
         self._before = self._saves()
         self._latest = {*self._before, *(_unfinished_in(run.path) for run in target.runs)}
         self._ended = threading.Event()
@@ -72,6 +73,8 @@ class Monitor:
             self._thread.join(RESTART_GRACE_S)
         if self._awaits_the_first_save():
             self._look_for_a_whole_save(self._judged())
+        if self._next_launch.is_awaited and not (self._thread and self._thread.is_alive()):
+            self._has_saved()
         return self._fault
 
     def nonfinite_among(self, snapshots: Iterable[RunSnapshot]) -> Fault | None:
@@ -90,7 +93,7 @@ class Monitor:
         idle, looked_at = 0.0, time.monotonic()
         while not self._fault and not self._ended.wait(_TICK_S):
             idle += _TICK_S  # not by the clock, which also runs while a job is suspended or a mount hangs
-            awaits_a_save = self._point or self._awaits_the_first_save()
+            awaits_a_save = self._point or self._next_launch.is_awaited or self._awaits_the_first_save()
             period = min(stall_after / 10, _LOOK_S if awaits_a_save else _LONGEST_LOOK_S)
             is_wanted = awaits_a_save or stall_after < math.inf
             if is_wanted and (idle >= allowed or time.monotonic() >= looked_at + period):
@@ -119,14 +122,18 @@ class Monitor:
 
     def _has_saved(self) -> bool:
         """List the run again, and release the resume point once a save shows that it has been loaded."""
-        point, launch = self._point, launch_of(self._point.run) if self._point else None
-        is_one_run = point and not launch and not self._request.restarts_after_stall
+        point = self._point
+        is_one_run = not (self._next_launch.is_awaited or self._request.restarts_after_stall)
         with suppress(OSError):
             self._target.catalog.scan([point.run] if point and is_one_run else None)
+        self._next_launch.look()
         saves = self._saves()
         if self._awaits_the_first_save():
             self._look_for_a_whole_save(map(self._request.query.prober.probe, self._target.runs))
-        if point and any(_is_beside(point, saves[key]) for key in saves.keys() - self._before.keys()):
+        new = (saves[key] for key in saves.keys() - self._before.keys())
+        if point and any(
+            save.run in self._next_launch.folders and save.name.series == point.series for save in new
+        ):
             point.release()
             self._point = None
         own = (
@@ -165,9 +172,3 @@ def _unfinished_in(run: Path) -> object:
         if names := list(filter(_TEMPORARY.search, os.listdir(run))):
             return run, bytes_under(run / name for name in names)
     return None
-
-
-def _is_beside(point: HeldCheckpoint, save: Candidate) -> bool:
-    """Whether the save is of the point's series, in any launch of its run."""
-    is_same_run = save.run == point.run or are_launches_of_one_run(point.run, save.run)
-    return is_same_run and save.name.series == point.series

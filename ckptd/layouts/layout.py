@@ -6,21 +6,15 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ckptd.layouts.trainers import MODULES
 from ckptd.model.files import Candidate, TrainerIndex
+from ckptd.model.launch import Launch
 from ckptd.model.records import CheckpointInfo
 
 if TYPE_CHECKING:
     from ckptd.layouts.parsed import ParsedCheckpoint
-
-
-class Launch(NamedTuple):
-    """One start of a trainer that saves into a new folder each time. Launches of one `group` are one run."""
-
-    group: str
-    number: int
 
 
 @dataclass(frozen=True)
@@ -65,7 +59,7 @@ class Layout:
     score_logs: Callable[[Path], list[Path]] | None = None
     # Whether the trainer writes this checkpoint only now and then, above the folder of its usual ones.
     is_occasional: Callable[[Candidate], bool] | None = None
-    # From a run's folder: which launch it is, if the trainer opens a new folder for each.
+    # From a run's folder: which launch it is, if the trainer numbers a new folder for each.
     launch: Callable[[Path], Launch | None] | None = None
 
 
@@ -77,23 +71,9 @@ def is_occasional(candidate: Candidate) -> bool:
     return any(layout.is_occasional(candidate) for layout in layouts() if layout.is_occasional)
 
 
-def launch_of(run: Path) -> Launch | None:
-    return next(filter(None, (layout.launch(run) for layout in layouts() if layout.launch)), None)
-
-
-def are_one_training(run: Path, other: Path) -> bool:
-    """Whether they are one folder, launches of one run, or folders such as `RUN` and `RUN/checkpoints`."""
-    return run in (other, other.parent) or run.parent == other or are_launches_of_one_run(run, other)
-
-
-def is_later_launch(run: Path, than: Path) -> bool:
-    own, others = launch_of(run), launch_of(than)
-    return bool(own and others and own.group == others.group and own.number > others.number)
-
-
-def are_launches_of_one_run(run: Path, other: Path) -> bool:
-    own, others = launch_of(run), launch_of(other)
-    return bool(own and others and own.group == others.group)
+def launch_by_name(run: Path) -> Launch:
+    named = (layout.launch(run) for layout in layouts() if layout.launch)
+    return next(filter(None, named), Launch(run, str(run)))
 
 
 @functools.cache

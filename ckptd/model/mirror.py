@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from ckptd.model.access import PUBLIC, Access, Attributes
 from ckptd.model.files import CheckpointName, NameFacts, ReadOptions
 from ckptd.model.health import Suspicion
+from ckptd.model.launch import StoredLaunch
 from ckptd.model.records import CheckpointInfo, Cutoff, Manifest
 from ckptd.model.scores import Metrics
 
@@ -128,6 +129,7 @@ class Commit:
     # By path: its files, folders, links and assets, and the run's own folder.
     attributes: dict[str, Attributes] = field(default_factory=dict)
     enclosure: Access = PUBLIC  # who could get through the folders above it
+    launch: StoredLaunch | None = None
 
     @property
     def size(self) -> int:

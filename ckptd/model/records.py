@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptd.model.files import Candidate, DeclaredLayout, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Health, Training, WeightStatistics
+from ckptd.model.launch import StoredLaunch
 from ckptd.model.scores import Metric, Metrics
 
 # It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
@@ -301,10 +302,17 @@ class Pruning:
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class JobStart:
     """The record that a trainer has been given a run's resume point, and is not known to have ended."""
 
     time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """The record that `ckptd exec` has taken this folder for a launch of a run that began in another."""
+
+    launch: StoredLaunch | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
+from ckptd.model.launch import Launch
 from ckptd.model.records import Annotation, JobEnd, Pruning, Retirement
 from ckptd.model.scores import EventLogReport, Metrics
 
@@ -44,6 +45,7 @@ class RunSnapshot:
     options: ReadOptions
     settle: float
     series: tuple[Series, ...]
+    launch: Launch
     # Files that are named like checkpoints, but hold no model.
     other_series: tuple[Series, ...] = ()
     exports: Mapping[Path, CachedExport] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptd.config.settings import Disk
 from ckptd.model.files import DiskUsage, PassedOver
+from ckptd.model.launch import Launch
 from ckptd.model.problems import Problem
 from ckptd.model.status import RunStatus
 from ckptd.retention.space import SaveRate
@@ -38,6 +39,7 @@ class RunTotals:
     """What the report, and the plan for a disk that has room, take from one run's plan."""
 
     path: Path
+    launch: Launch
     status: RunStatus
     rates: tuple[SaveRate, ...]
     growth: float  # bytes a second that no rule will give up again

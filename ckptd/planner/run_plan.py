@@ -131,6 +131,7 @@ class RunPlan:
         )
         return RunTotals(
             path=snapshot.path,
+            launch=snapshot.launch,
             status=self.status,
             rates=tuple(self.rates.values()),
             growth=growth,

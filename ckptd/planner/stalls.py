@@ -4,7 +4,6 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
-from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Location
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
@@ -28,7 +27,7 @@ def stall_problems(
     """Yield a problem for each of `stalled`, unless its training has gone on in another folder."""
     for run in stalled:
         path, last = run.snapshot.path, last_save(run.snapshot)
-        relatives = (totals for totals in every if are_one_training(path, totals.path))
+        relatives = (totals for totals in every if totals.launch.is_same_training(run.snapshot.launch))
         if all(totals.last_save <= last for totals in relatives):
             fix = f"check the trainer; if it has finished, run `ckptd accept {shlex.quote(str(path))}`"
             if any(series.suspicions for series in run.snapshot.series):  # that would accept those instead

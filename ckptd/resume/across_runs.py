@@ -7,9 +7,10 @@ from ckptd.model.scores import Metric
 from ckptd.resume.best_choice import explain_best
 from ckptd.resume.doubts import check_state_readable
 from ckptd.resume.hold_and_verify import Choice, Chooser
+from ckptd.resume.launches import SeriesRef
 from ckptd.resume.query import Query, best_first, metric_of
 from ckptd.resume.retired import retired_error
-from ckptd.resume.select_series import SeriesRef, select_groups, views_of
+from ckptd.resume.select_series import select_groups, views_of
 from ckptd.resume.skipped import describe_unusable
 from ckptd.resume.target import Target
 from ckptd.units import format_list

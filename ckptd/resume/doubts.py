@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from ckptd.errors import Damaged, TryAgain
 from ckptd.history.selection import by_mtime_if_it_disagrees
 from ckptd.history.wording import describe_findings, next_step
-from ckptd.layouts.layout import is_later_launch
+from ckptd.layouts.layout import launch_by_name
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import FindingCode
 from ckptd.names.kinds import is_folder_of_saves
@@ -55,7 +55,10 @@ def check_nothing_hidden(target: Target, chosen: Checkpoint) -> None:
     """Raise TryAgain if a folder in which training may have gone on from `chosen` cannot be listed."""
     run = chosen.candidate.run
     for folder in target.unlistable():
-        is_later = is_later_launch(folder, run) or is_later_launch(folder / run.name, run)
+        own = target.catalog.runs[run].snapshot().launch
+        is_later = any(launch_by_name(place).comes_after(own) for place in (folder, folder / run.name))
+        # Where launches have any names, so may the next one.
+        is_later |= own != launch_by_name(run) and not folder.is_relative_to(run)
         if is_later or (folder.parent == run and is_folder_of_saves(folder.name)):
             target.check_listable(folder)
 

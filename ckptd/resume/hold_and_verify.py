@@ -15,8 +15,9 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.tasks import TaskId, Verify
 from ckptd.planner.reads import verify_task
+from ckptd.resume.launches import Group
 from ckptd.resume.query import Query
-from ckptd.resume.select_series import Group, views_of
+from ckptd.resume.select_series import views_of
 from ckptd.resume.target import Target, locate
 from ckptd.rights import rights_of
 from ckptd.store.deletion import recover

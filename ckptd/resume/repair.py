@@ -21,9 +21,10 @@ from ckptd.names.parser import words_of
 from ckptd.names.words import MODEL_WORDS
 from ckptd.planner.reads import verify_task
 from ckptd.resume.hold_and_verify import Choice, Chooser
+from ckptd.resume.launches import SeriesRef
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.query import Order, Query, newest_first, to_resume
-from ckptd.resume.select_series import SeriesRef, views_of
+from ckptd.resume.select_series import views_of
 from ckptd.resume.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
 from ckptd.resume.target import Target
 from ckptd.store import journal

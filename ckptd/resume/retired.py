@@ -6,7 +6,6 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.errors import TryAgain
 from ckptd.events import log
-from ckptd.layouts.layout import are_one_training
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Retirement
 from ckptd.resume.doubts import RecordsLost
@@ -27,7 +26,8 @@ def check_not_retired(target: Target, query: Query, chosen: Checkpoint | None) -
         if not chosen:
             raise retired_error(run, retirement)
         newest = max((save.written for save in retirement.exports), default=retirement.time)
-        if chosen.written > newest or not are_one_training(run.path, chosen.candidate.run):
+        launch = target.catalog.runs[chosen.candidate.run].snapshot().launch
+        if chosen.written > newest or not launch.is_same_training(run.snapshot().launch):
             continue
         wanted = (save for save in retirement.exports if (NEWEST if query.wants_latest else BEST) in save.why)
         if chosen.full_path not in (run.path / save.path for save in wanted):

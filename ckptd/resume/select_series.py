@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.selection import CLEAR_GAP_S, has_trained_longer, main_series, resume_order
-from ckptd.layouts.layout import Launch, is_occasional, launch_of
+from ckptd.layouts.layout import is_occasional
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.resume.launches import Group, SeriesRef, launches_together
 from ckptd.resume.parts import entries_called, plain_name, spellings_of
 from ckptd.resume.target import Target
 
@@ -24,22 +25,11 @@ class SeveralRuns(UsageError):
     """The path holds unrelated runs, and the question is about one."""
 
 
-class SeriesRef(NamedTuple):
-    """A series by its run's path and its name, which stay the same from one snapshot to the next."""
-
-    run: Path
-    name: str
-
-
 class SeriesView(NamedTuple):
     """A series as one snapshot has it."""
 
     snapshot: RunSnapshot
     series: Series
-
-
-# The series that make up one training run, its newest launch first. Most trainers have only one.
-Group = list[SeriesRef]
 
 
 class Snapshots(NamedTuple):
@@ -81,7 +71,7 @@ def select_groups(target: Target, names: Sequence[str], reader: Reader) -> list[
 
 def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
     if names:
-        return _grouped(_by_name(found, names))
+        return launches_together(_by_name(found, names), found.listed, found.probed)
     if not (found.path in found.runs and found.probed(found.path).has_saves):
         with_saves = [run for run in found.runs if not _has_only_a_final_model(found.listed(run))]
         group = _only_group(found, with_saves) or _only_group(found, found.runs)
@@ -93,7 +83,7 @@ def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
 
 
 def _only_group(found: Snapshots, runs: Sequence[Path]) -> Group:
-    launches = _grouped([SeriesRef(run, "") for run in runs])
+    launches = launches_together([SeriesRef(run, "") for run in runs], found.listed, found.probed)
     if len(launches) != 1:
         return _only_series(found, runs)
     return [ref for launch in launches[0] for ref in _only_series(found, [launch.run])]
@@ -129,15 +119,6 @@ def _with_the_run_below(found: Snapshots, own: Group) -> Group:
 def first_to_try(views: list[SeriesView]) -> Checkpoint | None:
     hopeful = [save for view in views for save in resume_order(view.series) if save.may_be_usable]
     return next((save for save in hopeful if save.resumable), hopeful[0] if hopeful else None)
-
-
-def _grouped(refs: Sequence[SeriesRef]) -> list[Group]:
-    """Put the launches of one run together, and otherwise keep the order."""
-    groups: dict[tuple[str, str], list[tuple[int, SeriesRef]]] = {}
-    for ref in refs:
-        launch = launch_of(ref.run) or Launch(str(ref.run), 0)
-        groups.setdefault((launch.group, ref.name), []).append((launch.number, ref))
-    return [[ref for _, ref in sorted(group, reverse=True)] for group in groups.values()]
 
 
 def _only_series(found: Snapshots, runs: Sequence[Path]) -> list[SeriesRef]:

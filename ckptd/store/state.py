@@ -17,7 +17,8 @@ from ckptd.formats.small import TooLarge
 from ckptd.layouts.access import access_of, set_access
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
-from ckptd.model.records import Annotation, JobEnd, Launch, Manifest, Pruning, Rules
+from ckptd.model.launch import StoredLaunch
+from ckptd.model.records import Annotation, JobEnd, JobStart, Lineage, Manifest, Pruning, Rules
 from ckptd.rights import is_acting_for_a_user, rights_of
 from ckptd.store import documents
 from ckptd.store.hand_over import hand_over, make_as_root
@@ -84,7 +85,8 @@ class StateFolder:
         self.announced = path / "announced.json"
         self.mirror_link = path / "mirror.json"
         self.job_end = path / "job.json"
-        self.launch = path / "launch.json"
+        self.job_start = path / "launch.json"
+        self.lineage = path / "lineage.json"
         self.retirement = path / "retired.json"
         self.restoring = path / "restoring"
         self.saves = path / "saves"
@@ -224,7 +226,14 @@ class StateFolder:
         return _read_if_sound(self.job_end, JobEnd)
 
     def launched_at(self) -> float | None:
-        return launch.time if (launch := _read_if_sound(self.launch, Launch)) else None
+        return start.time if (start := _read_if_sound(self.job_start, JobStart)) else None
+
+    def launch(self) -> StoredLaunch | None:
+        return lineage.launch if (lineage := _read_if_sound(self.lineage, Lineage)) else None
+
+    def write_launch(self, launch: StoredLaunch | None) -> None:
+        if launch != self.launch():
+            documents.replace_file(self.lineage, documents.encode(Lineage(launch)))
 
     def last_rules(self) -> Rules | None:
         return _read_if_sound(self.rules, Rules)

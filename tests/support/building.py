@@ -29,6 +29,7 @@ from ckptd.model.checkpoint import Location, Origin, Series
 from ckptd.model.files import Candidate, DiskUsage, Footprint, Listing, Member, SharedInode
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.health import WeightStatistics
+from ckptd.model.launch import Launch
 from ckptd.model.reasons import Held
 from ckptd.model.records import (
     READER_VERSION,
@@ -182,6 +183,7 @@ def watched(text, settings=None, *, run="run", role="owner", exported="", info=N
     """Return a run of one series. `exported` names the cached exports; `fields` go to its snapshot."""
     rules = policy(**(settings or {}))
     snapshot = RunSnapshot(
+        launch=Launch(ROOT / run, str(ROOT / run)),
         listing=Listing(path=ROOT / run, pointers=fields.pop("pointers", {})),
         state_folder=ROOT / run / ".ckptd",
         options=rules.read_options,

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
-from ckptd.layouts.layout import Launch, Layout
+from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import Candidate
+from ckptd.model.launch import Launch
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
 
@@ -115,7 +116,7 @@ def _score_logs(run: Path) -> list[Path]:
 def _launch(run: Path) -> Launch | None:
     """Return which launch a folder belongs to. Each opens a new `version_N` folder."""
     match = re.fullmatch(r"(.*/version_)(\d+)(/.*)?", str(run), re.DOTALL)
-    return Launch(f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
+    return Launch(run, f"{match[1]}*{match[3] or ''}", int(match[2])) if match else None
 
 
 def _is_requeue_save(candidate: Candidate) -> bool:

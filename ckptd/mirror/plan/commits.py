@@ -140,6 +140,7 @@ def commit_for(
         options=snapshot.options,
         facts=snapshot.listing.facts,
         run=str(snapshot.path),
+        launch=snapshot.launch.stored,
         cutoffs_known=max(
             (cutoff.time for cutoff in marks_of(series.annotation if series else None).cutoffs), default=0.0
         ),

@@ -6,7 +6,6 @@ from functools import partial
 from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
 from ckptd.events import log
 from ckptd.history.selection import has_trained_longer
-from ckptd.layouts.layout import are_one_training, is_later_launch
 from ckptd.mirror.plan.other_run import describe_other_run
 from ckptd.mirror.restore.fetcher import Fetcher
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
@@ -62,7 +61,11 @@ def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save
     """Raise if the save is of a run that was retired, or would set back a run that it is no part of."""
     for own in target.runs:
         retirement = own.cache.records.retirement
-        if retirement and save.written <= retirement.time and are_one_training(own.path, run.snapshot.path):
+        if (
+            retirement
+            and save.written <= retirement.time
+            and own.snapshot().launch.is_same_training(run.snapshot.launch)
+        ):
             raise retired_error(own, retirement)
     if run.comparison.on_disk or os.path.lexists(run.state.mirror_link):
         return
@@ -80,12 +83,11 @@ def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save
 
 def _narrowed(target: Target, first: Checkpoint | None) -> Target:
     """Return the target, or only the run of `first` if that has gone beyond launches with higher numbers."""
-    run = first.candidate.run if first else None
-    if not (
-        run and any(is_later_launch(launch.path, run) and launch.snapshot().series for launch in target.runs)
-    ):
+    if not (first and (run := target.catalog.runs.get(first.candidate.run))):
         return target
-    return locate(run, target.catalog.runs[run].options) if run in target.catalog.runs else target
+    others = (other.snapshot() for other in target.runs)
+    has_later = any(other.series and other.launch.comes_after(run.snapshot().launch) for other in others)
+    return locate(run.path, run.options) if has_later else target
 
 
 def _without_the_mirror(failure: MirrorUnreachable, target: Target, query: Query, is_quiet: bool) -> Choice:

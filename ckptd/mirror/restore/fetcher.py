@@ -7,7 +7,6 @@ from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
 from ckptd.events import log
 from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings
-from ckptd.layouts.layout import launch_of
 from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
@@ -246,6 +245,10 @@ def _is_of_the_same_step(one: Checkpoint, other: Checkpoint) -> bool:
     )
 
 
+def _is_a_launch(view: SeriesView, views: list[SeriesView]) -> bool:
+    return sum(other.snapshot.launch.group == view.snapshot.launch.group for other in views) > 1
+
+
 def _in_order_of_writing(views: list[SeriesView]) -> list[SeriesView]:
     """Put first a launch that has gone beyond those with higher numbers, which are from another disk."""
     latest = {view.snapshot.path: first_to_try([view]) for view in views}
@@ -256,5 +259,5 @@ def _in_order_of_writing(views: list[SeriesView]) -> list[SeriesView]:
             next(filter(None, (latest[v.snapshot.path] for v in ordered)), None),
         )
         is_beyond = own and first and own.written > first.written and has_trained_longer(own, first)
-        ordered.insert(0 if is_beyond and launch_of(view.snapshot.path) else len(ordered), view)
+        ordered.insert(0 if is_beyond and _is_a_launch(view, views) else len(ordered), view)
     return ordered

@@ -6,7 +6,7 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
-from ckptd.layouts.layout import are_launches_of_one_run, is_later_launch
+from ckptd.layouts.layout import launch_by_name
 from ckptd.mirror.local.link import link_to_elsewhere, read_link, write_link
 from ckptd.mirror.local.marks import adopt_marks
 from ckptd.mirror.plan.commits import identifier_of
@@ -58,12 +58,13 @@ def snapshot_for(
     path: Path, listing: MirrorListing, options: ReadOptions, own: RunSnapshot | None
 ) -> RunSnapshot:
     """Return the disk's snapshot or an empty one. The latest commit says what that does not know."""
-    snapshot = own or RunSnapshot(Listing(path), path / STATE_FOLDER, options, 0.0, ())
+    snapshot = own or RunSnapshot(Listing(path), path / STATE_FOLDER, options, 0.0, (), launch_by_name(path))
     if not (latest := max(listing.commits.values(), key=lambda commit: commit.order, default=None)):
         return snapshot
     folders = state_folders_of(path)
     return replace(
         snapshot,
+        launch=latest.launch.at(path) if latest.launch and snapshot.launch.is_alone else snapshot.launch,
         state_folder=snapshot.state_folder if snapshot.listing.has_state else folders[latest.state_location],
         options=replace(snapshot.options, metrics=snapshot.options.metrics or latest.options.metrics),
     )
@@ -98,7 +99,11 @@ class MirroredTarget:
 
     def later_launches(self, run: ComparedRun) -> list[Path]:
         """Return the folders of its launches with higher numbers."""
-        return [path for path in self.runs if is_later_launch(path, run.snapshot.path)]
+        return [
+            path
+            for path, other in self.runs.items()
+            if other.snapshot.launch.comes_after(run.snapshot.launch)
+        ]
 
     def compare(self) -> Snapshots:
         """List the disk again, take in the marks from other machines, and return the runs of both."""
@@ -133,7 +138,7 @@ class MirroredTarget:
             launches = [
                 pair
                 for other, pair in found.items()
-                if other != path and are_launches_of_one_run(path, other)
+                if other != path and pair[0].launch.group == snapshot.launch.group
             ]
             cutoffs = [cutoff for launch in launches for cutoff in _cutoffs_in(*launch)]
             self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))

@@ -83,6 +83,7 @@ class RestoredRecords:
         commit, state = self.run.commit_of(save), self._state
         for facts in filter(None, (self._latest.facts, commit.facts)):
             state.add_name_facts(facts)
+        state.write_launch(self.run.snapshot.launch.stored)
         if not state.options.exists():
             documents.replace_file(state.options, documents.encode(commit.options))
         manifest = _manifest(commit, save, members, place)
