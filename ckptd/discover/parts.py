@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from ckptd.discover.tracks import Pauses, Slot, Track
 from ckptd.model.files import NameFacts
-from ckptd.names.kinds import is_for_serving, is_named_side_file, is_named_state
+from ckptd.names.kinds import is_for_serving, is_named_marker, is_named_side_file, is_named_state
 from ckptd.names.parser import parse
 from ckptd.names.words import (
     ADVERSARY_WORDS,
@@ -18,6 +18,7 @@ from ckptd.names.words import (
 )
 
 MOST_COMPARED = 50
+_LARGEST_MARKER = 4096
 _USUAL_SHARE = 2 / 3
 
 
@@ -154,6 +155,7 @@ def _complements(main: Track, other: Track) -> bool:
     is_side_file = is_named_side_file(other.first.key) and all(
         map(is_named_side_file, own_words - WEIGHT_WORDS)
     )
+    is_side_file |= any(map(is_named_marker, own_words)) and other.first.size <= _LARGEST_MARKER
     return other.has_optimizer or (is_side_file and bool(own_words) and not is_a_dump)
 
 

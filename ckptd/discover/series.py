@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from ckptd.discover.doubtful_names import doubtful_word, has_own_words
 from ckptd.discover.entries import Entries
 from ckptd.discover.folders import could_be_steps
 from ckptd.discover.members import joined
-from ckptd.discover.parts import have_one_name
+from ckptd.discover.parts import MOST_COMPARED, have_one_name
 from ckptd.discover.probes import MOST_OPENED, opened
 from ckptd.discover.tracks import Slot, Track, slot_of
 from ckptd.layouts.counters import Numbered, holds_its_number, rising_numbers, shared_counters
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, Naming
 from ckptd.names.kinds import is_named_best
-from ckptd.names.parser import parse, words_in
+from ckptd.names.parser import parse, track_of, words_in
 from ckptd.names.words import CHECKPOINT_WORDS, FIXED_WORDS
 
 
@@ -37,7 +38,26 @@ def saves_in(groups: Sequence[list[Track]], entries: Entries) -> list[Candidate]
             found += [Track(whole.name, named)] if named else []
         else:
             entries.held_back.update(entry for save in whole.saves for entry in save.entries)
-    return [save for series in found for save in series.saves]
+    return [save for series in found for save in _in_the_plain_series(series, found[:MOST_COMPARED])]
+
+
+def _in_the_plain_series(track: Track, others: Sequence[Track]) -> list[Candidate]:
+    """Return its saves, as those of another series if they only add a score to its names.
+
+    Some trainers do that for each new best, as in `epoch_50_Lift_success_0.62.pth` after `epoch_40.pth`.
+    """
+    name = parse(track.first.key, track.first.is_folder)
+    for plain in others if track.steps and name.decimals and not track.first.declared else ():
+        short = parse(plain.first.key, plain.first.is_folder)
+        if plain.steps and not short.decimals and track_of(name.stem).startswith(track_of(short.stem)):
+            scored = [other for other in others if track_of(other.first.key) == track_of(track.first.key)]
+            saves = sorted(
+                (one.by_slot[step] for one in (plain, *scored) for step in one.steps), key=written_ns
+            )
+            is_in_order = all(early.name.counters < late.name.counters for early, late in pairwise(saves))
+            if is_in_order and (plain.series == DEFAULT_SERIES or track.series.startswith(plain.series)):
+                return [replace(save, name=replace(save.name, series=plain.series)) for save in track.saves]
+    return track.saves
 
 
 def _is_inferred(group: list[Track]) -> bool:

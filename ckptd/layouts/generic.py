@@ -14,6 +14,7 @@ from ckptd.layouts.progress import (
     STEP_KEYS,
     TOKEN_KEYS,
     first_count,
+    has_counter_at,
     progress_records,
 )
 from ckptd.layouts.saved_scores import with_scores
@@ -40,6 +41,8 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
         is_about(steps_taken, named or 0) and not is_about(step, named or 0)
     )
     if named and step is not None and is_misleading:
+        step = named
+    if step is None and named is not None and has_counter_at(records, named):
         step = named
     opaque = _opaque_files(parsed)
     has_optimizer = (

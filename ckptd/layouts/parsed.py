@@ -294,6 +294,9 @@ def _named_as(file: str) -> Literal["model", "optimizer"] | None:
     stem, suffix = split_suffix(file)
     if not is_tensor_file(file) and words_in(suffix) & OPTIMIZER_WORDS:
         return "optimizer"
+    # Some trainers give each tensor a file, in folders that follow the model's modules.
+    if suffix == ".safetensors" and file.count("/") > 1 and file.partition("/")[0] in WEIGHT_WORDS:
+        return "model"
     words = words_of(
         posixpath.dirname(file) if file.endswith(".metadata") else file if is_tensor_file(file) else stem
     )

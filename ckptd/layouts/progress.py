@@ -1,6 +1,7 @@
 """Finds the mappings in a save in which its trainer has noted the step and the scores."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ STEP_KEYS = (
     "global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter", "train_step",
     "current_step", "num_updates", "num_timesteps",
 )  # fmt: skip
+_OTHER_STEP_KEY = re.compile(
+    r"((cur|curr|current|global|completed)_)?(step|it|itr|iter|iteration|update)(_(count|id|idx|index))?",
+    re.I,
+)
 EPOCH_KEYS = ("epoch", "current_epoch")
 TOKEN_KEYS = ("tokens_seen", "num_input_tokens_seen", "ntokens_seen", "consumed_tokens")
 # In a trainer's arguments, a plural such as `steps` is how long it is to run.
@@ -43,6 +48,16 @@ def progress_records(parsed: ParsedCheckpoint) -> Iterator[Record]:
 def first_count(records: list[Record], keys: tuple[str, ...]) -> int | None:
     found = (count(record.values[key]) for key in keys for record in records if key in record.values)
     return next((value for value in found if value is not None), None)
+
+
+def has_counter_at(records: list[Record], number: int) -> bool:
+    """Whether the number is under a key that can only count the steps so far, such as `cur_iter`."""
+    values = (value for record in records for key, value in record.values.items() if _is_step_key(key))
+    return any(count(value) == number for value in values)
+
+
+def _is_step_key(key: object) -> bool:
+    return type(key) is str and _OTHER_STEP_KEY.fullmatch(key) is not None
 
 
 def _roots(parsed: ParsedCheckpoint) -> Iterator[Record]:

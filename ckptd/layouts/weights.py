@@ -14,6 +14,7 @@ from ckptd.model.findings import FindingCode, State
 from ckptd.names.kinds import is_bookkeeping
 from ckptd.names.parser import stem_of, words_in, words_of
 from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS
+from ckptd.units import format_list
 
 ASSEMBLED = "consolidated"
 # Hugging Face pads both numbers. A name such as `rank-0-of-1` is no shard, and has no index.
@@ -118,7 +119,8 @@ def preferred_weights(sets: list[WeightSet], key: str | None, series: str) -> We
         names = ", ".join(dict.fromkeys(weights.key for weights in sets))
         raise UsageError(f"it has no weights called {key!r}; --key takes one of: {names}")
 
-    if not (models := _models_among(sets)):
+    whole = [found for found in sets if not all(isinstance(t, OpaqueTensor) for t in found.tensors.values())]
+    if not (models := _models_among(whole)):
         return sets[0]  # exporting it says why none will do
     # Flax nests a dictionary for each layer under one key. A layer may have any name, such as `value`.
     if layers := [weights for weights in models if weights.key.startswith("params.")]:
@@ -131,13 +133,12 @@ def preferred_weights(sets: list[WeightSet], key: str | None, series: str) -> We
         return leading[0]
     if len(called_model := [weights for weights in models if weights.key.endswith("/model")]) == 1:
         return called_model[0]
-    return models[0] if len({weights.key for weights in models}) == 1 else None
+    return models[0] if len({weights.key for weights in _models_among(sets)}) == 1 else None
 
 
 def _models_among(sets: list[WeightSet]) -> list[WeightSet]:
-    """Return the sets that can be exported, without EMA copies and helpers unless those are all there is."""
-    whole = [found for found in sets if not all(isinstance(t, OpaqueTensor) for t in found.tensors.values())]
-    models = [weights for weights in whole if "ema" not in weights.words] or whole
+    """Return the sets without EMA copies and helpers, unless those are all there is."""
+    models = [weights for weights in sets if "ema" not in weights.words] or sets
     models = [weights for weights in models if "ema" not in words_of(weights.file)] or models
     return [weights for weights in models if not weights.is_helper] or models
 
@@ -172,7 +173,7 @@ def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
         tensors |= {join(prefix, name): tensor for name, tensor in weights.tensors.items()}
     files = tuple(dict.fromkeys(file for weights in parts for file in weights.files))
     others = tuple(name for weights in parts for name in weights.not_tensors)
-    return WeightSet(key or ", ".join(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)
+    return WeightSet(key or format_list(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)
 
 
 def _under_prefix(weights: WeightSet, key: str) -> WeightSet | None:

@@ -37,7 +37,10 @@ def _any_of(words: Iterable[str]) -> str:
 _WORD_START, _GAP = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))", r"[-_=. ]?"
 _INTEGER = r"\d{1,18}(?!\d|\.\d|[A-Za-z](?![A-Za-z]))"
 _DECIMAL = r"(?:-?\d+[.p]\d+(?:e-?\d+)?|(?i:nan|inf))(?![A-Za-z\d])"
-_ANY_NUMBER = r"(?:(?<=[=_-])-)?\d+(?:[.p]\d+)?(?:e[-+]?\d+)?|(?<==)(?:nan|-?inf)(?![a-z])"
+# Where a dot sets the first digits apart, as in `net.0.8.pt`, the next one separates too.
+_ANY_NUMBER = (
+    r"(?<=[A-Za-z]\.)\d+(?=\.\d)|(?:(?<=[=_-])-)?\d+(?:[.p]\d+)?(?:e[-+]?\d+)?|(?<==)(?:nan|-?inf)(?![a-z])"
+)
 _DATE = (
     r"(?<!\d)20\d\d[-_.]?(?:0[1-9]|1[0-2])[-_.]?[0-3]\d[-_+T ]?[0-2]\d[-_:.]?[0-5]\d"
     r"(?:[-_:.]?[0-5]\d)?(?:[.+F]\d+)?(?!\d)"

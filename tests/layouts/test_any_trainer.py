@@ -12,7 +12,7 @@ import zipfile
 import numpy
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support.driving import cli, codes, listed, spawn, tend
 from support.parts import Trainer, adam, full, net, write
 from support.saves import assert_same_bits, flip_bit, set_mtime, truncate
@@ -87,6 +87,9 @@ SHAPES = {
         f"2031050{n // 100}T100000/{name}": content
         for name, content in (("step.pkl", pickle.dumps(n)), ("all.pt", full(n)), ("done", ""))
     },
+    "dots between its numbers": lambda n: {f"checkpoint.0.{n}.pt": full(n)},
+    "a marker of any name": lambda n: {f"ckpt.{n}": full(n), f"sentinel_complete.{n}": "done"},
+    "a score only for each best": lambda n: {f"epoch_{n}{f'_lift_rate_0.{n}' * (n % 200 > 0)}.pt": full(n)},
     "a number after the suffix": lambda n: {f"model.pt.ep{n}": full(n)},
     "a snapshot and a state": lambda n: {
         f"network-snapshot-{n}.pkl": pickle.dumps({"ema": arrays(-n)}),
@@ -521,6 +524,30 @@ def test_what_the_trainer_writes_under_a_saves_own_name_goes_with_it(run, suffix
     assert resumed_files(trainer) == [400 if suffix == ".onnx" else 300]
     tend(trainer.save(400), latest=1)
     assert trainer.left() == trainer.names(400)
+
+
+@pytest.mark.parametrize("key, is_pruned", [("cur_iter", True), ("n_step", False), ("max_iter", False)])
+def test_a_counter_under_another_key_shows_that_numbers_are_steps(run, key, is_pruned):
+    trainer = Trainer(run, lambda n: {f"ckpt_{n}.pt": {"model": net(n), key: n}})
+    tend(trainer.save(1, 2, 3), latest=1)
+    assert trainer.left() == (trainer.names(3) if is_pruned else trainer.names(1, 2, 3))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_file_for_each_tensor_is_exported_whole_or_not_at_all(run, ranks):
+    def files_at(n):
+        files = {f"{n}/optimizer/state.pt": adam(n)}
+        for name, tensor in net(n).items():
+            own = [f"_tp-rank-{rank}-of-{ranks}" for rank in range(ranks)] if "weight" in name else [""]
+            for part in own:
+                path = f"{n}/model/{name.replace('.', '/')}{part}.safetensors"
+                files[path] = lambda path, tensor=tensor: save_file({"data": tensor}, path)
+        return files
+
+    trainer = Trainer(run, files_at)
+    assert codes(tend(trainer.save(*STEPS), latest=1)) == set() and trainer.left() == trainer.names(400)
+    exported = cli("export", run, "-o", run.parent / "out")
+    assert len(load_file(exported.path)) == 3 if ranks == 1 else "cannot be merged" in exported.err
 
 
 def test_a_last_save_without_a_number_has_the_overwritten_optimizer(run):
