@@ -130,4 +130,4 @@ def relist(candidate: Candidate) -> Candidate:
     listed = list_candidate(
         candidate.run, candidate.key, candidate.name, candidate.entries, is_link=candidate.is_link
     )
-    return replace(listed, declared=candidate.declared) if candidate.declared else listed
+    return replace(listed, declared=candidate.declared, original_names=candidate.original_names)

@@ -53,7 +53,7 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
     marker = marker or (parsed.end_marker if parsed.raw_files else None)
     description = CheckpointInfo(
         layout="folder" if candidate.is_folder else "file",
-        path=candidate.entries[0] if candidate.is_folder else _main_file(parsed),
+        path=candidate.entries[0] if candidate.is_folder else parsed.in_run(_main_file(parsed)),
         step=step,
         epoch=first_count(records, EPOCH_KEYS),
         tokens=first_count(records, TOKEN_KEYS),
@@ -91,9 +91,9 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
     def merit(file: str) -> tuple[bool, ...]:
         roles = parsed.roles.get(file)
         has_weights, has_optimizer = bool(roles and roles.weights), bool(roles and roles.has_optimizer)
-        is_torn = roles is None and any(finding.file == file for finding in parsed.findings)
+        is_torn = roles is None and parsed.has_finding_on(file)
         is_opaque = file in parsed.contents and parsed.contents[file].has_opaque_weights
-        is_elsewhere = posixpath.dirname(file) != posixpath.dirname(parsed.candidate.entries[0])
+        is_elsewhere = posixpath.dirname(file) != posixpath.dirname(parsed.name)
         # Where the state has a folder of its own and knows its step, it is what leads to the weights.
         knows_its_step = not mapping(parsed.tree(file)).keys().isdisjoint(STEP_KEYS)
         is_entry_point = is_elsewhere and has_optimizer and knows_its_step and file not in shared
@@ -106,5 +106,4 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
         )
 
     shared = {member.name for member in shared_state(parsed.candidate.members)}
-
     return max(parsed.files, key=merit, default=parsed.candidate.entries[0])

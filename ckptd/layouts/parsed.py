@@ -52,13 +52,14 @@ _RAW_SUFFIXES = ("", ".bin", ".dat", ".weights")
 
 
 class ParsedCheckpoint:
-    """A candidate's parsed files, by their names inside it. `in_run` gives the name of a member."""
+    """A candidate's parsed files, by their names inside it or in the run. `in_run` gives the name of a member."""
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate = candidate
         self._prefix = f"{candidate.entries[0]}/" if candidate.is_folder else ""
+        self.name = candidate.original_name(candidate.entries[0])
         self.files: dict[str, Member] = {
-            member.name.removeprefix(self._prefix): member
+            candidate.original_name(member.name).removeprefix(f"{self.name}/"): member
             for member in candidate.members
             if not is_temporary(member.name)
         }
@@ -100,7 +101,7 @@ class ParsedCheckpoint:
     @property
     def sole_tree(self) -> object:
         """The contents of a save that is one file."""
-        return self.tree(self.candidate.entries[0]) if len(self.files) == 1 else None
+        return self.tree(self.name) if len(self.files) == 1 else None
 
     def document(self, file: str, needed: bool = True) -> dict[str, Any]:
         """Return a JSON object, or an empty one. If it is `needed` and does not parse, report that."""

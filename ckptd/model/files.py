@@ -127,10 +127,19 @@ class Candidate:
     listing_error: Finding | None = None
     declared: DeclaredLayout | None = None
     is_link: bool = False  # its entries are symlinks to a checkpoint that lies elsewhere
+    # For a guard copy, what each entry was called in the run, since that says which part it is.
+    original_names: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
         return sum(member.size for member in self.members)
+
+    def original_name(self, file: str) -> str:
+        """Return what one of its files is called in the run or, for a copy, was called there."""
+        for entry, original in zip(self.entries, self.original_names, strict=False):
+            if f"{file}/".startswith(f"{entry}/"):
+                return original + file.removeprefix(entry)
+        return file
 
     @property
     def has_event_file(self) -> bool:

@@ -15,8 +15,7 @@ from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming,
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
 from ckptd.model.tasks import Guard
 from ckptd.names.kinds import is_shared_state
-from ckptd.names.parser import split_suffix, words_in
-from ckptd.names.words import PART_WORDS, WEIGHT_WORDS
+from ckptd.names.parser import split_suffix
 from ckptd.store import documents
 from ckptd.store.copying import Duplicator, keep_as_private
 from ckptd.store.files import flat_name, remove_tree, sync_checkpoint
@@ -25,7 +24,6 @@ from ckptd.store.state import StateFolder, entries_of
 
 _RECORD = "record.json"
 _KEY_PREFIX = "guard/"
-_ROLE_WORDS = PART_WORDS | WEIGHT_WORDS | {"done", "meta", "opt", "optim", "optimizer", "rng", "state"}
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ def list_guard_copies(state: StateFolder, damaged: list[Path]) -> tuple[list[Gua
         except ValueError:
             damaged.append(folder / _RECORD)
             continue
-        if (candidate := _candidate(state, folder, record.name, record.declared)).members:
+        if (candidate := _candidate(state, folder, record.name, record.declared, record.names)).members:
             copies.append(GuardCopy(folder, record, candidate))
     return copies, tuple(unfinished)
 
@@ -161,8 +159,8 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
     next_save = original.size if task.is_automatic else 0
     copies = _copy_entries(original, names, folder, Duplicator(progress, task.may_link, next_save))
     digests = {state.relative(target): baseline.digests[name] for name, target in copies.items()}
-    candidate = _candidate(state, folder, original.name, original.declared)
     originals = {state.relative(folder / name): entry for entry, name in names.items()}
+    candidate = _candidate(state, folder, original.name, original.declared, originals)
     baseline = replace(baseline, members=candidate.members, digests=digests)
     name = original.name.with_finite_scores()
     record = GuardRecord(
@@ -178,26 +176,18 @@ def make_copy(state: StateFolder, task: Guard, progress: Callable[[int], None]) 
 
 
 def _names_in_copy(original: Candidate) -> dict[str, str]:
-    """Return a name for each entry that no trainer searches for, but that still says which part it is."""
-    names: dict[str, str] = {}
+    """Return a name for each entry that no trainer searches for. They sort as the entries do."""
+    names, count = {}, len(original.entries)
     files = {member.name for member in original.members}
     for number, entry in enumerate(original.entries):
-        stem, suffix = split_suffix(entry) if entry in files else (entry, "")
-        # The main entry must sort first. Ranks and shards stay apart by their number.
-        role = (
-            "".join(f"-{word}" for word in sorted(words_in(stem) & _ROLE_WORDS)) if number or suffix else ""
-        )
-        is_of_a_bundle = suffix == ".index" or DATA_SUFFIX.fullmatch(suffix)
+        suffix = split_suffix(entry)[1] if entry in files else ""
+        is_of_a_bundle = suffix == ".index" or DATA_SUFFIX.fullmatch(suffix)  # which finds its files by name
         names[entry] = (
-            f"save0{suffix}"
-            if is_of_a_bundle
-            else f"save{number:0{len(str(len(original.entries)))}}{role}{suffix}"
+            f"save{0 if is_of_a_bundle else number:0{len(str(count))}}{suffix}"
+            if count > 1
+            else f"save{suffix}"
         )
-    return (
-        names
-        if len(names) > 1
-        else {entry: f"save{split_suffix(entry)[1] if entry in files else ''}" for entry in names}
-    )
+    return names
 
 
 def copy_into_run(state: StateFolder, original: Candidate, names: dict[str, str]) -> None:
@@ -240,10 +230,16 @@ def commit(copy: GuardCopy) -> None:
 
 
 def _candidate(
-    state: StateFolder, folder: Path, name: CheckpointName, declared: DeclaredLayout | None
+    state: StateFolder,
+    folder: Path,
+    name: CheckpointName,
+    declared: DeclaredLayout | None,
+    names: dict[str, str],
 ) -> Candidate:
     entries = tuple(
         state.relative(folder / entry) for entry in entries_of(folder) if entry.startswith("save")
     )
     listed = list_candidate(state.run, key_of_copy(folder), name, entries)
-    return replace(listed, declared=declared)
+    return replace(
+        listed, declared=declared, original_names=tuple(names.get(entry, entry) for entry in entries)
+    )
