@@ -315,6 +315,14 @@ def test_a_note_in_one_save_is_not_expected_of_the_next(run, name):
     assert codes(tend(trainer.save(100, 200))) == set()
 
 
+@pytest.mark.parametrize("sizes, step", [((40, 40, 20), 200), ((40, 40, 36), 300), ((90, 40, 20), 300)])
+def test_a_small_file_of_a_steady_size_is_cut_short_if_it_is_far_shorter(run, sizes, step):
+    texts = dict(zip(STEPS, ("x" * size for size in sizes), strict=False))
+    trainer = Trainer(run, lambda n: {f"ckpt_{n}.pt": full(n), f"ckpt_{n}.yaml": f"a: {texts.get(n)}"})
+    trainer.save(*texts)
+    assert resumed_files(trainer) == [step]
+
+
 def test_a_file_that_was_seen_to_be_added_is_not_expected_either(run):
     write(run / "step_1/all.pt", full(1))
     tend(run)
