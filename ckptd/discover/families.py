@@ -122,7 +122,7 @@ def _may_be_of_a_save(entry: str, is_folder: bool) -> bool:
 def inferred_pieces(entries: Entries, families: Sequence[Family], named: Sequence[Candidate]) -> list[Piece]:
     """Return the pieces of those families that hold a part of a model, or are named as side files."""
     found: list[Piece] = []
-    side_files = []
+    others = []
     # Files go first, since a folder that shares their numbers is worth opening.
     commonest = sorted(
         families, key=lambda f: (not _DIGITS.search(f.example), -len(f.by_spelling), f.example)
@@ -132,13 +132,23 @@ def inferred_pieces(entries: Entries, families: Sequence[Family], named: Sequenc
             found += _folders(entries, family, [*named, *(piece.candidate for piece in found)])
         elif _holds_a_model(family, found):
             found += family.pieces()
-        elif kinds.is_named_side_file(family.example) or kinds.is_for_serving(family.example):
-            side_files.append(family)
+        else:
+            others.append(family)
     counters = {save.name.counter for save in (*named, *(piece.candidate for piece in found))}
-    for family in side_files:
+    stems = {piece.name.stem for piece in found if not piece.name.is_folder}
+    for family in (family for family in others if _is_a_side_file(family, stems)):
         family.keep_only(name for name in family.by_spelling if not counters.isdisjoint(_integers_in(name)))
         found += family.pieces() if family.by_spelling else ()
     return found
+
+
+def _is_a_side_file(family: Family, stems: set[str]) -> bool:
+    """Whether it is named as one, or holds weights under the stem of a save, as `9.pdema` does."""
+    if kinds.is_named_side_file(family.example) or kinds.is_for_serving(family.example):
+        return True
+    first_few = (piece.candidate for piece in family.pieces(MOST_OPENED))
+    specimen = specimen_of(first_few) if parse(family.example).stem in stems else None
+    return specimen is not None and specimen.description.has_weights
 
 
 def _integers_in(name: str) -> list[int | None]:

@@ -10,9 +10,10 @@ from ckptd.layouts.dating import dating_members, is_long_after, written_ns
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.names.kinds import could_be_a_save, is_named_best, is_shared_state, is_training_state
-from ckptd.names.parser import parse
+from ckptd.names.parser import Kind, parse
 from ckptd.names.reading import read_name
 
+_MOST_FILES, _SMALLEST_SIZE = 20, 10
 # One save is clearly nearer in time than another if the other is this many times as far, and seconds away.
 _CLEARLY, _CLEAR_GAP_NS = 5, 2e9
 
@@ -95,7 +96,7 @@ def saves_with_any_name(entries: Entries, taken: set[str]) -> list[Candidate]:
     found = [entries.candidate(save, [name]) for name, save in names.items() if save.naming is Naming.FIXED]
     if "config.json" in entries.files:  # with that, the folder itself is a model
         return found
-    bare = [name for name in files if name not in names and not any(map(str.isdigit, name))]
+    bare = [name for name in files if name not in names and _has_no_counter(name, files)]
     state = list(filter(is_training_state, bare))
     models = [name for name in bare if name not in state and could_be_a_save(name)]
     is_alone = not (taken or found) and len(models) <= MOST_OPENED
@@ -106,3 +107,12 @@ def saves_with_any_name(entries: Entries, taken: set[str]) -> list[Candidate]:
             entries.facts.series[name] = True
             found.append(save)
     return found
+
+
+def _has_no_counter(file: str, files: Sequence[str]) -> bool:
+    """Whether any number in its name is just the model's size, as in a lone `resnet50.pt`."""
+    if len(files) > _MOST_FILES:
+        return not any(map(str.isdigit, file))
+    name = parse(file)
+    are_sizes = all(n.kind is Kind.OTHER and (n.integer or 0) >= _SMALLEST_SIZE for n in name.numbers)
+    return are_sizes and sum(parse(other).template == name.template for other in files) == 1

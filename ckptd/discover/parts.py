@@ -165,6 +165,8 @@ def _are_one_model(main: Track, other: Track) -> bool:
     # Each may have a best of its own. Adversaries only log their two losses under one name.
     if _scores(main) & _scores(other) and not (main.words & LEAD_WORDS and other.words & ADVERSARY_WORDS):
         return False
+    if main.first.name.is_inferred and parse(main.first.key).stem == parse(other.first.key).stem:
+        return True  # a framework that tells its files apart by their suffixes
     by_role = _differ_by_role(main, other)
     if main.has_optimizer == other.has_optimizer:
         return by_role and _name_parts(main, other)

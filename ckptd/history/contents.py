@@ -9,7 +9,9 @@ from ckptd.layouts.dating import after_a_pause, dating_members, shared_state
 from ckptd.model.files import CheckpointName, Member
 from ckptd.model.records import CheckpointInfo, TensorCounts
 from ckptd.names.kinds import (
+    YAML_SUFFIXES,
     is_for_serving,
+    is_named_marker,
     is_note,
     is_shared_state,
     is_temporary,
@@ -21,6 +23,7 @@ from ckptd.names.parser import SHARD_NUMBER
 # This many whole checkpoints in a row with the same contents make those the norm.
 SAVES_TO_AGREE = 3
 # With this share of its tensors empty, and at least two, a checkpoint is hollow even if it is the first.
+_CUT_SHARE = 0.6
 _HOLLOW_SHARE = 0.25
 # A trainer writes its small files right after its tensors. An uploader or an evaluator takes longer.
 _PROMPT_NS = 10e9
@@ -68,6 +71,12 @@ def saved_with(
     ended, added = max(tensor_times(evidence.candidate.members), default=0), evidence.manifest.additions
     prompt = {kind: member for kind, member in files.items() if member.mtime_ns - ended <= _PROMPT_NS}
     return {kind: member for kind, member in prompt.items() if member.name not in added or kind in earlier}
+
+
+def is_cut_short(file: Member, before: Member) -> bool:
+    """Whether YAML or an end marker is far shorter than in the save before. Neither shows where it ends."""
+    is_text = file.name.endswith(YAML_SUFFIXES) or is_named_marker(file.name.rpartition("/")[2])
+    return is_text and file.size < _CUT_SHARE * before.size
 
 
 def _own_members(evidence: Evidence) -> list[Member]:

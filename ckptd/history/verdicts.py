@@ -10,6 +10,7 @@ from ckptd.history.contents import (
     SAVES_TO_AGREE,
     agreeing,
     file_kinds,
+    is_cut_short,
     lacking_files,
     lacking_tensors,
     later_additions,
@@ -23,7 +24,6 @@ from ckptd.model.files import Member
 from ckptd.model.findings import SMALLER, Finding, FindingCode, State
 from ckptd.model.records import Manifest, Nonfinite, TensorCounts
 
-_STEADY_SHARE, _CUT_SHARE = 0.9, 0.6
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
 
 
@@ -184,17 +184,11 @@ class _Judge:
             if kind not in last
             or last[kind].name not in self._parsed
             or member.name in description.other_parsed_files
-            if not self._has_shrunk(kind, member)
+            if kind not in last or not is_cut_short(member, last[kind])
         }
         if not own <= set(self._all_small_files):
             return None  # their names may change from save to save
         return lacking_files(description, own & expected, expected)
-
-    def _has_shrunk(self, kind: str, member: Member) -> bool:
-        """Whether a small file whose size was steady is now far shorter. JSON shows its own end."""
-        sizes = sorted(files[kind].size for files in self._small_files if kind in files)
-        is_steady = len(sizes) == 2 and sizes[0] >= _STEADY_SHARE * sizes[1]
-        return is_steady and member.size < _CUT_SHARE * sizes[0] and not member.name.endswith(".json")
 
     def _added_after(self, evidence: Evidence) -> set[str]:
         """Return the kinds of file that were put into the last good one only once this one existed."""

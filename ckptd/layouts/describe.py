@@ -48,7 +48,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             description = layout.refine(
                 parsed, replace(description, layout=layout.name, tested=layout.tested)
             )
-        if not candidate.is_folder and RANK_OR_SHARD.search(candidate.entries[0]):
+        if not candidate.is_folder and RANK_OR_SHARD.search(parsed.name):
             # Only an earlier save can show how many ranks there are.
             description = replace(description, knows_its_files=False)
         if not description.knows_its_files:

@@ -105,5 +105,5 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
             not words_in(file) & HELPER_WORDS,
         )
 
-    shared = {member.name for member in shared_state(parsed.candidate.members)}
-    return max(parsed.files, key=merit, default=parsed.candidate.entries[0])
+    shared = {member.name for member in shared_state([m._replace(name=f) for f, m in parsed.files.items()])}
+    return max(parsed.files, key=merit, default=parsed.name)

@@ -52,7 +52,7 @@ _RAW_SUFFIXES = ("", ".bin", ".dat", ".weights")
 
 
 class ParsedCheckpoint:
-    """A candidate's parsed files, by their names inside it or in the run. `in_run` gives the name of a member."""
+    """A candidate's parsed files, by their original names. `in_run` gives the name of a member."""
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate = candidate

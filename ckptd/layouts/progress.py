@@ -69,6 +69,7 @@ def _roots(parsed: ParsedCheckpoint) -> Iterator[Record]:
         if not is_bookkeeping(file):
             root, weights = mapping(contents.tree), parsed.roles[file].weights.get("", {})
             yield Record(file, {k: v for k, v in root.items() if k not in weights or _is_counter(k, v)})
+            yield Record(file, {k: v for k, v in contents.exportable.items() if _is_counter(k, v)})
             notes = {key: _parsed(value) for key, value in contents.metadata.items()}
             yield from (Record(file, note) for note in (notes, *notes.values()) if isinstance(note, dict))
     yield from (Record(file, counter) for file, counter in counter_files(parsed))

@@ -69,7 +69,7 @@ def stored_arguments(parsed: ParsedCheckpoint) -> dict[str, str]:
     The values themselves are not kept, since they may be secrets.
     """
     found: dict[str, str] = {}
-    own_name = parse(parsed.candidate.entries[0], True).template
+    own_name = parse(parsed.name, True).template
     for stored in _argument_groups(parsed):
         for name, value in _flattened(stored, "", _DEEPEST_ARGUMENT):
             is_resume_path = "/" in value and own_name in parse(value[-255:].replace("/", " "), True).template

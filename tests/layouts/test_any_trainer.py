@@ -90,6 +90,10 @@ SHAPES = {
     "dots between its numbers": lambda n: {f"checkpoint.0.{n}.pt": full(n)},
     "a marker of any name": lambda n: {f"ckpt.{n}": full(n), f"sentinel_complete.{n}": "done"},
     "a score only for each best": lambda n: {f"epoch_{n}{f'_lift_rate_0.{n}' * (n % 200 > 0)}.pt": full(n)},
+    "a suffix for each part": lambda n: {
+        f"{n}.{suffix}": content
+        for suffix, content in (("params", net(n)), ("shadow", net(n, "e")), ("opt", adam(n)))
+    },
     "a number after the suffix": lambda n: {f"model.pt.ep{n}": full(n)},
     "a snapshot and a state": lambda n: {
         f"network-snapshot-{n}.pkl": pickle.dumps({"ema": arrays(-n)}),
@@ -315,8 +319,8 @@ def test_a_note_in_one_save_is_not_expected_of_the_next(run, name):
     assert codes(tend(trainer.save(100, 200))) == set()
 
 
-@pytest.mark.parametrize("sizes, step", [((40, 40, 20), 200), ((40, 40, 36), 300), ((90, 40, 20), 300)])
-def test_a_small_file_of_a_steady_size_is_cut_short_if_it_is_far_shorter(run, sizes, step):
+@pytest.mark.parametrize("sizes, step", [((40, 40, 20), 200), ((40, 40, 36), 300)])
+def test_yaml_is_cut_short_if_it_is_far_shorter_than_before(run, sizes, step):
     texts = dict(zip(STEPS, ("x" * size for size in sizes), strict=False))
     trainer = Trainer(run, lambda n: {f"ckpt_{n}.pt": full(n), f"ckpt_{n}.yaml": f"a: {texts.get(n)}"})
     trainer.save(*texts)
@@ -556,6 +560,13 @@ def test_a_file_for_each_tensor_is_exported_whole_or_not_at_all(run, ranks):
     assert codes(tend(trainer.save(*STEPS), latest=1)) == set() and trainer.left() == trainer.names(400)
     exported = cli("export", run, "-o", run.parent / "out")
     assert len(load_file(exported.path)) == 3 if ranks == 1 else "cannot be merged" in exported.err
+
+
+@pytest.mark.parametrize("name", ["resnet50.pth", "pretrain_768_resume.pth"])
+def test_an_overwritten_name_may_have_the_models_size_in_it(run, name):
+    trainer = Trainer(run, lambda n: {name: full(n, step=n)})
+    for step in STEPS:
+        assert cli("resume", trainer.save(step), "--json").json["step"] == step
 
 
 def test_a_last_save_without_a_number_has_the_overwritten_optimizer(run):

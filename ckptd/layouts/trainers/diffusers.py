@@ -12,7 +12,7 @@ from ckptd.names.kinds import is_tensor_file
 def _claims(parsed: ParsedCheckpoint) -> bool:
     models = parsed.find("*/diffusion_pytorch_model*", "pytorch_lora_weights.safetensors")
     has_only_models = set(filter(is_tensor_file, parsed.files)) <= set(models)
-    is_half_done = has_only_models and parsed.candidate.entries[0].startswith("checkpoint-")
+    is_half_done = has_only_models and parsed.name.startswith("checkpoint-")
     return bool(models) and (has_its_files(parsed) or is_half_done)
 
 

@@ -30,7 +30,7 @@ def _is_the_trainers(parsed: ParsedCheckpoint) -> bool:
     state, arguments = parsed.document(_STATE, needed=False), parsed.tree(_ARGUMENTS)
     if {"global_step", "log_history"} <= state.keys() or dig(arguments, "save_strategy") is not None:
         return True
-    if state or not parsed.candidate.entries[0].startswith("checkpoint-"):
+    if state or not parsed.name.startswith("checkpoint-"):
         return False
     if parsed.files.keys() & {_STATE, _SENTINEL} or (_ARGUMENTS in parsed.files and arguments is None):
         return True  # it was cut short before anything could show
@@ -46,7 +46,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
         return True
     # The first half of a save, or else a loop that only calls save_pretrained.
     has_optimizer = any(roles.has_optimizer for roles in parsed.roles.values())
-    is_named_so = parsed.candidate.is_folder and parsed.candidate.entries[0].startswith("checkpoint-")
+    is_named_so = parsed.candidate.is_folder and parsed.name.startswith("checkpoint-")
     return (
         is_named_so
         and not has_optimizer

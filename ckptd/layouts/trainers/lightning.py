@@ -30,7 +30,7 @@ def _claims(parsed: ParsedCheckpoint) -> bool:
 def _lacks_its_last_file(parsed: ParsedCheckpoint) -> bool:
     """Whether it has the shards of Lightning's FSDP, and not yet the file with everything else."""
     has_shards = "optimizer_0" in mapping(parsed.tree(".metadata"))
-    return has_shards and parsed.candidate.entries[0].endswith(".ckpt") and _SHARDED_STATE not in parsed.files
+    return has_shards and parsed.name.endswith(".ckpt") and _SHARDED_STATE not in parsed.files
 
 
 def refine_lightning(parsed: ParsedCheckpoint, description: CheckpointInfo) -> CheckpointInfo:

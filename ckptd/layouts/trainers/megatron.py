@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    entry = parsed.candidate.entries[0]
+    entry = parsed.name
     has_megatron_name = entry.startswith("iter_") and len(entry) == len("iter_0000100")
     is_distributed = "sharded_backend" in parsed.document("metadata.json", needed=False)
     return (

@@ -19,7 +19,7 @@ _MARKER = "data.pt"
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:
-    is_named_so = parsed.candidate.entries[0].startswith("global_step_")
+    is_named_so = parsed.name.startswith("global_step_")
     return any(
         _RANK_FILE.fullmatch(file) or (is_named_so and _MEGATRON_FILE.fullmatch(file))
         for file in parsed.files
