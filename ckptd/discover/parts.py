@@ -5,7 +5,13 @@ from enum import Enum, auto
 
 from ckptd.discover.tracks import Pauses, Slot, Track
 from ckptd.model.files import NameFacts
-from ckptd.names.kinds import is_for_serving, is_named_marker, is_named_side_file, is_named_state
+from ckptd.names.kinds import (
+    could_be_a_save,
+    is_for_serving,
+    is_named_marker,
+    is_named_side_file,
+    is_named_state,
+)
 from ckptd.names.parser import parse
 from ckptd.names.words import (
     ADVERSARY_WORDS,
@@ -62,6 +68,7 @@ def _main_first(track: Track) -> tuple[object, ...]:
         not track.words & LEAD_WORDS,
         not (track.first.is_folder and track.has_optimizer),
         track.first.name.is_inferred,
+        not could_be_a_save(track.first.key),
         track.name,
     )
 

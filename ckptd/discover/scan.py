@@ -98,7 +98,7 @@ def list_folder(
         trainer_index=trainer_index if saves else None,
         link_folders=_may_hold_links(entries.hidden_folders | (entries.folders & found.unfinished.keys())),
         ignored_entries=tuple(sorted(entries.ignored_files & taken)),
-        passed_over=passed_over_in(entries, {*taken, *converted, *texts}, found),
+        passed_over=passed_over_in(entries, {*taken, *converted, *filter(is_trainers_pointer, texts)}, found),
         facts=None if entries.facts == NameFacts() else entries.facts,
         kept=tuple(sorted((kept | _kept_by_side_folders(path, side_folders, saves)).items())),
         partners=tuple(found.partners),

@@ -23,8 +23,8 @@ from ckptd.names.parser import SHARD_NUMBER
 # This many whole checkpoints in a row with the same contents make those the norm.
 SAVES_TO_AGREE = 3
 # With this share of its tensors empty, and at least two, a checkpoint is hollow even if it is the first.
-_CUT_SHARE = 0.6
 _HOLLOW_SHARE = 0.25
+_CUT_SHARE = 0.6
 # A trainer writes its small files right after its tensors. An uploader or an evaluator takes longer.
 _PROMPT_NS = 10e9
 _NUMBERS = re.compile(r"(?:(?<=[=_-])-)?\d+\.\d+(?:e-?\d+)?|(?<!rank)(?<!rank_)(?<!\d)\d+")
@@ -182,6 +182,7 @@ def agreeing(oldest_first: Sequence[Evidence], files: Sequence[set[str]]) -> set
     agreed: set[int] = set()
     row: list[int] = []
     shape: object = None
+    small: dict[str, Member] = {}
     for index, evidence in enumerate(oldest_first):
         reading, counts = evidence.manifest.reading, evidence.description.counts
         if evidence.has_fixed_name:
@@ -189,18 +190,14 @@ def agreeing(oldest_first: Sequence[Evidence], files: Sequence[set[str]]) -> set
         if not reading or reading.findings or not reading.description.has_weights:
             row = []
             continue
-        before, shape = (
-            shape,
-            (
-                files[index],
-                set()
-                if reading.description.knows_its_files
-                else set(saved_with(evidence, small_files(evidence))),
-                counts and (counts.weights, counts.moments),
-                len(reading.description.other_parsed_files),
-            ),
+        earlier, small = (
+            small,
+            {} if reading.description.knows_its_files else saved_with(evidence, small_files(evidence)),
         )
-        row = [*row[-SAVES_TO_AGREE:], index] if shape == before else [index]
+        tensors, parsed = counts and (counts.weights, counts.moments), reading.description.other_parsed_files
+        before, shape = shape, (files[index], set(small), tensors, len(parsed))
+        is_alike = shape == before and not any(is_cut_short(small[kind], earlier[kind]) for kind in small)
+        row = [*row[-SAVES_TO_AGREE:], index] if is_alike else [index]
         if len(row) >= SAVES_TO_AGREE:
             agreed.update(row)
     return agreed

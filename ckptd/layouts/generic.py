@@ -103,6 +103,7 @@ def _main_file(parsed: ParsedCheckpoint) -> str:
             is_torn and not is_text_record(file) and file not in shared,
             has_weights or is_opaque or bool(words_in(file) & WEIGHT_WORDS and file in parsed.raw_files),
             not words_in(file) & HELPER_WORDS,
+            file == parsed.name,
         )
 
     shared = {member.name for member in shared_state([m._replace(name=f) for f, m in parsed.files.items()])}

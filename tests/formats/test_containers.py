@@ -102,6 +102,14 @@ def test_tensorflows_weights_are_exported_without_its_moments(run, real):
     assert_same_bits(cli("export", run, "-o", run.parent / "out").path, wanted)
 
 
+def test_the_save_that_tensorflows_own_pointer_names_stays(run, real):
+    series_of(real / "tfk", run)
+    every = "".join(f'all_model_checkpoint_paths: "step_{step}"\n' for step in (1, 2))
+    write(run / "checkpoint", f'model_checkpoint_path: "step_2"\n{every}')
+    tend(run, latest=1)
+    assert sorted(path.name for path in run.glob("*.index")) == ["step_2.index", "step_3.index"]
+
+
 def test_hdf5_without_a_model_is_left_alone(run, real):
     series_of(real / "simulation.h5", run)
     assert codes(tend(run, latest=1)) == {"unrecognised"} and len(snapshot(run)) == 3
