@@ -53,7 +53,8 @@ def small_files(evidence: Evidence) -> dict[str, Member]:
     members = [
         member
         for member in _own_members(evidence)
-        if not (_is_essential(evidence, member.name) or is_note(_name_inside(evidence, member.name)))
+        if is_named_marker(member.name.rpartition("/")[2]) or not _is_essential(evidence, member.name)
+        if not is_note(_name_inside(evidence, member.name))
         and not (member.name in evidence.candidate.entries and is_for_serving(member.name))
     ]
     return {re.sub(r"\d+", "#", _kind_of(evidence, member.name)): member for member in members}
