@@ -8,44 +8,26 @@ from pathlib import Path
 
 from ckptd.discover.members import list_candidate
 from ckptd.model.checkpoint import Checkpoint, Location, Origin
-from ckptd.model.files import CheckpointName, Naming, hashed_id
-from ckptd.model.findings import Finding, State
+from ckptd.model.files import CheckpointName, hashed_id
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE
-from ckptd.model.records import Annotation, CheckpointInfo, Manifest
+from ckptd.model.records import CheckpointInfo
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable
 from ckptd.store.files import entry_from, flat_name, folder_fd, remove_tree
 from ckptd.store.holds import Refused, deletion_marker, is_pinned
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
+from ckptd.store.stored_save import StoredSave
 
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
-
-
-@dataclass(frozen=True)
-class QuarantineRecord:
-    """The verdict as it stood, and all that is needed to put the save back as it was."""
-
-    manifest: Manifest
-    note: Annotation | None
-    time: float
-    path: str
-    state: State
-    naming: Naming
-    step: int | None
-    position: tuple[int, ...] | None
-    findings: tuple[Finding, ...]
-    ever_whole: bool
-    pointers: dict[str, str]  # what each held before it was turned to another save
-    may_be_a_share: bool = False
 
 
 @dataclass(frozen=True)
 class Quarantined:
     """A checkpoint in quarantine, with its record."""
 
-    record: QuarantineRecord
+    record: StoredSave
     checkpoint: Checkpoint = field(compare=False)
 
     @property
@@ -62,20 +44,7 @@ def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, t
     if checkpoint.is_a_share and not checkpoint.rejected:
         raise Refused("it is one node's share of a save, and may be the only copy")
     candidate = checkpoint.candidate
-    record = QuarantineRecord(
-        manifest=checkpoint.manifest,
-        note=checkpoint.annotation,
-        time=time.time(),
-        path=checkpoint.path,
-        state=State.INCOMPLETE if checkpoint.state is State.WRITING else checkpoint.state,
-        naming=candidate.name.naming,
-        step=checkpoint.step,
-        position=checkpoint.position or None,
-        findings=checkpoint.findings,
-        ever_whole=checkpoint.ever_whole,
-        pointers={name: old for name, (old, _) in pointers.items()},
-        may_be_a_share=MAY_BE_A_SHARE in checkpoint.protections,
-    )
+    record = replace(StoredSave.of(checkpoint), pointers={name: old for name, (old, _) in pointers.items()})
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
         check_movable(candidate)
@@ -103,7 +72,7 @@ def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quaran
         folder = state.quarantine / name
         entries = tuple(entry for entry in entries_of(folder) if entry.startswith(_ENTRY_PREFIX))
         try:
-            record = documents.read(folder / _RECORD, QuarantineRecord)
+            record = documents.read(folder / _RECORD, StoredSave)
         except FileNotFoundError:  # it is being made or deleted
             continue
         except ValueError:
@@ -115,7 +84,7 @@ def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quaran
             yield Quarantined(record, _checkpoint(state, record, Origin(folder, key, names)))
 
 
-def _checkpoint(state: StateFolder, record: QuarantineRecord, origin: Origin) -> Checkpoint:
+def _checkpoint(state: StateFolder, record: StoredSave, origin: Origin) -> Checkpoint:
     manifest = record.manifest
     name = CheckpointName(manifest.series, record.naming)
     return Checkpoint(
@@ -142,10 +111,7 @@ def release(state: StateFolder, item: Quarantined) -> None:
     with move_lock(state):
         if taken := [name for name in item.checkpoint.names if os.path.lexists(state.run / name)]:
             raise Refused(f"a later save is called {taken[0]}; move that one away first")
-        # Its old place in the order first, or it would come back as the latest.
-        state.write(replace(item.record.manifest, key=key))
-        if item.record.note:
-            state.write(replace(item.record.note, key=key))
+        item.record.write_back(state, key)
         with folder_fd(item.folder) as source, folder_fd(state.run) as run:
             for name in item.checkpoint.names:
                 os.rename(_ENTRY_PREFIX + flat_name(name), name, src_dir_fd=source, dst_dir_fd=run)

@@ -8,14 +8,13 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.history.changes import tensor_times
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import hashed_id
 from ckptd.model.records import Annotation, Cutoff, Manifest, WriteOrder
-from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import Trashed
 from ckptd.store import documents
 from ckptd.store.copying import keep_as_private
@@ -23,24 +22,12 @@ from ckptd.store.files import entry_from, flat_name, move_back, remove_tree
 from ckptd.store.holds import Refused
 from ckptd.store.locks import move_lock
 from ckptd.store.state import StateFolder, entries_of
+from ckptd.store.stored_save import StoredSave
 from ckptd.store.usage import bytes_under
 
 MOVING = "moving-"
 _RECORD = ".record.json"  # no entry of a run is called so
 _COPY_PREFIX = ".copy-"  # a whole folder from `guard/`
-
-
-@dataclass(frozen=True)
-class TrashRecord:
-    """What was known of a save in the trash. Without it, the save can still be brought back."""
-
-    names: tuple[str, ...]
-    step: int | None
-    bytes: int
-    sequence: int  # the highest in its run at that time
-    manifest: Manifest
-    note: Annotation | None
-    scores: Metrics
 
 
 def move_to_trash(
@@ -52,10 +39,7 @@ def move_to_trash(
     """
     name = f"{time.time_ns()}-{hashed_id(victim.key)}"
     folder = state.path / f"{MOVING}{name}"
-    scores = victim.metrics if victim.may_be_usable else {}
-    record = TrashRecord(
-        victim.names, victim.step_or_epoch, victim.size, sequence, victim.manifest, victim.annotation, scores
-    )
+    record = replace(StoredSave.of(victim), last_sequence=sequence)
     if victim.origin:
         sources = {_COPY_PREFIX + victim.origin.folder.name: victim.origin.folder}
     else:
@@ -88,10 +72,8 @@ def undelete(state: StateFolder, item: Trashed, cutoff: Cutoff | None) -> str | 
         for home in homes.values():
             home.parent.mkdir(exist_ok=True)
         if record := _record_in(item.folder):
-            # First, or it would come back as the latest save.
-            state.write(_as_restored(record.manifest))
-            if note := _note_for(record, cutoff):
-                state.write(note)
+            restored = replace(record, manifest=_as_restored(record.manifest), note=_note_for(record, cutoff))
+            restored.write_back(state, record.manifest.key)
         folder, moved = state.path / f"{MOVING}{item.folder.name}", []
         os.rename(item.folder, folder)
         try:
@@ -107,13 +89,13 @@ def undelete(state: StateFolder, item: Trashed, cutoff: Cutoff | None) -> str | 
     return record.manifest.key if record else None
 
 
-def _note_for(record: TrashRecord, cutoff: Cutoff | None) -> Annotation | None:
+def _note_for(record: StoredSave, cutoff: Cutoff | None) -> Annotation | None:
     manifest, note = record.manifest, record.note
     if cutoff:
         written_ns = max(tensor_times(manifest.members), default=0)
         note = note or Annotation(manifest.key, manifest.identity, written_ns, signature=manifest.signature)
         note = replace(note, rejected=cutoff.reason, judged_at=cutoff.time)
-    return note and replace(note, key=manifest.key)
+    return note
 
 
 def _as_restored(manifest: Manifest) -> Manifest:
@@ -163,14 +145,18 @@ def list_trash(state: StateFolder, known: Mapping[Path, Trashed]) -> dict[Path, 
 def _describe(state: StateFolder, folder: Path) -> Trashed:
     deleted_at = int(folder.name.partition("-")[0]) / 1e9
     if record := _record_in(folder):
-        facts = record.sequence, record.manifest.series, record.scores
-        return Trashed(folder, record.names, record.step, record.bytes, deleted_at, *facts)
+        step, size = (
+            record.epoch if record.step is None else record.step,
+            sum(m.size for m in record.manifest.members),
+        )
+        facts = record.last_sequence, record.manifest.series, record.scores
+        return Trashed(folder, record.names, step, size, deleted_at, *facts)
     names = tuple(map(state.relative, _homes(state, folder).values())) or (state.relative(folder),)
     return Trashed(folder, names, None, bytes_under([folder]), deleted_at, 0)
 
 
-def _record_in(folder: Path) -> TrashRecord | None:
+def _record_in(folder: Path) -> StoredSave | None:
     try:
-        return documents.read(folder / _RECORD, TrashRecord)
+        return documents.read(folder / _RECORD, StoredSave)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
