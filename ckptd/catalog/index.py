@@ -14,6 +14,7 @@ from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
+from ckptd.store.upgrade import links_in
 
 # Indenting takes five times the time and memory, and nobody reads a longer index by eye.
 _MOST_INDENTED = 200
@@ -45,6 +46,7 @@ class Entry:
     # All its files and folders in the run, where it has more than one. They are kept and deleted together.
     parts: tuple[str, ...] = ()
     suspect: str | None = None  # why training may have gone wrong at this checkpoint or before it
+    pointers: tuple[str, ...] | None = None  # the links and files that name it
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,18 @@ def encode_index(index: Index) -> bytes:
     return documents.encode(index, indent=1 if len(index.checkpoints) <= _MOST_INDENTED else None)
 
 
-def stored_reasons(snapshot: RunSnapshot) -> dict[str, Sequence[str]]:
-    """Return, by key, the reasons that the index on disk gives for the checkpoints that are still there."""
+def stored_entries(snapshot: RunSnapshot) -> dict[str, Entry]:
+    """Return, by key, what the index on disk has for the checkpoints that are still there."""
     try:
         entries = documents.read(StateFolder(snapshot.path, snapshot.state_folder).index, Index).checkpoints
     except (OSError, ValueError, documents.NewerSchema):
         return {}
-    stored = {(entry.path, entry.written): entry.keep for entry in entries}
+    stored = {
+        (entry.path, entry.written): replace(entry, pointers=links_in(entry.keep))
+        if entry.pointers is None
+        else entry
+        for entry in entries
+    }
     places = {key: (save.path, round(save.written, 3)) for key, save in snapshot.checkpoints.items()}
     return {key: stored[place] for key, place in places.items() if place in stored}
 
@@ -112,9 +119,18 @@ def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
     snapshot = run.snapshot()
     if snapshot.state_error or not os.path.lexists(run.state.index):
         return
-    keep = {**dict.fromkeys(snapshot.checkpoints, ("not planned yet",)), **stored_reasons(snapshot)}
+    stored = stored_entries(snapshot)
+    keep = {key: stored[key].keep if key in stored else ("not planned yet",) for key in snapshot.checkpoints}
+    index = build_index(snapshot, keep, leaving)
+    # Only the daemon sees the links in all the folders that it watches.
+    pointers = {entry.path: entry.pointers for entry in stored.values()}
+    entries = (
+        replace(entry, pointers=pointers.get(entry.path, entry.pointers)) for entry in index.checkpoints
+    )
     with suppress(OSError):
-        documents.replace_if_different(run.state.index, encode_index(build_index(snapshot, keep, leaving)))
+        documents.replace_if_different(
+            run.state.index, encode_index(replace(index, checkpoints=tuple(entries)))
+        )
 
 
 def correct_index_if_bad(run: Run, read: Iterable[Checkpoint]) -> None:
@@ -145,6 +161,7 @@ def _entry(snapshot: RunSnapshot, checkpoint: Checkpoint, keep: Sequence[str]) -
         held=bool(checkpoint.holds),
         rejected=bool(checkpoint.rejected),
         superseded=bool(checkpoint.superseded_by),
+        pointers=tuple(sorted({reason.pointer for reason in checkpoint.protections if reason.pointer})),
         suspect=describe_suspicion(checkpoint),
         parts=checkpoint.candidate.entries if len(checkpoint.candidate.entries) > 1 else (),
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
-from ckptd.catalog.index import stored_reasons
+from ckptd.catalog.index import stored_entries
 from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
@@ -146,12 +146,9 @@ def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
     named = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, everywhere))
     found = {key: reasons[0].text for key, reasons in named.items()}
     # The daemon has seen the links in all the folders that it watches.
-    for key, reasons in stored_reasons(run.snapshot()).items():
-        for reason in reasons:
-            if reason.endswith(" links to it") and os.path.islink(
-                run.path / reason.removesuffix(" links to it")
-            ):
-                found.setdefault(key, reason)
+    for key, entry in stored_entries(run.snapshot()).items():
+        for link in (link for link in entry.pointers or () if os.path.islink(run.path / link)):
+            found.setdefault(key, f"{link} links to it")
     return found
 
 

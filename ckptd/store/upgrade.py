@@ -122,6 +122,11 @@ def upgrade(state: StateFolder, pending: PendingUpgrade) -> None:
                 state.forget(manifest.key)
 
 
+def links_in(reasons: Iterable[str]) -> tuple[str, ...]:
+    """Return the links to a save, which an earlier index has only in its reasons for keeping that save."""
+    return tuple(reason.removesuffix(" links to it") for reason in reasons if reason.endswith(" links to it"))
+
+
 def _take_over(old: StateFolder, state: StateFolder) -> None:
     """Move a second state folder's marks and saves into `state`, and leave a link in its place."""
     recover(old, is_daemon=True)
