@@ -52,6 +52,7 @@ class Entries:
     side_entries: dict[str, Kind] = field(default_factory=dict)  # by their paths from the folder
 
     links: list[str] = field(default_factory=list)  # every symlink in the folder and in its saves
+    listed: list[Candidate] = field(default_factory=list)  # all that was looked at, whether a save or not
     facts: NameFacts = field(default_factory=NameFacts)
     kept: dict[str, str] = field(default_factory=dict)  # by entry: why its save must stay
     held_back: set[str] = field(default_factory=set)  # these hold weights, but are named as data
@@ -69,7 +70,13 @@ class Entries:
     def candidate(self, name: CheckpointName, entries: Sequence[str]) -> Candidate:
         """List the files of these entries, the main one first."""
         is_link = any(entry in self.linked_files or entry in self.linked_folders for entry in entries)
-        return list_candidate(self.folder, entries[0], name, tuple(entries), self.links, is_link)
+        self.listed.append(list_candidate(self.folder, entries[0], name, tuple(entries), self.links, is_link))
+        return self.listed[-1]
+
+    def fingerprint(self) -> int:
+        """Return a number that changes whenever a name comes or goes."""
+        groups = self.files, self.folders, self.linked_files, self.linked_folders, self.ignored_files
+        return hash((*map(frozenset, groups), frozenset(self.side_entries.items())))
 
     @staticmethod
     def of(folder: Path, kinds: Mapping[str, Kind], ignore: Sequence[str]) -> "Entries":

@@ -28,7 +28,7 @@ def passed_over_in(entries: Entries, taken: set[str], found: Found) -> tuple[Pas
         *_links(entries, taken),
         *(
             PassedOver(entries.folder / name, why, kinds.step_in(name))
-            for name in entries.held_back
+            for name in found.held_back
             if not found.saves
         ),
     ]

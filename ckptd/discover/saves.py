@@ -30,10 +30,33 @@ class Found(NamedTuple):
     partners: list[tuple[str, str]]
     unfinished: dict[str, CheckpointName]  # by entry
     refused: list[Candidate]
+    held_back: set[str]
+    kept: dict[str, str]
+    # What it was worked out from:
+    inputs: object
+    listed: list[Candidate]
 
 
-def find_saves(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names: bool) -> Found:
-    """With `trusts_names`, the trainer keeps a list of its saves, so that any files make a folder one."""
+def find_saves(
+    entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names: bool, before: object
+) -> Found:
+    """Return what was found `before`, if no name and no file has changed since.
+
+    With `trusts_names`, the trainer keeps a list of its saves, so that any files make a folder one.
+    """
+    inputs = entries.fingerprint(), layouts, trusts_names, entries.facts
+    if isinstance(before, Found) and before.inputs == inputs:
+        if all(entries.candidate(save.name, save.entries) == save for save in before.listed):
+            return before
+        entries.listed.clear()
+    found = _find_anew(entries, layouts, trusts_names)
+    taken = {entry for save in found.saves for entry in save.entries}
+    # What could not be opened just now may prove to be a save.
+    is_certain = all(save.key in taken or not save.name.is_inferred for save in entries.listed)
+    return found._replace(inputs=inputs if is_certain else None)
+
+
+def _find_anew(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names: bool) -> Found:
     names = {*entries.files, *entries.folders, *entries.linked_files, *entries.linked_folders}
     declared = _declared(entries, names, layouts)
     names -= {entry for save in declared for entry in save.entries}
@@ -61,7 +84,8 @@ def find_saves(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names
     saves = with_fixed_names_in_the_series(_with_notes(saves, entries))
     accepted = {piece.candidate.key for piece in named}
     refused = [piece.candidate for piece in listed if piece.candidate.key not in accepted]
-    return Found(sorted(saves, key=lambda save: save.key), partners, staging, refused)
+    saves.sort(key=lambda save: save.key)
+    return Found(saves, partners, staging, refused, entries.held_back, entries.kept, None, entries.listed)
 
 
 def _declared(entries: Entries, names: Iterable[str], layouts: Sequence[DeclaredLayout]) -> list[Candidate]:

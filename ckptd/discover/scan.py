@@ -45,7 +45,7 @@ Recall = Callable[[Path, Path], NameFacts]
 def list_folder(
     path: Path, options: ReadOptions, recall: Recall, before: Listing | None = None, is_root: bool = False
 ) -> Listing:
-    """List one folder. Every file is looked at anew, and `before` only gives what its names had shown.
+    """List one folder. Every file is looked at anew, and `before` only spares sorting them out again.
 
     The folders around a root are not looked after, so a root takes its own files for checkpoints.
     """
@@ -69,7 +69,8 @@ def list_folder(
         side_entries=entries_in(path, side_folders, options.ignore),
     )
     trainer_index = _trainer_index(entries)
-    found = find_saves(entries, options.layouts, bool(trainer_index and trainer_index.read_only_reason))
+    trusts_names = bool(trainer_index and trainer_index.read_only_reason)
+    found = find_saves(entries, options.layouts, trusts_names, before and before.found)
     # Once its saves are gone, a conversion may be all that is left of a run.
     saves, converted = found.saves, set(entries.facts.conversions) if found.saves else set()
     taken = {entry for save in saves for entry in save.entries}
@@ -79,12 +80,10 @@ def list_folder(
         saves = [*saves, *finals]
         taken |= {entry for final in finals for entry in final.entries}
     subfolders = tuple(
-        sorted(entries.folders - {*found.unfinished, *taken, *entries.held_back} - _without_runs(entries))
+        sorted(entries.folders - {*found.unfinished, *taken, *found.held_back} - _without_runs(entries))
     )
     texts = read_pointers(path, (name for name in kinds if kinds[name] == "file" and name not in taken))
-    kept = {
-        save.key: entries.kept[entry] for save in saves for entry in save.entries if entry in entries.kept
-    }
+    kept = {save.key: found.kept[entry] for save in saves for entry in save.entries if entry in found.kept}
     return Listing(
         path=path,
         device=device,
@@ -103,6 +102,7 @@ def list_folder(
         kept=tuple(sorted((kept | _kept_by_side_folders(path, side_folders, saves)).items())),
         partners=tuple(found.partners),
         side_folders=tuple(path_in(path, name) for name in side_folders),
+        found=found if found.saves else None,
         is_one_rank=is_one_rank(path),
         other_part=other_part_beside(path, saves, side_folders),
     )

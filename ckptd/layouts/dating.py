@@ -25,7 +25,8 @@ def shared_state(members: Sequence[Member]) -> list[Member]:
 
 
 def written_ns(candidate: Candidate) -> int:
-    return max((member.mtime_ns for member in dating_members(candidate.members)), default=0)
+    members = dating_members(candidate.members) if candidate.members[1:] else candidate.members
+    return max((member.mtime_ns for member in members), default=0)
 
 
 def is_long_after(member: Member, mtime_ns: int) -> bool:

@@ -225,6 +225,7 @@ class Listing:
     side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
     is_one_rank: bool = False  # it is called `rank_1` or the like, and other ranks lie beside it
     other_part: str | None = None  # a folder beside it, if their names make them parts of one model
+    found: object = field(default=None, compare=False)  # for the next scan to start from
 
     @property
     def is_run(self) -> bool:

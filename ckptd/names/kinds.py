@@ -95,7 +95,7 @@ def is_bookkeeping(file: str) -> bool:
 
 def is_named_best(name: str) -> bool:
     """Whether a checkpoint, link or pointer file stands for the best so far, and not for the latest."""
-    return any(word.startswith("best") or word.endswith("best") for word in words_in(name))
+    return "best" in name.lower() and any("best" in (word[:4], word[-4:]) for word in words_in(name))
 
 
 def is_named_state(name: str) -> bool:
