@@ -34,7 +34,7 @@ def hold_keys(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
     """Return the paths whose holds cover a checkpoint. A guard copy takes over those of its original."""
     # A hold on a fixed name is on its present version, and would keep the copies of all earlier ones.
     is_earlier_version = origin and candidate.name.naming is Naming.FIXED
-    return (candidate.key,) if is_earlier_version else _paths_of(candidate, origin)
+    return (candidate.key,) if is_earlier_version else _paths_of(candidate)
 
 
 def pin_keys(series: Series, save: Checkpoint) -> tuple[str, ...]:
@@ -42,8 +42,8 @@ def pin_keys(series: Series, save: Checkpoint) -> tuple[str, ...]:
     return *hold_keys(save.candidate, save.origin), *(copy.key for copy in series.duplicates_of(save))
 
 
-def _paths_of(candidate: Candidate, origin: Origin | None) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((candidate.key, *(origin.names.values() if origin else candidate.entries))))
+def _paths_of(candidate: Candidate) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((candidate.key, *candidate.names)))
 
 
 def _in_series(candidate: Candidate, series: str) -> Candidate:
@@ -199,7 +199,7 @@ class SnapshotBuilder:
     def _origin_of(self, copy: GuardCopy) -> Origin:
         record, original = copy.record, self.cache.original_of(copy)
         key = original.key if original else next(iter(record.names.values()))
-        return Origin(copy.folder, key, record.names, record.is_automatic, record.ranking)
+        return Origin(copy.folder, key, record.is_automatic, record.ranking)
 
     def _has_sound_original(self, copy: GuardCopy) -> bool:
         original = self.cache.original_of(copy)
@@ -229,7 +229,7 @@ class SnapshotBuilder:
         if copy and (not known or known.members != candidate.members):
             self.cache.put(self._manifest_of(copy, known))
         origin = self._origin_of(copy) if copy else None
-        notes = map(records.annotations.get, _paths_of(candidate, origin))
+        notes = map(records.annotations.get, _paths_of(candidate))
         location = Location.GUARD if copy else Location.LINK if candidate.is_link else Location.RUN
         evidence = Evidence(
             candidate,
@@ -270,7 +270,7 @@ class SnapshotBuilder:
         """Return a finding if what someone said about this checkpoint, or its series, cannot be read."""
         if not (damaged := self.cache.records.damaged_annotations):
             return ()
-        for key in (*_paths_of(candidate, None), series_annotation_key(candidate.name.series)):
+        for key in (*_paths_of(candidate), series_annotation_key(candidate.name.series)):
             if hashed_id(key) in damaged:
                 file = self.cache.state.relative(self.cache.state.file_of(key, ANNOTATION))
                 message = "cannot be read, and may hold a rejection, an acceptance or a score"

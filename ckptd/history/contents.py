@@ -86,7 +86,7 @@ def _own_members(evidence: Evidence) -> list[Member]:
         shared = [
             member
             for member in evidence.candidate.members
-            if is_shared_state(evidence.name_in_run(member.name))
+            if is_shared_state(evidence.candidate.original_name(member.name))
         ]
     whole = (
         member for member in evidence.candidate.members if member.name not in evidence.description.cut_files
@@ -104,12 +104,12 @@ def _is_essential(evidence: Evidence, member: str) -> bool:
 
 
 def _name_inside(evidence: Evidence, member: str) -> str:
-    name = evidence.name_in_run(member)
+    name = evidence.candidate.original_name(member)
     return name.partition("/")[2] or name if evidence.candidate.is_folder else name
 
 
 def _kind_of(evidence: Evidence, member: str) -> str:
-    candidate, name = evidence.candidate, SHARD_NUMBER.sub("", evidence.name_in_run(member))
+    candidate, name = evidence.candidate, SHARD_NUMBER.sub("", evidence.candidate.original_name(member))
     if not candidate.is_folder:
         return _NUMBERS.sub("#", name)
     entry, _, inside = name.removeprefix("../").partition("/")

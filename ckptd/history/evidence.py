@@ -72,9 +72,5 @@ class Evidence:
             annotation := self.annotation
         ):
             return False
-        in_original = replace(finding, file=self.name_in_run(finding.file))
+        in_original = replace(finding, file=self.candidate.original_name(finding.file))
         return finding.label in annotation.accepted or in_original.label in annotation.accepted
-
-    def name_in_run(self, file: str) -> str:
-        """Return the name that one of its files has in the run or, for a copy, had there."""
-        return self.origin.name_in_run(file) if self.origin else file

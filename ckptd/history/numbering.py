@@ -124,7 +124,7 @@ def _spacings(stepped: Sequence[Evidence]) -> dict[str, int]:
 
 
 def _values(save: Evidence) -> tuple[str, ...]:
-    entry = save.name_in_run(save.candidate.entries[0])
+    entry = save.candidate.names[0]
     return tuple(number.text for number in parse(entry, save.candidate.is_folder).decimals)
 
 

@@ -22,5 +22,5 @@ def export_metadata(newest_first: Sequence[Checkpoint]) -> dict[str, str]:
 
 
 def _name(checkpoint: Checkpoint) -> str:
-    path = checkpoint.origin.name_in_run(checkpoint.path) if checkpoint.origin else checkpoint.path
+    path = checkpoint.original_path
     return printable(posixpath.basename(path))

@@ -38,12 +38,12 @@ def inventory_of(save: Candidate) -> dict[str, Attributes]:
     return found
 
 
-def as_mirrored(save: Candidate, name_in_run: str) -> Candidate:
+def as_mirrored(save: Candidate) -> Candidate:
     """Return the save itself, or only the model in it if it is a folder such as `final_model/`.
 
     Such a folder is listed as a save. With a loader's config and no trainer's state, it is a final model.
     """
-    is_called_final = save.name.naming is Naming.FIXED and "final" in words_in(name_in_run)
+    is_called_final = save.name.naming is Naming.FIXED and "final" in words_in(save.names[0])
     if save.name.is_final or not is_called_final or len(save.entries) > 1:
         return save
     folder = path_in(save.run, save.entries[0])

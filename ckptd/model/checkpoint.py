@@ -1,7 +1,6 @@
 """A judged checkpoint, and the series that it belongs to."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -31,17 +30,9 @@ class Origin:
 
     folder: Path  # the folder of ckptd's that holds it
     key: str  # its key in the run
-    names: Mapping[str, str]  # for each of its entries, the name that this had in the run
     is_automatic: bool = False  # a guard copy that nobody asked for with `guard: true`
     ranking: str = ""  # how the best was chosen when that copy was made, if it was wanted
     is_outdated: bool = False  # a small file has been added to its original since, or changed there
-
-    def name_in_run(self, file: str) -> str:
-        """Return the name that one of its files had in the run."""
-        for entry, original in self.names.items():
-            if f"{file}/".startswith(f"{entry}/"):
-                return original + file.removeprefix(entry)
-        return file
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -92,7 +83,12 @@ class Checkpoint:
     @property
     def names(self) -> tuple[str, ...]:
         """The names that its entries have, or had, in the run."""
-        return tuple(self.origin.names.values()) if self.origin else self.candidate.entries
+        return self.candidate.names
+
+    @property
+    def original_path(self) -> str:
+        """The path that it has, or had, in the run."""
+        return self.candidate.original_name(self.path)
 
     @property
     def has_fixed_name(self) -> bool:

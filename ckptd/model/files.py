@@ -127,12 +127,16 @@ class Candidate:
     listing_error: Finding | None = None
     declared: DeclaredLayout | None = None
     is_link: bool = False  # its entries are symlinks to a checkpoint that lies elsewhere
-    # For a guard copy, what each entry was called in the run, since that says which part it is.
+    # For one in the state folder, what each entry was called in the run. That says which part it is.
     original_names: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
         return sum(member.size for member in self.members)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.original_names or self.entries
 
     def original_name(self, file: str) -> str:
         """Return what one of its files is called in the run or, for a copy, was called there."""

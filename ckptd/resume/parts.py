@@ -27,7 +27,8 @@ def entries_called(candidate: Candidate, wanted: Collection[str]) -> tuple[str, 
     if not (candidate.name.has_parts or candidate.name.metrics):
         return ()
     files = {member.name for member in candidate.members}
-    saves = ((entry, save_name(entry, entry not in files)) for entry in candidate.entries if "/" not in entry)
+    own = zip(candidate.entries, candidate.names, strict=True)
+    saves = ((entry, save_name(name, entry not in files)) for entry, name in own if "/" not in name)
     names = {entry: plain_name(save.series) for entry, save in saves if save}
     endings = tuple(f"_{name}" for name in wanted)
     exact = tuple(entry for entry, name in names.items() if name in wanted)
@@ -43,7 +44,8 @@ def named_part(checkpoint: Checkpoint, series: Sequence[str]) -> Checkpoint:
     if not entries or entries == whole.entries:
         return checkpoint
     name = replace(whole.name, has_parts=False)
-    part = relist(replace(whole, key=f"{whole.key}:{entries[0]}", name=name, entries=entries))
+    names, key = tuple(map(whole.original_name, entries)), f"{whole.key}:{entries[0]}"
+    part = relist(replace(whole, key=key, name=name, entries=entries, original_names=names))
     description = describe(part).description
     if not description.has_weights:
         return checkpoint

@@ -200,7 +200,7 @@ def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
 def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
     pointers, copies = {}, {}
     if point:
-        path = point.origin.names.get(point.path, point.path) if point.origin else point.path
+        path = point.original_path
         pointers = repointed(run.listing, bad.candidate, point.candidate, path)
         copies = recopied(run.listing, bad.candidate, point.candidate, is_named=bool(pointers))
     try:

@@ -55,6 +55,6 @@ def once_guarded(series: Series, policy: Policy, now: float) -> Series:
     for save in resume_points(series):
         if save.key not in done and save.manifest.identity and save.is_written_once:
             candidate = replace(save.candidate, key=f"guard/planned/{save.key}", footprint=Footprint())
-            origin = Origin(NOT_MADE_YET, save.key, {entry: entry for entry in save.names})
+            origin = Origin(NOT_MADE_YET, save.key)
             planned.append(replace(save, candidate=candidate, location=Location.GUARD, origin=origin))
     return replace(series, duplicates=(*series.duplicates, *planned)) if planned else series

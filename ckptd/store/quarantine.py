@@ -81,14 +81,17 @@ def list_quarantined(state: StateFolder, damaged: list[Path]) -> Iterator[Quaran
         if entries:
             names = {state.relative(folder / entry): entry_from(entry[1:]) for entry in entries}
             key = next((name for name in names.values() if name == record.path), min(names.values()))
-            yield Quarantined(record, _checkpoint(state, record, Origin(folder, key, names)))
+            yield Quarantined(record, _checkpoint(state, record, Origin(folder, key), names))
 
 
-def _checkpoint(state: StateFolder, record: StoredSave, origin: Origin) -> Checkpoint:
+def _checkpoint(state: StateFolder, record: StoredSave, origin: Origin, names: dict[str, str]) -> Checkpoint:
     manifest = record.manifest
     name = CheckpointName(manifest.series, record.naming)
     return Checkpoint(
-        candidate=list_candidate(state.run, f"quarantine/{origin.folder.name}", name, tuple(origin.names)),
+        candidate=replace(
+            list_candidate(state.run, f"quarantine/{origin.folder.name}", name, tuple(names)),
+            original_names=tuple(names.values()),
+        ),
         manifest=manifest,
         description=CheckpointInfo("quarantined", state.relative(origin.folder)),
         state=record.state,

@@ -274,6 +274,6 @@ def _reading(entry, marks, info):
 
 
 def _as_guard_copy(original):
-    origin = Origin(folder=ROOT / "guard", key=original.key, names={original.key: original.key})
+    origin = Origin(folder=ROOT / "guard", key=original.key)
     candidate = replace(original.candidate, key=f"guard/{original.key}")
     return replace(original, candidate=candidate, location=Location.GUARD, origin=origin, holds=())

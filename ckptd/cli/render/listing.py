@@ -204,7 +204,7 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
 def _name_in_run(checkpoint: Checkpoint) -> str:
     if checkpoint.location is Location.QUARANTINE:
         return checkpoint.names[0]
-    return checkpoint.origin.name_in_run(checkpoint.path) if checkpoint.origin else checkpoint.path
+    return checkpoint.original_path
 
 
 def _chart(name: str, newest_first: Sequence[Checkpoint]) -> list[str]:

@@ -46,17 +46,13 @@ def sequence_at(order: Order) -> int:
     return (order.generation << _SEQUENCE_BITS) + order.sequence
 
 
-def name_in_run(checkpoint: Checkpoint, path: str) -> str:
-    return checkpoint.origin.name_in_run(path) if checkpoint.origin else path
-
-
 def files_of(checkpoint: Checkpoint) -> tuple[StoredFile, ...]:
     """Return its files under the names that they have in the run. Those not yet verified have no digest."""
     manifest = checkpoint.manifest
     digests = manifest.baseline.digests if manifest.baseline and manifest.identity else {}
     return tuple(
-        StoredFile(name_in_run(checkpoint, name), size, mtime_ns, digests.get(name, ""))
-        for name, size, mtime_ns, _ in as_mirrored(checkpoint.candidate, checkpoint.names[0]).members
+        StoredFile(checkpoint.candidate.original_name(name), size, mtime_ns, digests.get(name, ""))
+        for name, size, mtime_ns, _ in as_mirrored(checkpoint.candidate).members
         if not is_temporary(name)
     )
 
@@ -102,7 +98,7 @@ def commit_for(
     # The lists of files are found again when the save is read, and would double the commit's size.
     description = replace(
         checkpoint.description,
-        path=name_in_run(checkpoint, checkpoint.path),
+        path=checkpoint.original_path,
         weight_files=(),
         moment_files=(),
         other_parsed_files=(),

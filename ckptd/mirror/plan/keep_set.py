@@ -77,14 +77,9 @@ def _as_in_a_run(series: Series) -> Iterator[Checkpoint]:
             if reason.code in (Why.POINTED_AT, Why.MAY_BE_NO_CHECKPOINT) and reason not in named
         ]
         named.update(reason for reason in kept if reason.code is Why.POINTED_AT)
-        description = (
-            replace(save.description, path=save.origin.name_in_run(save.path))
-            if save.origin
-            else save.description
-        )
         yield replace(
             save,
-            description=description,
+            description=replace(save.description, path=save.original_path),
             location=Location.RUN,
             settled=True,
             restored_at=None,

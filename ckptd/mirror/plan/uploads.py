@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptd.history.selection import resume_order
-from ckptd.mirror.plan.commits import commit_for, name_in_run
+from ckptd.mirror.plan.commits import commit_for
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import NoteTaker
 from ckptd.model.checkpoint import Checkpoint
@@ -42,8 +42,10 @@ def upload_tasks(
                 place=view.place,
                 commit=commit_for(save, snapshot, view, comparison.orders[save.key], taker.note_of(save)),
                 key=save.key,
-                sources={name_in_run(source, member.name): member for member in source.candidate.members},
-                names={entry: name_in_run(source, entry) for entry in source.candidate.entries},
+                sources={
+                    source.candidate.original_name(member.name): member for member in source.candidate.members
+                },
+                names=dict(zip(source.candidate.entries, source.names, strict=True)),
                 assets=assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,

@@ -59,7 +59,7 @@ def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
     """Return the commit with its modes, folders and links, and by path why anything is left out."""
     commit, attributes = task.commit, {}
     left_out: dict[str, str] = {}
-    save = as_mirrored(task.candidate, commit.entries[0])
+    save = as_mirrored(task.candidate)
     try:
         inventory = inventory_of(save)
         strays = strays_in(save, inventory) if save.name.is_final else []
