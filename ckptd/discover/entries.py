@@ -55,7 +55,7 @@ class Entries:
     listed: list[Candidate] = field(default_factory=list)  # all that was looked at, whether a save or not
     facts: NameFacts = field(default_factory=NameFacts)
     kept: dict[str, str] = field(default_factory=dict)  # by entry: why its save must stay
-    held_back: set[str] = field(default_factory=set)  # these hold weights, but are named as data
+    held_back: set[str] = field(default_factory=set)  # these hold weights, but are named as something else
 
     def is_folder(self, name: str) -> bool:
         return name in self.folders or name in self.linked_folders or self.side_entries.get(name) == "folder"

@@ -18,7 +18,7 @@ from ckptd.discover.spelling import save_name, usual_spelling
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.own_files import state_folders_of
 from ckptd.names import kinds
-from ckptd.names.parser import RANK, Name, parse, words_in
+from ckptd.names.parser import RANK, SAVE_SUFFIX, Name, parse, words_in
 from ckptd.names.reading import counter_among, read_name
 from ckptd.names.words import CHECKPOINT_WORDS, COPY_WORDS, FIXED_WORDS
 
@@ -166,10 +166,11 @@ def _holds_a_model(family: Family, found: Sequence[Piece]) -> bool:
         if all(other.series != name.series for other in numbered):
             return False
     specimen, is_side_file = specimen_of(first_few), kinds.is_named_side_file(family.example)
-    if not (kinds.could_be_a_save(file) or (is_side_file and not kinds.is_named_as_data(file))):
-        return specimen is not None and specimen.is_self_contained
-    if specimen:
+    is_likely = kinds.could_be_a_save(file) or (is_side_file and not kinds.is_named_as_data(file))
+    if specimen and (is_likely or SAVE_SUFFIX.search(file)):
         return specimen.description.has_weights or specimen.description.resumable
+    if specimen or not is_likely:
+        return specimen is not None and specimen.is_self_contained
     return len(family.by_spelling) <= _MOST_UNREAD and not (is_side_file or kinds.is_for_serving(file))
 
 

@@ -20,7 +20,7 @@ MOST_PER_FOLDER = 20
 def passed_over_in(entries: Entries, taken: set[str], found: Found) -> tuple[PassedOver, ...]:
     """Return those with the highest steps. `taken` has the entries that belong to checkpoints."""
     remnants = {save.key for save in found.refused if not save.is_folder and is_remnant(save)}
-    why = "it holds weights, but is named as data; if it is a save, declare its layout"
+    why = "it holds weights, but is named as something else; if it is a save, declare its layout"
     every = [
         *_files(entries, taken | remnants | found.unfinished.keys()),
         *_folders(entries, (save for save in found.refused if save.is_folder)),

@@ -15,9 +15,9 @@ from ckptd.discover.tracks import Slot, Track, slot_of
 from ckptd.layouts.counters import Numbered, holds_its_number, rising_numbers, shared_counters
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, Naming
-from ckptd.names.kinds import is_named_best
+from ckptd.names.kinds import could_be_a_save, is_named_best, is_named_temporary
 from ckptd.names.parser import parse, track_of, words_in
-from ckptd.names.words import CHECKPOINT_WORDS, FIXED_WORDS
+from ckptd.names.words import CHECKPOINT_WORDS, FIXED_WORDS, INPUT_WORDS
 
 
 def saves_in(groups: Sequence[list[Track]], entries: Entries) -> list[Candidate]:
@@ -33,10 +33,18 @@ def saves_in(groups: Sequence[list[Track]], entries: Entries) -> list[Candidate]
             else _is_what_it_is_named(whole, found, entries)
         ):
             found.append(whole)
-        elif _is_inferred(group):  # `latest_G.pth` is a save, even if `20_G.pth` is none
+            continue
+        if _is_inferred(group):  # `latest_G.pth` is a save, even if `20_G.pth` is none
             named = [save for track in group for save in track.saves if not save.name.is_inferred]
             found += [Track(whole.name, named)] if named else []
-        else:
+        # Its name would not stop a start from scratch.
+        is_disguised = doubtful_word(whole.series) or not could_be_a_save(whole.first.key.rpartition("/")[2])
+        if (
+            is_disguised
+            and whole.specimen
+            and whole.has_weights
+            and (whole.saves[1:] or not _is_an_input(whole))
+        ):
             entries.held_back.update(entry for save in whole.saves for entry in save.entries)
     return [save for series in found for save in _in_the_plain_series(series, found[:MOST_COMPARED])]
 
@@ -116,11 +124,22 @@ def _is_a_series(whole: Track, others: Sequence[Track], entries: Entries) -> boo
         return False
     if not entries.facts.series.get(whole.name):
         has_weights = whole.specimen is not None and whole.has_weights
-        if not has_weights or _has_a_rival(whole, others) or not _follow_one_another(whole, entries):
+        is_lone = not whole.steps[1:] and (_is_an_input(whole) or is_named_temporary(whole.first.key))
+        if (
+            is_lone
+            or not has_weights
+            or _has_a_rival(whole, others)
+            or not _follow_one_another(whole, entries)
+        ):
             return False
     if whole.steps:
         entries.facts.series[whole.name] = True
     return _is_what_it_is_named(whole, others, entries)
+
+
+def _is_an_input(track: Track) -> bool:
+    """Whether it is named as what training starts from, as `pretrained_300.pt` is."""
+    return bool(track.words & INPUT_WORDS) and not track.has_optimizer
 
 
 def _has_a_rival(whole: Track, others: Sequence[Track]) -> bool:

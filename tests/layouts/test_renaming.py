@@ -12,7 +12,22 @@ from ckptd.names import words
 # Every word that ckptd knows, apart from those that say which save or which part of one a file is.
 _OF_A_SAVE = words.FIXED_WORDS | words.UNIT_WORDS | words.EPOCH_WORDS | words.CHECKPOINT_WORDS
 KNOWN = sorted(set().union(*(v for name, v in vars(words).items() if name.endswith("_WORDS"))) - _OF_A_SAVE)
-OTHERS = ["semantic", "temp", "full", "batch32", "asbestos", "7b", "gpt2", "lr0.001", "Größe", "v2", "x"]
+OTHERS = [
+    "semantic",
+    "temp",
+    "full",
+    "batch32",
+    "asbestos",
+    "temp0.7",
+    "pretrained",
+    "samples_v2",
+    "7b",
+    "gpt2",
+    "lr0.001",
+    "Größe",
+    "v2",
+    "x",
+]
 STEPS = (100, 200, 300, 400, 500)
 
 
@@ -25,6 +40,10 @@ SHAPES = {
     "a folder": lambda name, n: {f"{name}-checkpoint-{n}/all.pt": state(n)},
     "a score": lambda name, n: {f"{name}-step={n}-val_loss={abs(n - 200) + 0.5}.ckpt": state(n)},
     "ranks": lambda name, n: {f"{name}_iter_{n}_rank{rank}.pth": state(n) for rank in (0, 1)},
+    "parts with a bare number": lambda name, n: {
+        f"{name}_model_{n}.pt": {"model": net(n), "val_loss": abs(n - 200) + 0.5},
+        f"{name}_optimizer_{n}.pt": adam(n),
+    },
     "parts": lambda name, n: {
         f"{name}_model_step_{n}.pt": {"model": net(n), "val_loss": abs(n - 200) + 0.5},
         f"{name}_ema_step_{n}.pt": net(n, "ema"),
@@ -48,7 +67,7 @@ def check(tmp_path, shape, name):
     assert outcome(tmp_path / "renamed", shape, name) == (plan, point), name
 
 
-@pytest.mark.parametrize("name", OTHERS[:5])
+@pytest.mark.parametrize("name", OTHERS[:8])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_word_that_was_once_misread(tmp_path, shape, name):
     check(tmp_path, shape, name)
@@ -59,3 +78,12 @@ def test_any_words(tmp_path, seed):
     rng = random.Random(seed)
     name = rng.choice("_-").join(rng.choice(rng.choice([KNOWN, OTHERS])) for _ in range(rng.randint(1, 3)))
     check(tmp_path, rng.choice(list(SHAPES)), name)
+
+
+@pytest.mark.parametrize("steps", [[100], [100, 200]])
+@pytest.mark.parametrize(
+    "name", ["temp_0.7", "temp0.7_model", "partial_model", "embeddings", "features_step"]
+)
+def test_no_name_makes_weights_pass_for_nothing(run, name, steps):
+    Trainer(run, lambda n: {f"{name}_{n}.pt": net(n)}).save(*steps)
+    assert cli("resume", run, "--weights").code in (0, 4)
