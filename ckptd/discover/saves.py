@@ -17,9 +17,10 @@ from ckptd.discover.overwritten import saves_with_any_name, with_shared_state
 from ckptd.discover.parts import MOST_COMPARED, group_tracks
 from ckptd.discover.series import saves_in, with_fixed_names_in_the_series
 from ckptd.discover.tracks import Pauses, tracks_of
+from ckptd.layouts.dating import is_long_after, written_ns
 from ckptd.layouts.declared import parse_declared
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming
-from ckptd.names.kinds import YAML_SUFFIXES
+from ckptd.names.kinds import YAML_SUFFIXES, is_text_record
 from ckptd.names.parser import RANK_OR_SHARD, parse
 
 
@@ -141,22 +142,25 @@ def _that_are_saves(listed: Sequence[Piece], entries: Entries, trusts_names: boo
 
 
 def _with_notes(saves: Sequence[Candidate], entries: Entries) -> list[Candidate]:
-    """Add to each save the JSON and YAML files that have the stem of one of its files."""
-    free = {name for name in entries.files if name.endswith((".json", *YAML_SUFFIXES))}
-    free -= {entry for save in saves for entry in save.entries} if free else set()
+    """Add the JSON files that have the stem of a save's file, and such YAML files if they came with it."""
+    free = {name for name in entries.files if is_text_record(name) and name not in entries.facts.conversions}
+    if not free:
+        return list(saves)
+    free -= {entry for save in saves for entry in save.entries}
     found = []
     for save in saves:
-        stems = [
-            parse(entry).stem
-            for entry in save.entries
-            if free and entry in entries.files and not save.declared
-        ]
-        notes = sorted(
-            free.intersection(stem + suffix for stem in stems for suffix in (".json", *YAML_SUFFIXES))
-        )
-        free.difference_update(notes)
-        if notes:
-            with_notes = joined([save, entries.candidate(save.name, notes)], save.name.series, False)
-            save = replace(with_notes, name=save.name)
-        found.append(save)
+        stems = [parse(entry).stem for entry in save.entries if entry in entries.files and not save.declared]
+        parts = [save]
+        for name in sorted(
+            free.intersection(stem + end for stem in stems for end in (".json", *YAML_SUFFIXES))
+        ):
+            free.remove(name)
+            note = entries.candidate(save.name, [name])
+            if name.endswith(".json") or not any(
+                is_long_after(file, written_ns(save)) for file in note.members
+            ):
+                parts.append(note)
+            elif save.name.naming is not Naming.FIXED:
+                entries.facts.conversions[name] = False
+        found.append(replace(joined(parts, save.name.series, False), name=save.name) if parts[1:] else save)
     return found

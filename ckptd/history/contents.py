@@ -9,7 +9,6 @@ from ckptd.layouts.dating import after_a_pause, dating_members, shared_state
 from ckptd.model.files import CheckpointName, Member
 from ckptd.model.records import CheckpointInfo, TensorCounts
 from ckptd.names.kinds import (
-    YAML_SUFFIXES,
     is_for_serving,
     is_named_marker,
     is_note,
@@ -75,9 +74,9 @@ def saved_with(
 
 
 def is_cut_short(file: Member, before: Member) -> bool:
-    """Whether YAML or an end marker is far shorter than in the save before. Neither shows where it ends."""
-    is_text = file.name.endswith(YAML_SUFFIXES) or is_named_marker(file.name.rpartition("/")[2])
-    return is_text and file.size < _CUT_SHARE * before.size
+    """Whether an end marker is far shorter than in the save before. Nothing else shows that it is whole."""
+    is_marker = is_named_marker(file.name.rpartition("/")[2]) and not is_text_record(file.name)
+    return is_marker and file.size < _CUT_SHARE * before.size
 
 
 def _own_members(evidence: Evidence) -> list[Member]:

@@ -12,7 +12,7 @@ from ckptd.layouts.generic import describe_generic
 from ckptd.layouts.layout import layouts
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.shares import ranks_of_a_node, require_last_rank
-from ckptd.layouts.small_files import cut_json_files
+from ckptd.layouts.small_files import cut_text_files
 from ckptd.layouts.traits import stored_arguments, summarise_tensors
 from ckptd.layouts.weights import WeightSet, preferred_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
@@ -52,7 +52,7 @@ def describe(candidate: Candidate, loose: bool = False) -> Described:
             # Only an earlier save can show how many ranks there are.
             description = replace(description, knows_its_files=False)
         if not description.knows_its_files:
-            description = replace(description, cut_files=cut_json_files(parsed))
+            description = replace(description, cut_files=cut_text_files(parsed))
         # The trainers that save folders keep their progress among their arguments.
         if not (layout and candidate.is_folder):
             description = replace(description, arguments=stored_arguments(parsed))

@@ -75,7 +75,7 @@ class CheckpointInfo:
     is_opaque: bool = False  # the weights are in a format that ckptd can digest but not parse
     tested: bool = True  # False where ckptd knows the layout only from its documentation
     counts: TensorCounts | None = None
-    cut_files: tuple[str, ...] = ()  # JSON that is not whole, and so counts as absent
+    cut_files: tuple[str, ...] = ()  # JSON or YAML that is not whole, and so counts as absent
     optimizer_steps: int | None = None
     weights_crc: int | None = None  # of the CRCs that its format has for the weights
     publishes_run: bool = False  # its trainer uploads all of the run whose name starts with no underscore

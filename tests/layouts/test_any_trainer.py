@@ -319,12 +319,27 @@ def test_a_note_in_one_save_is_not_expected_of_the_next(run, name):
     assert codes(tend(trainer.save(100, 200))) == set()
 
 
-@pytest.mark.parametrize("sizes, step", [((40, 40, 20), 200), ((40, 40, 36), 300)])
-def test_yaml_is_cut_short_if_it_is_far_shorter_than_before(run, sizes, step):
-    texts = dict(zip(STEPS, ("x" * size for size in sizes), strict=False))
-    trainer = Trainer(run, lambda n: {f"ckpt_{n}.pt": full(n), f"ckpt_{n}.yaml": f"a: {texts.get(n)}"})
-    trainer.save(*texts)
+@pytest.mark.parametrize("last, step", [("lr: 0.00", 200), ("", 200), ("a: 1\n", 300)])
+def test_yaml_is_cut_short_if_it_ends_inside_a_line(run, last, step):
+    def files_at(n):
+        return {f"ckpt_{n}.pt": full(n), f"ckpt_{n}.yaml": last if n == 300 else "lr: 0.0033333333333335\n"}
+
+    trainer = Trainer(run, files_at)
+    trainer.save(100, 200, 300)
     assert resumed_files(trainer) == [step]
+
+
+def test_an_end_marker_is_cut_short_if_it_is_far_shorter_than_before(run):
+    trainer = Trainer(run, SHAPES["a marker of any name"])
+    os.truncate(trainer.save(100, 200, 300) / "sentinel_complete.300", 2)
+    assert resumed_files(trainer) == [200]
+
+
+def test_yaml_that_is_put_beside_a_save_later_stays(run):
+    trainer = Trainer(run, lambda n: {f"step_{n}.pt": full(n)})
+    write(trainer.save(100, 200) / "step_100.yaml", "note: this one went to the paper\n")
+    tend(run, latest=1)
+    assert trainer.left() == {"step_100.yaml", "step_200.pt"}
 
 
 def test_a_file_that_was_seen_to_be_added_is_not_expected_either(run):
@@ -531,7 +546,7 @@ def test_a_file_with_a_familiar_name_does_not_bring_a_trainers_rules(run, files)
 
 @pytest.mark.parametrize("suffix", [".yaml", ".onnx"])
 def test_what_the_trainer_writes_under_a_saves_own_name_goes_with_it(run, suffix):
-    trainer = Trainer(run, lambda n: {f"ball-{n}.pt": full(n), f"ball-{n}{suffix}": "a: 1"})
+    trainer = Trainer(run, lambda n: {f"ball-{n}.pt": full(n), f"ball-{n}{suffix}": "a: 1\n"})
     trainer.save(100, 200, 300), trainer.save(400, stop_before=1)
     assert resumed_files(trainer) == [400 if suffix == ".onnx" else 300]
     tend(trainer.save(400), latest=1)
