@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ckptd.catalog.pointers import called_latest
 from ckptd.catalog.state_cache import StateCache
@@ -130,12 +131,16 @@ class SnapshotBuilder:
             changes_at=min(unsettled, default=math.inf) + self.settle,
         )
 
+    @cached_property
+    def _series_by_entry(self) -> dict[str, str]:
+        return {entry: save.name.series for save in self.listing.candidates for entry in save.entries}
+
     def _in_its_present_series(self, copy: GuardCopy) -> GuardCopy:
-        series = series_of(copy.record.names.values(), copy.record.name.series, self.listing.candidates)
+        series = series_of(copy.record.names.values(), copy.record.name.series, self._series_by_entry)
         return replace(copy, candidate=_in_series(copy.candidate, series))
 
     def _series_of(self, item: Quarantined) -> str:
-        return series_of(item.checkpoint.names, item.record.manifest.series, self.listing.candidates)
+        return series_of(item.checkpoint.names, item.record.manifest.series, self._series_by_entry)
 
     def _series(
         self, name: str, found: list[Evidence], duplicates: list[GuardCopy], settled_before: float

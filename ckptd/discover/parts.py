@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from ckptd.discover.tracks import Pauses, Slot, Track
-from ckptd.model.files import NameFacts
+from ckptd.model.files import DEFAULT_SERIES, NameFacts
 from ckptd.names.kinds import (
     could_be_a_save,
     is_for_serving,
     is_named_marker,
     is_named_side_file,
     is_named_state,
+    role_words,
 )
 from ckptd.names.parser import parse
 from ckptd.names.words import (
@@ -43,7 +44,7 @@ def group_tracks(
 ) -> tuple[list[list[Track]], list[tuple[str, str]]]:
     """Return the tracks of each series, the main one first, and the series that are partners."""
     slots = [slot for track in tracks for slot in track.by_slot] if tracks[1:] else []
-    if len(set(slots)) == len(slots):
+    if len(set(slots)) == len(slots) and all(facts.together.values()):
         return [[track] for track in tracks], []
     groups, partners = list[list[Track]](), []
     for track in sorted(tracks, key=_main_first):
@@ -55,9 +56,21 @@ def group_tracks(
                 break
             if relation is Relation.PARTNERS and (track.has_weights or track.has_optimizer):
                 partners.append((group[0].series, track.series))
+            elif relation is Relation.APART and have_one_name(group[0], track):
+                _tell_apart(group[0], track)
         else:
             groups.append([track])
     return groups, partners
+
+
+def _tell_apart(one: Track, other: Track) -> None:
+    """Give two runs such as `bert` and `bert_full` the words that a series' name usually leaves out."""
+    words = [role_words(track.first.key) for track in (one, other)]
+    for track, own in ((one, words[0] - words[1]), (other, words[1] - words[0])):
+        if own:
+            track.rename(
+                "_".join([*([] if track.series == DEFAULT_SERIES else [track.series]), *sorted(own)])
+            )
 
 
 def _main_first(track: Track) -> tuple[object, ...]:

@@ -4,7 +4,7 @@ import bisect
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -75,6 +75,10 @@ class Track:
     @cached_property
     def _times(self) -> list[int]:
         return sorted(written_ns(save) for save in self.saves if save.name.naming is not Naming.FIXED)
+
+    def rename(self, series: str) -> None:
+        self.saves = [replace(save, name=replace(save.name, series=series)) for save in self.saves]
+        vars(self).pop("by_slot", None)
 
     def has_saved_between(self, one: Candidate, other: Candidate) -> bool:
         start, end = sorted(map(written_ns, (one, other)))

@@ -20,7 +20,7 @@ from ckptd.names.words import (
 # A number that takes this many values along one run is a logged value, and names no run.
 VALUES_TO_BE_SURE = 3
 _LARGEST_STEP = 10**9
-_OF_ANY_SAVE = GENERIC_WORDS | WEIGHT_WORDS | LEAD_WORDS | FIXED_WORDS | UNIT_WORDS | {"d"}
+_OF_ANY_SAVE = GENERIC_WORDS | WEIGHT_WORDS | LEAD_WORDS | FIXED_WORDS | {"d", "steps"}
 _BEFORE_A_SCORE = MODEL_WORDS | FIXED_WORDS | SPLIT_WORDS | {"avg", "mean"}
 _ROUND_DECIMAL = re.compile(r"(0\.0*\d\d?|\d\.\d|\d\d\.0)(e-?\d+)?")
 
@@ -64,7 +64,7 @@ def read_name(name: Name, counter_index: int | None, logged: Sequence[Number] = 
     left_out = (
         CHECKPOINT_WORDS if name.is_folder and naming is not Naming.FIXED and is_plain else GENERIC_WORDS
     )
-    left_out |= FIXED_WORDS if is_stepped else FIXED_WORDS | UNIT_WORDS
+    left_out |= FIXED_WORDS if is_plain else FIXED_WORDS | UNIT_WORDS
     series = "_".join(piece for piece in pieces if piece.lower() not in left_out)
     if naming is Naming.FIXED and name.suffix.lower() == ".ckpt" and is_training_state(name.stem):
         series = name.stem  # it is no later version of `model.ckpt`

@@ -322,7 +322,15 @@ def test_a_later_run_with_the_same_steps_is_no_part_of_the_first(run, names, is_
         name.format(n): full(n, name) for name, end in zip(names, (3, 5), strict=True) for n in range(1, end)
     }
     assert train(run, files, is_live) == {names[0].format(2), names[1].format(4)}
-    assert cli("repair", run, "--settle", 0).code == 0 and resumed(run) == names[1].format(4)
+    assert cli("repair", run, "--settle", 0).code == (2 if "full" in names[0] else 0)
+    assert resumed(run, "--series", names[1].partition("_")[0]) == names[1].format(4)
+
+
+@found_or_live
+def test_two_runs_that_differ_by_a_generic_word_are_two_series(run, is_live):
+    files = {f"{name}_step_{n}.pt": full(n, name) for name in ("gpt", "gpt_full") for n in (1, 2, 3, 4)}
+    assert train(run, files, is_live, latest=2) == {name for name in files if name[-4] in "34"}
+    assert "--series gpt_full" in cli("resume", run).err
 
 
 def test_ranks_that_are_gathered_later_are_still_one_save(run):
