@@ -275,3 +275,16 @@ def test_a_retired_run_of_version_0_2_0_has_nothing_in_quarantine(stored_0_2):
     assert "quarantine" not in cli("ls", run).out and os.listdir(run / ".ckptd/quarantine")
     tend(run)
     assert not os.listdir(run / ".ckptd/quarantine") and cli("resume", run).code == 4
+
+
+@pytest.mark.integration
+def test_a_pin_keeps_each_rank_that_version_0_2_0_has_mirrored_by_itself(tmp_path, run):
+    old, mirror = released("0.2.0", "e9aaf19", tmp_path), tmp_path / "mirror"
+    mirror.mkdir()
+    trainer = Trainer(run, lambda n: {f"step_{n}_rank{rank}.ckpt": full(n, rank) for rank in (0, 1)})
+    assert spawn("pin", trainer.save(100, 200) / "step_100_rank1.ckpt", **old).code == 0
+    assert spawn("run", run, "--once", "--settle", "0s", "--mirror", mirror, **old).code == 0
+    shutil.rmtree(run)
+    resume(run, mirror)
+    send(trainer.save(300, 400), mirror, m_latest=1)
+    assert {path.name for path in mirror.rglob("step_100_*")} == trainer.names(100)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.position import Position
 from ckptd.model.reasons import Reason, Why
+from ckptd.names.parser import RANK
 from ckptd.retention.guard_copies import valued_positions
 from ckptd.retention.rules import Reasons
 
@@ -49,8 +50,16 @@ def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) ->
             by_step[held.epoch, held.step, held.optimizer_steps].append(save)
     for saves in by_step.values():
         if kept := next((save for save in saves if reasons[save.key] and save.may_be_usable), None):
-            others = (save for save in saves if save.position != kept.position and save.may_be_usable)
+            others = (
+                s
+                for s in saves
+                if s.may_be_usable and (s.position, _ranks(s)) != (kept.position, _ranks(kept))
+            )
             yield from ((save, _written_with(kept)) for save in others)
+
+
+def _ranks(save: Checkpoint) -> list[str]:
+    return RANK.findall(save.names[0])
 
 
 def _good_positions(series: Series) -> set[Position]:
