@@ -67,6 +67,8 @@ def _companion_files(parsed: ParsedCheckpoint, weights: WeightSet) -> dict[str, 
     """Return them by name. The save's own replace the run's, and those beside the weights replace both."""
     run, home = parsed.candidate.run, parsed.path(weights.file).parent
     save = run / parsed.candidate.entries[0]
+    if len({parsed.path(file).parent for file in weights.files}) > 1 and weights.parts:
+        home = save  # the config of one model would pass for that of all
     found: dict[str, Path] = {}
     for folder in dict.fromkeys([run, save if save.is_dir() else run, home]):
         is_of_one_model = folder == home and (folder != run or parsed.candidate.name.naming is Naming.FIXED)

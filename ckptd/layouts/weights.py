@@ -13,7 +13,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.findings import FindingCode, State
 from ckptd.names.kinds import is_bookkeeping
 from ckptd.names.parser import stem_of, words_in, words_of
-from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS
+from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS, PART_WORDS
 from ckptd.units import format_list
 
 ASSEMBLED = "consolidated"
@@ -126,8 +126,11 @@ def preferred_weights(sets: list[WeightSet], key: str | None, series: str) -> We
     if layers := [weights for weights in models if weights.key.startswith("params.")]:
         in_file = (weights for weights in sets if weights.file == layers[0].file)
         return _joined([weights for weights in in_file if f"{weights.key}.".startswith("params.")], "params")
-    plain = [weights for weights in models if weights.words <= _PLAIN_WORDS | words_of(series)]
-    if plain:
+    if len({words_of(weights.file) & PART_WORDS - {"ema"} for weights in models} - {frozenset()}) > 1:
+        leading = [weights for weights in models if words_of(weights.file) & LEAD_WORDS]
+        return leading[0] if len(leading) == 1 else None  # such as `encoder_5.pt` and `decoder_5.pt`
+    words = _PLAIN_WORDS | (words_of(series) - PART_WORDS)
+    if plain := [weights for weights in models if weights.words <= words and not weights.key.isdigit()]:
         return max(plain, key=lambda weights: (weights.is_safetensors, len(weights.tensors)))
     if len(leading := [weights for weights in models if weights.is_leading]) == 1:
         return leading[0]
@@ -165,12 +168,20 @@ def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     """Return one set, whose names start with what each part's key has beyond the `key` that they share."""
     keys = tuple(weights.key for weights in parts)
     shared = key or posixpath.commonpath([key.replace(".", "/") for key in keys]).replace("/", ".")
+    prefixes = [own.replace("/", ".").removeprefix(shared).lstrip(".") for own in keys]
+    by_file = ["_".join(sorted(words_of(weights.file) - MODEL_WORDS)) for weights in parts]
+    if key is None and len(set(by_file)) == len(parts) and not any("/" in weights.file for weights in parts):
+        prefixes = by_file  # without the step, which a key from a file's name has
+    elif len(set(keys)) < len(keys):
+        prefixes = [
+            join(_key_of(weights.file).replace("/", "."), own)
+            for weights, own in zip(parts, prefixes, strict=True)
+        ]
     tensors: dict[str, AnyTensor] = {}
-    for weights in parts:
-        prefix = weights.key.replace("/", ".").removeprefix(shared).lstrip(".")
-        if keys.count(weights.key) > 1:
-            prefix = join(stem_of(weights.file), prefix)
-        tensors |= {join(prefix, name): tensor for name, tensor in weights.tensors.items()}
+    for weights, prefix in zip(parts, prefixes, strict=True):
+        is_wrapped = key is None and all(name.startswith("module.") for name in weights.tensors)
+        own = {name.removeprefix("module." * is_wrapped): t for name, t in weights.tensors.items()}
+        tensors |= {join(prefix, name): tensor for name, tensor in own.items()}
     files = tuple(dict.fromkeys(file for weights in parts for file in weights.files))
     others = tuple(name for weights in parts for name in weights.not_tensors)
     return WeightSet(key or format_list(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)

@@ -344,3 +344,14 @@ def test_retiring_and_archiving_keep_the_header(run, out, tmp_path):
     tend(adapters(run), latest=1, archive__to=archive)
     assert cli("retire", run, "-o", out, "--idle", 0, "--yes").code == 0
     assert header_in(archive)["lora_adapter_metadata"] == header_in(out)["lora_adapter_metadata"] == ALPHA
+
+
+@pytest.mark.parametrize("wrap", [lambda weights: weights, lambda weights: {"model": weights}])
+def test_so_are_models_in_separate_files(run, out, wrap):
+    run.mkdir(parents=True)
+    models = {name: state_at(step)["model"] for step, name in enumerate(("encoder", "decoder"))}
+    for step in (100, 200):
+        for part, weights in models.items():
+            torch.save(wrap({f"module.{n}": t + step for n, t in weights.items()}), run / f"{part}_{step}.pt")
+    wanted = {f"{part}.{name}": tensor + 200 for part in models for name, tensor in models[part].items()}
+    assert_same_bits(cli("export", run, "-o", out).path, wanted)
