@@ -104,9 +104,8 @@ class SnapshotBuilder:
             options=self.options,
             settle=self.settle,
             series=models,
-            launch=records.launch.at(self.listing.path)
-            if records.launch
-            else launch_by_name(self.listing.path),
+            launch=(records.launch and records.launch.at(self.listing.path))
+            or launch_by_name(self.listing.path),
             other_series=others,
             exports=records.exports,
             exports_in_use=frozenset(

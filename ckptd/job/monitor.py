@@ -126,7 +126,7 @@ class Monitor:
         is_one_run = not (self._next_launch.is_awaited or self._request.restarts_after_stall)
         with suppress(OSError):
             self._target.catalog.scan([point.run] if point and is_one_run else None)
-        self._next_launch.look()
+        self._next_launch.look(self._ended.is_set())
         saves = self._saves()
         if self._awaits_the_first_save():
             self._look_for_a_whole_save(map(self._request.query.prober.probe, self._target.runs))

@@ -10,9 +10,12 @@ class StoredLaunch(NamedTuple):
 
     group: str
     number: int
+    folder: str  # as a path from the group, which a copy of the folder does not fit
 
-    def at(self, folder: Path) -> "Launch":
-        return Launch(folder, os.path.normpath(folder / self.group), self.number)
+    def at(self, folder: Path) -> "Launch | None":
+        group = os.path.normpath(folder / self.group)
+        is_its_own = os.path.normpath(os.path.join(group, self.folder)) == str(folder)
+        return Launch(folder, group, self.number) if is_its_own else None
 
 
 class Launch(NamedTuple):
@@ -28,7 +31,8 @@ class Launch(NamedTuple):
 
     @property
     def stored(self) -> StoredLaunch | None:
-        return None if self.is_alone else StoredLaunch(os.path.relpath(self.group, self.folder), self.number)
+        there, back = os.path.relpath(self.group, self.folder), os.path.relpath(self.folder, self.group)
+        return None if self.is_alone else StoredLaunch(there, self.number, back)
 
     def comes_after(self, other: "Launch") -> bool:
         return self.group == other.group and self.number > other.number

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ckptd.formats import limits
 from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
-from ckptd.history.selection import has_trained_longer
+from ckptd.history.selection import has_trained_longer, never_finished
 from ckptd.history.succession import Proof, Succession, same_training
 from ckptd.layouts.layout import launch_by_name
 from ckptd.layouts.model_files import is_settings_file
@@ -53,7 +53,20 @@ def launches_together(refs: Sequence[SeriesRef], listed: SnapshotOf, probed: Sna
         if earlier[0].name == later[0].name and _continues(later, earlier, listed, probed):
             later += earlier
             earlier.clear()
+    unfinished = [
+        group
+        for group in groups
+        if group and not any(save.usable for save in _saves_of(group, listed)) and _never_saved(group, probed)
+    ]
+    if len(rest := [group for group in groups if group and group not in unfinished]) == 1:
+        return [[*(ref for group in unfinished for ref in group), *rest[0]]]
     return list(filter(None, groups))
+
+
+def _never_saved(group: Group, probed: SnapshotOf) -> bool:
+    """Whether all that it has is a first save that was cut short."""
+    every = [series for ref in group for series in probed(ref.run).series if ref.name in ("", series.name)]
+    return bool(every) and all(map(never_finished, every))
 
 
 def _newest_first(group: Group, listed: SnapshotOf) -> Group:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.history.ranking import by_score, ranking_metrics, rivals_in
 from ckptd.history.selection import resume_order
+from ckptd.history.tracks import entry_tracks, inner_tracks
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
@@ -29,7 +31,22 @@ def to_resume(views: Sequence[SeriesView]) -> list[Checkpoint]:
 
 
 def newest_first(views: Sequence[SeriesView]) -> list[Checkpoint]:
-    return [save for view in views for save in resume_order(view.series)]
+    cut_short = first_saves_that_lack_a_part(views)
+    return [save for view in views for save in resume_order(view.series) if save not in cut_short]
+
+
+def first_saves_that_lack_a_part(views: Sequence[SeriesView]) -> dict[Checkpoint, str]:
+    """Return each launch's only save that lacks a file which the launch before it saved, with that file."""
+    found = {}
+    for (snapshot, series), earlier in pairwise(views):
+        saves = [save for save in series.available if not (save.has_fixed_name or save.origin)]
+        whole = next((save for save in resume_order(earlier.series) if save.may_be_usable), None)
+        is_the_first = len(saves) == 1 and not series.vanished and series.name not in snapshot.pruning.first
+        if is_the_first and whole and not whole.has_fixed_name and saves[0].may_be_usable:
+            own, needed = ({*entry_tracks(save), *inner_tracks(save)} for save in (saves[0], whole))
+            if own < needed and not saves[0].description.knows_its_files:
+                found[saves[0]] = (entry_tracks(whole) | inner_tracks(whole))[min(needed - own)]
+    return found
 
 
 def best_first(views: Sequence[SeriesView]) -> list[Checkpoint]:

@@ -84,9 +84,14 @@ def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
 
 def _only_group(found: Snapshots, runs: Sequence[Path]) -> Group:
     launches = launches_together([SeriesRef(run, "") for run in runs], found.listed, found.probed)
-    if len(launches) != 1:
-        return _only_series(found, runs)
-    return [ref for launch in launches[0] for ref in _only_series(found, [launch.run])]
+    if len(launches) > 1:  # of which the others may be mere conversions or copies
+        heads = {_head_of(found, group): group for group in launches}
+        launches = [heads[ref.run] for ref in _only_series(found, sorted(heads))]
+    return [ref for group in launches for launch in group for ref in _only_series(found, [launch.run])]
+
+
+def _head_of(found: Snapshots, group: Group) -> Path:
+    return next((ref.run for ref in group if found.listed(ref.run).series), group[0].run)
 
 
 def _has_only_a_final_model(snapshot: RunSnapshot) -> bool:
@@ -129,7 +134,7 @@ def _only_series(found: Snapshots, runs: Sequence[Path]) -> list[SeriesRef]:
         return refs
     if len({ref.name for ref in refs}) == 1:
         listed = "".join(f"\n  {ref.run}" for ref in refs[:_MOST_LISTED])
-        raise SeveralRuns(f"{found.path} holds {len(refs)} runs; name one:{listed}")
+        raise SeveralRuns(f"{found.path} holds {len(refs)} runs; name one, or `ignore` the others:{listed}")
     listed = "".join(f"\n  {ref.run}  (--series {ref.name})" for ref in refs[:_MOST_LISTED])
     raise UsageError(f"{found.path} holds {len(refs)} series; name one run, or choose with --series:{listed}")
 

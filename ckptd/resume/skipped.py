@@ -18,7 +18,7 @@ from ckptd.model.scores import LoggedSave
 from ckptd.names.kinds import is_named_best
 from ckptd.names.parser import parse
 from ckptd.names.reading import loss_weights_in
-from ckptd.resume.query import Query, best_first, metric_of, newest_first
+from ckptd.resume.query import Query, best_first, first_saves_that_lack_a_part, metric_of, newest_first
 from ckptd.resume.select_series import SeriesView
 from ckptd.resume.target import Target
 
@@ -41,6 +41,7 @@ def warn_of_skipped(target: Target, tried: list[list[SeriesView]], query: Query,
     others: Iterable[tuple[Path, str]] = ()
     if query.wants_latest:
         others = chain(
+            _without_a_part(tried[-1]),
             _with_another_loss_weight(tried[-1], chosen),
             _in_its_group(tried[-1], chosen),
             _in_other_series(target, tried, query, chosen),
@@ -111,6 +112,11 @@ def _unrecognised(target: Target, chosen: Checkpoint) -> Iterator[tuple[Path, st
         is_higher = entry.step is not None and entry.step > (chosen.step_or_epoch or 0)
         if is_higher or _modified(entry.path) > chosen.written + CLEAR_GAP_S:
             yield entry.path, f"it may be a later save, but {entry.why}"
+
+
+def _without_a_part(views: list[SeriesView]) -> Iterator[tuple[Path, str]]:
+    for save, file in first_saves_that_lack_a_part(views).items():
+        yield save.full_path, f"it lacks a file like the {file} of the launch before it; to use it, name it"
 
 
 def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:

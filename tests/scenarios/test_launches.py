@@ -129,3 +129,30 @@ def test_saves_that_go_on_at_the_usual_interval_join_their_folders(run):
 def test_experiments_side_by_side_stay_two_runs(run, steps, rates):
     refused = cli("resume", saves_in(run, steps, lr=dict(zip(steps, rates, strict=True))))
     assert refused.code == 2 and "holds 2 runs" in refused.err
+
+
+@pytest.mark.parametrize("is_seen", [True, False], ids=["under exec", "unseen"])
+def test_a_launch_whose_only_save_is_torn_does_not_stop_the_next(run, launch, tmp_path, is_seen):
+    launch("a"), launch("b")
+    whole = (tmp_path / "source/step_9.pt").read_bytes()
+    write(tmp_path / "source/step_9.pt" if is_seen else run / "c/step_9.pt", whole[:999])
+    assert not is_seen or launch("c").code == 0
+    write(tmp_path / "source/step_9.pt", whole)
+    assert launch("d").code == launch("e").code == 0 and cli("resume", run).path == run / "e/step_12.pt"
+
+
+def test_the_first_save_of_a_launch_needs_the_parts_of_the_launch_before(run):
+    trainer = Trainer(run, lambda n: {f"version_{n // 300}/{k}_{n}.pth": full(n, k) for k in "GD"})
+    trainer.save(100, 200), trainer.save(300, stop_before=1)
+    chosen = cli("resume", run)
+    assert chosen.path.name == "G_200.pth" and "lacks a file like the D_200.pth" in chosen.err
+    assert cli("resume", trainer.save(300)).path.name == "G_300.pth"
+
+
+def test_a_copy_of_a_launch_is_another_run_and_converted_weights_are_none(run, launch):
+    launch("a"), launch("b")
+    write(run / "hub/step_6.pt", full(6)["model"])
+    assert cli("resume", run).path == run / "b/step_6.pt"
+    shutil.copytree(run / "b", run / "b_lr2")
+    refused = cli("resume", run)
+    assert refused.code == 2 and "holds 2 runs" in refused.err

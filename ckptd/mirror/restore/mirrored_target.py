@@ -64,7 +64,7 @@ def snapshot_for(
     folders = state_folders_of(path)
     return replace(
         snapshot,
-        launch=latest.launch.at(path) if latest.launch and snapshot.launch.is_alone else snapshot.launch,
+        launch=(latest.launch and snapshot.launch.is_alone and latest.launch.at(path)) or snapshot.launch,
         state_folder=snapshot.state_folder if snapshot.listing.has_state else folders[latest.state_location],
         options=replace(snapshot.options, metrics=snapshot.options.metrics or latest.options.metrics),
     )
