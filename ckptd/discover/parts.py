@@ -13,7 +13,7 @@ from ckptd.names.kinds import (
     is_named_state,
     role_words,
 )
-from ckptd.names.parser import parse
+from ckptd.names.parser import parse, words_in
 from ckptd.names.words import (
     ADVERSARY_WORDS,
     FILLER_WORDS,
@@ -77,7 +77,8 @@ def _main_first(track: Track) -> tuple[object, ...]:
     return (
         not track.first.declared,
         not track.has_weights,
-        bool(track.words & HELPER_WORDS),
+        # The run's own name may have such a word too.
+        sum(len(words_in(piece) & HELPER_WORDS) for piece in parse(track.first.key).pieces(())),
         not track.words & LEAD_WORDS,
         not (track.first.is_folder and track.has_optimizer),
         track.first.name.is_inferred,

@@ -66,7 +66,7 @@ def _roots(parsed: ParsedCheckpoint) -> Iterator[Record]:
     yield from (Record(file, *read_record(parsed, file)) for file in first)
     for file, contents in parsed.contents.items():
         # These have a `step` that counts something else, or settings that read like scores.
-        if not is_bookkeeping(file):
+        if parsed.roles[file].weights or not is_bookkeeping(file):
             root, weights = mapping(contents.tree), parsed.roles[file].weights.get("", {})
             yield Record(file, {k: v for k, v in root.items() if k not in weights or _is_counter(k, v)})
             yield Record(file, {k: v for k, v in contents.exportable.items() if _is_counter(k, v)})

@@ -23,7 +23,7 @@ _COUNTS = {"step": "step", "iteration": "step", "epoch": "epoch", "counter": "ep
 
 
 def cut_text_files(parsed: ParsedCheckpoint) -> tuple[str, ...]:
-    """Return the members that end inside a JSON value or a line of YAML. Some trainers always do so."""
+    """Return the members that end inside a JSON value, and empty YAML. Some trainers always leave one."""
     files = [file for file in parsed.files if is_text_record(file) and not is_note(file)][:_MOST_FILES]
     return tuple(parsed.in_run(file) for file in files if _is_cut_short(parsed, file))
 
@@ -31,10 +31,9 @@ def cut_text_files(parsed: ParsedCheckpoint) -> tuple[str, ...]:
 def _is_cut_short(parsed: ParsedCheckpoint, file: str) -> bool:
     """Whether it is the start of a JSON value. Some trainers put YAML or JSON Lines under this suffix."""
     size = parsed.files[file].size
+    if file.lower().endswith(YAML_SUFFIXES):  # it may end anywhere
+        return not size
     with open(parsed.path(file), "rb", opener=open_to_read) as stream:
-        if file.lower().endswith(YAML_SUFFIXES):
-            stream.seek(max(0, size - _TAIL_BYTES))
-            return not stream.read(_TAIL_BYTES).rstrip(b"\0").endswith(b"\n")
         content = decode(stream.read(_MOST_BYTES)).strip()
         if size > _MOST_BYTES:
             stream.seek(size - _TAIL_BYTES)

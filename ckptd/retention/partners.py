@@ -50,16 +50,15 @@ def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) ->
             by_step[held.epoch, held.step, held.optimizer_steps].append(save)
     for saves in by_step.values():
         if kept := next((save for save in saves if reasons[save.key] and save.may_be_usable), None):
+            is_one_job = any(0 in _ranks(save) for save in saves)  # and no sweep over an adapter's rank
             others = (
-                s
-                for s in saves
-                if s.may_be_usable and (s.position, _ranks(s)) != (kept.position, _ranks(kept))
+                s for s in saves if s.position != kept.position or (is_one_job and _ranks(s) != _ranks(kept))
             )
-            yield from ((save, _written_with(kept)) for save in others)
+            yield from ((save, _written_with(kept)) for save in others if save.may_be_usable)
 
 
-def _ranks(save: Checkpoint) -> list[str]:
-    return RANK.findall(save.names[0])
+def _ranks(save: Checkpoint) -> list[int]:
+    return list(map(int, RANK.findall(save.names[0])))
 
 
 def _good_positions(series: Series) -> set[Position]:

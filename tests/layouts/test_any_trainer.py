@@ -319,8 +319,8 @@ def test_a_note_in_one_save_is_not_expected_of_the_next(run, name):
     assert codes(tend(trainer.save(100, 200))) == set()
 
 
-@pytest.mark.parametrize("last, step", [("lr: 0.00", 200), ("", 200), ("a: 1\n", 300)])
-def test_yaml_is_cut_short_if_it_ends_inside_a_line(run, last, step):
+@pytest.mark.parametrize("last, step", [("", 200), ("a: 1", 300)])
+def test_yaml_is_cut_short_only_if_it_is_empty(run, last, step):
     def files_at(n):
         return {f"ckpt_{n}.pt": full(n), f"ckpt_{n}.yaml": last if n == 300 else "lr: 0.0033333333333335\n"}
 

@@ -9,8 +9,9 @@ from support.saves import truncate
 
 from ckptd.names import words
 
-# Every word that ckptd knows, apart from those that say which save or which part of one a file is.
+# Every word that ckptd knows, apart from those that say which save a file is, or that it is a copy.
 _OF_A_SAVE = words.FIXED_WORDS | words.UNIT_WORDS | words.EPOCH_WORDS | words.CHECKPOINT_WORDS
+_OF_A_SAVE |= words.COPY_WORDS
 KNOWN = sorted(set().union(*(v for name, v in vars(words).items() if name.endswith("_WORDS"))) - _OF_A_SAVE)
 OTHERS = [
     "semantic",

@@ -322,7 +322,7 @@ def test_a_later_run_with_the_same_steps_is_no_part_of_the_first(run, names, is_
         name.format(n): full(n, name) for name, end in zip(names, (3, 5), strict=True) for n in range(1, end)
     }
     assert train(run, files, is_live) == {names[0].format(2), names[1].format(4)}
-    assert cli("repair", run, "--settle", 0).code == (2 if "full" in names[0] else 0)
+    assert cli("repair", run, "--settle", 0).code == 0
     assert resumed(run, "--series", names[1].partition("_")[0]) == names[1].format(4)
 
 

@@ -237,7 +237,7 @@ def test_under_a_quota_that_is_used_up_a_deletion_frees_its_room(run, monkeypatc
     def refuse(*_, **__):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    monkeypatch.setattr(trash, "TrashRecord", refuse)
+    monkeypatch.setattr(trash.StoredSave, "of", refuse)
     tend(write_run(run, "1 2"), latest=1)
     assert (steps_in(run), in_trash(run)) == ([2], [])
 
