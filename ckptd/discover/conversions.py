@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from itertools import permutations
 
-from ckptd.discover.tracks import Pauses, Track
+from ckptd.discover.tracks import Pauses, Track, pair_name
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, NameFacts
 from ckptd.names.kinds import is_for_serving
@@ -19,7 +19,7 @@ def without_conversions(tracks: Sequence[Track], pauses: Pauses, facts: NameFact
     numbered = [track for track in tracks if tracks[1:] and track.steps and not track.first.declared]
     for source, track in permutations(numbered, 2):
         late = [save for save in _late_saves(track, source, pauses) if save.key not in facts.conversions]
-        if late and _is_made_from(track, source):
+        if late and not facts.together.get(pair_name(source, track)) and _is_made_from(track, source):
             has_own_name = track.series not in (source.series, DEFAULT_SERIES)
             facts.conversions.update({entry: has_own_name for save in late for entry in save.entries})
     if all(facts.conversions.values()):

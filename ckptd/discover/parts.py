@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
-from ckptd.discover.tracks import Pauses, Slot, Track
+from ckptd.discover.tracks import Pauses, Slot, Track, pair_name
 from ckptd.model.files import DEFAULT_SERIES, NameFacts
 from ckptd.names.kinds import (
     could_be_a_save,
@@ -89,7 +89,7 @@ def _main_first(track: Track) -> tuple[object, ...]:
 
 def _remembered(main: Track, other: Track, relation: Relation, facts: NameFacts) -> Relation:
     """Return what earlier saves have shown, since pruning may have left one shared step or none."""
-    pair = " + ".join(sorted([main.name, other.name]))
+    pair = pair_name(main, other)
     if pair in facts.together:
         return Relation.TOGETHER if facts.together[pair] else Relation.APART
     if pair in facts.partners and relation is not Relation.TOGETHER:

@@ -85,6 +85,10 @@ class Track:
         return bisect.bisect_right(self._times, start) < bisect.bisect_left(self._times, end)
 
 
+def pair_name(one: Track, other: Track) -> str:
+    return " + ".join(sorted([one.name, other.name]))
+
+
 def tracks_of(pieces: Iterable[Piece], declared: Iterable[Candidate]) -> list[Track]:
     tracks: dict[str, Track] = {}
 

@@ -89,7 +89,6 @@ SHAPES = {
     },
     "dots between its numbers": lambda n: {f"checkpoint.0.{n}.pt": full(n)},
     "a marker of any name": lambda n: {f"ckpt.{n}": full(n), f"sentinel_complete.{n}": "done"},
-    "a score only for each best": lambda n: {f"epoch_{n}{f'_lift_rate_0.{n}' * (n % 200 > 0)}.pt": full(n)},
     "a suffix for each part": lambda n: {
         f"{n}.{suffix}": content
         for suffix, content in (("params", net(n)), ("shadow", net(n, "e")), ("opt", adam(n)))
@@ -582,6 +581,13 @@ def test_an_overwritten_name_may_have_the_models_size_in_it(run, name):
     trainer = Trainer(run, lambda n: {name: full(n, step=n)})
     for step in STEPS:
         assert cli("resume", trainer.save(step), "--json").json["step"] == step
+
+
+def test_names_that_have_a_score_only_for_each_best_are_one_series(run):
+    trainer = Trainer(run, lambda n: {f"epoch_{n}{f'_lift_rate_0.{n}' * (n % 200 > 0)}.pt": full(n)})
+    assert cli("resume", trainer.save(100, 200, 300)).path.name == "epoch_300_lift_rate_0.300.pt"
+    tend(trainer.save(400, 500, 600), latest=1)
+    assert trainer.left() == trainer.names(300, 500, 600), "held, the last with a score, and the latest"
 
 
 def test_a_last_save_without_a_number_has_the_overwritten_optimizer(run):

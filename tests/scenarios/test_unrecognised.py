@@ -41,7 +41,7 @@ def started(run, *flags):
     [
         "model_100.h5", "weights.00012.hdf5", "g_00005000", "rl_model_10000_steps.zip", "100/params.msgpack",
         "ckpt-5.data-00000-of-00001", "train_state_100.npz", "checkpoint-100/blob.xyz", "fold_2.pt",
-        "model.safetensors", "logs/model.keras", "partial_finetune_step_100.pt", ".checkpoints/step_5.pt",
+        "model.safetensors", "logs/model.keras", "partial_finetune_100.pt", ".checkpoints/step_5.pt",
         "data_augmentation/net_100.pkl", "network-snapshot-000100.pkl", "Best.PKL", "step_100.pt.gz",
         "resnet18_val_acc_0.91.pth", "gpt_batch32.pt", "step_10_tokens_2B.msgpack", "vit_pretrained_ft.pt",
         "tokenizer_10.pt", "mnist_cnn.h5", "detector_10000.weights",
