@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from ckptd.discover.tracks import Pauses, Slot, Track, pair_name
+from ckptd.formats.limits import MARKER_BYTES
 from ckptd.model.files import DEFAULT_SERIES, NameFacts
 from ckptd.names.kinds import (
     could_be_a_save,
@@ -25,7 +26,6 @@ from ckptd.names.words import (
 )
 
 MOST_COMPARED = 50
-_LARGEST_MARKER = 4096
 _USUAL_SHARE = 2 / 3
 
 
@@ -176,7 +176,7 @@ def _complements(main: Track, other: Track) -> bool:
     is_side_file = is_named_side_file(other.first.key) and all(
         map(is_named_side_file, own_words - WEIGHT_WORDS)
     )
-    is_side_file |= any(map(is_named_marker, own_words)) and other.first.size <= _LARGEST_MARKER
+    is_side_file |= any(map(is_named_marker, own_words)) and other.first.size <= MARKER_BYTES
     return other.has_optimizer or (is_side_file and bool(own_words) and not is_a_dump)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from ckptd.formats.limits import MARKER_BYTES
 from ckptd.history.changes import tensor_times
 from ckptd.history.evidence import Evidence
 from ckptd.layouts.dating import after_a_pause, dating_members, shared_state
@@ -52,7 +53,7 @@ def small_files(evidence: Evidence) -> dict[str, Member]:
     members = [
         member
         for member in _own_members(evidence)
-        if is_named_marker(member.name.rpartition("/")[2]) or not _is_essential(evidence, member.name)
+        if _is_a_marker(member) or not _is_essential(evidence, member.name)
         if not is_note(_name_inside(evidence, member.name))
         and not (member.name in evidence.candidate.entries and is_for_serving(member.name))
     ]
@@ -75,8 +76,13 @@ def saved_with(
 
 def is_cut_short(file: Member, before: Member) -> bool:
     """Whether an end marker is far shorter than in the save before. Nothing else shows that it is whole."""
-    is_marker = is_named_marker(file.name.rpartition("/")[2]) and not is_text_record(file.name)
-    return is_marker and file.size < _CUT_SHARE * before.size
+    return _is_a_marker(before) and file.size < _CUT_SHARE * before.size
+
+
+def _is_a_marker(file: Member) -> bool:
+    name = file.name.rpartition("/")[2]
+    is_small = file.size <= MARKER_BYTES and not (is_tensor_file(name) or is_text_record(name))
+    return is_small and is_named_marker(name)
 
 
 def _own_members(evidence: Evidence) -> list[Member]:

@@ -584,9 +584,10 @@ def test_an_overwritten_name_may_have_the_models_size_in_it(run, name):
 
 
 def test_names_that_have_a_score_only_for_each_best_are_one_series(run):
-    trainer = Trainer(run, lambda n: {f"epoch_{n}{f'_lift_rate_0.{n}' * (n % 200 > 0)}.pt": full(n)})
-    assert cli("resume", trainer.save(100, 200, 300)).path.name == "epoch_300_lift_rate_0.300.pt"
-    tend(trainer.save(400, 500, 600), latest=1)
+    trainer = Trainer(run, lambda n: {f"epoch_{n}{f'_lift_success_0.{n}' * (n % 200 > 0)}.pt": full(n)})
+    assert cli("resume", trainer.save(100, 200, 300)).path.name == "epoch_300_lift_success_0.300.pt"
+    assert codes(tend(trainer.save(400))) == set()
+    tend(trainer.save(500, 600), latest=1)
     assert trainer.left() == trainer.names(300, 500, 600), "held, the last with a score, and the latest"
 
 
