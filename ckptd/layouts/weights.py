@@ -169,7 +169,7 @@ def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     keys = tuple(weights.key for weights in parts)
     shared = key or posixpath.commonpath([key.replace(".", "/") for key in keys]).replace("/", ".")
     prefixes = [own.replace("/", ".").removeprefix(shared).lstrip(".") for own in keys]
-    by_file = ["_".join(sorted(words_of(weights.file) - MODEL_WORDS)) for weights in parts]
+    by_file = [_part_named_by(weights.file) for weights in parts]
     if key is None and len(set(by_file)) == len(parts) and not any("/" in weights.file for weights in parts):
         prefixes = by_file  # without the step, which a key from a file's name has
     elif len(set(keys)) < len(keys):
@@ -185,6 +185,11 @@ def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     files = tuple(dict.fromkeys(file for weights in parts for file in weights.files))
     others = tuple(name for weights in parts for name in weights.not_tensors)
     return WeightSet(key or format_list(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)
+
+
+def _part_named_by(file: str) -> str:
+    own = words_of(file) - MODEL_WORDS
+    return "_".join(word for word in re.findall(r"[A-Za-z]+", stem_of(file)) if words_in(word) <= own)
 
 
 def _under_prefix(weights: WeightSet, key: str) -> WeightSet | None:
