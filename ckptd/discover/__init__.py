@@ -1,1 +1,1 @@
-"""Finds the saves in a folder. `scan.py` lists the steps in their order."""
+"""Finds the saves in a folder. `scan.py` lists it, and `saves.py` has the steps in their order."""

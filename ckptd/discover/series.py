@@ -25,27 +25,15 @@ def saves_in(groups: Sequence[list[Track]], entries: Entries) -> list[Candidate]
     found: list[Track] = []
     for group in sorted(groups, key=lambda group: _certain_first(group, entries)):
         whole = Track(group[0].name, list(_saves_of(group)))
-        if not whole.saves:
-            continue
-        if (
-            _is_a_series(whole, found, entries)
-            if _is_inferred(group)
-            else _is_what_it_is_named(whole, found, entries)
-        ):
+        is_accepted = _is_a_series if _is_inferred(group) else _is_what_it_is_named
+        if whole.saves and is_accepted(whole, found, entries):
             found.append(whole)
-            continue
-        if _is_inferred(group):  # `latest_G.pth` is a save, even if `20_G.pth` is none
+        elif whole.saves:
+            if _is_disguised(whole):
+                entries.held_back.update(entry for save in whole.saves for entry in save.entries)
+            # `latest_G.pth` is a save, even if `20_G.pth` is none.
             named = [save for track in group for save in track.saves if not save.name.is_inferred]
-            found += [Track(whole.name, named)] if named else []
-        # Its name would not stop a start from scratch.
-        is_disguised = doubtful_word(whole.series) or not could_be_a_save(whole.first.key.rpartition("/")[2])
-        if (
-            is_disguised
-            and whole.specimen
-            and whole.has_weights
-            and (whole.saves[1:] or not _is_an_input(whole))
-        ):
-            entries.held_back.update(entry for save in whole.saves for entry in save.entries)
+            found += [Track(whole.name, named)] if named and _is_inferred(group) else []
     return [save for series in found for save in _in_the_plain_series(series, found[:MOST_COMPARED])]
 
 
@@ -125,16 +113,20 @@ def _is_a_series(whole: Track, others: Sequence[Track], entries: Entries) -> boo
     if not entries.facts.series.get(whole.name):
         has_weights = whole.specimen is not None and whole.has_weights
         is_lone = not whole.steps[1:] and (_is_an_input(whole) or is_named_temporary(whole.first.key))
-        if (
-            is_lone
-            or not has_weights
-            or _has_a_rival(whole, others)
-            or not _follow_one_another(whole, entries)
-        ):
+        if is_lone or not has_weights or _has_a_rival(whole, others):
+            return False
+        if not _follow_one_another(whole, entries):
             return False
     if whole.steps:
         entries.facts.series[whole.name] = True
     return _is_what_it_is_named(whole, others, entries)
+
+
+def _is_disguised(track: Track) -> bool:
+    """Whether it holds weights under a name that would not stop a start from scratch."""
+    if not (track.specimen and track.has_weights) or (_is_an_input(track) and not track.saves[1:]):
+        return False
+    return bool(doubtful_word(track.series)) or not could_be_a_save(track.first.key.rpartition("/")[2])
 
 
 def _is_an_input(track: Track) -> bool:

@@ -1,4 +1,4 @@
-"""Brings a state folder of version 0.1.0 or 0.2.0 up to date. No other module knows how those differ.
+"""Brings a state folder of version 0.1.0 or 0.2.0 up to date.
 
 They stored a save's records under a key that they had guessed from its name, such as `/100/None/None`.
 Now each record lies under the path of an entry. Commands that only read use `as_upgraded`, and the first
