@@ -58,6 +58,24 @@ def test_models_of_which_none_can_be_preferred_are_all_exported(tmp_path, out, n
     assert "which --key chooses: ema\n" in result.err
 
 
+@pytest.mark.parametrize(("spelling", "dtype"), [("bf16", torch.bfloat16), ("Float16", torch.float16)])
+def test_a_cast_rounds_as_torch_does_and_leaves_integers(tmp_path, out, spelling, dtype):
+    weights = {
+        "a.weight": torch.randn(300_000) * 100,
+        "b.weight": torch.randn(9).double(),
+        "n.count": torch.tensor([70000]),
+    }
+    weights["ties.weight"] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 1e-40, -torch.inf])
+    weights["c.weight"] = torch.randn(9).to(
+        {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}[dtype]
+    )
+    torch.save(weights, tmp_path / "a.pt")
+    expected = {
+        name: weight.to(dtype) if weight.is_floating_point() else weight for name, weight in weights.items()
+    }
+    assert_same_bits(cli("export", tmp_path / "a.pt", "-o", out, "--dtype", spelling).path, expected)
+
+
 def test_a_cast_that_overflows_is_refused_and_leaves_nothing(tmp_path, out):
     torch.save({"a.weight": torch.tensor([1.0, 70000.0])}, tmp_path / "a.pt")
     result = cli("export", tmp_path / "a.pt", "-o", out, "--dtype", "float16")
@@ -347,7 +365,7 @@ def test_retiring_and_archiving_keep_the_header(run, out, tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda weights: weights, lambda weights: {"model": weights}])
-def test_so_are_models_in_separate_files(run, out, wrap):
+def test_models_in_separate_files_are_all_exported(run, out, wrap):
     run.mkdir(parents=True)
     models = {name: state_at(step)["model"] for step, name in enumerate(("encoder", "decoder"))}
     for step in (100, 200):
