@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ckptd.discover.pointer_files import mentions, pointer_names
+from ckptd.discover.pointer_files import mentions
 from ckptd.errors import Damaged
 from ckptd.formats.small import read_small
 from ckptd.layouts.layout import layouts
@@ -13,6 +13,7 @@ from ckptd.model.files import Candidate, Listing
 from ckptd.model.reasons import Reason, Why
 from ckptd.names.kinds import is_named_best
 from ckptd.names.parser import RANK_OR_SHARD, track_of, words_in
+from ckptd.names.reading import pointer_names
 
 _TRACKER_BYTES = 1 << 20
 

@@ -72,14 +72,6 @@ def mentions(file: str, text: str, candidate: Candidate) -> bool:
     return any(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-]|\.\d)", spelled) for word in words)
 
 
-def pointer_names(content: str, candidate: Candidate) -> bool:
-    """Whether a pointer file names the candidate: by its path, its name or stem, or its step."""
-    if content.isascii() and content.isdigit() and len(content) < 19:
-        return int(content) in (candidate.name.step, candidate.name.number, candidate.name.epoch)
-    parts = content.split("/")
-    return any(entry in parts or posixpath.splitext(entry)[0] == parts[-1] for entry in candidate.entries)
-
-
 def paths_in(file: str, text: str) -> list[str]:
     """Return the text, and those of its lines and words that could be the path of a numbered save."""
     spelled = _with_its_values(file, text)

@@ -1,9 +1,10 @@
 """Reads a parsed name as a save's: which number is its counter, and what its series is called."""
 
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
-from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming
+from ckptd.model.files import DEFAULT_SERIES, Candidate, CheckpointName, Naming
 from ckptd.names.kinds import is_training_state
 from ckptd.names.parser import SAVE_SUFFIX, Kind, Name, Number, parse, words_in
 from ckptd.names.words import (
@@ -132,6 +133,14 @@ def loss_weights_in(name: Name) -> tuple[str, ...]:
         return bool(is_placed_so and _ROUND_DECIMAL.fullmatch(number.text))
 
     return tuple(number.text for number in name.numbers if may_be_a_weight(number))
+
+
+def pointer_names(content: str, candidate: Candidate) -> bool:
+    """Whether a pointer file names the candidate: by its path, its name or stem, or its step."""
+    if content.isascii() and content.isdigit() and len(content) < 19:
+        return int(content) in (candidate.name.step, candidate.name.number, candidate.name.epoch)
+    parts = content.split("/")
+    return any(entry in parts or posixpath.splitext(entry)[0] == parts[-1] for entry in candidate.entries)
 
 
 def pattern_for(entry: str, later: str, is_folder: bool, counters: Mapping[str, int | None]) -> str:

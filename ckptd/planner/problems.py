@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
-from ckptd.discover.pointer_files import pointer_names
 from ckptd.history.selection import by_mtime_if_it_disagrees, is_on_current_branch, resume_point
 from ckptd.history.wording import describe_findings, next_step, way_back
 from ckptd.layouts.layout import layouts
@@ -12,6 +11,7 @@ from ckptd.model.findings import DAMAGED, FindingCode, State
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.names.reading import pointer_names
 from ckptd.planner.score_problems import score_problems
 from ckptd.retention.guard_copies import guarded_until, resume_points
 from ckptd.retention.watched_run import WatchedRun

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
-from ckptd.discover.pointer_files import pointer_names
 from ckptd.history.selection import last_full_checkpoints
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Listing, hashed_id
@@ -13,6 +12,7 @@ from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.names.kinds import is_named_best
+from ckptd.names.reading import pointer_names
 
 _NO_MARKS = Marks()
 _IN_AN_ANNOTATION = [field.name for field in fields(Marks) if field.name not in ("pin", "paused")]
