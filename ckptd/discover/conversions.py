@@ -8,7 +8,7 @@ from ckptd.discover.tracks import Pauses, Track, pair_name
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, NameFacts
 from ckptd.names.kinds import is_for_serving
-from ckptd.names.parser import parse, track_of
+from ckptd.names.parser import track_of
 
 
 def without_conversions(tracks: Sequence[Track], pauses: Pauses, facts: NameFacts) -> list[Track]:
@@ -44,7 +44,7 @@ def _late_saves(track: Track, source: Track, pauses: Pauses) -> Iterator[Candida
 
 
 def _stem(track: Track) -> str:
-    return track_of(parse(track.first.key, track.first.is_folder).stem)
+    return track_of(track.first_parsed.stem)
 
 
 def _is_made_from(track: Track, source: Track) -> bool:

@@ -33,6 +33,10 @@ def is_ignored(path: PurePath, is_folder: bool, patterns: Sequence[str]) -> bool
     return any(path.match(pattern) for pattern in patterns if is_folder or not pattern.endswith("/"))
 
 
+def entries_taken_by(saves: Iterable[Candidate]) -> set[str]:
+    return {entry for save in saves for entry in save.entries}
+
+
 @dataclass(frozen=True)
 class Entries:
     """A folder's entries, and what one scan learns of them.

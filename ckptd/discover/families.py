@@ -18,7 +18,7 @@ from ckptd.discover.spelling import save_name, usual_spelling
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.own_files import state_folders_of
 from ckptd.names import kinds
-from ckptd.names.parser import RANK, SAVE_SUFFIX, Name, parse, words_in
+from ckptd.names.parser import SAVE_SUFFIX, Name, parse, ranks_in, words_in
 from ckptd.names.reading import counter_among, read_name
 from ckptd.names.words import CHECKPOINT_WORDS, COPY_WORDS, FIXED_WORDS
 
@@ -79,7 +79,7 @@ class Family:
 
 def _jobs_in(entries: list[str]) -> list[list[str]]:
     """Return the files of each job. Those of `lora_rank4` and `lora_rank8` are from two."""
-    ranks = sorted({int(rank) for entry in entries for rank in RANK.findall(entry)}) if entries[1:] else []
+    ranks = sorted({rank for entry in entries for rank in ranks_in(entry)}) if len(entries) > 1 else []
     is_one_job = not ranks or ranks[0] == 0 or ranks[-1] - ranks[0] < len(ranks)
     return [entries] if is_one_job else [[entry] for entry in entries]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckptd.discover.entries import Entries
+from ckptd.discover.entries import Entries, entries_taken_by
 from ckptd.discover.members import joined
 from ckptd.discover.probes import MOST_OPENED, opened, specimen_of
 from ckptd.layouts.dating import dating_members, is_long_after, written_ns
@@ -28,7 +28,7 @@ def with_shared_state(saves: list[Candidate], files: Iterable[str], entries: Ent
     if not specimen or not specimen.description.has_weights or specimen.description.resumable:
         return saves
     by_key = {save.key: save for save in saves}
-    taken = {entry for save in saves if save.entries[1:] for entry in save.entries}
+    taken = entries_taken_by(save for save in saves if len(save.entries) > 1)
     fixed = [save for save in saves if save.name.naming is Naming.FIXED and not is_named_best(save.key)]
     for name in (name for name in names if name not in taken):
         state = entries.candidate(CheckpointName(name, Naming.FIXED), [name])

@@ -224,5 +224,5 @@ def _name_parts(main: Track, other: Track) -> bool:
 
 
 def _differ_by_a_number(main: Track, other: Track) -> bool:
-    first, second = (parse(track.first.key, track.first.is_folder).template for track in (main, other))
+    first, second = (track.first_parsed.template for track in (main, other))
     return first == second and "/" not in other.first.key

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptd.discover.conversions import without_conversions
 from ckptd.discover.doubtful_names import doubtful_word, unfinished
-from ckptd.discover.entries import Entries
+from ckptd.discover.entries import Entries, entries_taken_by
 from ckptd.discover.families import Family, Piece, families_in, inferred_pieces
 from ckptd.discover.folders import is_remnant, saves_among
 from ckptd.discover.logged_values import with_logged_values
@@ -51,7 +51,7 @@ def find_saves(
             return before
         entries.listed.clear()
     found = _find_anew(entries, layouts, trusts_names)
-    taken = {entry for save in found.saves for entry in save.entries}
+    taken = entries_taken_by(found.saves)
     # What could not be opened just now may prove to be a save.
     is_certain = all(save.key in taken or not save.name.is_inferred for save in entries.listed)
     return found._replace(inputs=inputs if is_certain else None)
@@ -60,7 +60,7 @@ def find_saves(
 def _find_anew(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names: bool) -> Found:
     names = {*entries.files, *entries.folders, *entries.linked_files, *entries.linked_folders}
     declared = _declared(entries, names, layouts)
-    names -= {entry for save in declared for entry in save.entries}
+    names -= entries_taken_by(declared)
     families = families_in(entries, [*names, *entries.ignored_files, *entries.side_entries])
     named_families = [family for family in families if family.is_named]
     staging = _take_out_unfinished(named_families, entries)
@@ -79,7 +79,7 @@ def _find_anew(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names
         *staging,
         *entries.held_back,
         *entries.facts.conversions,
-        *(entry for save in saves for entry in save.entries),
+        *entries_taken_by(saves),
     }
     saves += saves_with_any_name(entries, taken)
     saves = with_fixed_names_in_the_series(_with_notes(saves, entries))
@@ -146,7 +146,7 @@ def _with_notes(saves: Sequence[Candidate], entries: Entries) -> list[Candidate]
     free = {name for name in entries.files if is_text_record(name) and name not in entries.facts.conversions}
     if not free:
         return list(saves)
-    free -= {entry for save in saves for entry in save.entries}
+    free -= entries_taken_by(saves)
     found = []
     for save in saves:
         stems = [parse(entry).stem for entry in save.entries if entry in entries.files and not save.declared]

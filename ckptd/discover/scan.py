@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.cached_items import cached_items
-from ckptd.discover.entries import Entries, kinds_in
+from ckptd.discover.entries import Entries, entries_taken_by, kinds_in
 from ckptd.discover.final_models import final_models
 from ckptd.discover.passed_over import passed_over_in
 from ckptd.discover.pointer_files import is_trainers_pointer, mentions, read_pointers
@@ -73,12 +73,12 @@ def list_folder(
     found = find_saves(entries, options.layouts, trusts_names, before and before.found)
     # Once its saves are gone, a conversion may be all that is left of a run.
     saves, converted = found.saves, set(entries.facts.conversions) if found.saves else set()
-    taken = {entry for save in saves for entry in save.entries}
+    taken = entries_taken_by(saves)
     # A model with no saves around it is a download or an export, and makes no run of its folder.
     if saves or state or any(map(is_folder_of_saves, entries.folders)):
         finals = final_models(entries, {*taken, *entries.facts.conversions, *found.unfinished}, saves)
         saves = [*saves, *finals]
-        taken |= {entry for final in finals for entry in final.entries}
+        taken |= entries_taken_by(finals)
     subfolders = tuple(
         sorted(entries.folders - {*found.unfinished, *taken, *found.held_back} - _without_runs(entries))
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ckptd.discover.doubtful_names import doubtful_word, has_own_words
-from ckptd.discover.entries import Entries
+from ckptd.discover.entries import Entries, entries_taken_by
 from ckptd.discover.folders import could_be_steps
 from ckptd.discover.members import joined
 from ckptd.discover.parts import MOST_COMPARED, have_one_name
@@ -16,7 +16,7 @@ from ckptd.layouts.counters import Numbered, holds_its_number, rising_numbers, s
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, Naming
 from ckptd.names.kinds import could_be_a_save, is_named_best, is_named_temporary
-from ckptd.names.parser import parse, track_of, words_in
+from ckptd.names.parser import track_of, words_in
 from ckptd.names.words import CHECKPOINT_WORDS, FIXED_WORDS, INPUT_WORDS
 
 
@@ -30,7 +30,7 @@ def saves_in(groups: Sequence[list[Track]], entries: Entries) -> list[Candidate]
             found.append(whole)
         elif whole.saves:
             if _is_disguised(whole):
-                entries.held_back.update(entry for save in whole.saves for entry in save.entries)
+                entries.held_back.update(entries_taken_by(whole.saves))
             # `latest_G.pth` is a save, even if `20_G.pth` is none.
             named = [save for track in group for save in track.saves if not save.name.is_inferred]
             found += [Track(whole.name, named)] if named and _is_inferred(group) else []
@@ -42,14 +42,12 @@ def _in_the_plain_series(track: Track, others: Sequence[Track]) -> list[Candidat
 
     Some trainers do that for each new best, as in `epoch_50_Lift_success_0.62.pth` after `epoch_40.pth`.
     """
-    name = parse(track.first.key, track.first.is_folder)
+    name = track.first_parsed
     for plain in others if track.steps and name.decimals and not track.first.declared else ():
-        short = parse(plain.first.key, plain.first.is_folder)
+        short = plain.first_parsed
         if plain.steps and not short.decimals and track_of(name.stem).startswith(track_of(short.stem)):
             scored = [other for other in others if track_of(other.first.key) == track_of(track.first.key)]
-            saves = sorted(
-                (one.by_slot[step] for one in (plain, *scored) for step in one.steps), key=written_ns
-            )
+            saves = sorted((save for one in (plain, *scored) for save in one.numbered), key=written_ns)
             is_in_order = all(early.name.counters < late.name.counters for early, late in pairwise(saves))
             if is_in_order and (plain.series == DEFAULT_SERIES or track.series.startswith(plain.series)):
                 return [replace(save, name=replace(save.name, series=plain.series)) for save in track.saves]
@@ -142,11 +140,11 @@ def _has_a_rival(whole: Track, others: Sequence[Track]) -> bool:
 
 def _follow_one_another(whole: Track, entries: Entries) -> bool:
     """Whether their numbers are steps, as those of an ensemble's members are not."""
-    numbered = [whole.by_slot[step] for step in whole.steps]
+    numbered = whole.numbered
     if not numbered:
         return any(words_in(save.key) & (FIXED_WORDS | CHECKPOINT_WORDS) for save in whole.saves)
     has_twin = any(save.name.naming is Naming.FIXED and not is_named_best(save.key) for save in whole.saves)
-    has_unit = any(number.unit for number in parse(whole.first.key, whole.first.is_folder).numbers)
+    has_unit = any(number.unit for number in whole.first_parsed.numbers)
     if has_twin or has_unit or entries.has_latest_link or whole.series == DEFAULT_SERIES:
         return True
     if could_be_steps([save.name for save in numbered]):

@@ -13,7 +13,7 @@ from ckptd.discover.probes import Specimen, specimen_of
 from ckptd.layouts.dating import dating_members, is_long_after, written_ns
 from ckptd.model.files import Candidate, Naming
 from ckptd.names.kinds import is_for_serving, is_named_side_file, role_words
-from ckptd.names.parser import words_in
+from ckptd.names.parser import Name, parse, words_in
 from ckptd.names.words import FIXED_WORDS
 
 # A save's counter or, for a fixed name, its fixed words and any counter.
@@ -43,8 +43,17 @@ class Track:
         return sorted(slot for slot in self.by_slot if isinstance(slot, int))
 
     @property
+    def numbered(self) -> list[Candidate]:
+        """Its save at each step, the lowest first."""
+        return [self.by_slot[step] for step in self.steps]
+
+    @property
     def first(self) -> Candidate:
         return self.by_slot[self.steps[0]] if self.steps else self.saves[0]
+
+    @property
+    def first_parsed(self) -> Name:
+        return parse(self.first.key, self.first.is_folder)
 
     @property
     def series(self) -> str:
@@ -58,7 +67,7 @@ class Track:
     @cached_property
     def specimen(self) -> Specimen | None:
         # The highest comes second, since the lowest ones may be what a trainer's rotation has left.
-        saves = [self.by_slot[step] for step in self.steps] or self.saves
+        saves = self.numbered or self.saves
         return specimen_of([saves[0], *saves[:0:-1]])
 
     @property

@@ -138,6 +138,10 @@ class Candidate:
     def names(self) -> tuple[str, ...]:
         return self.original_names or self.entries
 
+    @property
+    def names_by_entry(self) -> dict[str, str]:
+        return dict(zip(self.entries, self.names, strict=True))
+
     def original_name(self, file: str) -> str:
         """Return what one of its files is called in the run or, for a copy, was called there."""
         for entry, original in zip(self.entries, self.original_names, strict=False):

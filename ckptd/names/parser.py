@@ -190,7 +190,11 @@ def track_of(path: str) -> str:
     """Return what stays of a path from one save to the next: all its words, and the numbers of its ranks."""
     plain = re.sub(r"-v\d+(?=\.ckpt$|$)", "", SHARD_NUMBER.sub("", path))
     plain = re.sub(r"(?<![a-z])(nan|inf)(?![a-z])", "0", plain, flags=re.IGNORECASE)
-    return " ".join([_MASKED.sub("#", plain), *(str(int(rank)) for rank in RANK.findall(path))])
+    return " ".join([_MASKED.sub("#", plain), *map(str, ranks_in(path))])
+
+
+def ranks_in(path: str) -> list[int]:
+    return [int(rank) for rank in RANK.findall(path)]
 
 
 def model_of(name: str) -> str:

@@ -27,7 +27,7 @@ def entries_called(candidate: Candidate, wanted: Collection[str]) -> tuple[str, 
     if not (candidate.name.has_parts or candidate.name.metrics):
         return ()
     files = {member.name for member in candidate.members}
-    own = zip(candidate.entries, candidate.names, strict=True)
+    own = candidate.names_by_entry.items()
     saves = ((entry, save_name(name, entry not in files)) for entry, name in own if "/" not in name)
     names = {entry: plain_name(save.series) for entry, save in saves if save}
     endings = tuple(f"_{name}" for name in wanted)

@@ -78,17 +78,15 @@ def _displace_shared_state(run: Run, point: Checkpoint) -> Iterator[Change]:
             yield Change("moved", run.path / name, f"to {moved.name}, since it belongs to no good save")
 
 
-def _by_entry(copy: Checkpoint) -> dict[str, str]:
-    return dict(zip(copy.candidate.entries, copy.names, strict=True))
-
-
 def _lacking_beside_its_weights(run: Run, point: Checkpoint) -> dict[str, str]:
     """Return the names of a copy, without those of its weights if they are still in the run."""
     assert point.origin
     own = run.snapshot().checkpoints.get(point.origin.key)
     there = own.names if own and own.manifest.identity == point.manifest.identity else ()
     return {
-        entry: name for entry, name in _by_entry(point).items() if name not in there or is_shared_state(name)
+        entry: name
+        for entry, name in point.candidate.names_by_entry.items()
+        if name not in there or is_shared_state(name)
     }
 
 
@@ -97,14 +95,14 @@ def put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Itera
 
     Without that file some trainers start from scratch. A link would let them overwrite the good checkpoint.
     """
-    wanted = [_by_entry(point)] if point.origin else []
+    wanted = [point.candidate.names_by_entry] if point.origin else []
     if point.origin and not point.has_fixed_name and any(map(is_shared_state, point.names)):
         yield from _displace_shared_state(run, point)
         wanted = [_lacking_beside_its_weights(run, point)]
     wanted += [{point.path: save.path} for save in moved if save.has_fixed_name and can_stand_in(point, save)]
     for names in wanted:
         if not any(os.path.lexists(run.path / name) for name in names.values()):
-            if point.origin and point.annotation and names == _by_entry(point):
+            if point.origin and point.annotation and names == point.candidate.names_by_entry:
                 run.state.write(replace(point.annotation, key=point.origin.key))
             try:
                 copy_into_run(run.state, point.candidate, names)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.position import Position
 from ckptd.model.reasons import Reason, Why
-from ckptd.names.parser import RANK
+from ckptd.names.parser import ranks_in
 from ckptd.retention.guard_copies import valued_positions
 from ckptd.retention.rules import Reasons
 
@@ -58,7 +58,7 @@ def at_the_same_step(series: Series, reasons: Mapping[str, Sequence[Reason]]) ->
 
 
 def _ranks(save: Checkpoint) -> list[int]:
-    return list(map(int, RANK.findall(save.names[0])))
+    return ranks_in(save.names[0])
 
 
 def _good_positions(series: Series) -> set[Position]:

@@ -45,7 +45,7 @@ def upload_tasks(
                 sources={
                     source.candidate.original_name(member.name): member for member in source.candidate.members
                 },
-                names=dict(zip(source.candidate.entries, source.names, strict=True)),
+                names=source.candidate.names_by_entry,
                 assets=assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
