@@ -63,10 +63,10 @@ def _find_anew(entries: Entries, layouts: Sequence[DeclaredLayout], trusts_names
     names -= entries_taken_by(declared)
     families = families_in(entries, [*names, *entries.ignored_files, *entries.side_entries])
     named_families = [family for family in families if family.is_named]
+    unknown = [family for family in families if not (family.is_named or entries.ignores(family.entries))]
     staging = _take_out_unfinished(named_families, entries)
     listed = [piece for family in named_families if family.by_spelling for piece in family.pieces()]
     named = _that_are_saves(listed, entries, trusts_names)
-    unknown = [f for f in families if f not in named_families and not entries.ignores(f.entries)]
     pieces = [*named, *inferred_pieces(entries, unknown, [*(piece.candidate for piece in named), *declared])]
 
     tracks = tracks_of(with_logged_values(pieces, entries), declared)

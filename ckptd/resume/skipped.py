@@ -121,9 +121,11 @@ def _without_a_part(views: list[SeriesView]) -> Iterator[tuple[Path, str]]:
 
 def _with_another_loss_weight(views: list[SeriesView], chosen: Checkpoint) -> Iterator[tuple[Path, str]]:
     """Yield the newest save of each other run that a possible sweep may hold."""
-    seen = {_loss_weights(chosen)}
+    if not (own := _loss_weights(chosen)):
+        return
+    seen = {own}
     for save in (save for view in views for save in view.series.available):
-        if () not in seen and (weights := _loss_weights(save)) and weights not in seen:
+        if (weights := _loss_weights(save)) and weights not in seen:
             seen.add(weights)
             yield save.full_path, "it may be from another run of a sweep; declare a layout for each run"
 
