@@ -14,7 +14,7 @@ from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
-from ckptd.store.upgrade import links_in
+from ckptd.store.upgrade import links_in_reasons
 
 # Indenting takes five times the time and memory, and nobody reads a longer index by eye.
 _MOST_INDENTED = 200
@@ -105,7 +105,7 @@ def stored_entries(snapshot: RunSnapshot) -> dict[str, Entry]:
     except (OSError, ValueError, documents.NewerSchema):
         return {}
     stored = {
-        (entry.path, entry.written): replace(entry, pointers=links_in(entry.keep))
+        (entry.path, entry.written): replace(entry, pointers=links_in_reasons(entry.keep))
         if entry.pointers is None
         else entry
         for entry in entries

@@ -8,14 +8,14 @@ from ckptd.model.records import JobEnd, JobStart
 from ckptd.store import documents
 
 
-def record_launch(run: Run) -> None:
+def record_job_start(run: Run) -> None:
     """Have the run count as live before it saves again, since that save may overwrite its only one."""
     if not run.cache.records.error:
         with suppress(OSError):
             documents.replace_file(run.state.job_start, documents.encode(JobStart(time.time())), sync=False)
 
 
-def clear_launch(run: Run) -> None:
+def clear_job_start(run: Run) -> None:
     with suppress(OSError):
         run.state.job_start.unlink()
 

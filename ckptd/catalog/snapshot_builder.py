@@ -196,7 +196,7 @@ class SnapshotBuilder:
             ),
             recent_writes=tuple(self.writes_by_series[name].values()),
             annotation=said,
-            launched_at=records.launched_at,
+            job_started_at=records.job_started_at,
             ended_at=job.latest_file_time(self.settle) if job else -math.inf,
         )
 

@@ -25,7 +25,7 @@ from ckptd.store.quarantine import Quarantined, list_quarantined
 from ckptd.store.retirement import read_retirement
 from ckptd.store.state import StateFolder
 from ckptd.store.trash import list_trash
-from ckptd.store.upgrade import PendingUpgrade, as_upgraded, pending_upgrade, upgrade
+from ckptd.store.upgrade import PendingUpgrade, pending_upgrade, upgrade, upgrade_in_memory
 
 _TOMBSTONE_S = 86400.0
 _STALE_RETRIES = 3
@@ -48,7 +48,7 @@ class RunRecords:
     trash: dict[Path, Trashed] = field(default_factory=dict)
     pruning: Pruning = field(default_factory=Pruning)
     launch: StoredLaunch | None = None
-    launched_at: float | None = None
+    job_started_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
     upgrade: PendingUpgrade | None = None
@@ -248,7 +248,7 @@ class StateCache:
             (entry for copy in copies for entry in copy.record.names.values()),
         )
         if pending := pending_upgrade(self.state, stored, entries):
-            as_upgraded(stored, pending)
+            upgrade_in_memory(stored, pending)
             quarantined = [item for item in quarantined if item.folder != pending.false_save]
         records = RunRecords(
             annotations=stored.annotations,
@@ -263,7 +263,7 @@ class StateCache:
             trash=list_trash(self.state, self.records.trash),
             pruning=self.state.last_pruning(),
             launch=self.state.launch(),
-            launched_at=self.state.launched_at(),
+            job_started_at=self.state.job_started_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),
             upgrade=pending,

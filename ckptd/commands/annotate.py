@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
-from ckptd.catalog.job_records import clear_launch, write_end
+from ckptd.catalog.job_records import clear_job_start, write_end
 from ckptd.catalog.run import Run
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
@@ -134,7 +134,7 @@ def accept_silence(target: Target, reader: Reader, series: Sequence[str]) -> boo
     for run in stalled:
         with writing_state(run):
             write_end(run, JobEnd(time.time(), finished=True))
-            clear_launch(run)
+            clear_job_start(run)
     return bool(stalled)
 
 

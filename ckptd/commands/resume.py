@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptd.catalog.job_records import record_launch
+from ckptd.catalog.job_records import record_job_start
 from ckptd.errors import Damaged, NoCheckpoints, TryAgain, UsageError
 from ckptd.events import log
 from ckptd.model.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
                 log.warning(f"this is the guard copy of {choice.checkpoint.names[0]}; {repair}")
             job = choice.run.cache.records.job_end
             if choice.hold and query.order is to_resume and not (job and job.finished):
-                record_launch(choice.run)
+                record_job_start(choice.run)
             return held(choice, query)
         except (NoCheckpoints, UnknownSeries, Damaged, TryAgain) as error:
             if time.monotonic() >= deadline:

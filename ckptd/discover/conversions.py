@@ -16,7 +16,7 @@ def without_conversions(tracks: Sequence[Track], pauses: Pauses, facts: NameFact
 
     Those with names of their own stay a series, which is never pruned.
     """
-    numbered = [track for track in tracks if tracks[1:] and track.steps and not track.first.declared]
+    numbered = [track for track in tracks if len(tracks) > 1 and track.steps and not track.first.declared]
     for source, track in permutations(numbered, 2):
         late = [save for save in _late_saves(track, source, pauses) if save.key not in facts.conversions]
         if late and not facts.together.get(pair_name(source, track)) and _is_made_from(track, source):

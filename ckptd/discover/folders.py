@@ -170,4 +170,4 @@ def _numbered_files(folder: Candidate) -> list[list[Name]]:
             alike[parent, name.template, *(n.text for n in name.numbers if n.kind is Kind.IDENTITY)].append(
                 name
             )
-    return [names for names in alike.values() if names[1:]]
+    return [names for names in alike.values() if len(names) > 1]

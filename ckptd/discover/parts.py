@@ -43,7 +43,7 @@ def group_tracks(
     tracks: Sequence[Track], pauses: Pauses, facts: NameFacts
 ) -> tuple[list[list[Track]], list[tuple[str, str]]]:
     """Return the tracks of each series, the main one first, and the series that are partners."""
-    slots = [slot for track in tracks for slot in track.by_slot] if tracks[1:] else []
+    slots = [slot for track in tracks for slot in track.by_slot] if len(tracks) > 1 else []
     if len(set(slots)) == len(slots) and all(facts.together.values()):
         return [[track] for track in tracks], []
     groups, partners = list[list[Track]](), []

@@ -16,7 +16,7 @@ from ckptd.names.kinds import is_named_best, is_text_record
 from ckptd.names.parser import RANK_OR_SHARD, split_suffix
 
 _USUAL = {"latest", "best", "last", "latest.txt", "best.txt", "latest_checkpoint.txt", "last_checkpoint"}
-_TENSORFLOWS = "checkpoint"
+_TENSORFLOW_POINTER = "checkpoint"
 _INTEGER = r"(\d{1,18})(?:\.0)?(?![\w:/-]|\.\d)"
 _LABELLED = re.compile(rf"(?<![a-z])(epoch|step|iter|iteration|checkpoint|ckpt|best)[\s:=,#\"']*{_INTEGER}")
 _STANDING_ALONE = re.compile(rf"(?<![\w.:/-]){_INTEGER}")
@@ -47,7 +47,7 @@ def read_pointer(path: Path) -> str | None:
             content = file.read(limits.POINTER_BYTES + 1)
     except OSError:
         return None
-    if path.name == _TENSORFLOWS:  # its other lines list every save
+    if path.name == _TENSORFLOW_POINTER:  # its other lines list every save
         content = content.partition(b"\nall_model_checkpoint")[0]
     is_too_long = len(content) > limits.POINTER_BYTES
     if is_too_long and is_trainers_pointer(path.name.lower()):
@@ -58,7 +58,7 @@ def read_pointer(path: Path) -> str | None:
 def _may_be_a_pointer(name: str) -> bool:
     if is_named_best(name) and (is_text_record(name) or split_suffix(name.lower())[1] in _TEXT_SUFFIXES):
         return True
-    return is_trainers_pointer(name.lower()) or name == _TENSORFLOWS
+    return is_trainers_pointer(name.lower()) or name == _TENSORFLOW_POINTER
 
 
 def mentions(file: str, text: str, candidate: Candidate) -> bool:

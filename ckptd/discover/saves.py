@@ -162,5 +162,7 @@ def _with_notes(saves: Sequence[Candidate], entries: Entries) -> list[Candidate]
                 parts.append(note)
             elif save.name.naming is not Naming.FIXED:
                 entries.facts.conversions[name] = False
-        found.append(replace(joined(parts, save.name.series, False), name=save.name) if parts[1:] else save)
+        found.append(
+            replace(joined(parts, save.name.series, False), name=save.name) if len(parts) > 1 else save
+        )
     return found

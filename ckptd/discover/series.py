@@ -67,7 +67,7 @@ def _certain_first(group: list[Track], entries: Entries) -> tuple[bool, ...]:
 def _saves_of(group: list[Track]) -> Iterator[Candidate]:
     """Yield a candidate for each step. A side file that is alone at its step is left out."""
     main = group[0]
-    if not group[1:]:
+    if len(group) == 1:
         yield from main.saves
         return
     by_slot: dict[Slot, list[dict[Track, Candidate]]] = defaultdict(list)
@@ -110,7 +110,7 @@ def _is_a_series(whole: Track, others: Sequence[Track], entries: Entries) -> boo
         return False
     if not entries.facts.series.get(whole.name):
         has_weights = whole.specimen is not None and whole.has_weights
-        is_lone = not whole.steps[1:] and (_is_an_input(whole) or is_named_temporary(whole.first.key))
+        is_lone = len(whole.steps) < 2 and (_is_an_input(whole) or is_named_temporary(whole.first.key))
         if is_lone or not has_weights or _has_a_rival(whole, others):
             return False
         if not _follow_one_another(whole, entries):
@@ -122,7 +122,7 @@ def _is_a_series(whole: Track, others: Sequence[Track], entries: Entries) -> boo
 
 def _is_disguised(track: Track) -> bool:
     """Whether it holds weights under a name that would not stop a start from scratch."""
-    if not (track.specimen and track.has_weights) or (_is_an_input(track) and not track.saves[1:]):
+    if not (track.specimen and track.has_weights) or (_is_an_input(track) and len(track.saves) < 2):
         return False
     return bool(doubtful_word(track.series)) or not could_be_a_save(track.first.key.rpartition("/")[2])
 

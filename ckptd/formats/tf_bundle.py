@@ -142,10 +142,13 @@ def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)
-        if tag & 7 in (0, 2):
+        if tag & 7 == 0:
             value, at = _varint(message, at)
-            yield tag >> 3, message[at : at + value] if tag & 7 else value
-            at += value if tag & 7 else 0
+            yield tag >> 3, value
+        elif tag & 7 == 2:
+            length, at = _varint(message, at)
+            yield tag >> 3, message[at : at + length]
+            at += length
         else:
             at += 4 if tag & 7 == 5 else 8
 

@@ -196,10 +196,8 @@ def agreeing(oldest_first: Sequence[Evidence], files: Sequence[set[str]]) -> set
         if not reading or reading.findings or not reading.description.has_weights:
             row = []
             continue
-        earlier, small = (
-            small,
-            {} if reading.description.knows_its_files else saved_with(evidence, small_files(evidence)),
-        )
+        earlier = small
+        small = {} if reading.description.knows_its_files else saved_with(evidence, small_files(evidence))
         tensors, parsed = counts and (counts.weights, counts.moments), reading.description.other_parsed_files
         before, shape = shape, (files[index], set(small), tensors, len(parsed))
         is_alike = shape == before and not any(is_cut_short(small[kind], earlier[kind]) for kind in small)

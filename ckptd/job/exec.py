@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from ckptd.catalog.job_records import clear_launch, record_launch
+from ckptd.catalog.job_records import clear_job_start, record_job_start
 from ckptd.catalog.run import Run
 from ckptd.commands.job_markers import is_any_job_at
 from ckptd.commands.resume import held
@@ -114,7 +114,7 @@ class Job:
         finally:
             self._is_preparing = False
             for target, run in self._launched.values():
-                clear_launch(run)
+                clear_job_start(run)
                 self._drop_old_copies(target, run, may_read=not self._stop_signals)
             if self._companion and self._beside.is_alive():
                 if code == 0 and self._request.policy.mirror.to:
@@ -186,7 +186,7 @@ class Job:
 
     def _guard(self, target: Target, run: Run) -> None:
         self._launched[run.path] = target, run
-        record_launch(run)
+        record_job_start(run)
         guard_before_launch(target, run, self._request.policy, self._request.query.reader)
         self._drop_old_copies(target, run, may_read=False)
 

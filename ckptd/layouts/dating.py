@@ -25,7 +25,7 @@ def shared_state(members: Sequence[Member]) -> list[Member]:
 
 
 def written_ns(candidate: Candidate) -> int:
-    members = dating_members(candidate.members) if candidate.members[1:] else candidate.members
+    members = dating_members(candidate.members) if len(candidate.members) > 1 else candidate.members
     return max((member.mtime_ns for member in members), default=0)
 
 

@@ -37,10 +37,10 @@ def describe_generic(parsed: ParsedCheckpoint) -> CheckpointInfo:
     steps_taken = next(filter(None, map(optimizer_steps, optimizers)), None)
     step, named = first_count(records, STEP_KEYS), candidate.name.number
     # Some trainers call their epoch `iteration`, or count from 0. The optimizer knows better.
-    is_misleading = steps_taken == named or (
+    optimizer_confirms_name = steps_taken == named or (
         is_about(steps_taken, named or 0) and not is_about(step, named or 0)
     )
-    if named and step is not None and is_misleading:
+    if named and step is not None and optimizer_confirms_name:
         step = named
     if step is None and named is not None and has_counter_at(records, named):
         step = named

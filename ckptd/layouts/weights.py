@@ -167,7 +167,7 @@ def _key_of(file: str) -> str:
 def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     """Return one set, whose names start with what each part's key has beyond the `key` that they share."""
     keys = tuple(weights.key for weights in parts)
-    shared = key or posixpath.commonpath([key.replace(".", "/") for key in keys]).replace("/", ".")
+    shared = key or posixpath.commonpath([own.replace(".", "/") for own in keys]).replace("/", ".")
     prefixes = [own.replace("/", ".").removeprefix(shared).lstrip(".") for own in keys]
     by_file = [_part_named_by(weights.file) for weights in parts]
     if key is None and len(set(by_file)) == len(parts) and not any("/" in weights.file for weights in parts):
@@ -180,8 +180,8 @@ def _joined(parts: list[WeightSet], key: str | None = None) -> WeightSet:
     tensors: dict[str, AnyTensor] = {}
     for weights, prefix in zip(parts, prefixes, strict=True):
         is_wrapped = key is None and all(name.startswith("module.") for name in weights.tensors)
-        own = {name.removeprefix("module." * is_wrapped): t for name, t in weights.tensors.items()}
-        tensors |= {join(prefix, name): tensor for name, tensor in own.items()}
+        for name, tensor in weights.tensors.items():
+            tensors[join(prefix, name.removeprefix("module.") if is_wrapped else name)] = tensor
     files = tuple(dict.fromkeys(file for weights in parts for file in weights.files))
     others = tuple(name for weights in parts for name in weights.not_tensors)
     return WeightSet(key or format_list(keys), parts[0].file, files, tensors, not_tensors=others, parts=keys)

@@ -224,7 +224,7 @@ class Series:
     # When the last few good checkpoints were written, those that have been pruned included.
     recent_writes: tuple[float, ...] = ()
     annotation: Annotation | None = None  # what people have said about the whole series
-    launched_at: float | None = None  # when a trainer was started on the run, unless that has ended
+    job_started_at: float | None = None  # when a trainer was started on the run, unless that has ended
     ended_at: float = -math.inf  # the saves up to this time are from a job that has ended
 
     @property

@@ -52,7 +52,7 @@ _TEMPORARY = re.compile(r"(^|/)\.(tmp|nfs)[^/]*$|\.(tmp|temp|part|partial)$", re
 _BOOKKEEPING = re.compile(r"(^|/)(random_states|rng_state|scheduler|scaler|\w*args|config)[^/]*$")
 _COUNTERS = (Kind.STEP, Kind.EPOCH, Kind.SAVE)
 _SAVE_WORDS = (
-    WEIGHT_WORDS | STATE_WORDS | UNIT_WORDS | {word for word in LEAD_WORDS | ADVERSARY_WORDS if word[4:]}
+    WEIGHT_WORDS | STATE_WORDS | UNIT_WORDS | {word for word in LEAD_WORDS | ADVERSARY_WORDS if len(word) > 4}
 )
 
 
@@ -197,7 +197,7 @@ def step_in(name: str) -> int | None:
         if number.integer is not None and number.kind is not Kind.DATE
     ]
     counters = [number for number in numbers if number.kind in _COUNTERS]
-    others = [n for n in numbers if n.text[1:] or not n.label or n.start > n.label_start + len(n.label)]
+    others = [n for n in numbers if len(n.text) > 1 or not n.label or n.start > n.label_start + len(n.label)]
     return next((number.integer for number in reversed(counters or others)), None)
 
 

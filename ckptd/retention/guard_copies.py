@@ -16,7 +16,7 @@ from ckptd.retention.space import save_rate
 
 # So many of the saves whose score is still to come outlast a trainer's rotation. That bounds their room.
 MOST_UNSCORED = 4
-_PATIENCE_AFTER_A_LAUNCH_S = 86400.0
+_PATIENCE_AFTER_A_START_S = 86400.0
 _VALUED = (Why.BEST, Why.LAST_HEALTHY, Why.LAST_FULL)
 _UNSCORED = (Why.UNSCORED, Why.SCORE_UNREADABLE, Why.SCORES_UNKNOWN)
 
@@ -32,8 +32,8 @@ def guarded_until(series: Series, policy: Policy) -> float:
     if not (rate := save_rate(series)):
         return -math.inf
     last = max(map(_saved_at, series.at(Location.RUN)))
-    if series.launched_at is not None:
-        return max(last, series.launched_at) + max(rate.patience, _PATIENCE_AFTER_A_LAUNCH_S)
+    if series.job_started_at is not None:
+        return max(last, series.job_started_at) + max(rate.patience, _PATIENCE_AFTER_A_START_S)
     return -math.inf if last <= series.ended_at else last + rate.patience
 
 

@@ -225,7 +225,7 @@ class StateFolder:
     def last_job(self) -> JobEnd | None:
         return _read_if_sound(self.job_end, JobEnd)
 
-    def launched_at(self) -> float | None:
+    def job_started_at(self) -> float | None:
         return start.time if (start := _read_if_sound(self.job_start, JobStart)) else None
 
     def launch(self) -> StoredLaunch | None:

@@ -145,10 +145,8 @@ def list_trash(state: StateFolder, known: Mapping[Path, Trashed]) -> dict[Path, 
 def _describe(state: StateFolder, folder: Path) -> Trashed:
     deleted_at = int(folder.name.partition("-")[0]) / 1e9
     if record := _record_in(folder):
-        step, size = (
-            record.epoch if record.step is None else record.step,
-            sum(m.size for m in record.manifest.members),
-        )
+        step = record.epoch if record.step is None else record.step
+        size = sum(member.size for member in record.manifest.members)
         facts = record.last_sequence, record.manifest.series, record.scores
         return Trashed(folder, record.names, step, size, deleted_at, *facts)
     names = tuple(map(state.relative, _homes(state, folder).values())) or (state.relative(folder),)

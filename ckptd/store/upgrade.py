@@ -1,8 +1,8 @@
 """Brings a state folder of version 0.1.0 or 0.2.0 up to date.
 
 They stored a save's records under a key that they had guessed from its name, such as `/100/None/None`.
-Now each record lies under the path of an entry. Commands that only read use `as_upgraded`, and the first
-one that writes calls `upgrade`.
+Now each record lies under the path of an entry. Commands that only read use `upgrade_in_memory`, and the
+first one that writes calls `upgrade`.
 """
 
 import os
@@ -79,7 +79,7 @@ def _upgraded(manifest: Manifest, pending: PendingUpgrade) -> Manifest:
     return replace(manifest, key=key, schema=MANIFEST_SCHEMA)
 
 
-def as_upgraded(stored: StoredRecords, pending: PendingUpgrade) -> None:
+def upgrade_in_memory(stored: StoredRecords, pending: PendingUpgrade) -> None:
     """Change the records in memory as `upgrade` changes their files."""
     for manifest in [manifest for manifest in stored.manifests.values() if manifest.schema < MANIFEST_SCHEMA]:
         upgraded = _upgraded(stored.manifests.pop(manifest.key), pending)
@@ -122,7 +122,7 @@ def upgrade(state: StateFolder, pending: PendingUpgrade) -> None:
                 state.forget(manifest.key)
 
 
-def links_in(reasons: Iterable[str]) -> tuple[str, ...]:
+def links_in_reasons(reasons: Iterable[str]) -> tuple[str, ...]:
     """Return the links to a save, which an earlier index has only in its reasons for keeping that save."""
     return tuple(reason.removesuffix(" links to it") for reason in reasons if reason.endswith(" links to it"))
 
