@@ -16,7 +16,7 @@ from ckptd.resume.query import Query
 from ckptd.resume.repair import Repair
 from ckptd.resume.results import HeldCheckpoint
 from ckptd.resume.select_series import UnknownSeries, select_groups
-from ckptd.resume.stand_ins import NotCopiedBack
+from ckptd.resume.stand_ins import RepairFailed
 from ckptd.resume.target import Target
 
 
@@ -91,7 +91,7 @@ def repair_for_start(target: Target, request: ExecRequest, choice: Choice | None
         try:
             for change in repair.around(ref, point):
                 log.warning(str(change))
-        except (Damaged, NotCopiedBack) as error:
+        except (Damaged, RepairFailed) as error:
             # A trainer that is told where to resume does not care what else lies there.
             if not request.resume_flag:
                 raise

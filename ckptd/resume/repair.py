@@ -25,7 +25,7 @@ from ckptd.resume.launches import SeriesRef
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.query import Order, Query, newest_first, to_resume
 from ckptd.resume.select_series import views_of
-from ckptd.resume.stand_ins import Change, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
+from ckptd.resume.stand_ins import Change, RepairFailed, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
 from ckptd.resume.target import Target
 from ckptd.store import journal
 from ckptd.store.holds import Overtaken, Refused
@@ -86,7 +86,8 @@ class Repair:
             for copy in copies.values():
                 changes += put_stand_ins(run, copy, [])
         except OSError as error:
-            raise TryAgain(f"cannot repair {run.path}: {error.filename}: {error.strerror}") from None
+            where = f"{error.filename}: " if error.filename else ""
+            raise RepairFailed(f"cannot repair {run.path}: {where}{error.strerror}") from None
         finally:
             if self.target.rescan(run):
                 self._verify_put_back(run, point)

@@ -19,8 +19,8 @@ from ckptd.store.files import displace
 from ckptd.store.guard import copy_into_run
 
 
-class NotCopiedBack(TryAgain):
-    """The resume point could not be put where a trainer looks for it."""
+class RepairFailed(TryAgain):
+    """A save could not be moved or copied, as on a full disk."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def put_stand_ins(run: Run, point: Checkpoint, moved: list[Checkpoint]) -> Itera
             try:
                 copy_into_run(run.state, point.candidate, names)
             except OSError as error:
-                raise NotCopiedBack(f"cannot copy {point.full_path} into the run: {error.strerror}") from None
+                raise RepairFailed(f"cannot copy {point.full_path} into the run: {error.strerror}") from None
             for source, name in names.items():
                 journal.record(run.state, "copied", (name,), f"from {source}")
                 yield Change("copied", run.path / name, f"from {source}")
