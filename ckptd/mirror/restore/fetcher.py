@@ -63,6 +63,8 @@ class Fetcher:
                     log.warning(f"skipped {run.describe(wanted[0])}: {error}")
                     self._failures[wanted[0].key] = str(error)
                     self._tried.add(wanted[0].key)
+                    if isinstance(error, NotRestored):  # or it would still supersede earlier saves
+                        self._mirrored.damage[identifier_of(wanted[0])] = str(error)
                     self._mirrored.relist()  # if it was deleted, a later one has come
                 else:
                     self._tried |= {save.key for save in wanted}

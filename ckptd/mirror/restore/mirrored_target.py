@@ -77,6 +77,7 @@ class MirroredTarget:
         self.target, self.place, self.reader, self._options = target, place, reader, options
         self.contents = list_mirror(place)
         self.runs: dict[Path, ComparedRun] = {}
+        self.damage: dict[str, str] = {}  # what this restore has found wrong, by the commit's identifier
 
     def relist(self) -> None:
         self.contents = list_mirror(self.place)
@@ -132,7 +133,7 @@ class MirroredTarget:
             run = self.target.catalog.runs.get(path)
             snapshot = snapshot_for(path, listing, self._options, self.reader.probe(run) if run else None)
             link = read_link(StateFolder(path, snapshot.state_folder), place)
-            found[path] = snapshot, MirrorView(place, link, _without_damage(listing))
+            found[path] = snapshot, MirrorView(place, link, _with_damage(listing, self.damage))
         self.runs = {}
         for path, (snapshot, view) in found.items():
             launches = [
@@ -144,12 +145,10 @@ class MirroredTarget:
             self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
 
 
-def _without_damage(listing: MirrorListing) -> MirrorListing:
-    """Forget what earlier restores found wrong. It may have passed, and this one checks for itself."""
-    notes = {
-        name: replace(note, damage=None) if note.damage else note for name, note in listing.notes.items()
-    }
-    return replace(listing, notes=notes)
+def _with_damage(listing: MirrorListing, damage: dict[str, str]) -> MirrorListing:
+    """Note only this damage. What earlier restores found may have passed, and this one checks for itself."""
+    notes = {name: listing.note_of(name) for name in damage.keys() & listing.commits.keys()} | listing.notes
+    return replace(listing, notes={name: replace(note, damage=damage.get(name)) for name, note in notes.items()})
 
 
 def _adopt(run: Run, compared: ComparedRun) -> bool:
