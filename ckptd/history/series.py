@@ -294,7 +294,7 @@ def mark_superseded(newest_first: list[Checkpoint]) -> Iterator[Checkpoint]:
         yield replace(checkpoint, superseded_by=later[1]) if later and is_superseded else checkpoint
         if checkpoint.origin:
             copies[checkpoint.origin.key].append(checkpoint.path)
-        if checkpoint.usable:
+        if checkpoint.usable and not checkpoint.is_withdrawn:
             own = position, checkpoint.path
             for is_resumable in {False, checkpoint.resumable}:
                 lowest[is_resumable] = min(lowest.get(is_resumable, own), own)

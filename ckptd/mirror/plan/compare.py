@@ -128,7 +128,7 @@ class _SeriesComparer:
                 )
                 # One that has lost the optimizer which every save overwrites is no longer what was committed.
                 has_as_much = other.resumable or not commit.description.resumable or not other.probed
-                if is_sound and has_as_much:
+                if is_sound and has_as_much and not other.is_withdrawn:
                     self._represented.add(identifier)
 
     def _mark_unsent(self) -> None:
