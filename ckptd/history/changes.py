@@ -1,7 +1,7 @@
 """Keeps manifests in step with the disk, and gives each new checkpoint its place in the order of writing."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -67,6 +67,7 @@ def detect_changes(
     sequence = 1 + max(
         [used, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests.values())]
     )
+    further: dict[str, list[Manifest]] = defaultdict(list)  # by the key of the head that they have passed
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         if not old:
@@ -85,14 +86,14 @@ def detect_changes(
         if old and (ended_first or is_unread_copy or not _was_saved_again(old, candidate)):
             new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
         elif head and candidate.name.naming is not Naming.FIXED:
-            new = replace(
-                new,
-                place=_place_beside(
-                    new, candidate.name.counters > head.name.counters, manifests[head.key], now
-                ),
-            )
+            if candidate.name.counters > head.name.counters:
+                further[head.key].append(new)
+                continue
+            # No trainer restarts within one tick of the clock, so an equal time shows no rollback either.
+            if written_at(new) <= written_at(manifests[head.key]):
+                new = replace(new, place=replace(new.place, restored_at=now))
         changes.append(new)
-    return changes
+    return changes + [new for key, saves in further.items() for new in _placed_after(manifests[key], saves)]
 
 
 def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> Manifest:
@@ -180,14 +181,12 @@ def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
 
 
-def _place_beside(new: Manifest, has_higher_step: bool, head: Manifest, now: float) -> WriteOrder:
-    """Return the place of a checkpoint that has appeared after `head`, which was the latest."""
-    older_by = written_at(head) - written_at(new)
-    if has_higher_step:
-        # The writer's clock may be behind. So the two count as found together, and their steps decide.
-        return WriteOrder(head.place.sequence) if older_by > CLEAR_GAP_S else new.place
-    # No trainer restarts within one tick of the clock, so an equal time shows no rollback either.
-    return replace(new.place, restored_at=now) if older_by >= 0 else new.place
+def _placed_after(head: Manifest, further: list[Manifest]) -> list[Manifest]:
+    """Return the checkpoints with higher steps that have appeared after `head`, each in its place."""
+    if all(written_at(head) - written_at(new) <= CLEAR_GAP_S for new in further):
+        return further
+    # A writer's clock is behind. So they all count as found together with `head`, and their steps decide.
+    return [replace(new, place=WriteOrder(head.place.sequence)) for new in further]
 
 
 def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:
