@@ -30,8 +30,9 @@ class SeriesPlacer:
         result, commits = self._result, self._result.commits
         latest = next((save for save in stored if save.usable), None)
         rival = commits[identifier_of(latest)] if latest else None
-        paired = [index for index, save in enumerate(self._own) if save.key in result.orders]
-        since, is_ahead = self._own[: min(paired, default=None)], False
+        paired = (index for index, save in enumerate(self._own) if save.key in result.orders)
+        last_sent = next((index for index in paired if not self._is_stale(index)), len(self._own))
+        since, is_ahead = [save for save in self._own[:last_sent] if save.key not in result.orders], False
         if latest and rival and self._has_forgotten(since, latest, rival):
             result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
         is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
@@ -59,11 +60,17 @@ class SeriesPlacer:
             newest = next((save for save in self._own if save.usable), None)
             result.is_overtaken |= newest is not None and self._counts_as_older(newest)
         limit = Order(0, 0)
-        for save in self._own[len(since) :]:
+        for save in self._own[last_sent:]:
             if save.key in result.orders:
                 limit = result.orders[save.key]
             else:
                 result.orders[save.key] = self._order_before(save, limit, stored)
+
+    def _is_stale(self, index: int) -> bool:
+        """Whether it is a fixed name that was copied into the run after a save that is further on."""
+        save = self._own[index]
+        earlier = (other for other in self._own[index:] if other.usable and is_on_current_branch(other))
+        return save.has_fixed_name and any(has_trained_longer(other, save) for other in earlier)
 
     def _has_forgotten(self, unsent: Sequence[Checkpoint], latest: Checkpoint, rival: Commit) -> bool:
         """Whether the disk sent `rival`, and has since given a place before it to a later save."""
