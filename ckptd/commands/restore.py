@@ -122,14 +122,14 @@ def _open(folder: StrPath, query: Query) -> MirroredTarget:
     if target.key or target.path.is_file():
         raise UsageError(f"{target.path} is a file or a checkpoint; give the folder of the run")
     finish_restores(target)
-    return MirroredTarget(target, query.mirror, query.options, query.reader)
+    return MirroredTarget(target, query.mirror, query.options, query.reader, copies_serve=False)
 
 
 def _is_in_the_mirror(mirrored: MirroredTarget, checkpoint: Checkpoint) -> bool:
     run = mirrored.runs.get(checkpoint.candidate.run)
     is_sound = checkpoint.state in (State.GOOD, State.UNVERIFIED)
     is_copy = run is not None and checkpoint.key in run.comparison.mirrored and is_sound
-    return is_copy or checkpoint.location is Location.MIRROR
+    return (is_copy and not checkpoint.origin) or checkpoint.location is Location.MIRROR
 
 
 def _proves_sound(mirrored: MirroredTarget, copy: Checkpoint) -> bool:

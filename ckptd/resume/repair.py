@@ -25,7 +25,14 @@ from ckptd.resume.launches import SeriesRef
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.query import Order, Query, newest_first, to_resume
 from ckptd.resume.select_series import views_of
-from ckptd.resume.stand_ins import Change, RepairFailed, can_stand_in, copies_of_damaged_names, is_copy_of, put_stand_ins
+from ckptd.resume.stand_ins import (
+    Change,
+    RepairFailed,
+    can_stand_in,
+    copies_of_damaged_names,
+    is_copy_of,
+    put_stand_ins,
+)
 from ckptd.resume.target import Target
 from ckptd.store import journal
 from ckptd.store.holds import Overtaken, Refused

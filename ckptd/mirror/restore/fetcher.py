@@ -98,7 +98,7 @@ class Fetcher:
     def _has_a_usable_twin(self, checkpoint: Checkpoint) -> bool:
         run = self._mirrored.runs.get(checkpoint.candidate.run)
         twin = run.comparison.on_disk.get(identifier_of(checkpoint)) if run else None
-        return twin is not None and twin.may_be_usable
+        return twin is not None and twin.may_be_usable and not twin.origin
 
     def why_none(self, on_disk: CkptdError) -> CkptdError:
         """Return the error for a query without an answer. Only an empty mirror allows a fresh start."""

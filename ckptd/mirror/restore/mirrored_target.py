@@ -73,7 +73,15 @@ def snapshot_for(
 class MirroredTarget:
     """Lists the mirror when it is made. Raises MirrorUnreachable."""
 
-    def __init__(self, target: Target, place: MirrorPlace, options: ReadOptions, reader: Reader) -> None:
+    def __init__(
+        self,
+        target: Target,
+        place: MirrorPlace,
+        options: ReadOptions,
+        reader: Reader,
+        copies_serve: bool = True,
+    ) -> None:
+        self._copies_serve = copies_serve
         self.target, self.place, self.reader, self._options = target, place, reader, options
         self.contents = list_mirror(place)
         self.runs: dict[Path, ComparedRun] = {}
@@ -142,13 +150,17 @@ class MirroredTarget:
                 if other != path and pair[0].launch.group == snapshot.launch.group
             ]
             cutoffs = [cutoff for launch in launches for cutoff in _cutoffs_in(*launch)]
-            self.runs[path] = ComparedRun(snapshot, view, compare(snapshot, view, cutoffs))
+            self.runs[path] = ComparedRun(
+                snapshot, view, compare(snapshot, view, cutoffs, self._copies_serve)
+            )
 
 
 def _with_damage(listing: MirrorListing, damage: dict[str, str]) -> MirrorListing:
     """Note only this damage. What earlier restores found may have passed, and this one checks for itself."""
     notes = {name: listing.note_of(name) for name in damage.keys() & listing.commits.keys()} | listing.notes
-    return replace(listing, notes={name: replace(note, damage=damage.get(name)) for name, note in notes.items()})
+    return replace(
+        listing, notes={name: replace(note, damage=damage.get(name)) for name, note in notes.items()}
+    )
 
 
 def _adopt(run: Run, compared: ComparedRun) -> bool:
