@@ -9,6 +9,7 @@ from ckptd.history.selection import has_trained_longer
 from ckptd.mirror.plan.other_run import describe_other_run
 from ckptd.mirror.restore.fetcher import Fetcher
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
+from ckptd.mirror.restore.records import note_resumed
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.resume.choice import choose_on_disk
 from ckptd.resume.doubts import RecordsLost
@@ -53,6 +54,8 @@ def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
             raise
         if not has_fetched:
             fetcher.warn_of_skipped(choice.checkpoint)
+            if is_for_a_trainer and (run := mirrored.runs.get(choice.run.path)):
+                note_resumed(run)
             return choice
         choice.release()
 

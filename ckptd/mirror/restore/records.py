@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptd.layouts.dating import dating_members
@@ -11,8 +12,9 @@ from ckptd.mirror.plan.notes import checkpoint_marks
 from ckptd.mirror.restore.mirrored_target import ComparedRun
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
-from ckptd.model.mirror import Commit, Marks
+from ckptd.model.mirror import Commit, Marks, Order
 from ckptd.model.records import Baseline, Manifest, SeenBefore, WriteOrder
+from ckptd.rights import rights_of
 from ckptd.store import documents
 
 
@@ -95,8 +97,22 @@ class RestoredRecords:
     def write_seen(self) -> None:
         """Record that whatever this disk writes from now on comes after all that the mirror has."""
         link = read_link(self._state, self.run.view.place, self.run.view.link)
-        if self._latest.order != link.seen:
-            write_link(self._state, replace(link, seen=self._latest.order, seen_at_sequence=self._sequence))
+        if (end := _end_of(self.run)) != link.seen:
+            write_link(self._state, replace(link, seen=end, seen_at_sequence=self._sequence))
+
+
+def note_resumed(run: ComparedRun) -> None:
+    """Record that a disk which needed nothing from its mirror goes on from all that is there."""
+    seen = run.view.link.seen
+    if run.comparison.commits and not run.comparison.ahead and seen and seen < _end_of(run):
+        with suppress(OSError), rights_of(run.snapshot.path):
+            RestoredRecords(run, ()).write_seen()
+
+
+def _end_of(run: ComparedRun) -> Order:
+    """Return the last place in the mirror's order. A writer may have claimed a generation and sent nothing."""
+    claimed = Order(run.view.listing.generation if run.view.listing else 0, 0)
+    return max(claimed, *(commit.order for commit in run.comparison.commits.values()))
 
 
 def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
