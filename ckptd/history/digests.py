@@ -97,7 +97,7 @@ def _compare_digests(
         message = f"is from an earlier save than {newer}: a second save under this name stopped halfway"
         return incomplete(FindingCode.MIXED, leftover or description.marker or "", message)
     # It has its old place, and yet was saved again, with changes that the signature's samples missed.
-    if differing and is_sighted and manifest.place.sequence != manifest.found_in:
+    if old and differing and is_sighted and manifest.place == old.place:
         manifest = replace(manifest, place=WriteOrder(manifest.found_in), sighting=None)
     place = WriteOrder(manifest.place.sequence, now) if is_restored(identity) else manifest.place
     baseline = Baseline(manifest.members, reading.digests, identity, place)
