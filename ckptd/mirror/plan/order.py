@@ -67,10 +67,10 @@ class SeriesPlacer:
                 result.orders[save.key] = self._order_before(save, limit, stored)
 
     def _is_stale(self, index: int) -> bool:
-        """Whether it is a fixed name that was copied into the run after a save that is further on."""
+        """Whether it is a fixed name that was copied into the run after a save that is as far on."""
         save = self._own[index]
         earlier = (other for other in self._own[index:] if other.usable and is_on_current_branch(other))
-        return save.has_fixed_name and any(has_trained_longer(other, save) for other in earlier)
+        return save.has_fixed_name and not all(has_trained_longer(save, other) for other in earlier)
 
     def _has_forgotten(self, unsent: Sequence[Checkpoint], latest: Checkpoint, rival: Commit) -> bool:
         """Whether the disk sent `rival`, and has since given a place before it to a later save."""
