@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from ckptd.layouts.dating import dating_members
@@ -104,9 +103,15 @@ class RestoredRecords:
 def note_resumed(run: ComparedRun) -> None:
     """Record that a disk which needed nothing from its mirror goes on from all that is there."""
     seen = run.view.link.seen
-    if run.comparison.commits and not run.comparison.ahead and seen and seen < _end_of(run):
-        with suppress(OSError), rights_of(run.snapshot.path):
-            RestoredRecords(run, ()).write_seen()
+    if run.comparison.commits and seen and seen < (end := _end_of(run)):
+        saves = run.snapshot.checkpoints.values()
+        # The saves that are ahead of the mirror stay so.
+        last = min(
+            (save.sequence - 1 for save in saves if save.key in run.comparison.ahead),
+            default=max((save.sequence for save in saves), default=0),
+        )
+        with rights_of(run.snapshot.path):
+            write_link(run.state, replace(run.view.link, seen=end, seen_at_sequence=last))
 
 
 def _end_of(run: ComparedRun) -> Order:
