@@ -188,6 +188,7 @@ class MirrorView:
     listing: MirrorListing | None = None  # None until the mirror has answered
     listed_at: float = 0.0
     is_stale: bool = False  # it is to be listed again
+    checked: frozenset[str] = frozenset()  # the commits that have been seen to have all their files
     claim: Claim | None = None
     since: float = 0.0  # when this process began to look after it
     sending: frozenset[str] = frozenset()  # the keys of the checkpoints whose uploads are under way

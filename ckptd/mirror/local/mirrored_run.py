@@ -13,7 +13,7 @@ from ckptd.mirror.local.link import link_to_elsewhere, new_writer, read_link, wr
 from ckptd.mirror.local.marks import adopt_marks
 from ckptd.mirror.plan.commits import earlier_copies
 from ckptd.mirror.plan.other_run import describe_other_run, is_of_another_run
-from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorPlace, MirrorView
+from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorListing, MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.tasks import MirrorFailure, MirrorTask, Sync, Synced, TaskId, TaskResult, Upload, Uploaded
 from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, Backoff, mirror_id
@@ -73,7 +73,7 @@ class MirroredRun:
         self._assigned = {task.id: task for task in uploads} | started
 
     def list_again(self) -> None:
-        self.view = replace(self.view, is_stale=True)
+        self.view = replace(self.view, is_stale=True, checked=frozenset())
 
     def upload_with(self, task: TaskId) -> Upload | None:
         return self._assigned.get(task)
@@ -167,11 +167,17 @@ class MirroredRun:
         is_lost = claim and before and claim.generation in before.claims - listing.claims
         if claim and is_lost and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
+        is_check = not (task.notes or task.wants_claim or task.deletions)
+        has_passed = is_check and synced.listing == task.known
+        # A mirror that has lost one save may have lost any.
+        has_new_damage = _damaged_in(listing) - _damaged_in(before) if before else set()
+        checked = frozenset() if has_new_damage else self.view.checked
         self.view = replace(
             self.view,
             listing=listing,
             listed_at=time.time(),
-            is_stale=task.known is None,
+            is_stale=not has_passed and (self.view.is_stale or is_check),
+            checked=checked.union(task.checks) if has_passed else checked,
             claim=synced.claim or claim,
         )
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})
@@ -243,3 +249,7 @@ class MirroredRun:
     def _set_link(self, link: MirrorLink) -> None:
         self._is_link_stored = write_link(self._run.state, link)
         self.view = replace(self.view, link=link)
+
+
+def _damaged_in(listing: MirrorListing) -> set[str]:
+    return {identifier for identifier, note in listing.notes.items() if note.damage}

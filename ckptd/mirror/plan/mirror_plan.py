@@ -195,4 +195,5 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
         yield replace(sync, is_urgent=False, priority=(1,))
     elif view.is_stale or now > plan.valid_until:
         anchors = {identifier_of(save) for series in plan.comparison.stored for save in anchors_of(series)}
-        yield replace(sync, checks=tuple(sorted(anchors)), is_urgent=False, priority=(2,))
+        checks = anchors | (set(plan.comparison.mirrored.values()) - view.checked)
+        yield replace(sync, checks=tuple(sorted(checks)), is_urgent=False, priority=(2,))
