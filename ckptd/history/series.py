@@ -144,21 +144,22 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
             sequences[lower.key] = sequences[higher.key]
     if not (restored := [key for key in placed if not sequences[key]]):
         return sequences
-    branch: list[tuple[Position, int, float]] = []  # the current one, from its highest step down
+    branch: list[tuple[Position, int]] = []  # the current one, from its highest step down
     written = {evidence.key: written_at(evidence.manifest) for evidence in found}
     # A bad save of a lower step is no rollback, and must not turn the restored ones into one.
-    sound = (
+    sound = [
         evidence.key for evidence in found if evidence.key in placed and not _is_faulty(evidence.manifest)
-    )
-    for key in sorted(sound, key=lambda key: (sequences[key], placed[key]), reverse=True):
-        if sequences[key] and (not branch or placed[key] < branch[-1][0]):
-            branch.append((placed[key], sequences[key], written[key]))
+    ]
+    last_written = max((written[key] for key in sound if sequences[key]), default=math.inf)
+    for sequence, position in sorted(((sequences[key], placed[key]) for key in sound), reverse=True):
+        if sequence and (not branch or position < branch[-1][0]):
+            branch.append((position, sequence))
     branch.reverse()
     for key in restored:
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
-        elif branch and index == len(branch) and written[key] > branch[-1][2]:
+        elif index == len(branch) and written[key] > last_written:
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
 
