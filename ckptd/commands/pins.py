@@ -7,7 +7,9 @@ from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.commands.annotate import the_checkpoint, writing_state
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError, TryAgain, UsageError
+from ckptd.events import log
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.planner.guarding import guard_task
 from ckptd.planner.reads import verify_task
 from ckptd.resume.target import Target
@@ -40,8 +42,9 @@ def _pin_this_version(target: Target, run: Run, named: Checkpoint, reader: Reade
         reader.read(run, verify_task(named))
         run.try_flush()
     save = run.snapshot().checkpoints.get(named.key)
-    if not (save and save.usable and save.manifest.identity):
-        return  # its pin keeps it out of quarantine
+    if not (save and save.state is State.GOOD and save.manifest.identity):
+        log.warning(f"{named.full_path} is not good, so it gets no copy; its pin keeps it out of quarantine")
+        return
     try:
         reader.perform(guard_task(run.snapshot(), save, is_automatic=True))
         if target.rescan(run) and (copy := _series_of(run, save).current_copies.get(save.key)):
