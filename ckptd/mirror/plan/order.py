@@ -96,7 +96,10 @@ class SeriesPlacer:
                 rival.manifest.place.sequence,
                 rival.position or (),
             )
-            return further or (is_later and not has_trained_longer(latest, checkpoint))
+            is_behind = has_trained_longer(latest, checkpoint)
+            # A guard copy that is put back has a new sequence and its old time.
+            was_put_back = is_behind and checkpoint.written < rival.written
+            return (further and not was_put_back) or (is_later and not is_behind)
         if rival.identifier in self._result.on_disk or self._view.claim:
             return True
         if self._has_seen(rival) and checkpoint.sequence > link.seen_at_sequence:
