@@ -168,7 +168,7 @@ class MirroredRun:
         if claim and is_lost and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
         is_check = not (task.notes or task.wants_claim or task.deletions)
-        has_passed = is_check and synced.listing == task.known
+        has_passed = is_check and synced.listing == task.known == before
         # A mirror that has lost one save may have lost any.
         has_new_damage = _damaged_in(listing) - _damaged_in(before) if before else set()
         checked = frozenset() if has_new_damage else self.view.checked
