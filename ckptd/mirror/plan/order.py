@@ -37,7 +37,8 @@ class SeriesPlacer:
             result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
         is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
         for save in reversed(since):
-            if is_ahead := is_ahead or not (latest and rival) or self._is_ahead(save, latest, rival):
+            if is_ahead or not (latest and rival) or self._is_ahead(save, latest, rival):
+                is_ahead |= save.may_be_usable  # an earlier save may have been put in a bad one's place
                 result.ahead.add(save.key)
                 result.orders[save.key] = self._order_ahead(save, rival)
             elif rival:
