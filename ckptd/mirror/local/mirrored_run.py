@@ -159,7 +159,8 @@ class MirroredRun:
         newer = before.commits.keys() - task.known.commits.keys() if before and task.known else set()
         if before and (
             missed := {
-                identifier: before.commits[identifier] for identifier in newer - listing.commits.keys()
+                identifier: before.commits[identifier]
+                for identifier in newer - listing.commits.keys() - listing.damaged
             }
         ):
             listing = replace(listing, commits=listing.commits | missed)
