@@ -100,6 +100,8 @@ def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> M
     """Return the manifest with whether its checkpoint is there, and with what that is now taken for."""
     if candidate is None:
         return replace(manifest, missing_since=now) if manifest.missing_since is None else manifest
+    if manifest.quiet_since > now + CLEAR_GAP_S:  # the clock has gone back, and it would not settle for long
+        manifest = replace(manifest, quiet_since=now)
     if manifest.declared != candidate.declared:
         manifest = replace(manifest, declared=candidate.declared, reading=None)
     if manifest.missing_since is None and manifest.series == candidate.name.series:
