@@ -2,18 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from ckptd.engine.policy_clash import is_mirrored_alike
 from ckptd.engine.volume import Volume
 from ckptd.errors import CkptdError
-from ckptd.history.selection import anchors_of
 from ckptd.mirror.local.link import read_link
-from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.plan.gaps import Gap, gaps_in
 from ckptd.mirror.plan.mirror_plan import MirrorPlan, plan_mirror
-from ckptd.mirror.remote.parallel import with_timeout
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import ProblemCode
@@ -23,8 +19,6 @@ from ckptd.planner.plan import Plan
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store.deletion import pause_files
 from ckptd.store.state import StateFolder
-
-_PATIENCE_S = 60.0
 
 
 class MirrorCheck:
@@ -108,10 +102,8 @@ class MirrorCheck:
         view = MirrorView(place, link, listing, now, since=now, is_paused_here=is_paused)
         plan = plan_mirror(run.run, view, now)
         gaps = list(gaps_in(run.run, plan, self._cutoff))
-        for save in {save for series in plan.comparison.stored for save in anchors_of(series)}:
-            commit = listing.commits[identifier_of(save)]
-            if missing := with_timeout(partial(mirror.what_is_missing, commit), _PATIENCE_S):
-                gaps.append(Gap(snapshot.path, f"{save.path} is damaged in {place}: {missing}"))
+        for commit, missing in mirror.incomplete_among(listing, plan.to_check):
+            gaps.append(Gap(snapshot.path, f"{commit.description.path} is damaged in {place}: {missing}"))
         return gaps
 
 

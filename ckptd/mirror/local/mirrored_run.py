@@ -29,6 +29,7 @@ _MEASURABLE_BYTES = 8 << 20
 _MOST_IDLE_SYNCS = 5
 # A save that is still not in the mirror after this many whole uploads would not be after any number.
 _MOST_UPLOADS = 3
+_CHECK_ALL_S = 86400.0
 _GIVEN_UP = Backoff(86400.0, 86400.0)
 
 
@@ -43,6 +44,7 @@ class MirroredRun:
         self._assigned: dict[TaskId, Upload] = {}
         self._adopted_for: RunPlan | None = None
         self._idle_syncs = 0
+        self._check_all_at = 0.0
 
     def _begin(self, place: MirrorPlace) -> None:
         """Start with no knowledge of the mirror. A link to another place stays until this one is listed."""
@@ -168,17 +170,11 @@ class MirroredRun:
         is_lost = claim and before and claim.generation in before.claims - listing.claims
         if claim and is_lost and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
-        is_check = not (task.notes or task.wants_claim or task.deletions)
-        has_passed = is_check and synced.listing == task.known == before
-        # A mirror that has lost one save may have lost any.
-        has_new_damage = _damaged_in(listing) - _damaged_in(before) if before else set()
-        checked = frozenset() if has_new_damage else self.view.checked
+        self._take_check(task, synced.listing)
         self.view = replace(
             self.view,
             listing=listing,
             listed_at=time.time(),
-            is_stale=not has_passed and (self.view.is_stale or is_check),
-            checked=checked.union(task.checks) if has_passed else checked,
             claim=synced.claim or claim,
         )
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})
@@ -198,6 +194,18 @@ class MirroredRun:
             self._take_failure(
                 task, MirrorFailure("other", f"{task.place} does not take changes to its records")
             )
+
+    def _take_check(self, task: Sync, listing: MirrorListing) -> None:
+        """Note which saves still have their files. The view stays stale until a check finds nothing new."""
+        before, checked = self.view.listing, self.view.checked
+        # A mirror that has lost one save may have lost any.
+        if (before and _damaged_in(listing) - _damaged_in(before)) or time.time() > self._check_all_at:
+            checked, self._check_all_at = frozenset(), time.time() + _CHECK_ALL_S
+        is_check = not (task.notes or task.wants_claim or task.deletions)
+        if is_check and listing == task.known == before:
+            self.view = replace(self.view, is_stale=False, checked=checked.union(task.checks))
+        else:
+            self.view = replace(self.view, is_stale=self.view.is_stale or is_check, checked=checked)
 
     def _take_uploaded(self, task: Upload, commit: Commit | None, seconds: float) -> None:
         self._attempts.forget(mirror_id(task.run))

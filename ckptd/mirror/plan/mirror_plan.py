@@ -52,6 +52,12 @@ class MirrorPlan:
         )
 
     @property
+    def to_check(self) -> tuple[str, ...]:
+        """The commits whose files must be there: the anchors, and those that the disk could send again."""
+        anchors = {identifier_of(save) for series in self.comparison.stored for save in anchors_of(series)}
+        return tuple(sorted(anchors | (set(self.comparison.mirrored.values()) - self.view.checked)))
+
+    @property
     def awaits_settling(self) -> bool:
         """Whether an upload waits only for its checkpoint to settle."""
         return self.view.listing is not None and any(
@@ -194,6 +200,4 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     elif deletions:
         yield replace(sync, is_urgent=False, priority=(1,))
     elif view.is_stale or now > plan.valid_until:
-        anchors = {identifier_of(save) for series in plan.comparison.stored for save in anchors_of(series)}
-        checks = anchors | (set(plan.comparison.mirrored.values()) - view.checked)
-        yield replace(sync, checks=tuple(sorted(checks)), is_urgent=False, priority=(2,))
+        yield replace(sync, checks=plan.to_check, is_urgent=False, priority=(2,))

@@ -71,6 +71,16 @@ class RunMirror:
         wrong = self.wrong_sizes(commit.identifier, commit.files)
         return next((f"{file.name} {fault}" for file, fault in wrong.items()), None)
 
+    def incomplete_among(
+        self, listing: MirrorListing, identifiers: Iterable[str]
+    ) -> list[tuple[Commit, str]]:
+        """Return those of these saves that have lost a file, each with what is missing."""
+        commits = [listing.commits[identifier] for identifier in identifiers]
+        faults = in_parallel(
+            lambda one, _: self.what_is_missing(one), commits, _THREADS, patience=_PATIENCE_S
+        )
+        return [(commit, missing) for commit, missing in zip(commits, faults, strict=True) if missing]
+
     def wrong_sizes(self, identifier: str, files: Iterable[StoredFile]) -> dict[StoredFile, str]:
         """Return the files that are absent or have another size, each with which of the two it is."""
         sizes = self.sizes_in(identifier)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptd.mirror.remote.parallel import Progress, in_parallel
+from ckptd.mirror.remote.parallel import Progress
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.mirror.remote.send_assets import catch_up
 from ckptd.mirror.remote.stores import AccessRefused, MirrorFull
@@ -19,7 +19,6 @@ from ckptd.store.state import StateFolder
 ABANDONED_S = 86400.0
 # Notes and uploads wait for the deletions of one task.
 _MOST_DELETIONS = 50
-_THREADS = 16
 
 
 def sync(task: Sync, progress: Progress) -> Synced:
@@ -79,12 +78,10 @@ def _make_room(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: 
 
 def _are_whole(mirror: RunMirror, listing: MirrorListing, identifiers: Iterable[str]) -> bool:
     """Whether these saves have all their files. Each that has not gets a note that says so."""
-    commits = [listing.commits[identifier] for identifier in identifiers]
-    faults = in_parallel(lambda commit, _: mirror.what_is_missing(commit), commits, _THREADS)
-    for commit, missing in zip(commits, faults, strict=True):
-        if missing:
-            mirror.write_note(commit.identifier, replace(listing.note_of(commit.identifier), damage=missing))
-    return not any(faults)
+    incomplete = mirror.incomplete_among(listing, identifiers)
+    for commit, missing in incomplete:
+        mirror.write_note(commit.identifier, replace(listing.note_of(commit.identifier), damage=missing))
+    return not incomplete
 
 
 def _delete(
