@@ -72,7 +72,7 @@ class _SeriesComparer:
         self._links = own.at(Location.LINK)
         identifier = series_identifier(own.name)
         stored = self._listing.note_of(identifier)
-        before = view.link.marks.get(identifier)
+        before = self._marks_last_seen(identifier)
         self._said = (
             merge_marks(marks_of(own.annotation), before, stored.marks) if self._own else stored.marks
         )
@@ -96,6 +96,12 @@ class _SeriesComparer:
         if stored:
             self._result.stored.append(Series(self._name, stored))
 
+    def _marks_last_seen(self, identifier: str) -> Marks | None:
+        """Return what the disk and the mirror last agreed on. A note that is lost has taken nothing back."""
+        seen = self._view.link.marks.get(identifier)
+        is_lost = seen and identifier not in self._listing.notes
+        return self._listing.note_of(identifier).marks if is_lost else seen
+
     def _note_of(self, identifier: str) -> Note:
         return self._result.notes.get(identifier) or self._listing.note_of(identifier)
 
@@ -112,7 +118,7 @@ class _SeriesComparer:
                 if marks != stored.marks:
                     result.notes[identifier] = replace(stored, marks=marks)
                 continue
-            first, before = same[0], self._view.link.marks.get(identifier)
+            first, before = same[0], self._marks_last_seen(identifier)
             result.on_disk[identifier] = first
             result.orders |= {save.key: commit.order for save in same}
             if identifier in self._listing.damaged:
