@@ -5,7 +5,7 @@ TRAINERS := $(VENV)/trainers
 SERVERS := $(VENV)/servers
 export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(SERVERS))/bin:$(abspath $(SERVERS))/node_modules/.bin
 
-.PHONY: demo test lint integration servers trainers campaigns guest fuzz benchmarks schemas transcripts clean
+.PHONY: demo test lint integration servers trainers campaigns simulate guest fuzz benchmarks schemas transcripts clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ trainers: $(TRAINERS)/installed
 
 campaigns: $(VENV)/integration.installed $(VENV)/orbax/installed servers
 	$(BIN)/pytest -m campaign -n 2 -rsP $(TESTS)
+
+simulate: $(VENV)/test.installed
+	PYTHONPATH=tests $(BIN)/python -m simulation $(HISTORIES) $(if $(MINUTES),--minutes $(MINUTES)) $(FLAGS)
 
 guest: $(VENV)/test.installed
 	VENV=$(VENV) tests/guest/run.sh $(TESTS)

@@ -1,12 +1,11 @@
-"""Orders of events that the state machine found, each as a fixed case."""
+"""Rare orders of events, each as a fixed case."""
 
 import os
 import shutil
 
 import pytest
 from support.driving import cli, codes, index_of, reconciler_of, resumed, tend
-from support.machine import play
-from support.saves import save_file_at, steps_in, write_run
+from support.saves import save_file_at, snapshot, steps_in, write_run
 from support.stepping import SteppedDaemon
 
 
@@ -77,6 +76,10 @@ def test_a_copy_keeps_the_order_of_a_save_that_was_rewritten_after_it_was_read(r
     assert resumed(copy_of(run)) == "step_2.pt"
 
 
-def test_an_export_that_only_seems_to_fit_is_not_made_and_dropped_without_end():
-    saves = [(kind, 0.4, None) for kind in ["good"] * 4 + ["nan"] * 2]
-    play(lambda machine: machine.save(saves, False, "catch up"), latest=3, budget=180_000, export=True)
+@pytest.mark.parametrize("budget", range(120_000, 200_000, 12_000))
+def test_an_export_that_only_seems_to_fit_is_not_made_and_dropped_without_end(run, budget):
+    write_run(run, "10 20 30 40 50:nan 60:nan", size=1024)
+    for _ in range(3):  # its own records count towards the budget only from the next start on
+        before = snapshot(run, with_state=True)
+        tend(run, latest=3, disk__budget=f"{budget}B")
+    assert snapshot(run, with_state=True).keys() == before.keys()

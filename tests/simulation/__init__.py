@@ -1,0 +1,1 @@
+"""A seeded simulation of trainers, people, accidents and ckptd. docs/simulation.md describes it."""

@@ -1,0 +1,94 @@
+"""Plays random histories, or those of given seeds or files. `make simulate` runs it."""
+
+import argparse
+import itertools
+import os
+import random
+import sys
+import time
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from multiprocessing import get_context
+from pathlib import Path
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m simulation", description=__doc__)
+    parser.add_argument("histories", nargs="*", help="seeds such as 7 or 0-99, or files of steps")
+    parser.add_argument("--minutes", type=float, default=10, help="how long to play new seeds")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--show", action="store_true", help="print every history, and not only failures")
+    parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--keep-going", action="store_true", help="go on after a failure")
+    return parser.parse_args()
+
+
+def histories(options):
+    for given in options.histories:
+        first, _, last = given.partition("-")
+        yield from range(int(first), int(last or first) + 1) if first.isdigit() else [Path(given)]
+    if not options.histories:
+        end, first = time.monotonic() + 60 * options.minutes, random.randrange(10**6, 10**12)
+        print(f"new seeds, from {first} on", flush=True)
+        yield from itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first))
+
+
+def play_one(history):
+    steps = parse(history.read_text()) if isinstance(history, Path) else history_of(history)
+    return history, play(steps)
+
+
+def outcomes(options):
+    """Yield each history with its outcome. Only a few are begun ahead, so that a time limit holds."""
+    waiting, running = histories(options), set()
+    with ProcessPoolExecutor(options.jobs, get_context("fork")) as pool:
+        while True:
+            running |= {
+                pool.submit(play_one, h) for h in itertools.islice(waiting, options.jobs - len(running))
+            }
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+
+
+def main():
+    options, began = parse_arguments(), time.monotonic()
+    count = steps = failures = 0
+    places = set()
+    for history, outcome in outcomes(options):
+        count, steps = count + 1, steps + len(outcome.played)
+        if outcome.failure:
+            failures += 1
+            print(
+                f"\n# {history} fails after {time.monotonic() - began:.0f} s, at {outcome.place}", flush=True
+            )
+            if outcome.place in places:
+                print("#", outcome.failure.strip().splitlines()[-1][:300], flush=True)
+                continue
+            places.add(outcome.place)
+            outcome = outcome if options.no_shrink else shrink(outcome)
+            print(
+                outcome.transcript,
+                *(f"# {line}" for line in outcome.failure.splitlines()),
+                sep="\n",
+                flush=True,
+            )
+            if not options.keep_going:
+                break
+        elif options.show:
+            print(
+                f"\n# {history} ends with the files {outcome.digest[:16]}\n{outcome.transcript}", flush=True
+            )
+    print(f"\n# {count} histories with {steps} steps in {time.monotonic() - began:.0f} s; {failures} failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    # The order of a set of strings must be the same in every process.
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        fixed = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        os.execve(sys.executable, sys.orig_argv, os.environ | fixed)
+    from simulation.history import history_of, play, shrink
+    from simulation.steps import parse
+
+    sys.exit(main())

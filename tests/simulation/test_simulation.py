@@ -1,0 +1,70 @@
+"""ckptd keeps its promises in the simulation, and the simulation notices when it does not."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from simulation.old_faults import FAULTS, SOURCE, copy_with_fault
+
+HERE = Path(__file__).parent
+
+
+def simulate(*arguments, source=SOURCE.parent):
+    """In a process of its own, since it takes over the clock."""
+    return subprocess.run(
+        [sys.executable, "-P", "-m", "simulation", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{HERE.parent}"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def assert_all_pass(done, count):
+    assert done.returncode == 0 and f"# {count} histories " in done.stdout, done.stdout + done.stderr
+
+
+def test_the_promises_hold_for_a_fixed_set_of_seeds():
+    assert_all_pass(simulate("0-39", "--jobs=2", "--no-shrink"), 40)
+
+
+def test_the_faults_that_it_has_found_stay_fixed():
+    stories = sorted((HERE / "stories").glob("*.txt"))
+    assert_all_pass(simulate(*stories, "--jobs=2", "--no-shrink", "--keep-going"), len(stories))
+
+
+def test_a_seed_replays_to_the_last_byte():
+    arguments = "0-2", "--show", "--jobs=1", "--no-shrink"
+    first, second = (simulate(*arguments).stdout.splitlines()[:-1] for _ in range(2))
+    assert first == second
+    assert len({line for line in first if "ends with the files" in line}) == 3
+
+
+def test_a_failure_is_shown_as_a_few_steps_that_can_be_played_again(tmp_path):
+    copy_with_fault("a restart begins from scratch while the run is away", tmp_path)
+    story = tmp_path / "story.txt"
+    story.write_text("set_up(export=True); new_run(); save(count=2); pin(); job(ending='loses its folder')")
+    shown = simulate(story, source=tmp_path).stdout
+    steps = re.findall(r"^\w+\(.*\)$", shown, re.MULTILINE)
+    assert steps == ["set_up()", "new_run()", "save()", "job(ending='loses its folder')"]
+    assert "# rule 6: disk1/runs/gpt is away, and its job starts again from scratch" in shown
+    story.write_text(shown)
+    assert simulate(story, "--no-shrink", source=tmp_path).returncode == 1
+
+
+def test_each_old_fault_still_fits_the_source():
+    edits = (edit for edits in FAULTS.values() for edit in edits)
+    assert [(file, old) for file, old, _ in edits if (SOURCE / file).read_text().count(old) != 1] == []
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_finds_an_old_fault_by_itself(tmp_path, fault):
+    copy_with_fault(fault, tmp_path)
+    found = re.search(r"# (\d+) fails after .*", simulate("0-4999", "--no-shrink", source=tmp_path).stdout)
+    assert found
+    print(found[0])
+    assert_all_pass(simulate(found[1]), 1)
