@@ -93,7 +93,11 @@ def detect_changes(
             if written_at(new) <= written_at(manifests[head.key]):
                 new = replace(new, place=replace(new.place, restored_at=now))
         changes.append(new)
-    return changes + [new for key, saves in further.items() for new in _placed_after(manifests[key], saves)]
+    # One that has been removed or overwritten since may live on as a guard copy.
+    gone = [manifests[key] for key in manifests.keys() - {save.key for save in unchanged}]
+    for key, saves in further.items():
+        changes += _placed_after(manifests[key], saves, gone)
+    return changes
 
 
 def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> Manifest:
@@ -183,12 +187,13 @@ def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
 
 
-def _placed_after(head: Manifest, further: list[Manifest]) -> list[Manifest]:
+def _placed_after(head: Manifest, further: list[Manifest], gone: list[Manifest]) -> list[Manifest]:
     """Return the checkpoints with higher steps that have appeared after `head`, each in its place."""
     if all(written_at(head) - written_at(new) <= CLEAR_GAP_S for new in further):
         return further
-    # A writer's clock is behind. So they all count as found together with `head`, and their steps decide.
-    return [replace(new, place=WriteOrder(head.place.sequence)) for new in further]
+    # A writer's clock is behind. So they all count as found together with the latest, and their steps decide.
+    latest = max(known.place.sequence for known in (head, *gone) if known.series == head.series)
+    return [replace(new, place=WriteOrder(latest)) for new in further]
 
 
 def recent_writes(checkpoints: Sequence[Checkpoint], known: Mapping[str, float]) -> dict[str, float]:
