@@ -78,7 +78,7 @@ def _whole_save(run, which):
 @step(1.5, run=RUN, which=WHICH, killed_at=KILLED_AT)
 def pin(world, run, which, killed_at):
     save = _whole_save(run, which)
-    save.was_pinned = True
+    world.marked_names.add(save.name)
     if _mark(world, run, "pin", run.path / save.name, killed_at=killed_at):
         run.known.pinned.add(save)
 
@@ -306,7 +306,7 @@ def link_to_a_private_file(world, run, name):
 @step(run=RUN, which=WHICH, name=["keep_this", "best.pt", "_ckptd_old.pt", ".hidden/link"])
 def link_to_a_save(world, run, which, name):
     save, link = _whole_save(run, which), run.path / name
-    save.was_linked = True
+    world.marked_names.add(save.name)
     link.parent.mkdir(exist_ok=True)
     remove(link)
     link.symlink_to("../" * name.count("/") + save.name)

@@ -58,7 +58,14 @@ def _check_deletions(world, run, old, rules):
     others, has_room = old.available | new.available, not rules.threshold and run.machine.has_plenty_of_room
     for save in (save for save in deleted if save.is_good):
         later = known.rivals(save, others)
-        require(len(later) >= rules.keeps_latest, 1, f"{save} was among the latest of {run}, and is gone")
+        # After a rollback, the abandoned saves take up slots in a way that depends on what ckptd has seen.
+        has_gone_back = any(save not in other.ancestors for other in later)
+        is_replaced = any(save in other.ancestors for other in later) and has_gone_back
+        require(
+            len(later) >= rules.keeps_latest or is_replaced,
+            1,
+            f"{save} was among the latest of {run}, and is gone",
+        )
         is_best = known.is_among_the_best(save, rules.best, others)
         require(not is_best, 1, f"{save} was among the best of {run}, and is gone")
         is_awaited = rules.best and not any(other.was_scored for other in (save, *later))
@@ -68,7 +75,7 @@ def _check_deletions(world, run, old, rules):
                 is_archived(world, save), 3, f"{save} is gone from {run}, and is not whole in the archive"
             )
         if world.mirror.is_used and has_room and not rules.mirror_latest:
-            require(save.was_mirrored, 3, f"{save} is gone from {run}, and was never sent")
+            require(save.mirrored_as, 3, f"{save} is gone from {run}, and was never sent")
     if deleted:
         is_first = (rules.latest, rules.best) not in run.pruned_under and has_room
         is_reversible = deleted & new.in_trash or not all(save.is_good for save in deleted)
@@ -192,7 +199,7 @@ def check_start(world, run, before, code, path, uses_mirror):
     mirrored = _usable_in_mirror(world, run, mirror) if uses_mirror else set()
     if code == 3:
         there = view.available | (mirror.committed | mirror.uncommitted if uses_mirror else set())
-        there -= {save for save in mirror.uncommitted - view.available if not save.was_mirrored}
+        there -= {save for save in mirror.uncommitted - view.available if run.name not in save.mirrored_as}
         whole = {save for save in there if save.kind == "good"} - view.guarded | on_disk
         require(not whole, 6, f"{run} is to start from scratch beside {whole}")
         require(not (uses_mirror and world.mirror.is_away), 6, f"{run} is to start without its mirror's word")
@@ -200,6 +207,8 @@ def check_start(world, run, before, code, path, uses_mirror):
     if code:
         is_full = uses_mirror and run.machine.is_short_of_room
         is_excused = run.may_be_retired or run.is_in_anothers_place or (code in (5, 75) and is_full)
+        # A pin keeps a bad save's name from the mirror's version, and ckptd then asks a person.
+        is_excused |= code == 4 and any(not s.is_good and s.name in world.marked_names for s in view.named)
         usable = on_disk | mirrored
         require(is_excused or not usable, 7, f"{run} cannot start, although it has {usable}")
         return None
@@ -264,13 +273,12 @@ def unguarded(run, rules):
 def surplus_in_mirror(world, run, rules):
     """Return the commits that enough later ones of this run's own training have replaced."""
     committed = {save for save in world.now.mirrors[run.name].named if save.is_good}
-    pinned = {save.name for save in world.saves if save.was_pinned}
+    own = [save for save in committed & run.ancestors if save.shape == run.habits.shape]
     return {
         save
         for save in committed
-        if save.name not in pinned and not save.was_linked
-        if len({later.name for later in committed & run.ancestors if save in later.ancestors} - {save.name})
-        >= rules.mirror_latest
+        if save.name not in world.marked_names and save.shape == run.habits.shape
+        if len({later.name for later in own if save in later.ancestors} - {save.name}) >= rules.mirror_latest
     }
 
 

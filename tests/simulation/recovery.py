@@ -106,11 +106,10 @@ def _check_surplus_is_gone(world, run):
     is_pruned = rules.keeps_latest and not (run.habits.shape == "ranks" and world.archive.is_used)
     good = [save for save in newest_first(view.named) if save.kind == "good"]
     best = sorted((save for save in good if save.is_good), key=lambda save: save.loss)[: rules.best]
-    pinned = {save.name for save in world.saves if save.was_pinned}
     surplus = [
         save
         for save in good[rules.keeps_latest :]
-        if save.name not in pinned and save not in view.linked and save not in best
+        if save.name not in world.marked_names and save not in best
         if not (rules.best and save.was_rejected)
     ]
     require(not (is_pruned and surplus), "recovery", f"{run} still has the surplus {surplus}")

@@ -16,6 +16,7 @@ _STEPS_IN_AN_EPOCH = 20
 @dataclass(eq=False)
 class Save:
     serial: int
+    shape: str
     step: int
     kind: str  # good, nan, torn, flipped, unfinished or weights
     loss: float
@@ -26,10 +27,8 @@ class Save:
     is_private: bool = False
     # These record what has happened to it on any disk, since the mirror may carry that to any other.
     was_scored: bool = False
-    was_pinned: bool = False
-    was_linked: bool = False
     was_rejected: bool = False
-    was_mirrored: bool = False
+    mirrored_as: set[str] = field(default_factory=set)  # the names of runs
     was_alone: bool = False  # no whole save lay beside it, to show which files it should have
 
     def __hash__(self):
@@ -98,7 +97,7 @@ def make_save(serial, shape, step, kind, loss, has_score):
         weights[-1] = math.nan
     moments = {"step": torch.tensor(float(step)), "exp_avg": _noise(20_000 + serial)}
     optimizer = {"state": {0: moments}, "param_groups": [{"lr": 0.1, "params": [0]}]}
-    save = Save(serial, step, kind, loss, {}, [weights.numpy().tobytes(), average.numpy().tobytes()])
+    save = Save(serial, shape, step, kind, loss, {}, [weights.numpy().tobytes(), average.numpy().tobytes()])
     rest = {"step": step, "note": save.note.decode(), "ema": {"layer.weight": average}}
     rest |= {"metrics": {"loss": loss}} if has_score else {}
     parts = _files(shape, step, {"layer.weight": weights}, kind != "weights" and optimizer, rest)

@@ -56,6 +56,7 @@ class World:
         self.known_to_mirror = defaultdict(Knowledge)  # by the run's name
         self.damaged_commits, self.rotten_saves = set(), set()  # rot leaves the size as it was
         self.written = set()  # the bytes of all that has lain in a run
+        self.marked_names = set()  # of the saves that were ever pinned or linked to
         self.scraps = set()  # second copies of saves, which did not fit
         self.was_paused = self.has_rot = self.has_copies_of_state = self.has_renamed_runs = False
         self.refused = None  # a part of a key in the mirror
@@ -121,8 +122,9 @@ class World:
             if not any(save.kind == "good" for save in run.view.named):
                 for save in run.view.in_run:
                     save.was_alone = True
-        for save in (save for view in mirrors.values() for save in view.committed):
-            save.was_mirrored = True
+        for name, view in mirrors.items():
+            for save in view.committed:
+                save.mirrored_as.add(name)
         archived = {
             f"{folder}/{name}": file
             for folder in ("store", "away", "weights")
