@@ -93,7 +93,9 @@ class MirroredRun:
             return True
         # `resume` may have restored a save since, and then the plan rests on an old link.
         if (link := self._link()) != plan.mirror.view.link:
-            if link.seen and link.seen != self.view.link.seen:
+            if link.writer != self.view.link.writer:  # another process has made the state folder anew
+                self.view = replace(self.view, listing=None, claim=None)
+            elif link.seen and link.seen != self.view.link.seen:
                 # The disk has caught up with another writer, so it may take the run over again.
                 claim = self.view.claim
                 is_overtaken = claim is not None and claim.generation < link.seen.generation
