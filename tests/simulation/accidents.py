@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+from support.saves import flip_bit
+
 from simulation.clock import DAY, HOUR, MINUTE
 from simulation.errors import Skipped, pick
 from simulation.model import Knowledge, Run
@@ -149,8 +151,7 @@ def damage_a_file(world, store, which, how):
         path.unlink()
     elif how == "cut":
         os.truncate(path, 0)
-    elif content := bytearray(path.read_bytes()):
-        content[len(content) // 3] ^= 1
-        with path.open("r+b") as file:
-            file.write(content)
+    elif size := path.stat().st_size:
+        with world.refusing_nothing():
+            flip_bit(path, offset=size // 3)
     world.look()

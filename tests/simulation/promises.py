@@ -98,10 +98,14 @@ def _check_copies_that_went(run, old, rules):
 
 
 def _check_retired(world, run, old):
-    lost = old.available - run.view.anywhere
-    best = (save for save in old.in_run if run.known.is_among_the_best(save, 1, old.available))
-    for save in lost & {run.known.latest_of(old.in_run), *(save for save in best if save.is_good)}:
-        if run.known.latest_of(old.available) or save is not run.known.latest_of(old.in_run):
+    """The latest and the best must be left, though either may be a save of weights alone."""
+    weights = {save for save in old.available if save.kind in ("weights", "unfinished")}
+    for save in (save for save in old.in_run - run.view.anywhere if save.is_good):
+        is_latest = save is run.known.latest_of(old.available) and all(w in save.ancestors for w in weights)
+        is_best = run.known.is_among_the_best(save, 1, old.available) and all(
+            save.loss < w.loss for w in weights
+        )
+        if is_latest or is_best:
             require(is_archived(world, save), 3, f"{run} is retired without the whole of {save}")
 
 

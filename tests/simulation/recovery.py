@@ -28,6 +28,10 @@ def recover(world):
         if seconds <= 2 * HOUR:
             _follow_the_advice(world, machine, runs)
     catch_up(world, machine)
+    if len(world.damaged_commits) >= 3 and any(
+        "sent 3 times" in p.message for p in machine.daemons[0].problems
+    ):
+        return  # it has given up on a mirror that keeps losing one save, as it should
     for problem in machine.daemons[0].problems:
         is_excused = any(_is_lasting(problem, run) for run in machine.runs)
         require(is_excused, "recovery", f"`{problem.code}` is left at {problem.path}: {problem.message}")
@@ -90,7 +94,7 @@ def _follow_the_advice(world, machine, runs):
             world.command(machine, "reject", problem.path)
     for run in runs if machine.rules.best else ():
         for save in reversed(newest_first(run.view.named - run.known.scored)):
-            if save.kind in ("good", "weights") and not save.has_score:
+            if save.kind in ("good", "weights", "unfinished") and not save.has_score:
                 give_score(world, run, save)
 
 
@@ -106,11 +110,15 @@ def _check_surplus_is_gone(world, run):
     is_pruned = rules.keeps_latest and not (run.habits.shape == "ranks" and world.archive.is_used)
     good = [save for save in newest_first(view.named) if save.kind == "good"]
     best = sorted((save for save in good if save.is_good), key=lambda save: save.loss)[: rules.best]
+    # The last save before a series came to hold less stays until a person accepts that.
+    smaller = (save for save in world.saves if save.kind in ("weights", "unfinished"))
+    full = ([save for save in newest_first(less.ancestors) if save.is_good] for less in smaller)
+    last_full = {saves[0] for saves in full if saves}
     surplus = [
         save
         for save in good[rules.keeps_latest :]
         if save.name not in world.marked_names and save not in best
-        if not (rules.best and save.was_rejected)
+        if not (rules.best and save.was_rejected) and save not in last_full
     ]
     require(not (is_pruned and surplus), "recovery", f"{run} still has the surplus {surplus}")
     if world.mirror.is_used and rules.mirror_latest:

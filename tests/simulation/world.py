@@ -3,7 +3,7 @@
 import os
 import random
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from simulation import product, promises
@@ -58,10 +58,11 @@ class World:
         self.written = set()  # the bytes of all that has lain in a run
         self.marked_names = set()  # of the saves that were ever pinned or linked to
         self.scraps = set()  # second copies of saves, which did not fit
-        self.was_paused = self.has_rot = self.has_copies_of_state = self.has_renamed_runs = False
+        self.was_paused = self.has_rot = self.has_renamed_runs = False
+        self.has_copies_of_state = False  # a run has had a snapshot, a copy or a second machine
         self.refused = None  # a part of a key in the mirror
         self.now = None  # the last `Look`
-        self.disk_size, self._machines_made, self._is_looking = "large", 0, False
+        self.disk_size, self._machines_made = "large", 0
         self._random = random.Random(0)
         os.urandom = self._random.randbytes
         os.environ["XDG_STATE_HOME"] = str(root / "state")
@@ -91,8 +92,13 @@ class World:
         self.log.append(str(text).replace(f"{self.root}/", ""))
 
     def _is_refused(self, path):
-        is_in_mirror = self.refused and path.startswith(str(self.mirror.path))
-        return is_in_mirror and not self._is_looking and self.refused in path
+        return self.refused and path.startswith(str(self.mirror.path)) and self.refused in path
+
+    @contextmanager
+    def refusing_nothing(self):
+        refused, self.refused = self.refused, None
+        yield
+        self.refused = refused
 
     # Looking
 
@@ -110,9 +116,10 @@ class World:
         promises.check_changes(self, before, machine, rules, retiring)
 
     def _look(self):
-        self._is_looking = True
         by_run = defaultdict(dict)
-        for path, file in look_at(self.mirror.real_path)[0].items():
+        with self.refusing_nothing():
+            files, _ = look_at(self.mirror.real_path)
+        for path, file in files.items():
             name, _, key = path.partition("/ckptd-mirror/")
             by_run[name][key] = file
         mirrors = defaultdict(lambda: MirrorView({}, ()))
@@ -130,7 +137,7 @@ class World:
             for folder in ("store", "away", "weights")
             for name, file in look_at(self.archive.disk.path / folder)[0].items()
         }
-        self.now, self._is_looking = Look({run: run.view for run in self.runs}, mirrors, archived), False
+        self.now = Look({run: run.view for run in self.runs}, mirrors, archived)
 
     # Running ckptd
 
