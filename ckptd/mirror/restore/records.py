@@ -115,7 +115,7 @@ def note_resumed(run: ComparedRun) -> None:
 
 
 def _end_of(run: ComparedRun) -> Order:
-    """Return the last place in the mirror's order. A writer may have claimed a generation and sent nothing."""
+    """Return the last place in the mirror's order. A writer may have claimed and sent nothing."""
     claimed = Order(run.view.listing.generation if run.view.listing else 0, 0)
     return max(claimed, *(commit.order for commit in run.comparison.commits.values()))
 
