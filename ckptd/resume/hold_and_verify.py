@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import dropwhile
 from typing import NamedTuple
 
 from ckptd.catalog.index import correct_index_if_bad
@@ -142,6 +143,7 @@ class Chooser:
                 first = next((save for save in self._hopeful(group) if _id(save) in known), None)
                 if first is None or _id(first) != _id(hopeful[0]):
                     return None
+                run = self._target.catalog.runs[run.path]  # a scan may have replaced it
                 if not (unread := self._next_to_read(run, first)):
                     break
                 if beat:
@@ -177,7 +179,7 @@ class Chooser:
         if pick.state is State.UNVERIFIED and (
             series := run.snapshot().series_named(pick.candidate.name.series)
         ):
-            before = series.checkpoints[series.checkpoints.index(pick) + 1 :]
+            before = list(dropwhile(lambda save: save.key != pick.key, series.checkpoints))[1:]
             waiting += [save for save in before if save.needs_verifying]
         return next((save for save in waiting if _id(save) not in self._read), None)
 

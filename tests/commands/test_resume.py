@@ -24,6 +24,7 @@ from support.saves import (
 )
 
 import ckptd
+from ckptd.resume.hold_and_verify import Chooser
 from ckptd.verify import blocks
 
 
@@ -287,3 +288,15 @@ def test_any_other_folder_that_cannot_be_listed_is_named(open_run):
         assert result.path.name == "step_1.pt" and "private: it cannot be listed" in result.err
 
     as_another_user(scenario)
+
+
+def test_a_run_that_the_catalog_lists_anew_during_the_choice_is_still_resumed(run, monkeypatch):
+    hold = Chooser._hold
+
+    def hold_and_drop_the_run(self, listed, checkpoint):
+        del self._target.catalog.runs[listed.path]
+        self._target.catalog.scan()
+        return hold(self, listed, checkpoint)
+
+    monkeypatch.setattr(Chooser, "_hold", hold_and_drop_the_run)
+    assert cli("resume", write_run(run, "1 2")).path.name == "step_2.pt"
