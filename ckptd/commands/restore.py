@@ -122,7 +122,7 @@ def _open(folder: StrPath, query: Query) -> MirroredTarget:
     if target.key or target.path.is_file():
         raise UsageError(f"{target.path} is a file or a checkpoint; give the folder of the run")
     finish_restores(target)
-    return MirroredTarget(target, query.mirror, query.options, query.reader, copies_serve=False)
+    return MirroredTarget(target, query.mirror, query.options, query.reader, counts_guard_copies=False)
 
 
 def _is_in_the_mirror(mirrored: MirroredTarget, checkpoint: Checkpoint) -> bool:

@@ -32,11 +32,14 @@ from ckptd.model.snapshot import RunSnapshot
 
 
 def compare(
-    snapshot: RunSnapshot, view: MirrorView, other_cutoffs: Sequence[Cutoff] = (), copies_serve: bool = True
+    snapshot: RunSnapshot,
+    view: MirrorView,
+    other_cutoffs: Sequence[Cutoff] = (),
+    counts_guard_copies: bool = True,
 ) -> Comparison:
     """Compare them. `other_cutoffs` are those of the run's other launches.
 
-    Without `copies_serve`, the disk counts as lacking a save of which it has only a guard copy.
+    Without `counts_guard_copies`, the disk counts as lacking a save of which it has only a guard copy.
     """
     listing, result, taker = view.listing or MirrorListing(), Comparison(), NoteTaker(snapshot)
     result.commits, result.notes = commits_as_understood(snapshot, listing)
@@ -46,7 +49,7 @@ def compare(
     for name in sorted(commits):
         own = snapshot.series_named(name) or Series(name, ())
         comparer = _SeriesComparer(snapshot, view, taker, own, result)
-        comparer.compare(commits[name], other_cutoffs, copies_serve)
+        comparer.compare(commits[name], other_cutoffs, counts_guard_copies)
     return result
 
 
@@ -85,8 +88,10 @@ class _SeriesComparer:
         self._marks: dict[str, Marks] = {}  # by key
         self._represented: set[str] = set()  # the commits for which a checkpoint on the disk stands
 
-    def compare(self, commits: list[Commit], other_cutoffs: Sequence[Cutoff], copies_serve: bool) -> None:
-        self._pair(commits, (*self._said.cutoffs, *other_cutoffs), copies_serve)
+    def compare(
+        self, commits: list[Commit], other_cutoffs: Sequence[Cutoff], counts_guard_copies: bool
+    ) -> None:
+        self._pair(commits, (*self._said.cutoffs, *other_cutoffs), counts_guard_copies)
         self._mark_unsent()
         stored = in_order(map(self._checkpoint, commits))
         SeriesPlacer(self._own, self._view, self._result).place(stored)
@@ -105,7 +110,7 @@ class _SeriesComparer:
     def _note_of(self, identifier: str) -> Note:
         return self._result.notes.get(identifier) or self._listing.note_of(identifier)
 
-    def _pair(self, commits: list[Commit], cutoffs: Sequence[Cutoff], copies_serve: bool) -> None:
+    def _pair(self, commits: list[Commit], cutoffs: Sequence[Cutoff], counts_guard_copies: bool) -> None:
         """Find the commits that are of saves on the disk, and bring the notes of all up to date."""
         result, by_entry = self._result, defaultdict(list)
         for checkpoint in sorted(self._own, key=lambda save: save.location is not Location.RUN):
@@ -139,8 +144,8 @@ class _SeriesComparer:
                 )
                 # One that has lost the optimizer which every save overwrites is no longer what was committed.
                 has_as_much = other.resumable or not commit.description.resumable or not other.probed
-                serves = not other.origin or (copies_serve and not other.is_withdrawn)
-                if is_sound and has_as_much and serves:
+                counts = not other.origin or (counts_guard_copies and not other.is_withdrawn)
+                if is_sound and has_as_much and counts:
                     self._represented.add(identifier)
 
     def _mark_unsent(self) -> None:

@@ -79,9 +79,9 @@ class MirroredTarget:
         place: MirrorPlace,
         options: ReadOptions,
         reader: Reader,
-        copies_serve: bool = True,
+        counts_guard_copies: bool = True,
     ) -> None:
-        self._copies_serve = copies_serve
+        self._counts_guard_copies = counts_guard_copies
         self.target, self.place, self.reader, self._options = target, place, reader, options
         self.contents = list_mirror(place)
         self.runs: dict[Path, ComparedRun] = {}
@@ -151,16 +151,18 @@ class MirroredTarget:
             ]
             cutoffs = [cutoff for launch in launches for cutoff in _cutoffs_in(*launch)]
             self.runs[path] = ComparedRun(
-                snapshot, view, compare(snapshot, view, cutoffs, self._copies_serve)
+                snapshot, view, compare(snapshot, view, cutoffs, self._counts_guard_copies)
             )
 
 
 def _with_damage(listing: MirrorListing, damage: dict[str, str]) -> MirrorListing:
-    """Note only this damage. What earlier restores found may have passed, and this one checks for itself."""
-    notes = {name: listing.note_of(name) for name in damage.keys() & listing.commits.keys()} | listing.notes
-    return replace(
-        listing, notes={name: replace(note, damage=damage.get(name)) for name, note in notes.items()}
-    )
+    """Put `damage` in the place of what earlier restores found, since that may have passed."""
+    noted = {name for name, note in listing.notes.items() if note.damage}
+    changed = {
+        name: replace(listing.note_of(name), damage=damage.get(name))
+        for name in noted | (damage.keys() & listing.commits.keys())
+    }
+    return replace(listing, notes=listing.notes | changed)
 
 
 def _adopt(run: Run, compared: ComparedRun) -> bool:
