@@ -67,7 +67,8 @@ def detect_changes(
     sequence = 1 + max(
         [used, *(max(manifest.place.sequence, manifest.found_in) for manifest in manifests.values())]
     )
-    further: dict[str, list[Manifest]] = defaultdict(list)  # by the key of the head that they have passed
+    # Those with a higher step than the latest of their series, by the key of that one.
+    further: dict[str, list[Manifest]] = defaultdict(list)
     for candidate in changed:
         old, head = manifests.get(candidate.key), latest.get(candidate.name.series)
         if not old:
@@ -104,7 +105,8 @@ def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> M
     """Return the manifest with whether its checkpoint is there, and with what that is now taken for."""
     if candidate is None:
         return replace(manifest, missing_since=now) if manifest.missing_since is None else manifest
-    if manifest.quiet_since > now + CLEAR_GAP_S:  # the clock has gone back, and it would not settle for long
+    # If the clock has gone back, the checkpoint must not wait for it to catch up before it settles.
+    if manifest.quiet_since > now + CLEAR_GAP_S:
         manifest = replace(manifest, quiet_since=now)
     if manifest.declared != candidate.declared:
         manifest = replace(manifest, declared=candidate.declared, reading=None)

@@ -29,6 +29,7 @@ _MEASURABLE_BYTES = 8 << 20
 _MOST_IDLE_SYNCS = 5
 # A save that is still not in the mirror after this many whole uploads would not be after any number.
 _MOST_UPLOADS = 3
+# The files of all saves that the disk could send again are checked this often.
 _CHECK_ALL_S = 86400.0
 _GIVEN_UP = Backoff(86400.0, 86400.0)
 

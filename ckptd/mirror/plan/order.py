@@ -68,7 +68,7 @@ class SeriesPlacer:
                 result.orders[save.key] = self._order_before(save, limit, stored)
 
     def _is_stale(self, index: int) -> bool:
-        """Whether it is a fixed name that was copied into the run after a save that is as far on."""
+        """Whether it has a fixed name, and has trained no longer than a numbered one before it."""
         save = self._own[index]
         earlier = (other for other in self._own[index:] if other.usable and is_on_current_branch(other))
         return save.has_fixed_name and not all(has_trained_longer(save, other) for other in earlier)
