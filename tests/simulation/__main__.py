@@ -28,7 +28,7 @@ def histories(options):
         yield from range(int(first), int(last or first) + 1) if first.isdigit() else [Path(given)]
     if not options.histories:
         end, first = time.monotonic() + 60 * options.minutes, random.randrange(10**6, 10**12)
-        print(f"new seeds, from {first} on", flush=True)
+        print(f"# new seeds, from {first} on")
         yield from itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first))
 
 
@@ -52,6 +52,7 @@ def outcomes(options):
 
 
 def main():
+    sys.stdout.reconfigure(line_buffering=True)
     options, began = parse_arguments(), time.monotonic()
     count = steps = failures = 0
     places = set()
@@ -59,26 +60,17 @@ def main():
         count, steps = count + 1, steps + len(outcome.played)
         if outcome.failure:
             failures += 1
-            print(
-                f"\n# {history} fails after {time.monotonic() - began:.0f} s, at {outcome.place}", flush=True
-            )
+            print(f"\n# {history} fails after {time.monotonic() - began:.0f} s, at {outcome.place}")
             if outcome.place in places:
-                print("#", outcome.failure.strip().splitlines()[-1][:300], flush=True)
+                print("#", outcome.failure.strip().splitlines()[-1][:300])
                 continue
             places.add(outcome.place)
             outcome = outcome if options.no_shrink else shrink(outcome)
-            print(
-                outcome.transcript,
-                *(f"# {line}" for line in outcome.failure.splitlines()),
-                sep="\n",
-                flush=True,
-            )
+            print(outcome.transcript, *(f"# {line}" for line in outcome.failure.splitlines()), sep="\n")
             if not options.keep_going:
                 break
         elif options.show:
-            print(
-                f"\n# {history} ends with the files {outcome.digest[:16]}\n{outcome.transcript}", flush=True
-            )
+            print(f"\n# {history} ends with the files {outcome.digest[:16]}\n{outcome.transcript}")
     print(f"\n# {count} histories with {steps} steps in {time.monotonic() - began:.0f} s; {failures} failed")
     return bool(failures)
 

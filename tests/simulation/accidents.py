@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 
 from support.saves import flip_bit
 
@@ -34,19 +33,14 @@ def move_to_a_new_machine(world, run, old_machine):
         raise Skipped
     old, new = run.machine, world.new_machine(run.machine.rules)
     for run in old.runs:
-        new.runs.append(Run(new, run.name, run.habits))
-        new.runs[-1].known = world.known_to_mirror[run.name].copy()
-        new.runs[-1].is_in_anothers_place = run.is_in_anothers_place
+        known = world.known_to_mirror[run.name].copy()
+        new.runs.append(Run(new, run.name, run.habits, known, is_in_anothers_place=run.is_in_anothers_place))
     if old_machine == "is lost":
         old.stop_daemons()
         world.machines.remove(old)
         shutil.rmtree(old.root)
     world.has_copies_of_state = True
     world.look()
-
-
-def _copy_of(run):
-    return replace(run, known=run.known.copy(), own_saves=set(run.own_saves), is_training=False)
 
 
 @step(2, run=RUN)
@@ -56,7 +50,7 @@ def snapshot(world, run):
     copy = world.root / f"snapshot-{machine.disk.path.name}"
     if machine.snapshot is None:
         subprocess.run(["cp", "-a", machine.root, copy], check=True)
-        machine.snapshot, world.has_copies_of_state = list(map(_copy_of, machine.runs)), True
+        machine.snapshot, world.has_copies_of_state = [run.copy() for run in machine.runs], True
         return
     world.say("the disk goes back")
     machine.stop_daemons()
@@ -146,7 +140,6 @@ def damage_a_file(world, store, which, how):
         world.damaged_commits.add(key)
         for view in world.now.mirrors.values() if how == "flip" else ():
             world.rotten_saves |= view.saves_by_commit.get(key, set())
-        world.has_rot |= how == "flip"
     if how == "remove":
         path.unlink()
     elif how == "cut":

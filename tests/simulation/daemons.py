@@ -12,7 +12,8 @@ from simulation.steps import KILLED_AT, RUN, WHICH, step
 
 # The longest pause before a failed task is tried again.
 RETRY_S = 11 * MINUTE
-_LIVE_S = 20 * MINUTE
+# Well within the hour for which a run counts as live after a save.
+_LIVE_S = 40 * MINUTE
 
 
 def _daemons_of(world, machine):
@@ -30,7 +31,7 @@ def catch_up(world, machine, tasks_in_a_pass=100):
 def _shortcomings(world, machine):
     """Yield what a daemon that has caught up should have done for the live runs, each with its rule."""
     for run in machine.runs:
-        if run.is_training and run.saved_at and world.clock.elapsed < run.saved_at + 2 * _LIVE_S:
+        if run.is_training and run.saved_at and world.clock.elapsed < run.saved_at + _LIVE_S:
             if saves := promises.unguarded(run, machine.daemons[0].rules):
                 yield 2, f"{run} is live, and has no guard copy of {saves}"
             if size := promises.own_files_in_the_way(run):
@@ -54,7 +55,7 @@ def _shortcomings_of_mirror(world, run, rules):
         return
     if latest not in mirror.committed and world.mirror.disk.free > 2 * SAVE_BYTES:
         yield 7, f"the mirror has room, and lacks {latest} of {run}"
-    is_pruned = rules.mirror_latest and not run.view.is_paused and not world.was_paused
+    is_pruned = rules.mirror_latest and not world.was_paused
     if is_pruned and (surplus := promises.surplus_in_mirror(world, run, rules)):
         yield 7, f"the mirror of {run} keeps the surplus {surplus}"
 

@@ -6,12 +6,12 @@ import shutil
 import stat
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
+
+from support.processes import NEW_MOUNTS, enter_namespaces
 
 from simulation.clock import real_scandir, real_stat
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _REMOUNT, _RECURSIVE, _PRIVATE = 0x20, 0x4000, 0x40000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,12 +28,8 @@ def may_mount():
 
 def use_own_mounts():
     """Give this process a table of mounts that no other sees. Raises OSError."""
-    user, group = os.getuid(), os.getgid()
-    _checked(_libc.unshare(_NEW_MOUNTS | (_NEW_USERS if user else 0)))
-    if user:
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    if not enter_namespaces(NEW_MOUNTS):
+        raise PermissionError("this user may not make namespaces")
     _checked(_libc.mount(None, b"/", None, _RECURSIVE | _PRIVATE, None))
 
 

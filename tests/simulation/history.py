@@ -149,9 +149,8 @@ def shrink(outcome):
 
     def attempt(steps):
         nonlocal outcome
-        if fails := (new := play(steps)).place == outcome.place:
+        if (new := play(steps)).place == outcome.place:
             outcome = new
-        return fails
 
     size = len(outcome.played) // 2
     while size:

@@ -95,14 +95,15 @@ class RunView:
                 self.files[name] = file.content
             elif parts[1] != "guard" or "/".join([*parts[:3], "record.json"]) in self.all_files:
                 own[parts[1]].add(file.content)
-        self.links = {name: target for name, target in links.items() if not name.startswith(".ckptd/")}
         self.in_run = _whole_in(saves, set(self.files.values()))
         self.named = {save for save in self.in_run if save.files.items() <= self.files.items()}
         self.guarded, self.in_trash = _whole_in(saves, own["guard"]), _whole_in(saves, own["trash"])
         self.anywhere = _whole_in(saves, {file.content for file in self.all_files.values()})
         self.available = self.in_run | self.guarded
         self.is_paused = PAUSE in self.files
-        targets = {target.rpartition("/")[2] for target in self.links.values()}
+        targets = {
+            target.rpartition("/")[2] for name, target in links.items() if not name.startswith(".ckptd/")
+        }
         self.linked = {save for save in self.named if save.name in targets}
 
     def own_bytes(self, *folders):
@@ -167,6 +168,11 @@ class Run:
     @property
     def path(self):
         return self.machine.root / self.name
+
+    def copy(self):
+        """Return the run as a copy of its folder would be, with no trainer at work."""
+        sets = {"own_saves": set(self.own_saves), "pruned_under": set(self.pruned_under)}
+        return replace(self, known=self.known.copy(), is_training=False, **sets)
 
 
 @dataclass(eq=False)

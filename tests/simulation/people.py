@@ -166,10 +166,8 @@ def retire(world, run, into, killed_at):
 @step(0.5, run=RUN)
 def export_best(world, run):
     output = world.archive.disk.path / "weights" / f"release-{round(world.clock.elapsed)}"
-    if (
-        world.command(run.machine, "export", run.path, "--best", "--metric", "loss:min", "-o", output).code
-        == 0
-    ):
+    result = world.command(run.machine, "export", run.path, "--best", "--metric", "loss:min", "-o", output)
+    if result.code == 0:
         files = [file.read_bytes() for file in output.glob("*.safetensors")]
         exported = [save for save in world.saves if any(save.tensors[0] in file for file in files)]
         require(exported, 3, f"the export of {run} holds the weights of no save")
@@ -206,7 +204,7 @@ def take_a_save_out(world, run, which):
         save = _whole_save(run, which)
         world.say(f"{save} is out")
         backup.mkdir(0o700)
-        for entry in {name.split("/")[0] for name in save.files}:
+        for entry in save.entries:
             (run.path / entry).rename(backup / entry)
         for marked in (run.known.pinned, run.known.rejected, run.known.scored):
             marked.discard(save)
@@ -242,8 +240,7 @@ def copy_run(world, run, how, then):
     size = sum(len(file.content) + 4096 for file in run.view.all_files.values())
     if not run.path.exists() or run.machine.disk.free < size + SAVE_BYTES:
         raise Skipped
-    new = replace(run, name=_unused_name(world), known=run.known.copy(), is_training=False)
-    new.own_saves, new.pruned_under = set(run.own_saves), set(run.pruned_under)
+    new = replace(run.copy(), name=_unused_name(world))
     if how.startswith("cp -r"):
         _copy_with_new_times(world, run.path, new.path, how != "cp -r")
     else:

@@ -1,4 +1,4 @@
-"""Runs the real ckptd in this process and on one thread. No other module here imports ckptd."""
+"""Runs the real ckptd in this process and on one thread. No other module here calls its code."""
 
 import importlib
 import logging
@@ -16,11 +16,9 @@ from types import SimpleNamespace
 import psutil
 from support.driving import InlineRunner, cli
 from support.interrupting import interrupt_at
-from support.stepping import HoldingRunner
+from support.stepping import SteppedDaemon
 
 import ckptd
-from ckptd.config.loading import load_settings
-from ckptd.engine.reconciler import Reconciler
 from simulation.errors import require
 
 _MOST_PASSES = 300
@@ -92,7 +90,15 @@ class _Workers(InlineRunner):
     def __init__(self, wake, *_):
         super().__init__()
         self._wake, self._passes, self._began, self.is_ending = wake, 0, time.monotonic(), False
-        self.has_waiting_tasks, self.pids, self.close = bool, list, bool
+
+    def has_waiting_tasks(self):
+        return False
+
+    def pids(self):
+        return []
+
+    def close(self):
+        pass
 
     def assign(self, tasks, is_wanted):
         self._passes += 1
@@ -110,7 +116,7 @@ class _Trainer:
     train = None  # takes the resume path, and returns the exit code
 
     def __init__(self, *_):
-        self.marker, self.stop_signals, self.close = "", set(), bool
+        self.marker, self.stop_signals = "", set()
         self.processes = SimpleNamespace(find=list, end=lambda _: True)
 
     def start(self, command, environment):
@@ -118,6 +124,9 @@ class _Trainer:
 
     def wait(self):
         return _Trainer.train(self._path)
+
+    def close(self):
+        pass
 
 
 class _Log(logging.Handler):
@@ -194,38 +203,33 @@ def kill_during(work, position, once_in):
     require(os.WIFSIGNALED(os.waitpid(child, 0)[1]), 7, "ckptd failed before it was killed")
 
 
-class Daemon:
-    """The daemon's engine, whose passes and tasks happen when the simulation says so."""
+class Daemon(SteppedDaemon):
+    """A daemon with the default `settle`, whose passes take time."""
 
     def __init__(self, path, rules, settings):
-        loaded = load_settings(None, settings, [path], {})
-        self.rules, self._runner = rules, HoldingRunner()
-        self._reconciler = Reconciler(loaded.watch, loaded, self._runner)
+        super().__init__(path, {"settle": None} | settings)
+        self.rules = rules
         self._reconciler.volume.watched_since = time.time()
-        self.close = self._reconciler.close
 
     @property
     def problems(self):
         return self._reconciler.report.problems
 
     def make_pass(self, rescan=True):
-        """Without `rescan` nothing tells it of changes, as on a filesystem that sends no events."""
         time.sleep(0.05)
-        if rescan:
-            self._reconciler.hint(None)
-        self._reconciler.reconcile()
+        super().make_pass(rescan)
 
     def finish_task(self, which):
-        if self._runner.pending:
-            self._runner.finish(which % len(self._runner.pending))
+        if self.pending:
+            self.finish(which % len(self.pending))
 
     def catch_up(self, tasks_in_a_pass=100):
         """Work until nothing is left to do and all saves have settled."""
         for count in range(_MOST_PASSES):
             self.make_pass(rescan=not count)
-            for _ in self._runner.pending[:tasks_in_a_pass]:
-                self._runner.finish(0)
-            if not self._reconciler.has_work:
+            for _ in self.pending[:tasks_in_a_pass]:
+                self.finish(0)
+            if not self.has_work:
                 if (settling := self._reconciler.changes_at - time.time()) > _LONGEST_SETTLE_S:
                     return
                 time.sleep(max(0, settling))

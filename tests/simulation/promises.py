@@ -7,9 +7,8 @@ from simulation.disks import look_at
 from simulation.errors import require
 from simulation.model import PAUSE
 
-# The one never leaves its file, and the other never becomes readable to all.
+# The secret must never leave its file. The private text may be copied, but never be readable to all.
 SECRET, PRIVATE_TEXT = b"hf_s3cr3tT0k3nAbCdEfGhIjKlMnOpQrStUvWx", b"for my eyes only"
-_FIXED_NAMES = ("last.pt",)
 
 
 # After all that ckptd does
@@ -41,11 +40,13 @@ def _check_bystanders(world, run, old, retiring):
         if run.view.files.get(name) != content and name != PAUSE:
             is_displaced = content in world.final_models and content in kept  # by the mirror's later one
             require(content in of_saves or is_displaced, 1, f"{run}/{name} is no save, and has changed")
-            require(name not in _FIXED_NAMES or retiring or content in kept, 1, f"{run}/{name} is gone")
+            require(name != "last.pt" or retiring or content in kept, 1, f"{run}/{name} is gone")
 
 
 def _check_marked_saves(run, old):
-    for save in old.available - run.view.anywhere | old.named & run.view.in_trash - run.view.named:
+    destroyed = old.available - run.view.anywhere
+    trashed = (old.named - run.view.named) & run.view.in_trash
+    for save in destroyed | trashed:
         require(save not in run.known.pinned, 1, f"{save} was pinned in {run}, and is gone")
         require(save not in old.linked or not save.is_good, 1, f"a link led to {save}, which is gone")
         require(not old.is_paused or save not in old.named, 1, f"{run} is paused, and {save} is gone")
@@ -237,7 +238,7 @@ def check_mirror_is_current(world, run):
     if not run.machine.rules.mirror_latest and not world.has_copies_of_state:
         lacking = {save for save in view.named - there if save.is_good}
         require(not lacking, 5, f"exit 0, and the mirror lacks {lacking} of {run}")
-    if (final := view.files.get("model.safetensors")) and view.in_run and not world.has_rot:
+    if (final := view.files.get("model.safetensors")) and view.in_run:
         is_sent = any(final in contents for contents in mirror.commits.values())
         require(is_sent, 5, f"exit 0, and the mirror lacks the final model of {run}")
     return latest if latest in view.in_run else None
@@ -266,7 +267,8 @@ def unguarded(run, rules):
     view, known, machine = run.view, run.known, run.machine
     needed = {known.latest_of(view.available), *(save for save in known.pinned if save.is_good)}
     needed |= {s for s in view.in_run if s.is_good and known.is_among_the_best(s, rules.best, view.available)}
-    # The copies of all runs, the next save of each, and as much again for ckptd's records.
+    # For each run: two copies and the next save, the best and four that await a score, and its pins.
+    # Two more saves' worth is left for ckptd's records.
     count = sum(3 + (rules.best and rules.best + 4) + len(other.known.pinned) for other in machine.runs)
     size = max((save.size for other in machine.runs for save in other.view.available), default=0)
     room = machine.disk.free + view.own_bytes("trash", "exports", "guard")

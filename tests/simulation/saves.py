@@ -4,6 +4,7 @@ import io
 import math
 from dataclasses import dataclass, field
 
+import safetensors.torch
 import torch
 
 SHAPES = ("file", "folder", "ranks", "last", "epoch", "file and last")
@@ -40,6 +41,11 @@ class Save:
     @property
     def name(self):
         return next(iter(self.files), "").split("/")[0]
+
+    @property
+    def entries(self):
+        """Its files and folders at the top of the run."""
+        return {name.split("/")[0] for name in self.files}
 
     @property
     def size(self):
@@ -91,6 +97,11 @@ def _files(shape, step, model, optimizer, rest):
             return {f"checkpoint-{step}/{name}": part for name, part in parts.items() if part}
 
 
+def file_names(shape, step):
+    """Return the paths of a whole save."""
+    return list(_files(shape, step, model={}, optimizer=True, rest={}))
+
+
 def make_save(serial, shape, step, kind, loss, has_score):
     weights, average = _weights(serial), _weights(10_000 + serial)[:64].clone()
     if kind == "nan":
@@ -114,6 +125,4 @@ def make_save(serial, shape, step, kind, loss, has_score):
 
 
 def make_final_model(serial):
-    from safetensors.torch import save
-
-    return save({"layer.weight": _weights(30_000 + serial)})
+    return safetensors.torch.save({"layer.weight": _weights(30_000 + serial)})

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 STEPS = {}
 
-# An index into a list of runs or saves, of which the last comes first. It wraps around.
+# Indexes that wrap around: into the runs, with the newest machine's first, and into saves, the newest first.
 RUN = [0, 0, 0, 0, 1, 1, 2]
 WHICH = [0, 0, 1, 1, 2, 3, 5]
 # The change to a filesystem at which ckptd gets SIGKILL.

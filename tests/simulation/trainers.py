@@ -9,7 +9,7 @@ from simulation.clock import MINUTE
 from simulation.daemons import confirm_mirror, work
 from simulation.errors import Skipped, pick, require
 from simulation.model import Rules
-from simulation.saves import make_final_model, make_save
+from simulation.saves import file_names, make_final_model, make_save
 from simulation.steps import KILLED_AT, RUN, WHICH, step
 
 KINDS = ["good"] * 12 + ["nan", "torn", "torn", "flipped", "unfinished", "weights"]
@@ -42,8 +42,8 @@ def write_file(run, name, content, in_place=True):
             return b""
 
 
-def write_save(world, run, kind="good", loss=LOSSES[0], in_place=True, seconds=MINUTE):
-    world.clock.advance(seconds)
+def write_save(world, run, kind="good", loss=LOSSES[0], in_place=True):
+    world.clock.advance(MINUTE)
     run.step += 10
     serial, guarded = len(world.saves) + 1, run.view.guarded
     # No two losses are equal, and the later is the worse.
@@ -52,7 +52,7 @@ def write_save(world, run, kind="good", loss=LOSSES[0], in_place=True, seconds=M
     )
     save.ancestors, save.was_scored, save.is_private = set(run.ancestors), save.has_score, True
     if run.habits.shape in ("folder", "ranks"):  # or its files would mix with those of an abandoned save
-        for name in make_save(serial, run.habits.shape, run.step, "good", loss, False).files:
+        for name in file_names(run.habits.shape, run.step):
             remove(run.path / name)
     for name, content in list(save.files.items()):
         world.clock.advance(0.5)
@@ -136,7 +136,7 @@ def rotate(world, run, keeping):
     """It removes all but its last saves, whether or not they are good."""
     for old in newest_first(run.view.named)[keeping:]:
         world.say(f"{run} removes {old}")
-        for entry in {name.split("/")[0] for name in old.files}:
+        for entry in old.entries:
             remove(run.path / entry)
     world.look()
 

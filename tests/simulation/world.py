@@ -58,7 +58,7 @@ class World:
         self.written = set()  # the bytes of all that has lain in a run
         self.marked_names = set()  # of the saves that were ever pinned or linked to
         self.scraps = set()  # second copies of saves, which did not fit
-        self.was_paused = self.has_rot = self.has_renamed_runs = False
+        self.was_paused = self.has_renamed_runs = False
         self.has_copies_of_state = False  # a run has had a snapshot, a copy or a second machine
         self.refused = None  # a part of a key in the mirror
         self.now = None  # the last `Look`
@@ -178,6 +178,7 @@ class World:
             self.say(f"  exit {result.code} " + " | ".join(said)[:600])
         else:
             self.say(f"ckptd {shown}, killed")
-            result = self.kill_during(lambda: product.command(*arguments), killed_at)
+            self.kill_during(lambda: product.command(*arguments), killed_at)
+            result = None
         self.check(machine, rules, retiring=arguments[0] == "retire")
         return result

@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 CKPTD = [sys.executable, "-m", "ckptd"]
 _SKIPPED = 77
-_NEW_MOUNTS, _NEW_USERS, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
+NEW_MOUNTS, _NEW_USERS, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
 
 
 class Forked:
@@ -87,13 +87,20 @@ def on_ranks(count, function, *arguments):
 
 
 def _unshare(flags):
+    if not enter_namespaces(flags):
+        pytest.skip("this user may not make namespaces")
+
+
+def enter_namespaces(flags):
+    """Makes new ones, in which this process is root. Returns False if the user may not."""
     user, group = os.getuid(), os.getgid()
     if ctypes.CDLL(None).unshare(flags | (_NEW_USERS if user else 0)):
-        pytest.skip("this user may not make namespaces")
+        return False
     if user:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"0 {user} 1")
         Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+    return True
 
 
 def mount_tmpfs(folder, options):
@@ -106,7 +113,7 @@ def on_small_disk(folder, options, function, *arguments):
     """Calls `function` in a child that alone sees a tmpfs at `folder`."""
 
     def child():
-        _unshare(_NEW_MOUNTS)
+        _unshare(NEW_MOUNTS)
         if subprocess.run(["mount", "--make-rprivate", "/"]).returncode:
             pytest.skip("this user may not mount")
         mount_tmpfs(folder, options)
