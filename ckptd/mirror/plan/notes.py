@@ -50,6 +50,17 @@ def merge_marks(own: Marks, before: Marks | None, stored: Marks) -> Marks:
     return replace(merged, cutoffs=tuple(cutoffs), scores=stored.scores | merged.scores)
 
 
+def _with_own_marks(note: Note, own: Marks, before: Marks) -> Note:
+    """Merge the disk's marks into a note. One that was lost and written anew has taken nothing back."""
+    was_unpinned = note.was_unpinned or bool(before.pin and not own.pin)
+    if before.pin and not (note.marks.pin or was_unpinned):
+        before = replace(before, pin=None)
+    if before.judged_at and not note.marks.judged_at:
+        before = replace(before, rejected=None, judged_at=0.0)
+    marks = merge_marks(own, before, note.marks)
+    return replace(note, marks=marks, was_unpinned=was_unpinned and not marks.pin)
+
+
 class NoteTaker:
     """Gives the notes of the checkpoints in one snapshot."""
 
@@ -68,8 +79,7 @@ class NoteTaker:
 
         Unless the commit `is_own`, the links that once named it may only have been lost with their disk.
         """
-        note = stored or Note()
-        note = replace(note, marks=merge_marks(checkpoint_marks(checkpoint), before, note.marks))
+        note = _with_own_marks(stored or Note(), checkpoint_marks(checkpoint), before or _NO_MARKS)
         if not checkpoint.usable:
             return note
         doubts = [reason.text for reason in checkpoint.protections if reason.code is Why.MAY_BE_NO_CHECKPOINT]
