@@ -6,8 +6,7 @@ from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
 from ckptd.commands.annotate import the_checkpoint, writing_state
 from ckptd.engine.reader import Reader
-from ckptd.errors import CkptdError, TryAgain, UsageError
-from ckptd.events import log
+from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.planner.guarding import guard_task
@@ -15,6 +14,8 @@ from ckptd.planner.reads import verify_task
 from ckptd.resume.target import Target
 from ckptd.store import holds, journal
 from ckptd.store.deletion import recover
+
+_NOT_SAFE = "is pinned, but a trainer can still overwrite it"
 
 
 def pin(target: Target, reader: Reader, reason: str | None) -> Path:
@@ -43,17 +44,16 @@ def _pin_this_version(target: Target, run: Run, named: Checkpoint, reader: Reade
         run.try_flush()
     save = run.snapshot().checkpoints.get(named.key)
     if not (save and save.state is State.GOOD and save.manifest.identity):
-        log.warning(f"{named.full_path} is not good, so it gets no copy; its pin keeps it out of quarantine")
-        return
+        raise Damaged(
+            f"{named.full_path} {_NOT_SAFE}: only a good save gets a guard copy. To keep it, copy it elsewhere"
+        )
     try:
         reader.perform(guard_task(run.snapshot(), save, is_automatic=True))
         if target.rescan(run) and (copy := _series_of(run, save).current_copies.get(save.key)):
             holds.move_pin(run.state, save.key, copy.key)
     except (CkptdError, OSError) as error:
         why = error.strerror if isinstance(error, OSError) else error
-        raise TryAgain(
-            f"{save.full_path} is pinned, but a trainer can still overwrite it: it cannot be copied ({why})"
-        ) from None
+        raise TryAgain(f"{save.full_path} {_NOT_SAFE}: it cannot be copied ({why})") from None
 
 
 def unpin(target: Target, reader: Reader) -> bool:

@@ -270,6 +270,12 @@ def test_a_pin_on_a_fixed_name_keeps_that_version_and_no_other(run, settings):
     assert 1 not in copied_steps(run)
 
 
+def test_a_pin_that_cannot_keep_a_bad_fixed_name_does_not_exit_0(run):
+    truncate(save_file_at(run, 1, name="last.pt"))
+    refusal = cli("pin", run / "last.pt")
+    assert refusal.code == 4 and "a trainer can still overwrite it" in refusal.err
+
+
 def test_of_several_pinned_versions_one_must_be_named(run):
     for step in (1, 2):
         cli("pin", save_file_at(run, step, name="best.pt"))

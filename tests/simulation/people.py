@@ -79,7 +79,10 @@ def _whole_save(run, which):
 def pin(world, run, which, killed_at):
     save = _whole_save(run, which)
     world.marked_names.add(save.name)
-    if _mark(world, run, "pin", run.path / save.name, killed_at=killed_at):
+    if save.name == "last.pt" and save.kind == "nan" and killed_at is None:
+        result = world.command(run.machine, "pin", run.path / save.name)
+        require(result.code, 5, f"`pin` exits 0, although {save} gets no copy")
+    elif _mark(world, run, "pin", run.path / save.name, killed_at=killed_at):
         run.known.pinned.add(save)
 
 
