@@ -11,8 +11,8 @@ from ckptd.formats.small import read_small
 from ckptd.layouts.layout import layouts
 from ckptd.model.files import Candidate, Listing
 from ckptd.model.reasons import Reason, Why
-from ckptd.names.kinds import is_named_best
-from ckptd.names.parser import RANK_OR_SHARD, track_of, words_in
+from ckptd.names.kinds import is_named_best, is_named_latest
+from ckptd.names.parser import RANK_OR_SHARD, track_of
 from ckptd.names.reading import pointer_names
 
 _TRACKER_BYTES = 1 << 20
@@ -93,7 +93,7 @@ def called_latest(listing: Listing) -> set[str]:
     """Return the keys of the checkpoints that a link or pointer with a name like `latest` names."""
     links = ((link, target) for link, target in listing.links if os.path.dirname(link) == str(listing.path))
     pointers = {os.path.basename(link): target for link, target in links} | listing.pointers
-    contents = [text for name, text in pointers.items() if text and words_in(name) & {"last", "latest"}]
+    contents = [text for name, text in pointers.items() if text and is_named_latest(name)]
     return {
         candidate.key
         for text in contents

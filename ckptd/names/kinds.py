@@ -98,6 +98,10 @@ def is_named_best(name: str) -> bool:
     return "best" in name.lower() and any("best" in (word[:4], word[-4:]) for word in words_in(name))
 
 
+def is_named_latest(name: str) -> bool:
+    return not words_in(name).isdisjoint(("last", "latest"))
+
+
 def is_named_state(name: str) -> bool:
     """Whether a name speaks of an optimizer or of training state."""
     return not words_in(name).isdisjoint(STATE_WORDS)

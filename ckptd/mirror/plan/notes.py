@@ -11,7 +11,7 @@ from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
 from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
-from ckptd.names.kinds import is_named_best
+from ckptd.names.kinds import is_named_best, is_named_latest
 from ckptd.names.reading import pointer_names
 
 _NO_MARKS = Marks()
@@ -88,7 +88,7 @@ class NoteTaker:
         pointers = dict(self._pointers_to(checkpoint))
         # Whatever points at the latest save moves on with each one, and that save stays anyway.
         named_by = (reason for reason in checkpoint.protections if reason.code is Why.POINTED_AT)
-        moving = {name for name in pointers if not is_named_best(name)}
+        moving = {name for name, pointer in pointers.items() if _names_the_latest(name, pointer)}
         lasting = (reason.text for reason in named_by if reason.pointer not in moving)
         return replace(
             note,
@@ -100,15 +100,20 @@ class NoteTaker:
         )
 
     def _pointers_to(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Pointer]]:
-        """Yield each pointer as it would be if this were the latest save. One to the best stays as it is."""
+        """Yield the pointers that name it, and those that would if it were the latest save."""
         own = checkpoint.candidate
         for name, pointer, named in self._pointers:
             if named.key == own.key:
                 yield name, pointer
-            elif not is_named_best(name) and named.name.series == own.name.series:
+            elif _names_the_latest(name, pointer) and named.name.series == own.name.series:
                 text = _turned(pointer.text, named, own, checkpoint.names)
                 if text and named.name.naming is own.name.naming:
                     yield name, replace(pointer, text=text)
+
+
+def _names_the_latest(name: str, pointer: Pointer) -> bool:
+    """A link with any other name may be a person's way to keep a save."""
+    return not is_named_best(name) and (is_named_latest(name) or not pointer.is_link)
 
 
 def _pointers_in(listing: Listing) -> Iterator[tuple[str, Pointer, Candidate]]:
