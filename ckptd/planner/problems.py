@@ -116,7 +116,8 @@ def own_rotation(series: Series) -> str | None:
     newest = next((save for save in series.at(Location.RUN) if save.usable), None)
     if newest and newest.description.own_limit:
         return f"the trainer itself keeps only its newest {newest.description.own_limit}, good or bad"
-    if newest and len(series.vanished) >= _ROTATIONS:
+    last_but_one = min(sorted(series.recent_writes)[-2:], default=0.0)
+    if newest and len(series.vanished) >= _ROTATIONS and max(series.vanished) >= last_but_one:
         return "something else, probably the trainer's rotation, is removing its saves"
     return None
 
