@@ -56,7 +56,8 @@ def judge_series(
     oldest_first = sorted(
         found,
         key=lambda evidence: (
-            *_order(sequences[evidence.key], positions[evidence.key], written_at(evidence.manifest)),
+            *_order(evidence, sequences[evidence.key], positions[evidence.key]),
+            written_at(evidence.manifest),
             evidence.candidate.name.number or 0,
             evidence.location is not Location.GUARD,  # after a run was copied, both wait to be verified
         ),
@@ -78,13 +79,17 @@ def judge_series(
     checkpoints = with_conversions(checkpoints)
     if quarantined:
         checkpoints = sorted(
-            [*quarantined, *checkpoints], key=lambda save: _order(save.sequence, save.position, save.written)
+            [*quarantined, *checkpoints],
+            key=lambda save: (*_order(save, save.sequence, save.position), save.written),
         )
     return mark_lone_copies(list(mark_superseded(checkpoints[::-1])))
 
 
-def _order(sequence: int, position: Position, written: float) -> tuple[object, ...]:
-    return sequence, position.unknown_last, written
+def _order(save: Evidence | Checkpoint, sequence: int, position: Position) -> tuple[object, ...]:
+    # An epoch's name may be saved several times, and the step inside shows which version is the later.
+    is_epoch = save.candidate.name.epoch is not None and save.candidate.name.step is None
+    step = (save.description.step or math.inf) if is_epoch else 0
+    return sequence, position.unknown_last, step
 
 
 def holds_no_model(series: Series) -> bool:
@@ -137,7 +142,9 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
     sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
     placed = {key: position for key, position in positions.items() if position}
     ranked = (evidence for evidence in found if evidence.key in placed and sequences[evidence.key])
-    for higher, lower in pairwise(sorted(ranked, key=lambda save: placed[save.key])[::-1]):
+    for higher, lower in pairwise(
+        sorted(ranked, key=lambda save: (placed[save.key], sequences[save.key]))[::-1]
+    ):
         if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
             lower.manifest, higher.manifest
         ):

@@ -67,8 +67,6 @@ def write_save(world, run, kind="good", loss=LOSSES[0], in_place=True):
     world.say(f"{run} writes {save}")
     if not world.clock.is_behind:
         run.known.seen_before[save] = frozenset(run.known.seen)
-    elif run.habits.shape == "epoch":  # an older time under the same name looks like a restored backup
-        save.ancestors -= {old for old in save.ancestors if old.name == save.name}
     run.known.pinned -= {old for old in run.known.pinned if (old.name, old.step) == (save.name, save.step)}
     run.ancestors |= {save}
     run.own_saves.add(save)
