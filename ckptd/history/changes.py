@@ -81,9 +81,7 @@ def detect_changes(
         # An NFS cache can show the end of one checkpoint later than the start of the next.
         ended_first = head and old and not old.baseline and new.quiet_since < started_at(manifests[head.key])
         # No bytes are known that could tell a copy from a new save.
-        is_unread_copy = (
-            old and candidate.name.series in copied and not (old.current_sighting or old.identity)
-        )
+        is_unread_copy = old and candidate.name.series in copied and not _has_known_bytes(old)
         if old and (ended_first or is_unread_copy or not _was_saved_again(old, candidate)):
             new = replace(new, place=old.place, has_copied_times=bool(is_unread_copy) or old.has_copied_times)
         elif head and candidate.name.naming is not Naming.FIXED:
@@ -153,6 +151,13 @@ def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tupl
         if has_successor or is_long_after(first, max(tensor_times(old.members), default=0)):
             added |= _names(new)
     return tuple(sorted(added))
+
+
+def _has_known_bytes(manifest: Manifest) -> bool:
+    """Of a run that was emptied, only the sightings are left."""
+    return bool(
+        manifest.identity or (manifest.sighting if manifest.missing_since else manifest.current_sighting)
+    )
 
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:
