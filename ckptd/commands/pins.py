@@ -44,9 +44,7 @@ def _pin_this_version(target: Target, run: Run, named: Checkpoint, reader: Reade
         run.try_flush()
     save = run.snapshot().checkpoints.get(named.key)
     if not (save and save.state is State.GOOD and save.manifest.identity):
-        raise Damaged(
-            f"{named.full_path} {_NOT_SAFE}: only a good save gets a guard copy. To keep it, copy it elsewhere"
-        )
+        raise Damaged(f"{named.full_path} {_NOT_SAFE}: only a good save is guarded, so copy it elsewhere")
     try:
         reader.perform(guard_task(run.snapshot(), save, is_automatic=True))
         if target.rescan(run) and (copy := _series_of(run, save).current_copies.get(save.key)):

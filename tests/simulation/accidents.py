@@ -139,7 +139,7 @@ def damage_a_file(world, store, which, how):
         key = path.relative_to(store.real_path).parts[3]
         world.damaged_commits.add(key)
         for view in world.now.mirrors.values() if how == "flip" else ():
-            world.rotten_saves |= view.saves_by_commit.get(key, set())
+            world.rotten_saves |= view.saves_by_commit.get(key, view.uncommitted)
     if how == "remove":
         path.unlink()
     elif how == "cut":

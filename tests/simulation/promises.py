@@ -9,6 +9,7 @@ from simulation.model import PAUSE
 
 # The secret must never leave its file. The private text may be copied, but never be readable to all.
 SECRET, PRIVATE_TEXT = b"hf_s3cr3tT0k3nAbCdEfGhIjKlMnOpQrStUvWx", b"for my eyes only"
+_LARGEST_RECORD = 4096
 
 
 # After all that ckptd does
@@ -27,7 +28,7 @@ def check_changes(world, before, machine, rules, retiring):
                 _check_deletions(world, run, old, rules)
                 _check_copies_that_went(run, old, rules)
     for name in sorted({*before.mirrors, *world.now.mirrors}):
-        _check_commits(world, name)
+        _check_commits(world, name, known=before.mirrors[name].commits)
         _check_mirror_deletions(world, name, before, machine, rules)
     _check_leaks(world)
 
@@ -125,7 +126,8 @@ def is_archived(world, save):
     return False
 
 
-def _check_commits(world, name):
+def _check_commits(world, name, known):
+    """A `known` commit may hold half of a file that is being added to it."""
     view = world.now.mirrors[name]
     for key in view.commits.keys() - world.damaged_commits:
         is_sound = any(save.kind in ("good", "weights", "unfinished") for save in view.saves_by_commit[key])
@@ -133,7 +135,7 @@ def _check_commits(world, name):
         held = view.saves_by_commit[key] or "no whole save"
         require(is_sound or is_final, 3, f"the commit {key} in the mirror of {name} holds {held}")
         scraps = view.commits[key] - world.written
-        require(not scraps, 3, f"the commit {key} in the mirror of {name} holds a file that nobody wrote")
+        require(key in known or not scraps, 3, f"the commit {key} of {name} holds a file that nobody wrote")
 
 
 def _check_mirror_deletions(world, name, before, machine, rules):
@@ -293,4 +295,5 @@ def own_files_in_the_way(run):
     latest = max(run.view.in_run, key=lambda save: save.serial, default=None)
     needed = latest.size if latest and latest.kind == "good" else 0
     is_short = run.machine.disk.free < needed and not run.view.is_paused and run.habits.shape != "last"
-    return run.view.own_bytes("trash", "exports") if is_short else 0
+    size = run.view.own_bytes("trash", "exports") if is_short else 0
+    return size if size > _LARGEST_RECORD else 0

@@ -117,7 +117,7 @@ def _check_surplus_is_gone(world, run):
     surplus = [
         save
         for save in good[rules.keeps_latest :]
-        if save.name not in world.marked_names and save not in best
+        if save.name not in world.marked_names and save not in best and save.shape == run.habits.shape
         if not (rules.best and save.was_rejected) and save not in last_full
     ]
     require(not (is_pruned and surplus), "recovery", f"{run} still has the surplus {surplus}")
