@@ -155,9 +155,8 @@ def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tupl
 
 def _has_known_bytes(manifest: Manifest) -> bool:
     """Of a run that was emptied, only the sightings are left."""
-    return bool(
-        manifest.identity or (manifest.sighting if manifest.missing_since else manifest.current_sighting)
-    )
+    sighting = manifest.sighting if manifest.missing_since else manifest.current_sighting
+    return bool(manifest.identity or sighting)
 
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:

@@ -142,9 +142,8 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
     sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
     placed = {key: position for key, position in positions.items() if position}
     ranked = (evidence for evidence in found if evidence.key in placed and sequences[evidence.key])
-    for higher, lower in pairwise(
-        sorted(ranked, key=lambda save: (placed[save.key], sequences[save.key]))[::-1]
-    ):
+    by_position = sorted(ranked, key=lambda save: (placed[save.key], sequences[save.key]))
+    for higher, lower in pairwise(reversed(by_position)):
         if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
             lower.manifest, higher.manifest
         ):
