@@ -42,6 +42,7 @@ def compare(
     Without `counts_guard_copies`, the disk counts as lacking a save of which it has only a guard copy.
     """
     listing, result, taker = view.listing or MirrorListing(), Comparison(), NoteTaker(snapshot)
+    result.is_up_to_date = bool(snapshot.series)
     result.commits, result.notes = commits_as_understood(snapshot, listing)
     commits: dict[str, list[Commit]] = {series.name: [] for series in snapshot.series}
     for commit in result.commits.values():

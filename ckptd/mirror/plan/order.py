@@ -7,6 +7,7 @@ gone on from there in the meantime.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import has_trained_longer, is_on_current_branch
 from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.plan.comparison import Comparison
@@ -56,7 +57,9 @@ class SeriesPlacer:
             result.notes[rival.identifier] = replace(
                 note, doubts=tuple(dict.fromkeys([*note.doubts, _LEFT_BEHIND]))
             )
-        if not (is_own or is_ahead):
+        # An earlier training's final model does not make a disk that has started afresh fall behind.
+        is_only_a_result = latest and latest.is_final and not self._own
+        if not (is_own or is_ahead or is_only_a_result):
             result.is_up_to_date = False
             newest = next((save for save in self._own if save.usable), None)
             result.is_overtaken |= newest is not None and self._counts_as_older(newest)
@@ -99,7 +102,7 @@ class SeriesPlacer:
             )
             is_behind = has_trained_longer(latest, checkpoint)
             # A guard copy that is put back has a new sequence and its old time.
-            was_put_back = is_behind and checkpoint.written < rival.written
+            was_put_back = is_further(latest, checkpoint) and checkpoint.written < rival.written
             return (further and not was_put_back) or (is_later and not is_behind)
         if rival.identifier in self._result.on_disk or self._view.claim:
             return True
