@@ -306,7 +306,6 @@ def link_to_a_private_file(world, run, name):
 @step(run=RUN, which=WHICH, name=["keep_this", "best.pt", "_ckptd_old.pt", ".hidden/link"])
 def link_to_a_save(world, run, which, name):
     save, link = _whole_save(run, which), run.path / name
-    world.marked_names.add(save.name)
     link.parent.mkdir(exist_ok=True)
     remove(link)
     link.symlink_to("../" * name.count("/") + save.name)

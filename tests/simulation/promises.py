@@ -56,6 +56,7 @@ def _check_marked_saves(run, old):
 def _check_deletions(world, run, old, rules):
     new, known = run.view, run.known
     deleted = {save for save in old.named - new.named if save in new.in_trash or save not in new.anywhere}
+    deleted = {save for save in deleted if save.size}  # empty files cannot be told apart
     require(rules.keeps_latest or not deleted, 1, f"{run} has no keep rule, and has lost {deleted}")
     others, has_room = old.available | new.available, not rules.threshold and run.machine.has_plenty_of_room
     for save in (save for save in deleted if save.is_good):
@@ -84,7 +85,7 @@ def _check_deletions(world, run, old, rules):
         require(is_reversible or not is_first, 2, f"the first pruning of {run} has bypassed the trash")
     if old.named - new.named and rules.keeps_latest:  # a kill may have left one halfway to the trash
         run.pruned_under.add((rules.latest, rules.best))
-    for save in (save for save in deleted if save.kind != "good" and save.size):
+    for save in (save for save in deleted if save.kind != "good"):
         is_last = all(known.follows(save, other) for other in others - {save})
         require(not is_last, 1, f"{save} was the last that {run} wrote, and is gone as evidence")
 

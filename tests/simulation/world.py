@@ -126,6 +126,7 @@ class World:
         mirrors |= {name: MirrorView(files, self.saves) for name, files in by_run.items()}
         for run in self.runs:
             run.view = RunView(run.path, self.saves)
+            self.marked_names.update(save.name for save in run.view.linked)  # a repair may move a link
             if not any(save.kind == "good" for save in run.view.named):
                 for save in run.view.in_run:
                     save.was_alone = True
