@@ -95,7 +95,9 @@ def detect_changes(
     # One that has been removed or overwritten since may live on as a guard copy.
     gone = [manifests[key] for key in manifests.keys() - {save.key for save in unchanged}]
     for key, saves in further.items():
-        changes += _placed_after(manifests[key], saves, gone)
+        # One that has changed too may have been saved again, and would then come after them.
+        has_changed = manifests[key].members != candidates[key].members
+        changes += saves if has_changed else _placed_after(manifests[key], saves, gone)
     return changes
 
 
