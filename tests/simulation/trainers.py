@@ -197,7 +197,7 @@ def job(world, run, watch, count, ending):
     """The trainer runs under `ckptd exec`. Its first launch writes some saves, and has that ending."""
     machine, launches, away = run.machine, [], run.machine.disk.path / "away"
     rules = machine.rules if watch else Rules(guard=machine.rules.guard)
-    uses_mirror, before = watch and world.mirror.is_used, world.now
+    uses_mirror, before, known = watch and world.mirror.is_used, world.now, run.known
 
     def train(path):
         nonlocal before
@@ -217,6 +217,7 @@ def job(world, run, watch, count, ending):
             write_save(world, run, "torn")
         if ending == "loses its folder" and path:
             run.path.rename(away)
+            run.known = world.known_to_mirror[run.name].copy()
             world.look()
         before = world.now
         return int(ending != "finishes")
@@ -228,6 +229,7 @@ def job(world, run, watch, count, ending):
     if away.exists():
         remove(run.path)
         away.rename(run.path)
+        run.known = known
         world.look()
     elif not launches:
         promises.check_start(world, run, before, result.code, None, uses_mirror)

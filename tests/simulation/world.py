@@ -56,7 +56,7 @@ class World:
         self.known_to_mirror = defaultdict(Knowledge)  # by the run's name
         self.damaged_commits, self.rotten_saves = set(), set()  # rot leaves the size as it was
         self.written = set()  # the bytes of all that has lain in a run
-        self.marked_names = set()  # of the saves that were ever pinned or linked to
+        self.marked_names = set()  # of the saves that may stay for good, as pinned ones do
         self.scraps = set()  # second copies of saves, which did not fit
         self.was_paused = self.has_renamed_runs = False
         self.has_copies_of_state = False  # a run has had a snapshot, a copy or a second machine
