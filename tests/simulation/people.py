@@ -192,6 +192,8 @@ def restore(world, run, which, what, killed_at):
         names = {save.name for save in run.view.in_run}
         lacking = {save for save in saves if save.name not in names and (what == "all" or save.step == step)}
         require(not lacking, 5, f"`restore` exits 0, and {run} lacks {lacking}")
+        steps = {save.step for save in run.view.in_run}
+        require(what == "all" or step in steps, 5, f"`restore` exits 0, and {run} lacks step {step}")
 
 
 @step(run=RUN, which=WHICH)

@@ -50,6 +50,8 @@ def _as_recognised(commit: Commit, now: Recognised | None) -> Commit:
     if now is None:
         return commit
     manifest = replace(commit.manifest, series=now.name.series)
-    return replace(
-        commit, name=now.name, step=now.step, epoch=now.epoch, position=now.position, manifest=manifest
-    )
+    step, position = now.step, now.position
+    # A name without a step, such as an epoch's, may since have been saved again at another one.
+    if now.name.step is None and commit.description.step not in (None, step):
+        step, position = commit.description.step, commit.position
+    return replace(commit, name=now.name, step=step, epoch=now.epoch, position=position, manifest=manifest)
