@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 from safetensors.torch import save_file
 from support.driving import cli, codes, reconciler_of, resumed, settle
 from support.mirrors import lose, mirrored_steps, resume, send
@@ -125,6 +126,28 @@ def test_a_final_model_comes_back_and_is_no_resume_point(run, mirror):
     result = resume(lose(run), mirror)
     assert result.path.name == "step_20.pt" and "skipped" not in result.err
     assert cli("restore", mirror, run, "--all").code == 0 and snapshot(run) == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "final_model.pt"])
+def test_the_result_of_an_abandoned_training_does_not_come_back_with_the_new_one(run, mirror, name):
+    weights, model = state_at(30)["model"], write_run(run, "10 20 30") / name
+    torch.save({"model": weights, "step": 30}, model) if name.endswith(".pt") else save_file(weights, model)
+    for path in run.iterdir():
+        set_mtime(path, time.time() - 3600)
+    send(run, mirror)
+    send(write_run(lose(run), "10 20", seed=1), mirror)
+    assert resume(lose(run), mirror).path.name == "step_20.pt" and not model.exists()
+    assert cli("restore", mirror, run, "--all").code == 0 and model.exists()
+
+
+def test_each_version_of_an_epochs_name_keeps_its_own_step(run, mirror, tmp_path):
+    for step in (10, 20, 30):
+        save_file_at(run, step, name="epoch_0.pt")
+        send(run, mirror)
+    for step in (10, 20, 30):
+        assert (
+            torch.load(cli("restore", mirror, tmp_path / f"new{step}", "--step", step).path)["step"] == step
+        )
 
 
 def test_a_lost_machines_upload_makes_way_for_the_next_save(run, tmp_path):

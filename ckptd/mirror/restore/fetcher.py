@@ -5,8 +5,10 @@ from itertools import takewhile
 
 from ckptd.errors import CkptdError, Damaged, NoCheckpoints, NoRoom
 from ckptd.events import log
+from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings
+from ckptd.layouts.dating import dating_members, is_long_after, written_ns
 from ckptd.mirror.plan.commits import identifier_of
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
@@ -203,7 +205,7 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
             pointers = set(filter(is_named_best, run.pointers_to(save))) - best_pointers
             best_pointers |= pointers
             is_partner = not is_its_series and _is_of_the_same_step(save, point)
-            is_fixed = save.has_fixed_name and not (save.resumable and has_trained_longer(save, point))
+            is_fixed = save.has_fixed_name and _goes_with(save, point)
             if (is_best or (is_restored and (is_partner or is_fixed or pointers))) and taken.isdisjoint(
                 save.names
             ):
@@ -211,11 +213,23 @@ def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:
                 yield save
 
 
+def _goes_with(fixed: Checkpoint, point: Checkpoint) -> bool:
+    """Whether a fixed name or a final model belongs to the training that `point` is of."""
+    if fixed.resumable and has_trained_longer(fixed, point):
+        return False
+    if fixed.written < point.written and is_further(fixed, point):
+        return False
+    members = dating_members(point.candidate.members)
+    has_gone_on = all(is_long_after(member, written_ns(fixed.candidate)) for member in members)
+    return not (fixed.is_final and has_gone_on)
+
+
 def _final_models_above(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
     """Yield those that lie beside the folder of saves, or further up."""
     above = (run for path, run in mirrored.runs.items() if path in point.candidate.run.parents)
     for series in (series for run in above for series in run.comparison.together if series.is_final):
-        yield from (model for model in without_earlier_models(series.available) if model.may_be_usable)
+        models = without_earlier_models(series.available)
+        yield from (model for model in models if model.may_be_usable and _goes_with(model, point))
 
 
 def _later_below(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
