@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import random
+import re
 import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
@@ -19,13 +20,26 @@ def parse_arguments():
     parser.add_argument("--show", action="store_true", help="print every history, and not only failures")
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--keep-going", action="store_true", help="go on after a failure")
-    return parser.parse_args()
+    parser.add_argument("--steps", action="store_true", help="list the steps and their arguments")
+    options = parser.parse_args()
+    try:
+        options.histories = [seeds_or_story(given) for given in options.histories]
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{error}\n")
+    return options
+
+
+def seeds_or_story(given):
+    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", given)):
+        read_story(Path(given))
+        return [Path(given)]
+    if not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise ValueError(f"the range {given} holds no seed")
+    return seeds
 
 
 def histories(options):
-    for given in options.histories:
-        first, _, last = given.partition("-")
-        yield from range(int(first), int(last or first) + 1) if first.isdigit() else [Path(given)]
+    yield from itertools.chain(*options.histories)
     if not options.histories:
         end, first = time.monotonic() + 60 * options.minutes, random.randrange(10**6, 10**12)
         print(f"# new seeds, from {first} on")
@@ -33,7 +47,7 @@ def histories(options):
 
 
 def play_one(history):
-    steps = parse(history.read_text()) if isinstance(history, Path) else history_of(history)
+    steps = read_story(history) if isinstance(history, Path) else history_of(history)
     return history, play(steps)
 
 
@@ -54,6 +68,9 @@ def outcomes(options):
 def main():
     sys.stdout.reconfigure(line_buffering=True)
     options, began = parse_arguments(), time.monotonic()
+    if options.steps:
+        print(*map(describe, STEPS), sep="\n")
+        return 0
     count = steps = failures = 0
     places = set()
     for history, outcome in outcomes(options):
@@ -81,6 +98,6 @@ if __name__ == "__main__":
         fixed = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         os.execve(sys.executable, sys.orig_argv, os.environ | fixed)
     from simulation.history import history_of, play, shrink
-    from simulation.steps import parse
+    from simulation.steps import STEPS, describe, read_story
 
     sys.exit(main())

@@ -113,6 +113,7 @@ def _take_steps(world, steps):
             _take(world, step)
         except Skipped:
             if not world.log:
+                lines.append(f"# {step} does not apply here")
                 continue
         except (Broken, Exception) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "require"]

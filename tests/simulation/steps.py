@@ -46,9 +46,43 @@ def step_with(name, arguments):
     return Step(name, {key: value for key, value in arguments.items() if value != defaults[key]})
 
 
-def parse(text):
-    calls = (statement.value for statement in ast.parse(text).body)
-    return [
-        Step(call.func.id, {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords})
-        for call in calls
-    ]
+def describe(name):
+    """Return a step with its arguments' values, of which the first is the default, and what it does."""
+    kind = STEPS[name]
+    arguments = (f"{key}={_listed(values)}" for key, values in kind.choices.items())
+    return f"{name}({', '.join(arguments)})" + (f"\n    {doc}" if (doc := kind.function.__doc__) else "")
+
+
+def _listed(values):
+    distinct = [*dict.fromkeys(map(repr, values))]
+    return "|".join(distinct if len(distinct) < 10 else [*distinct[:3], "...", distinct[-1]])
+
+
+def read_story(path):
+    """Return the steps in a file. Raises ValueError, which names the line, and OSError."""
+    steps = []
+    try:
+        for statement in ast.parse(path.read_bytes()).body:
+            try:
+                steps.append(_step_in(statement))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {statement.lineno}: {error}") from None
+    except SyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from None
+    if [step.name for step in steps[:2]] != ["set_up", "new_run"]:
+        raise ValueError(f"{path} must begin with set_up() and new_run()")
+    return steps
+
+
+def _step_in(statement):
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(name), [], keywords)) if name in STEPS:
+            given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+        case _:
+            raise ValueError("expected a step with named arguments; --steps lists them")
+    for key, value in given.items():
+        values = STEPS[name].choices.get(key, ())
+        is_another_number = type(value) in (int, float) and type(value) in map(type, values)
+        if value not in values and not is_another_number:
+            raise ValueError(f"{key}={value!r} does not fit {describe(name)}")
+    return Step(name, given)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from simulation import history  # noqa: F401  (it registers the steps)
 from simulation.old_faults import FAULTS, SOURCE, copy_with_fault
+from simulation.steps import read_story
 
 HERE = Path(__file__).parent
 
@@ -53,6 +55,25 @@ def test_a_failure_is_shown_as_a_few_steps_that_can_be_played_again(tmp_path):
     assert "# rule 6: disk1/runs/gpt is away, and its job starts again from scratch" in shown
     story.write_text(shown)
     assert simulate(story, "--no-shrink", source=tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("saev()", "line 3: expected a step"),
+        ("save(3)", "line 3: expected a step"),
+        ("save(kind='tron')", "line 3: kind='tron' does not fit save("),
+        ("save(cuont=2)", "line 3: cuont=2 does not fit"),
+        ("work(slowly='no')", "line 3: slowly='no' does not fit"),
+        ("save(", "line 3: '(' was never closed"),
+    ],
+)
+def test_a_mistake_in_a_story_is_named(tmp_path, text, message):
+    (story := tmp_path / "story.txt").write_text(
+        f"set_up()\nnew_run()\n{text}\n", "utf-8-sig", newline="\r\n"
+    )
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_story(story)
 
 
 def test_each_old_fault_still_fits_the_source():
