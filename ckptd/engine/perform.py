@@ -95,6 +95,8 @@ def _make_guard_copy(state: StateFolder, task: Guard, progress: Progress) -> Pat
             with sparing_the_cache(copy.candidate, progress) as sparing:
                 if examine(request, progress=sparing).digests != expected:
                     raise Damaged("it changed while it was being copied")
+        if not task.may_link:
+            guard.copy_annotation(state, task.candidate, copy)
         guard.commit(copy)
     except BaseException:
         remove_tree(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.discover.members import list_candidate
 from ckptd.formats.tf_bundle import DATA_SUFFIX
-from ckptd.layouts.dating import shared_state
+from ckptd.layouts.dating import shared_state, written_ns
 from ckptd.layouts.inventory import inventory_of, make_folders_and_links
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
@@ -222,6 +222,13 @@ def _copy_entries(
     for name, target in copies.items():
         duplicator.duplicate(original.run / name, target, inventory[name].access, name in shared)
     return copies
+
+
+def copy_annotation(state: StateFolder, original: Candidate, copy: GuardCopy) -> None:
+    """Give a copy its own record of scores and rejections, since a later version may take the original's."""
+    said = state.annotation(original.key)
+    if said and (said.identity == copy.record.baseline.identity or said.written_ns == written_ns(original)):
+        state.write(replace(said, key=copy.candidate.key))
 
 
 def commit(copy: GuardCopy) -> None:

@@ -212,6 +212,9 @@ class StateFolder:
     def manifest(self, key: str) -> Manifest | None:
         return self._parse(f"{hashed_id(key)}{MANIFEST}", Manifest)
 
+    def annotation(self, key: str) -> Annotation | None:
+        return self._parse(f"{hashed_id(key)}{ANNOTATION}", Annotation)
+
     def write(self, record: Manifest | Annotation) -> None:
         # A lost manifest costs a re-read. A lost note would undo someone's decision.
         is_note = isinstance(record, Annotation)
