@@ -55,7 +55,9 @@ def _shortcomings_of_mirror(world, run, rules):
         return
     if latest not in mirror.committed and world.mirror.disk.free > 2 * SAVE_BYTES:
         yield 7, f"the mirror has room, and lacks {latest} of {run}"
-    is_pruned = rules.mirror_latest and not world.was_paused
+    # Where steps and times disagree, ckptd says so, and keeps the latest by each.
+    is_unclear = any(problem.code == "order-unclear" for problem in run.machine.daemons[0].problems)
+    is_pruned = rules.mirror_latest and not (world.was_paused or is_unclear)
     if is_pruned and (surplus := promises.surplus_in_mirror(world, run, rules)):
         yield 7, f"the mirror of {run} keeps the surplus {surplus}"
 

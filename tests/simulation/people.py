@@ -248,8 +248,6 @@ def copy_run(world, run, how, then):
     new = replace(run.copy(), name=_unused_name(world))
     if how.startswith("cp -r"):
         _copy_with_new_times(world, run.path, new.path, how != "cp -r")
-        if how != "cp -r":  # ckptd then keeps the latest by their times too
-            world.marked_names.update(save.name for save in run.view.named - run.known.seen)
     else:
         subprocess.run([*how.split(), run.path, new.path], check=True)
     if then == "use both":
