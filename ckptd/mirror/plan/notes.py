@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
-from ckptd.history.selection import last_full_checkpoints
+from ckptd.history.selection import last_full_checkpoints, resume_point
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Listing, hashed_id
 from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
@@ -66,6 +66,7 @@ class NoteTaker:
 
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._pointers = list(_pointers_in(snapshot.listing))
+        self._resume_points = {point.key for series in snapshot.series if (point := resume_point(series))}
         self._last_full = {save.key for series in snapshot.series for save in last_full_checkpoints(series)}
 
     def note_of(
@@ -99,13 +100,17 @@ class NoteTaker:
             named_by=tuple(dict.fromkeys([*(() if is_own else note.named_by), *lasting])),
         )
 
+    def _may_move(self, name: str, pointer: Pointer, named: Candidate) -> bool:
+        is_at_the_latest = named.key in self._resume_points and not is_named_best(name)
+        return is_at_the_latest or _names_the_latest(name, pointer)
+
     def _pointers_to(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Pointer]]:
         """Yield the pointers that name it, and those that would if it were the latest save."""
         own = checkpoint.candidate
         for name, pointer, named in self._pointers:
             if named.key == own.key:
                 yield name, pointer
-            elif _names_the_latest(name, pointer) and named.name.series == own.name.series:
+            elif self._may_move(name, pointer, named) and named.name.series == own.name.series:
                 text = _turned(pointer.text, named, own, checkpoint.names)
                 if text and named.name.naming is own.name.naming:
                     yield name, replace(pointer, text=text)
