@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 
 from ckptd.history.selection import last_full_checkpoints, resume_point
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Listing, hashed_id
 from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
 from ckptd.model.reasons import Why
@@ -66,7 +66,8 @@ class NoteTaker:
 
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._pointers = list(_pointers_in(snapshot.listing))
-        self._resume_points = {point.key for series in snapshot.series if (point := resume_point(series))}
+        latest = ((resume_point(series), *series.at(Location.RUN)[:1]) for series in snapshot.series)
+        self._latest = {save.key for saves in latest for save in saves if save}
         self._last_full = {save.key for series in snapshot.series for save in last_full_checkpoints(series)}
 
     def note_of(
@@ -101,7 +102,7 @@ class NoteTaker:
         )
 
     def _may_move(self, name: str, pointer: Pointer, named: Candidate) -> bool:
-        is_at_the_latest = named.key in self._resume_points and not is_named_best(name)
+        is_at_the_latest = named.key in self._latest and not is_named_best(name)
         return is_at_the_latest or _names_the_latest(name, pointer)
 
     def _pointers_to(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Pointer]]:
