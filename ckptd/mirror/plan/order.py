@@ -96,10 +96,8 @@ class SeriesPlacer:
         """Whether it was written after `latest`, the mirror's latest save, whose commit is `rival`."""
         link, is_later = self._view.link, checkpoint.written > rival.written
         if rival.writer == self._writer:
-            further = (checkpoint.sequence, checkpoint.position) > (
-                rival.manifest.place.sequence,
-                rival.position or (),
-            )
+            own = checkpoint.sequence, checkpoint.position, checkpoint.step or 0
+            further = own > (rival.manifest.place.sequence, rival.position or (), rival.step or 0)
             is_behind = has_trained_longer(latest, checkpoint)
             # A guard copy that is put back has a new sequence and its old time.
             was_put_back = is_further(latest, checkpoint) and checkpoint.written < rival.written
