@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ckptd.history.additions import with_conversions
-from ckptd.history.changes import restored_at, sequence_of, started_at, written_at
+from ckptd.history.changes import restored_at, sequence_of, started_at, tensor_times, written_at
 from ckptd.history.evidence import Evidence
 from ckptd.history.lone_copies import mark_lone_copies
 from ckptd.history.numbering import with_name_evidence
@@ -178,6 +178,9 @@ def _was_only_seen_later(lower: Manifest, higher: Manifest) -> bool:
     """
     if lower.has_copied_times or higher.has_copied_times:
         return False
+    ended = max(tensor_times(lower.members), default=0)
+    if ended / 1e9 > lower.quiet_since:  # the file server's clock is ahead, so only its own times compare
+        return ended < min(tensor_times(higher.members), default=0)
     return written_at(lower) < started_at(higher)
 
 
