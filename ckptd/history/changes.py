@@ -163,8 +163,9 @@ def _has_known_bytes(manifest: Manifest) -> bool:
 
 def _copied_together(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> set[str]:
     """Return the series in which several checkpoints have changed at once, and kept their names and sizes."""
-    counts = Counter(save.name.series for save in _with_the_same_sizes(changed, manifests))
-    return {series for series, count in counts.items() if count > 1}
+    saves = _with_the_same_sizes(changed, manifests)
+    counts = Counter((save.name.series, manifests[save.key].missing_since is None) for save in saves)
+    return {series for (series, _), count in counts.items() if count > 1}
 
 
 def _with_the_same_sizes(changed: list[Candidate], manifests: Mapping[str, Manifest]) -> list[Candidate]:
