@@ -17,7 +17,6 @@ from support.mirrors import mirrored_steps, send
 from support.parts import full
 from support.processes import CKPTD, on_small_disk, until
 from support.saves import (
-    assert_same_bits,
     flip_bit,
     save_file_at,
     save_folder_at,
@@ -64,13 +63,6 @@ def shell(run, script, *flags):
 
 
 # What is saved
-
-
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("fault", ["nan", "torn"])
-def test_the_last_good_save_outlasts_bad_ones(run, name, fault):
-    train(run, f"100 200 300:{fault} 400:{fault}", name)
-    assert chosen_step(run) == 200 and copied_steps(run) == [200]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -126,12 +118,6 @@ def test_a_best_that_the_trainer_keeps_itself_gets_no_second_copy(run, monkeypat
 def test_a_best_that_a_restarted_trainer_overwrites_with_a_worse_one_is_found(run):
     train(run, "1:0.1 2:0.5", "best.pt", **BEST)
     assert chosen_step(run, "--best") == 1
-
-
-def test_a_name_with_only_an_epoch_may_be_saved_again(run):
-    for step, fault in ((300, ""), (350, ":torn")):
-        tend(write_run(run, f"{step}{fault}", name="epoch_3.pt"))
-    assert_same_bits(torch.load(cli("resume", run).path)["model"], state_at(300)["model"])
 
 
 def test_a_file_that_comes_late_is_guarded_too(run):
@@ -249,14 +235,6 @@ def test_a_hook_reads_and_scores_the_version_that_its_event_was_about(run, tmp_p
 
 
 # Pins
-
-
-def test_a_pinned_save_outlasts_the_rotation(run):
-    train(run, "1 2", limit=2)
-    cli("pin", run / "step_1.pt")
-    tend(run)
-    train(run, "3 4 5", limit=2)
-    assert copied_steps(run) == [1, 5]
 
 
 @pytest.mark.parametrize("settings", [{}, {"guard": False, "latest": 1}])

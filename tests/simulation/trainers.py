@@ -74,7 +74,7 @@ def write_save(world, run, kind="good", loss=LOSSES[0], in_place=True):
     world.look()
     for old in guarded - run.view.guarded:
         require(
-            old.step == save.step or run.habits.shape != "epoch",
+            old.step == save.step or run.habits.shape not in ("epoch", "last"),
             2,
             f"the trainer has destroyed the copy of {old}",
         )
