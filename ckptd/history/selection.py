@@ -32,11 +32,20 @@ def resume_order(series: Series) -> list[Checkpoint]:
     order = list(filter(is_on_current_branch, available))
     # A fixed name can be stale, or a copy made long after its step, so it goes in by its step.
     for fixed in sorted((save for save in available if save.has_fixed_name), key=_merit_of_fixed):
-        behind = (at for at, other in enumerate(order) if other.has_fixed_name or _is_ahead(fixed, other))
-        order.insert(next(behind, len(order)), fixed)
+        order = _with_fixed_name(order, fixed)
     order += [save for save in available if not save.has_fixed_name and not is_on_current_branch(save)]
     # Whoever removes the newest save by hand means to go on from an earlier one.
     return sorted(order, key=lambda save: save.is_withdrawn)
+
+
+def _with_fixed_name(order: list[Checkpoint], fixed: Checkpoint) -> list[Checkpoint]:
+    """Put it before the other fixed names. That must not let a resume point pass a later numbered save."""
+    behind = (at for at, other in enumerate(order) if not other.has_fixed_name and _is_ahead(fixed, other))
+    place = next(behind, len(order))
+    if not (fixed.may_be_usable and fixed.resumable):
+        place = next((at for at, other in enumerate(order[:place]) if other.has_fixed_name), place)
+    numbered = [save for save in order[:place] if not save.has_fixed_name]
+    return [*numbered, fixed, *(save for save in order[:place] if save.has_fixed_name), *order[place:]]
 
 
 def without_earlier_models(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
