@@ -191,6 +191,7 @@ class Synced(NamedTuple):
     notes: Mapping[str, Note] = {}
     deleted: tuple[str, ...] = ()
     left_out: Mapping[str, str] = {}  # by path, why something beside the saves is not sent
+    has_lost_claim: bool = False
 
 
 class Uploaded(NamedTuple):

@@ -171,7 +171,7 @@ class MirroredRun:
             listing = replace(listing, commits=listing.commits | missed)
         claim = self.view.claim
         is_lost = claim and before and claim.generation in before.claims - listing.claims
-        if claim and is_lost and listing.generation <= claim.generation:
+        if claim and (is_lost or synced.has_lost_claim) and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
         self._take_check(task, synced.listing)
         self.view = replace(

@@ -48,6 +48,8 @@ def _change(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Pro
     if not task.deletions:
         return Synced(listing)
     assert task.claim
+    if not mirror.is_claimed_by(task.claim):  # the mirror was emptied, and another writer has that number now
+        return Synced(listing, has_lost_claim=True)
     deleted = _delete(mirror, task, task.deletions[:_MOST_DELETIONS], listing, progress)
     return Synced(mirror.listing(listing), deleted=deleted)
 
