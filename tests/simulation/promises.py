@@ -295,6 +295,6 @@ def own_files_in_the_way(run):
     """Return the bytes that ckptd could give up, if the trainer's next save would fail without them."""
     latest = max(run.view.in_run, key=lambda save: save.serial, default=None)
     needed = latest.size if latest and latest.kind == "good" else 0
-    is_short = run.machine.disk.free < needed and not run.view.is_paused and run.habits.shape != "last"
-    size = run.view.own_bytes("trash", "exports") if is_short else 0
-    return size if size > _LARGEST_RECORD else 0
+    free, size = run.machine.disk.free, run.view.own_bytes("trash", "exports")
+    is_in_the_way = free < needed <= free + size and not run.view.is_paused and run.habits.shape != "last"
+    return size if is_in_the_way and size > _LARGEST_RECORD else 0
