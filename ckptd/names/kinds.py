@@ -99,6 +99,7 @@ def is_named_best(name: str) -> bool:
 
 
 def is_named_latest(name: str) -> bool:
+    """Whether a checkpoint, link or pointer file stands for the latest save."""
     return not words_in(name).isdisjoint(("last", "latest"))
 
 

@@ -19,8 +19,7 @@ from ckptd.model.files import NameFacts, path_in
 from ckptd.model.mirror import Commit, Pointer
 from ckptd.model.own_files import state_folders_of
 from ckptd.model.tasks import AssetSearch
-from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_temporary
-from ckptd.names.parser import words_in
+from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_named_latest, is_temporary
 from ckptd.units import format_size
 
 LARGEST_BYTES = 64 << 20
@@ -130,7 +129,7 @@ def links_from_above(run: Path, commit: Commit) -> dict[str, Pointer]:
         target = Path(os.path.realpath(run.parent / name))
         for entry in commit.entries if target.parent == run else ():
             is_its_like = _NUMBERS.sub("", entry) == _NUMBERS.sub("", target.name)
-            moves_on = is_its_like and bool(words_in(name) & {"last", "latest"}) and not is_named_best(name)
+            moves_on = is_its_like and is_named_latest(name) and not is_named_best(name)
             if entry == target.name or moves_on:
                 found[f"../{name}"] = Pointer(f"{run.name}/{entry}", is_link=True)
     return found
