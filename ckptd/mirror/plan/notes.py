@@ -66,8 +66,7 @@ class NoteTaker:
 
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._pointers = list(_pointers_in(snapshot.listing))
-        latest = ((resume_point(series), *series.at(Location.RUN)[:1]) for series in snapshot.series)
-        self._latest = {save.key for saves in latest for save in saves if save}
+        self._latest = _latest_keys(snapshot) if self._pointers else set()
         self._last_full = {save.key for series in snapshot.series for save in last_full_checkpoints(series)}
 
     def note_of(
@@ -117,8 +116,14 @@ class NoteTaker:
                     yield name, replace(pointer, text=text)
 
 
+def _latest_keys(snapshot: RunSnapshot) -> set[str]:
+    """Return the keys of each series' resume point and of the save that it wrote last."""
+    latest = ((resume_point(series), *series.at(Location.RUN)[:1]) for series in snapshot.series)
+    return {save.key for saves in latest for save in saves if save}
+
+
 def _names_the_latest(name: str, pointer: Pointer) -> bool:
-    """A link with any other name may be a person's way to keep a save."""
+    """Whether it moves on with each save. A link with another name may be a person's way to keep one."""
     return not is_named_best(name) and (is_named_latest(name) or not pointer.is_link)
 
 

@@ -219,9 +219,10 @@ def _goes_with(fixed: Checkpoint, point: Checkpoint) -> bool:
         return False
     if fixed.written < point.written and is_further(fixed, point):
         return False
-    members = dating_members(point.candidate.members)
-    has_gone_on = all(is_long_after(member, written_ns(fixed.candidate)) for member in members)
-    return not (fixed.is_final and has_gone_on)
+    if not fixed.is_final:
+        return True
+    ended = written_ns(fixed.candidate)
+    return not all(is_long_after(member, ended) for member in dating_members(point.candidate.members))
 
 
 def _final_models_above(mirrored: MirroredTarget, point: Checkpoint) -> Iterator[Checkpoint]:
