@@ -121,7 +121,8 @@ def summary_of(status: Status) -> str:
     others = ", ".join(f"{count} {state}" for state, count in states.most_common() if state != State.GOOD)
     left = f"{format_count(states.total(), 'save')} in {format_count(len(status.runs), 'run')}"
     problems = format_count(len(status.problems), "problem") if status.problems else "no problems"
-    gone = format_count(deleted, "save") if deleted else "no save" if freed else "nothing"
+    none = "no save" if freed else "nothing"
+    gone = format_count(deleted, "save") if deleted else none
     gone += f" ({format_size(freed)} freed)" if freed else ""
     return f"with {problems}: deleted {gone}, and left {left}" + (f" ({others})" if others else "")
 

@@ -95,7 +95,7 @@ def detect_changes(
     # One that has been removed or overwritten since may live on as a guard copy.
     gone = [manifests[key] for key in manifests.keys() - {save.key for save in unchanged}]
     for key, saves in further.items():
-        # One that has changed too may have been saved again, and would then come after them.
+        # If the latest has changed too, it may have been saved again, and they must not go before it.
         has_changed = manifests[key].members != candidates[key].members
         changes += saves if has_changed else _placed_after(manifests[key], saves, gone)
     return changes
@@ -156,7 +156,7 @@ def _additions(old: Manifest, candidate: Candidate, has_successor: bool) -> tupl
 
 
 def _has_known_bytes(manifest: Manifest) -> bool:
-    """Of a run that was emptied, only the sightings are left."""
+    """Whether a copy of it would be recognised. In a run that was emptied, only its sighting is left."""
     sighting = manifest.sighting if manifest.missing_since else manifest.current_sighting
     return bool(manifest.identity or sighting)
 

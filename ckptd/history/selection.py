@@ -39,7 +39,10 @@ def resume_order(series: Series) -> list[Checkpoint]:
 
 
 def _with_fixed_name(order: list[Checkpoint], fixed: Checkpoint) -> list[Checkpoint]:
-    """Put it before the other fixed names. That must not let a resume point pass a later numbered save."""
+    """Return the order with a fixed name in it, which comes before all other fixed names.
+
+    One that could be resumed from goes in by its step, and takes the others back with it.
+    """
     behind = (at for at, other in enumerate(order) if not other.has_fixed_name and _is_ahead(fixed, other))
     place = next(behind, len(order))
     if not (fixed.may_be_usable and fixed.resumable):

@@ -97,7 +97,7 @@ class Note:
     named_by: tuple[str, ...] = ()  # reasons that hold until a later save has them
     recognised: Recognised | None = None  # where that differs from the commit
     damage: str | None = None  # what was found wrong with the mirror's copy
-    was_unpinned: bool = False
+    was_unpinned: bool = False  # without this, a note that lacks a pin may only have lost it
 
 
 @dataclass(frozen=True, slots=True)

@@ -145,9 +145,8 @@ def test_each_version_of_an_epochs_name_keeps_its_own_step(run, mirror, tmp_path
         save_file_at(run, step, name="epoch_0.pt")
         send(run, mirror)
     for step in (10, 20, 30):
-        assert (
-            torch.load(cli("restore", mirror, tmp_path / f"new{step}", "--step", step).path)["step"] == step
-        )
+        restored = cli("restore", mirror, tmp_path / f"new{step}", "--step", step).path
+        assert torch.load(restored)["step"] == step
 
 
 def test_a_lost_machines_upload_makes_way_for_the_next_save(run, tmp_path):

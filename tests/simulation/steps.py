@@ -60,15 +60,16 @@ def _listed(values):
 
 def read_story(path):
     """Return the steps in a file. Raises ValueError, which names the line, and OSError."""
-    steps = []
     try:
-        for statement in ast.parse(path.read_bytes()).body:
-            try:
-                steps.append(_step_in(statement))
-            except ValueError as error:
-                raise ValueError(f"{path}, line {statement.lineno}: {error}") from None
+        statements = ast.parse(path.read_bytes()).body
     except SyntaxError as error:
         raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from None
+    steps = []
+    for statement in statements:
+        try:
+            steps.append(_step_in(statement))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {statement.lineno}: {error}") from None
     if [step.name for step in steps[:2]] != ["set_up", "new_run"]:
         raise ValueError(f"{path} must begin with set_up() and new_run()")
     return steps
