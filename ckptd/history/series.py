@@ -88,8 +88,8 @@ def judge_series(
 def _order(save: Evidence | Checkpoint, sequence: int, position: Position) -> tuple[object, ...]:
     # An epoch's name may be saved several times, and the step inside shows which version is the later.
     is_epoch = save.candidate.name.epoch is not None and save.candidate.name.step is None
-    step = (save.description.step or math.inf) if is_epoch else 0
-    return sequence, position.unknown_last, step
+    step = save.description.step if is_epoch else 0
+    return sequence, position.unknown_last, math.inf if step is None else step
 
 
 def holds_no_model(series: Series) -> bool:

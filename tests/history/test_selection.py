@@ -27,6 +27,8 @@ from ckptd.model.scores import Metric
         ("100 200 300:restored:at=0", "300 100 200"),
         ("100 200 400:torn 300:restored", "100 200 300 400"),
         ("100 200:quarantined 300", "100 200 300"),
+        ("epoch_0.pt:seq=1:step=9 epoch_00.pt:seq=1:step=0", "epoch_00.pt epoch_0.pt"),
+        ("epoch_0.pt:seq=1:step=0 epoch_00.pt:seq=1:step=9", "epoch_0.pt epoch_00.pt"),
     ],
 )
 def test_the_order_is_that_of_writing_and_else_that_of_steps(saves, oldest_first):
