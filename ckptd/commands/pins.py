@@ -31,9 +31,9 @@ def pin(target: Target, reader: Reader, reason: str | None) -> Path:
         if not is_there and not was_pinned:
             holds.unpin(run.state, checkpoint.key)
             raise TryAgain(f"{target.path} was being deleted or moved, and is not pinned")
+    journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)
     if checkpoint.has_fixed_name and checkpoint.location is Location.RUN:
         _pin_this_version(target, run, checkpoint, reader)
-    journal.record(run.state, "pinned", checkpoint.names, reason or "", checkpoint.step)
     return checkpoint.full_path
 
 

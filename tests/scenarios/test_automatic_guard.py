@@ -252,6 +252,7 @@ def test_a_pin_that_cannot_keep_a_bad_fixed_name_does_not_exit_0(run):
     truncate(save_file_at(run, 1, name="last.pt"))
     refusal = cli("pin", run / "last.pt")
     assert refusal.code == 4 and "a trainer can still overwrite it" in refusal.err
+    assert "pinned" in (run / ".ckptd/journal.jsonl").read_text()
 
 
 def test_of_several_pinned_versions_one_must_be_named(run):
