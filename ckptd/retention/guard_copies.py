@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckptd.config.settings import Policy
 from ckptd.history.changes import tensor_times
 from ckptd.history.lone_copies import is_further
-from ckptd.history.selection import resume_order
+from ckptd.history.selection import anchors_of, resume_order
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.position import Position
 from ckptd.model.reasons import Reason, Why
@@ -87,6 +87,8 @@ def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy
     for copy in series.duplicates:
         assert copy.origin
         yield from held_or_protected(copy)
+        if not anchors_of(series):
+            yield copy, Why.NO_GOOD_CHECKPOINT.reason()
         is_replaced = any(
             (not later.resumable, order[later.key]) < (not copy.resumable, order[copy.origin.key])
             and not is_further(copy, later)

@@ -83,3 +83,9 @@ def test_an_export_that_only_seems_to_fit_is_not_made_and_dropped_without_end(ru
         before = snapshot(run, with_state=True)
         tend(run, latest=3, disk__budget=f"{budget}B")
     assert snapshot(run, with_state=True).keys() == before.keys()
+
+
+def test_the_copy_of_a_rejected_save_waits_for_a_good_one(run):
+    tend(write_run(run, "1"), guard=True)
+    cli("reject", run / "step_1.pt")
+    assert codes(tend(run, guard=True)) == {"no-good-save"}
