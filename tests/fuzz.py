@@ -28,8 +28,7 @@ with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.layouts.layout import layouts
     from ckptd.model.files import CheckpointName, Naming
     from ckptd.model.records import CheckpointInfo, VerifyRequest
-    from ckptd.scores.event_folders import find_event_files
-    from ckptd.scores.event_logs import EventLogs
+    from ckptd.scores.run_scores import LoggedScores
     from ckptd.store.documents import encode
     from ckptd.verify.blocks import read_block
     from ckptd.verify.examine import examine
@@ -112,7 +111,8 @@ def read_events(data):
             with mock.patch.object(EventFile, "_learn"):
                 (decoded := EventFile(path)).update()
             assert rows_of(growing) == rows_of(whole) == rows_of(decoded)
-        (logs := EventLogs()).follow(find_event_files(run))
+        (logs := LoggedScores(run)).locate(None, ())
+        logs.read(())
         for step, epoch in ((1, None), (None, 1), (3, 0)):
             logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
 

@@ -8,7 +8,7 @@ from ckptd.catalog.run import Run
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.errors import UsageError
 from ckptd.model.scores import merge_scores
-from ckptd.scores.score_logs import read_score_log
+from ckptd.scores.tables import read_score_log
 from ckptd.store import journal
 from ckptd.store.guard import is_guard_key
 from ckptd.store.journal import JournalEntry
@@ -27,9 +27,9 @@ def lost_saves(run: Run) -> Iterator[JournalEntry]:
     # An evaluator may have logged a score since, or the log may not have been named then.
     logged = {}
     with suppress(OSError, UsageError):
-        if lost and run.scores.own_log:
+        if lost and run.scores.tables.named:
             steps = {record.step for record in lost if record.step is not None}
-            logged = read_score_log(run.scores.own_log, steps, set()).by_step
+            logged = read_score_log(run.scores.tables.named, steps, set()).by_step
     for entry in lost:
         yield replace(
             entry, scores=merge_scores(logged.get(-1 if entry.step is None else entry.step, {}), entry.scores)

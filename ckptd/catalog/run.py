@@ -213,7 +213,7 @@ class Run:
         self._locate_scores(self.cache.manifests.values())
         if (known := self._snapshot) and (
             has_changed
-            or self.scores.error
+            or self.scores.tables.error
             or self.listed_at >= known.changes_at
             or known.unread_log != self.scores.unread_log(any(map(lacks_scores, known.series)))
         ):

@@ -122,8 +122,8 @@ class SnapshotBuilder:
             ),
             damaged_records=records.damaged_records,
             annotations=records.annotations,
-            score_error=self.scores.error,
-            event_log=self.scores.event_log(),
+            score_error=self.scores.tables.error,
+            logs=self.scores.report(),
             unread_log=self.scores.unread_log(any(map(lacks_scores, models))),
             job_end=records.job_end,
             retirement=records.retirement,
@@ -155,7 +155,7 @@ class SnapshotBuilder:
             if self._series_of(item) == name
         ]
         said = records.annotations.get(series_annotation_key(name), Annotation(name))
-        logs = ScoreLogs(self.scores.lookup, self.options.scores or "", self.scores.own_log_modified)
+        logs = ScoreLogs(self.scores.lookup, self.options.scores or "", self.scores.tables.named_modified)
         checkpoints = judge_series(found, settled_before, quarantined, said.excused, logs)
         known = (
             manifest.health for manifest in manifests.values() if manifest.health and manifest.series == name

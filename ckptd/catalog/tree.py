@@ -126,7 +126,7 @@ class Catalog:
         return listing.subfolders + listing.link_folders if self._all_links else listing.subfolders
 
     def _folders_of(self, hints: set[Path]) -> set[Path]:
-        folders = {path for path, run in self.runs.items() if not hints.isdisjoint(run.scores.stamps)}
+        folders = {path for path, run in self.runs.items() if not hints.isdisjoint(run.scores.tables.stamps)}
         for hint in hints:
             known = [
                 folder for folder in (hint, *hint.parents) if folder in self.listings or folder in self.roots

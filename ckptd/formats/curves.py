@@ -1,10 +1,19 @@
-"""The scalars that one launch of a trainer has logged, held in 12 bytes each."""
+"""The scalars that one launch of a trainer has logged, held in 12 or 16 bytes each."""
 
 import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class Numbering(IntEnum):
+    """How far the numbers of a curve's rows can be taken for the trainer's steps or epochs."""
+
+    GIVEN = 0  # the trainer has given each row its number
+    CARRIED = 1  # a row that was logged without one has taken that of an earlier row
+    UNPROVEN = 2  # they may count calls of the logger, or something else
 
 
 class Curve:
@@ -15,6 +24,7 @@ class Curve:
         self.steps, self.values, self._seconds = array("I"), array("f"), array("f")
         self._ascents = array("I", [0])  # the rows at which the steps start to rise anew
         self.gaps: set[int] = set()  # the rows that follow damage
+        self.numbering = Numbering.GIVEN
 
     def add(self, step: int, value: float, time: float) -> None:
         if self.steps and step < self.steps[-1]:
@@ -48,10 +58,13 @@ class Curve:
 
 @dataclass(eq=False)
 class LoggedLaunch:
-    """One event file, or the part of one from a restart to the next."""
+    """What one start of a trainer has written to one log. Every kind of log is read into these."""
 
     began: float = math.inf
-    ended: float = -math.inf
+    ended: float = -math.inf  # the time of its last row so far
+    closed: float = math.inf  # when it is known to have stopped
+    has_times: bool = True  # a table's rows have none, and it has `ended` when it was last changed
     purge_step: int | None = None
     curves: dict[str, Curve] = field(default_factory=dict)
+    epoch_curves: dict[str, Curve] = field(default_factory=dict)  # rows that are known to count epochs
     damaged_at: int | None = None  # the first byte that could not be read

@@ -23,11 +23,11 @@ NESTING = 64
 PATHS = 2_000_000
 USUAL_NESTING = 16  # a deeper path counts once more for each further level
 
-# TensorBoard logs. docs/scores.md lists these for users.
+# Logs of scores. docs/scores.md lists these for users.
 EVENT_BLOCK_BYTES = 256 << 10  # a longer record is never held in memory
 EVENT_VALUE_BYTES = 4096  # a longer value is no scalar
-EVENT_TAGS = 5000  # in one file
+LOG_TAGS = 5000  # in one file
 EVENT_LAUNCHES = 1000  # in one file
-EVENT_FILES = 1000  # of one run
+LOGS_OF_A_RUN = 1000  # of one run
 EVENT_BYTES_IN_A_HURRY = 2 << 20  # of one run, for a command that does not rank
-EVENT_SCALARS = 20_000_000  # of one run
+LOG_SCALARS = 20_000_000  # of one run

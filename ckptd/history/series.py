@@ -22,17 +22,17 @@ from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
-from ckptd.model.scores import Metrics, merge_scores
+from ckptd.model.scores import LoggedSave, Metrics, merge_scores
 from ckptd.names.kinds import is_temporary, is_tensor_file, is_text_record
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
-ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], Metrics]
+ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], LoggedSave]
 
 
 class ScoreLogs(NamedTuple):
     """The logs that give a run's checkpoints their scores."""
 
-    lookup: ScoreLookup = lambda *_: {}
+    lookup: ScoreLookup = lambda *_: LoggedSave()
     setting: str = ""  # the log that `scores` names
     modified: float = 0.0  # its mtime
 
@@ -202,7 +202,8 @@ def _checkpoint(
     epoch = candidate.name.epoch if description.epoch is None else description.epoch
     # In a name, a score is rounded, and one that was never logged shows as 0.
     named: Metrics = {name: v if math.isfinite(v) else None for name, v in candidate.name.metrics if v != 0}
-    manifest, logged = _remember(manifest, logs.lookup(description, step, epoch, written), logs)
+    in_logs = logs.lookup(description, step, epoch, written)
+    manifest, logged = _remember(manifest, in_logs.scores, logs)
     return Checkpoint(
         candidate=candidate,
         manifest=manifest,
@@ -215,6 +216,7 @@ def _checkpoint(
         metrics=merge_scores(
             named, evidence.scores, logged, description.metrics, annotation.scores if annotation else {}
         ),
+        logged_in=in_logs.sources,
         scored_at=_scored_at(manifest, annotation),
         findings=verdict.findings,
         smaller_than=verdict.smaller_than,

@@ -1,6 +1,7 @@
 """A judged checkpoint, and the series that it belongs to."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -48,6 +49,7 @@ class Checkpoint:
     step: int | None = None
     epoch: int | None = None
     metrics: Metrics = field(default_factory=dict)
+    logged_in: Mapping[str, str] = field(default_factory=dict)  # by name, the log that has a score now
     scored_at: float = 0.0  # the last time at which an evaluator may have given it a score
     findings: tuple[Finding, ...] = ()
     written: float = 0.0

@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 # None stands for a score that was recorded as NaN or infinite.
@@ -110,7 +109,7 @@ class Metric:
 
 @dataclass(frozen=True, slots=True)
 class LoggedSave:
-    """What a TensorBoard log says of one checkpoint."""
+    """What the logs say of one checkpoint."""
 
     scores: Metrics = field(default_factory=dict)
     # The scores whose rows have gone past its step without one for it, so that it was never measured.
@@ -119,15 +118,24 @@ class LoggedSave:
     unclear: frozenset[str] = frozenset()
     # By name, why a score that the log may hold for it cannot be taken.
     doubts: Mapping[str, str] = field(default_factory=dict)
+    sources: Mapping[str, str] = field(default_factory=dict)  # by name, the log that gave the score
 
 
 @dataclass(frozen=True, slots=True)
-class EventLogReport:
-    """What the TensorBoard logs in or beside a run say, apart from the scores that they give."""
+class LogReport:
+    """What a run's TensorBoard logs and trackers say, apart from the scores that they give."""
 
-    path: Path  # of the first file
-    refusal: str | None = None  # why no score at all is taken from them
-    names: frozenset[str] = frozenset()  # the scores that they hold and no other log does
-    other_names: frozenset[str] = frozenset()  # the scores that another log gives
+    first_log: str  # as in "the TensorBoard log PATH"
+    refusal: str | None = None  # why no score at all is taken from one kind of log
+    names: frozenset[str] = frozenset()  # the scores that they hold and no table does
+    other_names: frozenset[str] = frozenset()  # the scores that a table gives
     # By a checkpoint's path and time of writing.
     saves: Mapping[tuple[str, float], LoggedSave] = field(default_factory=dict)
+
+    def of(self, path: str, written: float) -> LoggedSave:
+        return self.saves.get((path, written)) or LoggedSave()
+
+    def doubt(self, logged: LoggedSave, metric: Metric) -> str | None:
+        """Say why a score that the logs may hold for a checkpoint cannot be taken."""
+        refusal = None if metric.key_in(self.names) else self.refusal
+        return refusal or logged.doubts.get(metric.key_in(logged.doubts) or "")

@@ -10,7 +10,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
 from ckptd.model.launch import Launch
 from ckptd.model.records import Annotation, JobEnd, Pruning, Retirement
-from ckptd.model.scores import EventLogReport, Metrics
+from ckptd.model.scores import LogReport, Metrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class RunSnapshot:
     score_error: str | None = None
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None
-    event_log: EventLogReport | None = None
+    logs: LogReport | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
     # When the next checkpoint will have settled, if a listing then shows it unchanged.

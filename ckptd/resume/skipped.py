@@ -14,7 +14,7 @@ from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.wording import describe_findings
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
-from ckptd.model.scores import LoggedSave
+from ckptd.model.scores import LogReport
 from ckptd.names.kinds import is_named_best
 from ckptd.names.parser import parse
 from ckptd.names.reading import loss_weights_in
@@ -163,12 +163,11 @@ def _with_an_unknown_score(views: list[SeriesView], chosen: Checkpoint) -> Itera
     if not (metric := metric_of(views)) or not metric.key_in(chosen.metrics):
         return
     for snapshot, series in views:
-        events = snapshot.event_log
+        logs = snapshot.logs or LogReport("")
         waiting = {unscored.save for unscored in still_to_be_scored(snapshot, series, metric, time.time())}
         for save in (c for c in series.available if c.may_be_usable and not metric.key_in(c.metrics)):
-            logged = events.saves.get((save.path, save.written), LoggedSave()) if events else LoggedSave()
-            doubt = (events and events.refusal) or logged.doubts.get(metric.key_in(logged.doubts) or "")
-            if doubt := doubt or why_unreadable(save, metric):
+            logged = logs.of(save.path, save.written)
+            if doubt := logs.doubt(logged, metric) or why_unreadable(save, metric):
                 yield save.full_path, f"it may be the best, but its {metric.name} is unknown: {doubt}"
             elif is_named_best(save.names[0]) or (save in waiting and not metric.key_in(logged.skipped)):
                 yield save.full_path, f"it may be the best, but it has no {metric.name}"

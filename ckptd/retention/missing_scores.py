@@ -48,19 +48,20 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
     keep = run.policy.keep
     if not (run.policy.wants_best or keep.metric):
         return None
-    if doubt := _doubt_about_the_event_log(run, series):
+    if doubt := _doubt_about_the_logs(run, series):
         return doubt
     names = {name for checkpoint in series.checkpoints for name in checkpoint.metrics}
-    # What ckptd happens to find in event files is no reason to stop for someone who wants no best.
-    if not run.policy.wants_best and run.snapshot.event_log and names <= run.snapshot.event_log.names:
+    # What ckptd happens to find in logs is no reason to stop for someone who wants no best.
+    if not run.policy.wants_best and run.snapshot.logs and names <= run.snapshot.logs.names:
         return None
     if not (found := ", ".join(sorted(names))):
         return _why_scores_are_expected(run, series) if run.policy.wants_best else None
     if not (metrics := ranking_metrics(series, keep.metric)):
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)
     lacking = [m for m in metrics if not any(m.key_in(save.metrics) for save in series.checkpoints)]
-    if any(depends_on_the_event_log(run, series, metric) for metric in lacking):
-        message = f"no row of {lacking[0].name} in the TensorBoard log is clearly that of a save"
+    if any(depends_on_the_logs(run, series, metric) for metric in lacking):
+        assert run.snapshot.logs
+        message = f"no row of {lacking[0].name} in {run.snapshot.logs.first_log} is clearly that of a save"
         return MissingScores(message, "log it at the steps that are saved, or use `ckptd score`")
     # A metric that no series has is probably mistyped, and was meant to keep something here too.
     if absent := lacking or run.absent_metrics:
@@ -69,39 +70,38 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
     stepped = [save for save in series.checkpoints if not save.has_fixed_name]
     if run.policy.wants_best and not any(m.key_in(save.metrics) for m in metrics for save in stepped):
         return _why_scores_are_expected(run, series)
-    # Of several metrics, one that the event files lack may be in the other log.
-    is_logged = any(depends_on_the_event_log(run, series, metric) for metric in metrics)
+    # Of several metrics, one that the logs lack may be in the other log.
+    is_logged = any(depends_on_the_logs(run, series, metric) for metric in metrics)
     if is_logged and run.snapshot.unread_log and (others := [m for m in keep.metric if m not in metrics]):
         message = f"its saves lack {others[0].name}, and ckptd does not read {run.snapshot.unread_log}"
         return MissingScores(message, _NAME_THE_LOG)
     return None
 
 
-def _doubt_about_the_event_log(run: WatchedRun, series: Series) -> MissingScores | None:
+def _doubt_about_the_logs(run: WatchedRun, series: Series) -> MissingScores | None:
     for checkpoint, metric, logged in lacking_a_row(run, series):
-        assert run.snapshot.event_log
-        doubt = run.snapshot.event_log.refusal or logged.doubts.get(metric.key_in(logged.doubts) or "")
-        if doubt:
+        assert run.snapshot.logs
+        if doubt := run.snapshot.logs.doubt(logged, metric):
             return MissingScores(f"the {metric.name} of {checkpoint.path} is unknown: {doubt}", _NAME_THE_LOG)
     return None
 
 
 def lacking_a_row(run: WatchedRun, series: Series) -> Iterator[tuple[Checkpoint, Metric, LoggedSave]]:
-    """Yield the saves that could be deleted and lack a score for which only the event files can speak."""
-    if not (log := run.snapshot.event_log) or not run.policy.wants_best:
+    """Yield the saves that could be deleted and lack a score for which only the logs can speak."""
+    if not (log := run.snapshot.logs) or not run.policy.wants_best:
         return
     for metric in ranking_metrics(series, run.policy.keep.metric):
-        if depends_on_the_event_log(run, series, metric):
+        if depends_on_the_logs(run, series, metric):
             for save in series.at(Location.RUN):
-                logged = log.saves.get((save.path, save.written), LoggedSave())
+                logged = log.of(save.path, save.written)
                 given = save.annotation.scores if save.annotation else {}
                 is_known = metric.key_in(given if metric.key_in(logged.unclear) else save.metrics)
                 if save.may_be_usable and not save.has_fixed_name and not is_known:
                     yield save, metric, logged
 
 
-def depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) -> bool:
-    if not (log := run.snapshot.event_log):
+def depends_on_the_logs(run: WatchedRun, series: Series, metric: Metric) -> bool:
+    if not (log := run.snapshot.logs):
         return False
     stepped = [save for save in series.checkpoints if not save.has_fixed_name]
     if any(metric.key_in(dict(save.candidate.name.metrics) | save.description.metrics) for save in stepped):
@@ -115,13 +115,13 @@ def depends_on_the_event_log(run: WatchedRun, series: Series, metric: Metric) ->
 
 def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores | None:
     """Return the sign that a series without scores has them where ckptd cannot read them."""
-    events = run.snapshot.event_log
-    if (log := run.policy.scores) and not events:
+    logs = run.snapshot.logs
+    if (log := run.policy.scores) and not logs:
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
     if all(save.has_fixed_name for save in series.checkpoints):
         return None  # these are never deleted anyway
-    if events:
-        why = events.refusal or f"no row in the TensorBoard log {events.path} is clearly theirs"
+    if logs:
+        why = logs.refusal or f"no row in {logs.first_log} is clearly theirs"
         return MissingScores(f"its saves lack scores, and {why}", _NAME_THE_LOG)
     if unread := run.snapshot.unread_log:
         return MissingScores(

@@ -8,7 +8,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.reasons import Why
 from ckptd.model.scores import Metric
-from ckptd.retention.missing_scores import depends_on_the_event_log, lacking_a_row
+from ckptd.retention.missing_scores import depends_on_the_logs, lacking_a_row
 from ckptd.retention.rules import Reasons
 from ckptd.retention.watched_run import WatchedRun
 
@@ -23,12 +23,12 @@ def awaiting_scores(run: WatchedRun, series: Series, now: float) -> Reasons:
                 save,
                 Why.SCORE_UNREADABLE.reason(f"may be the best: its {metric.name} is unknown, as {why}"),
             )
-        if not depends_on_the_event_log(run, series, metric):
+        if not depends_on_the_logs(run, series, metric):
             yield from _late(run, series, metric, now)
     # A row may not have been flushed yet, or may have been lost in a crash.
     for save, metric, logged in lacking_a_row(run, series):
         if not metric.key_in(logged.skipped):
-            text = f"may be the best: the TensorBoard log has no {metric.name} for it so far"
+            text = f"may be the best: the log has no {metric.name} for it so far"
             yield save, Why.UNSCORED.reason(text)
 
 

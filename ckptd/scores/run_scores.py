@@ -1,143 +1,111 @@
-"""A run's score logs, read again only when they or the run's steps have changed."""
+"""The scores that all of a run's logs hold for its checkpoints."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.errors import UsageError
-from ckptd.layouts.layout import layouts
+from ckptd.history.changes import written_at
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import EventLogReport, Metrics, score_words
-from ckptd.scores.event_folders import EventFiles, find_event_files, named_event_files
-from ckptd.scores.event_logs import EventLogs
-from ckptd.scores.score_logs import ScoreLog, read_score_log
-from ckptd.scores.unread_logs import find_unread_log, is_event_file
-
-# A logger may write a step's row this long before the save of that step ends.
-_LOG_LEADS_S = 600.0
+from ckptd.model.scores import LoggedSave, LogReport, score_words
+from ckptd.scores.event_folders import find_event_files, named_event_files
+from ckptd.scores.merging import merge_answers, spellings
+from ckptd.scores.places import Save, Saves
+from ckptd.scores.run_tables import RunTables
+from ckptd.scores.sources import Source
+from ckptd.scores.unread_logs import find_unread_log
 
 
 class LoggedScores:
-    """The scores that one run's logs hold for its checkpoints."""
+    """Finds a run's logs, and reads them again only when they have changed.
+
+    `in_a_hurry` leaves long logs unread.
+    """
 
     def __init__(self, run: Path, in_a_hurry: bool = False) -> None:
-        self._run = run
-        self.own_log: Path | None = None  # the table that `scores` names
-        self._logs: dict[Path, ScoreLog] = {}
-        self._read_as: object = None
-        self._wants_trainer_logs = False
-        self.stamps: dict[Path, tuple[float, int] | None] = {}
-        self.error: str | None = None
-        self._events = EventLogs(in_a_hurry)
+        self._run, self._in_a_hurry = run, in_a_hurry
+        self.tables = RunTables(run)
+        self._events = Source()
+        self._sources = (self._events,)
+        self._named_steps: set[int | None] = set()
+        self._spellings: dict[Source, dict[str, str]] = {}
+        self._answers: dict[tuple[str, float], LoggedSave] = {}
 
     @property
     def version(self) -> object:
         """A value that changes whenever `locate` finds that a lookup may give another answer."""
-        return self.stamps, self._events.revision
-
-    @property
-    def own_log_modified(self) -> float:
-        stamp = self.stamps.get(self.own_log) if self.own_log else None
-        return stamp[0] if stamp else 0.0
+        return self.tables.stamps, *(source.revision for source in self._sources)
 
     def locate(self, configured: str | None, manifests: Iterable[Manifest] | None) -> None:
-        """Find the logs, and note their times and sizes in `stamps`. None stands for the last `manifests`."""
-        if manifests is not None:
-            readings = filter(None, (manifest.reading for manifest in manifests))
-            self._wants_trainer_logs = any(result.description.log_step is not None for result in readings)
-        self.own_log = self._run / os.path.expanduser(configured) if configured else None
-        if not self.own_log:
-            self._events.follow(find_event_files(self._run))
-        elif (is_event_file(self.own_log.name) or os.path.isdir(self.own_log)) and (
-            named := named_event_files(self.own_log)
-        ).paths:
-            self._events.follow(named)
-            self.own_log = None
+        """Find the logs, and read what they have gained. None stands for the last `manifests`."""
+        named = self._run / os.path.expanduser(configured) if configured else None
+        if named:
+            events = named_event_files(named, self._in_a_hurry)
         else:
-            self._events.follow(EventFiles())
-        paths = []
-        if self._wants_trainer_logs:
-            try:
-                paths = [
-                    path for layout in layouts() if layout.score_logs for path in layout.score_logs(self._run)
-                ]
-            except OSError:
-                return
-        self.stamps = {path: _stamp(path) for path in filter(None, [*paths, self.own_log])}
+            events = find_event_files(self._run, self._in_a_hurry)
+        self._events.follow(events)
+        self.tables.locate(None if events.logs else named, manifests)
 
     def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
-        """Read the rows for these checkpoints, unless neither they nor the logs have changed."""
-        found = list(found)
-        self._events.expect(found)
-        if not self.stamps:
-            self._read_as, self._logs, self.error = None, {}, None
-            return
-        steps: set[int | None] = set()
-        epochs: set[int | None] = set()
-        for candidate, manifest in found:
-            description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
-            steps |= {candidate.name.step, candidate.name.number, description.step, description.log_step}
-            epochs |= {candidate.name.epoch, candidate.name.number, description.epoch}
-        wanted = [{number for number in numbers if number is not None} for numbers in (steps, epochs)]
-        if self._read_as == (self.stamps, wanted) and not self.error:
-            return
-        self._read_as, self._logs, self.error = (self.stamps, wanted), {}, None
-        for path in self.stamps:
-            try:
-                self._logs[path] = read_score_log(path, *wanted)
-            except OSError as error:
-                self.error = f"{path}: {error.strerror}"
-            except UsageError as error:
-                self.error = str(error)
+        """Take in the checkpoints that are about to be looked up."""
+        found, self._answers = list(found), {}
+        self.tables.read(found)
+        present = [source for source in self._sources if source.is_present]
+        saves = self._saves(found if present else ())
+        for source in present:
+            source.expect(saves)
+        self._spellings = dict(zip(present, spellings([source.names for source in present]), strict=True))
 
     def lookup(
         self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
-    ) -> Metrics:
-        scores = self._from_tables(description, step, epoch, written)
-        if not (logged := self._events.lookup(description, step, epoch, written)):
-            return scores
-        # An event file repeats many scores under other spellings, and with fewer digits.
-        known = set(map(score_words, (*scores, *description.metrics)))
-        return {name: score for name, score in logged.items() if score_words(name) not in known} | scores
+    ) -> LoggedSave:
+        in_tables = self.tables.lookup(description, step, epoch, written)
+        # Until a checkpoint has been read, nothing says how its trainer counts.
+        if not self._spellings or not (description.has_weights or description.resumable):
+            return in_tables
+        save = self._save(description, step, epoch, written)
+        logged = merge_answers([(source.lookup(save), names) for source, names in self._spellings.items()])
+        self._answers[description.path, written] = logged
+        # Such a log repeats many scores under other spellings, and with fewer digits.
+        known = set(map(score_words, (*in_tables.scores, *description.metrics)))
+        scores = {name: score for name, score in logged.scores.items() if score_words(name) not in known}
+        return LoggedSave(scores | in_tables.scores, sources={**logged.sources, **in_tables.sources})
 
-    def event_log(self) -> EventLogReport | None:
-        """Return what the event files say of the checkpoints that were looked up since `read`."""
-        rows = (row for log in self._logs.values() for row in log.by_step.values())
-        return self._events.report(frozenset(name for row in rows for name in row))
+    def report(self) -> LogReport | None:
+        """Return what the logs other than tables say of the checkpoints that were looked up since `read`."""
+        if not self._spellings:
+            return None
+        in_tables = set(map(score_words, self.tables.names))
+        names = (name for names in self._spellings.values() for name in names.values())
+        return LogReport(
+            next((str(log.place) for source in self._spellings for log in source.found.logs), "its log"),
+            next(filter(None, (source.refusal for source in self._spellings)), None),
+            frozenset(name for name in names if score_words(name) not in in_tables),
+            self.tables.names,
+            self._answers,
+        )
 
     def unread_log(self, lacks_scores: bool) -> Path | None:
-        """Return a log that may hold what the saves lack, or what the event files that were read lack."""
-        if self._events.has_files:
+        """Return a log that may hold what the saves lack, or what the logs that were read lack."""
+        if self._events.is_present:
             return find_unread_log(self._run, with_events=False)
         return find_unread_log(self._run) if lacks_scores else None
 
-    def _from_tables(
-        self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float
-    ) -> Metrics:
-        if not self._logs:
-            return {}
-        row = description.log_step
-        rows = {
-            path: log.by_step[row]
-            for path, log in self._logs.items()
-            if row is not None and row in log.by_step
-        }
-        # Where several launches saved into one folder, the first log to outlive the save is its own.
-        ended = {path: (self.stamps[path] or (0.0,))[0] - written for path in rows}
-        launches = [path for path in rows if ended[path] >= 0] or [
-            p for p in rows if ended[p] > -_LOG_LEADS_S
-        ]
-        scores = rows[launches[0]] if launches else next(reversed(rows.values()), {})
-        if own := self.own_log and self._logs.get(self.own_log):
-            by_step = own.by_step.get(step) if step is not None else None
-            scores = scores | (by_step or (own.by_epoch.get(epoch) if epoch is not None else None) or {})
-        return scores
+    def _saves(self, found: Iterable[tuple[Candidate, Manifest]]) -> Saves:
+        saves, self._named_steps = [], set()
+        for candidate, manifest in found:
+            name = candidate.name
+            description = manifest.reading.description if manifest.reading else CheckpointInfo("", "")
+            epoch = name.epoch if description.epoch is None else description.epoch
+            number = None if name.number in (description.epoch, name.epoch) else name.number
+            step = next(
+                (counter for counter in (name.step, description.step, number) if counter is not None), None
+            )
+            self._named_steps.add(name.step)
+            saves.append(self._save(description, step, epoch, written_at(manifest)))
+        return Saves(saves)
 
-
-def _stamp(path: Path) -> tuple[float, int] | None:
-    try:
-        info = path.stat()
-    except OSError:
-        return None
-    return info.st_mtime, info.st_size
+    def _save(self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float) -> Save:
+        if description.log_step is not None:
+            return Save(written, description.log_step, None, counts_steps=True, is_exact=True)
+        return Save(written, step, epoch, description.step is not None or step in self._named_steps)

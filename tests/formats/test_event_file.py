@@ -143,6 +143,6 @@ def test_a_file_past_a_limit_is_refused(path, monkeypatch):
     append(path, rows("1:1", "a") + rows("1:1", "b") + rows("1:1", "c"))
     with pytest.raises(OverLimit, match="logged scalars"):
         EventFile(path).update(most_scalars=2)
-    monkeypatch.setattr(limits, "EVENT_TAGS", 2)
+    monkeypatch.setattr(limits, "LOG_TAGS", 2)
     with pytest.raises(OverLimit, match="more than 2 tags"):
         EventFile(path).update()

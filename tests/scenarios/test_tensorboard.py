@@ -14,7 +14,7 @@ from watchdog.events import FileClosedEvent, FileCreatedEvent
 from ckptd.daemon.watcher import Watcher
 from ckptd.formats import limits
 from ckptd.model.scores import Metric
-from ckptd.scores.event_names import is_score
+from ckptd.scores.names import is_score
 
 KEEP = {"latest": 1, "metric": "val_loss:min"}
 ALL = [10, 20, 30, 40]
@@ -232,7 +232,7 @@ def test_damage_where_a_score_was_keeps_everything_until_a_person_gives_it(run):
 
 
 def test_a_log_past_a_limit_stops_only_a_run_that_needs_it(run, monkeypatch):
-    monkeypatch.setattr(limits, "EVENT_SCALARS", 3)
+    monkeypatch.setattr(limits, "LOG_SCALARS", 3)
     write_log(write_saves(run, *ALL), rows(CURVE))
     assert_all_kept(run, "past 3 logged scalars")
     write_saves(run, *ALL, delay=1, loss=0.5)

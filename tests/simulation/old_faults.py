@@ -31,7 +31,7 @@ FAULTS = {
         ("mirror/remote/sync.py", "except MirrorFull:", "except ():"),
     ],
     "the best save is deleted before its score comes": [
-        ("retention/unscored_saves.py", "if not depends_on_the_event_log(run, series, metric):", "if False:"),
+        ("retention/unscored_saves.py", "if not depends_on_the_logs(run, series, metric):", "if False:"),
     ],
     "private files beside a run are sent to the mirror": [
         (

@@ -1,5 +1,6 @@
 """Finds a checkpoint's row in a logged curve. A log does not say whether it counts steps or epochs."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection
@@ -28,7 +29,7 @@ class Saves:
 
     def __init__(self, saves: Collection[Save]) -> None:
         self.times = sorted(save.written for save in saves)
-        self._by_time = sorted(saves, key=lambda save: save.written)
+        self.by_time = sorted(saves, key=lambda save: save.written)
         self._by_epoch: dict[int | None, list[Save]] = defaultdict(list)
         for save in saves:
             self._by_epoch[save.epoch].append(save)
@@ -39,7 +40,7 @@ class Saves:
     def has_another_between(self, save: Save, time: float) -> bool:
         start, end = sorted((save.written, time))
         between = range(bisect_right(self.times, start), bisect_left(self.times, end))
-        return any(self._by_time[at][1:3] != save[1:3] for at in between)
+        return any(self.by_time[at][1:3] != save[1:3] for at in between)
 
     def has_a_nearer_one_in_its_epoch(self, save: Save, time: float) -> bool:
         same = (other for other in self._by_epoch.get(save.epoch, ()) if other.step != save.step)
@@ -70,6 +71,11 @@ def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
         # A row at 0 alone may be of an evaluation before the first step.
         if is_ahead or last == 0:
             return None
+    return place_by_epoch(curve, last, save, saves)
+
+
+def place_by_epoch(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
+    """Return None unless the curve counts epochs as the saves do."""
     if save.epoch is None:
         return None
     row = curve.row_at(save.epoch, save.written)
@@ -83,6 +89,21 @@ def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
     if is_ahead and not (save.step is None and _is_timely(curve, row, save, saves)):
         return None
     return None if _is_shifted(curve, row, last, save, saves.epochs) else Place(save.epoch, row)
+
+
+def agrees_with_the_saves(curve: Curve, last: int, saves: Saves) -> bool:
+    """Whether two rows were each logged next to the save of their number. One may be so by chance."""
+    places = ((save, place_in(curve, last, save, saves)) for save in saves.by_time)
+    rows = {place.row for save, place in places if place and _is_timely(curve, place.row, save, saves)}
+    return len(rows) >= 2
+
+
+def has_a_row_close_by(curve: Curve, number: int, save: Save, saves: Saves) -> bool:
+    """Whether a row's number is less than halfway from this save's to that of the nearest other save."""
+    numbers = saves.steps if number == save.step else saves.epochs
+    gap = min((abs(other - number) for other in numbers if other != number), default=math.inf)
+    rows = (row for at in curve.places(number) for row in (at - 1, at) if 0 <= row < len(curve.steps))
+    return any(2 * abs(curve.steps[row] - number) < gap for row in rows)
 
 
 def _is_timely(curve: Curve, row: int | None, save: Save, saves: Saves) -> bool:

@@ -5,16 +5,18 @@ import io
 import math
 import re
 import stat
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.errors import UsageError
 from ckptd.formats import limits
+from ckptd.formats.curves import Curve, LoggedLaunch
 from ckptd.formats.text import encoding_of
 from ckptd.formats.values import number
 from ckptd.formats.window import open_to_read
 from ckptd.model.scores import SPLITS, Metrics, earlier_row, score_words
-from ckptd.scores.log_rows import NOT_SCORES, STEP_COLUMNS, csv_rows, json_rows
+from ckptd.scores.table_rows import NOT_SCORES, STEP_COLUMNS, csv_rows, json_rows
 
 _HELD_OUT = [word for word, split in SPLITS.items() if split in ("val", "eval")]
 _MOST_ROWS = 8  # of one step, that are told apart
@@ -30,6 +32,18 @@ class ScoreLog:
     by_epoch: dict[int, Metrics] = field(default_factory=dict)
     # By column, a cell that has digits and is no number. That is a fault only in a column of numbers.
     garbled: dict[str, str] = field(default_factory=dict)
+
+    def as_launch(self, modified: float) -> LoggedLaunch:
+        curves, epoch_curves = _curves(self.by_step), _curves(self.by_epoch)
+        return LoggedLaunch(ended=modified, has_times=False, curves=curves, epoch_curves=epoch_curves)
+
+
+def _curves(rows: dict[int, Metrics]) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(lambda: Curve(0.0))
+    for position in sorted(position for position in rows if not position >> 63):
+        for name, score in rows[position].items():
+            curves[name].add(position, math.nan if score is None else score, 0.0)
+    return dict(curves)
 
 
 def read_score_log(path: Path, steps: set[int], epochs: set[int]) -> ScoreLog:

@@ -1,4 +1,4 @@
-"""Says which tags of a TensorBoard log are scores, and what they are called."""
+"""Says which tags of a log are scores, and what they are called."""
 
 import re
 from collections.abc import Collection
