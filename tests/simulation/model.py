@@ -128,7 +128,8 @@ class MirrorView:
         self.saves_by_commit = {key: _whole_in(saves, contents) for key, contents in self.commits.items()}
         self.committed = set().union(*self.saves_by_commit.values())
         self.uncommitted = _whole_in(saves, set().union(*folders.values())) - self.committed
-        names = {name.split("/")[2] for name in files if name.startswith("saves/")}
+        paths = (name.split("/") for name in files if name.startswith("saves/"))
+        names = {path[2] for path in paths if path[1] in self.commits}
         self.named = {save for save in self.committed if save.name in names}
         self.leftovers = folders.keys() - self.commits.keys()
         self.files = files
