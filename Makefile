@@ -37,9 +37,9 @@ guest: $(VENV)/test.installed
 
 fuzz: $(VENV)/test.installed
 	$(BIN)/pip install -q atheris==3.0.0
-	for parser in pickle zip legacy dcp safetensors containers events commits; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
+	for parser in pickle zip legacy dcp safetensors containers events wandb commits; do $(BIN)/python tests/fuzz.py $$parser -max_total_time=600 || exit 1; done
 
-benchmarks: $(VENV)/integration.installed $(VENV)/peers/installed servers
+benchmarks: $(TRAINERS)/installed $(VENV)/peers/installed servers
 	$(BIN)/python -m compileall -q ckptd
 	$(BIN)/python -m benchmarks $(ONLY)
 

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import after_training, mirror, reading, surroundings, watching
+from benchmarks import after_training, mirror, reading, scores, surroundings, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "memory": reading.memory,
     "after-training": after_training.after_training,
     "surroundings": surroundings.surroundings,
+    "scores": scores.scores,
+    "logging": scores.logging,
     "mirror": mirror.mirror,
     "latency": watching.latency,
     "scale": watching.scale,

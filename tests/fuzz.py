@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import pickle
 import random
@@ -15,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import atheris
-from support import events
+from support import events, trackers
 
 with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.cli import ls, resume
@@ -23,8 +24,9 @@ with atheris.instrument_imports(include=["ckptd"]):
     from ckptd.errors import CkptdError
     from ckptd.export.convert import ExportRequest, export
     from ckptd.formats import limits
-    from ckptd.formats.defects import OverLimit
+    from ckptd.formats.defects import Defect, OverLimit
     from ckptd.formats.event_file import EventFile
+    from ckptd.formats.wandb_log import WandbLog
     from ckptd.layouts.layout import layouts
     from ckptd.model.files import CheckpointName, Naming
     from ckptd.model.records import CheckpointInfo, VerifyRequest
@@ -64,6 +66,17 @@ def seeds():
         merged = events.event(3, 3, events.nested(5, events.image(300) + events.double("a", 0.1)))
         log = [events.header(), events.scalar("a", 1, 0.5), events.restart(2, 1), merged]
         yield from (b"".join(log), b"\xff\xff".join(record[12:-4] for record in (*log, log[1])))
+    elif parser == "wandb":
+        real = (Path(__file__).parent / "fixtures/run.wandb").read_bytes()
+        row = {"val.loss": 0.5, "epoch": 1, "train/global_step": 2, "image._type": "a", "old": {"a": 1}}
+        config = events.nested(17, events.nested(4, trackers.items({"output_dir": "."})))
+        log = [
+            config,
+            trackers.step_metric("*", "epoch"),
+            trackers.history(row, 0, 1),
+            events.nested(18, b""),
+        ]
+        yield from (real[:3000], b"\xff\xff".join([*log, trackers.history({"a": 1}, 3, 2)]))
     elif parser == "commits":
         with tarfile.open(Path(__file__).parent / "fixtures/state-0.2.0.tar.gz") as archive:
             archive.extractall(run, filter="data")
@@ -111,10 +124,31 @@ def read_events(data):
             with mock.patch.object(EventFile, "_learn"):
                 (decoded := EventFile(path)).update()
             assert rows_of(growing) == rows_of(whole) == rows_of(decoded)
-        (logs := LoggedScores(run)).locate(None, ())
+        (logs := LoggedScores(run)).locate(None, 0.0)
         logs.read(())
         for step, epoch in ((1, None), (None, 1), (3, 0)):
             logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
+
+
+def read_wandb(data):
+    """Read it as a file and as the contents of sound records, at once and as it grows. Then rank by it."""
+    (path := run / "wandb/run-20260101_000000-a/run-a.wandb").parent.mkdir(parents=True, exist_ok=True)
+    for content in (data, b":W&B\xe1\xbe\x00" + trackers.chunked(data.split(b"\xff\xff"), 7)):
+        path.write_bytes(content[: len(content) // 2])
+        growing, whole = WandbLog(path), WandbLog(path)
+        with contextlib.suppress(Defect):
+            growing.update()
+            events.append(path, content[len(content) // 2 :])
+            growing.update(), whole.update()
+            assert rows_of(growing) == rows_of(whole)
+        path.write_bytes(content)
+        for setting in (None, "wandb#a"):
+            (logs := LoggedScores(run)).locate(setting, math.inf)
+            logs.read(())
+            for step, epoch in ((2, None), (None, 1), (3, 0)):
+                logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
+            logs.advice([events.START + 2])
+            del logs  # with its store, which reads the start of a log only once
 
 
 def with_another_value(data, max_size, seed):
@@ -196,7 +230,7 @@ for number, seed in enumerate(seeds()):
 logging.disable()
 atheris.Setup(
     [*sys.argv, "-timeout=30", "-rss_limit_mb=3000", str(corpus)],
-    {"events": read_events, "commits": read_mirror}.get(parser, read),
+    {"events": read_events, "wandb": read_wandb, "commits": read_mirror}.get(parser, read),
     **({"custom_mutator": with_another_value} if parser == "commits" else {}),
 )
 atheris.Fuzz()

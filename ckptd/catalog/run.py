@@ -222,7 +222,8 @@ class Run:
     def _locate_scores(self, manifests: Iterable[Manifest] | None) -> None:
         before = self.scores.version
         with rights_of(self.path):
-            self.scores.locate(self.options.scores, manifests)
+            witnessed = () if manifests is None else self.cache.records.witnessed
+            self.scores.locate(self.options.scores, self.listed_at, manifests, witnessed)
         if self.scores.version != before:
             self._snapshot = None
 

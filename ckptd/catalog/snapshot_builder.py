@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -80,7 +80,9 @@ class SnapshotBuilder:
                 for evidence in found
             ]
         found += [self._evidence(copy.candidate, copy) for copy in copies if copy not in duplicates]
-        self.scores.locate(self.options.scores, self.cache.manifests.values())
+        self.scores.locate(
+            self.options.scores, self.listed_at, self.cache.manifests.values(), records.witnessed
+        )
         self.scores.read((evidence.candidate, evidence.manifest) for evidence in found)
         by_series: dict[str, list[Evidence]] = {self._series_of(item): [] for item in records.quarantined}
         for evidence in found:
@@ -125,10 +127,17 @@ class SnapshotBuilder:
             score_error=self.scores.tables.error,
             logs=self.scores.report(),
             unread_log=self.scores.unread_log(any(map(lacks_scores, models))),
+            scores_advice=self._advice(models),
             job_end=records.job_end,
             retirement=records.retirement,
             changes_at=min(unsettled, default=math.inf) + self.settle,
         )
+
+    def _advice(self, every: Sequence[Series]) -> str | None:
+        saves, metrics = [save for series in every for save in series.at(Location.RUN)], self.options.metrics
+        if all(save.metrics and all(m.key_in(save.metrics) for m in metrics) for save in saves):
+            return None
+        return self.scores.advice(save.written for save in saves)
 
     @cached_property
     def _series_by_entry(self) -> dict[str, str]:

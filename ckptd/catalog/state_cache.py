@@ -48,6 +48,7 @@ class RunRecords:
     trash: dict[Path, Trashed] = field(default_factory=dict)
     pruning: Pruning = field(default_factory=Pruning)
     launch: StoredLaunch | None = None
+    witnessed: tuple[str, ...] = ()
     job_started_at: float | None = None
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
@@ -263,6 +264,7 @@ class StateCache:
             trash=list_trash(self.state, self.records.trash),
             pruning=self.state.last_pruning(),
             launch=self.state.launch(),
+            witnessed=self.state.witnessed(),
             job_started_at=self.state.job_started_at(),
             job_end=self.state.last_job(),
             retirement=read_retirement(self.state),

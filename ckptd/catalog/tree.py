@@ -12,8 +12,10 @@ from ckptd.catalog.run import Run
 from ckptd.discover.pointer_files import read_pointer
 from ckptd.discover.scan import list_folder, list_links
 from ckptd.discover.side_folders import main_folder_of
+from ckptd.layouts.layout import launch_by_name
 from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.rights import rights_of
+from ckptd.scores.trackers.paths import setting_among_others
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.volumes import mount_of
@@ -25,7 +27,7 @@ class Catalog:
     `roots` are resolved paths. With `inherit`, a run's stored options fill in what its root's leave unset.
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
     With `all_links`, hidden and temporary folders are searched for symlinks too, as deleting requires.
-    `in_a_hurry` leaves long TensorBoard logs unread, and is only for callers that neither rank nor delete.
+    `in_a_hurry` leaves trackers and long event files unread. It is for callers that neither rank nor delete.
     With `lazy`, a run's records are not read along with its listing, but when they are first needed.
     """
 
@@ -96,8 +98,12 @@ class Catalog:
         before = self._linked
         if links_changed:
             self._linked = linked_entries(self.listings.values())
+        shared = self._shared_score_settings()
         for folder in listed.keys() & self.listings.keys():
-            self._refresh(self.listings[folder], *listed[folder])
+            listed_at, options = listed[folder]
+            if options.scores and options.scores in shared:
+                options = replace(options, scores=setting_among_others(folder, options.scores))
+            self._refresh(self.listings[folder], listed_at, options)
         if not links_changed:
             return listed
         for path, run in self.runs.items():
@@ -121,6 +127,15 @@ class Catalog:
             if _modified(folder) != self._modified.get(folder)
             or any(read_pointer(folder / name) != text for name, text in listing.pointer_texts.items())
         }
+
+    def _shared_score_settings(self) -> set[str]:
+        """Return the `scores` settings that each apply to several runs."""
+        groups = {options.scores: set[str]() for options in self.roots.values() if options.scores}
+        for folder, listing in self.listings.items() if groups else ():
+            found = groups.get(self.roots[self._root_of_listed[folder]].scores or "")
+            if found is not None and len(found) < 2 and any(not c.name.is_final for c in listing.candidates):
+                found.add(launch_by_name(folder).group)
+        return {setting for setting, found in groups.items() if len(found) > 1}
 
     def _folders_in(self, listing: Listing) -> tuple[str, ...]:
         return listing.subfolders + listing.link_folders if self._all_links else listing.subfolders

@@ -1,6 +1,7 @@
 """`ckptd why`."""
 
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -9,8 +10,12 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
-from ckptd.cli.render.tables import wrapped
+from ckptd.cli.render.tables import format_score, wrapped
 from ckptd.commands.why import explain
+from ckptd.history.ranking import likeliest_first
+from ckptd.units import format_list
+
+_MOST_SCORES = 6
 
 
 @click.command("why", epilog=examples("why runs/gpt/checkpoint-500", "why runs/gpt"))
@@ -25,6 +30,10 @@ def command(path: Path, as_json: bool, config: Path | None) -> None:
     say(f"{explanation.path}: {explanation.state}")
     why = f"{explanation.plan}: {explanation.why}" if explanation.plan else explanation.why
     lines = [line for text in filter(None, [why, explanation.advice]) for line in text.split("\n")]
+    by_source = defaultdict(list)
+    for name in sorted(explanation.scores, key=likeliest_first):
+        by_source[explanation.score_sources[name]].append(f"{name} {format_score(explanation.scores[name])}")
+    lines += [f"{format_list(scores, _MOST_SCORES)}, from {source}" for source, scores in by_source.items()]
     for entry in explanation.journal:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
         lines.append(f"{when} {entry.event} {entry.names[0]}" + (f": {entry.reason}" if entry.reason else ""))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ckptd.commands.preview import Planned, Preview, preview, what_to_inherit
 from ckptd.config.loading import load_settings
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
+from ckptd.history.score_sources import score_sources
 from ckptd.history.succession import Succession, successors_in
 from ckptd.history.wording import describe_succession, next_step, way_back
 from ckptd.model.checkpoint import Checkpoint, Location
@@ -36,6 +37,8 @@ class Explanation(NamedTuple):
     why: str | None = None
     advice: str | None = None
     journal: Sequence[JournalEntry] = ()
+    scores: Mapping[str, float | None] = {}
+    score_sources: Mapping[str, str] = {}
 
 
 def explain(typed: Path, config: Path | None) -> Explanation:
@@ -56,7 +59,8 @@ def explain(typed: Path, config: Path | None) -> Explanation:
             why = planned.why
             if succession := _succession_of(found.runs[run.path], planned):
                 why += f"; {describe_succession(succession)}"
-            return Explanation(path, checkpoint.state, planned.plan, why, advice, past)
+            scores = checkpoint.metrics, score_sources(checkpoint)
+            return Explanation(path, checkpoint.state, planned.plan, why, advice, past, *scores)
     if not target.key and path.is_dir() and (runs := locate(path, ReadOptions()).runs):
         return _explain_run(path, runs, config)
     if path.exists():

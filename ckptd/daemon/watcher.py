@@ -11,6 +11,7 @@ from watchdog.observers.api import ObservedWatch
 
 from ckptd.model.own_files import HUB_CACHE_STATE_FOLDER, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.scores.trackers.paths import is_written_at_each_row
 from ckptd.scores.unread_logs import is_event_file
 from ckptd.store.state import ANNOTATION, HOLDS
 
@@ -71,9 +72,9 @@ class Watcher(events.FileSystemEventHandler):
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         if isinstance(event, events.EventsLostEvent):
             self._hint(None)
-        # torch closes its event file after each scalar. The next save or rescan reads what was added.
-        is_closed = isinstance(event, events.FileClosedEvent)
-        if is_closed and is_event_file(os.path.basename(os.fsdecode(event.src_path))):
+        # torch and MLflow close their files after each scalar. The next save or rescan reads what was added.
+        source, is_closed = os.fsdecode(event.src_path), isinstance(event, events.FileClosedEvent)
+        if (is_closed and is_event_file(os.path.basename(source))) or is_written_at_each_row(source):
             return
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
             in_usual_place = path.replace(f"/{UNPUBLISHED_STATE_FOLDER}/", f"/{STATE_FOLDER}/", 1)

@@ -17,6 +17,7 @@ from ckptd.history.wording import describe_findings
 from ckptd.job.lineage import NextLaunch
 from ckptd.job.processes import JobProcesses
 from ckptd.job.start import ExecRequest
+from ckptd.job.tracker_witness import TrackerWitness
 from ckptd.model.checkpoint import Series
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
@@ -56,6 +57,7 @@ class Monitor:
         self._next_launch = NextLaunch(target, request.query, point)
         self._before = self._saves()
         self._latest = {*self._before, *(_unfinished_in(run.path) for run in target.runs)}
+        self._witness = TrackerWitness()
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         self._fault: Fault | None = None
@@ -75,6 +77,8 @@ class Monitor:
             self._look_for_a_whole_save(self._judged())
         if self._next_launch.is_awaited and not (self._thread and self._thread.is_alive()):
             self._has_saved()
+        if not (self._thread and self._thread.is_alive()):
+            self._record_trackers()
         return self._fault
 
     def nonfinite_among(self, snapshots: Iterable[RunSnapshot]) -> Fault | None:
@@ -100,6 +104,8 @@ class Monitor:
                 if self._has_saved():
                     idle, allowed = 0.0, stall_after
                 looked_at = time.monotonic()
+            if self._witness.look(processes):
+                self._record_trackers()
             if self._request.restarts and idle % _LOOK_S == 0:
                 processes.follow()
             if self._ended.is_set():
@@ -111,6 +117,20 @@ class Monitor:
         if self._fault:
             log.warning(f"stopping the trainer, since it {self._fault.message}")
             processes.end(RESTART_GRACE_S)
+
+    def _record_trackers(self) -> None:
+        if not self._witness.has_news:
+            return
+        with suppress(OSError):
+            self._target.catalog.scan()
+        saves = self._saves()
+        new = (saves[key] for key in saves.keys() - self._before.keys())
+        folders = {save.run for save in new if not save.name.is_final}
+        # Of a job that saves into several folders, any log could be that of any.
+        for run in (run for run in self._target.runs if {run.path} == folders):
+            # Where the state folder belongs shows only in a whole save.
+            if any(save.may_be_usable for save in self._request.query.prober.probe(run).checkpoints.values()):
+                self._witness.record(run)
 
     def _awaits_the_first_save(self) -> bool:
         return bool(self._request.restarts or self._request.policy.mirror.to) and not self.known_save

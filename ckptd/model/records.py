@@ -316,6 +316,13 @@ class Lineage:
 
 
 @dataclass(frozen=True, slots=True)
+class Witnessed:
+    """The W&B runs and MLflow stores that `ckptd exec` has seen a run's trainers use."""
+
+    paths: tuple[str, ...] = ()  # relative to the run
+
+
+@dataclass(frozen=True, slots=True)
 class JobEnd:
     """How the last trainer that `ckptd exec` started in a run has ended."""
 

@@ -27,7 +27,7 @@ _NEGATED = re.compile(r"(?<![a-z])(neg|negative|minus|inv|inverse)(?![a-z])|^-")
 @functools.lru_cache(maxsize=16384)
 def score_words(name: str) -> tuple[str, ...]:
     """Return a score's name in a form that is equal for `val_loss`, `val/loss` and `Loss/validation`."""
-    words = re.split(r"[/_ ]", name.casefold())
+    words = re.split(r"[/_ ]|(?<=[a-z])\.(?=[a-z])", name.casefold())
     splits = [SPLITS[word] for word in words if word in SPLITS]
     return (*splits, *(word for word in words if word not in SPLITS))
 

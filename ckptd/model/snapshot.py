@@ -63,6 +63,7 @@ class RunSnapshot:
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None
     logs: LogReport | None = None
+    scores_advice: str | None = None  # which run of a tracker may have the scores that its saves lack
     job_end: JobEnd | None = None
     retirement: Retirement | None = None
     # When the next checkpoint will have settled, if a listing then shows it unchanged.

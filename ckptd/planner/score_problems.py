@@ -35,8 +35,9 @@ def score_problems(
             command = shlex.join(["ckptd", "score", str(save.full_path), f"{metric.name}=VALUE"])
             message = f"the {metric.name} of {save.path} is unknown, as {why}"
             yield ProblemCode.SCORES_UNREADABLE, message, f"correct that, or run `{command}`; the save stays"
+    advice = f"{run.snapshot.scores_advice}; otherwise " if run.snapshot.scores_advice else ""
     if missing := why_best_is_unknown(run, series):
-        fix = f"{missing.fix}; nothing in this series is deleted until then"
+        fix = f"{advice}{missing.fix}; nothing in this series is deleted until then"
         yield ProblemCode.METRIC_MISSING, missing.message, fix
         return
     waiting = [
@@ -47,4 +48,4 @@ def score_problems(
     if len(waiting) >= _OVERDUE_SAVES and not run.policy.keep.unscored:
         message = f"{len(waiting)} saves stay only because they have no score yet, from {waiting[-1].path} on"
         fix = "check what scores them; to let one go unmeasured, give it the score nan with `ckptd score`"
-        yield ProblemCode.METRIC_MISSING, message, fix
+        yield ProblemCode.METRIC_MISSING, message, advice + fix

@@ -73,7 +73,7 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
     # Of several metrics, one that the logs lack may be in the other log.
     is_logged = any(depends_on_the_logs(run, series, metric) for metric in metrics)
     if is_logged and run.snapshot.unread_log and (others := [m for m in keep.metric if m not in metrics]):
-        message = f"its saves lack {others[0].name}, and ckptd does not read {run.snapshot.unread_log}"
+        message = f"its saves lack {others[0].name}, and ckptd takes no scores from {run.snapshot.unread_log}"
         return MissingScores(message, _NAME_THE_LOG)
     return None
 
@@ -116,17 +116,19 @@ def depends_on_the_logs(run: WatchedRun, series: Series, metric: Metric) -> bool
 def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores | None:
     """Return the sign that a series without scores has them where ckptd cannot read them."""
     logs = run.snapshot.logs
-    if (log := run.policy.scores) and not logs:
+    if (log := run.policy.scores) and not (logs or run.snapshot.scores_advice):
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
     if all(save.has_fixed_name for save in series.checkpoints):
         return None  # these are never deleted anyway
     if logs:
         why = logs.refusal or f"no row in {logs.first_log} is clearly theirs"
         return MissingScores(f"its saves lack scores, and {why}", _NAME_THE_LOG)
-    if unread := run.snapshot.unread_log:
+    if run.snapshot.scores_advice:
         return MissingScores(
-            f"its saves lack scores, and ckptd does not read those in {unread}", _SUPPLY_SCORES
+            "its saves lack scores, and nothing ties a tracker's run to them", _SUPPLY_SCORES
         )
+    if unread := run.snapshot.unread_log:
+        return MissingScores(f"its saves lack scores, and ckptd takes none from {unread}", _SUPPLY_SCORES)
     if any(save.zero_scores for save in series.checkpoints):
         return MissingScores(
             "the only scores are in the names, and they are all rounded to 0", _SUPPLY_SCORES

@@ -1,5 +1,6 @@
 """Describes the logs that have been found for a run, whatever wrote them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -29,6 +30,9 @@ class FoundLog:
 
     place: LogPlace
     open: Callable[[], "ScalarLog"] = field(compare=False)
+    # When a tracker's run began and ended, which its rows need not show.
+    began: float | None = None
+    closed: float = math.inf
 
 
 class FoundLogs(NamedTuple):

@@ -1,7 +1,7 @@
 """The scores that all of a run's logs hold for its checkpoints."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ckptd.history.changes import written_at
@@ -9,24 +9,29 @@ from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import LoggedSave, LogReport, score_words
 from ckptd.scores.event_folders import find_event_files, named_event_files
+from ckptd.scores.logs import FoundLogs
 from ckptd.scores.merging import merge_answers, spellings
 from ckptd.scores.places import Save, Saves
 from ckptd.scores.run_tables import RunTables
 from ckptd.scores.sources import Source
+from ckptd.scores.trackers.paths import named_tracker_path
+from ckptd.scores.trackers.search import TRACKERS, TrackerSearch
 from ckptd.scores.unread_logs import find_unread_log
 
 
 class LoggedScores:
     """Finds a run's logs, and reads them again only when they have changed.
 
-    `in_a_hurry` leaves long logs unread.
+    `in_a_hurry` leaves trackers and long event files unread.
     """
 
     def __init__(self, run: Path, in_a_hurry: bool = False) -> None:
         self._run, self._in_a_hurry = run, in_a_hurry
         self.tables = RunTables(run)
         self._events = Source()
-        self._sources = (self._events,)
+        self._search, self._trackers = TrackerSearch(run, in_a_hurry), {name: Source() for name in TRACKERS}
+        self._sources = (*self._trackers.values(), self._events)
+        self._witnessed: Sequence[str] = ()
         self._named_steps: set[int | None] = set()
         self._spellings: dict[Source, dict[str, str]] = {}
         self._answers: dict[tuple[str, float], LoggedSave] = {}
@@ -36,15 +41,30 @@ class LoggedScores:
         """A value that changes whenever `locate` finds that a lookup may give another answer."""
         return self.tables.stamps, *(source.revision for source in self._sources)
 
-    def locate(self, configured: str | None, manifests: Iterable[Manifest] | None) -> None:
-        """Find the logs, and read what they have gained. None stands for the last `manifests`."""
-        named = self._run / os.path.expanduser(configured) if configured else None
-        if named:
-            events = named_event_files(named, self._in_a_hurry)
-        else:
+    def locate(
+        self,
+        configured: str | None,
+        listed_at: float,
+        manifests: Iterable[Manifest] | None = None,
+        witnessed: Sequence[str] = (),
+    ) -> None:
+        """Find the logs, and read what they have gained. Without `manifests`, the last records still hold."""
+        if manifests is not None:
+            self._witnessed = witnessed
+        events, table = FoundLogs(), None
+        if not configured:
+            self._search.look_around(self._witnessed, listed_at)
             events = find_event_files(self._run, self._in_a_hurry)
+        else:
+            self._search.look_at(tracker := named_tracker_path(self._run, configured), listed_at)
+            if not tracker:
+                path = self._run / os.path.expanduser(configured)
+                events = named_event_files(path, self._in_a_hurry)
+                table = None if events.logs else path
+        for name, source in self._trackers.items():
+            source.follow(self._search.logs_of(name))
         self._events.follow(events)
-        self.tables.locate(None if events.logs else named, manifests)
+        self.tables.locate(table, manifests)
 
     def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
         """Take in the checkpoints that are about to be looked up."""
@@ -87,9 +107,15 @@ class LoggedScores:
 
     def unread_log(self, lacks_scores: bool) -> Path | None:
         """Return a log that may hold what the saves lack, or what the logs that were read lack."""
-        if self._events.is_present:
-            return find_unread_log(self._run, with_events=False)
-        return find_unread_log(self._run) if lacks_scores else None
+        has_events = self._events.is_present
+        has_tracker = any(source.is_present for source in self._trackers.values())
+        if not (lacks_scores or has_events or has_tracker):
+            return None
+        return find_unread_log(self._run, with_events=not has_events, with_trackers=not has_tracker)
+
+    def advice(self, times: Iterable[float]) -> str | None:
+        """Say which tracker's run may have the scores of the saves that were written at these times."""
+        return self._search.advice(sorted(times))
 
     def _saves(self, found: Iterable[tuple[Candidate, Manifest]]) -> Saves:
         saves, self._named_steps = [], set()

@@ -1,7 +1,7 @@
 """A run's logs of one kind, kept up to date, with what they have said of each checkpoint."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ class Source:
         self.revision = 0
         self.found = FoundLogs()
         self.refusal: str | None = None
-        self._readers: dict[FoundLog, ScalarLog] = {}
+        self._readers: dict[LogPlace, ScalarLog] = {}
         self._saves = Saves(())
         self._matcher = Matcher((), self._saves)
         self._answers: dict[Save, LoggedSave] = {}
@@ -41,12 +41,12 @@ class Source:
         """Read what has been added to these logs, and forget any others."""
         if not (found.logs or found.refusal or self.is_present):
             return
-        before, self.found = (self.found, self.refusal), found
+        before, refusal, self.found = self.found, self.refusal, found
         has_grown = self._update()
-        if before != (found, self.refusal):
+        if (before.logs, refusal) != (found.logs, self.refusal):
             self._match()
             self.revision += 1
-        elif has_grown:
+        elif has_grown or before.other_starts != found.other_starts:
             names = self.names
             self._match()
             is_same = all(self._matcher.of(save) == answer for save, answer in self._answers.items())
@@ -65,15 +65,15 @@ class Source:
         """Return True if any log has changed. One that cannot be read may hold any save's own launch."""
         self.refusal, has_changed = self.found.refusal, False
         logs = () if self.refusal else self.found.logs
-        self._readers = {log: self._readers.get(log) or log.open() for log in logs}
+        self._readers = {log.place: self._readers.get(log.place) or log.open() for log in logs}
         room = limits.LOG_SCALARS
-        for log, reader in self._readers.items():
+        for place, reader in self._readers.items():
             try:
                 has_changed |= reader.update(room)
             except OSError as error:
-                self.refusal = f"{log.place} cannot be read: {error.strerror}"
+                self.refusal = f"{place} cannot be read: {error.strerror}"
             except Defect as defect:
-                self.refusal = f"{log.place} {defect}"
+                self.refusal = f"{place} {defect}"
             room -= reader.scalars
         return has_changed
 
@@ -81,9 +81,16 @@ class Source:
         self._matcher = Matcher(() if self.refusal else self._launches(), self._saves)
 
     def _launches(self) -> Iterator[tuple[LogPlace, LoggedLaunch]]:
-        starts = self.found.other_starts
-        for log, reader in self._readers.items():
-            for launch in reader.launches:
-                if log.place.is_claimant and (later := bisect_right(starts, launch.ended)) < len(starts):
-                    launch = replace(launch, closed=min(launch.closed, starts[later]))
-                yield log.place, launch
+        for log in self.found.logs:
+            for launch in self._readers[log.place].launches:
+                yield log.place, _within_its_run(launch, log, self.found.other_starts)
+
+
+def _within_its_run(launch: LoggedLaunch, log: FoundLog, other_starts: Sequence[float]) -> LoggedLaunch:
+    """Add what its tracker knows. The next run that names no folder may be the next launch."""
+    if log.began is None:
+        return launch
+    began, ended = min(launch.began, log.began), max(launch.ended, log.began)
+    next_start = other_starts[(later := bisect_right(other_starts, ended)) : later + 1]
+    closed = min(launch.closed, max(log.closed, ended), *next_start)
+    return replace(launch, began=began, ended=ended, closed=closed)

@@ -18,7 +18,7 @@ from ckptd.layouts.access import access_of, set_access
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
 from ckptd.model.launch import StoredLaunch
-from ckptd.model.records import Annotation, JobEnd, JobStart, Lineage, Manifest, Pruning, Rules
+from ckptd.model.records import Annotation, JobEnd, JobStart, Lineage, Manifest, Pruning, Rules, Witnessed
 from ckptd.rights import is_acting_for_a_user, rights_of
 from ckptd.store import documents
 from ckptd.store.hand_over import hand_over, make_as_root
@@ -87,6 +87,7 @@ class StateFolder:
         self.job_end = path / "job.json"
         self.job_start = path / "launch.json"
         self.lineage = path / "lineage.json"
+        self.trackers = path / "trackers.json"
         self.retirement = path / "retired.json"
         self.restoring = path / "restoring"
         self.saves = path / "saves"
@@ -237,6 +238,14 @@ class StateFolder:
     def write_launch(self, launch: StoredLaunch | None) -> None:
         if launch != self.launch():
             documents.replace_file(self.lineage, documents.encode(Lineage(launch)))
+
+    def witnessed(self) -> tuple[str, ...]:
+        return (_read_if_sound(self.trackers, Witnessed) or Witnessed()).paths
+
+    def add_witnessed(self, paths: Iterable[str]) -> None:
+        known = self.witnessed()
+        if new := set(paths).difference(known):
+            documents.replace_file(self.trackers, documents.encode(Witnessed((*known, *sorted(new)))))
 
     def last_rules(self) -> Rules | None:
         return _read_if_sound(self.rules, Rules)

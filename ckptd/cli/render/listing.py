@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ckptd.catalog.index import build_index
 from ckptd.cli.render.tables import format_score, problem_lines, styled, table_lines, terminal_width, wrapped
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.ranking import likeliest_first, ranking_metrics
+from ckptd.history.score_sources import IN_THE_SAVE, score_sources
 from ckptd.history.wording import describe_passed_over
 from ckptd.mirror.plan.commits import identifier_of, key_of
 from ckptd.mirror.plan.mirror_plan import MirrorPlan
@@ -40,7 +42,8 @@ def listing_document(preview: Preview) -> dict[str, Any]:
         index = msgspec.to_builtins(build_index(run.snapshot, keep))
         by_path = {item.checkpoint.path: item for item in planned.values()}
         for entry in index["checkpoints"]:
-            entry |= {"plan": by_path[entry["path"]].plan, "why": by_path[entry["path"]].why}
+            row = by_path[entry["path"]]
+            entry |= {"plan": row.plan, "why": row.why, "score_sources": score_sources(row.checkpoint)}
         mirror = _mirror_document(run, preview.in_mirror[path]) if run.mirror else None
         trash = [
             {
@@ -198,7 +201,20 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
         for save, row in zip(saves, rows, strict=True)
     ]
     lines = table_lines(list(columns), list(zip(*columns.values(), strict=True)))
-    return lines + (_chart(metrics[0], saves) if metrics else [])
+    return lines + (_chart(metrics[0], saves) if metrics else []) + _sources(metrics, saves)
+
+
+def _sources(names: Sequence[str], newest_first: Sequence[Checkpoint]) -> list[str]:
+    """Return lines that say where the scores came from, unless each save holds its own."""
+    lines, sources = [], {save: score_sources(save) for save in reversed(newest_first)}
+    for name in names:
+        by_source = defaultdict(list)
+        for save in (save for save in sources if name in save.metrics):
+            by_source[sources[save][name]].append(_name_in_run(save))
+        for source, saves in by_source.items() if by_source.keys() - IN_THE_SAVE else ():
+            whose = f" of {format_list(saves, 2)}" * (len(by_source) > 1)
+            lines += wrapped(f"{name}{whose} is from {source}")
+    return lines
 
 
 def _name_in_run(checkpoint: Checkpoint) -> str:
