@@ -29,6 +29,11 @@ class Rewritten(Exception):
     """A row that was read before has gone or moved."""
 
 
+def _may_be_the_trainer() -> bool:
+    """Whether this process may be writing too. Closing the file outside SQLite would drop its locks."""
+    return "sqlalchemy" in sys.modules
+
+
 class SqliteFile:
     """Each method raises OSError and `Defect`."""
 
@@ -40,20 +45,19 @@ class SqliteFile:
         """Return a value that changes with each commit."""
         if not stat.S_ISREG(os.stat(self.path).st_mode):
             raise Unsupported("is not an ordinary file")
-        if self._needs_locks():
+        if _may_be_the_trainer():
             return object()
         with open(self.path, "rb", buffering=0, opener=open_to_read) as file:
-            info = os.fstat(file.fileno())
-            return info.st_ino, info.st_size, info.st_mtime_ns, file.read(_HEADER_BYTES)
+            info, header = os.fstat(file.fileno()), file.read(_HEADER_BYTES)
+        return object() if self._has_a_write_ahead_log() else (info.st_ino, info.st_mtime_ns, header)
 
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Row]:
         """Return the result as it was between two commits. `:batch` stands for a good number of rows."""
         deadline = time.monotonic() + limits.DATABASE_WAIT_S
         while time.monotonic() < deadline:
-            batch_sql = sql.replace(":batch", str(self._batch))
-            if self._needs_locks():
+            before, batch_sql = self.version(), sql.replace(":batch", str(self._batch))
+            if _may_be_the_trainer() or self._has_a_write_ahead_log():
                 return self._execute("mode=ro", batch_sql, values)
-            before = self.version()
             if self._is_in_a_commit():
                 time.sleep(_PAUSE_S)
                 continue
@@ -84,10 +88,9 @@ class SqliteFile:
                 return
             last = rows[-1]
 
-    def _needs_locks(self) -> bool:
-        # A write-ahead log is only seen with locks, and then a reader holds up no writer. And closing the
-        # file in any other way drops the locks of this whole process, which may be the trainer itself.
-        return os.path.exists(f"{self.path}-wal") or "sqlalchemy" in sys.modules
+    def _has_a_write_ahead_log(self) -> bool:
+        """Only a reader with locks sees its commits, and such a reader holds up no writer."""
+        return os.path.exists(f"{self.path}-wal")
 
     def _is_in_a_commit(self) -> bool:
         """SQLite marks its journal as valid just before it changes the database, and removes it after."""

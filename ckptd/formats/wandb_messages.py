@@ -19,6 +19,7 @@ _JSON_AS_WRITTEN = b"\x82\x01"
 _RUN_CONFIG, _DISPLAY_NAME, _START_TIME, _RESUMED = 0x22, 0x42, 0x8A, 0x90  # in RunRecord
 _NAME, _GLOB, _STEP_METRIC = 0x0A, 0x12, 0x22  # in MetricRecord
 _SECONDS, _NANOSECONDS = 0x08, 0x10  # in Timestamp
+_LONGEST_NAME = 250
 _DEEPEST = 4  # of the dictionaries in a value
 
 
@@ -52,7 +53,7 @@ def decode_run(content: bytes) -> RunRecord:
     run = message(content)
     start = message(run.get(_START_TIME, b""))
     seconds, nanoseconds = (varint(start.get(key, b"\0"), 0)[0] for key in (_SECONDS, _NANOSECONDS))
-    name, is_resumed = _text(run.get(_DISPLAY_NAME, b"")), run.get(_RESUMED) == b"\x01"
+    name, is_resumed = _text(run.get(_DISPLAY_NAME, b"")[:_LONGEST_NAME]), run.get(_RESUMED) == b"\x01"
     return RunRecord(seconds + nanoseconds / 1e9 or None, name, is_resumed, run.get(_RUN_CONFIG, b""))
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 from support.driving import cli, codes, index_of, resumed, spawn, states, tend
+from support.events import write_saves
 from support.mirrors import mirrored_steps, send
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
+from support.trackers import TRACKERS
 
 import ckptd
 from ckptd.rights import own_rights, rights_of
@@ -330,3 +332,14 @@ def test_the_trainer_and_the_hooks_stay_roots_beside_real_workers(machine):
     for command in (["find", "run", "-type", "f", "-exec", "cat", "{}", "+"], ["rm", "-r", "run"]):
         as_alice = {"user": ALICE, "group": ALICE, "extra_groups": []}
         subprocess.run(command, cwd=run.parent, stdout=subprocess.DEVNULL, check=True, **as_alice)
+
+
+@pytest.mark.parametrize("tracker", TRACKERS)
+@pytest.mark.parametrize("is_roots", [False, True])
+def test_a_trackers_store_is_read_with_the_users_rights(machine, tracker, is_roots):
+    run = write_saves(machine / "project/out", 10, 20)
+    store = tracker(run.parent, config={"output_dir": "out"}).log_rows("10:0.5 20:0.25").store
+    give(run if is_roots else run.parent)
+    store.chmod(0o700)
+    saves = spawn("ls", run, "--json").json["runs"][0]["checkpoints"]
+    assert [save["metrics"].get("val_loss") for save in saves] == ([None, None] if is_roots else [0.25, 0.5])

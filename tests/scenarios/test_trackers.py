@@ -80,6 +80,13 @@ def changed_in_stores(before, after):
     return [name for name in names if "mlruns" in str(name) or "mlflow" in str(name) or "wandb" in str(name)]
 
 
+@pytest.mark.parametrize("other, delay", [("aaaaaaaa_long", 0), ("earlier/aaaaaaaa", 9000)])
+def test_a_chosen_id_does_not_tie_another_folder_with_that_word(project, other, delay):
+    own = Wandb(project).log_rows(CURVE)
+    assert_best_kept(write_saves(project / own.id, *ALL))
+    assert_all_kept(write_saves(project / other, *ALL, delay=delay))
+
+
 def test_a_config_may_be_nested_and_come_later_and_the_store_may_lie_in_the_run(project):
     own = Wandb(project / "out")
     own.write(1, nested(5, nested(1, nested(1, b"training") + nested(16, json.dumps(OUT).encode()))))

@@ -16,7 +16,7 @@ from ckptd.scores.event_folders import SAVES_FOLDER
 from ckptd.scores.logs import FoundLog, FoundLogs, LogPlace
 from ckptd.scores.trackers.mlflow_database import MlflowDatabase
 from ckptd.scores.trackers.mlflow_files import MlflowFileStore
-from ckptd.scores.trackers.paths import Kind, TrackerPath
+from ckptd.scores.trackers.paths import MLFLOW_ID, Kind, TrackerPath
 from ckptd.scores.trackers.store import Store, TrackerRun
 from ckptd.scores.trackers.wandb import WandbStore
 
@@ -93,8 +93,10 @@ def _by_evidence(
         yield run, _place(store, run, is_own=False, is_claimant=True)
     for run in witnessed:
         yield run, _place(store, run, is_own=False, is_claimant=True)
-    for run_id in (run_id for home in homes for run_id in _ids_in(os.path.basename(home))):
-        yield from ((run, _place(store, run)) for run in store.by_id.get(run_id, ()))
+    for run_id in (run_id for home in homes for run_id in _ids_in(home, store)):
+        # People may choose a W&B ID, and then other folders may have that name too.
+        is_unique = bool(MLFLOW_ID.fullmatch(run_id))
+        yield from ((run, _place(store, run, is_unique, not is_unique)) for run in store.by_id[run_id])
 
 
 def _place(store: Store, run: TrackerRun, is_own: bool = True, is_claimant: bool = False) -> LogPlace:
@@ -109,6 +111,13 @@ def _experiment_folders(folder: Path) -> list[str]:
     return list(map(str, folders))
 
 
-def _ids_in(name: str) -> list[str]:
-    """An ID that somebody has chosen, such as `1`, counts only as the whole name."""
-    return [name, *(word for word in re.split(r"[\W_]", name) if len(word) >= _SHORTEST_GENERATED_ID)]
+def _ids_in(folder: str, store: Store) -> Iterator[str]:
+    """Yield the folder's name if that is an ID, and an ID within it that no neighbour's name has too."""
+    parent, name = os.path.split(folder)
+    if name in store.by_id:
+        yield name
+    for word in re.split(r"[\W_]", name):
+        if word != name and len(word) >= _SHORTEST_GENERATED_ID and word in store.by_id:
+            with suppress(OSError):
+                if MLFLOW_ID.fullmatch(word) or sum(word in other for other in os.listdir(parent)) == 1:
+                    yield word
