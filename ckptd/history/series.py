@@ -13,6 +13,7 @@ from ckptd.history.changes import restored_at, sequence_of, started_at, tensor_t
 from ckptd.history.evidence import Evidence
 from ckptd.history.lone_copies import mark_lone_copies
 from ckptd.history.numbering import with_name_evidence
+from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.history.shares import may_be_a_share
 from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
@@ -161,11 +162,13 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         if sequence and (not branch or position < branch[-1][0]):
             branch.append((position, sequence))
     branch.reverse()
+    # A file from a backup is younger than its mtime. These are not, so their writer's clock was behind.
+    in_place = {item.key for item in found if item.manifest.quiet_since < written[item.key] + CLEAR_GAP_S}
     for key in restored:
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
-        elif index == len(branch) and written[key] > last_written:
+        elif index == len(branch) and (written[key] > last_written or key in in_place):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
 

@@ -108,7 +108,7 @@ def evidence(word, index=0, run="run", **info):
         key=entry,
         series=name.series,
         members=candidate.members,
-        quiet_since=NOW if "fresh" in marks else written,
+        quiet_since=NOW if "fresh" in marks else written + 10 * ("restored" in marks),
         place=place,
         found_in=place.sequence,
         reading=reading,
