@@ -42,7 +42,9 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
                 repair = f"`ckptd repair {shlex.quote(str(choice.run.path))}` puts it back under that name"
                 log.warning(f"this is the guard copy of {choice.checkpoint.names[0]}; {repair}")
             job = choice.run.cache.records.job_end
-            if choice.hold and query.order is to_resume and not (job and job.finished):
+            # A finished run is mostly just looked at. But if it goes on, it may overwrite this very save.
+            is_safe = job and job.finished and choice.checkpoint.is_written_once
+            if choice.hold and query.order is to_resume and not is_safe:
                 record_job_start(choice.run)
             return held(choice, query)
         except (NoCheckpoints, UnknownSeries, Damaged, TryAgain) as error:
