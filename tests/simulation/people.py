@@ -185,12 +185,14 @@ def restore(world, run, which, what, killed_at):
     if run.is_in_anothers_place or run.may_be_retired:
         raise Skipped
     saves = newest_first(save for save in world.now.mirrors[run.name].committed if save.is_good)
-    step = pick(saves, which).step
+    step, named = pick(saves, which).step, world.now.mirrors[run.name].named
     flags = ["--all"] if what == "all" else ["--step", step]
     arguments = ["restore", world.mirror.path / run.name, run.path, *flags]
     if (result := world.command(run.machine, *arguments, killed_at=killed_at)) and result.code == 0:
         names = {save.name for save in run.view.in_run}
-        lacking = {save for save in saves if save.name not in names and (what == "all" or save.step == step)}
+        # An earlier version of `last.pt` cannot come back beside the latest.
+        wanted = named.intersection(saves) if what == "all" else {save for save in saves if save.step == step}
+        lacking = {save for save in wanted if save.name not in names}
         require(not lacking, 5, f"`restore` exits 0, and {run} lacks {lacking}")
         steps = {save.step for save in run.view.in_run}
         require(what == "all" or step in steps, 5, f"`restore` exits 0, and {run} lacks step {step}")
