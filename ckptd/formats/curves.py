@@ -3,7 +3,7 @@
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -45,6 +45,14 @@ class Curve:
         """Yield where `step` is, or would be, in each stretch of rising steps."""
         for start, end in zip(self._ascents, [*self._ascents[1:], len(self.steps)], strict=True):
             yield bisect_left(self.steps, step, start, end)
+
+    def values_at_the_step_of(self, row: int) -> Sequence[float]:
+        """Return the values of this row and of its neighbours with the same step."""
+        ascent = bisect_right(self._ascents, row)
+        start = self._ascents[ascent - 1]
+        end = self._ascents[ascent] if ascent < len(self._ascents) else len(self.steps)
+        first, last = (find(self.steps, self.steps[row], start, end) for find in (bisect_left, bisect_right))
+        return self.values[first:last]
 
     def row_at(self, step: int, time: float) -> int | None:
         """Return the row for `step`. If the step was repeated, return the one logged nearest to `time`."""

@@ -119,6 +119,8 @@ class LoggedSave:
     # By name, why a score that the log may hold for it cannot be taken.
     doubts: Mapping[str, str] = field(default_factory=dict)
     sources: Mapping[str, str] = field(default_factory=dict)  # by name, the log that gave the score
+    # By name, what else the score may be, where its step has several rows.
+    repeats: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,7 @@ class LogReport:
     other_names: frozenset[str] = frozenset()  # the scores that a table gives
     # By a checkpoint's path and time of writing.
     saves: Mapping[tuple[str, float], LoggedSave] = field(default_factory=dict)
+    spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by name, its first and last number
 
     def of(self, path: str, written: float) -> LoggedSave:
         return self.saves.get((path, written)) or LoggedSave()

@@ -73,6 +73,11 @@ class RunSnapshot:
     def path(self) -> Path:
         return self.listing.path
 
+    @property
+    def has_logs(self) -> bool:
+        """Whether a log or a tracker may yet give scores, even if no save has one so far."""
+        return bool(self.logs or self.scores_advice)
+
     @cached_property
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint of every series, by key."""

@@ -219,7 +219,9 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
         # With two Lightning callbacks, a checkpoint of one series names the best of the other.
         others = (other for other in every if other is not series and _records_a_best(other))
         scores_unknown = bool(snapshot.score_error or why_best_is_unknown(run, series))
-        reasons |= reasons_to_keep(series, run.policy, now, scores_unknown, recorded_best(others))
+        reasons |= reasons_to_keep(
+            series, run.policy, now, scores_unknown, recorded_best(others), snapshot.has_logs
+        )
         add_reasons(reasons, awaiting_scores(run, series, now))
     needed: list[tuple[Checkpoint, Reason]] = []
     for series in every:

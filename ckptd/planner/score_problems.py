@@ -36,6 +36,10 @@ def score_problems(
             message = f"the {metric.name} of {save.path} is unknown, as {why}"
             yield ProblemCode.SCORES_UNREADABLE, message, f"correct that, or run `{command}`; the save stays"
     advice = f"{run.snapshot.scores_advice}; otherwise " if run.snapshot.scores_advice else ""
+    logs = run.snapshot.logs
+    # A logger may not have flushed its first rows by the first save.
+    if len(series.checkpoints) == 1 and (advice or (logs and not logs.refusal)):
+        return
     if missing := why_best_is_unknown(run, series):
         fix = f"{advice}{missing.fix}; nothing in this series is deleted until then"
         yield ProblemCode.METRIC_MISSING, missing.message, fix
@@ -48,4 +52,8 @@ def score_problems(
     if len(waiting) >= _OVERDUE_SAVES and not run.policy.keep.unscored:
         message = f"{len(waiting)} saves stay only because they have no score yet, from {waiting[-1].path} on"
         fix = "check what scores them; to let one go unmeasured, give it the score nan with `ckptd score`"
+        if logs and any(metric.key_in(logs.names) for metric in metrics):
+            fix = (
+                f"check that {logs.first_log} has a row at each one's step, or score them with `ckptd score`"
+            )
         yield ProblemCode.METRIC_MISSING, message, advice + fix

@@ -23,10 +23,12 @@ def reasons_to_keep(
     now: float,
     scores_unknown: bool = False,
     trainers_best: Collection[str] = (),
+    has_logs: bool = False,
 ) -> dict[str, list[Reason]]:
     """Return the reasons by checkpoint key. A checkpoint that has none is surplus. Duplicates get none here.
 
     `trainers_best` has the names that checkpoints of the run's other series have recorded as the best.
+    `has_logs` says that a log or a tracker may yet give scores, even if no save has one so far.
     """
     # A guard copy takes no slot from the saves in the run.
     own = Series(series.name, tuple(series.at(Location.RUN, Location.QUARANTINE)))
@@ -39,7 +41,7 @@ def reasons_to_keep(
     sources.append((save, Why.LINK.reason()) for save in series.at(Location.LINK))
     sources.append(safeguards.last_full(series))
     sources.append(safeguards.last_healthy(series))
-    sources.append(keep_lone_copies(series, policy, now))
+    sources.append(keep_lone_copies(series, policy, now, has_logs))
     reasons: dict[str, list[Reason]] = {save.key: [] for save in (*series.checkpoints, *series.duplicates)}
     for checkpoint, reason in itertools.chain(*sources):
         if reason not in reasons[checkpoint.key]:

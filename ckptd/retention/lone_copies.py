@@ -35,7 +35,7 @@ def _best_count(policy: Policy) -> int:
     return max(policy.keep.best_count, policy.archive.best or 0)
 
 
-def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
+def keep_lone_copies(series: Series, policy: Policy, now: float, has_logs: bool = False) -> Reasons:
     if not (copies := series.at(Location.GUARD)):
         return
     is_guarded = now < guarded_until(series, policy)
@@ -61,7 +61,7 @@ def keep_lone_copies(series: Series, policy: Policy, now: float) -> Reasons:
             yield copy, Why.BEST.reason("may be the best by the rules under which it was guarded")
     if policy.wants_best:
         yield from _best(series, policy, safe)
-        yield from _unscored(series, policy, now)
+        yield from _unscored(series, policy, now, has_logs)
 
 
 def _replaces(later: Checkpoint, copy: Checkpoint, order: dict[str, int]) -> bool:
@@ -119,12 +119,12 @@ def _without_twins(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     return list(found.values())
 
 
-def _unscored(series: Series, policy: Policy, now: float) -> Reasons:
+def _unscored(series: Series, policy: Policy, now: float, has_logs: bool) -> Reasons:
     """Keep the newest few copies whose score may still come."""
     saves = [save for save in series.checkpoints if save.may_be_usable]
     patience = math.inf if policy.keep.unscored else 0.0 if policy.settle == 0 else OUT_OF_ORDER_S
     for metric in ranking_metrics(series, policy.keep.metric):
-        is_expected = bool(policy.scores or policy.keep.unscored) or has_score(series, metric)
+        is_expected = bool(has_logs or policy.scores or policy.keep.unscored) or has_score(series, metric)
         waiting = []
         for save in saves:
             if metric.key_in(save.metrics) and (not patience or now >= save.scored_at + patience):

@@ -10,7 +10,8 @@ from ckptd.retention.watched_run import WatchedRun
 
 _SET_METRIC = "set keep.metric to a score that the saves have"
 _SUPPLY_SCORES = "name a CSV or JSON Lines log with `scores`, use `ckptd score`, or set keep.best to 0"
-_NAME_THE_LOG = "name the run's own log with `scores`, use `ckptd score`, or set keep.best to 0"
+_NAME_THE_LOG = "correct that, name the run's own log with `scores`, use `ckptd score`, or set keep.best to 0"
+_LOG_THE_STEP = "log it under the number of its save, as with `step=`, and use `ckptd score` for these saves"
 
 
 class MissingScores(NamedTuple):
@@ -60,9 +61,7 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
         return MissingScores(f"there is no metric to rank the best by; found: {found}", _SET_METRIC)
     lacking = [m for m in metrics if not any(m.key_in(save.metrics) for save in series.checkpoints)]
     if any(depends_on_the_logs(run, series, metric) for metric in lacking):
-        assert run.snapshot.logs
-        message = f"no row of {lacking[0].name} in {run.snapshot.logs.first_log} is clearly that of a save"
-        return MissingScores(message, "log it at the steps that are saved, or use `ckptd score`")
+        return _no_row_fits(run, series, lacking[0])
     # A metric that no series has is probably mistyped, and was meant to keep something here too.
     if absent := lacking or run.absent_metrics:
         return MissingScores(f"no save has a score called {absent[0].name}; found: {found}", _SET_METRIC)
@@ -76,6 +75,17 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
         message = f"its saves lack {others[0].name}, and ckptd takes no scores from {run.snapshot.unread_log}"
         return MissingScores(message, _NAME_THE_LOG)
     return None
+
+
+def _no_row_fits(run: WatchedRun, series: Series, metric: Metric) -> MissingScores:
+    logs = run.snapshot.logs
+    assert logs
+    message = f"no row of {metric.name} in {logs.first_log} is clearly that of a save"
+    saves = sorted(n for save in series.at(Location.RUN) if (n := save.step_or_epoch) is not None)
+    if saves and (name := metric.key_in(logs.spans)):
+        first, last = logs.spans[name]
+        message += f": the rows go from {first} to {last}, and the saves from {saves[0]} to {saves[-1]}"
+    return MissingScores(message, _LOG_THE_STEP)
 
 
 def _doubt_about_the_logs(run: WatchedRun, series: Series) -> MissingScores | None:
@@ -120,6 +130,8 @@ def _why_scores_are_expected(run: WatchedRun, series: Series) -> MissingScores |
         return MissingScores(f"no row of {log} has a save's step and a number", "correct the log or `scores`")
     if all(save.has_fixed_name for save in series.checkpoints):
         return None  # these are never deleted anyway
+    if logs and (logged := [metric for metric in run.policy.keep.metric if metric.key_in(logs.spans)]):
+        return _no_row_fits(run, series, logged[0])
     if logs:
         why = logs.refusal or f"no row in {logs.first_log} is clearly theirs"
         return MissingScores(f"its saves lack scores, and {why}", _NAME_THE_LOG)

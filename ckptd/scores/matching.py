@@ -16,15 +16,18 @@ from ckptd.scores.places import (
     Saves,
     agrees_with_the_saves,
     has_a_row_close_by,
+    is_of_a_later_save,
     is_of_an_earlier_save,
     place_by_epoch,
     place_in,
+    was_passed_in_order,
 )
 
 # A step's row and its save may be this far apart, since evaluating and saving take time.
 _NEAR_S = 600.0
 # Some filesystems round the time of a save down to the second.
 _ROUNDING_S = 1.0
+_MOST_REPEATS = 4
 
 
 class _Log(NamedTuple):
@@ -54,7 +57,14 @@ class Matcher:
         self._last = _highest_numbers(log.curves for log in self._logs)
         self._last_epoch = _highest_numbers(log.launch.epoch_curves for log in self._logs)
         self._agreeing: dict[Curve, bool] = {}
+        self._fitting: dict[tuple[LoggedLaunch, str], bool] = {}
         self.names = frozenset({*self._last, *self._last_epoch})
+
+    def span_of(self, name: str) -> tuple[int, int]:
+        """Return the first and the last number under which the last launch with this score has logged it."""
+        curves = (log.launch.epoch_curves.get(name) or log.curves.get(name) for log in reversed(self._logs))
+        steps = next(filter(None, curves)).steps
+        return steps[0], steps[-1]
 
     def of(self, save: Save) -> LoggedSave:
         matches: dict[str, list[_Match]] = defaultdict(list)
@@ -63,12 +73,12 @@ class Matcher:
             return LoggedSave(unclear=self.names, doubts=dict.fromkeys(self.names, rival_claims))
         for log in logs:
             for name in log.curves | log.launch.epoch_curves:
-                if match := self._match(log, name, save):
+                if (match := self._match(log, name, save)) and not self._lags(match, save):
                     matches[name].append(match)
                 else:
                     unclear.add(name)
         scores: Metrics = {}
-        sources, doubts, skipped = {}, {}, set()
+        sources, repeats, doubts, skipped = {}, {}, {}, set()
         for name, found in matches.items():
             rows = [(match, match.place.row) for match in found if match.place.row is not None]
             values = {_score(match.curve, row) for match, row in rows}
@@ -80,13 +90,17 @@ class Matcher:
                 unclear.add(name)
             elif rows and (is_near or self._needs_no_time(name, rows[0], save, values)):
                 scores[name], sources[name] = values.pop(), rows[0][0].log.label
+                if others := _repeats(rows[0][0].curve, rows[0][1]):
+                    repeats[name] = others
             elif damaged := next((match.log for match in found if _has_gap(match)), None):
                 doubts[name] = _damage(damaged)
-            elif not rows and all(self._has_gone_past(match, save) for match in found):
+            elif not rows and all(self._has_gone_past(match, name, save) for match in found):
                 skipped.add(name)
         for log in (log for log in logs if log.launch.damaged_at is not None):
             doubts |= dict.fromkeys(self.names - matches.keys() - log.curves.keys(), _damage(log))
-        return LoggedSave(scores, frozenset(skipped), frozenset(unclear - scores.keys()), doubts, sources)
+        return LoggedSave(
+            scores, frozenset(skipped), frozenset(unclear - scores.keys()), doubts, sources, repeats
+        )
 
     def _match(self, log: _Log, name: str, save: Save) -> _Match | None:
         """Find the save's place among the steps of a score or, failing that, among its epochs."""
@@ -98,11 +112,17 @@ class Matcher:
         if not curve or (by_epoch and (save.step is None or curve.numbering is Numbering.UNPROVEN)):
             return by_epoch
         # Where the logged epochs do not fit the saves, a count of calls that does is off by one.
-        is_off = epochs and not save.counts_steps
+        is_off = epochs and (save.step is None or not save.counts_steps)
         if curve.numbering is Numbering.UNPROVEN and (is_off or not self._agrees(curve, name)):
             return None
         place = place_in(curve, self._last[name], save, self._saves)
         return _Match(log, curve, place) if place else by_epoch
+
+    def _lags(self, match: _Match, save: Save) -> bool:
+        """Whether the trainer's own log seems to count behind its saves. An evaluator's may be late."""
+        launch, row = match.log.launch, match.place.row
+        is_trainers = match.log.is_main and launch.has_times and launch.began <= save.written
+        return is_trainers and row is not None and is_of_a_later_save(match.curve, row, save, self._saves)
 
     def _place_in_epochs(self, curve: Curve, name: str, save: Save) -> Place | None:
         is_bare_number = save.epoch is None and not save.counts_steps
@@ -165,13 +185,24 @@ class Matcher:
         rows = ((curve, curve.row_at(match.place.number, 0)) for curve in curves)
         return match.log.file.is_own and all(row is None or _score(c, row) in values for c, row in rows)
 
-    def _has_gone_past(self, match: _Match, save: Save) -> bool:
+    def _has_gone_past(self, match: _Match, name: str, save: Save) -> bool:
         """Whether the log was open when the save was written, and has since measured a later step."""
         curve, number = match.curve, match.place.number
         if curve.numbering is not Numbering.GIVEN and has_a_row_close_by(curve, number, save, self._saves):
             return False  # that row may be the save's own
         is_later = curve.steps[-1] > number and curve.time(len(curve.steps) - 1) > save.written
-        return is_later and match.log.launch.began <= save.written
+        if not (is_later and match.log.launch.began <= save.written):
+            return False
+        is_in_order = not match.log.is_main or was_passed_in_order(curve, number, save)
+        return is_in_order and self._fits_every_save(match.log, name)
+
+    def _fits_every_save(self, log: _Log, name: str) -> bool:
+        """If the log counts otherwise than some save, a number without a row says nothing of another."""
+        if (key := (log.launch, name)) not in self._fitting:
+            saves = (s for s in self._saves.by_time if log.launch.began <= s.written <= log.launch.ended)
+            numbered = (save for save in saves if (save.step, save.epoch) != (None, None))
+            self._fitting[key] = all(self._match(log, name, save) for save in numbered)
+        return self._fitting[key]
 
 
 def _log(file: LogPlace, launch: LoggedLaunch, saves: Saves) -> _Log:
@@ -212,6 +243,15 @@ def _rival_claims(logs: list[_Log]) -> str | None:
 
 def _score(curve: Curve, row: int) -> float | None:
     return curve.values[row] if math.isfinite(curve.values[row]) else None
+
+
+def _repeats(curve: Curve, row: int) -> tuple[float, ...]:
+    """Return the mean and, if they are few, the other values that were logged in a row for the same step."""
+    values = [value for value in curve.values_at_the_step_of(row) if math.isfinite(value)]
+    if len(set(values)) < 2:
+        return ()
+    others = [value for value in values if value != curve.values[row] and len(values) <= _MOST_REPEATS]
+    return sum(value / len(values) for value in values), *others
 
 
 def _began_beyond(log: _Log, save: Save) -> bool:

@@ -23,16 +23,18 @@ def merge_answers(answers: Sequence[tuple[LoggedSave, Mapping[str, str]]]) -> Lo
         return answers[0][0]
     scores: Metrics = {}
     sources, doubts = dict[str, str](), dict[str, str]()
+    repeats: dict[str, tuple[float, ...]] = {}
     skipped, awaited, unclear = set[str](), set[str](), set[str]()
     for answer, spelling in reversed(answers):
         for own, name in spelling.items():
             if own in answer.scores:
                 scores[name], sources[name] = answer.scores[own], answer.sources[own]
+                repeats[name] = answer.repeats.get(own, ())
             if own in answer.doubts:
                 doubts[name] = answer.doubts[own]
             if own in answer.unclear:
                 unclear.add(name)
             (skipped if own in answer.skipped else awaited).add(name)
     return LoggedSave(
-        scores, frozenset(skipped - awaited), frozenset(unclear - scores.keys()), doubts, sources
+        scores, frozenset(skipped - awaited), frozenset(unclear - scores.keys()), doubts, sources, repeats
     )

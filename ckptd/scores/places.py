@@ -94,8 +94,27 @@ def place_by_epoch(curve: Curve, last: int, save: Save, saves: Saves) -> Place |
 def agrees_with_the_saves(curve: Curve, last: int, saves: Saves) -> bool:
     """Whether two rows were each logged next to the save of their number. One may be so by chance."""
     places = ((save, place_in(curve, last, save, saves)) for save in saves.by_time)
-    rows = {place.row for save, place in places if place and _is_timely(curve, place.row, save, saves)}
-    return len(rows) >= 2
+    timely = (
+        (save, place.row) for save, place in places if place and _is_timely(curve, place.row, save, saves)
+    )
+    return len({row for save, row in timely if row is not None and _is_the_nearest(curve, row, save)}) >= 2
+
+
+def _is_the_nearest(curve: Curve, row: int, save: Save) -> bool:
+    nearby = range(max(row - 1, 0), min(row + 2, len(curve.steps)))
+    return min(nearby, key=lambda other: abs(curve.time(other) - save.written)) == row
+
+
+def was_passed_in_order(curve: Curve, number: int, save: Save) -> bool:
+    """Whether the save was written between the rows before and after its number, which has none itself."""
+    for row in curve.places(number):
+        is_before_the_next = row < len(curve.steps) and curve.time(row) > save.written - _CLEAR_S
+        follows_the_last = (
+            not row or curve.steps[row - 1] > number or curve.time(row - 1) < save.written + _CLEAR_S
+        )
+        if is_before_the_next and follows_the_last and curve.steps[row] > number:
+            return True
+    return False
 
 
 def has_a_row_close_by(curve: Curve, number: int, save: Save, saves: Saves) -> bool:
@@ -119,6 +138,19 @@ def is_of_an_earlier_save(curve: Curve, row: int, save: Save, saves: Saves) -> b
     later = bisect_right(curve.steps, curve.steps[row], row, min(row + _MOST_REPEATS, len(curve.steps)))
     has_gone_on = later < len(curve.steps) and curve.time(later) < save.written - _CLEAR_S
     return has_gone_on and saves.has_another_between(save, curve.time(row))
+
+
+def is_of_a_later_save(curve: Curve, row: int, save: Save, saves: Saves) -> bool:
+    """Whether another save came before this row, and a row of a lower step lies next to this save.
+
+    That is how a counter looks that began again at a restart, while the saves' numbers went on.
+    """
+    after = bisect_right(range(row), save.written, key=curve.time)
+    if after == row or curve.steps[after] >= curve.steps[row]:
+        return False
+    beside = (curve.time(other) for other in (after - 1, after) if other >= 0)
+    is_beside = any(not saves.has_another_between(save, time) for time in beside)
+    return is_beside and saves.has_another_between(save, curve.time(row))
 
 
 def _is_shifted(curve: Curve, row: int | None, last: int, save: Save, saved: set[int]) -> bool:

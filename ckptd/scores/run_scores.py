@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptd.history.changes import written_at
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
-from ckptd.model.scores import LoggedSave, LogReport, score_words
+from ckptd.model.scores import LoggedSave, LogReport, earlier_row, score_words
 from ckptd.scores.event_folders import find_event_files, named_event_files
 from ckptd.scores.logs import FoundLogs
 from ckptd.scores.merging import merge_answers, spellings
@@ -89,7 +89,11 @@ class LoggedScores:
         # Such a log repeats many scores under other spellings, and with fewer digits.
         known = set(map(score_words, (*in_tables.scores, *description.metrics)))
         scores = {name: score for name, score in logged.scores.items() if score_words(name) not in known}
-        return LoggedSave(scores | in_tables.scores, sources={**logged.sources, **in_tables.sources})
+        sources = {**logged.sources, **in_tables.sources}
+        for name in scores.keys() & logged.repeats.keys():
+            for number, value in enumerate(logged.repeats[name], 1):
+                scores[earlier_row(name, number)], sources[earlier_row(name, number)] = value, sources[name]
+        return LoggedSave(scores | in_tables.scores, sources=sources)
 
     def report(self) -> LogReport | None:
         """Return what the logs other than tables say of the checkpoints that were looked up since `read`."""
@@ -103,6 +107,11 @@ class LoggedScores:
             frozenset(name for name in names if score_words(name) not in in_tables),
             self.tables.names,
             self._answers,
+            {
+                name: source.span_of(own)
+                for source, names in self._spellings.items()
+                for own, name in names.items()
+            },
         )
 
     def unread_log(self, lacks_scores: bool) -> Path | None:

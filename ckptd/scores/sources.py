@@ -37,6 +37,9 @@ class Source:
     def names(self) -> frozenset[str]:
         return self._matcher.names
 
+    def span_of(self, name: str) -> tuple[int, int]:
+        return self._matcher.span_of(name)
+
     def follow(self, found: FoundLogs) -> None:
         """Read what has been added to these logs, and forget any others."""
         if not (found.logs or found.refusal or self.is_present):

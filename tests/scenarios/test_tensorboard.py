@@ -336,7 +336,7 @@ def test_a_log_that_counts_micro_batches_gives_no_scores(run, seconds):
     write_log(run / "logs", *(scalar("val_loss", 40 * n, 1 / n, seconds * n) for n in range(1, 10)))
     for n in range(1, 10):
         set_mtime(save_file_at(run, 10 * n, size=8), START + seconds * n + 0.5)
-    assert_all_kept(run, "clearly theirs")
+    assert_all_kept(run, "the rows go from 40 to 360, and the saves from 10 to 90")
 
 
 def test_a_later_series_does_not_take_the_rows_of_an_earlier_one(run):

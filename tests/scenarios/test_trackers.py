@@ -14,7 +14,7 @@ import pytest
 import torch
 from support.driving import cli, codes, listed, reconciler_of, resumed, settle, spawn, tend
 from support.events import START, append, nested, rows, write_log, write_saves
-from support.saves import flip_bit, set_mtime, snapshot, state_at, steps_in
+from support.saves import flip_bit, save_file_at, set_mtime, snapshot, state_at, steps_in
 from support.trackers import TRACKERS, MlflowDatabase, MlflowFiles, Wandb, history, step_metric
 from watchdog.events import FileClosedEvent, FileCreatedEvent, FileDeletedEvent
 
@@ -249,6 +249,13 @@ def test_logs_of_several_kinds_fill_each_others_gaps(project):
 # Which step it is
 
 
+def save_epoch(run, number, time):
+    run.mkdir(parents=True, exist_ok=True)
+    state = {name: part for name, part in state_at(number, size=8).items() if name != "step"}
+    torch.save(state, run / f"epoch_{number}.pt")
+    set_mtime(run / f"epoch_{number}.pt", START + time)
+
+
 def log_calls(project, *calls, declared=()):
     """Each call is a time and the values that are logged then, with no `step=`."""
     records = (history(values, number, time) for number, (time, values) in enumerate(calls))
@@ -275,13 +282,10 @@ def test_a_logged_step_goes_before_the_count_of_calls(project, key, declared):
 @pytest.mark.parametrize("has_epoch", [False, True])
 def test_saves_by_epoch(project, first_save, has_epoch):
     losses = [0.75, 0.25, 0.5, 1]
-    (project / "out").mkdir(parents=True)
     epochs = ({"epoch": number + first_save} if has_epoch else {} for number in range(4))
     log_calls(project, *((60 * n + 50, {"val_loss": losses[n]} | epoch) for n, epoch in enumerate(epochs)))
     for number in range(4):
-        state = {name: part for name, part in state_at(number, size=8).items() if name != "step"}
-        torch.save(state, save := project / f"out/epoch_{number + first_save}.pt")
-        set_mtime(save, START + 60 * number + 51)
+        save_epoch(project / "out", number + first_save, 60 * number + 51)
     assert scores(project / "out") == (losses if has_epoch or not first_save else [None] * 4)
 
 
@@ -322,6 +326,68 @@ def test_rows_without_a_step_rank_nothing(project, tracker):
     for step in ALL:
         own.log("val_loss", step, 0, step)
     assert_all_kept(write_saves(project / "out", *ALL), "no row")
+
+
+@each_tracker
+@pytest.mark.parametrize("resumed_at", [200, 250])
+def test_a_counter_that_begins_again_at_a_restart_gives_no_score(project, tracker, resumed_at):
+    tracker(project, config=OUT).log_rows("100:0.9 200:0.8")
+    again = tracker(project, "b", OUT, began=resumed_at + 10)
+    again.log_rows("100:0.1 200:0.5 300:0.6 400:0.7 500:0.75 600:0.7", delay=resumed_at)
+    later = list(range(resumed_at + 100, resumed_at + 601, 100))
+    tend(run := write_saves(project / "out", 100, 200, *later), **KEEP)
+    assert steps_in(run) == [200, *later] and scores(run) == [0.8] + [None] * 6
+
+
+@each_tracker
+def test_saves_may_be_evaluated_at_the_end_of_their_launch(project, tracker):
+    tracker(project, config=OUT).log_rows(CURVE, delay=40)
+    assert_best_kept(write_saves(project / "out", *ALL))
+
+
+@each_tracker
+@pytest.mark.parametrize("count", [3, 9])
+def test_the_best_by_the_mean_of_a_steps_rows_stays(project, tracker, count):
+    own = tracker(project, config=OUT)
+    for step, first, last in ((10, 0.8, 0.1), (20, 0.2, 0.5), (30, 0.7, 0.7), (40, 0.9, 0.9)):
+        for number in range(count):
+            own.log("val_loss", last if number == count - 1 else first, step, step - count + number + 1)
+    assert codes(tend(run := write_saves(project / "out", *ALL), **KEEP)) == set()
+    assert steps_in(run) == [10, 20, 40]
+
+
+@pytest.mark.parametrize("lag", [-1, 1])
+def test_epochs_that_are_logged_from_1_and_saved_from_0_keep_every_save(project, lag):
+    log_calls(project, *((60 * n + 50 + lag, {"val_loss": n + 1, "epoch": n + 1}) for n in range(4)))
+    for number in range(4):
+        save_epoch(project / "out", number, 60 * number + 50)
+    assert_all_kept(project / "out", "the rows go from 1 to 4, and the saves from 0 to 3")
+
+
+def test_a_call_before_training_shifts_no_score_however_short_the_epochs(project):
+    log_calls(project, *((1 + n / 2, {"val_loss": n + 1}) for n in range(6)))
+    for number in range(5):
+        save_epoch(project / "out", number, 1.51 + number / 2)
+    assert_all_kept(project / "out")
+
+
+@each_tracker
+def test_a_later_evaluation_is_suggested(project, tracker):
+    tracker(project, config=OUT).log_rows(CURVE, "train_loss")
+    evaluation = tracker(project, "b", {"checkpoint_dir": "out"}, began=5000).log_rows(CURVE, delay=5000)
+    (suggested,) = assert_all_kept(run := write_saves(project / "out", *ALL))
+    assert suggested == str(evaluation.named)
+    assert_best_kept(run, scores=suggested)
+
+
+def test_the_best_version_of_one_name_outlasts_the_wait_for_its_row(project):
+    own, late = Wandb(project, config=OUT), ["", "", *CURVE.split()]
+    for step, row in zip(range(10, 61, 10), late, strict=True):
+        own.log_rows(row)
+        set_mtime(save_file_at(project / "out", step, name="last.pt", size=8), START + step + 0.5)
+        report = tend(project / "out", guard=True, **KEEP)
+        assert step > 10 or not report.problems
+    assert cli("resume", project / "out", "--best", "--json").json["step"] == 20
 
 
 # Stores that cannot be read

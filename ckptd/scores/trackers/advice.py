@@ -33,9 +33,12 @@ def advise(folder: Path, ties: Ties, times: Sequence[float]) -> str | None:
             choices += " or another run" * (len(alive) > _MOST_SHOWN)
         elif not settled.issuperset(likely):
             choices = _choice(store, likely)
+        elif evaluators := [run for run in tied if run not in settled and run.began > times[-1]]:
+            choices = _choice(store, evaluators[-1:])
         else:
             continue
-        return f"if {store.tracker} has its scores, give {folder} an entry in `watch` with {choices}"
+        lasting = "" if tied else ", and have later runs log their folder as `output_dir`"
+        return f"if {store.tracker} has its scores, set {choices} for this folder alone{lasting}"
     return None
 
 

@@ -75,7 +75,7 @@ def find_ties(folder: Path, paths: Iterable[TrackerPath], is_named: bool, since:
             tied |= {run: _place(store, run) for run in listed}
             if absent := [run_id for run_id in path.ids if run_id not in store.by_id]:
                 ties.refusals[store.tracker] = (
-                    f"the {store.tracker} store {store.path} has no run {absent[0]}"
+                    f"the {store.tracker} store {store.path} has no active run {absent[0]}"
                 )
         else:
             tied |= dict(_by_evidence(folder, store, listed)) | tied
