@@ -168,7 +168,7 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
-        elif index == len(branch) and (written[key] > last_written or key in in_place):
+        elif index == len(branch) > 0 and (written[key] > last_written or key in in_place):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
 
