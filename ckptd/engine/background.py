@@ -1,6 +1,8 @@
 """Performs one task as the daemon's workers do: a failure is part of the result, and the cache is spared."""
 
+import time
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from ckptd.errors import CkptdError, MirrorUnreachable
 from ckptd.mirror.remote.parallel import Progress
@@ -33,7 +35,7 @@ def perform_in_background(task: Task, progress: Progress, ray: str | None = None
             if isinstance(task, Probe):
                 return perform(task, progress)
             with sparing_the_cache(task.candidate, progress) as sparing:
-                return perform(task, sparing, ray)
+                return replace(perform(task, sparing, ray), ended_at=time.time())
     except (CkptdError, OSError) as error:
         return TaskResult(error=str(error))
 

@@ -66,7 +66,8 @@ def take_result(
         log_event(wording.event, path, f"to {result.output}")
         if isinstance(task, Archive):
             journal.record(run.state, wording.event, candidate.entries, str(result.output))
-    attempts.record(task.id, time.time(), COPY_BACKOFF, succeeded=result.output is not None, problem=problem)
+    ended_at = result.ended_at or time.time()
+    attempts.record(task.id, ended_at, COPY_BACKOFF, succeeded=result.output is not None, problem=problem)
 
 
 def log_verified(plan: Plan, tasks: Iterable[Task]) -> None:

@@ -222,3 +222,4 @@ class TaskResult:
     output: Path | None = None
     error: str | None = None
     mirror: Synced | Uploaded | MirrorFailure | None = None
+    ended_at: float | None = None  # a daemon that was suspended hears of it much later
