@@ -59,7 +59,7 @@ def logging(scratch):
     )
     for name in ("alone", "beside the daemon"):
         _call("write_log", "MLflow SQLite", project := scratch / name, 1_000_000)
-        command = [*CKPTD, "run", project, *_KEEP, "--status-file", scratch / "status.json"]
+        command = [*CKPTD, "run", project, *_KEEP, "--settle", "0", "--status-file", scratch / "status.json"]
         environment = os.environ | {"CKPTD_RESCAN": "1s"}
         with subprocess.Popen(
             ["true"] if name == "alone" else command, env=environment, stderr=subprocess.DEVNULL

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # None stands for a score that was recorded as NaN or infinite.
 Metrics = dict[str, float | None]
@@ -123,6 +123,14 @@ class LoggedSave:
     repeats: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 
+class LoggedSpan(NamedTuple):
+    """The first and the last number under which a log has a score."""
+
+    log: str
+    first: int
+    last: int
+
+
 @dataclass(frozen=True, slots=True)
 class LogReport:
     """What a run's TensorBoard logs and trackers say, apart from the scores that they give."""
@@ -133,7 +141,7 @@ class LogReport:
     other_names: frozenset[str] = frozenset()  # the scores that a table gives
     # By a checkpoint's path and time of writing.
     saves: Mapping[tuple[str, float], LoggedSave] = field(default_factory=dict)
-    spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by name, its first and last number
+    spans: Mapping[str, LoggedSpan] = field(default_factory=dict)  # by name
 
     def of(self, path: str, written: float) -> LoggedSave:
         return self.saves.get((path, written)) or LoggedSave()

@@ -80,11 +80,12 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
 def _no_row_fits(run: WatchedRun, series: Series, metric: Metric) -> MissingScores:
     logs = run.snapshot.logs
     assert logs
-    message = f"no row of {metric.name} in {logs.first_log} is clearly that of a save"
+    span = logs.spans.get(metric.key_in(logs.spans) or "")
+    message = f"no row of {metric.name} in {span.log if span else logs.first_log} is clearly that of a save"
     saves = sorted(n for save in series.at(Location.RUN) if (n := save.step_or_epoch) is not None)
-    if saves and (name := metric.key_in(logs.spans)):
-        first, last = logs.spans[name]
-        message += f": the rows go from {first} to {last}, and the saves from {saves[0]} to {saves[-1]}"
+    if saves and span:
+        message += f": the rows go from {span.first} to {span.last}, "
+        message += f"and the saves from {saves[0]} to {saves[-1]}"
     return MissingScores(message, _LOG_THE_STEP)
 
 

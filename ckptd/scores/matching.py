@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.formats.curves import Curve, LoggedLaunch, Numbering
-from ckptd.model.scores import LoggedSave, Metrics, score_words
+from ckptd.model.scores import LoggedSave, LoggedSpan, Metrics, score_words
 from ckptd.scores.logs import LogPlace
 from ckptd.scores.names import score_name, writer_of
 from ckptd.scores.places import (
@@ -15,6 +15,7 @@ from ckptd.scores.places import (
     Save,
     Saves,
     agrees_with_the_saves,
+    has_a_much_nearer_neighbour,
     has_a_row_close_by,
     is_of_a_later_save,
     is_of_an_earlier_save,
@@ -60,11 +61,11 @@ class Matcher:
         self._fitting: dict[tuple[LoggedLaunch, str], bool] = {}
         self.names = frozenset({*self._last, *self._last_epoch})
 
-    def span_of(self, name: str) -> tuple[int, int]:
-        """Return the first and the last number under which the last launch with this score has logged it."""
-        curves = (log.launch.epoch_curves.get(name) or log.curves.get(name) for log in reversed(self._logs))
-        steps = next(filter(None, curves)).steps
-        return steps[0], steps[-1]
+    def span_of(self, name: str) -> LoggedSpan:
+        """Return the numbers under which the last launch with this score has logged it."""
+        log = next(log for log in reversed(self._logs) if name in log.curves | log.launch.epoch_curves)
+        steps = (log.launch.epoch_curves.get(name) or log.curves[name]).steps
+        return LoggedSpan(log.label, steps[0], steps[-1])
 
     def of(self, save: Save) -> LoggedSave:
         matches: dict[str, list[_Match]] = defaultdict(list)
@@ -73,7 +74,7 @@ class Matcher:
             return LoggedSave(unclear=self.names, doubts=dict.fromkeys(self.names, rival_claims))
         for log in logs:
             for name in log.curves | log.launch.epoch_curves:
-                if (match := self._match(log, name, save)) and not self._lags(match, save):
+                if (match := self._match(log, name, save)) and not self._has_slipped(match, save):
                     matches[name].append(match)
                 else:
                     unclear.add(name)
@@ -118,11 +119,13 @@ class Matcher:
         place = place_in(curve, self._last[name], save, self._saves)
         return _Match(log, curve, place) if place else by_epoch
 
-    def _lags(self, match: _Match, save: Save) -> bool:
-        """Whether the trainer's own log seems to count behind its saves. An evaluator's may be late."""
-        launch, row = match.log.launch, match.place.row
-        is_trainers = match.log.is_main and launch.has_times and launch.began <= save.written
-        return is_trainers and row is not None and is_of_a_later_save(match.curve, row, save, self._saves)
+    def _has_slipped(self, match: _Match, save: Save) -> bool:
+        """Whether the trainer's log seems to count otherwise than its saves. An evaluator's may be late."""
+        launch, curve, row = match.log.launch, match.curve, match.place.row
+        if row is None or not (match.log.is_main and launch.has_times and launch.began <= save.written):
+            return False
+        is_anothers = not save.is_exact and has_a_much_nearer_neighbour(curve, row, save)
+        return is_anothers or is_of_a_later_save(curve, row, save, self._saves)
 
     def _place_in_epochs(self, curve: Curve, name: str, save: Save) -> Place | None:
         is_bare_number = save.epoch is None and not save.counts_steps

@@ -59,6 +59,13 @@ class Place(NamedTuple):
 
 def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
     """Return None if it is unclear what the curve counts. `last` is its highest number in any launch."""
+    if (
+        last == 0
+        and not save.is_exact
+        and len(curve.steps) > 1
+        and saves.has_one_within(curve.time(0), curve.time(-1))
+    ):
+        return None  # its rows were logged without a step
     if save.step is not None:
         row = curve.row_at(save.step, save.written)
         if save.is_exact:
@@ -151,6 +158,14 @@ def is_of_a_later_save(curve: Curve, row: int, save: Save, saves: Saves) -> bool
     beside = (curve.time(other) for other in (after - 1, after) if other >= 0)
     is_beside = any(not saves.has_another_between(save, time) for time in beside)
     return is_beside and saves.has_another_between(save, curve.time(row))
+
+
+def has_a_much_nearer_neighbour(curve: Curve, row: int, save: Save) -> bool:
+    """Whether the row of the step before or after was logged with the save, and this one clearly was not."""
+    nearby = (other for other in (row - 1, row + 1) if 0 <= other < len(curve.steps))
+    distances = (abs(curve.time(o) - save.written) for o in nearby if curve.steps[o] != curve.steps[row])
+    own = abs(curve.time(row) - save.written)
+    return own > max(_CLEAR_S, _MUCH_NEARER * min(distances, default=math.inf))
 
 
 def _is_shifted(curve: Curve, row: int | None, last: int, save: Save, saved: set[int]) -> bool:

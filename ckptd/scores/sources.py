@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ckptd.formats import limits
 from ckptd.formats.curves import LoggedLaunch
 from ckptd.formats.defects import Defect
-from ckptd.model.scores import LoggedSave
+from ckptd.model.scores import LoggedSave, LoggedSpan
 from ckptd.scores.logs import FoundLog, FoundLogs, LogPlace
 from ckptd.scores.matching import Matcher
 from ckptd.scores.places import Save, Saves
@@ -37,7 +37,7 @@ class Source:
     def names(self) -> frozenset[str]:
         return self._matcher.names
 
-    def span_of(self, name: str) -> tuple[int, int]:
+    def span_of(self, name: str) -> LoggedSpan:
         return self._matcher.span_of(name)
 
     def follow(self, found: FoundLogs) -> None:

@@ -120,7 +120,26 @@ def test_a_nan_that_mlflow_stores_as_0_does_not_rank(project):
     assert [scores["diverged"] for scores in metrics] == [None] * SAVES
 
 
-def test_the_manuals_hook_takes_a_score_from_a_tracking_server(project, monkeypatch):
+def test_a_database_is_read_while_three_trainers_log_as_fast_as_they_can(project):
+    subprocess.run(command("plain", "mlflow-sqlite", "out", 3), check=True)
+    flood = (
+        "import mlflow, os; mlflow.set_tracking_uri('sqlite:///mlflow.db')\n"
+        "mlflow.start_run(); print(flush=True)\n"
+        "while not os.path.exists('stop'): mlflow.log_metric('loss', 1)"
+    )
+    jobs = [subprocess.Popen([sys.executable, "-c", flood], stdout=subprocess.PIPE) for _ in range(3)]
+    try:
+        assert all(job.stdout.readline() for job in jobs)
+        listings = [spawn("ls", "out", "--json").json["runs"][0]["checkpoints"] for _ in range(5)]
+    finally:
+        (project / "stop").touch()
+    assert [job.wait() for job in jobs] == [0, 0, 0]
+    assert all(
+        save["metrics"]["val_error"] == error_at(save["step"], 3) for saves in listings for save in saves
+    )
+
+
+def test_the_manuals_hook_takes_a_score_through_mlflows_client(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", URIS["mlflow-sqlite"].replace("mlflow.db", "elsewhere.db"))
     python(
         "import mlflow; mlflow.start_run(run_name='gpt'); mlflow.log_metric('val_loss', 0.25, step=10);"

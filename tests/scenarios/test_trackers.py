@@ -323,9 +323,10 @@ def test_a_row_that_has_taken_an_earlier_step_keeps_its_save(project):
 @pytest.mark.parametrize("tracker", [MlflowFiles, MlflowDatabase])
 def test_rows_without_a_step_rank_nothing(project, tracker):
     own = tracker(project, config=OUT)
-    for step in ALL:
-        own.log("val_loss", step, 0, step)
-    assert_all_kept(write_saves(project / "out", *ALL), "no row")
+    for number in range(4):
+        own.log("val_loss", number + 1, 0, 60 * number + 50)
+        save_epoch(project / "out", number, 60 * number + 51)
+    assert_all_kept(project / "out", "the rows go from 0 to 0")
 
 
 @each_tracker
@@ -337,6 +338,16 @@ def test_a_counter_that_begins_again_at_a_restart_gives_no_score(project, tracke
     later = list(range(resumed_at + 100, resumed_at + 601, 100))
     tend(run := write_saves(project / "out", 100, 200, *later), **KEEP)
     assert steps_in(run) == [200, *later] and scores(run) == [0.8] + [None] * 6
+
+
+@each_tracker
+@pytest.mark.parametrize("shift", [-100, 100])
+def test_rows_that_are_off_by_one_save_give_no_score(project, tracker, shift):
+    own = tracker(project, config=OUT)
+    for step in range(100, 601, 100):
+        own.log("val_loss", step, step + shift, step)
+    run = write_saves(project / "out", *range(100, 601, 100))
+    assert_all_kept(run, f"the rows go from {100 + shift} to {600 + shift}")
 
 
 @each_tracker
