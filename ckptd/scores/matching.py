@@ -11,6 +11,7 @@ from ckptd.model.scores import LoggedSave, LoggedSpan, Metrics, score_words
 from ckptd.scores.logs import LogPlace
 from ckptd.scores.names import score_name, writer_of
 from ckptd.scores.places import (
+    NO_SAVES,
     Place,
     Save,
     Saves,
@@ -264,7 +265,8 @@ def _began_beyond(log: _Log, save: Save) -> bool:
         return False
     if log.launch.purge_step is not None:
         return number < log.launch.purge_step
-    return bool(log.curves) and all(number < curve.steps[0] for curve in log.curves.values())
+    curves = [*log.curves.values(), *(log.launch.epoch_curves.values() if save.step is None else ())]
+    return bool(curves) and all(number < curve.steps[0] for curve in curves)
 
 
 def _rivals(found: list[_Match], chosen: _Match) -> list[_Match]:
@@ -289,3 +291,6 @@ def _has_gap(match: _Match) -> bool:
 
 def _damage(log: _Log) -> str:
     return f"{log.file.path} is damaged at byte {log.launch.damaged_at}, where its score may have been"
+
+
+NO_ROWS = Matcher((), NO_SAVES)

@@ -35,6 +35,7 @@ class Saves:
             self._by_epoch[save.epoch].append(save)
         self.steps = {save.step for save in saves if save.step is not None}
         self.epochs = {save.epoch for save in saves if save.epoch is not None}
+        self.sorted_steps, self.sorted_epochs = sorted(self.steps), sorted(self.epochs)
         self.last_step, self.last_epoch = max(self.steps, default=0), max(self.epochs, default=0)
 
     def has_another_between(self, save: Save, time: float) -> bool:
@@ -50,6 +51,9 @@ class Saves:
         return bisect_left(self.times, start) < bisect_right(self.times, end)
 
 
+NO_SAVES = Saves(())
+
+
 class Place(NamedTuple):
     """The number under which a curve has a checkpoint, and the row if there is one."""
 
@@ -59,12 +63,8 @@ class Place(NamedTuple):
 
 def place_in(curve: Curve, last: int, save: Save, saves: Saves) -> Place | None:
     """Return None if it is unclear what the curve counts. `last` is its highest number in any launch."""
-    if (
-        last == 0
-        and not save.is_exact
-        and len(curve.steps) > 1
-        and saves.has_one_within(curve.time(0), curve.time(-1))
-    ):
+    is_all_at_0 = last == 0 and len(curve.steps) > 1
+    if is_all_at_0 and not save.is_exact and saves.has_one_within(curve.time(0), curve.time(-1)):
         return None  # its rows were logged without a step
     if save.step is not None:
         row = curve.row_at(save.step, save.written)
@@ -126,8 +126,9 @@ def was_passed_in_order(curve: Curve, number: int, save: Save) -> bool:
 
 def has_a_row_close_by(curve: Curve, number: int, save: Save, saves: Saves) -> bool:
     """Whether a row's number is less than halfway from this save's to that of the nearest other save."""
-    numbers = saves.steps if number == save.step else saves.epochs
-    gap = min((abs(other - number) for other in numbers if other != number), default=math.inf)
+    numbers = saves.sorted_steps if number == save.step else saves.sorted_epochs
+    nearby = numbers[max(bisect_left(numbers, number) - 1, 0) : bisect_right(numbers, number) + 1]
+    gap = min((abs(other - number) for other in nearby if other != number), default=math.inf)
     rows = (row for at in curve.places(number) for row in (at - 1, at) if 0 <= row < len(curve.steps))
     return any(2 * abs(curve.steps[row] - number) < gap for row in rows)
 

@@ -11,7 +11,7 @@ from ckptd.model.scores import LoggedSave, LogReport, earlier_row, score_words
 from ckptd.scores.event_folders import find_event_files, named_event_files
 from ckptd.scores.logs import FoundLogs
 from ckptd.scores.merging import merge_answers, spellings
-from ckptd.scores.places import Save, Saves
+from ckptd.scores.places import NO_SAVES, Save, Saves
 from ckptd.scores.run_tables import RunTables
 from ckptd.scores.sources import Source
 from ckptd.scores.trackers.paths import named_tracker_path
@@ -71,7 +71,7 @@ class LoggedScores:
         found, self._answers = list(found), {}
         self.tables.read(found)
         present = [source for source in self._sources if source.is_present]
-        saves = self._saves(found if present else ())
+        saves = self._saves(found) if present else NO_SAVES
         for source in present:
             source.expect(saves)
         self._spellings = dict(zip(present, spellings([source.names for source in present]), strict=True))

@@ -9,13 +9,11 @@ from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo, Manifest
 from ckptd.model.scores import LoggedSave
 from ckptd.scores.logs import LogPlace
-from ckptd.scores.matching import Matcher
-from ckptd.scores.places import Save, Saves
+from ckptd.scores.matching import NO_ROWS, Matcher
+from ckptd.scores.places import NO_SAVES, Save
 from ckptd.scores.tables import read_score_log
 
 _NOTHING = LoggedSave()
-_NO_SAVES = Saves(())
-_NO_ROWS = Matcher((), _NO_SAVES)
 
 
 class RunTables:
@@ -28,7 +26,7 @@ class RunTables:
         self.error: str | None = None
         self._read_as: object = None
         self._wants_trainer_logs = False
-        self._named_rows = self._trainers_rows = _NO_ROWS
+        self._named_rows = self._trainers_rows = NO_ROWS
 
     @property
     def names(self) -> frozenset[str]:
@@ -55,7 +53,11 @@ class RunTables:
 
     def read(self, found: Iterable[tuple[Candidate, Manifest]]) -> None:
         """Read the rows for these checkpoints, unless neither they nor the tables have changed."""
-        wanted = _steps_and_epochs(found if self.stamps else ())
+        if not self.stamps:
+            self._read_as, self.error = None, None
+            self._named_rows = self._trainers_rows = NO_ROWS
+            return
+        wanted = _steps_and_epochs(found)
         if self._read_as == (self.stamps, wanted) and not self.error:
             return
         self._read_as, self.error, launches = (self.stamps, wanted), None, []
@@ -67,8 +69,8 @@ class RunTables:
                 self.error = f"{path}: {error.strerror}"
             except UsageError as error:
                 self.error = str(error)
-        self._trainers_rows = Matcher(launches, _NO_SAVES)
-        self._named_rows = Matcher((pair for pair in launches if pair[0].path == str(self.named)), _NO_SAVES)
+        self._trainers_rows = Matcher(launches, NO_SAVES)
+        self._named_rows = Matcher((pair for pair in launches if pair[0].path == str(self.named)), NO_SAVES)
 
     def lookup(
         self, description: CheckpointInfo, step: int | None, epoch: int | None, written: float

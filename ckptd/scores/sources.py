@@ -10,8 +10,8 @@ from ckptd.formats.curves import LoggedLaunch
 from ckptd.formats.defects import Defect
 from ckptd.model.scores import LoggedSave, LoggedSpan
 from ckptd.scores.logs import FoundLog, FoundLogs, LogPlace
-from ckptd.scores.matching import Matcher
-from ckptd.scores.places import Save, Saves
+from ckptd.scores.matching import NO_ROWS, Matcher
+from ckptd.scores.places import NO_SAVES, Save, Saves
 
 if TYPE_CHECKING:
     from ckptd.formats.scalar_log import ScalarLog
@@ -25,8 +25,7 @@ class Source:
         self.found = FoundLogs()
         self.refusal: str | None = None
         self._readers: dict[LogPlace, ScalarLog] = {}
-        self._saves = Saves(())
-        self._matcher = Matcher((), self._saves)
+        self._saves, self._matcher = NO_SAVES, NO_ROWS
         self._answers: dict[Save, LoggedSave] = {}
 
     @property

@@ -375,6 +375,17 @@ def test_epochs_that_are_logged_from_1_and_saved_from_0_keep_every_save(project,
     assert_all_kept(project / "out", "the rows go from 1 to 4, and the saves from 0 to 3")
 
 
+def test_the_last_save_by_epoch_has_its_score_beside_rows_at_far_higher_steps(project):
+    own = Wandb(project, config=OUT)
+    for number in range(3):
+        own.write(
+            60 * number + 50,
+            history({"val_loss": number + 1, "epoch": number}, 500 * number + 500, 60 * number + 50),
+        )
+        save_epoch(project / "out", number, 60 * number + 51)
+    assert scores(project / "out") == [1, 2, 3]
+
+
 def test_a_call_before_training_shifts_no_score_however_short_the_epochs(project):
     log_calls(project, *((1 + n / 2, {"val_loss": n + 1}) for n in range(6)))
     for number in range(5):
