@@ -50,7 +50,7 @@ class Knowledge:
     seen: set = field(default_factory=set)
     seen_before: dict = field(default_factory=dict)  # for a save, those that ckptd had seen before it
     is_mirrored: bool = False
-    is_retired: bool = False
+    retired_after: int = 0  # the number of saves that the history had by then
 
     def copy(self):
         return replace(self, **{name: copy.copy(value) for name, value in vars(self).items()})

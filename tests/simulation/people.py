@@ -163,7 +163,8 @@ def retire(world, run, into, killed_at):
     world.clock.advance(601)
     result = world.command(run.machine, *arguments, killed_at=killed_at)
     run.may_be_retired |= ".ckptd/retired.json" in run.view.all_files
-    run.known.is_retired |= bool(result and result.code == 0)
+    if result and result.code == 0:
+        run.known.retired_after = run.known.retired_after or len(world.saves)
 
 
 @step(0.5, run=RUN)

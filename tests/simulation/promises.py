@@ -211,7 +211,7 @@ def check_start(world, run, before, code, path, uses_mirror):
         whole = {save for save in there if save.kind == "good"} - view.guarded | on_disk
         require(not whole, 6, f"{run} is to start from scratch beside {whole}")
         require(not (uses_mirror and world.mirror.is_away), 6, f"{run} is to start without its mirror's word")
-        require(not known.is_retired, 6, f"{run} is retired, and is to start from scratch")
+        require(not known.retired_after, 6, f"{run} is retired, and is to start from scratch")
     if code:
         is_full = uses_mirror and run.machine.is_short_of_room
         is_excused = run.may_be_retired or run.is_in_anothers_place or (code in (5, 75) and is_full)
@@ -224,7 +224,7 @@ def check_start(world, run, before, code, path, uses_mirror):
     require(save and known.may_use(save), 5, f"{run} is to resume from {path}, which holds {save}")
     for later in on_disk | mirrored:
         require(not known.follows(later, save), 5, f"{run} is to resume from {save}, and not from {later}")
-    require(save in view.available or not known.is_retired, 6, f"{run} is retired, and is to go on")
+    require(save in view.available or save.serial > known.retired_after, 6, f"{run} is retired, and is to go on")
     if run.is_in_anothers_place and known.is_mirrored and on_disk:
         require(run.own_saves & {save, *save.ancestors}, 5, f"{run} is to resume from another run's {save}")
     return save

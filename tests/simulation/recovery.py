@@ -122,7 +122,7 @@ def _check_surplus_is_gone(world, run):
     ]
     require(not (is_pruned and surplus), "recovery", f"{run} still has the surplus {surplus}")
     if world.mirror.is_used and rules.mirror_latest:
-        surplus = promises.surplus_in_mirror(world, run, rules)
+        surplus = promises.surplus_in_mirror(world, run, rules) - last_full
         require(not surplus, "recovery", f"the mirror of {run} still has the surplus {surplus}")
         mirror = world.now.mirrors[run.name]
         require(not mirror.leftovers, "recovery", f"the mirror of {run} has the leftovers {mirror.leftovers}")
