@@ -162,8 +162,7 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         if sequence and (not branch or position < branch[-1][0]):
             branch.append((position, sequence))
     branch.reverse()
-    # A file from a backup is younger than its mtime. These are not, so their writer's clock was behind.
-    in_place = {item.key for item in found if item.manifest.quiet_since < written[item.key] + CLEAR_GAP_S}
+    in_place = _only_behind_a_bad_one(found, placed)
     for key in restored:
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
@@ -171,6 +170,19 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         elif index == len(branch) > 0 and (written[key] > last_written or key in in_place):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
+
+
+def _only_behind_a_bad_one(found: Sequence[Evidence], placed: Mapping[str, Position]) -> set[str]:
+    """Return the keys of the saves that may seem restored only because their writer's clock was behind.
+
+    Each has a bad save ahead of it, and is as old as its mtime says, which a file from a backup is not.
+    """
+    bad = [placed[item.key] for item in found if item.key in placed and _is_faulty(item.manifest)]
+    furthest = max(bad, default=UNKNOWN)
+    behind = (item for item in found if bad and item.key in placed and placed[item.key] < furthest)
+    return {
+        item.key for item in behind if item.manifest.quiet_since < written_at(item.manifest) + CLEAR_GAP_S
+    }
 
 
 def _was_only_seen_later(lower: Manifest, higher: Manifest) -> bool:
