@@ -75,11 +75,11 @@ def surface(run):
 
 
 def fields_of(value, prefix=""):
-    """Yield each field's path. The keys of `series` and `metrics` are the user's own names."""
+    """Yield each field's path. The keys of `series` and of scores are the user's own names."""
     for item in value if isinstance(value, list) else [value]:
         for name, inner in item.items() if isinstance(item, dict) else ():
             yield prefix + name
-            if name not in ("series", "metrics"):
+            if name not in ("series", "metrics", "score_sources"):
                 yield from fields_of(inner, f"{prefix}{name}.")
 
 

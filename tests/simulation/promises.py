@@ -224,7 +224,9 @@ def check_start(world, run, before, code, path, uses_mirror):
     require(save and known.may_use(save), 5, f"{run} is to resume from {path}, which holds {save}")
     for later in on_disk | mirrored:
         require(not known.follows(later, save), 5, f"{run} is to resume from {save}, and not from {later}")
-    require(save in view.available or save.serial > known.retired_after, 6, f"{run} is retired, and is to go on")
+    require(
+        save in view.available or save.serial > known.retired_after, 6, f"{run} is retired, and is to go on"
+    )
     if run.is_in_anothers_place and known.is_mirrored and on_disk:
         require(run.own_saves & {save, *save.ancestors}, 5, f"{run} is to resume from another run's {save}")
     return save
