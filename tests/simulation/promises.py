@@ -189,7 +189,7 @@ def save_at(world, path):
 
 def _usable_on_disk(run, view):
     """A copy stands in for a save that was overwritten or rotated away, and not for the newest if removed."""
-    was_replaced = {save for save in view.guarded if any(save in later.ancestors for later in view.in_run)}
+    was_replaced = {save for save in view.guarded if any(save in later.ancestors for later in view.named)}
     return {save for save in view.in_run | was_replaced if save.is_good}
 
 
@@ -238,7 +238,9 @@ def check_mirror_is_current(world, run):
     there = mirror.committed | world.rotten_saves
     if latest := run.known.latest_of(view.available) if view.in_run else None:
         is_passed = any(latest in save.ancestors for save in there)
-        is_sent = latest in there or is_passed or latest not in view.in_run
+        # A trainer that was given another model's save writes one that seems to hold too little.
+        is_another_model = run.is_in_anothers_place and any(s.shape != latest.shape for s in latest.ancestors)
+        is_sent = latest in there or is_passed or is_another_model or latest not in view.in_run
         require(is_sent, 5, f"exit 0, and the mirror lacks {latest} of {run}")
     if not run.machine.rules.mirror_latest and not world.has_copies_of_state:
         lacking = {save for save in view.named - there if save.is_good}
