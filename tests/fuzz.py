@@ -111,6 +111,15 @@ def rows_of(file):
     return [(tag, curve.steps, repr(curve.values)) for tag, curve in curves]
 
 
+def look_up_scores(setting, step):
+    """Each call opens the stores anew, since a store reads the start of a log only once."""
+    (logs := LoggedScores(run)).locate(setting, math.inf)
+    logs.read(())
+    for numbers in ((step, None), (None, 1), (3, 0)):
+        logs.lookup(CheckpointInfo("", "", has_weights=True), *numbers, events.START + 2)
+    logs.advice([events.START + 2])
+
+
 def read_events(data):
     """Read it as a file and as the contents of sound records. Three ways of reading must agree."""
     path = run / "events.out.tfevents.1"
@@ -124,10 +133,7 @@ def read_events(data):
             with mock.patch.object(EventFile, "_learn"):
                 (decoded := EventFile(path)).update()
             assert rows_of(growing) == rows_of(whole) == rows_of(decoded)
-        (logs := LoggedScores(run)).locate(None, 0.0)
-        logs.read(())
-        for step, epoch in ((1, None), (None, 1), (3, 0)):
-            logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
+        look_up_scores(None, step=1)
 
 
 def read_wandb(data):
@@ -143,12 +149,7 @@ def read_wandb(data):
             assert rows_of(growing) == rows_of(whole)
         path.write_bytes(content)
         for setting in (None, "wandb#a"):
-            (logs := LoggedScores(run)).locate(setting, math.inf)
-            logs.read(())
-            for step, epoch in ((2, None), (None, 1), (3, 0)):
-                logs.lookup(CheckpointInfo("", "", has_weights=True), step, epoch, events.START + 2)
-            logs.advice([events.START + 2])
-            del logs  # with its store, which reads the start of a log only once
+            look_up_scores(setting, step=2)
 
 
 def with_another_value(data, max_size, seed):

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -76,14 +76,6 @@ def _target_of(process: psutil.Process, descriptor: int) -> str | None:
         if (target := os.readlink(f"/proc/{process.pid}/fd/{descriptor}")).startswith("pipe:"):
             return target
     return None
-
-
-def open_paths(process: psutil.Process) -> Iterator[str]:
-    """Yield what its descriptors lead to. Unlike psutil's list, this touches no file on a hanging mount."""
-    with suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{process.pid}/fd"):
-            with suppress(OSError):
-                yield os.readlink(f"/proc/{process.pid}/fd/{descriptor}")
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -7,14 +7,15 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from ckptd.catalog.run import Run
-from ckptd.job.processes import JobProcesses, open_paths
+from ckptd.job.processes import JobProcesses
+from ckptd.resume.open_files import open_files
 from ckptd.scores.trackers.paths import parse_tracker_path, stores_in
 
 _LONGEST_PAUSE_S = 60.0
 
 
 class TrackerWitness:
-    """Is made just before a trainer starts. It looks often at first, and then ever more seldom."""
+    """Watches one launch. It looks often at first, and less often as the launch goes on."""
 
     def __init__(self) -> None:
         self._began = self._next_look = time.monotonic()
@@ -30,7 +31,7 @@ class TrackerWitness:
         if (now := time.monotonic()) < self._next_look:
             return False
         self._next_look = now + min((now - self._began) / 20, _LONGEST_PAUSE_S)
-        paths = (path for process in processes.find() for path in open_paths(process))
+        paths = (path for process in processes.find() for _, path in open_files(process.pid))
         self._seen.update(os.path.dirname(path) for path in paths if _is_wandb_log(path))
         self._seen.update(_mlflow_stores())
         return True

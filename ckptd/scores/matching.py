@@ -28,7 +28,7 @@ from ckptd.scores.places import (
 # A step's row and its save may be this far apart, since evaluating and saving take time.
 _NEAR_S = 600.0
 # Some filesystems round the time of a save down to the second.
-_ROUNDING_S = 1.0
+ROUNDING_S = 1.0
 _MOST_REPEATS = 4
 
 
@@ -161,7 +161,7 @@ class Matcher:
     def _may_have_come_later(self, log: _Log, save: Save) -> bool:
         """Whether a log that began after a save can be about it, as an evaluator's is and a restart's not."""
         began, ended = log.launch.began, log.launch.ended
-        if abs(began - save.written) < _ROUNDING_S and log.launch.purge_step is None:
+        if abs(began - save.written) < ROUNDING_S and log.launch.purge_step is None:
             return log.file.is_own or log is min(self._logs, key=lambda log: log.launch.began)
         has_saved = any(began <= time <= ended + _NEAR_S for time in self._saves.times)
         return log.file.is_own and log.launch.purge_step is None and not has_saved
@@ -234,7 +234,7 @@ def _in_a_table(log: _Log, curve: Curve | None, number: int | None) -> _Match | 
 
 def _had_closed(log: _Log, save: Save) -> bool:
     """Whether the launch was over before the save was written, so that a later one has written it."""
-    return log.file.is_claimant and log.launch.closed < save.written - _ROUNDING_S
+    return log.file.is_claimant and log.launch.closed < save.written - ROUNDING_S
 
 
 def _rival_claims(logs: list[_Log]) -> str | None:

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
+from ckptd.scores.matching import ROUNDING_S
 from ckptd.scores.trackers.store import Store, TrackerRun
 from ckptd.scores.trackers.ties import Ties
 
 _MOST_EXAMINED, _MOST_SHOWN = 50, 3
-_ROUNDING_S = 1.0
 
 
 def advise(folder: Path, ties: Ties, times: Sequence[float]) -> str | None:
     """Name the runs that may have written saves at these sorted times, unless all is clear."""
     for store, tied in ties.runs.items():
         free = (run for run in reversed(store.runs) if run in tied or not _saves_elsewhere(run, folder))
-        earlier = list(islice((run for run in free if run.began <= times[-1] + _ROUNDING_S), _MOST_EXAMINED))
+        earlier = list(islice((run for run in free if run.began <= times[-1] + ROUNDING_S), _MOST_EXAMINED))
         ends = {run: store.last_sign_of(run) for run in earlier}
         alive = [run for run in earlier if bisect_left(times, run.began) < bisect_right(times, ends[run])]
         settled = {run for run, place in tied.items() if place.is_own or run in alive}
