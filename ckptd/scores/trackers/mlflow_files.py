@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptd.formats import limits
 from ckptd.formats.defects import Defect
 from ckptd.formats.mlflow_metrics import MetricFolder, files_below
-from ckptd.formats.window import open_to_read
+from ckptd.formats.small import read_small
 from ckptd.scores.trackers.mlflow_database import is_mlflow_score
 from ckptd.scores.trackers.output_folders import may_name_the_output, output_folders
 from ckptd.scores.trackers.paths import MLFLOW_ID
@@ -87,5 +87,4 @@ def _stamp(folder: str) -> object:
 
 
 def _text_of(path: Path) -> str:
-    with open(path, "rb", opener=open_to_read) as file:
-        return os.fsdecode(file.read(limits.YAML_BYTES))
+    return os.fsdecode(read_small(path, limits.YAML_BYTES))
