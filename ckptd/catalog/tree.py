@@ -131,7 +131,9 @@ class Catalog:
     def _shared_score_settings(self) -> set[str]:
         """Return the `scores` settings that each apply to several runs."""
         groups = {options.scores: set[str]() for options in self.roots.values() if options.scores}
-        for folder, listing in self.listings.items() if groups else ():
+        if not groups:
+            return set()
+        for folder, listing in self.listings.items():
             found = groups.get(self.roots[self._root_of_listed[folder]].scores or "")
             if found is not None and len(found) < 2 and any(not c.name.is_final for c in listing.candidates):
                 found.add(launch_by_name(folder).group)

@@ -60,7 +60,6 @@ class _Column(NamedTuple):
 
     tag: str
     step_key: str
-    numbering: Numbering
     epoch_key: str | None
 
 
@@ -120,7 +119,7 @@ class WandbLog(GrowingFile):
             if len(self._columns) == _MOST_KINDS_OF_ROW:
                 self._columns = {}
             columns = self._columns[keys] = self._columns_of(keys)
-        for tag, step_key, _, epoch_key in columns:
+        for tag, step_key, epoch_key in columns:
             if (step := row[step_key]) % 1 == 0:
                 self._add(tag, int(step), row[tag], time)
             if epoch_key and tag not in self._repeated_in_an_epoch:
@@ -152,7 +151,7 @@ class WandbLog(GrowingFile):
             self._numbering[tag] = max(numbering, self._numbering.get(tag, numbering))
             if len(self._numbering) > limits.LOG_TAGS:
                 raise OverLimit(f"has more than {limits.LOG_TAGS} tags")
-            columns.append(_Column(tag, key, numbering, epoch_key))
+            columns.append(_Column(tag, key, epoch_key))
         return columns
 
     def _step_metric_of(self, tag: str) -> str:

@@ -75,9 +75,9 @@ class Monitor:
             self._thread.join(RESTART_GRACE_S)
         if self._awaits_the_first_save():
             self._look_for_a_whole_save(self._judged())
-        if self._next_launch.is_awaited and not (self._thread and self._thread.is_alive()):
-            self._has_saved()
         if not (self._thread and self._thread.is_alive()):
+            if self._next_launch.is_awaited:
+                self._has_saved()
             self._record_trackers()
         return self._fault
 
@@ -126,11 +126,12 @@ class Monitor:
         saves = self._saves()
         new = (saves[key] for key in saves.keys() - self._before.keys())
         folders = {save.run for save in new if not save.name.is_final}
-        # Of a job that saves into several folders, any log could be that of any.
-        for run in (run for run in self._target.runs if {run.path} == folders):
-            # Where the state folder belongs shows only in a whole save.
-            if any(save.may_be_usable for save in self._request.query.prober.probe(run).checkpoints.values()):
-                self._witness.record(run)
+        if len(folders) != 1:
+            return  # nothing shows which log goes with which folder
+        run = self._target.catalog.runs[folders.pop()]
+        # Where the state folder belongs shows only in a whole save.
+        if any(save.may_be_usable for save in self._request.query.prober.probe(run).checkpoints.values()):
+            self._witness.record(run)
 
     def _awaits_the_first_save(self) -> bool:
         return bool(self._request.restarts or self._request.policy.mirror.to) and not self.known_save

@@ -64,7 +64,9 @@ class Matcher:
 
     def span_of(self, name: str) -> LoggedSpan:
         """Return the numbers under which the last launch with this score has logged it."""
-        log = next(log for log in reversed(self._logs) if name in log.curves | log.launch.epoch_curves)
+        log = next(
+            log for log in reversed(self._logs) if name in log.curves or name in log.launch.epoch_curves
+        )
         steps = (log.launch.epoch_curves.get(name) or log.curves[name]).steps
         return LoggedSpan(log.label, steps[0], steps[-1])
 

@@ -211,7 +211,9 @@ def _sources(names: Sequence[str], newest_first: Sequence[Checkpoint]) -> list[s
         by_source = defaultdict(list)
         for save in (save for save in sources if name in save.metrics):
             by_source[sources[save][name]].append(_name_in_run(save))
-        for source, saves in by_source.items() if by_source.keys() - IN_THE_SAVE else ():
+        if by_source.keys() <= IN_THE_SAVE:
+            continue
+        for source, saves in by_source.items():
             whose = f" of {format_list(saves, 2)}" * (len(by_source) > 1)
             lines += wrapped(f"{name}{whose} is from {source}")
     return lines

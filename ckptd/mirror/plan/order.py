@@ -43,7 +43,7 @@ class SeriesPlacer:
                 result.ahead.add(save.key)
                 result.orders[save.key] = self._order_ahead(save, rival)
             elif rival:
-                start = Order(self._generation_beyond(save, rival, stored), 0)
+                start = Order(self._overtaken_in(save, rival, stored), 0)
                 result.orders[save.key] = self._order_before(save, rival.order, stored) if is_own else start
         if (
             is_ahead
@@ -70,11 +70,13 @@ class SeriesPlacer:
             else:
                 result.orders[save.key] = self._order_before(save, limit, stored)
 
-    def _generation_beyond(self, save: Checkpoint, rival: Commit, stored: Sequence[Checkpoint]) -> int:
-        """Return that of `rival`, or that of an earlier resume point which has also left this save behind."""
-        point = next((other for other in stored if other.usable and other.resumable), None)
-        commit = self._result.commits[identifier_of(point)] if point else rival
-        return (commit if point and not self._is_ahead(save, point, commit) else rival).order.generation
+    def _overtaken_in(self, save: Checkpoint, rival: Commit, stored: Sequence[Checkpoint]) -> int:
+        """Return the generation of the mirror's resume point if the save is behind it, else `rival`'s."""
+        if point := next((other for other in stored if other.usable and other.resumable), None):
+            commit = self._result.commits[identifier_of(point)]
+            if not self._is_ahead(save, point, commit):
+                return commit.order.generation
+        return rival.order.generation
 
     def _is_stale(self, index: int) -> bool:
         """Whether it has a fixed name, and has trained no longer than a numbered one before it."""

@@ -78,7 +78,7 @@ def find_ties(folder: Path, paths: Iterable[TrackerPath], is_named: bool, since:
                     f"the {store.tracker} store {store.path} has no active run {absent[0]}"
                 )
         else:
-            tied |= dict(_by_evidence(folder, store, listed)) | tied
+            ties.runs[store] = dict(_by_evidence(folder, store, listed)) | tied
         if store.refusal:
             ties.refusals[store.tracker] = store.refusal
     return ties
