@@ -162,17 +162,17 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         if sequence and (not branch or position < branch[-1][0]):
             branch.append((position, sequence))
     branch.reverse()
-    in_place = _only_behind_a_bad_one(found, placed)
+    by_a_slow_clock = _saved_by_a_slow_clock(found, placed)
     for key in restored:
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
             sequences[key] = branch[index][1]
-        elif index == len(branch) > 0 and (written[key] > last_written or key in in_place):
+        elif index == len(branch) > 0 and (written[key] > last_written or key in by_a_slow_clock):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
 
 
-def _only_behind_a_bad_one(found: Sequence[Evidence], placed: Mapping[str, Position]) -> set[str]:
+def _saved_by_a_slow_clock(found: Sequence[Evidence], placed: Mapping[str, Position]) -> set[str]:
     """Return the keys of the saves that may seem restored only because their writer's clock was behind.
 
     Each has a bad save ahead of it, and is as old as its mtime says, which a file from a backup is not.

@@ -69,7 +69,7 @@ def why_scores_are_in_doubt(run: WatchedRun, series: Series) -> MissingScores | 
     stepped = [save for save in series.checkpoints if not save.has_fixed_name]
     if run.policy.wants_best and not any(m.key_in(save.metrics) for m in metrics for save in stepped):
         return _why_scores_are_expected(run, series)
-    # Of several metrics, one that the logs lack may be in the other log.
+    # Of several metrics, one that the logs lack may be in a log that is not read.
     is_logged = any(depends_on_the_logs(run, series, metric) for metric in metrics)
     if is_logged and run.snapshot.unread_log and (others := [m for m in keep.metric if m not in metrics]):
         message = f"its saves lack {others[0].name}, and ckptd takes no scores from {run.snapshot.unread_log}"

@@ -29,7 +29,7 @@ from ckptd.scores.places import (
 _NEAR_S = 600.0
 # Some filesystems round the time of a save down to the second.
 ROUNDING_S = 1.0
-_MOST_REPEATS = 4
+_MOST_RANKED_ALONE = 4  # of the rows for one step; beyond that, only their mean is ranked
 
 
 class _Log(NamedTuple):
@@ -203,7 +203,7 @@ class Matcher:
         return is_in_order and self._fits_every_save(match.log, name)
 
     def _fits_every_save(self, log: _Log, name: str) -> bool:
-        """If the log counts otherwise than some save, a number without a row says nothing of another."""
+        """Whether each save of the launch has a place in the log. If not, a missing row proves nothing."""
         if (key := (log.launch, name)) not in self._fitting:
             saves = (s for s in self._saves.by_time if log.launch.began <= s.written <= log.launch.ended)
             numbered = (save for save in saves if (save.step, save.epoch) != (None, None))
@@ -252,11 +252,11 @@ def _score(curve: Curve, row: int) -> float | None:
 
 
 def _repeats(curve: Curve, row: int) -> tuple[float, ...]:
-    """Return the mean and, if they are few, the other values that were logged in a row for the same step."""
+    """Return the mean and, if they are few, the other values that were logged for the same step."""
     values = [value for value in curve.values_at_the_step_of(row) if math.isfinite(value)]
     if len(set(values)) < 2:
         return ()
-    others = [value for value in values if value != curve.values[row] and len(values) <= _MOST_REPEATS]
+    others = [value for value in values if value != curve.values[row] and len(values) <= _MOST_RANKED_ALONE]
     return sum(value / len(values) for value in values), *others
 
 

@@ -63,7 +63,7 @@ def setting_among_others(run: Path, setting: str) -> str:
 
 
 def stores_above(run: Path) -> Iterator[TrackerPath]:
-    """Yield the stores in a run and in the folders above it. Another user's could say anything of it."""
+    """Yield the stores in and above a run, except other users', which could claim any score for it."""
     folder, owners = os.fspath(run), None
     for _ in range(_LEVELS + 1):
         try:
@@ -72,7 +72,7 @@ def stores_above(run: Path) -> Iterator[TrackerPath]:
             return
         owners = owners or (info.st_uid, 0)
         is_recent = time.time() < info.st_ctime + RECENT_S
-        found = stores_in(folder) if is_recent else _stores_in(folder, info.st_ctime)
+        found = stores_in(folder) if is_recent else _cached_stores_in(folder, info.st_ctime)
         yield from (store for store, owner in found if owner in owners)
         if folder == (folder := os.path.dirname(folder)):
             return
@@ -89,7 +89,7 @@ def stores_in(folder: str) -> Iterator[tuple[TrackerPath, int]]:
 
 
 @functools.lru_cache(maxsize=16384)
-def _stores_in(folder: str, changed: float) -> tuple[tuple[TrackerPath, int], ...]:
+def _cached_stores_in(folder: str, changed: float) -> tuple[tuple[TrackerPath, int], ...]:
     """Cached by its time too, so that an unchanged folder costs one `stat`."""
     return tuple(stores_in(folder))
 

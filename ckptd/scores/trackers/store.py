@@ -35,7 +35,7 @@ class Store(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self.refusal: str | None = None
         self.runs: list[TrackerRun] = []  # the earliest first
         self.by_id: dict[str, list[TrackerRun]] = {}
@@ -57,7 +57,7 @@ class Store(ABC):
 
     def refresh(self, since: float) -> None:
         """List the runs, unless that has been done since this time."""
-        with self.lock:
+        with self._lock:
             if since < self._listed_at <= time.time():
                 return
             self._listed_at, self.refusal = time.time(), None
