@@ -81,6 +81,10 @@ def format_list(names: Sequence[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def format_nodes(ranks: Sequence[int]) -> str:
+    return f"node{'s' * (len(ranks) != 1)} {format_list(list(map(str, ranks)))}"
+
+
 def printable(text: object) -> str:
     """Return the text on one line, with control characters and undecodable bytes escaped."""
     return "".join(char if char.isprintable() else _escaped(char) for char in str(text))

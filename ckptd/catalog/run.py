@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from ckptd.catalog.snapshot_builder import SnapshotBuilder
 from ckptd.catalog.state_cache import StateCache
 from ckptd.history.changes import detect_changes, tensor_times
 from ckptd.history.digests import apply_result
+from ckptd.history.node_shares import share_after_change
 from ckptd.history.ranking import lacks_scores
 from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.model.checkpoint import Checkpoint, Location
@@ -30,6 +31,7 @@ from ckptd.model.snapshot import RunSnapshot
 from ckptd.rights import rights_of
 from ckptd.scores.run_scores import LoggedScores
 from ckptd.store.guard import is_guard_key
+from ckptd.store.node_marker import marker_at
 from ckptd.store.state import StateFolder
 from ckptd.store.unpublished import move_out_of_upload
 
@@ -134,6 +136,8 @@ class Run:
     def record(self, candidate: Candidate, result: VerifyResult) -> None:
         """Take in the result of a reading, unless the checkpoint has changed since that began."""
         manifest = self.cache.manifests.get(candidate.key)
+        if manifest and manifest.node_share:
+            return  # only all nodes together can judge it
         if manifest and manifest.members == candidate.members and manifest.missing_since is None:
             copies = (copy for copy in self.cache.records.copies if copy.candidate.key == candidate.key)
             if not manifest.reading and (copy := next(copies, None)):
@@ -242,10 +246,24 @@ class Run:
             *(copy.record.baseline.place.sequence for copy in records.copies),
         ]
         changes = detect_changes(candidates, manifests, time.time(), max(elsewhere, default=0))
-        for manifest in changes:
+        for manifest in self._with_shares(changes, candidates):
             is_lost = records.damaged_manifests and hashed_id(manifest.key) in records.damaged_manifests
             self.cache.put(replace(manifest, order_lost=True) if is_lost else manifest)
         return bool(changes)
+
+    def _with_shares(self, changes: list[Manifest], listed: Mapping[str, Candidate]) -> Iterator[Manifest]:
+        """Yield the manifests, each with whether its new files are only this node's share of a save."""
+        known = self.cache.manifests
+        written = {m.key for m in changes if m.key not in known or known[m.key].members != m.members}
+        first = min((listed[key].changed for key in written), default=None)
+        marker = marker_at(self.path, first) if first else None
+        for manifest in changes:
+            if manifest.key in written and (marker or manifest.share):
+                old = known.get(manifest.key)
+                node = marker.node if marker else None
+                share = share_after_change(listed[manifest.key], old, node, known.values())
+                manifest = replace(manifest, share=share)
+            yield manifest
 
     def _is_restored(self, candidate: Candidate, identity: str) -> bool:
         """Whether it is a pruned checkpoint that came back. A deterministic rerun writes equal bytes too."""

@@ -9,9 +9,10 @@ from functools import cached_property
 from ckptd.catalog.pointers import called_latest
 from ckptd.catalog.state_cache import StateCache
 from ckptd.discover.stored_saves import series_of
-from ckptd.history.changes import recent_writes
+from ckptd.history.changes import RECENT_WRITES, recent_writes
 from ckptd.history.evidence import Evidence
 from ckptd.history.health import HealthRules, judge_health
+from ckptd.history.node_shares import as_shares, as_whole_evidence, gets_scores_from_another_node
 from ckptd.history.ranking import lacks_scores, ranking_metrics
 from ckptd.history.series import ScoreLogs, holds_no_model, judge_series
 from ckptd.layouts.layout import launch_by_name
@@ -72,7 +73,7 @@ class SnapshotBuilder:
         records = self.cache.records
         copies = list(map(self._in_its_present_series, records.copies))
         duplicates = [copy for copy in copies if self._has_sound_original(copy)]
-        found = [self._evidence(candidate) for candidate in self.listing.candidates]
+        found = [as_whole_evidence(self._evidence(candidate)) for candidate in self.listing.candidates]
         if self.listing.links or self.listing.pointers:
             latest = called_latest(self.listing)
             found = [
@@ -124,7 +125,7 @@ class SnapshotBuilder:
             ),
             damaged_records=records.damaged_records,
             annotations=records.annotations,
-            score_error=self.scores.tables.error,
+            score_error=None if gets_scores_from_another_node(models) else self.scores.tables.error,
             logs=self.scores.report(),
             unread_log=self.scores.unread_log(any(map(lacks_scores, models))),
             scores_advice=self._advice(models),
@@ -180,6 +181,8 @@ class SnapshotBuilder:
         for save in checkpoints:
             if save.key in manifests and save.manifest is not manifests[save.key]:
                 self.cache.put(save.manifest)
+        if any(save.share for save in checkpoints):
+            checkpoints = as_shares(checkpoints, {save.key: save for save in self.listing.candidates})
         originals = {save.key: save for save in checkpoints} if duplicates else {}
         origins = ((copy, self._origin_of(copy)) for copy in duplicates)
         own = [
@@ -194,7 +197,9 @@ class SnapshotBuilder:
             for save in checkpoints
         )
         job = records.job_end
-        self.writes_by_series[name] = recent_writes(checkpoints, self.writes_by_series[name])
+        self.writes_by_series[name] = recent_writes(
+            [c.as_whole for c in checkpoints[:RECENT_WRITES]], self.writes_by_series[name]
+        )
         gone = (manifest for manifest in manifests.values() if manifest.series == name and manifest.baseline)
         return Series(
             name,

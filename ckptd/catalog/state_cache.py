@@ -95,8 +95,9 @@ class StateCache:
         for key, theirs in stored.items():
             if theirs is not self._stored.get(key) and theirs != self._stored.get(key):
                 self._unsaved.pop(key, None)
-                if key in self.manifests and _knows_more(self.manifests[key], theirs):
-                    self._unsaved[key] = self.manifests[key]
+                own = self.manifests.get(key)
+                if own and own.share == theirs.share and _knows_more(own, theirs):
+                    self._unsaved[key] = own
         for key in self._stored.keys() - stored.keys():
             self._unsaved.pop(key, None)
         manifests = stored | self._unsaved

@@ -1,6 +1,7 @@
 """`ckptd exec`."""
 
 import atexit
+import os
 import signal
 import sys
 from functools import partial
@@ -13,12 +14,19 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import progress_bar
+from ckptd.config.settings import Watch
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.job.exec import Job
-from ckptd.job.start import ExecRequest
+from ckptd.job.start import ExecRequest, Team
 from ckptd.resume.query import Query, order_for
 from ckptd.store.holds import RENEWED_LEASE_S
+from ckptd.units import parse_duration
+
+_MOST_NODES = 4096
+_JOIN_TIMEOUT_S = 600.0
+# Those of Slurm, of an indexed Kubernetes Job, of torchrun under Kubeflow, and of Lightning.
+_RANK_VARIABLES = ("SLURM_NODEID", "JOB_COMPLETION_INDEX", "PET_NODE_RANK", "NODE_RANK")
 
 
 class _Exec(click.Command):
@@ -58,6 +66,16 @@ class _Exec(click.Command):
 @value(
     "--restart-on", "nonfinite,stalled", "Also stop and restart it for these. Needs --watch.", multiple=True
 )
+@value(
+    "--nodes",
+    "N",
+    "Run as one of N nodes that each save to their own disk. Needs a mirror.",
+    type=click.IntRange(1, _MOST_NODES),
+)
+@value(
+    "--node-rank", "R", "This node's number, from 0. The default is the scheduler's.", type=click.IntRange(0)
+)
+@value("--join-timeout", "DURATION", "How long to wait for the other nodes. The default is 10m.")
 @options.together(options.allow_fresh_start, options.series, options.daemon)
 def command(
     path: Path,
@@ -68,6 +86,9 @@ def command(
     require_resume: bool,
     restart: int,
     restart_on: tuple[str, ...],
+    nodes: int | None,
+    node_rank: int | None,
+    join_timeout: str | None,
     allow_fresh_start: bool,
     series: tuple[str, ...],
     **flags: Any,
@@ -76,7 +97,8 @@ def command(
     if require_resume and allow_fresh_start:
         raise UsageError("give only one of --require-resume and --allow-fresh-start")
     load = partial(options.settings_from, [path], **flags)
-    settings, service = load(), None
+    settings = load()
+    team = _team(nodes, node_rank, join_timeout, restart, settings.watch[0])
     watch = watch or bool(settings.watch[0].mirror.to)
     if not watch and any(flags[name] for name in options.PRUNING):
         raise UsageError("keep and disk flags need --watch, since only the daemon prunes")
@@ -88,7 +110,6 @@ def command(
         from ckptd.daemon.service import Service
 
         start_logging(settings.log_format)
-        service = Service(load, embedded=True)
     reader = Reader(settings.ray, progress_bar)
     query = Query(
         order=order_for(best=False, weights=weights),
@@ -112,7 +133,46 @@ def command(
         restarts_after_stall=stall_after if "stalled" in reasons else None,
     )
     atexit.register(_ignore_stop_signals)
-    sys.exit(Job(request, service).run())
+    if team:
+        from ckptd.job.node_job import NodeJob
+
+        sys.exit(NodeJob(request, team, partial(Service, load, embedded=True)).run())
+    sys.exit(Job(request, Service(load, embedded=True) if watch else None).run())
+
+
+def _team(
+    nodes: int | None, rank: int | None, timeout: str | None, restart: int, policy: Watch
+) -> Team | None:
+    if nodes is None:
+        if rank is not None or timeout is not None:
+            raise UsageError("--node-rank and --join-timeout need --nodes")
+        return None
+    if not policy.mirror.to:
+        raise UsageError("--nodes needs --mirror, since the nodes agree on a save through that")
+    if restart:
+        raise UsageError("--restart cannot be used with --nodes; have the scheduler start all nodes again")
+    if policy.archive.to:
+        raise UsageError("archive.to cannot be used with --nodes, since no node has all of a save's weights")
+    rank, source = (rank, "--node-rank") if rank is not None else _rank_from_the_scheduler()
+    if rank >= nodes:
+        raise UsageError(f"{source} is {rank}, but the ranks of {nodes} nodes go from 0 to {nodes - 1}")
+    try:
+        patience = parse_duration(timeout) if timeout is not None else _JOIN_TIMEOUT_S
+    except ValueError as error:
+        raise UsageError(f"--join-timeout: {error}") from None
+    if patience < 1:
+        raise UsageError("--join-timeout must be at least 1s")
+    return Team(nodes, rank, patience)
+
+
+def _rank_from_the_scheduler() -> tuple[int, str]:
+    """Return it with the name of its variable."""
+    for name in _RANK_VARIABLES:
+        if text := os.environ.get(name, "").strip():
+            if not (text.isascii() and text.isdecimal()):
+                raise UsageError(f"{name} is {text!r}, which is no rank; give --node-rank")
+            return int(text), name
+    raise UsageError(f"--nodes needs --node-rank, since none of {', '.join(_RANK_VARIABLES)} is set")
 
 
 def _ignore_stop_signals() -> None:

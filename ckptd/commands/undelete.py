@@ -101,7 +101,7 @@ def _bring_back(
     correct_index(run)
     for key, item in reversed(back.items()):
         save = run.snapshot().candidates.get(key)
-        if save and save.state in (*DAMAGED, State.UNREADABLE):
+        if save and save.as_whole.state in (*DAMAGED, State.UNREADABLE):
             yield Damaged(f"{save.full_path} is back, but is {save.state}: {describe_findings(save)}")
         else:
             if save and save.rejected:

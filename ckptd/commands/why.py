@@ -72,7 +72,7 @@ def explain(typed: Path, config: Path | None) -> Explanation:
 
 def _succession_of(run: RunPlan, planned: Planned) -> Succession | None:
     """Return what takes a surplus save's place."""
-    series = run.snapshot.series_named(planned.checkpoint.candidate.name.series)
+    series = run.snapshot.as_whole.series_named(planned.checkpoint.candidate.name.series)
     answer = successors_in(series).get(planned.checkpoint.key) if series and planned.plan != "keep" else None
     return answer if isinstance(answer, Succession) else None
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from ckptd.config.settings import Settings, Watch
 from ckptd.daemon.hooks import Hooks
 from ckptd.daemon.watcher import Watcher
-from ckptd.daemon.workers import Throttle, WorkerPool
+from ckptd.daemon.workers import WorkerPool
 from ckptd.engine.dry_run import DryRun
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.engine.thread_deaths import describe_bug
+from ckptd.engine.throttle import Throttle
 from ckptd.events import log_event
 from ckptd.mirror.drain.wait import MirrorWait
 from ckptd.model.problems import Problem, ProblemCode
@@ -62,6 +63,10 @@ class Loop:
     def hint(self, path: Path | None) -> None:
         """Ask for a pass, because something may have changed at `path` or, with None, anywhere."""
         self.reconciler.hint(path)
+        self._wake.set()
+
+    def hint_mirror(self) -> None:
+        self.reconciler.hint_mirror()
         self._wake.set()
 
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:

@@ -20,16 +20,17 @@ from ckptd.daemon.loop import Loop
 from ckptd.daemon.problem_hooks import ProblemHooks
 from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_trash_holds
 from ckptd.daemon.systemd import Notifier
-from ckptd.daemon.workers import Throttle
 from ckptd.engine.dry_run import DryRun
 from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.engine.thread_deaths import describe_bug, reporting_thread_deaths
+from ckptd.engine.throttle import Throttle
 from ckptd.errors import CkptdError, NoRoom, TryAgain, UsageError
 from ckptd.events import log_event
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Health, Status
 from ckptd.planner.report import is_blocked
+from ckptd.planner.run_plan import RunPlan
 from ckptd.store.status_file import kernel_id
 from ckptd.store.volumes import mount_of
 from ckptd.units import format_count, format_duration
@@ -82,6 +83,10 @@ class Service:
         """Whether a bug has ended one of its threads, or has kept its last pass from finishing."""
         return bool(self._bug) or any(loop.crash for loop in self.loops)
 
+    @property
+    def drain_s(self) -> float:
+        return self.settings.drain_s
+
     def command(self, command: Request) -> None:
         """Queue a request for the main thread. A signal handler or any thread may call this."""
         self._commands.put(command)
@@ -96,7 +101,25 @@ class Service:
 
     def snapshots(self) -> list[RunSnapshot]:
         """Return the runs as they were last judged. Any thread may call this."""
-        return [run.snapshot for loop in self.loops for run in loop.reconciler.plan.runs.values()]
+        return [run.snapshot for run in self.plans()]
+
+    def plans(self) -> list[RunPlan]:
+        return [run for loop in self.loops for run in loop.reconciler.plan.runs.values()]
+
+    @property
+    def scanned_at(self) -> float:
+        """When the last full scan began whose plans are made."""
+        return min((loop.reconciler.plan.snapshot.scanned_at for loop in self.loops), default=0.0)
+
+    def hint(self, path: Path | None) -> None:
+        """Ask for a pass, because something may have changed at `path`. Any thread may call this."""
+        for loop in self.loops:
+            loop.hint(path)
+
+    def hint_mirror(self) -> None:
+        """Ask for the mirrors to be listed again. Any thread may call this."""
+        for loop in self.loops:
+            loop.hint_mirror()
 
     def announce(self, problem: Problem) -> None:
         """Run the hooks for a problem that is over as soon as it has happened. Any thread may call this."""

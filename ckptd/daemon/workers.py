@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from ckptd.engine.throttle import Throttle
 from ckptd.events import log_event
 from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload
 from ckptd.planner import reads
@@ -20,22 +21,6 @@ from ckptd.planner import reads
 HUNG_S = 300.0
 _IDLE_S = 30.0
 _LOOK_S = 0.1
-
-
-class Throttle:
-    """Limits the bytes a second that all its callers read together."""
-
-    def __init__(self, rate: int | None) -> None:
-        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
-
-    def delay(self, size: int) -> float:
-        """Count `size` bytes, and return how long the caller should wait."""
-        if not self._rate:
-            return 0.0
-        with self._lock:
-            now = time.monotonic()
-            self._free_at = max(self._free_at, now - 0.25) + size / self._rate
-            return max(0.0, self._free_at - now)
 
 
 @functools.cache

@@ -190,6 +190,8 @@ class ManagedRun:
 def _has_a_checkpoint(snapshot: RunSnapshot) -> bool:
     """Whether the run deserves a state folder. Names alone are not enough."""
     checkpoints = [save for save in snapshot.checkpoints.values() if save.location is not Location.LINK]
+    if any(save.share for save in checkpoints):
+        return True
     saves = [save for save in checkpoints if not save.is_final]
     if any(save.manifest.reading is None for save in saves):
         checkpoints = saves  # only they can say that their trainer would publish the folder

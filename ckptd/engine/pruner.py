@@ -15,7 +15,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import FirstPruning
-from ckptd.model.snapshot import Trashed
+from ckptd.model.snapshot import RunSnapshot, Trashed
 from ckptd.planner.attempts import DELETE_BACKOFF, Attempts, lock_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.disk_plan import DiskPlan
@@ -58,6 +58,14 @@ def _note_first_pruning(state: StateFolder, plan: RunPlan, series: str) -> None:
         state.try_write_pruning(replace(known, first=known.first | {series: FirstPruning(rules, up_to)}))
 
 
+def _anchors_in(snapshot: RunSnapshot) -> dict[str, list[Checkpoint]]:
+    """Return those of each series as they lie on this disk, where that is only a node's share of each."""
+    return {
+        series.name: [snapshot.checkpoints[save.key] for save in anchors_of(series)]
+        for series in snapshot.as_whole.series
+    }
+
+
 class Pruner:
     """Deletes for one volume. `keep_going` is called between steps, and returns False to stop."""
 
@@ -72,7 +80,7 @@ class Pruner:
     def sync_keepers(self, plan: RunPlan) -> None:
         """Force to disk what is to outlast the deletions, since trainers do not sync. Raises OSError."""
         snapshot, recent = plan.snapshot, time.time() - _MAY_BE_UNSYNCED_S
-        keepers = [save for series in snapshot.series for save in anchors_of(series)]
+        keepers = [save for anchors in _anchors_in(snapshot).values() for save in anchors]
         kept = (save for key, save in snapshot.checkpoints.items() if save.usable and plan.reasons[key])
         keepers += [save for save in kept if save.candidate.changed > recent]
         synced = {keeper.key: keeper.candidate.members for keeper in keepers}
@@ -97,9 +105,7 @@ class Pruner:
             try:
                 if path not in anchors:
                     self.sync_keepers(plans[path])
-                    anchors[path] = {
-                        series.name: anchors_of(series) for series in plans[path].snapshot.series
-                    }
+                    anchors[path] = _anchors_in(plans[path].snapshot)
                 outcome = self._delete(runs[path], plans[path], deletion.surplus, anchors[path])
             except LockBusy as busy:
                 self._record_busy_lock(path, busy)
@@ -126,7 +132,7 @@ class Pruner:
             reason += "; its room was needed before the mirror had it"
         keepers, record = anchors[series], reason
         if succession := plan.successors.get(save.key):
-            keepers = list(dict.fromkeys([*keepers, succession.later]))
+            keepers = list(dict.fromkeys([*keepers, plan.snapshot.checkpoints[succession.later.key]]))
             record += f"; {describe_succession(succession)}" if save.may_be_usable else ""
         sequence = plan.snapshot.last_sequence if surplus.to_trash else None
         is_in_trash = delete_checkpoint(run.state, save, keepers, record, sequence)

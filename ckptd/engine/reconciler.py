@@ -61,7 +61,7 @@ class Finish(Enum):
 
 
 class Reconciler:
-    """Applies the planner's plans to one volume. All but `hint`, `finish` and `stop` belong to one thread.
+    """Applies the planner's plans to one volume. All but the hints, `finish` and `stop` belong to one thread.
 
     `announce` sees each plan before it is applied, and returns the runs in which it has taken holds.
     With `may_unload`, quiet runs for whose plans it is true leave memory if the volume is large.
@@ -87,6 +87,7 @@ class Reconciler:
         self._managed: dict[Path, ManagedRun] = {}
         self._hints: set[Path | None] = {None}
         self._hints_lock = threading.Lock()
+        self._has_mirror_hint = False
         self._tasks: list[Task] = []
         self._finish: Finish | None = None
         self._cutoff_time = math.inf  # while finishing: checkpoints that change later are left for next time
@@ -96,6 +97,10 @@ class Reconciler:
         """Say that something at `path` may have changed or, with None, anywhere."""
         with self._hints_lock:
             self._hints.add(path)
+
+    def hint_mirror(self) -> None:
+        """Say that another machine may have changed a mirror."""
+        self._has_mirror_hint = True
 
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """Do only what is left to do. After SIGTERM, it all ends at `deadline` on the monotonic clock."""
@@ -170,6 +175,9 @@ class Reconciler:
                 take_result(run, task, result, self._attempts, self.plan.runs.get(run.path))
         if is_finishing and self._cutoff_time == math.inf:
             self._mirrors.try_again(self.plan)
+        if self._has_mirror_hint:
+            self._has_mirror_hint = False
+            self._mirrors.mark_stale()
         if unloads:
             self._unloader.unload_quiet_runs(self.plan, partial(self._claim, is_full_scan=True), with_results)
         self._replan(is_full_scan=None in hints)

@@ -3,6 +3,8 @@
 import io
 import itertools
 import os
+import struct
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -78,6 +80,23 @@ def read_dcp(metadata_files: list[Path], present: Collection[str]) -> Contents:
             value = _sharded_tensor(name, shape, pieces[name], table.piece_sizes[name])
         _set_nested(tree, table.key_paths.get(name) or (name,), value)
     return Contents("dcp", tree, records)
+
+
+def read_lone_shard(path: Path) -> Contents:
+    """Parse a shard without the metadata, which another node may have. Its tree is a list of its items."""
+    items: list[Contents] = []
+    with opened(path) as fd:
+        end = os.fstat(fd).st_size
+        while end:  # each zip's directory says where that zip starts
+            try:
+                start = min(entry.header_offset for entry in zipfile.ZipFile(Window(fd, 0, end)).infolist())
+            except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
+                raise Truncated(f"has no whole item that ends at byte {end}") from None
+            if not 0 <= start < end:
+                raise Malformed(f"has a damaged item that ends at byte {end}")
+            items.append(read_torch_zip(path, Window(fd, start, end - start)))
+            end = start
+    return Contents("dcp", [item.tree for item in items], [r for item in items for r in item.records])
 
 
 @contextmanager

@@ -137,6 +137,7 @@ def _manifest_for(candidate: Candidate, old: Manifest | None, sequence: int, now
         files_agreed=old.files_agreed and _names(old.members) <= _names(candidate.members),
         went_nonfinite=old.went_nonfinite,
         repeats_values=old.repeats_values,
+        share=old.share,
         was_nonfinite=bool(old.reading.nonfinite) if old.reading and old.verified_at else old.was_nonfinite,
     )
 

@@ -196,7 +196,7 @@ def never_finished(series: Series) -> bool:
     if series.vanished or len(series.available) > 1:
         return False
     return all(
-        save.state in (State.WRITING, State.INCOMPLETE)
+        (save.state in (State.WRITING, State.INCOMPLETE) or (save.origin and save.manifest.node_share))
         and not save.ever_whole
         and not (save.rejected or save.holds)
         and FindingCode.HOLLOW not in save.verdict_codes

@@ -96,7 +96,7 @@ def _order(save: Evidence | Checkpoint, sequence: int, position: Position) -> tu
 def holds_no_model(series: Series) -> bool:
     """Whether none of its files ever held weights, and at least one is whole and holds something else."""
     checkpoints = series.checkpoints
-    if any(c.manifest.baseline or c.description.has_weights or c.origin for c in checkpoints):
+    if any(c.manifest.baseline or c.description.has_weights or c.origin or c.share for c in checkpoints):
         return False
     return any(
         save.manifest.reading

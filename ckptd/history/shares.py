@@ -51,7 +51,7 @@ def as_a_share(save: Evidence) -> Finding:
 
 def _lacks_ranks(save: Evidence) -> bool:
     description, reading = save.description, save.manifest.reading
-    if not (description.node_ranks and reading):
+    if save.manifest.share or not (description.node_ranks and reading):  # `exec --nodes` knows better
         return False
     if reading.findings:
         return not all(map(save.is_accepted, reading.findings))

@@ -50,8 +50,16 @@ def next_step(checkpoint: Checkpoint, path: Path) -> str:
         return "run ckptd as the user who trains"
     if FindingCode.NOTE_DAMAGED in codes:
         return "remove that note, and give its `reject`, `accept` or `score` command again"
+    if FindingCode.NODE_CLASH in codes:
+        return (
+            "have the trainer put the step in each save's name, and the rank in the name of each rank's file"
+        )
+    if FindingCode.NODE_SHARE in codes and checkpoint.share:
+        return "`ckptd exec --nodes` commits and resumes it, and `ckptd restore` fetches the whole save"
     if FindingCode.NODE_SHARE in codes:
-        return "it is kept; save to a volume that all nodes share, or copy their shares into one folder"
+        return (
+            "it is kept; copy the shares of all nodes into one folder, and train under `ckptd exec --nodes`"
+        )
     if checkpoint.state is State.UNREADABLE:
         return (
             "check the storage; it is kept and read again"

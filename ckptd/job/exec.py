@@ -23,13 +23,20 @@ from ckptd.job.end import adopt_lone_model, confirm_ends, record_end
 from ckptd.job.guarding import drop_old_copies, guard_before_launch
 from ckptd.job.monitor import RESTART_GRACE_S, Fault, Monitor
 from ckptd.job.old_trainers import wait_for_old_trainers
-from ckptd.job.start import ExecRequest, choose_start, command_and_environment, repair_for_start
+from ckptd.job.start import (
+    ExecRequest,
+    choose_start,
+    command_and_environment,
+    record_shares,
+    repair_for_start,
+)
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.reads import verify_task
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.target import Target, locate, resolved
+from ckptd.store.node_marker import has_marker
 from ckptd.units import format_count, format_duration
 
 _TERMINATED, _INTERRUPTED = 128 + signal.SIGTERM, 128 + signal.SIGINT
@@ -74,7 +81,7 @@ class Job:
 
     def __init__(self, request: ExecRequest, companion: Companion | None) -> None:
         self._request, self._companion = request, companion
-        self._beside = threading.Thread(target=companion.run if companion else None, daemon=True)
+        self._beside: threading.Thread | None = None
         self._stop_signals: list[int] = []  # the one that stopped the trainer, and all that came after it
         self._is_preparing, self._is_ending = True, False
         self._furthest: Checkpoint | None = None  # of the resume points so far
@@ -116,11 +123,12 @@ class Job:
             for target, run in self._launched.values():
                 clear_job_start(run)
                 self._drop_old_copies(target, run, may_read=not self._stop_signals)
-            if self._companion and self._beside.is_alive():
+            if self._companion and self._beside and self._beside.is_alive():
                 if code == 0 and self._request.policy.mirror.to:
                     with suppress(CkptdError, OSError):
                         adopt_lone_model(self._locate())
                 self._end_companion(self._companion)
+                self._beside.join()
         return code
 
     def _end_companion(self, companion: Companion) -> None:
@@ -130,7 +138,6 @@ class Job:
             companion.finish()
         for _ in signals:
             companion.terminate()
-        self._beside.join()
 
     def _on_signal(self, number: int) -> None:
         """Handle a signal to stop that has no trainer to go to."""
@@ -150,6 +157,8 @@ class Job:
         try:
             if not self._fault:
                 wait_for_old_trainers(resolved(request.path), request.command)
+                if has_marker(resolved(request.path)):  # this trainer's saves are no node's shares
+                    record_shares(request)
             target = self._locate()
             confirm_ends(target)
             choice = self._choose(target, holds)
@@ -241,7 +250,8 @@ class Job:
             trainer.close()
             log.warning(f"cannot start {request.command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
-        if not self._beside.ident:
+        if companion and not self._beside:
+            self._beside = threading.Thread(target=companion.run, daemon=True)
             self._beside.start()
         monitor.start(trainer.processes)
         code = trainer.wait()

@@ -138,7 +138,7 @@ class Monitor:
 
     def _look_for_a_whole_save(self, snapshots: Iterable[RunSnapshot]) -> None:
         saves = (save for series in self._own_series(snapshots) for save in series.available)
-        whole = (save.full_path for save in saves if save.may_be_usable and save.description.has_weights)
+        whole = (c.full_path for c in saves if c.share or (c.may_be_usable and c.description.has_weights))
         self.known_save = next(whole, None)
 
     def _has_saved(self) -> bool:

@@ -17,7 +17,8 @@ from ckptd.resume.repair import Repair
 from ckptd.resume.results import HeldCheckpoint
 from ckptd.resume.select_series import UnknownSeries, select_groups
 from ckptd.resume.stand_ins import RepairFailed
-from ckptd.resume.target import Target
+from ckptd.resume.target import Target, locate
+from ckptd.store.node_marker import remove_marker
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class ExecRequest:
     restarts: int = 0  # in a row, without a new good save
     restarts_on_nonfinite: bool = False
     restarts_after_stall: float | None = None  # seconds
+
+
+@dataclass(frozen=True)
+class Team:
+    """The flags that make `exec` one of several nodes."""
+
+    nodes: int
+    rank: int
+    patience: float  # seconds
 
 
 def command_and_environment(
@@ -53,6 +63,20 @@ def resume_arguments(flag: str, path: str) -> list[str]:
     if not flag.startswith("-") and not re.fullmatch(r"[\w/.+@%-]+", path, re.ASCII):
         path = "'" + re.sub(r"(\\*)'", r"\1\1\\'", path).replace("${", "\\${") + "'"
     return [flag + path]
+
+
+def record_shares(request: ExecRequest) -> None:
+    """Record which saves are whose shares, and which are none. Then remove the last job's marker."""
+    target = locate(request.path, request.query.options)
+    target.check_listable()
+    try:
+        for run in target.runs:
+            if request.query.reader.probe(run).has_own_checkpoints:
+                run.create_state()
+                run.flush()
+    except OSError as error:
+        raise TryAgain(f"cannot write {error.filename}: {error.strerror}") from None
+    remove_marker(target.path)
 
 
 def choose_start(target: Target, request: ExecRequest, known_save: Path | None) -> Choice | None:
@@ -82,10 +106,14 @@ def choose_start(target: Target, request: ExecRequest, known_save: Path | None) 
     return None
 
 
-def repair_for_start(target: Target, request: ExecRequest, choice: Choice | None) -> None:
+def repair_for_start(
+    target: Target, request: ExecRequest, choice: Choice | None, moves_shares: bool = False
+) -> None:
     """Repair every series that a trainer would try, down to the one that has the resume point."""
     query, may_start_afresh = request.query, choice is not None or request.allow_fresh_start
-    repair = Repair(target, query.reader, may_start_afresh, stand_ins=not request.resume_flag)
+    repair = Repair(
+        target, query.reader, may_start_afresh, stand_ins=not request.resume_flag, moves_shares=moves_shares
+    )
     for ref in (ref for group in select_groups(target, query.series, query.prober) for ref in group):
         point = choice.checkpoint if choice and choice.run.path == ref.run else None
         try:

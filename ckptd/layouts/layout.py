@@ -39,6 +39,8 @@ class Layout:
     marker_files: tuple[str, ...] = ()
     # Patterns of files that show a folder of any name to hold one model.
     model_files: tuple[str, ...] = ()
+    # Patterns of files that several nodes write with bytes of their own, where one node's serves for all.
+    interchangeable: tuple[str, ...] = ()
     # How the names start of folders that it writes inside another trainer's checkpoint.
     inner_folders: tuple[str, ...] = ()
     # The names, without suffix, under which its loader looks for weights.
@@ -65,6 +67,11 @@ class Layout:
 
 def is_part_of_a_model(file: str) -> bool:
     return any(fnmatch.fnmatchcase(file, pattern) for layout in layouts() for pattern in layout.model_files)
+
+
+def is_interchangeable(file: str) -> bool:
+    name = file.rpartition("/")[2]
+    return any(fnmatch.fnmatchcase(name, found) for layout in layouts() for found in layout.interchangeable)
 
 
 def is_occasional(candidate: Candidate) -> bool:

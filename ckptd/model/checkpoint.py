@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import SMALLER, TRANSIENT, Finding, FindingCode, State
 from ckptd.model.health import Suspicion
+from ckptd.model.nodes import Share
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Held, Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
@@ -34,6 +36,15 @@ class Origin:
     is_automatic: bool = False  # a guard copy that nobody asked for with `guard: true`
     ranking: str = ""  # how the best was chosen when that copy was made, if it was wanted
     is_outdated: bool = False  # a small file has been added to its original since, or changed there
+
+
+class WholeVerdict(NamedTuple):
+    """What the save is that a share makes together with those of the other nodes."""
+
+    candidate: Candidate  # most of its files are not on this disk
+    description: CheckpointInfo
+    state: State
+    findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +79,17 @@ class Checkpoint:
     is_withdrawn: bool = False
     holds: tuple[Held, ...] = ()
     protections: tuple[Reason, ...] = ()  # reasons from outside the policy never to delete it
+    whole: WholeVerdict | None = None  # of a share that was written under `exec --nodes`
+
+    @property
+    def share(self) -> Share | None:
+        """What is recorded of it, if it lies in a run and was written as one node's share of a save."""
+        return self.manifest.node_share if self.location is Location.RUN else None
+
+    @property
+    def as_whole(self) -> "Checkpoint":
+        """It, or the whole save if it is a share. That is for deciding only, since it cannot be read here."""
+        return replace(self, **self.whole._asdict(), whole=None) if self.whole else self
 
     @property
     def key(self) -> str:
@@ -153,7 +175,9 @@ class Checkpoint:
         """Whether its structure is unread, or was read by a release that recorded less of it."""
         reading = self.manifest.reading
         is_outdated = reading is not None and reading.version < READER_VERSION
-        return (reading is None or is_outdated) and self.location is not Location.QUARANTINE
+        return (
+            (reading is None or is_outdated) and self.location is not Location.QUARANTINE and not self.whole
+        )
 
     @property
     def checks(self) -> tuple[str, ...]:
@@ -235,6 +259,10 @@ class Series:
         return any(save.is_final for save in self.checkpoints[:1])
 
     @property
+    def has_shares(self) -> bool:
+        return any(save.manifest.node_share for save in self.checkpoints)
+
+    @property
     def suspicions(self) -> list[Suspicion]:
         """The open suspicions, the earliest first."""
         found = {suspicion.identifier: suspicion for one in self.checkpoints for suspicion in one.suspicions}
@@ -247,6 +275,12 @@ class Series:
     def current_copies(self) -> dict[str, Checkpoint]:
         """The duplicates that hold all that their originals do, by the keys of those."""
         return {c.origin.key: c for c in self.duplicates if c.origin and not c.origin.is_outdated}
+
+    @property
+    def safe_keys(self) -> set[str]:
+        """The keys of the saves that a trainer cannot destroy: those with a copy, and committed shares."""
+        committed = (save for save in self.checkpoints if save.share and save.share.commit == "present")
+        return {*self.current_copies, *(save.key for save in committed)}
 
     def at(self, *locations: Location) -> list[Checkpoint]:
         return [save for save in self.checkpoints if save.location in locations]

@@ -10,6 +10,7 @@ from ckptd.model.access import PUBLIC, Access, Attributes
 from ckptd.model.files import CheckpointName, NameFacts, ReadOptions
 from ckptd.model.health import Suspicion
 from ckptd.model.launch import StoredLaunch
+from ckptd.model.nodes import NodeMarker
 from ckptd.model.records import CheckpointInfo, Cutoff, Manifest
 from ckptd.model.scores import Metrics
 
@@ -197,3 +198,4 @@ class MirrorView:
     overwritten_in_a_row: int = 0
     is_ending: bool = False  # after SIGTERM
     is_paused_here: bool = False  # by a file on this disk
+    marker: NodeMarker | None = None  # while `exec --nodes` is at work on this disk

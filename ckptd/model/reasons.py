@@ -40,6 +40,7 @@ class Why(Enum):
     SUPERSEDED = "superseded by a restart from an earlier step; stays until training passes it"
     CANNOT_ARCHIVE = "accepted with damaged bytes, so it cannot be archived"
     NO_GOOD_CHECKPOINT = "the run has no good save of this series"
+    UNCOMMITTED = "stays until a later save of all nodes is committed"
     SCORES_UNKNOWN = "the best is unknown, since scores are missing"
 
     def reason(self, text: str | None = None) -> "Reason":

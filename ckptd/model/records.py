@@ -11,6 +11,7 @@ from ckptd.model.files import Candidate, DeclaredLayout, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import Health, Training, WeightStatistics
 from ckptd.model.launch import StoredLaunch
+from ckptd.model.nodes import Share
 from ckptd.model.scores import Metric, Metrics
 
 # It rises whenever reading a save comes to record or to check more. Earlier readings are then made again.
@@ -206,7 +207,13 @@ class Manifest:
     order_lost: bool = False  # it replaces a manifest that could not be read
     left_behind: bool = False  # of a guard copy: training has since started again from an earlier step
     declared: DeclaredLayout | None = None  # by which it was read
+    share: Share | None = None  # if it was written under `exec --nodes`
     schema: int = MANIFEST_SCHEMA
+
+    @property
+    def node_share(self) -> Share | None:
+        """Its `share`, unless no other node has any of the save."""
+        return self.share if self.share and not self.share.is_alone else None
 
     @property
     def signature(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -77,6 +77,18 @@ class RunSnapshot:
     def has_logs(self) -> bool:
         """Whether a log or a tracker may yet give scores, even if no save has one so far."""
         return bool(self.logs or self.scores_advice)
+
+    @cached_property
+    def _with_wholes(self) -> "RunSnapshot | None":
+        if not any(save.whole for save in self.checkpoints.values()):
+            return None
+        every = (replace(s, checkpoints=tuple(c.as_whole for c in s.checkpoints)) for s in self.series)
+        return replace(self, series=tuple(every))
+
+    @property
+    def as_whole(self) -> "RunSnapshot":
+        """The run with the whole save in the place of each of a node's shares."""
+        return self._with_wholes or self
 
     @cached_property
     def checkpoints(self) -> dict[str, Checkpoint]:

@@ -38,6 +38,7 @@ class MirrorStatus:
     waiting_bytes: int
     saves: int
     bytes: int
+    waits_for_nodes: tuple[int, ...] = ()  # the ranks that are still to check or send their shares
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.mirror import Claim, Commit, MirrorListing, MirrorPlace, Note
+from ckptd.model.nodes import NodeMarker, WholeSave
 from ckptd.model.records import Baseline, Verified, VerifyRequest, VerifyResult
 from ckptd.model.scores import Metrics
 
@@ -145,6 +146,8 @@ class Upload(CheckpointTask):
     assets: AssetSearch
     limit: int | None  # in bytes a second
     is_ahead: bool  # of all that the mirror has of its series
+    marker: NodeMarker | None = None  # under `exec --nodes`
+    whole: WholeSave | None = None  # if the `candidate` is only this node's share
 
     @cached_property
     def id(self) -> TaskId:

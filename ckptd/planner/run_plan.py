@@ -35,6 +35,7 @@ from ckptd.retention.forecast import lasting_growth, once_settled
 from ckptd.retention.guard_copies import guarded_until, keep_duplicates, worth_guarding
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep, to_archive
 from ckptd.retention.missing_scores import why_best_is_unknown
+from ckptd.retention.node_shares import keep_shares, with_uncommitted_unsettled
 from ckptd.retention.partners import needed_by_partners
 from ckptd.retention.rules import add_reasons
 from ckptd.retention.safeguards import RESTORED_KEPT_S, recorded_best
@@ -74,7 +75,7 @@ class RunPlan:
     @cached_property
     def successors(self) -> dict[str, Succession]:
         """By key, the kept checkpoint that takes the place of each surplus one."""
-        every = (kept_successors(series, self.reasons) for series in self.snapshot.series)
+        every = (kept_successors(series, self.reasons) for series in self.snapshot.as_whole.series)
         return {key: succession for found in every for key, succession in found.items()}
 
     @cached_property
@@ -112,7 +113,7 @@ class RunPlan:
         has_copies = any(save.location is Location.GUARD for save in every)
         if is_decided or not (has_copies or policy.keep.prunes):
             return []
-        settled = [once_settled(series, and_verified=True) for series in self.snapshot.series]
+        settled = [once_settled(series, and_verified=True) for series in self.snapshot.as_whole.series]
         reasons = _reasons(self.run, settled, self.planned_at)
         return [save for save in every if self.reasons[save.key] and not (save.probed and reasons[save.key])]
 
@@ -152,7 +153,8 @@ class RunPlan:
 
 def plan_run(run: WatchedRun, now: float) -> RunPlan:
     snapshot = run.snapshot
-    reasons = _reasons(run, snapshot.series, now)
+    whole = replace(run, snapshot=snapshot.as_whole)
+    reasons = _reasons(whole, whole.snapshot.series, now)
     mirror = plan_mirror(run, run.mirror, now) if run.mirror and not snapshot.state_error else None
     awaited = mirror.awaited if mirror else frozenset()
     surplus: list[Surplus] = []
@@ -170,10 +172,10 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         changes += [passes_others_at(snapshot, save) for save in waiting]
     tasks: list[Task] = []
     scrubs: dict[Checkpoint, float] = {}
-    exports, problems = ExportPlan([], [], []), list(run_problems(run, reasons, now))
+    exports, problems = ExportPlan([], [], []), list(run_problems(whole, reasons, now))
     if mirror:
         tasks += mirror.tasks
-        problems += mirror_problems(run, mirror, now)
+        problems += mirror_problems(whole, mirror, now)
         changes += filter(None, (mirror.valid_until, behind_at(mirror)))
     if run.role != "follower":
         tasks += [task for series in snapshot.series for task in read_tasks(series, run.policy.keep.prunes)]
@@ -184,9 +186,9 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
         scrubs = _scrub_times(run, reasons)
         exports = plan_exports(run, reasons)
         tasks += [scrub_task(checkpoint) for checkpoint, due in scrubs.items() if due < now]
-        for series in snapshot.series:
-            wanted = worth_guarding(series, snapshot.partners_of(series), run.policy, reasons, now)
-            tasks += guard_tasks(run, series, wanted)
+        for series in whole.snapshot.series:
+            wanted = worth_guarding(series, whole.snapshot.partners_of(series), run.policy, reasons, now)
+            tasks += guard_tasks(run, series, [save for save in wanted if not save.share])
         tasks += filter(
             None, (archive_task(run, spare.checkpoint) for spare in surplus if spare.needs_archive)
         )
@@ -215,6 +217,7 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
 
 def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, list[Reason]]:
     snapshot, reasons = run.snapshot, dict[str, list[Reason]]()
+    every = list(map(with_uncommitted_unsettled, every))
     for series in every:
         # With two Lightning callbacks, a checkpoint of one series names the best of the other.
         others = (other for other in every if other is not series and _records_a_best(other))
@@ -223,6 +226,7 @@ def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, 
             series, run.policy, now, scores_unknown, recorded_best(others), snapshot.has_logs
         )
         add_reasons(reasons, awaiting_scores(run, series, now))
+        add_reasons(reasons, keep_shares(series))
     needed: list[tuple[Checkpoint, Reason]] = []
     for series in every:
         needed += needed_by_partners(series, snapshot.partners_of(series, every), reasons)
@@ -253,7 +257,7 @@ def _surplus(
     waiting = {key for key, copy in copies.items() if Why.GUARD_COPY.reason() in reasons[copy.key]}
     waiting |= awaiting_reading(series, run.watched_since)
     for checkpoint in reversed(series.at(Location.RUN, Location.QUARANTINE)):
-        if waits and not checkpoint.probed and checkpoint.location is Location.RUN:
+        if waits and not (checkpoint.probed or checkpoint.share) and checkpoint.location is Location.RUN:
             return  # the oldest history must go first, and a probe is quick
         if not reasons[checkpoint.key]:
             awaits_mirror = checkpoint.key in awaited

@@ -16,7 +16,7 @@ def run_status(run: WatchedRun, rates: Mapping[str, SaveRate], now: float) -> Ru
     snapshot = run.snapshot
     statuses = {
         series.name: _series_status(snapshot, series, rates.get(series.name), now)
-        for series in snapshot.series
+        for series in snapshot.as_whole.series
     }
     main = [statuses[series.name] for series in main_series(snapshot.series)]
     checkpoints = snapshot.checkpoints.values()

@@ -40,7 +40,8 @@ def mark_for_trash(
     if not run.policy.trash or all(spare.waits_for_need for spare in surplus):
         return surplus
     first = run.snapshot.pruning.first[series.name] if is_pruned_before(run, series.name) else None
-    successors = kept_successors(series, reasons) if first else {}
+    whole = run.snapshot.as_whole.series_named(series.name) or series
+    successors = kept_successors(whole, reasons) if first else {}
 
     def may_be_a_mistake(save: Checkpoint) -> bool:
         if save.origin:
@@ -85,7 +86,8 @@ def plan_trash(run: WatchedRun, now: float) -> tuple[list[Discard], list[Discard
 
 def best_in_trash(snapshot: RunSnapshot, metric: Metric | None = None) -> Trashed | None:
     """Return the save in the trash that is better than any in its series. The metric may be a guess."""
-    found = [pair for series in snapshot.series for pair in _better_than_kept(snapshot, series, metric)]
+    every = snapshot.as_whole.series
+    found = [pair for series in every for pair in _better_than_kept(snapshot, series, metric)]
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 

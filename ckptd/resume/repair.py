@@ -50,6 +50,8 @@ class Repair:
     dry_run: bool = False
     # False where the trainer is given its path, so that it needs no copy under another save's name.
     stand_ins: bool = True
+    # True once all nodes have agreed on a save. Until then, a node's share may be a part of a later one.
+    moves_shares: bool = False
 
     def of_every_series(self) -> Iterator[Change | Damaged | TryAgain]:
         """Repair each series around its verified resume point. One that fails does not hold up the others."""
@@ -68,7 +70,7 @@ class Repair:
             return []
         snapshot, series = views[0]
         copies = copies_of_damaged_names(series) if point else {}
-        bad = list(dict.fromkeys([*_in_the_way(series, point), *copies]))
+        bad = list(dict.fromkeys([*_in_the_way(series, point, self.moves_shares), *copies]))
         if not bad and not (point and point.origin):
             return []
         if not point and not never_finished(series) and not self.allow_fresh_start:
@@ -135,7 +137,10 @@ def wait_until_abandoned(
     `ckptd exec` saw its writer end.
     """
     may_grow = [
-        c for c in bad if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
+        c
+        for c in bad
+        if c.state is State.WRITING or not (c.settled or c.description.knows_its_files)
+        if not (c.share and c.share.commit != "none")
     ]
     quiet_at = max((save.manifest.quiet_since + run.snapshot().settle for save in may_grow), default=0.0)
     if quiet_at > time.time() + 1:
@@ -179,17 +184,17 @@ def undo(target: Target) -> Iterator[Change]:
             correct_index(run)
 
 
-def _in_the_way(series: Series, point: Checkpoint | None) -> list[Checkpoint]:
+def _in_the_way(series: Series, point: Checkpoint | None, and_shares: bool) -> list[Checkpoint]:
     """Return the bad checkpoints that a trainer would pick: by number, by time, or by a name like `last`."""
     order = resume_order(series)
     newer = set(takewhile(lambda save: not point or save.key != point.key, order))
 
     def would_be_picked(save: Checkpoint) -> bool:
-        if save.has_fixed_name:
+        if save.has_fixed_name and not (save.share and not point):
             return _is_looked_for(save, has_successor=point is not None)
         return save in newer or bool(point and save.position.is_past(point.position))
 
-    bad = [save for save in order if save.state in DAMAGED or save.state is State.WRITING or save.rejected]
+    bad = [c for c in order if c.state in (*DAMAGED, State.WRITING) or c.rejected or (and_shares and c.share)]
     return [save for save in bad if save.location is not Location.GUARD and would_be_picked(save)]
 
 
@@ -205,7 +210,13 @@ def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
     return has_successor or fixed.ever_whole or bool(words & (MODEL_WORDS | {"last", "latest"}))
 
 
-def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
+def set_aside(run: Run, save: Checkpoint, why: str) -> Change:
+    """Move a save into quarantine, though nothing is wrong with it on this disk."""
+    _quarantine(run, save, None, why)
+    return Change("quarantined", save.full_path, why)
+
+
+def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None, why: str = "") -> list[Change]:
     pointers, copies = {}, {}
     if point:
         path = point.original_path
@@ -219,7 +230,7 @@ def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Cha
         kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
         raise kind(f"{bad.full_path} cannot be moved, because {refusal}") from None
     run.cache.forget(bad.key)
-    journal.record(run.state, "quarantined", bad.names, describe_findings(bad), bad.step)
+    journal.record(run.state, "quarantined", bad.names, why or describe_findings(bad), bad.step)
     changes = [
         Change("repointed", run.path / name, f"to {new.strip()}") for name, (_, new) in pointers.items()
     ]

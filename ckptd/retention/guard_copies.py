@@ -83,7 +83,8 @@ def keep_duplicates(series: Series, wanted: Sequence[Checkpoint], policy: Policy
         return
     is_guarded, guarded = now < guarded_until(series, policy), series.current_copies
     order = {save.key: rank for rank, save in enumerate(resume_order(series))}
-    successors = [save for save in resume_points(series) if save.key in guarded and save.settled]
+    safe = series.safe_keys
+    successors = [save for save in resume_points(series) if save.key in safe and save.settled]
     for copy in series.duplicates:
         assert copy.origin
         yield from held_or_protected(copy)

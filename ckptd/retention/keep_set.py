@@ -82,6 +82,7 @@ def kept_successors(series: Series, reasons: Mapping[str, list[Reason]]) -> dict
 
 
 def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
+    checkpoint = checkpoint.as_whole
     if checkpoint.location is Location.GUARD:
         return "its guard copy is no longer needed"
     if checkpoint.rejected:

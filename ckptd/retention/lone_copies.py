@@ -40,7 +40,7 @@ def keep_lone_copies(series: Series, policy: Policy, now: float, has_logs: bool 
         return
     is_guarded = now < guarded_until(series, policy)
     # While a trainer is at work, only a save that it cannot destroy takes the place of a copy.
-    safe = set(series.current_copies) if is_guarded else {save.key for save in series.at(Location.RUN)}
+    safe = series.safe_keys if is_guarded else {save.key for save in series.at(Location.RUN)}
     successors = [save for save in resume_points(series) if save.key in safe]
     if any(save.resumable for save in successors):  # then weights alone need no copy
         numbered = (save for save in series.at(Location.RUN) if save.usable and not save.has_fixed_name)

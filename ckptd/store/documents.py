@@ -61,7 +61,7 @@ def decode(content: bytes, kind: type[Document]) -> Document:
         document = json.loads(content)
         if document["schema"] > (MANIFEST_SCHEMA if kind is Manifest else SCHEMA):
             raise NewerSchema
-        return msgspec.convert(_with_shared_text(document), kind)
+        return msgspec.convert(_with_shared_text(document), kind, str_keys=True)
     except (KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from None
 

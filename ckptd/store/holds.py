@@ -176,7 +176,9 @@ def check_not_held(state: StateFolder, key: str) -> None:
 
 
 @contextmanager
-def deletion_marker(state: StateFolder, key: str, despite_leases: bool = False) -> Iterator[None]:
+def deletion_marker(
+    state: StateFolder, key: str, despite_leases: bool = False, despite_pin: bool = False
+) -> Iterator[None]:
     """Mark a checkpoint, so that no reader can take a hold on it. Raises Refused if one has.
 
     The caller must have `move_lock`. This needs no free space.
@@ -193,7 +195,7 @@ def deletion_marker(state: StateFolder, key: str, despite_leases: bool = False) 
     try:
         if not despite_leases:
             check_not_held(state, key)
-        elif is_pinned(state, key):
+        elif is_pinned(state, key) and not despite_pin:
             raise Refused("it is pinned")
         yield
     finally:

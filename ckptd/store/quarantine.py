@@ -36,22 +36,28 @@ class Quarantined:
         return self.checkpoint.origin.folder
 
 
-def quarantine(state: StateFolder, checkpoint: Checkpoint, pointers: dict[str, tuple[str, str]]) -> Path:
+def quarantine(
+    state: StateFolder,
+    checkpoint: Checkpoint,
+    pointers: dict[str, tuple[str, str]],
+    keeps_its_name: bool = False,
+) -> Path:
     """Move a checkpoint out of the run, and return its new folder.
 
-    `pointers` gives the old and new content of each pointer that must stop naming it.
+    `pointers` gives the old and new content of each pointer that must stop naming it. With
+    `keeps_its_name`, the whole of the same save takes its place and its pin.
     """
-    if checkpoint.is_a_share and not checkpoint.rejected:
+    if checkpoint.is_a_share and not (checkpoint.rejected or checkpoint.share):
         raise Refused("it is one node's share of a save, and may be the only copy")
     candidate = checkpoint.candidate
     record = replace(StoredSave.of(checkpoint), pointers={name: old for name, (old, _) in pointers.items()})
     folder = state.quarantine / f"{hashed_id(candidate.key)}-{time.time_ns()}"
     with move_lock(state):
         check_movable(candidate)
-        if any(is_pinned(state, entry) for entry in candidate.entries):
+        if not keeps_its_name and any(is_pinned(state, entry) for entry in candidate.entries):
             raise Refused("it is pinned")
         # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
-        with deletion_marker(state, candidate.key, despite_leases=True):
+        with deletion_marker(state, candidate.key, despite_leases=True, despite_pin=keeps_its_name):
             state.make_folder(state.quarantine)
             state.make_folder(folder)
             documents.replace_file(folder / _RECORD, documents.encode(record))

@@ -1,7 +1,7 @@
 """Reads one candidate and reports what it finds. `ckptd.history` compares that with other checkpoints."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -66,7 +66,7 @@ def _examine_once(
         damage -= ABSENT
     if damage:
         return reading
-    tensors = list(_tensors_to_scan(described))
+    tensors = list(tensors_to_scan(described))
     try:
         # A failure here is no verdict. The full reading meets the same fault, and reports it.
         sample = None if request.loose else take_sample(tensors)
@@ -113,19 +113,10 @@ def _examine_once(
         return replace(reading, findings=(*reading.findings, finding))
 
     digests = {str(path.relative_to(run)): digest for path, digest in swept.digests.items()}
-    findings = [*reading.findings, *_crc_findings(swept.bad_records, run)]
+    findings = [*reading.findings, *crc_findings(swept.bad_records, run)]
     recorded_digests = {parsed.in_run(file): digest for file, digest in parsed.digests.items()}
     for since, expected in (("written", recorded_digests), ("verified", request.expected)):
-        for file, digest in expected.items():
-            if digests.get(file, digest) != digest and all(finding.file != file for finding in findings):
-                findings.append(
-                    Finding(
-                        FindingCode.DIGEST,
-                        file,
-                        f"its bytes have changed since it was {since}",
-                        State.CORRUPT,
-                    )
-                )
+        findings += digest_findings(digests, expected, since, findings)
     if not request.only_weights:
         findings += _sha256_findings(parsed, request.expected, progress)
     checks = [parsed.first_check]
@@ -135,7 +126,7 @@ def _examine_once(
         checks.append("digest")
     if to_scan:
         checks.append("finite")
-    nonfinite = _nonfinite(to_scan, swept)
+    nonfinite = list_nonfinite(to_scan, swept)
     figures = WeightStatistics(sample, peaks_of(to_scan, swept.peaks))
     return VerifyResult(
         description,
@@ -147,6 +138,17 @@ def _examine_once(
         figures=figures,
         training=training,
     )
+
+
+def digest_findings(
+    digests: Mapping[str, str], expected: Mapping[str, str], since: str, known: Sequence[Finding]
+) -> list[Finding]:
+    """Return a finding for each file that has another digest than expected, and no finding yet."""
+    return [
+        Finding(FindingCode.DIGEST, file, f"its bytes have changed since it was {since}", State.CORRUPT)
+        for file, digest in expected.items()
+        if digests.get(file, digest) != digest and all(finding.file != file for finding in known)
+    ]
 
 
 def _sha256_findings(
@@ -181,7 +183,7 @@ def _sha256_findings(
                 )
 
 
-def _tensors_to_scan(described: Described) -> Iterator[NamedTensor]:
+def tensors_to_scan(described: Described) -> Iterator[NamedTensor]:
     """Yield the tensors that are to be scanned for NaN and Inf."""
     parsed = described.parsed
     # What was assembled is made of the optimizer's master weights, which are scanned with its moments.
@@ -197,7 +199,7 @@ def _tensors_to_scan(described: Described) -> Iterator[NamedTensor]:
             yield NamedTensor(name, parsed.in_run(file), tensor, True)
 
 
-def _nonfinite(to_scan: list[NamedTensor], swept: Sweep) -> tuple[Nonfinite, ...]:
+def list_nonfinite(to_scan: list[NamedTensor], swept: Sweep) -> tuple[Nonfinite, ...]:
     """List the tensors with NaN or Inf, the certain ones first. A long list ends with a total."""
     if not swept.nonfinite:
         return ()
@@ -219,7 +221,7 @@ def _nonfinite(to_scan: list[NamedTensor], swept: Sweep) -> tuple[Nonfinite, ...
     return tuple(found)
 
 
-def _crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
+def crc_findings(bad: list[Record], run: Path) -> Iterator[Finding]:
     by_file: dict[Path, list[Record]] = {}
     for record in bad:
         by_file.setdefault(record.path, []).append(record)

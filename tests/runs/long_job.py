@@ -1,6 +1,8 @@
 """Two jobs that know nothing of ckptd, and take some seconds: a Trainer, and two ranks that save with DCP.
 
-python -m runs.long_job trainer|dcp RUN WEIGHTS [--faults] [--resume_from_checkpoint PATH]
+python -m runs.long_job trainer|each-node|dcp RUN WEIGHTS [--faults] [--resume_from_checkpoint PATH]
+
+Either can also be started by torchrun. `each-node` is the Trainer with `save_on_each_node`.
 """
 
 import argparse
@@ -26,11 +28,13 @@ def trainer(options):
     arguments = TrainingArguments(
         options.run, max_steps=STEPS, save_steps=SAVE_STEPS, report_to=[], disable_tqdm=True, use_cpu=True
     )
+    arguments.save_on_each_node = options.kind == "each-node"
     job = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)
     if options.faults:
         inject_faults(job, Path(options.run))
     job.train(resume_from_checkpoint=options.resume_from_checkpoint)
-    torch.save(job.model.state_dict(), options.weights)
+    if job.is_world_process_zero():
+        torch.save(job.model.state_dict(), options.weights)
 
 
 def inject_faults(job, run):
@@ -98,4 +102,11 @@ if __name__ == "__main__":
         parser.add_argument(name)
     parser.add_argument("--faults", action="store_true")
     given = parser.parse_args()
-    trainer(given) if given.kind == "trainer" else on_ranks(2, dcp_rank, given)
+    if given.kind != "dcp":
+        trainer(given)
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        dcp_rank(given)
+        torch.distributed.destroy_process_group()
+    else:
+        on_ranks(2, dcp_rank, given)

@@ -57,6 +57,10 @@ class Clock:
         self._shown_times.append(_START_NS + self._elapsed.value + self._skew + self._file_skew)
         self._latest_stamp = max(self._latest_stamp, self._shown_times[-1])
 
+    def advance_unstamped(self, seconds):
+        """Leave the times of new files as they are until the next `advance`."""
+        self._elapsed.value += round(seconds * _NS)
+
     def _kernel_time(self):
         os.utime(self._probe)
         return real_stat(self._probe).st_mtime_ns

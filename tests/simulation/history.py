@@ -1,7 +1,6 @@
 """Draws a history from a seed, plays it in a process of its own, and shrinks one that fails."""
 
 import fcntl
-import hashlib
 import os
 import pickle
 import random
@@ -13,13 +12,15 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from simulation import accidents, daemons, people, recovery, trainers  # noqa: F401  (they register the steps)
+from simulation import accidents, daemons, nodes, people, recovery, trainers  # noqa: F401  (they register steps)
 from simulation.disks import may_mount, mount, use_own_mounts
 from simulation.errors import Broken, Skipped, pick
+from simulation.node_world import NodeWorld
 from simulation.steps import STEPS, Step, step_with
 from simulation.world import World
 
 _LONGEST_S = 120
+_EVERY_NTH_HAS_NODES = 10
 _SCRATCH = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
 
 
@@ -37,6 +38,9 @@ def history_of(seed):
             favourite = favourites.setdefault((key, *values), chance.choice(values))
             arguments[key] = favourite if chance.random() < 0.4 else chance.choice(values)
         return step_with(name, arguments)
+
+    if seed % _EVERY_NTH_HAS_NODES == _EVERY_NTH_HAS_NODES - 1:
+        return list(map(draw, nodes.names_of_steps(chance)))
 
     def a_turn():
         return draw(*chance.choices(list(_TURNS), _TURNS.values()))
@@ -97,7 +101,7 @@ def _play_here(steps, has_mounts):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_LONGEST_S)
-    return _take_steps(World(root, has_mounts), steps)
+    return _take_steps(NodeWorld(root) if steps[0].name == "set_up_nodes" else World(root, has_mounts), steps)
 
 
 def _give_up(*_):
@@ -125,7 +129,7 @@ def _take_steps(world, steps):
         lines += [str(step), *(f"    # {line}" for line in world.log)]
         if failure:
             break
-    return Outcome("\n".join(lines), failure, place, played, _digest(world.now))
+    return Outcome("\n".join(lines), failure, place, played, world.digest())
 
 
 def _take(world, step):
@@ -134,15 +138,8 @@ def _take(world, step):
         arguments["run"] = pick(world.runs, arguments["run"])
         world.go_to(arguments["run"].machine)
     STEPS[step.name].function(world, **arguments)
-
-
-def _digest(look):
-    """Lock files are left out, since they name a process."""
-    places = [*(view.all_files for view in look.runs.values()), *(v.files for v in look.mirrors.values())]
-    files = sorted((name, file.content) for files in (*places, look.archived) for name, file in files.items())
-    return hashlib.sha256(
-        repr([file for file in files if not file[0].endswith(".lock")]).encode()
-    ).hexdigest()
+    if isinstance(world, NodeWorld):
+        world.check()
 
 
 def shrink(outcome):

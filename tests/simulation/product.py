@@ -1,4 +1,4 @@
-"""Runs the real ckptd in this process and on one thread. No other module here calls its code."""
+"""Runs the real ckptd in this process and on one thread. Only `cluster.py` also calls its code."""
 
 import importlib
 import logging
@@ -25,7 +25,7 @@ _MOST_PASSES = 300
 _LONGEST_WAIT_S = 1200
 _LONGEST_SETTLE_S = 100
 
-_MODULES = [
+MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.walk_packages(ckptd.__path__, "ckptd.")
     if not module.name.startswith(("ckptd.torch", "ckptd.__main__")) and "bucket" not in module.name
@@ -68,7 +68,7 @@ class _Requests(queue.SimpleQueue):
         return self.get_nowait()
 
 
-class _Pool:
+class Pool:
     def __init__(self, threads):
         pass
 
@@ -149,13 +149,13 @@ def _listen():
 def install(is_refused, say):
     """Take threads and other processes out of ckptd. It may not touch a path for which `is_refused` holds."""
     one_thread = SimpleNamespace(**vars(threading) | {"Thread": _Thread, "Event": _Event})
-    for module in _MODULES:
+    for module in MODULES:
         if hasattr(module, "threading"):
             module.threading = one_thread
     ckptd.daemon.service.queue = SimpleNamespace(SimpleQueue=_Requests, Empty=queue.Empty)
     ckptd.daemon.loop.WorkerPool = _Workers
     ckptd.daemon.resources._gpus = lambda _: ()
-    ckptd.verify.executor.ThreadPoolExecutor = _Pool
+    ckptd.verify.executor.ThreadPoolExecutor = Pool
     ckptd.job.exec.ChildProcess = _Trainer
     psutil.process_iter = lambda *_: ()
     _Log.say = say

@@ -70,8 +70,10 @@ def read_story(path):
             steps.append(_step_in(statement))
         except ValueError as error:
             raise ValueError(f"{path}, line {statement.lineno}: {error}") from None
-    if [step.name for step in steps[:2]] != ["set_up", "new_run"]:
-        raise ValueError(f"{path} must begin with set_up() and new_run()")
+    if [step.name for step in steps[:2]] not in (["set_up", "new_run"], ["set_up_nodes", "start_nodes"]):
+        raise ValueError(
+            f"{path} must begin with set_up() and new_run(), or set_up_nodes() and start_nodes()"
+        )
     return steps
 
 

@@ -1,5 +1,6 @@
 """The machines, the mirror and the archive of one history, and the way in which ckptd is run among them."""
 
+import hashlib
 import os
 import random
 from collections import defaultdict
@@ -101,6 +102,15 @@ class World:
         self.refused = refused
 
     # Looking
+
+    def digest(self):
+        """Return one of all files at the last look, but for the locks, which name a process."""
+        runs, mirrors = self.now.runs.values(), self.now.mirrors.values()
+        places = [*(view.all_files for view in runs), *(view.files for view in mirrors), self.now.archived]
+        files = sorted((name, file.content) for files in places for name, file in files.items())
+        return hashlib.sha256(
+            repr([file for file in files if not file[0].endswith(".lock")]).encode()
+        ).hexdigest()
 
     def look(self):
         """Find out where everything lies. Call it after anyone but ckptd has changed a file."""

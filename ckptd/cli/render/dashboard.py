@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptd.cli.render.tables import format_score, problem_lines, state_word, styled, table_lines, wrapped
 from ckptd.store.status_file import StatusSnapshot
-from ckptd.units import format_duration, format_size
+from ckptd.units import format_duration, format_nodes, format_size
 
 # These folders say nothing of which run they belong to.
 _SAVES_FOLDER = re.compile(r"(?<=.)(/(lightning_logs|version_\d+|checkpoints?|ckpts?))+$")
@@ -89,6 +89,8 @@ def _runs(runs: list[dict[str, Any]]) -> list[str]:
 def _lag(mirror: dict[str, Any] | None) -> str | None:
     if not mirror:
         return None
+    if nodes := mirror.get("waits_for_nodes"):
+        return f"waits for {format_nodes(nodes)}"
     if mirror["current"] or not mirror["listed"]:
         return "current" if mirror["current"] else "unknown"
     if mirror["behind_steps"]:

@@ -186,7 +186,7 @@ def _series(snapshot: RunSnapshot, series: Series, planned: Rows) -> list[str]:
     ):
         columns[">EPOCH" if by_epoch else ">STEP"] = numbers
     columns[">AGE"] = [format_duration(max(1, now - save.written)) for save in saves]
-    columns["STATE"] = ["rejected" if save.rejected else save.state for save in saves]
+    columns["STATE"] = ["rejected" if c.rejected else "share" if c.share else c.state for c in saves]
     columns[">SIZE"] = [format_size(save.size) for save in saves]
     for name in metrics:
         columns[f">{name}"] = [

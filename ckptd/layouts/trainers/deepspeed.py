@@ -180,4 +180,5 @@ LAYOUT = Layout(
     is_storage=True,
     inner_folders=("global_step",),
     model_files=("*_states.pt",),
+    interchangeable=("mp_rank_*_model_states.pt",),
 )

@@ -161,4 +161,5 @@ LAYOUT = Layout(
     _refine,
     weight_stems=("adapter_model",),
     model_files=("config.json", "adapter_config.json", _STATE, "*.index.json"),
+    interchangeable=(_STATE, _ARGUMENTS),
 )

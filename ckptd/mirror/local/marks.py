@@ -9,7 +9,7 @@ from ckptd.history.changes import tensor_times
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import checkpoint_marks, marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
-from ckptd.model.mirror import Marks, MirrorLink, MirrorView
+from ckptd.model.mirror import Marks, MirrorLink, MirrorListing, MirrorView
 from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot
@@ -34,7 +34,7 @@ def adopt_marks(
     # These first, since a cutoff is applied to them only while the series' annotation lacks it.
     for key, marks in comparison.unsent_marks.items():
         write_marks(run.state, snapshot.checkpoints[key].manifest, marks)
-    has_changed = bool(comparison.unsent_marks)
+    has_changed = _note_commits(run, snapshot, view.listing, comparison) or bool(comparison.unsent_marks)
     for identifier, note in comparison.notes.items():
         if note.marks.paused and not view.is_paused_here:
             (run.path / PAUSE_FILE).touch()
@@ -60,6 +60,26 @@ def adopt_marks(
         if identifier in by_identifier or identifier in comparison.on_disk:
             known[identifier] = view.listing.note_of(identifier).marks
     return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
+
+
+def _note_commits(run: Run, snapshot: RunSnapshot, listing: MirrorListing, comparison: Comparison) -> bool:
+    """Record which of a node's shares are committed, and their scores. Return whether any has changed."""
+    notes = {save.key: listing.note_of(identifier) for identifier, save in comparison.on_disk.items()}
+    sound = {save.key for name, save in comparison.on_disk.items() if not listing.note_of(name).damage}
+    has_changed = False
+    for save in (save for save in snapshot.checkpoints.values() if save.share):
+        manifest = run.cache.manifests.get(save.key)
+        if not (manifest and (share := manifest.share) and manifest.members == save.manifest.members):
+            continue
+        if save.key in sound:
+            scores = {} if share.is_main else notes[save.key].metrics
+            share = replace(share, commit="present", waits_for=(), scores=scores)
+        elif share.commit == "present" and share.whole:
+            share = replace(share, commit="gone")
+        if share != manifest.share:
+            run.state.write(replace(manifest, share=share))
+            has_changed = True
+    return has_changed
 
 
 def write_marks(state: StateFolder, manifest: Manifest, marks: Marks, pin_key: str | None = None) -> None:

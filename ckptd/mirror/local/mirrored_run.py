@@ -21,6 +21,7 @@ from ckptd.planner.run_plan import RunPlan
 from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.deletion import pause_files
+from ckptd.store.node_marker import marker_at
 from ckptd.units import format_duration, format_size
 
 # The time that a smaller upload takes says little about the link's speed.
@@ -66,8 +67,12 @@ class MirroredRun:
         """Return the view, with the uploads that are under way."""
         sending = frozenset(task.key for task_id, task in self._assigned.items() if task_id in running)
         view, is_paused = self.view, bool(pause_files([self._run.path]))
-        if (sending, is_ending, is_paused) != (view.sending, view.is_ending, view.is_paused_here):
-            self.view = replace(view, sending=sending, is_ending=is_ending, is_paused_here=is_paused)
+        marker = marker_at(self._run.path, time.time())
+        before = view.sending, view.is_ending, view.is_paused_here, view.marker
+        if (sending, is_ending, is_paused, marker) != before:
+            self.view = replace(
+                view, sending=sending, is_ending=is_ending, is_paused_here=is_paused, marker=marker
+            )
         return self.view
 
     def note_assigned(self, uploads: Sequence[Upload], running: Collection[TaskId]) -> None:

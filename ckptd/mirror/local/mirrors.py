@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.run import Run
@@ -59,6 +60,10 @@ class Mirrors:
             mirror = plan.runs[path].mirror
             for task_id in (mirror_id(path), *(task.id for task in (mirror.tasks if mirror else ()))):
                 self._attempts.forget(task_id)
+
+    def mark_stale(self) -> None:
+        for _, mirrored in self._runs.values():
+            mirrored.view = replace(mirrored.view, is_stale=True)
 
     def note_assigned(self, tasks: Sequence[Task], running: Collection[TaskId]) -> None:
         uploads = defaultdict(list)

@@ -66,6 +66,8 @@ def is_same_save(checkpoint: Checkpoint, commit: Commit) -> bool:
     manifest = checkpoint.manifest
     if manifest.identity:
         return manifest.identity == commit.identity
+    if checkpoint.share:  # the other nodes' files may be any
+        return False
     if manifest.signature and manifest.signature == commit.signature:
         return True
     own, stored = (dating_members(members_of(files)) for files in (files_of(checkpoint), commit.files))
@@ -130,6 +132,7 @@ def commit_for(
             baseline=None,
             sighting=None,
             health=health,
+            share=None,
         ),
         note=note,
         state_location=_state_location(snapshot),

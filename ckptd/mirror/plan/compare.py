@@ -115,7 +115,7 @@ class _SeriesComparer:
         """Find the commits that are of saves on the disk, and bring the notes of all up to date."""
         result, by_entry = self._result, defaultdict(list)
         for checkpoint in sorted(self._own, key=lambda save: save.location is not Location.RUN):
-            for name in checkpoint.names:
+            for name in checkpoint.as_whole.names:
                 by_entry[name].append(checkpoint)
         for commit in sorted(commits, key=lambda commit: (commit.order, commit.committed)):
             identifier, stored = commit.identifier, self._note_of(commit.identifier)

@@ -12,7 +12,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.retention.watched_run import WatchedRun
-from ckptd.units import format_count
+from ckptd.units import format_count, format_nodes
 
 
 class Gap(NamedTuple):
@@ -27,7 +27,8 @@ class Gap(NamedTuple):
 
 def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
     """Yield what a listed mirror lacks, in all series. Saves written after `cutoff` are left out."""
-    path, place = run.snapshot.path, plan.view.place
+    snapshot = run.snapshot.as_whole
+    path, place = snapshot.path, plan.view.place
     if plan.is_overtaken:
         yield Gap(path, f"another machine has gone on in {place}, so the saves from here count as older")
         return
@@ -38,15 +39,17 @@ def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
     if waiting := [save for save in unsent if not (save.usable and why_not_mirrored(run, save))]:
         newest = max(waiting, key=lambda save: save.written)
         others = f", and {format_count(len(waiting) - 1, 'earlier save')}" if len(waiting) > 1 else ""
+        if newest.share and newest.share.waits_for:
+            others += f"; it waits for {format_nodes(newest.share.waits_for)}"
         is_urgent = any(save.key in plan.comparison.ahead for save in waiting)
         size = sum(save.size for save in waiting)
         yield Gap(path, f"{place} lacks {newest.path}{others}", True, is_urgent, size)
-    for save in _not_sendable(run.snapshot):
+    for save in _not_sendable(snapshot):
         what = f"the final model {save.path}" if save.is_final else save.path
         yield Gap(path, f"{what} is {save.state}, and is not sent; to do without it, `ckptd reject` it")
     if plan.notes:
         yield Gap(path, f"{place} lacks recent pins, scores or rejections", may_close=True, is_urgent=True)
-    for save in _left_out(run.snapshot, plan):
+    for save in () if plan.is_led_elsewhere else _left_out(snapshot, plan):
         if save.manifest.quiet_since <= cutoff:
             yield Gap(path, f"{place} lacks {save.path}, since its own saves count as later ones")
 

@@ -1,7 +1,7 @@
 """The plan for one run's mirror: what to upload, what to note and what to delete there."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckptd.history.selection import anchors_of
@@ -12,7 +12,7 @@ from ckptd.mirror.plan.keep_set import MirrorKeepSet, keep_in_mirror, mirror_pol
 from ckptd.mirror.plan.uploads import asset_search, is_ready, upload_tasks
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
-from ckptd.model.mirror import MirrorView, Note
+from ckptd.model.mirror import MirrorListing, MirrorView, Note
 from ckptd.model.reasons import Held, Reason
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.retention.keep_set import why_surplus
@@ -38,6 +38,9 @@ class MirrorPlan:
     deletions: tuple[MirrorDeletion, ...]
     tasks: tuple[MirrorTask, ...]
     valid_until: float
+    is_led_elsewhere: bool = (
+        False  # another node of the job commits and deletes, and this one only sends marks
+    )
 
     @property
     def is_current(self) -> bool:
@@ -46,6 +49,8 @@ class MirrorPlan:
     @property
     def is_overtaken(self) -> bool:
         """Whether another machine has taken the run over."""
+        if self.is_led_elsewhere:
+            return False
         claim, listing = self.view.claim, self.view.listing
         return self.comparison.is_overtaken or bool(
             claim and listing and listing.generation > claim.generation
@@ -54,6 +59,8 @@ class MirrorPlan:
     @property
     def to_check(self) -> tuple[str, ...]:
         """The commits whose files must be there: the anchors, and those that the disk could send again."""
+        if self.is_led_elsewhere:
+            return ()
         anchors = {identifier_of(save) for series in self.comparison.stored for save in anchors_of(series)}
         return tuple(sorted(anchors | (set(self.comparison.mirrored.values()) - self.view.checked)))
 
@@ -66,6 +73,7 @@ class MirrorPlan:
 
 
 def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
+    run = replace(run, snapshot=run.snapshot.as_whole)
     snapshot, listing = run.snapshot, view.listing
     with_disk_policy = run
     run = replace(run, policy=mirror_policy(run.policy))
@@ -78,11 +86,8 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         for save in own
         if save.may_be_usable and save.key not in comparison.mirrored and wanted.reasons[save.key]
     ]
-    notes = {
-        identifier: note
-        for identifier, note in comparison.notes.items()
-        if listing and note != listing.note_of(identifier) and identifier not in listing.damaged
-    }
+    is_led_elsewhere = _is_led_elsewhere(own, view)
+    notes = dict(_notes_to_send(comparison, listing, is_led_elsewhere)) if listing else {}
     # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
     reasons: dict[str, list[Reason]] = {}
     if_sound = _reasons_if_sound(run, view, comparison, now)
@@ -97,7 +102,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     awaited = {save.key for save in unsent} | (unscored if run.policy.keep.prunes else set())
     awaited |= {comparison.on_disk[note].key for note in notes if note in comparison.on_disk}
     has_a_good_save = any(save.usable and not save.is_withdrawn for save in own)
-    may_prune = has_a_good_save and _may_prune(run, comparison)
+    may_prune = has_a_good_save and not is_led_elsewhere and _may_prune(run, comparison)
     plan = MirrorPlan(
         view=view,
         comparison=comparison,
@@ -109,8 +114,30 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         deletions=tuple(_deletions(run, comparison, reasons, kept)) if may_prune else (),
         tasks=(),
         valid_until=view.listed_at + RELIST_S if listing else math.inf,
+        is_led_elsewhere=is_led_elsewhere,
     )
     return replace(plan, tasks=tuple(_tasks(with_disk_policy, plan, now)))
+
+
+def _is_led_elsewhere(own: Sequence[Checkpoint], view: MirrorView) -> bool:
+    """Whether this is the disk of one of several nodes, and not of the one that commits their saves."""
+    judged = (save for save in own if save.usable and not save.is_final)
+    if view.marker:
+        judged = (save for save in own if save.usable and save.manifest.share)
+    latest = max(judged, key=lambda save: (save.sequence, save.written), default=None)
+    if not (latest and (share := latest.manifest.share)):
+        return view.marker is not None
+    return not share.is_main
+
+
+def _notes_to_send(
+    comparison: Comparison, listing: MirrorListing, only_marks: bool
+) -> Iterator[tuple[str, Note]]:
+    for identifier, note in comparison.notes.items():
+        stored = listing.note_of(identifier)
+        wanted = replace(stored, marks=note.marks, was_unpinned=note.was_unpinned) if only_marks else note
+        if wanted != stored and identifier not in listing.damaged:
+            yield identifier, wanted
 
 
 def _reasons_if_sound(
@@ -182,7 +209,7 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     if view.listing is None:
         yield sync
         return
-    uploads = list(upload_tasks(run, view, plan.comparison, plan.unsent))
+    uploads = [] if plan.is_led_elsewhere else list(upload_tasks(run, view, plan.comparison, plan.unsent))
     may_prune = plan.may_prune and not plan.is_overtaken
     may_prune &= not claim or claim.is_exclusive or bool(run.policy.owner)
     deletions = plan.deletions if may_prune else ()

@@ -21,7 +21,8 @@ BEHIND_S = 900.0
 
 def mirror_status(run: WatchedRun, plan: MirrorPlan) -> MirrorStatus:
     stored = [save for series in plan.comparison.stored for save in series.checkpoints]
-    own = next(iter(main_series(run.snapshot.series)), None)
+    shares = filter(None, (save.share for save in run.snapshot.checkpoints.values()))
+    own = next(iter(main_series(run.snapshot.as_whole.series)), None)
     mirrored = next((series for series in plan.comparison.stored if own and series.name == own.name), None)
     here, there = _latest(own), _latest(mirrored)
     behind_steps = behind_s = None
@@ -42,6 +43,7 @@ def mirror_status(run: WatchedRun, plan: MirrorPlan) -> MirrorStatus:
         waiting_bytes=sum(save.size for save in plan.unsent),
         saves=len(stored),
         bytes=sum(save.size for save in stored),
+        waits_for_nodes=tuple(sorted({rank for share in shares for rank in share.waits_for})),
     )
 
 

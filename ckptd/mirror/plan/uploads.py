@@ -1,6 +1,7 @@
 """Which of the saves that a mirror lacks can be uploaded now, and in which order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptd.history.selection import resume_order
 from ckptd.mirror.plan.commits import commit_for
@@ -18,11 +19,12 @@ def upload_tasks(
 ) -> Iterator[Upload]:
     """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
     snapshot = run.snapshot
-    ready = {save for save in unsent if _can_be_sent(run, save) and is_ready(save, comparison, view)}
+    ready = {save for save in unsent if _can_be_sent(run, save, view) and is_ready(save, comparison, view)}
     if not ready:
         return
     taker, assets = NoteTaker(snapshot), asset_search(run)
     best = recorded_best(snapshot.series)
+    on_disk = {candidate.key: candidate for candidate in snapshot.listing.candidates}
     for series in snapshot.series:
         copies = series.current_copies
         order = [save for save in resume_order(series) if save in ready]
@@ -36,6 +38,8 @@ def upload_tasks(
                 and not (source.origin or save.is_final)
             ):
                 continue  # its guard copy is being made, and stays as it is
+            if save.share:
+                source = replace(source, candidate=on_disk[save.key])
             is_needed = save.has_fixed_name or save.names[0] in best
             yield Upload(
                 candidate=source.candidate,
@@ -49,6 +53,8 @@ def upload_tasks(
                 assets=assets,
                 limit=run.policy.mirror.limit,
                 is_ahead=is_ahead,
+                marker=view.marker,
+                whole=save.share.whole if save.share else None,
                 is_urgent=is_ahead and (save is first or (save.has_fixed_name and save.resumable)),
                 priority=(0 if is_ahead and save is first else 1 if is_needed else 2, rank, -save.written),
             )
@@ -64,7 +70,10 @@ def asset_search(run: WatchedRun) -> AssetSearch:
     )
 
 
-def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint) -> bool:
+def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint, view: MirrorView) -> bool:
+    share, room = checkpoint.share, view.marker and view.marker.room
+    if share and not (share.is_main and share.whole and share.whole.room == room):
+        return False  # the other nodes must be there to send theirs
     return checkpoint.usable and why_not_mirrored(run, checkpoint) is None
 
 

@@ -33,7 +33,7 @@ class FolderStore:
                     if stat.S_ISDIR(info.st_mode):
                         folders.append(name)
                     elif stat.S_ISREG(info.st_mode):
-                        version = f"{info.st_mtime_ns}-{info.st_ino}"
+                        version = f"{info.st_mtime_ns}-{info.st_ino}-{info.st_size}"
                         objects[name] = StoredObject(info.st_size, info.st_mtime, version)
         return objects, folders
 
@@ -45,7 +45,12 @@ class FolderStore:
 
     def read(self, key: str) -> bytes:
         with self._reaching(may_be_absent=True):
-            return (self._root / key).read_bytes()
+            try:
+                return (self._root / key).read_bytes()
+            except FileNotFoundError:
+                # An NFS client remembers that a name was absent until its folder is opened again.
+                os.close(os.open((self._root / key).parent, os.O_RDONLY))
+                return (self._root / key).read_bytes()
 
     def read_range(self, key: str, start: int, end: int) -> Iterator[memoryview]:
         with self._reaching(may_be_absent=True), (self._root / key).open("rb", buffering=0) as file:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,12 +18,14 @@ from ckptd.layouts.inventory import as_mirrored, inventory_of, strays_in
 from ckptd.mirror.remote.assets import leads_into_the_run, links_from_above
 from ckptd.mirror.remote.parallel import Progress, in_parallel
 from ckptd.mirror.remote.records import MOST_RECORD_BYTES, RunMirror, is_plain_path, parse_commit
+from ckptd.mirror.remote.requests_to_nodes import RequestToNodes
 from ckptd.mirror.remote.send_assets import with_assets
 from ckptd.mirror.remote.send_file import MEMORY_BYTES, access_in, send_file
 from ckptd.mirror.remote.stores import part_size
 from ckptd.model.access import Attributes
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import RUN_FOLDER, Commit, StoredFile
+from ckptd.model.nodes import WholeSave
 from ckptd.model.tasks import Upload, Uploaded
 from ckptd.store import documents
 from ckptd.verify.digest import BLOCK_BYTES, digest_of
@@ -46,12 +48,19 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
     _check_it_can_be_read_back(commit)
     if mirror.has_commit(commit.identifier):
         return Uploaded(None, time.monotonic() - began)
-    _send_files(mirror, task, progress)
+    _remove_strays(mirror, commit)
+    request = RequestToNodes(task, progress) if task.marker else None
+    progress = request.progress if request else progress
+    send_files(mirror, commit.identifier, task.run, _own_files(task), progress)
+    if request:
+        request.wait()
     commit, beside = with_assets(mirror, commit, task.assets, progress)
     commit = replace(commit, committed=time.time())
     if mirror.what_is_missing(commit):  # the store has dropped a file, and the daemon counts such uploads
         return Uploaded(None, time.monotonic() - began)
     mirror.write_commit(commit)
+    if request:
+        request.close()
     return Uploaded(commit, time.monotonic() - began, left_out | beside)
 
 
@@ -74,6 +83,8 @@ def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
                 left_out[stored] = _LEADS_OUT
             else:
                 attributes[stored] = inventory[name]
+    if task.whole:
+        attributes = _of_other_nodes(task.whole, attributes) | attributes
     attributes[RUN_FOLDER] = Attributes(*access_of(task.run)[:2], is_folder=True)
     pointers = commit.note.pointers | (links_from_above(task.run, commit) if task.assets.has_parent else {})
     pointers = {
@@ -87,6 +98,28 @@ def _with_inventory(task: Upload) -> tuple[Commit, dict[str, str]]:
     ), left_out
 
 
+def _of_other_nodes(whole: WholeSave, own: Mapping[str, Attributes]) -> dict[str, Attributes]:
+    """Return the attributes of all files. A group's number may mean another group on their nodes."""
+    group = next((attributes.group for attributes in own.values()), -1)
+    return {file.name: Attributes(mode, group) for file, mode in zip(whole.members, whole.modes, strict=True)}
+
+
+def _own_files(task: Upload) -> dict[StoredFile, Member]:
+    """Return the files that this node sends, each with its source."""
+    files = {file.name: file for file in task.commit.files}
+    if task.whole and task.marker:
+        files = {name: files[name] for name in task.whole.sent_by(task.marker.node.rank) if name in files}
+    return {file: task.sources[name] for name, file in files.items()}
+
+
+def _remove_strays(mirror: RunMirror, commit: Commit) -> None:
+    """Remove what an earlier try has left, such as half a file from a lost machine."""
+    keys = {mirror.key_of(commit.identifier, file.name) for file in commit.files}
+    for key in mirror.sizes_in(commit.identifier).keys() - keys:
+        with suppress(MirrorUnreachable):  # a writer need not be allowed to delete
+            mirror.store.delete(key)
+
+
 def _check_it_can_be_read_back(commit: Commit) -> None:
     """Refuse a save whose commit would count as damaged, since that would be sent again and again."""
     try:
@@ -97,30 +130,27 @@ def _check_it_can_be_read_back(commit: Commit) -> None:
         raise UsageError(f"{commit.description.path} cannot be recorded in a mirror: {error}") from None
 
 
-def _send_files(mirror: RunMirror, task: Upload, progress: Progress) -> None:
-    commit = task.commit
-    sources = {file: task.run / task.sources[file.name].name for file in commit.files}
-    largest_first = sorted(commit.files, key=lambda file: -file.size)
+def send_files(
+    mirror: RunMirror, identifier: str, run: Path, members: Mapping[StoredFile, Member], progress: Progress
+) -> None:
+    """Send each file from its member of `run`, unless it has arrived already. Raises a CkptdError."""
+    sources = {file: run / member.name for file, member in members.items()}
+    largest_first = sorted(members, key=lambda file: -file.size)
     with ExitStack() as stack:
         # An open file outlasts the trainer's rotation, and a new save that is renamed over it.
         opened = {file: stack.enter_context(_open(sources[file])) for file in largest_first[:_MOST_KEPT_OPEN]}
-        access = {file: access_in(task.place, sources[file]) for file in commit.files}
+        access = {file: access_in(mirror.place, sources[file]) for file in members}
         # Only a file with the right digest is ever completed, so those of an earlier attempt can stay.
-        arrived = mirror.sizes_in(commit.identifier)
-        keys = {file: mirror.key_of(commit.identifier, file.name) for file in commit.files}
-        for key in arrived.keys() - keys.values():  # such as half a file that a lost machine has left
-            with suppress(MirrorUnreachable):  # a writer need not be allowed to delete
-                mirror.store.delete(key)
+        arrived = mirror.sizes_in(identifier)
+        keys = {file: mirror.key_of(identifier, file.name) for file in members}
         files = [file for file in largest_first if arrived.get(keys[file]) != file.size]
-        threads = max(1, min(_FILES_AT_ONCE, MEMORY_BYTES // (2 * part_size(largest_first[0].size))))
+        threads = max(1, min(_FILES_AT_ONCE, MEMORY_BYTES // (2 * part_size(files[0].size if files else 0))))
         in_large_files = sum(file.size for file in files[:threads]) or 1
 
         def send(file: StoredFile, advance: Progress) -> None:
             with opened.get(file) or _open(sources[file]) as source:
                 memory = MEMORY_BYTES * file.size // in_large_files
-                pieces = partial(
-                    _checked_pieces, source, task.sources[file.name], file.digest, sources[file], advance
-                )
+                pieces = partial(_checked_pieces, source, members[file], file.digest, sources[file], advance)
                 send_file(mirror, keys[file], pieces, file.size, access[file], memory)
 
         in_parallel(send, files, threads, progress)

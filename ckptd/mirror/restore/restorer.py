@@ -119,7 +119,9 @@ class Restorer:
                 log.info(
                     f"restoring {checkpoint.path} ({format_size(checkpoint.size)}) from {run.view.place}"
                 )
-                staged[checkpoint] = staging.add_save(commits[checkpoint], with_assets and checkpoint is save)
+                staged[checkpoint] = staging.add_save(
+                    commits[checkpoint], with_assets and checkpoint is save, in_the_way
+                )
             except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
                 if checkpoint is save:
                     raise
@@ -128,7 +130,7 @@ class Restorer:
                 )
             else:
                 displaced += [other for other in in_the_way if other not in displaced]
-        self._displace(run, displaced)
+        self._displace(run, displaced, {commit.identity for commit in commits.values()})
         oldest_first = sorted(
             staged, key=lambda checkpoint: (checkpoint.sequence, checkpoint.position, checkpoint.written)
         )
@@ -154,23 +156,25 @@ class Restorer:
         for checkpoint in oldest_first:
             journal.record(run.state, "restored", checkpoint.names, f"from {run.view.place}", checkpoint.step)
 
-    def _displace(self, run: ComparedRun, displaced: list[Checkpoint]) -> None:
-        """Move into quarantine the checkpoints whose names are needed."""
+    def _displace(self, run: ComparedRun, displaced: list[Checkpoint], restored: set[str]) -> None:
+        """Move into quarantine the checkpoints whose names are needed. `restored` has identities."""
         if not displaced:
             return
         own = self._target.catalog.runs[run.snapshot.path]
         displaced = wait_until_abandoned(self._target, own, displaced, self._beats[own.path])
         correct_index(own, leaving={save.key for save in displaced})
         for save in displaced:
+            is_its_share = bool(save.share) and save.manifest.identity in restored
             try:
-                quarantine(own.state, save, {})
+                quarantine(own.state, save, {}, keeps_its_name=is_its_share)
             except Refused as refusal:
                 raise NameTaken(
                     f"{save.full_path} cannot make way for the mirror's save, because {refusal}"
                 ) from None
             own.cache.forget(save.key)
             journal.record(own.state, "quarantined", save.names, "the mirror's save took its name", save.step)
-            log.warning(f"quarantined {save.full_path}, since the mirror's save takes its name")
+            if not is_its_share:
+                log.warning(f"quarantined {save.full_path}, since the mirror's save takes its name")
 
 
 def _outranks(later: Checkpoint, save: Checkpoint) -> bool:

@@ -1,7 +1,7 @@
 """Downloads saves, with their assets and pointers, into the staging folder of a run's state."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +19,13 @@ from ckptd.mirror.remote.records import RunMirror, is_plain_path
 from ckptd.mirror.restore.access import close_new_run, restored_access
 from ckptd.mirror.restore.mirrored_target import ComparedRun
 from ckptd.model.access import PRIVATE, Attributes
+from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, Pointer, StoredFile
 from ckptd.names.kinds import is_folder_of_saves
 from ckptd.store import documents
 from ckptd.store.restoring import Move
+from ckptd.verify.digest import digest_of_file
 
 
 class NotRestored(Damaged):
@@ -49,8 +51,13 @@ class Staging:
         self._count = 0
         self.moves: list[Move] = []
 
-    def add_save(self, commit: Commit, with_assets: bool) -> tuple[Member, ...]:
-        """Download a save, and return its members as they will be in the run. Raises NotRestored."""
+    def add_save(
+        self, commit: Commit, with_assets: bool, on_disk: Iterable[Checkpoint]
+    ) -> tuple[Member, ...]:
+        """Download a save, and return its members as they will be in the run. Raises NotRestored.
+
+        If a share of it is among those `on_disk`, only the rest is fetched.
+        """
         if leaving := [entry for entry in commit.entries if not self._stays_inside(entry)]:
             raise NotRestored(f"its part {leaving[0]} would lie outside {self._root}")
         # The entry that a trainer would pick arrives last.
@@ -63,7 +70,8 @@ class Staging:
         with self._mirror.holding(commit.identifier):
             self._check_is_there(commit)
             with self._progress_bar(commit.description.path, commit.size) as show:
-                damage = self._download(commit, targets, show)
+                linked = self._link_shares(on_disk, targets, show)
+                damage = self._download(commit, {f: t for f, t in targets.items() if f not in linked}, show)
             if faults := [f"{file.name} {why}" for file, why in damage.items()]:
                 self._check_is_there(commit)
                 self._note_damage(commit, faults[0])
@@ -71,10 +79,27 @@ class Staging:
             for source in (*self._final_models_after(commit), commit) if with_assets else ():
                 self._add_assets(source, commit)
         self._make_links(commit, moves)
-        self._note_damage(commit, None)
+        if not linked:  # otherwise the damage may lie in a file that was not fetched
+            self._note_damage(commit, None)
         self.moves += moves
         stats = {file.name: os.stat(targets[file]) for file in commit.files}
         return tuple(sorted(Member(name, s.st_size, s.st_mtime_ns, s.st_ino) for name, s in stats.items()))
+
+    def _link_shares(
+        self, on_disk: Iterable[Checkpoint], targets: Mapping[StoredFile, Path], show: Progress
+    ) -> set[StoredFile]:
+        """Stage the files that a share has with the right digest, and return them."""
+        sizes = {file.name: file.size for save in on_disk if save.share for file in save.candidate.members}
+        linked = set()
+        for file in (file for file in targets if sizes.get(file.name) == file.size):
+            source = path_in(self._path, file.name)
+            with suppress(OSError):
+                if not source.is_symlink() and digest_of_file(source, lambda _: self._beat()) == file.digest:
+                    targets[file].parent.mkdir(parents=True, exist_ok=True)
+                    os.link(source, targets[file])
+                    linked.add(file)
+                    show(file.size)
+        return linked
 
     def _final_models_after(self, commit: Commit) -> list[Commit]:
         """Return those that followed a series' last save, newest first. Their assets are the later ones."""

@@ -1,0 +1,214 @@
+"""Brings all nodes of a job to the same save on their disks, before any of them starts its trainer."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.errors import Damaged, TryAgain, UsageError
+from ckptd.events import log
+from ckptd.job.end import confirm_ends
+from ckptd.job.start import ExecRequest, Team, choose_start, record_shares, repair_for_start
+from ckptd.mirror.restore.mirrored_target import MirroredTarget
+from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.findings import State
+from ckptd.model.nodes import Node, NodeMarker
+from ckptd.nodes.meeting import START, Meeting, Message, StartOver
+from ckptd.resume.hold_and_verify import Choice
+from ckptd.resume.launches import SeriesRef
+from ckptd.resume.repair import Repair, set_aside
+from ckptd.resume.target import Target, locate, resolved
+from ckptd.store.node_marker import remove_marker, write_marker
+from ckptd.store.status_file import kernel_id
+from ckptd.units import format_count, format_nodes
+
+_MOST_ATTEMPTS, _MOST_CHOICES = 10, 5
+# With more saves than this and no commit, a start from scratch would give up real work.
+_MOST_GIVEN_UP = 3
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """What the trainer of this node starts with."""
+
+    target: Target
+    choice: Choice | None
+    marker: NodeMarker
+
+
+class Agreement:
+    """Takes this node through the start. `catch_up` sends what the disks have from the last attempt."""
+
+    def __init__(self, request: ExecRequest, team: Team, catch_up: Callable[[NodeMarker], None]) -> None:
+        assert request.query.mirror
+        self._request, self._team, self._catch_up = request, team, catch_up
+        self._path, self._place = resolved(request.path), request.query.mirror
+
+    def reach(self, holds: ExitStack, guard: Callable[[Target, Choice], None]) -> Agreed:
+        """Return once every node is ready. Raises a CkptdError, and then no node starts."""
+        team = self._team
+        for _ in range(_MOST_ATTEMPTS):
+            with suppress(StartOver), Meeting(self._place, team.rank, team.nodes, team.patience) as meeting:
+                return self._reach_in(meeting, holds, guard)
+            log.info("a node has been replaced, so all join again")
+        raise TryAgain("nodes keep being replaced before the job has started")
+
+    def _reach_in(
+        self, meeting: Meeting, holds: ExitStack, guard: Callable[[Target, Choice], None]
+    ) -> Agreed:
+        record_shares(self._request)
+        # This also tells the state folder which of its shares are committed by now.
+        has_saves = bool(self._compared().target.runs)
+        joined = meeting.join(disk=_disk_of(self._path), has_saves=has_saves)
+        _check_disks_differ(joined)
+        node = Node(meeting.attempt.name, self._team.rank, self._team.nodes)
+        if any(message.has_saves for message in joined):
+            self._catch_up(self._marked(NodeMarker(node, meeting.room.below("catching-up").key)))
+            remove_marker(self._path)
+            self._check_nothing_is_given_up(self._compared())
+            meeting.gather("caught-up")
+        target, choice = self._choose_together(meeting, holds)
+        repair_for_start(target, self._request, choice, moves_shares=True)
+        if choice and choice.checkpoint.origin:  # a guard copy is back in the run by now
+            choice = self._choose(target, holds)
+        if choice:
+            guard(target, choice)
+        record_shares(self._request)
+        marker = self._marked(NodeMarker(node, meeting.room.below("training").key))
+        meeting.gather(START)
+        if not node.rank:
+            meeting.discard_earlier_attempts()
+        return Agreed(target, choice, marker)
+
+    def _marked(self, marker: NodeMarker) -> NodeMarker:
+        try:
+            write_marker(self._path, marker)
+        except OSError as error:
+            raise TryAgain(f"cannot write {error.filename}: {error.strerror}") from None
+        return marker
+
+    def _compared(self) -> MirroredTarget:
+        query = self._request.query
+        target = locate(self._path, query.options)
+        if target.key:
+            raise UsageError(f"{self._path} is one save; with --nodes, give the folder of the run")
+        confirm_ends(target)
+        mirrored = MirroredTarget(target, self._place, query.options, query.reader)
+        mirrored.check_is_of_this_path()
+        mirrored.compare()
+        return mirrored
+
+    def _check_nothing_is_given_up(self, mirrored: MirroredTarget) -> None:
+        """Raise if a whole save lies on the disks and not in the mirror, or if all work would be lost."""
+        shares = _shares_in(mirrored.target)
+        for save in shares:
+            compared = mirrored.runs.get(save.candidate.run)
+            is_ahead = not compared or save.key in compared.comparison.ahead
+            if is_ahead and save.as_whole.may_be_usable:
+                raise TryAgain(
+                    f"{save.full_path} is later than all in {self._place}, and could not be committed; "
+                    "try again, or `ckptd reject` it on every node"
+                )
+        if _has_commits(mirrored) or self._request.allow_fresh_start:
+            return
+        is_a_beginning = len(shares) <= _MOST_GIVEN_UP and all(
+            save.as_whole.state in (State.WRITING, State.INCOMPLETE) and not save.ever_whole
+            for save in shares
+        )
+        if not is_a_beginning:
+            raise Damaged(
+                f"{self._place} has no save, and none of the {format_count(len(shares), 'save')} of which "
+                f"{self._path} has a share is usable; see `ckptd ls`\n"
+                "To start from scratch all the same, pass --allow-fresh-start"
+            )
+
+    def _choose_together(self, meeting: Meeting, holds: ExitStack) -> tuple[Target, Choice | None]:
+        for count in range(_MOST_CHOICES):
+            mirrored = self._compared()
+            target = mirrored.target
+            if not _has_commits(mirrored):
+                self._set_shares_aside(target)
+            choice = self._choose(target, holds)
+            mirrored.relist()
+            said = meeting.gather(f"choice-{count}", **_what_to_say(mirrored, choice))
+            if len({message.identity for message in said}) == 1:
+                return target, choice
+            damaged = {identity for message in said for identity in message.damaged}
+            if damaged.isdisjoint(message.identity for message in said):
+                raise self._disagreement(said)
+            if choice and choice.checkpoint.manifest.identity in damaged:
+                choice.release()
+                log.warning(
+                    str(set_aside(choice.run, choice.checkpoint, "another node has found it damaged"))
+                )
+        raise TryAgain("the nodes keep finding different saves damaged; check the mirror with `ckptd doctor`")
+
+    def _choose(self, target: Target, holds: ExitStack) -> Choice | None:
+        target.catalog.scan()
+        if choice := choose_start(target, self._request, None):
+            choice.held_until(holds)
+        return choice
+
+    def _set_shares_aside(self, target: Target) -> None:
+        repair = Repair(target, self._request.query.reader, allow_fresh_start=True, moves_shares=True)
+        for ref in {SeriesRef(save.candidate.run, save.candidate.name.series) for save in _shares_in(target)}:
+            for change in repair.around(ref, None):
+                log.warning(str(change))
+
+    def _disagreement(self, said: Sequence[Message]) -> Damaged | TryAgain:
+        ranks: dict[str, list[int]] = {}
+        for rank, message in enumerate(said):
+            ranks.setdefault(message.identity, []).append(rank)
+        listed = "; ".join(f"{format_nodes(r)} from {said[r[0]].path or 'scratch'}" for r in ranks.values())
+        differ = f"the nodes would not start from the same save: {listed}"
+        if strays := [rank for rank, m in enumerate(said) if m.identity and not m.is_committed]:
+            return Damaged(
+                f"{differ}\nThe save of node {strays[0]} is not in the mirror. If it is whole, "
+                "send it from there with `ckptd run --once PATH --mirror URL`. Otherwise move it away"
+            )
+        return TryAgain(f"{differ}; try again")
+
+
+def _shares_in(target: Target) -> list[Checkpoint]:
+    return [save for run in target.runs for save in run.snapshot().candidates.values() if save.share]
+
+
+def _has_commits(mirrored: MirroredTarget) -> bool:
+    return any(listing.commits or listing.damaged for listing in mirrored.contents.runs.values())
+
+
+def _what_to_say(mirrored: MirroredTarget, choice: Choice | None) -> dict[str, object]:
+    commits = [
+        (commit, run.note_of(name))
+        for run in mirrored.contents.runs.values()
+        for name, commit in run.commits.items()
+    ]
+    own = (save for run in mirrored.target.runs for save in run.snapshot().checkpoints.values())
+    damaged = {commit.identity for commit, note in commits if note.damage}
+    damaged |= {c.manifest.baseline.identity for c in own if c.state is State.CORRUPT and c.manifest.baseline}
+    save = choice.checkpoint if choice else None
+    # One that was accepted with damaged bytes has no identity.
+    identity = (save.manifest.identity or save.manifest.signature or save.path) if save else ""
+    return {
+        "identity": identity,
+        "path": save.path if save else "",
+        "is_committed": any(commit.identity == identity for commit, _ in commits),
+        "damaged": tuple(sorted(damaged)),
+    }
+
+
+def _disk_of(path: Path) -> str:
+    """Return what two nodes have in common only if they save into the very same folder."""
+    there = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+    info = os.stat(there)
+    return f"{kernel_id()} {info.st_dev} {info.st_ino} {path.relative_to(there)}"
+
+
+def _check_disks_differ(joined: Sequence[Message]) -> None:
+    first: dict[str, int] = {}
+    for rank, message in enumerate(joined):
+        if (other := first.setdefault(message.disk, rank)) != rank:
+            raise UsageError(
+                f"nodes {other} and {rank} save into the same folder; leave out --nodes on a shared disk"
+            )

@@ -1,0 +1,83 @@
+"""What the nodes say to one another about a save, until all know whether it is whole.
+
+A node that has a new share offers it, under a *label* that is the same on every node. Node 0 then opens a
+*round*, in which every node answers. With all answers in, it publishes a verdict.
+"""
+
+from dataclasses import dataclass, field
+
+from ckptd.model.files import CheckpointName, DeclaredLayout
+from ckptd.model.findings import Finding
+from ckptd.model.nodes import Node, WholeSave
+from ckptd.model.records import VerifyResult
+from ckptd.verify.outlines import Outline
+
+# A node's answer is the digest of its `Part`, or one of these.
+WRITING = "writing"
+NOTHING = "nothing"
+LOST = "lost"  # it had a share
+UNRECOGNISED = "unrecognised"  # it has the save's folder, and does not take what is in it for a save
+WITHOUT_A_PART = (WRITING, NOTHING, LOST, UNRECOGNISED)
+
+
+@dataclass(frozen=True)
+class OfferedSave:
+    """The share of one checkpoint. `step` is only looked up where its name has none."""
+
+    key: str
+    name: CheckpointName
+    entries: tuple[str, ...]
+    declared: DeclaredLayout | None
+    step: int | None
+    outlines: tuple[Outline, ...]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """All that one node has under a label."""
+
+    writer: Node
+    run: str  # the name of its folder
+    saves: tuple[OfferedSave, ...]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One whole save. `keys` has, by rank, the checkpoints that are its shares."""
+
+    whole: WholeSave
+    reading: VerifyResult
+    keys: dict[int, tuple[str, ...]]
+    main: int
+    is_alone: bool  # each share is an ordinary checkpoint after all
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What node 0 has made of the parts under one label."""
+
+    saves: tuple[Judged, ...]
+
+
+@dataclass(frozen=True)
+class Round:
+    """A label that is open. Once no node is awaited, `answers` has those that its verdict rests on."""
+
+    waits_for: tuple[int, ...]
+    folders: tuple[str, ...] = ()  # of the save, from the job's folder
+    answers: tuple[str, ...] = ()
+    verdict: str = ""  # the name of its record
+
+
+@dataclass(frozen=True)
+class Board:
+    """What node 0 tells all nodes. `beat` rises while any of them is at work."""
+
+    rounds: dict[str, Round] = field(default_factory=dict)  # by label
+    is_over: bool = False  # every trainer has ended, and every node has its verdicts
+    beat: int = 0
+
+
+def part_name(label: str, rank: int, answer: str) -> str:
+    return f"parts/{label}-{rank}-{answer}"

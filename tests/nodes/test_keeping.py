@@ -1,0 +1,131 @@
+"""The keep rules, the best, pins and rejections hold for the shares on every node."""
+
+import pytest
+from support.mirrors import mirrored_steps
+from support.shares import files_in, save, steps_on
+
+RULES = ["--keep-latest=1", "--metric=loss:min", "--set=mirror.keep.latest=2"]
+SETTLED = 65  # and the next full scan has come
+LOSSES = {10: 0.9, 20: 0.2, 30: 0.5, 40: 0.6, 50: 0.7}
+
+
+@pytest.mark.parametrize("source", ["save", "log"])
+def test_the_best_stays_on_every_node_although_only_one_has_the_scores(on_nodes, source):
+    def scenario(cluster):
+        nodes, rows = (
+            cluster.start(
+                *RULES, "--set=mirror.keep.best=1", *["--set=scores=metrics.csv"] * (source == "log")
+            ),
+            "step,loss\n",
+        )
+        for step, loss in LOSSES.items():
+            if source == "log":
+                rows += f"{step},{loss}\n"
+                cluster.write(nodes[0].run, {"metrics.csv": rows.encode()})
+            save(cluster, nodes[1:], step, commits=False)
+            save(cluster, nodes[:1], step, **({"metrics": {"loss": loss}} if source == "save" else {}))
+        cluster.pass_time(SETTLED)
+        assert [steps_on(node) for node in nodes] == [[20, 50]] * 2
+        assert mirrored_steps(cluster.mirror) == [20, 40, 50]
+        assert "best" in cluster.command("why", nodes[1].run / "step_20").out
+        assert not any(kind.startswith("delete") and "/.nodes/" not in key for kind, key in nodes[1].requests)
+
+    on_nodes(scenario)
+
+
+def test_no_share_goes_before_a_later_save_is_committed(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start("--keep-latest=1", "--budget=1B")
+        save(cluster, nodes, 10)
+        nodes[1].delay = 40
+        save(cluster, nodes, 20, commits=False)
+        save(cluster, nodes, 30, commits=False)
+        cluster.pass_time(35)
+        assert [steps_on(node) for node in nodes] == [[10, 20, 30]] * 2
+        cluster.until(lambda: all(steps_on(node) == [30] for node in nodes))
+        assert 30 in mirrored_steps(cluster.mirror)
+
+    on_nodes(scenario)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_pin_on_any_node_holds_the_save_everywhere_and_outlasts_a_restart(on_nodes, rank):
+    def scenario(cluster):
+        nodes = cluster.start("--keep-latest=1", "--set=mirror.keep.latest=1")
+        save(cluster, nodes, 10)
+        assert cluster.command("pin", nodes[rank].run / "step_10").code == 0
+        assert cluster.end(nodes) == [0, 0]
+        nodes = cluster.start("--keep-latest=1", "--set=mirror.keep.latest=1")
+        for step in (20, 30, 40):
+            save(cluster, nodes, step)
+        cluster.pass_time(SETTLED)
+        assert [steps_on(node) for node in nodes] == [[10, 40]] * 2 and mirrored_steps(cluster.mirror) == [
+            10,
+            40,
+        ]
+        assert cluster.command("unpin", nodes[1 - rank].run / "step_10").code == 0
+        save(cluster, nodes, 50)
+        cluster.pass_time(SETTLED)
+        assert [steps_on(node) for node in nodes] == [[50]] * 2 and mirrored_steps(cluster.mirror) == [50]
+
+    on_nodes(scenario)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("what", [["step_20"], ["", "--after", "10"]])
+def test_a_rejection_on_any_node_takes_all_back(on_nodes, rank, what):
+    def scenario(cluster):
+        nodes = cluster.start()
+        for step in (10, 20):
+            save(cluster, nodes, step)
+        cluster.end(nodes)
+        assert cluster.command("reject", nodes[rank].run / what[0], *what[1:]).code == 0
+        nodes = cluster.start()
+        assert [node.resumed_from for node in nodes] == ["step_10"] * 2
+        assert [steps_on(node) for node in nodes] == [[10]] * 2
+        save(cluster, nodes, 20, commits=False, role="again")
+        assert cluster.end(nodes) == [0, 0]
+        cluster.lose(0, 1)
+        assert [node.resumed_from for node in cluster.start()] == ["step_20"] * 2
+
+    on_nodes(scenario)
+
+
+def test_a_restored_save_and_its_quarantined_share_go_like_any_other(on_nodes):
+    def scenario(cluster):
+        save(cluster, nodes := cluster.start(), 10)
+        cluster.end(nodes)
+        nodes = cluster.start("--keep-latest=1", "--set=trash=0s")
+        for step in (20, 30):
+            save(cluster, nodes, step)
+        cluster.pass_time(SETTLED)
+        assert [[path.parent.name for path in node.run.rglob("*.pt")] for node in nodes] == [["step_30"]] * 2
+
+    on_nodes(scenario)
+
+
+def test_a_share_comes_back_from_the_trash_as_a_share(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start("--keep-latest=1")
+        for step in (10, 20):
+            save(cluster, nodes, step)
+        cluster.pass_time(SETTLED)
+        assert cluster.end(nodes) == [0, 0] and steps_on(nodes[1]) == [20]
+        result = cluster.command("undelete", nodes[1].run)
+        assert result.code == 0 and len(files_in(nodes[1].run, "step_10")) == 1, result.err
+        assert cluster.command("resume", nodes[1].run).code == 4
+
+    on_nodes(scenario)
+
+
+def test_retire_leaves_a_nodes_shares_alone(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start()
+        for step in (10, 20):
+            save(cluster, nodes, step)
+        cluster.end(nodes)
+        cluster.clock.advance(30 * 86400)
+        cluster.command("retire", nodes[0].run, "-o", cluster.root / "models", "--yes")
+        assert steps_on(nodes[0]) == [10, 20] and not list(cluster.root.rglob("*.safetensors"))
+
+    on_nodes(scenario)
