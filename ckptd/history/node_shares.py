@@ -128,7 +128,7 @@ def _as_share(save: Checkpoint, own: Candidate) -> Checkpoint:
 
 
 def gets_scores_from_another_node(every: Iterable[Series]) -> bool:
-    """Whether another node commits the run's saves. That one has the logs, and puts their scores in the mirror."""
+    """Whether another node commits the run's saves. That one has the logs, and notes their scores."""
     shares = (save.share for series in every for save in series.checkpoints if save.as_whole.usable)
     latest = next(filter(None, shares), None)
     return latest is not None and not latest.is_main

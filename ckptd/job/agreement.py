@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from ckptd.commands.annotate import reject
 from ckptd.errors import Damaged, TryAgain, UsageError
 from ckptd.events import log
 from ckptd.job.end import confirm_ends
@@ -17,7 +19,7 @@ from ckptd.model.nodes import Node, NodeMarker
 from ckptd.nodes.meeting import START, Meeting, Message, StartOver
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.launches import SeriesRef
-from ckptd.resume.repair import Repair, set_aside
+from ckptd.resume.repair import Repair
 from ckptd.resume.target import Target, locate, resolved
 from ckptd.store.node_marker import remove_marker, write_marker
 from ckptd.store.status_file import kernel_id
@@ -37,12 +39,22 @@ class Agreed:
     marker: NodeMarker
 
 
-class Agreement:
-    """Takes this node through the start. `catch_up` sends what the disks have from the last attempt."""
+class Daemons(Protocol):
+    """The work that an agreement leaves to a daemon. Each call returns when that has ended."""
 
-    def __init__(self, request: ExecRequest, team: Team, catch_up: Callable[[NodeMarker], None]) -> None:
+    def catch_up(self, marker: NodeMarker) -> None:
+        """Commit, with the other nodes, what the disks have from the last attempt."""
+
+    def send_whole_saves(self) -> None:
+        """Send what this disk has in full and the mirror lacks, as `run --once` would."""
+
+
+class Agreement:
+    """Takes this node through the start."""
+
+    def __init__(self, request: ExecRequest, team: Team, daemons: Daemons) -> None:
         assert request.query.mirror
-        self._request, self._team, self._catch_up = request, team, catch_up
+        self._request, self._team, self._daemons = request, team, daemons
         self._path, self._place = resolved(request.path), request.query.mirror
 
     def reach(self, holds: ExitStack, guard: Callable[[Target, Choice], None]) -> Agreed:
@@ -64,7 +76,7 @@ class Agreement:
         _check_disks_differ(joined)
         node = Node(meeting.attempt.name, self._team.rank, self._team.nodes)
         if any(message.has_saves for message in joined):
-            self._catch_up(self._marked(NodeMarker(node, meeting.room.below("catching-up").key)))
+            self._daemons.catch_up(self._marked(NodeMarker(node, meeting.room.below("catching-up").key)))
             remove_marker(self._path)
             self._check_nothing_is_given_up(self._compared())
             meeting.gather("caught-up")
@@ -124,25 +136,43 @@ class Agreement:
             )
 
     def _choose_together(self, meeting: Meeting, holds: ExitStack) -> tuple[Target, Choice | None]:
+        sent_again: set[str] = set()
         for count in range(_MOST_CHOICES):
-            mirrored = self._compared()
-            target = mirrored.target
+            mirrored, choice, failure = self._compared(), None, None
             if not _has_commits(mirrored):
-                self._set_shares_aside(target)
-            choice = self._choose(target, holds)
+                self._set_shares_aside(mirrored.target)
+            try:
+                choice = self._choose(mirrored.target, holds)
+            except Damaged as error:  # another node may have what this one lacks
+                failure = error
             mirrored.relist()
             said = meeting.gather(f"choice-{count}", **_what_to_say(mirrored, choice))
-            if len({message.identity for message in said}) == 1:
-                return target, choice
-            damaged = {identity for message in said for identity in message.damaged}
-            if damaged.isdisjoint(message.identity for message in said):
+            chosen = [message.identity for message in said]
+            damaged = {identity for message in said for identity in message.damaged} & set(chosen)
+            if failure and not damaged:
+                raise failure
+            if len(set(chosen)) == 1:
+                return mirrored.target, choice
+            if not damaged:
                 raise self._disagreement(said)
-            if choice and choice.checkpoint.manifest.identity in damaged:
-                choice.release()
-                log.warning(
-                    str(set_aside(choice.run, choice.checkpoint, "another node has found it damaged"))
-                )
-        raise TryAgain("the nodes keep finding different saves damaged; check the mirror with `ckptd doctor`")
+            own = chosen[self._team.rank]
+            if choice and own in damaged & sent_again:
+                self._pass_over(mirrored.target, choice)
+            elif choice and own in damaged and chosen.index(own) == self._team.rank:
+                log.warning(f"another node has found {choice.checkpoint.path} damaged, so it is sent again")
+                self._daemons.send_whole_saves()
+            sent_again |= damaged
+            meeting.gather(f"mended-{count}")
+        raise TryAgain(
+            "a node keeps finding a save damaged; check its network, and the mirror with `ckptd doctor`"
+        )
+
+    def _pass_over(self, target: Target, choice: Choice) -> None:
+        """Reject a save that is sound on this disk, since another node cannot get a sound copy of it."""
+        save, why = choice.checkpoint, "another node kept finding it damaged"
+        choice.release()
+        reject(Target(save.full_path, target.catalog, save.key), self._request.query.reader, None, (), why)
+        log.warning(f"rejected {save.full_path}, since {why}; `ckptd accept` takes that back")
 
     def _choose(self, target: Target, holds: ExitStack) -> Choice | None:
         target.catalog.scan()

@@ -34,7 +34,7 @@ class NodeJob(Job):
     def _prepare_and_launch(self, holds: ExitStack) -> int | None:
         request = self._request
         wait_for_old_trainers(resolved(request.path), request.command)
-        agreement = Agreement(request, self._team, self._catch_up)
+        agreement = Agreement(request, self._team, self)
         agreed = agreement.reach(holds, lambda target, choice: self._guard(target, choice.run))
         self._companion = self._node = self._companion_for(agreed.marker, self._stop_the_trainer)
         code = self._launch(agreed.target, agreed.choice)
@@ -47,11 +47,15 @@ class NodeJob(Job):
         path, policy = resolved(self._request.path), self._request.policy
         return NodeCompanion(path, policy, marker, self._new_service(), on_replaced, only_latest)
 
-    def _catch_up(self, marker: NodeMarker) -> None:
-        """Do now what a SIGTERM would have left time for."""
+    def catch_up(self, marker: NodeMarker) -> None:
         companion = self._companion_for(marker, lambda: None, only_latest=True)
-        companion.terminate()
+        companion.terminate()  # so it does what a SIGTERM would have left time for
         companion.run()
+
+    def send_whole_saves(self) -> None:
+        service = self._new_service()
+        service.finish()
+        service.run()
 
     def _stop_the_trainer(self) -> None:
         log.warning("the job has been started again without this node, so its trainer is stopped")

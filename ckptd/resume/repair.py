@@ -210,13 +210,7 @@ def _is_looked_for(fixed: Checkpoint, has_successor: bool) -> bool:
     return has_successor or fixed.ever_whole or bool(words & (MODEL_WORDS | {"last", "latest"}))
 
 
-def set_aside(run: Run, save: Checkpoint, why: str) -> Change:
-    """Move a save into quarantine, though nothing is wrong with it on this disk."""
-    _quarantine(run, save, None, why)
-    return Change("quarantined", save.full_path, why)
-
-
-def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None, why: str = "") -> list[Change]:
+def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None) -> list[Change]:
     pointers, copies = {}, {}
     if point:
         path = point.original_path
@@ -230,7 +224,7 @@ def _quarantine(run: Run, bad: Checkpoint, point: Checkpoint | None, why: str = 
         kind = TryAgain if isinstance(refusal, Overtaken) else Damaged
         raise kind(f"{bad.full_path} cannot be moved, because {refusal}") from None
     run.cache.forget(bad.key)
-    journal.record(run.state, "quarantined", bad.names, why or describe_findings(bad), bad.step)
+    journal.record(run.state, "quarantined", bad.names, describe_findings(bad), bad.step)
     changes = [
         Change("repointed", run.path / name, f"to {new.strip()}") for name, (_, new) in pointers.items()
     ]

@@ -139,14 +139,49 @@ def test_a_node_that_is_replaced_during_the_start_has_all_join_again(on_nodes):
     on_nodes(scenario)
 
 
-def test_a_save_that_one_node_finds_damaged_is_passed_over_by_all(on_nodes):
+def rot(cluster, step, rank):
+    stored = folder_of(cluster.mirror, step) / f"step_{step}/rank_{rank}.pt"
+    stored.write_bytes(stored.read_bytes()[::-1])
+
+
+@pytest.mark.parametrize("steps", [(20,), (10, 20)])
+def test_a_save_that_is_damaged_in_the_mirror_is_sent_again_by_a_node_that_has_it(on_nodes, steps):
+    def scenario(cluster):
+        kill(trained(cluster, *steps))
+        rot(cluster, 20, rank=1)
+        nodes = cluster.start()
+        assert points(nodes) == ["step_20"] * 2 and "sent again" in nodes[1].log
+        assert files_in(nodes[0].run, "step_20") == share(20, 0) | share(20, 1)
+
+    on_nodes(scenario)
+
+
+def test_a_save_that_one_node_keeps_finding_damaged_is_passed_over_by_all(on_nodes):
     def scenario(cluster):
         kill(trained(cluster, 10, 20))
-        stored = folder_of(cluster.mirror, 20) / "step_20/rank_1.pt"
-        stored.write_bytes(stored.read_bytes()[::-1])
-        nodes = cluster.start()  # node 1 has that file itself
+        read_range = FolderStore.read_range
+
+        def garbling(store, key, start, end):
+            is_garbled = cluster.scheduler.process.rank == 0 and "step_20" in key
+            return (
+                memoryview(bytes(piece)[:: 1 - 2 * is_garbled])
+                for piece in read_range(store, key, start, end)
+            )
+
+        FolderStore.read_range = garbling
+        nodes = cluster.start()
         assert points(nodes) == ["step_10"] * 2 and [steps_on(node) for node in nodes] == [[10], [10]]
-        assert "another node has found it damaged" in nodes[1].log
+        assert "step_20" in quarantined_on(nodes[1])
+
+    on_nodes(scenario)
+
+
+def test_if_no_node_can_supply_a_damaged_save_all_take_the_one_before(on_nodes):
+    def scenario(cluster):
+        kill(trained(cluster, 10, 20))
+        rot(cluster, 20, rank=1)
+        cluster.lose(1)
+        assert points(cluster.start()) == ["step_10"] * 2
 
     on_nodes(scenario)
 

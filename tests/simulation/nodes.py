@@ -90,12 +90,18 @@ def start_nodes(world, swapped, one_lives_on, doomed, at, flags=()):
         stale.kill()
 
 
+def _lies_on_a_disk(world, save, rank):
+    if (disk := save.disks.get(rank)) not in world.disks:
+        return False
+    paths = {world.cluster.run_on(disk) / name: content for name, content in save.shares[rank].items()}
+    return all(path.exists() and path.read_bytes() == content for path, content in paths.items())
+
+
 def _latest_that_must_survive(world):
     """Return the last good save that is committed, or of which every share lies on one of the job's disks."""
     committed = world.committed()
     for save in (s for s in reversed(world.saves) if s.kind == "good" and not s.may_be_rejected):
-        on_disks = [save.disks.get(rank) in world.disks for rank in range(len(save.shares))]
-        if save in committed or all(on_disks):
+        if save in committed or all(_lies_on_a_disk(world, save, rank) for rank in range(len(save.shares))):
             return save
     return None
 
@@ -219,16 +225,7 @@ def _a_share(world, node, which):
     """Return a node, a save of which it has a share in its run, and the path of that."""
     node = pick(world.nodes, node)
     own = [s for s in reversed(world.saves) if s.disks.get(node.rank) == world.disks[node.rank]]
-    there = (
-        s
-        for s in own
-        if s.shares[node.rank]
-        and all(
-            (node.run / n).exists() and (node.run / n).read_bytes() == c
-            for n, c in s.shares[node.rank].items()
-        )
-    )
-    save = pick(list(there), which)
+    save = pick([s for s in own if s.shares[node.rank] and _lies_on_a_disk(world, s, node.rank)], which)
     return node, save, node.run / save.entry(node.rank)
 
 

@@ -86,7 +86,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
         for save in own
         if save.may_be_usable and save.key not in comparison.mirrored and wanted.reasons[save.key]
     ]
-    is_led_elsewhere = _is_led_elsewhere(own, view)
+    is_led_elsewhere = _is_led_elsewhere(own, view, comparison)
     notes = dict(_notes_to_send(comparison, listing, is_led_elsewhere)) if listing else {}
     # A commit goes only if the mirror can spare it now, and would not want it back once all has been sent.
     reasons: dict[str, list[Reason]] = {}
@@ -119,15 +119,16 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     return replace(plan, tasks=tuple(_tasks(with_disk_policy, plan, now)))
 
 
-def _is_led_elsewhere(own: Sequence[Checkpoint], view: MirrorView) -> bool:
+def _is_led_elsewhere(own: Sequence[Checkpoint], view: MirrorView, comparison: Comparison) -> bool:
     """Whether this is the disk of one of several nodes, and not of the one that commits their saves."""
-    judged = (save for save in own if save.usable and not save.is_final)
-    if view.marker:
-        judged = (save for save in own if save.usable and save.manifest.share)
-    latest = max(judged, key=lambda save: (save.sequence, save.written), default=None)
+    marker = view.marker
+    good = (c for c in own if c.usable and (c.manifest.share if marker else not c.is_final))
+    latest = max(good, key=lambda save: (save.sequence, save.written), default=None)
     if not (latest and (share := latest.manifest.share)):
-        return view.marker is not None
-    return not share.is_main
+        return marker is not None
+    # In an earlier attempt, this disk may have had another rank.
+    is_over = marker and share.writer.attempt != marker.node.attempt and latest.key not in comparison.ahead
+    return not share.is_main or bool(is_over)
 
 
 def _notes_to_send(
@@ -209,7 +210,10 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
     if view.listing is None:
         yield sync
         return
-    uploads = [] if plan.is_led_elsewhere else list(upload_tasks(run, view, plan.comparison, plan.unsent))
+    uploads = list(upload_tasks(run, view, plan.comparison, plan.unsent))
+    if plan.is_led_elsewhere:  # then it sends only the earlier saves that no other node has
+        own = {save.key for save in plan.unsent if save.manifest.share and not save.share}
+        uploads = [replace(task, marker=None) for task in uploads if task.key in own and not task.is_ahead]
     may_prune = plan.may_prune and not plan.is_overtaken
     may_prune &= not claim or claim.is_exclusive or bool(run.policy.owner)
     deletions = plan.deletions if may_prune else ()
