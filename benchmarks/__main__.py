@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import after_training, mirror, reading, scores, surroundings, watching
+from benchmarks import after_training, mirror, nodes, reading, scores, surroundings, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "scores": scores.scores,
     "logging": scores.logging,
     "mirror": mirror.mirror,
+    "nodes": nodes.nodes,
     "latency": watching.latency,
     "scale": watching.scale,
     "many-runs": watching.many_runs,

@@ -49,7 +49,7 @@ def test_units_verify_and_are_hardened(tmp_path, unit):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", ["job.yaml", "job-mirror.yaml"])
+@pytest.mark.parametrize("name", ["job.yaml", "job-mirror.yaml", "job-nodes.yaml"])
 def test_the_manifest_fits_kubernetes_schema(name):
     passes(tool("kubernetes-validate"), "--strict", "-k", "1.34", ROOT / "deploy" / name)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from ckptd.errors import CkptdError, TryAgain
 from ckptd.events import log
-from ckptd.job.agreement import Agreement
+from ckptd.job.agreement import Agreed, Agreement
 from ckptd.job.exec import Job
 from ckptd.job.old_trainers import wait_for_old_trainers
 from ckptd.job.start import ExecRequest, Team, record_shares
@@ -34,12 +34,15 @@ class NodeJob(Job):
     def _prepare_and_launch(self, holds: ExitStack) -> int | None:
         request = self._request
         wait_for_old_trainers(resolved(request.path), request.command)
-        agreement = Agreement(request, self._team, self)
-        agreed = agreement.reach(holds, lambda target, choice: self._guard(target, choice.run))
+        agreed = self._agree(holds)
         self._companion = self._node = self._companion_for(agreed.marker, self._stop_the_trainer)
         code = self._launch(agreed.target, agreed.choice)
         self._node.has_finished = code == 0
         return code
+
+    def _agree(self, holds: ExitStack) -> Agreed:
+        agreement = Agreement(self._request, self._team, self)
+        return agreement.reach(holds, lambda target, choice: self._guard(target, choice.run))
 
     def _companion_for(
         self, marker: NodeMarker, on_replaced: Callable[[], None], only_latest: bool = False

@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 
-def copy(source, target, seconds, halfway=lambda: None):
+def copy(source, target, seconds, halfway, share):
     files = sorted(source.iterdir()) if source.is_dir() else [source]
-    for file in files:
+    for file in files[share]:
         path = target / file.name if source.is_dir() else target
         path.parent.mkdir(parents=True, exist_ok=True)
         content = file.read_bytes()
@@ -51,6 +51,10 @@ def train(options):
     options.run.parent.mkdir(parents=True, exist_ok=True)
     stopping = []
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+    share = slice(None)
+    if options.share:
+        share = slice(int(os.environ["PET_NODE_RANK"]), None, int(os.environ["PET_NNODES"]))
+        assert not start or os.listdir(options.resume_from_checkpoint)[1:], "it must have the other's files"
     note(options.run, start=start)
     for step in range(start + 1, options.last + 1):
         time.sleep(options.pause)
@@ -73,7 +77,7 @@ def train(options):
 
         folder = options.saves / ("nan" if happens(options, "nan", step) else "")
         source = next(file for file in folder.iterdir() if file.stem == f"step_{step}")
-        copy(source, options.run / source.name, options.saving, halfway)
+        copy(source, options.run / source.name, options.saving, halfway, share)
         if stopping:
             return note(options.run, stopped=step, signals=len(stopping))
     return note(options.run, finished=options.last)
@@ -86,5 +90,6 @@ if __name__ == "__main__":
     parser.add_argument("--fault", action="append", default=[])
     parser.add_argument("--pause", type=float, default=0.0, help="seconds between saves")
     parser.add_argument("--saving", type=float, default=0.0, help="seconds that a save takes")
+    parser.add_argument("--share", action="store_true", help="write only this node's part of the files")
     parser.add_argument("--resume_from_checkpoint")
     train(parser.parse_args())

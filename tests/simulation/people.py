@@ -212,6 +212,8 @@ def take_a_save_out(world, run, which):
         save = _whole_save(run, which)
         world.say(f"{save} is out")
         backup.mkdir(0o700)
+        if save not in run.known.seen:  # so nothing may show that the run has gone on
+            run.saved_at = None
         for entry in save.entries:
             (run.path / entry).rename(backup / entry)
         for marked in (run.known.pinned, run.known.rejected, run.known.scored):
