@@ -33,6 +33,7 @@ from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
 from ckptd.planner.run_plan import RunPlan
 from ckptd.retention.watched_run import Role
+from ckptd.store.node_marker import marker_at
 
 _PRUNING_SLICE_S = 2.0
 # Each slice of deletions costs about three scans, which in a very large run must not outweigh it.
@@ -207,9 +208,10 @@ class Reconciler:
 
     def _mirror_views(self, running: Collection[TaskId]) -> dict[Path, MirrorView]:
         owned = (managed.run for managed in self._managed.values() if managed.role == "owner")
-        return self._mirrors.views(
-            {run: place for run in owned if (place := self.volume.mirror_of(run))}, running
-        )
+        places = {run: place for run in owned if (place := self.volume.mirror_of(run))}
+        roots = self.volume.policies if places else ()
+        markers = {root: marker for root in roots if (marker := marker_at(root, time.time()))}
+        return self._mirrors.views(places, running, markers)
 
     def _rescan(self, folders: Collection[Path]) -> None:
         if folders:

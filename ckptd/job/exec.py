@@ -290,7 +290,7 @@ class Job:
         trainer.close()
         with suppress(CkptdError):
             target = self._locate()
-            if code == 0 and not target.runs:
+            if code == 0 and not (target.runs or has_marker(target.path)):  # another node may have saved
                 log.warning(
                     f"{target.path} has no checkpoint that ckptd recognises; does the trainer save there?"
                 )

@@ -39,21 +39,28 @@ class _Share(NamedTuple):
     save: OfferedSave
 
 
-def judge_parts(parts: Mapping[int, Part], absent: Absent, label: str, room: str) -> Verdict:
-    """Return a verdict on each save that the parts, which are given by rank, have a share of."""
+def judge_parts(
+    parts: Mapping[int, Part], absent: Absent, label: str, room: str, main: int | None
+) -> Verdict:
+    """Return a verdict on each save that the parts, which are given by rank, have a share of.
+
+    `main` is the node that has committed the saves so far, if any has.
+    """
     shares = [_Share(rank, save) for rank, part in sorted(parts.items()) for save in part.saves]
     judged = []
-    for group in _by_save(shares):
+    for group in _by_save(shares, main):
         with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:
             run = Path(folder, parts[group[0].rank].run)
             judged.append(_judge(run, group, absent, label, room))
     return Verdict(tuple(judged))
 
 
-def _by_save(shares: Sequence[_Share]) -> list[list[_Share]]:
-    """Sort the shares into saves. The first of each has the most files, as rank 0's has."""
+def _by_save(shares: Sequence[_Share], main: int | None) -> list[list[_Share]]:
+    """Sort the shares into saves. The first of each is that of `main`, or else the one with most files."""
     groups: dict[object, list[_Share]] = defaultdict(list)
-    for share in sorted(shares, key=lambda s: (-len(s.save.outlines), _names_in(s.save), s.rank)):
+    for share in sorted(
+        shares, key=lambda s: (s.rank != main, -len(s.save.outlines), _names_in(s.save), s.rank)
+    ):
         groups[share.save.name.series, share.save.name.counters].append(share)
     first, *others = sorted(groups.values(), key=lambda group: -_size_of(group[0].save)) or [[]]
     # A rank's file is a part of the save on the first node, and looks like a series of its own elsewhere.

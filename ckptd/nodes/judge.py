@@ -30,6 +30,7 @@ class Judge:
         self._room, self._node, self._roll = room, node, Roll(room, Presence)
         self._rounds: dict[str, Round] = {}
         self._board, self._written_at = Board(), 0.0
+        self._main: int | None = None  # two nodes that both committed would keep overtaking each other
         self._has_news = False  # of any node, since the board was written
         self._lock, self._is_judging = threading.Lock(), False
 
@@ -90,8 +91,11 @@ class Judge:
         if len(parts) < len(given):  # a node is just changing its answer
             return replace(waiting, waits_for=tuple(sorted(given.keys() - parts.keys())))
         name = f"verdicts/{label}-{hashed_id(repr(answers))}"
-        verdict = judge_parts(parts, self._absent(label, present, parts), label, self._room.key)
+        verdict = judge_parts(parts, self._absent(label, present, parts), label, self._room.key, self._main)
         self._room.write_privately(name, verdict)
+        for save in verdict.saves if self._main is None else ():
+            if save.reading.verified_at and not save.reading.findings:
+                self._main = save.main
         return Round((), answers=tuple(filter(None, answers)), verdict=name)
 
     def _absent(self, label: str, present: list[Presence], parts: dict[int, Part]) -> Absent:

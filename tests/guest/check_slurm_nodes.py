@@ -27,7 +27,8 @@ def slurm():
     for name in NODES:
         sh(f"install -d -o alice /disks/{name}; install -d /disks/{name}-spool")
         own = f"mount --bind /disks/{name} /scratch; mount --bind /disks/{name}-spool /var/lib/slurm/slurmd"
-        own += f"; echo {name} > /proc/sys/kernel/hostname; sed s/slurmd.pid/{name}.pid/ /etc/slurm/slurm.conf > /run/{name}.conf"
+        own += f"; echo {name} > /proc/sys/kernel/hostname"
+        own += f"; sed s/slurmd.pid/{name}.pid/ /etc/slurm/slurm.conf > /run/{name}.conf"
         command = f"{own}; exec slurmd -D -f /run/{name}.conf"
         daemons.append(subprocess.Popen(["unshare", "--mount", "--uts", "sh", "-ec", command]))
     soon(

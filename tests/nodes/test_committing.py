@@ -329,3 +329,15 @@ def test_a_node_whose_partner_has_died_ends_within_a_minute_or_so(on_nodes, dyin
         assert "lacks step_20" in other.log and steps_on(other) == [10, 20]
 
     on_nodes(scenario)
+
+
+def test_one_node_commits_all_saves_although_another_has_more_files_of_a_later_one(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start()
+        save(cluster, nodes, 10)
+        cluster.write(nodes[1].run, {"step_20/notes.txt": b"seen"})
+        save(cluster, nodes, 20)
+        assert cluster.end(nodes) == [0, 0]
+        assert len({commit["writer"] for commit in commits_in(cluster.mirror).values()}) == 1
+
+    on_nodes(scenario)

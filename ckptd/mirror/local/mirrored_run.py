@@ -14,6 +14,7 @@ from ckptd.mirror.local.marks import adopt_marks
 from ckptd.mirror.plan.commits import earlier_copies
 from ckptd.mirror.plan.other_run import describe_other_run, is_of_another_run
 from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorListing, MirrorPlace, MirrorView
+from ckptd.model.nodes import NodeMarker
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.tasks import MirrorFailure, MirrorTask, Sync, Synced, TaskId, TaskResult, Upload, Uploaded
 from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, Backoff, mirror_id
@@ -21,7 +22,6 @@ from ckptd.planner.run_plan import RunPlan
 from ckptd.rights import rights_of
 from ckptd.store import journal
 from ckptd.store.deletion import pause_files
-from ckptd.store.node_marker import marker_at
 from ckptd.units import format_duration, format_size
 
 # The time that a smaller upload takes says little about the link's speed.
@@ -63,11 +63,10 @@ class MirroredRun:
             self._begin(self.view.place)
         return is_replaced
 
-    def refresh(self, running: Collection[TaskId], is_ending: bool) -> MirrorView:
+    def refresh(self, running: Collection[TaskId], is_ending: bool, marker: NodeMarker | None) -> MirrorView:
         """Return the view, with the uploads that are under way."""
         sending = frozenset(task.key for task_id, task in self._assigned.items() if task_id in running)
         view, is_paused = self.view, bool(pause_files([self._run.path]))
-        marker = marker_at(self._run.path, time.time())
         before = view.sending, view.is_ending, view.is_paused_here, view.marker
         if (sending, is_ending, is_paused, marker) != before:
             self.view = replace(

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptd.catalog.run import Run
 from ckptd.mirror.local.mirrored_run import MirroredRun
 from ckptd.model.mirror import MirrorPlace, MirrorView
+from ckptd.model.nodes import NodeMarker
 from ckptd.model.tasks import MirrorTask, Task, TaskId, TaskResult, Upload
 from ckptd.planner.attempts import Attempts, mirror_id
 from ckptd.planner.plan import Plan
@@ -27,8 +28,13 @@ class Mirrors:
         self._abandoned: set[TaskId] = set()
         self.ends_at = math.inf  # on the monotonic clock, after SIGTERM
 
-    def views(self, places: Mapping[Run, MirrorPlace], running: Collection[TaskId]) -> dict[Path, MirrorView]:
-        """Follow exactly these runs, and return their views."""
+    def views(
+        self,
+        places: Mapping[Run, MirrorPlace],
+        running: Collection[TaskId],
+        markers: Mapping[Path, NodeMarker],
+    ) -> dict[Path, MirrorView]:
+        """Follow exactly these runs, and return their views. `markers` go by the watched paths."""
         known, self._runs = self._runs, {}
         for run, place in places.items():
             is_known = run.path in known and known[run.path][0] is run
@@ -37,7 +43,11 @@ class Mirrors:
             )
         self._abandoned &= set(running)
         return {
-            path: mirrored.refresh(running, self.ends_at < math.inf)
+            path: mirrored.refresh(
+                running,
+                self.ends_at < math.inf,
+                next((m for root, m in markers.items() if path.is_relative_to(root)), None),
+            )
             for path, (_, mirrored) in self._runs.items()
         }
 
