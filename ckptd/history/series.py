@@ -142,7 +142,7 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
     sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
     placed = {key: position for key, position in positions.items() if position}
-    ranked = (evidence for evidence in found if evidence.key in placed and sequences[evidence.key])
+    ranked = (e for e in found if e.key in placed and sequences[e.key] and not _is_an_overwritten_link(e))
     by_position = sorted(ranked, key=lambda save: (placed[save.key], sequences[save.key]))
     for higher, lower in pairwise(reversed(by_position)):
         if sequences[higher.key] < sequences[lower.key] and _was_only_seen_later(
@@ -170,6 +170,13 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         elif index == len(branch) > 0 and (written[key] > last_written or key in by_a_slow_clock):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
+
+
+def _is_an_overwritten_link(evidence: Evidence) -> bool:
+    """Whether it is a guard copy that has the times of a later save, which was written over its original."""
+    manifest = evidence.manifest
+    before = manifest.baseline.members if evidence.origin and manifest.baseline else manifest.members
+    return sorted(tensor_times(before)) != sorted(tensor_times(manifest.members))
 
 
 def _saved_by_a_slow_clock(found: Sequence[Evidence], placed: Mapping[str, Position]) -> set[str]:
