@@ -73,7 +73,9 @@ class SnapshotBuilder:
         records = self.cache.records
         copies = list(map(self._in_its_present_series, records.copies))
         duplicates = [copy for copy in copies if self._has_sound_original(copy)]
-        found = [as_whole_evidence(self._evidence(candidate)) for candidate in self.listing.candidates]
+        found = [
+            as_whole_evidence(self._evidence(save), self.options.metrics) for save in self.listing.candidates
+        ]
         if self.listing.links or self.listing.pointers:
             latest = called_latest(self.listing)
             found = [

@@ -10,10 +10,11 @@ from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
 from ckptd.layouts.dating import dating_members
 from ckptd.model.checkpoint import Checkpoint, Series, WholeVerdict
-from ckptd.model.files import Candidate, Member, Naming
+from ckptd.model.files import Candidate, Naming
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.nodes import Node, Share, WholeSave
 from ckptd.model.records import Manifest, VerifyResult
+from ckptd.model.scores import Metric
 from ckptd.units import format_nodes
 
 
@@ -52,16 +53,11 @@ def _has_saved_alone(node: Node, series: str, manifests: Iterable[Manifest]) -> 
     return bool(judged) and all(share.is_alone for share in judged)
 
 
-def own_files(manifest: Manifest) -> list[Member]:
-    """Return the files of a share, without those that are left from an earlier attempt."""
-    stale = {member.name for member in manifest.share.stale} if manifest.share else set()
-    return [member for member in manifest.members if member.name not in stale]
-
-
 def without_whole(manifest: Manifest, waits_for: tuple[int, ...]) -> Manifest:
     assert manifest.share
+    baseline = None if manifest.share.whole else manifest.baseline
     share = replace(manifest.share, whole=None, waits_for=waits_for)
-    return replace(manifest, reading=None, baseline=None, share=share)
+    return replace(manifest, reading=None, baseline=baseline, share=share)
 
 
 def as_ordinary(manifest: Manifest, is_main: bool) -> Manifest:
@@ -69,7 +65,7 @@ def as_ordinary(manifest: Manifest, is_main: bool) -> Manifest:
     if not (share := manifest.node_share):
         return manifest
     alone = Share(share.writer, is_alone=True, is_main=is_main)
-    return replace(manifest, reading=None, baseline=None, share=alone)
+    return replace(without_whole(manifest, ()), share=alone)
 
 
 def waiting_for(manifest: Manifest, ranks: tuple[int, ...]) -> Manifest:
@@ -93,7 +89,7 @@ def with_whole(
     return replace(judged, share=share)
 
 
-def as_whole_evidence(evidence: Evidence) -> Evidence:
+def as_whole_evidence(evidence: Evidence, metrics: Sequence[Metric]) -> Evidence:
     """Return it with the files of all nodes. Until those are known, a share has no reading."""
     if not ((share := evidence.manifest.node_share) and (whole := share.whole)):
         return evidence
@@ -104,7 +100,10 @@ def as_whole_evidence(evidence: Evidence) -> Evidence:
         is_folder=whole.is_folder,
         members=whole.members,
     )
-    return replace(evidence, candidate=candidate, scores=share.scores)
+    # A score that came just before the commit was pruned has not reached this node, and was not the best.
+    missed = metrics if share.commit == "gone" and not share.is_main else ()
+    unmeasured = {metric.name: None for metric in missed if not metric.key_in(share.scores)}
+    return replace(evidence, candidate=candidate, scores=share.scores | unmeasured)
 
 
 def as_shares(judged: Sequence[Checkpoint], on_disk: dict[str, Candidate]) -> tuple[Checkpoint, ...]:

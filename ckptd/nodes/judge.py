@@ -76,6 +76,11 @@ class Judge:
         ):
             return known
         folders = sorted({folder for node in present for folder in node.folders.get(label, ())})
+        if any(label in node.awaiting_all for node in present):
+            are_running = (node.is_finished is None for node in present)
+            answers = [
+                WRITING if a == NOTHING and runs else a for a, runs in zip(answers, are_running, strict=True)
+            ]
         waiting = Round(
             tuple(rank for rank, answer in enumerate(answers) if answer in (None, WRITING)),
             tuple(folders[:_MOST_FOLDERS]),
@@ -93,10 +98,11 @@ class Judge:
         name = f"verdicts/{label}-{hashed_id(repr(answers))}"
         verdict = judge_parts(parts, self._absent(label, present, parts), label, self._room.key, self._main)
         self._room.write_privately(name, verdict)
-        for save in verdict.saves if self._main is None else ():
+        is_new = any(part.writer.attempt == self._node.attempt for part in parts.values())
+        for save in verdict.saves if self._main is None and is_new else ():
             if save.reading.verified_at and not save.reading.findings:
                 self._main = save.main
-        return Round((), answers=tuple(filter(None, answers)), verdict=name)
+        return replace(waiting, answers=tuple(filter(None, answers)), verdict=name)
 
     def _absent(self, label: str, present: list[Presence], parts: dict[int, Part]) -> Absent:
         def saying(answer: str) -> tuple[int, ...]:

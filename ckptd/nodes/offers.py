@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ from ckptd.store.volumes import mount_of
 from ckptd.units import format_count, format_size
 
 _MOST_OFFERS = 20
+_RANK = re.compile(r"(rank|shard|node|worker)[-_]?\d|(?<![\d.])0+(?![\d]|\.\d)", re.IGNORECASE)
 # The outlines of the last few saves stay in memory, since a slow node may open another round for them.
 _RECENT = 3
 
@@ -44,6 +46,22 @@ class _Offer:
     files: dict[str, object] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     is_taken: bool = False  # a verdict that rests on it has been recorded
+
+
+def _may_have_partners(own: OwnSave) -> bool:
+    """Whether its files name a rank, and training has not gone on, so that other nodes may only be slow."""
+    save = own.save
+    if save.has_fixed_name or not any(_RANK.search(file.name) for file in save.candidate.members):
+        return False
+    series = own.plan.snapshot.series_named(save.candidate.name.series)
+    return not (
+        series
+        and any(
+            other.sequence > save.sequence or other.position > save.position
+            for other in series.available
+            if other.share
+        )
+    )
 
 
 def _files_of(shares: Sequence[OwnSave]) -> dict[str, object]:
@@ -61,6 +79,7 @@ class Offers:
         self._had: dict[str, None] = {}  # the labels of which it has had a share, the oldest first
         self._reopened: set[str] = set()
         self._has_been_idle = False  # it has had no share of a save, and has never had one
+        self._has_a_main = False
         self.board = Board()
         self.is_finished: bool | None = None  # set once its trainer has ended, and the daemon has looked
 
@@ -79,6 +98,8 @@ class Offers:
         for own in sorted(local.saves(), key=lambda own: -own.save.sequence):
             shares[own.label].append(own)
         self._had |= dict.fromkeys(reversed(shares))
+        own_attempt = (own for found in shares.values() for own in found if own.share.writer == local.node)
+        self._has_a_main |= any(own.share.commit == "present" or own.share.is_alone for own in own_attempt)
         self._open_labels(shares)
         for label in list(self._open):
             self._follow(label, shares[label], is_finished is not None)
@@ -116,7 +137,9 @@ class Offers:
         if series and own.save.key in {save.key for save in since_the_last_commit(series)}:
             return True
         is_wanted = plan.mirror and own.save.key in {save.key for save in plan.mirror.unsent}
-        return not self._only_latest and bool(is_wanted or not share.whole)
+        # It waits until a save of this attempt has shown which node is the main one now.
+        is_due = self._has_a_main or self.is_finished is not None
+        return is_due and not self._only_latest and bool(is_wanted or not share.whole)
 
     def _is_of_this_room(self, own: OwnSave) -> bool:
         return own.share.whole is not None and own.share.whole.room == self._local.room.key
@@ -208,4 +231,5 @@ class Offers:
         }
         offers = {label: offer.answer for label, offer in self._open.items()}
         ended = {} if is_finished is None else {"is_finished": is_finished}
-        local.say(offers=offers, folders=folders, **ended)
+        first = tuple(label for label in self._open if any(map(_may_have_partners, shares[label])))
+        local.say(offers=offers, folders=folders, awaiting_all=first, **ended)

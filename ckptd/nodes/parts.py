@@ -1,14 +1,14 @@
 """Reads this node's shares of a save, and makes its part of them."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.members import relist
 from ckptd.formats.defects import Defect, io_finding
-from ckptd.history.node_shares import own_files
 from ckptd.layouts.describe import describe
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.files import Member, Naming
+from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.names.kinds import is_temporary
 from ckptd.nodes.local import OwnSave
@@ -41,15 +41,15 @@ class PartReader:
     def _offer(
         self, save: Checkpoint, known: dict[tuple[Path, Member], Outline], is_settled: bool
     ) -> OfferedSave | None:
-        candidate, name = save.candidate, save.candidate.name
-        step = describe(candidate).description.step if name.step is None and name.number is None else None
+        candidate, name, own = save.candidate, save.candidate.name, _without_stale_files(save)
+        step = describe(own).description.step if name.step is None and name.number is None else None
         # Only a pause shows that all nodes have finished overwriting it.
         is_overwritten = name.naming is Naming.FIXED and candidate.is_folder and step is None
         if not is_settled and (is_overwritten or any(is_temporary(m.name) for m in candidate.members)):
             return None
         outlines, findings = [], [candidate.listing_error] if candidate.listing_error else []
         with sparing_the_cache(candidate, self._progress) as progress:
-            for member in (member for member in own_files(save.manifest) if not is_temporary(member.name)):
+            for member in (member for member in own.members if not is_temporary(member.name)):
                 try:
                     outline = known.get((candidate.run, member))
                     if not (outline := outline or outline_of(candidate.run, member, is_settled, progress)):
@@ -71,8 +71,16 @@ class PartReader:
             message = f"was rejected on node {save.share.writer.rank}"
             findings.append(Finding(FindingCode.REJECTED, "", message, State.INCOMPLETE))
         return OfferedSave(
-            candidate.key, name, candidate.entries, candidate.declared, step, tuple(outlines), tuple(findings)
+            candidate.key, name, own.entries, candidate.declared, step, tuple(outlines), tuple(findings)
         )
+
+
+def _without_stale_files(save: Checkpoint) -> Candidate:
+    """Leave out the files from before this attempt, such as the restored ones of other ranks."""
+    stale = {member.name for member in save.manifest.share.stale} if save.manifest.share else set()
+    members = tuple(member for member in save.candidate.members if member.name not in stale)
+    entries = tuple(entry for entry in save.candidate.entries if entry not in stale)
+    return replace(save.candidate, members=members, entries=entries or save.candidate.entries)
 
 
 def _changed_bytes(save: Checkpoint, outlines: Sequence[Outline]) -> Iterator[Finding]:

@@ -8,29 +8,25 @@ import pytest
 from check_slurm import CONFIG, ends, field, sbatch, trainer
 from guest import AS_ALICE, SAVES, noted, sh, soon, steps_in
 
-NODES = {"one": "127.0.0.2", "two": "127.0.0.3"}
+NODES = {"one": 17001, "two": 17002}  # with their ports
 
 
 @pytest.fixture(scope="module", autouse=True)
 def slurm():
-    config = re.sub(r"(NodeName|PartitionName)=.*\n", "", CONFIG).replace(
-        "proctrack/cgroup", "proctrack/linuxproc"
-    )
-    config += "".join(f"NodeName={name} NodeAddr={address} CPUs=2\n" for name, address in NODES.items())
+    config = re.sub(r"(NodeName|PartitionName)=.*\n", "", CONFIG).replace("/cgroup", "/linuxproc")
+    config = config.replace("slurm/slurmd\n", "slurm/slurmd-%n\n").replace("slurmd.pid", "slurmd-%n.pid")
+    for name, port in NODES.items():
+        config += f"NodeName={name} NodeHostname=guest NodeAddr=127.0.0.1 Port={port} CPUs=2\n"
     Path("/etc/slurm/slurm.conf").write_text(f"{config}PartitionName=all Nodes=one,two Default=YES\n")
     Path("/etc/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which nothing here then uses
-    hosts = "".join(f"{address} {name}\n" for name, address in NODES.items())
-    Path("/etc/hosts").write_text(f"127.0.0.1 localhost guest\n{hosts}")
+    Path("/etc/hosts").write_text("127.0.0.1 localhost guest\n")
     sh("ip address replace 127.0.1.1/8 dev lo; rm -rf /var/lib/slurm/slurmctld/*; mkdir -p /scratch")
     sh("systemctl start dbus munge slurmctld")
     daemons = []
     for name in NODES:
-        sh(f"install -d -o alice /disks/{name}; install -d /disks/{name}-spool")
-        own = f"mount --bind /disks/{name} /scratch; mount --bind /disks/{name}-spool /var/lib/slurm/slurmd"
-        own += f"; echo {name} > /proc/sys/kernel/hostname"
-        own += f"; sed s/slurmd.pid/{name}.pid/ /etc/slurm/slurm.conf > /run/{name}.conf"
-        command = f"{own}; exec slurmd -D -f /run/{name}.conf"
-        daemons.append(subprocess.Popen(["unshare", "--mount", "--uts", "sh", "-ec", command]))
+        sh(f"install -d -o alice /disks/{name}; install -d /var/lib/slurm/slurmd-{name}")
+        command = f"mount --bind /disks/{name} /scratch; exec slurmd -D -N {name}"
+        daemons.append(subprocess.Popen(["unshare", "--mount", "sh", "-ec", command]))
     soon(
         lambda: sh("sinfo -h -o '%T %D'", codes=(0, 1)) == "idle 2",
         90,
@@ -52,7 +48,7 @@ def test_a_job_on_two_nodes_goes_on_after_a_requeue_in_which_one_loses_its_disk(
     output = Path(f"{name}.out")
     soon(
         lambda: all(Path(f"{run}.wait-5").exists() for run in runs),
-        400,
+        240,
         lambda: sh(f"cat {output}", codes=(0, 1)),
     )
     minutes = int(field(job, "RunTime").split(":")[1])
@@ -64,5 +60,7 @@ def test_a_job_on_two_nodes_goes_on_after_a_requeue_in_which_one_loses_its_disk(
     assert (ends(job, name), field(job, "Restarts")) == ("COMPLETED", "1")
     for run in runs:
         assert [noted(run, event) for event in ("start", "stopped", "finished")] == [[0, 5], [5], [8]]
-        assert steps_in(run) == [7, 8] and len(list((run / "step_8").iterdir())) == 1
+        assert steps_in(run) == [7, 8]
+    first, second = ({path.name for path in (run / "step_8").iterdir()} for run in runs)
+    assert first and second and first.isdisjoint(second)
     sh(f"cd; ckptd restore {mirror} laptop; diff -r {SAVES}/folders/step_8 laptop/step_8", AS_ALICE)

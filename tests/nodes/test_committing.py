@@ -137,7 +137,7 @@ def test_a_fault_on_one_node_keeps_the_save_out_of_the_mirror_and_all_shares_on_
         assert mirrored_steps(cluster.mirror) == [10] and all(10 in steps_on(node) for node in nodes)
         wanted = {"torn": "cut short", "flipped": "CRC", "absent": "lacks", "clash": "other bytes on node 1"}
         assert wanted.get(fault, "look like no save") in nodes[0].log
-        assert cluster.end(nodes)[0] == (75 if fault in ("clash", "unrecognised") else 0)
+        assert cluster.end(nodes)[0] == (0 if fault == "absent" else 75)  # then it was no share
 
     on_nodes(scenario)
 
@@ -211,6 +211,8 @@ def test_a_name_that_all_nodes_overwrite_is_committed_only_with_one_step(on_node
         more = {"step": step} if says_its_step else {}
         return {f"last_rank{rank}.pt": serialised(full(step, rank, **more))}
 
+    wanted = version(30, 0) | version(30, 1)
+
     def scenario(cluster):
         nodes = cluster.start()
         for node in nodes:
@@ -222,6 +224,12 @@ def test_a_name_that_all_nodes_overwrite_is_committed_only_with_one_step(on_node
         cluster.write(nodes[1].run, version(20, 1))
         assert cluster.end(nodes) == [0 if says_its_step else 75] * 2
         assert mirrored_steps(cluster.mirror) == [10, 20] * says_its_step
+        if says_its_step:  # each node now has the other's old file beside its own new one
+            for node in (nodes := cluster.start()):
+                cluster.write(node.run, version(30, node.rank))
+            assert cluster.end(nodes) == [0, 0] and 30 in mirrored_steps(cluster.mirror)
+            for node in cluster.start():
+                assert {name: (node.run / name).read_bytes() for name in wanted} == wanted
 
     on_nodes(scenario)
 
@@ -339,5 +347,46 @@ def test_one_node_commits_all_saves_although_another_has_more_files_of_a_later_o
         save(cluster, nodes, 20)
         assert cluster.end(nodes) == [0, 0]
         assert len({commit["writer"] for commit in commits_in(cluster.mirror).values()}) == 1
+
+    on_nodes(scenario)
+
+
+def test_the_first_save_waits_for_a_node_that_is_minutes_late(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start()
+        cluster.write(nodes[0].run, share(10, 0))
+        cluster.pass_time(100)
+        assert not commits_in(cluster.mirror)
+        save(cluster, nodes[1:], 10)
+        assert [len(commit["files"]) for commit in commits_in(cluster.mirror).values()] == [2]
+
+    on_nodes(scenario)
+
+
+def test_a_rank_that_saves_for_all_under_its_number_is_believed_at_its_second_save(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start()
+        save(cluster, nodes[:1], 10, commits=False)
+        save(cluster, nodes[:1], 20, commits=False)
+        cluster.until(lambda: 10 in mirrored_steps(cluster.mirror))
+        save(cluster, nodes[:1], 30)
+        assert cluster.end(nodes) == [0, 0] and mirrored_steps(cluster.mirror) == [10, 20, 30]
+
+    on_nodes(scenario)
+
+
+@pytest.mark.parametrize("later", [(), (30,)])
+@pytest.mark.parametrize("disks", [(0, 1), (1, 0)])
+def test_earlier_saves_that_a_kill_has_left_unsent_follow_after_the_start(on_nodes, disks, later):
+    def scenario(cluster):
+        save(cluster, nodes := cluster.start(), 10, commits=False)
+        save(cluster, nodes, 20)
+        assert mirrored_steps(cluster.mirror) == [20]  # the first still waits to settle
+        for node in nodes:
+            node.kill()
+        nodes = cluster.start(disks=disks)
+        for step in later:
+            save(cluster, nodes, step)
+        assert cluster.end(nodes) == [0, 0] and mirrored_steps(cluster.mirror) == [10, 20, *later]
 
     on_nodes(scenario)

@@ -129,3 +129,47 @@ def test_retire_leaves_a_nodes_shares_alone(on_nodes):
         assert steps_on(nodes[0]) == [10, 20] and not list(cluster.root.rglob("*.safetensors"))
 
     on_nodes(scenario)
+
+
+def test_a_pause_on_one_node_holds_on_all_until_it_is_lifted_there(on_nodes):
+    def scenario(cluster):
+        nodes = cluster.start("--keep-latest=1")
+        save(cluster, nodes, 10)
+        cluster.write(nodes[1].run, {".ckptd-pause": b""})
+        save(cluster, nodes, 20)
+        cluster.pass_time(SETTLED)
+        assert [steps_on(node) for node in nodes] == [[10, 20]] * 2
+        (nodes[1].run / ".ckptd-pause").unlink()
+        save(cluster, nodes, 30)
+        cluster.pass_time(SETTLED)
+        assert [steps_on(node) for node in nodes] == [[30]] * 2
+
+    on_nodes(scenario)
+
+
+def test_scores_that_come_late_to_one_node_keep_the_best_and_nothing_else(on_nodes):
+    def scenario(cluster):
+        flags = ["--set=mirror.keep.latest=1", "--set=mirror.keep.best=0", "--set=scores=metrics.csv"]
+        nodes = cluster.start("--keep-latest=1", "--metric=loss:min", *flags)
+        cluster.write(nodes[0].run, {"metrics.csv": b"step,loss\n"})
+        for step in LOSSES:
+            save(cluster, nodes, step)
+        rows = "".join(f"{step},{loss}\n" for step, loss in LOSSES.items())
+        cluster.write(nodes[0].run, {"metrics.csv": f"step,loss\n{rows}".encode()})
+        cluster.pass_time(SETTLED)
+        assert cluster.end(nodes) == [0, 0] and mirrored_steps(cluster.mirror) == [20, 50]
+        assert [steps_on(node) for node in nodes] == [[20, 50]] * 2
+
+    on_nodes(scenario)
+
+
+def test_verify_reads_a_share_against_its_own_digests(on_nodes):
+    def scenario(cluster):
+        save(cluster, nodes := cluster.start(), 10)
+        cluster.end(nodes)
+        assert cluster.command("verify", nodes[1].run).code == 0
+        flip_a_bit(nodes[1].run / "step_10/rank_1.pt")
+        result = cluster.command("verify", nodes[1].run)
+        assert result.code == 4 and "corrupt" in result.out
+
+    on_nodes(scenario)

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
+from ckptd.formats.small import read_small
 from ckptd.history.changes import tensor_times
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import checkpoint_marks, marks_of, series_identifier, with_marks
 from ckptd.model.checkpoint import Location
-from ckptd.model.mirror import Marks, MirrorLink, MirrorListing, MirrorView
+from ckptd.model.mirror import SERIES_PREFIX, Marks, MirrorLink, MirrorListing, MirrorView
 from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.store import holds
 from ckptd.store.state import StateFolder
+
+_COPIED_PAUSE = b"This pause is from another machine, and ends when it is lifted there.\n"
 
 
 def adopt_marks(
@@ -35,9 +38,11 @@ def adopt_marks(
     for key, marks in comparison.unsent_marks.items():
         write_marks(run.state, snapshot.checkpoints[key].manifest, marks)
     has_changed = _note_commits(run, snapshot, view.listing, comparison) or bool(comparison.unsent_marks)
+    has_changed |= _lift_copied_pause(run, view.listing)
     for identifier, note in comparison.notes.items():
         if note.marks.paused and not view.is_paused_here:
-            (run.path / PAUSE_FILE).touch()
+            with suppress(FileExistsError), (run.path / PAUSE_FILE).open("xb") as file:
+                file.write(_COPIED_PAUSE)
             has_changed = True
         if identifier in by_identifier and replace(note.marks, paused=False) != marks_of(
             by_identifier[identifier].annotation
@@ -60,6 +65,17 @@ def adopt_marks(
         if identifier in by_identifier or identifier in comparison.on_disk:
             known[identifier] = view.listing.note_of(identifier).marks
     return replace(view.link, marks={k: v for k, v in known.items() if v != Marks()}), has_changed
+
+
+def _lift_copied_pause(run: Run, listing: MirrorListing) -> bool:
+    """Remove a pause file that came from another machine, once that has lifted it. Return whether it has."""
+    notes = [note for identifier, note in listing.notes.items() if identifier.startswith(SERIES_PREFIX)]
+    with suppress(OSError):
+        if notes and not any(note.marks.paused for note in notes):
+            if is_copied := read_small(run.path / PAUSE_FILE, len(_COPIED_PAUSE)) == _COPIED_PAUSE:
+                (run.path / PAUSE_FILE).unlink()
+            return is_copied
+    return False
 
 
 def _note_commits(run: Run, snapshot: RunSnapshot, listing: MirrorListing, comparison: Comparison) -> bool:

@@ -59,6 +59,8 @@ def _not_sendable(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
     for series in snapshot.series:
         for save in takewhile(lambda save: not save.usable, series.at(Location.RUN)):
             is_lost = save.state is State.UNREADABLE or (save.is_final and save.state in DAMAGED)
+            # The trainer may have written all of it, on a node whose ckptd could not say so.
+            is_lost |= bool(save.share) and save.state in (State.WRITING, State.INCOMPLETE, State.CORRUPT)
             if is_lost and not save.is_set_aside:
                 yield save
 

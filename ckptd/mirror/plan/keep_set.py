@@ -25,9 +25,16 @@ class MirrorKeepSet(NamedTuple):
     anchors: dict[str, tuple[str, ...]]
 
 
-def mirror_policy(policy: Watch) -> Watch:
+def mirror_policy(policy: Watch, has_shares: bool = False) -> Watch:
     """Return the policy as it holds in the mirror. Without its own metric, it ranks as the disk does."""
     keep = policy.mirror.keep
+    if (
+        has_shares and keep.prunes and policy.keep.best_count
+    ):  # on the disks, one lost node would end the best
+        metrics = tuple(dict.fromkeys((*keep.metric, *policy.keep.metric)))
+        keep = keep.model_copy(
+            update={"best": max(keep.best_count, policy.keep.best_count), "metric": metrics}
+        )
     keep = keep.model_copy(update={"metric": keep.metric or policy.keep.metric})
     return policy.model_copy(update={"keep": keep, "guard": False, "archive": Archive()})
 

@@ -76,7 +76,7 @@ def plan_mirror(run: WatchedRun, view: MirrorView, now: float) -> MirrorPlan:
     run = replace(run, snapshot=run.snapshot.as_whole)
     snapshot, listing = run.snapshot, view.listing
     with_disk_policy = run
-    run = replace(run, policy=mirror_policy(run.policy))
+    run = replace(run, policy=mirror_policy(run.policy, any(series.has_shares for series in snapshot.series)))
     comparison = compare(snapshot, view)
     wanted, kept = (_keep_set(run, view, series, now) for series in (comparison.together, comparison.stored))
     unscored = {save.key for series in snapshot.series for save, _ in awaiting_scores(run, series, now)}
@@ -211,9 +211,10 @@ def _tasks(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[MirrorTask
         yield sync
         return
     uploads = list(upload_tasks(run, view, plan.comparison, plan.unsent))
-    if plan.is_led_elsewhere:  # then it sends only the earlier saves that no other node has
-        own = {save.key for save in plan.unsent if save.manifest.share and not save.share}
-        uploads = [replace(task, marker=None) for task in uploads if task.key in own and not task.is_ahead]
+    if plan.is_led_elsewhere:  # then it sends only the earlier saves that no other node can
+        own = {save.key for save in plan.unsent if save.manifest.share}
+        earlier = (task for task in uploads if task.key in own and not task.is_ahead)
+        uploads = [task if task.whole else replace(task, marker=None) for task in earlier]
     may_prune = plan.may_prune and not plan.is_overtaken
     may_prune &= not claim or claim.is_exclusive or bool(run.policy.owner)
     deletions = plan.deletions if may_prune else ()
