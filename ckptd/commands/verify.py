@@ -12,11 +12,12 @@ from ckptd.catalog.run import Run
 from ckptd.commands.one_checkpoint import stands_alone
 from ckptd.discover.members import list_candidate, lone_candidate
 from ckptd.engine.reader import Reader
+from ckptd.formats.defects import io_finding
 from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming
-from ckptd.model.findings import FindingCode, State
+from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming, path_in
+from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
 from ckptd.model.tasks import Verify
 from ckptd.names.kinds import is_named_temporary, is_temporary, is_tensor_file
@@ -25,6 +26,7 @@ from ckptd.planner.reads import request_for, verify_task
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.target import Target
 from ckptd.store.state import entries_of
+from ckptd.verify.digest import digest_of_file
 
 _RAW_DATA = (".bin", ".pkl", ".tar")
 
@@ -82,7 +84,7 @@ def verify_alone(request: VerifyRequest, reader: Reader) -> Checkpoint:
 
 def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoint]:
     wanted = [save for key, save in run.snapshot().candidates.items() if only in (None, key)]
-    for checkpoint in wanted:
+    for checkpoint in (save for save in wanted if not save.share):
         reader.read(run, verify_task(checkpoint))
     correct_index_if_bad(run, wanted)
     snapshot = reader.probe(run)
@@ -93,9 +95,27 @@ def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoi
         snapshot = reader.verify(run)
     run.try_flush()
     for series in snapshot.series:
-        yield from (_as_it_is_now(save) for save in series.available if only in (None, save.key))
+        for save in (save for save in series.available if only in (None, save.key)):
+            yield _verify_share(save, reader) if save.share else _as_it_is_now(save)
     if only in snapshot.candidates.keys() - snapshot.checkpoints.keys():
         yield verify_alone(VerifyRequest(snapshot.candidates[only].candidate, loose=True), reader)
+
+
+def _verify_share(save: Checkpoint, reader: Reader) -> Checkpoint:
+    """Return the verdict on its whole save, provided that this node's files are as they were then."""
+    assert save.share
+    findings = []
+    with reader.progress_bar(save.path, save.size) as progress:
+        for name, digest in save.share.digests.items():
+            try:
+                if digest_of_file(path_in(save.candidate.run, name), progress) != digest:
+                    message = "its bytes have changed since it was verified"
+                    findings.append(Finding(FindingCode.DIGEST, name, message, State.CORRUPT))
+            except OSError as error:
+                findings.append(io_finding(name, error))
+    remark = replace(save.findings[0], state=None)
+    state = (findings[0].state if findings else None) or save.as_whole.state
+    return replace(save, state=state, findings=(remark, *findings, *save.as_whole.findings))
 
 
 def _verify_loose_files(folder: Path, run: Run | None, reader: Reader) -> Iterator[Checkpoint]:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
+from ckptd.history.node_shares import gets_scores_from_another_node
 from ckptd.history.ranking import doubtful_directions, ranking_metrics
 from ckptd.history.wording import describe_direction
 from ckptd.model.checkpoint import Series
@@ -23,6 +24,7 @@ def score_problems(
     if (
         run.snapshot.score_error
         or run.awaits_other_runs
+        or gets_scores_from_another_node([series])
         or not all(checkpoint.probed for checkpoint in series.available)
     ):
         return

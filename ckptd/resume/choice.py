@@ -113,5 +113,7 @@ def _none_is_usable(target: Target, tried: list[Series]) -> Damaged:
     advice = "see `ckptd ls` and `ckptd why`"
     if any(save.may_be_usable for save in found):
         advice = "--weights accepts a save that holds weights only"
+    elif any(save.share and save.share.commit == "present" for save in found):
+        advice = "the mirror has the whole saves, so pass --mirror or use `ckptd restore`"
     listed = "".join(f"\n  {describe_unusable(save)}" for save in found[:_MOST_LISTED])
     return Damaged(f"no checkpoint in {target.path} is usable; {advice}{listed}")

@@ -87,6 +87,8 @@ def why_surplus(checkpoint: Checkpoint, keep: Keep) -> str:
         return "its guard copy is no longer needed"
     if checkpoint.rejected:
         return "rejected, and not among the newest"
+    if checkpoint.location is Location.QUARANTINE and checkpoint.manifest.node_share:
+        return "one node's share, and a later save is committed"
     if not checkpoint.may_be_usable:
         state = State.INCOMPLETE if checkpoint.state is State.WRITING else checkpoint.state
         return f"{state}, and not among the newest"

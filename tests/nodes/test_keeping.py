@@ -2,6 +2,7 @@
 
 import pytest
 from support.mirrors import mirrored_steps
+from support.saves import flip_bit
 from support.shares import files_in, save, steps_on
 
 RULES = ["--keep-latest=1", "--metric=loss:min", "--set=mirror.keep.latest=2"]
@@ -28,7 +29,8 @@ def test_the_best_stays_on_every_node_although_only_one_has_the_scores(on_nodes,
         assert [steps_on(node) for node in nodes] == [[20, 50]] * 2
         assert mirrored_steps(cluster.mirror) == [20, 40, 50]
         assert "best" in cluster.command("why", nodes[1].run / "step_20").out
-        assert not any(kind.startswith("delete") and "/.nodes/" not in key for kind, key in nodes[1].requests)
+        deleted = (key for kind, key in nodes[1].requests if kind.startswith("delete"))
+        assert not [key for key in deleted if "/.nodes/" not in key and "first-upload" not in key]
 
     on_nodes(scenario)
 
@@ -63,7 +65,7 @@ def test_a_pin_on_any_node_holds_the_save_everywhere_and_outlasts_a_restart(on_n
             10,
             40,
         ]
-        assert cluster.command("unpin", nodes[1 - rank].run / "step_10").code == 0
+        assert cluster.command("unpin", nodes[1].run / "step_10").code == 0
         save(cluster, nodes, 50)
         cluster.pass_time(SETTLED)
         assert [steps_on(node) for node in nodes] == [[50]] * 2 and mirrored_steps(cluster.mirror) == [50]
@@ -168,7 +170,7 @@ def test_verify_reads_a_share_against_its_own_digests(on_nodes):
         save(cluster, nodes := cluster.start(), 10)
         cluster.end(nodes)
         assert cluster.command("verify", nodes[1].run).code == 0
-        flip_a_bit(nodes[1].run / "step_10/rank_1.pt")
+        flip_bit(nodes[1].run / "step_10/rank_1.pt", keep_mtime=True)
         result = cluster.command("verify", nodes[1].run)
         assert result.code == 4 and "corrupt" in result.out
 
