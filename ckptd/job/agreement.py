@@ -120,7 +120,7 @@ class Agreement:
             if is_ahead and save.as_whole.may_be_usable:
                 raise TryAgain(
                     f"{save.full_path} is later than all in {self._place}, and could not be committed; "
-                    "try again, or `ckptd reject` it on every node"
+                    "try again, or run `ckptd accept` or `ckptd reject` on it on every node"
                 )
         if _has_commits(mirrored) or self._request.allow_fresh_start:
             return

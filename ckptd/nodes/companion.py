@@ -169,7 +169,15 @@ class NodeCompanion:
             self._wait_until(self._has_sent_all)
 
     def _has_sent_all(self) -> bool:
-        return self._sender.request.is_last or all(own.share.is_main for own in self._sender.uncommitted)
+        if self._sender.request.is_last:
+            return True
+        if any(own.share.is_main for own in self._local.saves()):
+            return all(own.share.is_main for own in self._sender.uncommitted)
+        # The main node may take a save for good that this one does not, as after `ckptd accept` there.
+        return not any(
+            own.share.whole and own.share.whole.room == self._marker.room and own.share.commit == "none"
+            for own in self._local.saves()
+        )
 
     def _wait_until(self, is_done: Callable[[], bool]) -> bool:
         while not is_done():

@@ -136,8 +136,8 @@ def test_a_fault_on_one_node_keeps_the_save_out_of_the_mirror_and_all_shares_on_
         cluster.pass_time(45)
         assert mirrored_steps(cluster.mirror) == [10] and all(10 in steps_on(node) for node in nodes)
         wanted = {"torn": "cut short", "flipped": "CRC", "absent": "lacks", "clash": "other bytes on node 1"}
-        assert wanted.get(fault, "look like no save") in nodes[0].log
         assert cluster.end(nodes)[0] == (0 if fault == "absent" else 75)  # then it was no share
+        assert wanted.get(fault, "look like no save") in nodes[0].log
 
     on_nodes(scenario)
 

@@ -1,6 +1,7 @@
 """All nodes start from the same save, or none starts and each says why."""
 
 import shutil
+import time
 
 import pytest
 from support.driving import cli
@@ -319,3 +320,24 @@ def test_flags_that_cannot_work_are_refused(run, mirror, monkeypatch, flags, var
         monkeypatch.setenv(name, value)
     refused = cli("exec", run, *(mirror if word == "M" else word for word in flags.split()), "--", "true")
     assert refused.code == 2 and message in refused.err and not any(mirror.iterdir())
+
+
+@pytest.mark.parametrize("where", [0, 1])
+def test_a_save_that_is_accepted_on_one_node_holds_no_start_up(on_nodes, where):
+    def scenario(cluster):
+        nodes = cluster.start()
+        for node in nodes:
+            cluster.write(node.run, share(10, node.rank + 2))
+        save(cluster, nodes, 10)
+        save(cluster, nodes, 20, commits=False)
+        cluster.pass_time(40)
+        cluster.end(nodes)
+        assert mirrored_steps(cluster.mirror) == [10]
+        assert cluster.command("accept", nodes[where].run / "step_20").code == 0
+        began = time.time()
+        nodes = cluster.start()
+        assert time.time() < began + 60
+        assert points(nodes) == [["step_20", 75][where]] * 2
+        assert where == 0 or "`ckptd accept`" in nodes[0].log
+
+    on_nodes(scenario)
