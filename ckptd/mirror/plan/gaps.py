@@ -10,6 +10,7 @@ from ckptd.mirror.plan.mirror_plan import MirrorPlan
 from ckptd.mirror.plan.uploads import why_not_mirrored
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import DAMAGED, State
+from ckptd.model.nodes import NodeMarker
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.retention.watched_run import WatchedRun
 from ckptd.units import format_count, format_nodes
@@ -44,7 +45,7 @@ def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
         is_urgent = any(save.key in plan.comparison.ahead for save in waiting)
         size = sum(save.size for save in waiting)
         yield Gap(path, f"{place} lacks {newest.path}{others}", True, is_urgent, size)
-    for save in _not_sendable(snapshot):
+    for save in _not_sendable(snapshot, plan.view.marker):
         what = f"the final model {save.path}" if save.is_final else save.path
         yield Gap(path, f"{what} is {save.state}, and is not sent; to do without it, `ckptd reject` it")
     if plan.notes:
@@ -54,13 +55,14 @@ def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
             yield Gap(path, f"{place} lacks {save.path}, since its own saves count as later ones")
 
 
-def _not_sendable(snapshot: RunSnapshot) -> Iterator[Checkpoint]:
+def _not_sendable(snapshot: RunSnapshot, marker: NodeMarker | None) -> Iterator[Checkpoint]:
     """Yield a final model that is not good, and a latest save that may be good but cannot be read."""
     for series in snapshot.series:
         for save in takewhile(lambda save: not save.usable, series.at(Location.RUN)):
             is_lost = save.state is State.UNREADABLE or (save.is_final and save.state in DAMAGED)
             # The trainer may have written all of it, on a node whose ckptd could not say so.
-            is_lost |= bool(save.share) and save.state in (State.WRITING, State.INCOMPLETE, State.CORRUPT)
+            if save.share and (not marker or save.share.writer == marker.node):
+                is_lost |= save.state in (State.WRITING, State.INCOMPLETE, State.CORRUPT)
             if is_lost and not save.is_set_aside:
                 yield save
 
