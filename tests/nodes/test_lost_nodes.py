@@ -11,7 +11,7 @@ import pytest
 import torch
 from support.driving import spawn
 from support.node_processes import Job, send_to
-from support.processes import ROOT, with_only_loopback
+from support.processes import ROOT, until, with_only_loopback
 from support.saves import assert_same_bits
 from support.servers import BUCKET, Minio, free_port
 
@@ -65,14 +65,26 @@ def steps_with(client, pattern):
 
 def kill_at(nodes, has_come):
     """Kill every process of the job at a moment that is still there once they have been stopped."""
+    family, listed_at = [], 0
     while all(node.process.poll() is None for node in nodes):
+        if time.monotonic() > listed_at + 0.5:  # listing them takes longer than a save
+            family, listed_at = [process for node in nodes for process in node.family()], time.monotonic()
         if has_come():
-            send_to(family := [process for node in nodes for process in node.family()], "suspend")
+            send_to(family, "suspend")
             if has_come():
                 return [node.kill() for node in nodes]
             send_to(family, "resume")
         time.sleep(0.002)
     raise AssertionError("the job ended before the moment came\n" + "\n".join(node.log for node in nodes))
+
+
+def hold_trainers_until(nodes, is_committed):
+    """Pause after the first save, since so short a job can end before the daemon's first upload."""
+    until(lambda: " checked " in nodes[0].log + nodes[1].log, 120)
+    trainers = [p for node in nodes for p in node.family()[1:] if "runs.long_job" in p.cmdline()]
+    send_to(trainers, "suspend")
+    until(is_committed, 120)
+    send_to(trainers, "resume")
 
 
 def lose_and_go_on(job, client, kind, when, step, lost, swaps):
@@ -98,11 +110,15 @@ def lose_and_go_on(job, client, kind, when, step, lost, swaps):
         under_way = {sent for sent in steps_with(client, r"/saves/(\d+)") if sent > newest}
         return max(under_way if when == "uploading" else committed(), default=0) >= step
 
-    kill_at(start((0, 1), "--set", "mirror.limit=15MB/s"), has_come)
+    nodes = start((0, 1), "--set", "mirror.limit=15MB/s")
+    if step > 10:
+        hold_trainers_until(nodes, committed)
+    kill_at(nodes, has_come)
     job.lose(*lost)
     weights.unlink(missing_ok=True)
     before = max(committed(), default=0)
-    nodes = start((1, 0) if swaps else (0, 1))
+    # With many shares and no commit, a start from scratch takes a person's word.
+    nodes = start((1, 0) if swaps else (0, 1), *["--allow-fresh-start"] * (not before))
     assert [node.wait() for node in nodes] == [0, 0], "\n".join(node.log for node in nodes)
     (point,) = {re.search(r"resuming from .*-(\d+)\n|from scratch", node.log)[1] for node in nodes}
     print(f"{kind}, killed while {when} at {step} or later with {before} committed, went on from {point}")
