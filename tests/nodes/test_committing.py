@@ -16,6 +16,8 @@ from support.mirrors import commits_in, mirrored_steps, send
 from support.parts import full
 from support.shares import files_in, row_of, save, serialised, share, steps_on
 
+pytestmark = pytest.mark.integration
+
 TRAINER_STATE = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "training_args.bin"]
 
 

@@ -5,6 +5,8 @@ from support.mirrors import mirrored_steps
 from support.saves import flip_bit
 from support.shares import files_in, save, steps_on
 
+pytestmark = pytest.mark.integration
+
 RULES = ["--keep-latest=1", "--metric=loss:min", "--set=mirror.keep.latest=2"]
 SETTLED = 65  # and the next full scan has come
 LOSSES = {10: 0.9, 20: 0.2, 30: 0.5, 40: 0.6, 50: 0.7}

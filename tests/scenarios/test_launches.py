@@ -138,7 +138,8 @@ def test_a_launch_whose_only_save_is_torn_does_not_stop_the_next(run, launch, tm
     write(tmp_path / "source/step_9.pt" if is_seen else run / "c/step_9.pt", whole[:999])
     assert not is_seen or launch("c").code == 0
     write(tmp_path / "source/step_9.pt", whole)
-    assert launch("d").code == launch("e").code == 0 and cli("resume", run).path == run / "e/step_12.pt"
+    assert launch("d", "--settle=2s").code == launch("e").code == 0
+    assert cli("resume", run).path == run / "e/step_12.pt"
 
 
 def test_the_first_save_of_a_launch_needs_the_parts_of_the_launch_before(run):

@@ -20,7 +20,7 @@ FAULTS = {
         ("mirror/drain/check.py", "gaps = self._of_others_run(run, place)", "gaps = []"),
     ],
     "a half-sent file stays in a committed save": [
-        ("mirror/remote/upload.py", "in arrived.keys() - keys.values():", "in ():"),
+        ("mirror/remote/upload.py", "in mirror.sizes_in(commit.identifier).keys() - keys:", "in ():"),
     ],
     "copies that wait for an absent mirror leave no room to guard the newest save": [
         ("retention/lone_copies.py", ", *later_copies[:1])", ",)"),

@@ -28,7 +28,7 @@ def test_the_first_nodes_share_is_reported_as_that_and_kept(real_run):
     problems = [problem for problem in tend(run, latest=1).problems if problem.code == "unreadable"]
     assert len(problems) == len(steps_in(run)) == 6
     assert "one node's share of a save, ranks 0 to 1" in problems[0].message
-    assert "save to a volume that all nodes share" in problems[0].fix
+    assert "`ckptd exec --nodes`" in problems[0].fix
     assert cli("resume", run).code == 4
     assert cli("accept", run / "checkpoint-12").code == 0
     assert resumed(run) == "checkpoint-12"
