@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from ckptd.events import log
 from ckptd.job.end import confirm_ends
 from ckptd.job.start import ExecRequest, Team, choose_start, record_shares, repair_for_start
 from ckptd.mirror.restore.mirrored_target import MirroredTarget
+from ckptd.mirror.restore.records import note_resumed
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import State
 from ckptd.model.nodes import Node, NodeMarker
@@ -142,7 +143,7 @@ class Agreement:
             if not _has_commits(mirrored):
                 self._set_shares_aside(mirrored.target)
             try:
-                choice = self._choose(mirrored.target, holds)
+                choice = self._choose(mirrored.target, holds, is_tentative=True)
             except Damaged as error:  # another node may have what this one lacks
                 failure = error
             mirrored.relist()
@@ -152,6 +153,8 @@ class Agreement:
             if failure and not damaged:
                 raise failure
             if len(set(chosen)) == 1:
+                if choice and (run := self._compared().runs.get(choice.run.path)):
+                    note_resumed(run)
                 return mirrored.target, choice
             if not damaged:
                 raise self._disagreement(said)
@@ -174,9 +177,10 @@ class Agreement:
         reject(Target(save.full_path, target.catalog, save.key), self._request.query.reader, None, (), why)
         log.warning(f"rejected {save.full_path}, since {why}; `ckptd accept` takes that back")
 
-    def _choose(self, target: Target, holds: ExitStack) -> Choice | None:
+    def _choose(self, target: Target, holds: ExitStack, is_tentative: bool = False) -> Choice | None:
         target.catalog.scan()
-        if choice := choose_start(target, self._request, None):
+        query = replace(self._request.query, is_tentative=is_tentative)
+        if choice := choose_start(target, replace(self._request, query=query), None):
             choice.held_until(holds)
         return choice
 

@@ -7,7 +7,7 @@ import pytest
 from support.driving import cli
 from support.mirrors import folder_of, mirrored_steps
 from support.parts import full
-from support.saves import snapshot
+from support.saves import flip_bit, snapshot
 from support.shares import files_in, quarantined_on, save, serialised, share, steps_on
 
 from ckptd.mirror.remote.folder_store import FolderStore
@@ -153,6 +153,21 @@ def test_a_save_that_is_damaged_in_the_mirror_is_sent_again_by_a_node_that_has_i
         nodes = cluster.start()
         assert points(nodes) == ["step_20"] * 2 and "sent again" in nodes[1].log
         assert files_in(nodes[0].run, "step_20") == share(20, 0) | share(20, 1)
+
+    on_nodes(scenario)
+
+
+def test_a_node_that_fell_back_on_its_own_old_save_takes_the_one_that_is_sent_again(on_nodes):
+    def scenario(cluster):
+        def train(step):
+            nodes = cluster.start("--set=mirror.keep.latest=1")
+            cluster.write(nodes[0].run, {f"step_{step}.pt": serialised(full(step, width=64))})
+            cluster.until(lambda: mirrored_steps(cluster.mirror) == [step])
+            kill(nodes)
+
+        train(10), train(20)
+        flip_bit(next(cluster.mirror.rglob("step_20.pt")))
+        assert points(cluster.start("--set=mirror.keep.latest=1")) == ["step_20.pt"] * 2
 
     on_nodes(scenario)
 

@@ -54,7 +54,7 @@ def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
             raise
         if not has_fetched:
             fetcher.warn_of_skipped(choice.checkpoint)
-            if is_for_a_trainer and (run := mirrored.runs.get(choice.run.path)):
+            if is_for_a_trainer and not query.is_tentative and (run := mirrored.runs.get(choice.run.path)):
                 note_resumed(run)
             return choice
         choice.release()
