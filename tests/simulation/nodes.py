@@ -232,6 +232,8 @@ def _a_share(world, node, which):
 @step(0, node=NODE, which=WHICH)
 def reject_share(world, node, which):
     node, save, path = _a_share(world, node, which)
+    if save.pinned_on is not None:  # one that is both stops the start, as it does on one node
+        return
     save.may_be_rejected = True
     result = world.cluster.command("reject", path)
     world.say(f"{save} is rejected on {node}: exit {result.code} {result.err.strip()}")
@@ -241,7 +243,7 @@ def reject_share(world, node, which):
 @step(0, node=NODE, which=WHICH)
 def pin_share(world, node, which):
     node, save, path = _a_share(world, node, which)
-    if save.was_committed and not world.cluster.command("pin", path).code:
+    if save.was_committed and not save.may_be_rejected and not world.cluster.command("pin", path).code:
         world.say(f"{save} is pinned on {node}")
         save.pinned_on = world.disks[node.rank]
 
