@@ -17,7 +17,7 @@ from ckptd.history.evidence import Evidence
 from ckptd.history.series import holds_no_model, judge_series
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming, path_in
-from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
 from ckptd.model.tasks import Verify
 from ckptd.names.kinds import is_named_temporary, is_temporary, is_tensor_file
@@ -103,14 +103,15 @@ def _verify_run(run: Run, reader: Reader, only: str | None) -> Iterator[Checkpoi
 
 def _verify_share(save: Checkpoint, reader: Reader) -> Checkpoint:
     """Return the verdict on its whole save, provided that this node's files are as they were then."""
+    from ckptd.verify.examine import digest_findings  # not at start-up, since it loads NumPy
+
     assert save.share
     findings = []
     with reader.progress_bar(save.path, save.size) as progress:
         for name, digest in save.share.digests.items():
             try:
-                if digest_of_file(path_in(save.candidate.run, name), progress) != digest:
-                    message = "its bytes have changed since it was verified"
-                    findings.append(Finding(FindingCode.DIGEST, name, message, State.CORRUPT))
+                found = digest_of_file(path_in(save.candidate.run, name), progress)
+                findings += digest_findings({name: found}, {name: digest}, "verified", ())
             except OSError as error:
                 findings.append(io_finding(name, error))
     remark = replace(save.findings[0], state=None)

@@ -1,6 +1,6 @@
 """Reads this node's shares of a save, and makes its part of them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.names.kinds import is_temporary
 from ckptd.nodes.local import OwnSave
 from ckptd.nodes.messages import OfferedSave, Part
+from ckptd.verify.examine import digest_findings
 from ckptd.verify.outlines import Outline, outline_of
 from ckptd.verify.page_cache import sparing_the_cache
 from ckptd.verify.sweep import Progress
@@ -66,7 +67,9 @@ class PartReader:
                     outlines.append(known.setdefault((candidate.run, member), outline))
         if relist(candidate).members != candidate.members:
             return None
-        findings += _changed_bytes(save, outlines)
+        digests = {outline.member.name: outline.digest for outline in outlines}
+        before = save.manifest.share.digests if save.manifest.share else {}
+        findings += digest_findings(digests, before, "verified", ())
         if save.rejected and save.share and save.share.commit != "present":  # so no note can say it
             message = f"was rejected on node {save.share.writer.rank}"
             findings.append(Finding(FindingCode.REJECTED, "", message, State.INCOMPLETE))
@@ -81,12 +84,3 @@ def _without_stale_files(save: Checkpoint) -> Candidate:
     members = tuple(member for member in save.candidate.members if member.name not in stale)
     entries = tuple(entry for entry in save.candidate.entries if entry not in stale)
     return replace(save.candidate, members=members, entries=entries or save.candidate.entries)
-
-
-def _changed_bytes(save: Checkpoint, outlines: Sequence[Outline]) -> Iterator[Finding]:
-    """Yield a finding for each file that has other bytes than when it was last read, and the same time."""
-    before = save.manifest.share.digests if save.manifest.share else {}
-    for outline in outlines:
-        if before.get(outline.member.name, outline.digest) != outline.digest:
-            message = "its bytes have changed since it was verified"
-            yield Finding(FindingCode.DIGEST, outline.member.name, message, State.CORRUPT)
