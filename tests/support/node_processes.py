@@ -1,48 +1,25 @@
 """The nodes of a job as real `ckptd exec --nodes` processes, each with a folder as its disk."""
 
-import os
 import shutil
 import subprocess
 from contextlib import suppress
 
 import psutil
 
-from support.processes import CKPTD, until
-
-# It notes where it was told to resume, and ends when it is told to. The test writes its saves.
-_STAND_IN = """
-echo "$CKPTD_RESUME" > "$0.tmp" && mv "$0.tmp" "$0"
-until [ -s "$1" ]; do sleep 0.05; done
-exit "$(cat "$1")"
-"""
+from support.processes import CKPTD
 
 
 class NodeProcess:
-    def __init__(self, scratch, run, flags, command=None, **options):
+    def __init__(self, scratch, run, flags, command, **options):
         scratch.mkdir(parents=True)
-        self.run, self._started, self._end, self._log = run, *(scratch / n for n in ("started", "end", "log"))
-        self.status_file = scratch / "status.json"
-        command = command or ["sh", "-c", _STAND_IN, self._started, self._end]
-        line = [*CKPTD, "exec", run, "--status-file", self.status_file, *flags, "--", *command]
+        self._log = scratch / "log"
+        line = [*CKPTD, "exec", run, "--status-file", scratch / "status.json", *flags, "--", *command]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, line)), stdout=log, stderr=log, **options)
 
     @property
     def log(self):
         return self._log.read_text()
-
-    @property
-    def has_started(self):
-        return self._started.exists()
-
-    def resumed_from(self):
-        """Waits for its trainer to start, and returns the name of its resume point or None."""
-        until(lambda: self.has_started or self.process.poll() is not None)
-        assert self.has_started, self.log
-        return os.path.basename(self._started.read_text().strip()) or None
-
-    def end_trainer(self, code=0):
-        self._end.write_text(str(code))
 
     def wait(self):
         return self.process.wait(200)
@@ -74,15 +51,12 @@ class Job:
     def run_on(self, disk):
         return self.folder / f"disk{disk}/gpt"
 
-    def node(self, rank, *flags, disk=None, nodes=None, command=None, **options):
-        run = self.run_on(rank if disk is None else disk)
+    def node(self, rank, *flags, disk, command, **options):
+        run = self.run_on(disk)
         run.parent.mkdir(exist_ok=True)
-        own = ["--nodes", nodes or self.nodes, "--node-rank", rank, "--mirror", self.mirror, *flags]
+        own = ["--nodes", self.nodes, "--node-rank", rank, "--mirror", self.mirror, *flags]
         self._every.append(NodeProcess(self.folder / f"node{len(self._every)}", run, own, command, **options))
         return self._every[-1]
-
-    def start(self, *flags):
-        return [self.node(rank, *flags) for rank in range(self.nodes)]
 
     def lose(self, *disks):
         for disk in disks:
@@ -91,9 +65,3 @@ class Job:
     def kill(self):
         for node in self._every:
             node.kill()
-
-
-def finish(nodes, code=0):
-    for node in nodes:
-        node.end_trainer(code)
-    return [node.wait() for node in nodes]
