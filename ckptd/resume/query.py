@@ -97,7 +97,7 @@ class Query:
     lease: float = LEASE_S  # with 0, no hold is taken
     purpose: str = "resume"
     is_restart: bool = False  # the trainer has only just failed, so what is gone is its own doing
-    is_tentative: bool = False  # other nodes have yet to agree, so no trainer may go on from the answer
+    is_tentative: bool = False  # other nodes have yet to agree, so nothing is recorded as resumed
     mirror: MirrorPlace | None = None  # of the path that is asked about
     options: ReadOptions = field(default_factory=ReadOptions)
     reader: Reader = field(default_factory=Reader)

@@ -70,11 +70,12 @@ def adopt_marks(
 def _lift_copied_pause(run: Run, listing: MirrorListing) -> bool:
     """Remove a pause file that came from another machine, once that has lifted it. Return whether it has."""
     notes = [note for identifier, note in listing.notes.items() if identifier.startswith(SERIES_PREFIX)]
+    if not notes or any(note.marks.paused for note in notes):
+        return False
     with suppress(OSError):
-        if notes and not any(note.marks.paused for note in notes):
-            if is_copied := read_small(run.path / PAUSE_FILE, len(_COPIED_PAUSE)) == _COPIED_PAUSE:
-                (run.path / PAUSE_FILE).unlink()
-            return is_copied
+        if read_small(run.path / PAUSE_FILE, len(_COPIED_PAUSE)) == _COPIED_PAUSE:
+            (run.path / PAUSE_FILE).unlink()
+            return True
     return False
 
 

@@ -28,9 +28,8 @@ class MirrorKeepSet(NamedTuple):
 def mirror_policy(policy: Watch, has_shares: bool = False) -> Watch:
     """Return the policy as it holds in the mirror. Without its own metric, it ranks as the disk does."""
     keep = policy.mirror.keep
-    if (
-        has_shares and keep.prunes and policy.keep.best_count
-    ):  # on the disks, one lost node would end the best
+    # The disks hold the best save only as shares, so one lost node would lose it.
+    if has_shares and keep.prunes and policy.keep.best_count:
         metrics = tuple(dict.fromkeys((*keep.metric, *policy.keep.metric)))
         keep = keep.model_copy(
             update={"best": max(keep.best_count, policy.keep.best_count), "metric": metrics}

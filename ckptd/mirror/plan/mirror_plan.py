@@ -38,9 +38,7 @@ class MirrorPlan:
     deletions: tuple[MirrorDeletion, ...]
     tasks: tuple[MirrorTask, ...]
     valid_until: float
-    is_led_elsewhere: bool = (
-        False  # another node of the job commits and deletes, and this one only sends marks
-    )
+    is_led_elsewhere: bool = False  # another node of the job commits the new saves, and prunes the mirror
 
     @property
     def is_current(self) -> bool:
