@@ -82,15 +82,17 @@ def _compare_digests(
         findings = (*stored.findings, Finding(code, file, message, State.INCOMPLETE))
         return replace(manifest, reading=replace(stored, findings=findings))
 
+    is_sighted = manifest.sighting is not None and manifest.sighting.signature == reading.signature
     if old and shared and not differing:
         if description.is_opaque and (lost := _lost_files(old, reading)):
             return incomplete(FindingCode.MISSING, min(lost), "is gone since the save was verified")
         if reading.digests == old.digests:  # in a guard copy, the names no longer show a shared optimizer
             identity = old.identity
-        baseline = Baseline(manifest.members, reading.digests, identity, old.place)
-        return replace(manifest, reading=stored, baseline=baseline, place=old.place)
+        # A copy that arrives file by file is verified in part before it is known as one.
+        place = manifest.place if is_sighted and manifest.place.sequence < old.place.sequence else old.place
+        baseline = Baseline(manifest.members, reading.digests, identity, place)
+        return replace(manifest, reading=stored, baseline=baseline, place=place)
 
-    is_sighted = manifest.sighting is not None and manifest.sighting.signature == reading.signature
     leftover = _leftover(manifest, old, reading, payload) if old and differing else None
     if leftover or (description.looks_mixed and not differing):
         newer = differing[0] if differing else "the weights"

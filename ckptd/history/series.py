@@ -29,6 +29,8 @@ from ckptd.names.kinds import is_temporary, is_tensor_file, is_text_record
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.
 ScoreLookup = Callable[[CheckpointInfo, int | None, int | None, float], LoggedSave]
 
+_ROUNDING_S = 1e-3  # between a file's time in nanoseconds and the same time as a float
+
 
 class ScoreLogs(NamedTuple):
     """The logs that give a run's checkpoints their scores."""
@@ -200,10 +202,15 @@ def _was_only_seen_later(lower: Manifest, higher: Manifest) -> bool:
     """
     if lower.has_copied_times or higher.has_copied_times:
         return False
-    ended = max(tensor_times(lower.members), default=0)
-    if ended / 1e9 > lower.quiet_since:  # the file server's clock is ahead, so only its own times compare
-        return ended < min(tensor_times(higher.members), default=0)
+    if _is_dated_ahead(lower) and _is_dated_ahead(higher):  # then only the server's own times compare
+        return max(tensor_times(lower.members)) < min(tensor_times(higher.members))
     return written_at(lower) < started_at(higher)
+
+
+def _is_dated_ahead(manifest: Manifest) -> bool:
+    """Whether a file server's fast clock has dated it. The times of a known copy are not the save's."""
+    ended = max(tensor_times(manifest.members), default=0) / 1e9
+    return written_at(manifest) == manifest.quiet_since < ended - _ROUNDING_S
 
 
 def _is_faulty(manifest: Manifest) -> bool:

@@ -53,6 +53,15 @@ def test_a_rollback_outlasts_a_copy(run, how, look):
     assert steps_in(copy) == [300, 400, 900]
 
 
+def test_a_rollback_outlasts_a_copy_to_a_server_whose_clock_is_ahead(run):
+    for history in ("100 900", "200"):
+        tend(write_run(run, history))
+    copy = copied(run, "cp -r")
+    for index, step in enumerate((100, 200, 900)):
+        set_mtime(copy / f"step_{step}.pt", time.time() + 600 + index)
+    assert codes(tend(copy)) >= {"rollback"} and resumed(copy) == "step_200.pt"
+
+
 @pytest.mark.parametrize("with_state", [True, False])
 @pytest.mark.parametrize("how", COPIERS)
 def test_a_plain_run_keeps_its_order_though_only_its_newest_save_was_read(run, how, with_state):
@@ -145,6 +154,7 @@ def test_a_restore_into_a_watched_folder_may_bring_the_state_first(run, tmp_path
         (copy / file.parent.name).mkdir(exist_ok=True)
         shutil.copy(file, copy / file.parent.name)
     assert resumed(copy) == "step_200"
+    assert codes(tend(copy)) == {"rollback"} and resumed(copy) == "step_200"
 
 
 def test_a_save_that_was_pruned_unread_is_known_when_it_is_restored(run, tmp_path):
