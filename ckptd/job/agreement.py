@@ -21,6 +21,7 @@ from ckptd.nodes.meeting import START, Meeting, Message, StartOver
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.launches import SeriesRef
 from ckptd.resume.repair import Repair
+from ckptd.resume.select_series import SeveralRuns
 from ckptd.resume.target import Target, locate, resolved
 from ckptd.store.node_marker import remove_marker, write_marker
 from ckptd.store.status_file import kernel_id
@@ -29,6 +30,10 @@ from ckptd.units import format_count, format_nodes
 _MOST_ATTEMPTS, _MOST_CHOICES = 10, 5
 # With more saves than this and no commit, a start from scratch would give up real work.
 _MOST_GIVEN_UP = 3
+_IF_THEY_ARE_RANKS = (
+    "But if each is one node's, the job needs them all. Then move their files into one folder, "
+    "with the rank in each name, and let the trainer save there"
+)
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,8 @@ class Agreement:
                 choice = self._choose(mirrored.target, holds, is_tentative=True)
             except Damaged as error:  # another node may have what this one lacks
                 failure = error
+            except SeveralRuns as error:
+                raise UsageError(f"{error}\n{_IF_THEY_ARE_RANKS}") from None
             mirrored.relist()
             said = meeting.gather(f"choice-{count}", **_what_to_say(mirrored, choice))
             chosen = [message.identity for message in said]

@@ -14,7 +14,8 @@ from ckptd.events import log_event
 from ckptd.mirror.remote.node_records import RENEW_S, SILENT_S, Request, is_overtaken
 from ckptd.mirror.remote.pace import Pace
 from ckptd.model.nodes import NodeMarker
-from ckptd.model.problems import Problem
+from ckptd.model.own_files import PAUSE_FILE
+from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.nodes.judge import Judge
 from ckptd.nodes.local import Daemon, LocalNode
@@ -76,6 +77,7 @@ class NodeCompanion:
         self._stirred = 0  # rises whenever a thread has found something new
         self._is_ending, self._signals, self._terminated_at = False, 0, 0.0
         self._complaint, self._has_failed = "", False
+        self._has_paused = False
         self.has_finished = False  # its trainer has exited with 0
         self.is_replaced = False
 
@@ -103,7 +105,7 @@ class NodeCompanion:
 
     def run(self) -> None:
         daemon = threading.Thread(target=self._service.run, daemon=True)
-        steps = [self._offers.step, self._sender.step, *([self._judge.step] if self._judge else [])]
+        steps = [self._follow_the_board, self._sender.step, *([self._judge.step] if self._judge else [])]
         threads = [threading.Thread(target=self._repeat, args=(step,), daemon=True) for step in steps]
         for thread in (daemon, *threads, threading.Thread(target=self._keep_up, daemon=True)):
             thread.start()
@@ -134,6 +136,27 @@ class NodeCompanion:
             if self._what_is_known() != seen:
                 pace.hurry()
                 self._stopped.wait(_TICK_S)
+
+    def _follow_the_board(self) -> bool:
+        has_changed = self._offers.step()
+        if self._offers.board.apart and not self._has_paused:
+            self._pause_deletion(self._offers.board.apart)
+        return has_changed
+
+    def _pause_deletion(self, apart: dict[int, str]) -> None:
+        """Keep all saves, since runs that are pruned one by one may be left with no step in common."""
+        path = self._local.path
+        (path / PAUSE_FILE).touch()
+        self._has_paused = True
+        where = " and ".join(f"node {rank} into {path / run}" for rank, run in apart.items())
+        message = (
+            f"the nodes save into different folders, {where}. These are mirrored as separate runs, "
+            "so the job cannot resume from them, and deletion is paused"
+        )
+        fix = f"let all nodes use one folder, with the rank in each file's name; then remove {PAUSE_FILE}"
+        problem = Problem(ProblemCode.UNRECOGNISED, str(path), message, fix)
+        log_event("problem", path, f"{problem.code}: {message}. Fix: {fix}", warning=True)
+        self.announce(problem)
 
     def _what_is_known(self) -> object:
         return self._stirred, [plan.snapshot for plan in self._service.plans()]

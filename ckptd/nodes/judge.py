@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
 
 from ckptd.mirror.remote.node_records import RENEW_S, Presence, Roll, Room
 from ckptd.model.files import hashed_id
@@ -21,6 +23,15 @@ from ckptd.nodes.messages import (
 )
 
 _MOST_FOLDERS = 10
+
+
+def _saving_apart(present: Mapping[int, Presence]) -> dict[int, str]:
+    """Return, by rank, the runs of two nodes that have each saved a model in a folder of its own."""
+    saved = [(rank, run) for rank, node in sorted(present.items()) for run in node.runs]
+    for (rank, run), (other_rank, other_run) in combinations(saved, 2):
+        if rank != other_rank and run != other_run:
+            return {rank: run, other_rank: other_run}
+    return {}
 
 
 class Judge:
@@ -46,7 +57,8 @@ class Judge:
             self._is_judging = False
         self._rounds = {label: self._rounds[label] for label in sorted(labels)}
         have_ended = sum(node.is_finished is not None for node in present.values()) == self._node.nodes
-        board = Board(dict(self._rounds), have_ended and not labels, self._board.beat)
+        apart = self._board.apart or _saving_apart(present)
+        board = Board(dict(self._rounds), have_ended and not labels, self._board.beat, apart)
         has_changed = board != self._board
         if has_changed or (self._has_news and time.monotonic() > self._written_at + RENEW_S):
             self._write(board)

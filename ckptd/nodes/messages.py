@@ -77,6 +77,7 @@ class Board:
     rounds: dict[str, Round] = field(default_factory=dict)  # by label
     is_over: bool = False  # every trainer has ended, and every node has its verdicts
     beat: int = 0
+    apart: dict[int, str] = field(default_factory=dict)  # by rank, the runs of two nodes that save apart
 
 
 def part_name(label: str, rank: int, answer: str) -> str:

@@ -232,4 +232,9 @@ class Offers:
         offers = {label: offer.answer for label, offer in self._open.items()}
         ended = {} if is_finished is None else {"is_finished": is_finished}
         first = tuple(label for label in self._open if any(map(_may_have_partners, shares[label])))
-        local.say(offers=offers, folders=folders, awaiting_all=first, **ended)
+        runs = {
+            os.path.relpath(own.save.candidate.run, local.path)
+            for own in itertools.chain(*shares.values())
+            if own.share.writer == local.node and own.share.is_alone and own.save.description.has_weights
+        }
+        local.say(offers=offers, folders=folders, awaiting_all=first, runs=tuple(sorted(runs)), **ended)

@@ -2,8 +2,9 @@
 
 import pytest
 from support.mirrors import mirrored_steps
-from support.saves import flip_bit
-from support.shares import files_in, save, steps_on
+from support.parts import full
+from support.saves import flip_bit, steps_in
+from support.shares import files_in, save, serialised, steps_on
 
 pytestmark = pytest.mark.integration
 
@@ -147,6 +148,26 @@ def test_a_pause_on_one_node_holds_on_all_until_it_is_lifted_there(on_nodes):
         save(cluster, nodes, 30)
         cluster.pass_time(SETTLED)
         assert [steps_on(node) for node in nodes] == [[30]] * 2
+
+    on_nodes(scenario)
+
+
+@pytest.mark.parametrize("folders", [("rank_0", "rank_1"), ("10-00-59", "10-01-00")])
+def test_nodes_that_save_into_folders_of_their_own_are_told_so_and_lose_no_step(on_nodes, folders):
+    def scenario(cluster):
+        nodes = cluster.start("--keep-latest=1", "--set=trash=0s")
+        for step in (10, 20, 30):
+            for node in nodes[: 1 if step == 30 else 2]:
+                content = serialised(full(step, str(node.rank), step=step))
+                cluster.write(node.run, {f"{folders[node.rank]}/step_{step}.pt": content})
+            cluster.pass_time(90)
+        assert all("save into different folders" in node.log for node in nodes)
+        cluster.end(nodes)
+        for folder, node, steps in zip(folders, nodes, ([10, 20, 30], [10, 20]), strict=True):
+            assert steps_in(node.run / folder) == mirrored_steps(cluster.mirror / folder) == steps
+        nodes = [cluster.node(rank) for rank in range(2)]
+        cluster.until(lambda: not any(node.is_alive for node in nodes))
+        assert all(node.code == 2 and "the job needs them all" in node.log for node in nodes)
 
     on_nodes(scenario)
 

@@ -55,6 +55,7 @@ class Presence:
     offers: dict[str, str] = field(default_factory=dict)  # by label, its answer for each open save
     folders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by label, from the job's folder
     awaiting_all: tuple[str, ...] = ()  # the labels whose verdict must wait for every node that still trains
+    runs: tuple[str, ...] = ()  # from the job's folder, those in which it has saved a model by itself
     is_finished: bool | None = None  # once its trainer has ended, whether that exited with 0
     failed: str = ""  # the request whose files it could not send
     bytes_done: int = 0  # only shows that it is at work
