@@ -60,3 +60,6 @@ class Share:
     waits_for: tuple[int, ...] = ()  # the ranks of the nodes that are still to check or send theirs
     commit: Literal["none", "present", "gone"] = "none"  # in the mirror
     scores: Metrics = field(default_factory=dict)  # from logs that only another node has
+
+    def was_judged_in(self, room: str | None) -> bool:
+        return self.whole is not None and self.whole.room == room

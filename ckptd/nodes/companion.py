@@ -198,7 +198,7 @@ class NodeCompanion:
             return all(own.share.is_main for own in self._sender.uncommitted)
         # The main node may take a save for good that this one does not, as after `ckptd accept` there.
         return not any(
-            own.share.whole and own.share.whole.room == self._marker.room and own.share.commit == "none"
+            own.share.was_judged_in(self._marker.room) and own.share.commit == "none"
             for own in self._local.saves()
         )
 

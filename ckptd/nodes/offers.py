@@ -131,7 +131,7 @@ class Offers:
         share, plan = own.share, own.plan
         if share.is_alone or (share.whole and share.commit == "present"):
             return False
-        if self._is_of_this_room(own):
+        if share.was_judged_in(self._local.room.key):
             return bool(own.save.rejected) and own.save.as_whole.state is State.GOOD
         series = plan.snapshot.as_whole.series_named(own.save.candidate.name.series)
         if series and own.save.key in {save.key for save in since_the_last_commit(series)}:
@@ -140,9 +140,6 @@ class Offers:
         # It waits until a save of this attempt has shown which node is the main one now.
         is_due = self._has_a_main or self.is_finished is not None
         return is_due and not self._only_latest and bool(is_wanted or not share.whole)
-
-    def _is_of_this_room(self, own: OwnSave) -> bool:
-        return own.share.whole is not None and own.share.whole.room == self._local.room.key
 
     def _follow(self, label: str, shares: Sequence[OwnSave], has_ended: bool) -> None:
         """Keep an answer true to the disk, and take the verdict that rests on it."""

@@ -62,7 +62,7 @@ class Sender:
         local = self._local
         shares = [own for own in local.saves() if own.label == request.label and own.save.share]
         # A verdict from another room gives the senders by the ranks that they had there.
-        judged = [own for own in shares if own.share.whole and own.share.whole.room == local.room.key]
+        judged = [own for own in shares if own.share.was_judged_in(local.room.key)]
         asked = [own for own in judged if digest_of_list(files_of(own.save.as_whole)) == request.digest]
         is_open = request.label in local.presence.offers or len(judged) < len(shares)
         if not asked and is_open:

@@ -71,8 +71,8 @@ def asset_search(run: WatchedRun) -> AssetSearch:
 
 
 def _can_be_sent(run: WatchedRun, checkpoint: Checkpoint, view: MirrorView) -> bool:
-    share, room = checkpoint.share, view.marker and view.marker.room
-    if share and not (share.is_main and share.whole and share.whole.room == room):
+    share, room = checkpoint.share, view.marker.room if view.marker else None
+    if share and not (share.is_main and share.was_judged_in(room)):
         return False  # the other nodes must be there to send theirs
     return checkpoint.usable and why_not_mirrored(run, checkpoint) is None
 
