@@ -71,6 +71,15 @@ def current_ids() -> tuple[int, int]:
     return _current()[:2] if is_acting_for_a_user() else (os.geteuid(), os.getegid())
 
 
+@functools.lru_cache(maxsize=1024)
+def user_name(user: int) -> str:
+    """Return the name of an account, or its number if it has none."""
+    try:
+        return pwd.getpwuid(user).pw_name
+    except KeyError:
+        return f"user {user}"
+
+
 def check_may_read(fd: int, path: Path | str) -> None:
     """Raise PermissionError if only ignoring modes has opened this file, as through a user's symlink."""
     if is_acting_for_a_user() and (rights := _current()).ignores_modes:

@@ -20,6 +20,7 @@ from ckptd.history.ranking import lacks_scores
 from ckptd.history.selection import CLEAR_GAP_S, is_behind
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, Listing, ReadOptions, hashed_id
+from ckptd.model.folder_rules import NO_RULES, FolderRules
 from ckptd.model.own_files import HUB_CACHE_STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.reasons import Reason
 from ckptd.model.records import (
@@ -54,10 +55,15 @@ class Run:
     """
 
     def __init__(
-        self, listing: Listing, options: ReadOptions, usual_settle: float, in_a_hurry: bool = False
+        self,
+        listing: Listing,
+        options: ReadOptions,
+        usual_settle: float,
+        in_a_hurry: bool = False,
+        rules: FolderRules = NO_RULES,
     ) -> None:
         assert listing.state
-        self.path, self.listing, self.options = listing.path, listing, options
+        self.path, self.listing, self.options, self.rules = listing.path, listing, options, rules
         self.listed_at = 0.0
         self.state = StateFolder(listing.path, listing.state)
         self._cache: StateCache | None = None

@@ -2,18 +2,21 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
+from ckptd.catalog.rule_files import RuleFiles, with_scores_confined
 from ckptd.catalog.run import Run
 from ckptd.discover.pointer_files import read_pointer
 from ckptd.discover.scan import list_folder, list_links
 from ckptd.discover.side_folders import main_folder_of
 from ckptd.layouts.layout import launch_by_name
 from ckptd.model.files import Listing, NameFacts, ReadOptions
+from ckptd.model.folder_rules import NO_RULES, FolderRules, RuleFault
 from ckptd.rights import rights_of
 from ckptd.scores.trackers.paths import setting_among_others
 from ckptd.store import documents
@@ -52,6 +55,7 @@ class Catalog:
         self._root_of_listed: dict[Path, Path] = {}
         self._modified: dict[Path, int | None] = {}
         self._state_modified: dict[Path, object] = {}
+        self._rules: dict[Path, FolderRules] = {}  # of the folders that have any
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
         """List another tree as well."""
@@ -68,13 +72,15 @@ class Catalog:
         Return the folders that were listed.
         """
         waiting = list(self.roots if hints is None else self._folders_of(set(hints)))
-        listed: dict[Path, tuple[float, ReadOptions]] = {}
-        links_changed = False
+        listed: dict[Path, tuple[float, ReadOptions, FolderRules]] = {}
+        links_changed, files = False, RuleFiles()
         while waiting:
             folder = waiting.pop()
             if folder in listed:
                 continue
-            if folder in skipped and (kept := self.listings.get(folder)):
+            rules = files.of(folder, self._top_of(folder))
+            has_new_rules = rules != self._rules.get(folder, NO_RULES)
+            if folder in skipped and not has_new_rules and (kept := self.listings.get(folder)):
                 below = (folder / name for name in self._folders_in(kept))
                 waiting += [path for path in below if path not in self._not_below]
                 continue
@@ -82,8 +88,10 @@ class Catalog:
             if old:
                 folder = old.path  # comparing every candidate's run is much quicker if it is the same object
             with rights_of(folder):
-                listing, options = self._list(folder)
-            listed[folder] = listed_at, options
+                listing, options, in_force = self._list(folder, rules, files)
+            listed[folder] = listed_at, options, in_force
+            if has_new_rules:
+                self._rules[folder] = rules
             self.listings[folder] = (
                 old if old and old == listing and not (old.error or listing.error) else listing
             )
@@ -91,8 +99,9 @@ class Catalog:
             for name in set(self._folders_in(old) if old else ()).difference(self._folders_in(listing)):
                 links_changed |= self._drop(folder / name)
             below = (folder / name for name in self._folders_in(listing) if self._deep)
+            lists_all = hints is None or has_new_rules
             waiting += [
-                p for p in below if p not in self._not_below and (hints is None or p not in self.listings)
+                p for p in below if p not in self._not_below and (lists_all or p not in self.listings)
             ]
             self._progress()
         before = self._linked
@@ -100,10 +109,10 @@ class Catalog:
             self._linked = linked_entries(self.listings.values())
         shared = self._shared_score_settings()
         for folder in listed.keys() & self.listings.keys():
-            listed_at, options = listed[folder]
+            listed_at, options, rules = listed[folder]
             if options.scores and options.scores in shared:
                 options = replace(options, scores=setting_among_others(folder, options.scores))
-            self._refresh(self.listings[folder], listed_at, options)
+            self._refresh(self.listings[folder], listed_at, options, rules)
         if not links_changed:
             return listed
         for path, run in self.runs.items():
@@ -111,6 +120,11 @@ class Catalog:
             if path not in listed and linked != linked_in_run(run.listing, before):
                 run.refresh(run.listing, run.listed_at, linked)
         return listed
+
+    @property
+    def rule_faults(self) -> list[RuleFault]:
+        every = (*self._rules.values(), *(run.rules for run in self.runs.values()))
+        return list(dict.fromkeys(fault for rules in every for fault in rules.faults))
 
     def has_changed(self, run: Path) -> bool:
         """Whether a name has come or gone in a run or its state folder since it was listed."""
@@ -130,13 +144,14 @@ class Catalog:
 
     def _shared_score_settings(self) -> set[str]:
         """Return the `scores` settings that each apply to several runs."""
-        groups = {options.scores: set[str]() for options in self.roots.values() if options.scores}
-        if not groups:
+        if not (self._rules or any(options.scores for options in self.roots.values())):
             return set()
+        groups: dict[str, set[str]] = defaultdict(set)
         for folder, listing in self.listings.items():
-            found = groups.get(self.roots[self._root_of_listed[folder]].scores or "")
-            if found is not None and len(found) < 2 and any(not c.name.is_final for c in listing.candidates):
-                found.add(launch_by_name(folder).group)
+            given = self.roots[self._root_of_listed[folder]].scores
+            setting = self._rules.get(folder, NO_RULES).value("scores", given)
+            if setting and len(groups[setting]) < 2 and any(not c.name.is_final for c in listing.candidates):
+                groups[setting].add(launch_by_name(folder).group)
         return {setting for setting, found in groups.items() if len(found) > 1}
 
     def _folders_in(self, listing: Listing) -> tuple[str, ...]:
@@ -158,28 +173,38 @@ class Catalog:
         sides = (side for path in folders & self.listings.keys() for side in self.listings[path].side_folders)
         return {*sides, *filter(None, map(main_folder_of, folders))} & self.listings.keys()
 
-    def _list(self, folder: Path) -> tuple[Listing, ReadOptions]:
+    def _top_of(self, folder: Path) -> Path:
+        """Return the highest folder whose `.ckptd.yaml` counts for this one."""
         if folder not in self._root_of_listed:
             self._root_of_listed[folder] = self.root_of(folder) or folder
-        options = self.roots[self._root_of_listed[folder]]
+        root = self._root_of_listed[folder]
+        return Path(above) if (above := self.roots[root].rules_from) else root
+
+    def _list(
+        self, folder: Path, rules: FolderRules, files: RuleFiles
+    ) -> tuple[Listing, ReadOptions, FolderRules]:
+        """Return the listing, with the options and the rules that hold for it in the end."""
+        given, top = self.roots[self._root_of_listed[folder]], self._top_of(folder)
         self._modified[folder] = _modified(folder)
         parent = self.listings.get(folder.parent) if self._all_links else None
         if parent and folder.name in parent.link_folders and folder not in self.roots:
-            return list_links(folder), options
-        is_root = folder in self.roots
-        listing = list_folder(folder, options, _recall, self.listings.get(folder), is_root)
+            return list_links(folder), given, rules
+        is_root, first, options = folder in self.roots, rules.read_options(given) if rules else given, given
+        listing = list_folder(folder, first, _recall, self.listings.get(folder), is_root)
         if self._inherit and listing.has_state and listing.state:
-            with suppress(OSError, ValueError, documents.NewerSchema):
-                stored = documents.read(StateFolder(folder, listing.state).options, ReadOptions)
-                given = {
-                    name: value
-                    for name in ReadOptions.__slots__
-                    if (value := getattr(options, name)) not in (None, ())
-                }
-                merged = replace(stored, **given)
-                if (merged.layouts, merged.ignore) != (options.layouts, options.ignore):
-                    listing = list_folder(folder, merged, _recall, is_root=is_root)
-                options = merged
+            options = _with_stored(given, StateFolder(folder, listing.state))
+            if options.rules_from and top.is_relative_to(options.rules_from):
+                top = Path(options.rules_from)
+                rules = files.of(folder, top)
+        if self._inherit and given.metrics and not given.has_configured_metrics:
+            rules = rules.without("keep.metric")
+        if rules and listing.is_run:
+            rules = with_scores_confined(rules, folder)
+        if rules or options.rules_from or options.has_configured_metrics:
+            options = rules.read_options(options)
+            options = replace(options, rules_from=str(top) if rules else None, has_configured_metrics=False)
+        if (options.layouts, options.ignore) != (first.layouts, first.ignore):
+            listing = list_folder(folder, options, _recall, is_root=is_root)
         if is_root and listing.side_folders:
             outside = (
                 candidate
@@ -190,19 +215,18 @@ class Catalog:
             listing = replace(
                 listing, kept=(*listing.kept, *((candidate.key, reason) for candidate in outside))
             )
-        return listing, options
+        return listing, options, rules
 
-    def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions) -> None:
+    def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions, rules: FolderRules) -> None:
         folder = listing.path
         if not listing.is_run:
             self.runs.pop(folder, None)
             return
         if listing.device not in self._settle_by_device:
             self._settle_by_device[listing.device] = mount_of(folder).settle
-        if folder not in self.runs or self.runs[folder].options != options:
-            self.runs[folder] = Run(
-                listing, options, self._settle_by_device[listing.device], self._in_a_hurry
-            )
+        if not (run := self.runs.get(folder)) or (run.options, run.rules) != (options, rules):
+            settle = self._settle_by_device[listing.device]
+            self.runs[folder] = Run(listing, options, settle, self._in_a_hurry, rules)
         self._state_modified[folder] = _state_stamp(self.runs[folder].state)
         self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
         if not self._lazy:
@@ -215,9 +239,19 @@ class Catalog:
             return False
         self.runs.pop(folder, None)
         self._state_modified.pop(folder, None)
+        self._rules.pop(folder, None)
         del self._modified[folder], self._root_of_listed[folder]
         below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)
+
+
+def _with_stored(given: ReadOptions, state: StateFolder) -> ReadOptions:
+    """Fill in what is not given from how the run's owner last read it."""
+    with suppress(OSError, ValueError, documents.NewerSchema):
+        values = {name: getattr(given, name) for name in ReadOptions.__slots__}
+        stored = documents.read(state.options, ReadOptions)
+        return replace(stored, **{name: value for name, value in values.items() if value not in (None, ())})
+    return given
 
 
 def _recall(run: Path, state: Path) -> NameFacts:

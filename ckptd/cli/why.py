@@ -34,6 +34,10 @@ def command(path: Path, as_json: bool, config: Path | None) -> None:
     for name in sorted(explanation.scores, key=likeliest_first):
         by_source[explanation.score_sources[name]].append(f"{name} {format_score(explanation.scores[name])}")
     lines += [f"{format_list(scores, _MOST_SCORES)}, from {source}" for source, scores in by_source.items()]
+    by_file = defaultdict(list)
+    for name, file in explanation.rule_files.items():
+        by_file[file].append(name)
+    lines += [f"{file} sets {', '.join(names)}" for file, names in by_file.items()]
     for entry in explanation.journal:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
         lines.append(f"{when} {entry.event} {entry.names[0]}" + (f": {entry.reason}" if entry.reason else ""))

@@ -21,7 +21,7 @@ from ckptd.planner.attempts import Attempts
 from ckptd.planner.inputs import VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
 from ckptd.planner.report import build_report
-from ckptd.planner.run_plan import RunPlan
+from ckptd.planner.run_plan import RunPlan, plan_run
 from ckptd.retention.forecast import once_guarded, once_settled
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.space import Deletion
@@ -76,7 +76,7 @@ def preview(
         snapshot = reader.verify(found) if is_shown(found.path) and not quick else reader.probe(found)
         policy = volume.policy_of(found)
         if inherit == "rules" and (rules := found.state.last_rules()):
-            policy = policy.with_rules(rules, found.options.metrics)
+            policy = policy.with_rules(rules, found.options.metrics).with_folder_rules(found.rules)
             policy = stored[found.path] = policy.model_copy(update={"scores": found.options.scores})
         guarded = tuple(once_guarded(once_settled(series), policy, time.time()) for series in snapshot.series)
         settled.append(replace(snapshot, series=guarded))
@@ -117,6 +117,13 @@ def preview(
         if run.mirror
     }
     return Preview(volume, plan, report, planned, runs, in_mirror)
+
+
+def with_keep_rules(plan: RunPlan, **rules: object) -> RunPlan:
+    """Plan a run again as its owner would with these settings of `keep`, whatever else sets them."""
+    policy = plan.run.policy
+    policy = policy.model_copy(update={"keep": policy.keep.model_copy(update=rules), "prune": "always"})
+    return plan_run(replace(plan.run, policy=policy, mirror=None), plan.planned_at)
 
 
 def what_to_inherit(settings: Settings, has_config: bool) -> Inherit:

@@ -94,8 +94,9 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
         return outcome
     try:
         check_idle(run, request.idle)
+        listings = list(catalog.listings.values())
         plan = outcome.plan = plan_retirement(
-            run, found.plan.runs[path], folder, list(catalog.listings.values()), request.wants_best
+            run, found.plan.runs[path], folder, listings, request.wants_best
         )
         exports = [FullExport(save) for save in plan.exports]
         outcome.export_bytes = sum(export.bytes for export in exports)

@@ -14,6 +14,7 @@ from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
 from ckptd.commands.job_markers import is_any_job_at
+from ckptd.commands.preview import with_keep_rules
 from ckptd.discover.scan import list_links
 from ckptd.errors import CkptdError, Damaged, TryAgain, UsageError
 from ckptd.history.ranking import by_score, guessed_metric, has_score, other_rankings, ranking_metrics
@@ -78,11 +79,15 @@ def plan_retirement(
     run: Run, daemons: RunPlan, folder: Path, listings: Sequence[Listing], wants_best: bool
 ) -> RetirePlan:
     """Plan from `daemons`, which is the plan that a daemon would make. Raises a CkptdError to refuse."""
+    if daemons.run.policy.keep.latest != 1:  # some of its safeguards apply only where a rule is set
+        daemons = with_keep_rules(daemons, latest=1)
     snapshot, plan = daemons.snapshot, RetirePlan(run, folder)
     if why_not := snapshot.state_error or snapshot.listing.read_only_reason or snapshot.score_error:
         raise UsageError(why_not)
     for paused in pause_files([run.path]).values():
         raise TryAgain(f"deletion is paused by {paused}")
+    for fault in run.rules.faults:
+        raise UsageError(f"{fault.file} {fault.message}; {fault.fix}")
     linked = _linked(run, listings)
     for series in (series for series in snapshot.series if not series.is_final):
         metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()

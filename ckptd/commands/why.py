@@ -18,6 +18,8 @@ from ckptd.history.wording import describe_succession, next_step, way_back
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import ReadOptions
 from ckptd.model.findings import DAMAGED, State
+from ckptd.model.folder_rules import FolderRules
+from ckptd.model.problems import Problem
 from ckptd.planner.run_plan import RunPlan
 from ckptd.resume.retired import describe_retirement
 from ckptd.resume.target import has_state, locate, resolved
@@ -39,6 +41,7 @@ class Explanation(NamedTuple):
     journal: Sequence[JournalEntry] = ()
     scores: Mapping[str, float | None] = {}
     score_sources: Mapping[str, str] = {}
+    rule_files: Mapping[str, Path] = {}  # by setting, the `.ckptd.yaml` that gives it
 
 
 def explain(typed: Path, config: Path | None) -> Explanation:
@@ -59,8 +62,10 @@ def explain(typed: Path, config: Path | None) -> Explanation:
             why = planned.why
             if succession := _succession_of(found.runs[run.path], planned):
                 why += f"; {describe_succession(succession)}"
-            scores = checkpoint.metrics, score_sources(checkpoint)
-            return Explanation(path, checkpoint.state, planned.plan, why, advice, past, *scores)
+            rules = found.volume.catalog.runs[run.path].rules
+            advice = "\n".join(filter(None, [advice, *(_text_of(f.problem) for f in rules.faults)])) or None
+            sources = checkpoint.metrics, score_sources(checkpoint), _files_of(rules)
+            return Explanation(path, checkpoint.state, planned.plan, why, advice, past, *sources)
     if not target.key and path.is_dir() and (runs := locate(path, ReadOptions()).runs):
         return _explain_run(path, runs, config)
     if path.exists():
@@ -96,10 +101,20 @@ def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explan
             by_reason[planned.why].append(planned.checkpoint.path)
         lines += [f"{plan} {format_list(names, 3)}: {why}" for why, names in by_reason.items()]
     problems = [problem for problem in found.report.problems if Path(problem.path).is_relative_to(run.path)]
-    advice = [f"{problem.code}: {problem.message}. Fix: {problem.fix}" for problem in problems]
+    rules = found.volume.catalog.runs[run.path].rules
+    advice = list(map(_text_of, dict.fromkeys([*(fault.problem for fault in rules.faults), *problems])))
     advice += filter(None, [_advice_if_unverified(every)])
     state = "retired run" if retirement else f"a run with {format_count(len(every), 'checkpoint')}"
-    return Explanation(run.path, state, None, "\n".join(lines) or None, "\n".join(advice) or None, past)
+    texts = "\n".join(lines) or None, "\n".join(advice) or None
+    return Explanation(run.path, state, None, *texts, past, rule_files=_files_of(rules))
+
+
+def _text_of(problem: Problem) -> str:
+    return f"{problem.code}: {problem.message}. Fix: {problem.fix}"
+
+
+def _files_of(rules: FolderRules) -> dict[str, Path]:
+    return {name: rule.file for name, rule in rules.nearest.items()}
 
 
 def _preview_of(run: Path, config: Path | None) -> Preview:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ckptd.config.settings import Hook, OwnLayout, Policy, Section, Settings
-from ckptd.config.yaml_text import key_spelling, parse_yaml, read_yaml
+from ckptd.config.settings import Hook, Keep, OwnLayout, Policy, Section, Settings
+from ckptd.config.yaml_text import key_spelling, parse_settings, parse_yaml, read_yaml
 from ckptd.errors import UsageError
+from ckptd.model.folder_rules import Rule
 
 _PREFIX = "CKPTD_"
 # The flags' short names work as variables too.
@@ -23,6 +24,10 @@ _SHORT_NAMES = {
 }
 _HOOK_VALUES = {"event", "checkpoint", "run", "step", "message", "code", "identity"}
 _NOT_SETTINGS = {"config", "resume", "exec_id", *_HOOK_VALUES}
+
+_COMMAND_LINE = "the command line"
+# None of these runs a command or sends anything.
+_IN_A_RULES_FILE = ("keep", "guard", "scores", "layouts", "ignore")
 
 _LISTED: dict[str, type[Section]] = {"hooks": Hook, "layouts": OwnLayout}
 
@@ -57,7 +62,7 @@ def load_settings(
     file = file or (Path(environment["CKPTD_CONFIG"]) if environment.get("CKPTD_CONFIG") else None)
     raw = _normalised(read_yaml(Path(os.path.expanduser(file)))) if file else {}
     sources = {}
-    given = [(name, value, "the command line") for name, value in flags.items() if value is not None]
+    given = [(name, value, _COMMAND_LINE) for name, value in flags.items() if value is not None]
     for name, value, source in [*_from_environment(environment), *given]:
         raw = _merged(raw, _normalised({name: value}))
         sources[name] = source
@@ -67,6 +72,7 @@ def load_settings(
         mirror = _MirrorChoice(flag if isinstance(flag, str) else None, _mirror_in(raw), uses_mirror)
         entries = [_entry_for(path, entries, mirror) for path in paths]
     inherited = {name: value for name, value in raw.items() if name in Policy.model_fields}
+    inherited["has_typed_metric"] = sources.get("keep.metric") == _COMMAND_LINE
     try:
         # On their own first, so that a wrong value is reported once and not for each entry.
         Settings.model_validate(_without_nulls(raw | {"watch": []}))
@@ -74,6 +80,26 @@ def load_settings(
         return Settings.model_validate(_without_nulls(raw) | {"watch": watch})
     except ValidationError as error:
         raise UsageError("\n".join(_explain(detail, sources, file) for detail in error.errors())) from None
+
+
+def parse_rules(content: bytes, file: Path) -> tuple[Rule, ...]:
+    """Return what a `.ckptd.yaml` sets. Raises UsageError, whose message leaves the file's path out."""
+    raw = _normalised(parse_settings(content, file.name))
+    for name in (name for name in raw if name not in _IN_A_RULES_FILE):
+        meant = f"; did you mean keep.{name}?" if name in Keep.model_fields else ""
+        raise UsageError(f"{name}: it may set only {', '.join(_IN_A_RULES_FILE)}{meant}")
+    try:
+        policy = Policy.model_validate(_without_nulls(raw))
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(detail, {}, None) for detail in error.errors())) from None
+    values = dict(policy) | {"layouts": policy.declared_layouts}
+    rules = [Rule(name, values[name], file) for name in raw if name != "keep"]
+    if "keep" in raw:
+        named = Keep.model_fields if raw["keep"] is None else raw["keep"]
+        if unknown := named.keys() - Keep.model_fields.keys():  # with no value, which validation drops
+            raise UsageError(f"keep.{min(unknown)}: no such setting")
+        rules += [Rule(f"keep.{name}", getattr(policy.keep, name), file) for name in named]
+    return tuple(rules)
 
 
 def _normalised(raw: Mapping[Any, Any], depth: int = 0) -> Raw:
@@ -133,6 +159,7 @@ def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
     above = [entry for entry in entries if place(path).is_relative_to(place(entry.get("path")))]
     entry = max(above, key=lambda entry: len(place(entry.get("path")).parts), default={})
     url = _mirror_in(entry, mirror.configured)
+    moved = {"path": path, "rules_from": str(place(entry.get("path"))) if entry else None}
     if mirror.flag or not mirror.is_used:
         url = mirror.flag
     elif entry:
@@ -140,7 +167,7 @@ def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
     elif url and entries:
         raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
     is_section = isinstance(entry.get("mirror", {}), dict)
-    return _merged(entry, {"path": path} | ({"mirror": {"to": url}} if is_section else {}))
+    return _merged(entry, moved | ({"mirror": {"to": url}} if is_section else {}))
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Any, str]]:

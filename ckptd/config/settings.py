@@ -1,6 +1,7 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
 import os
+from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path, PurePath
 from typing import Annotated, Literal, Self
@@ -30,6 +31,7 @@ from ckptd.config.values import (
     Word,
 )
 from ckptd.model.files import DeclaredLayout, ReadOptions
+from ckptd.model.folder_rules import FolderRules
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.records import Rules
 from ckptd.model.scores import Metric
@@ -185,14 +187,32 @@ class Policy(Section):
             }
         )
 
+    def with_folder_rules(self, rules: FolderRules) -> Self:
+        """Return the policy as it holds in a folder with these rules."""
+        if not rules:
+            return self
+        keep = {name: rules.value(f"keep.{name}", value) for name, value in self.keep}
+        layouts = rules.value("layouts", self.declared_layouts)
+        return self.model_copy(
+            update={
+                "keep": self.keep.model_copy(update=keep),
+                "layouts": tuple(OwnLayout.model_construct(**asdict(layout)) for layout in layouts),
+                "prune": "never" if rules.faults else self.prune,
+                **{name: rules.value(name, getattr(self, name)) for name in ("guard", "scores", "ignore")},
+            }
+        )
+
+    @property
+    def declared_layouts(self) -> tuple[DeclaredLayout, ...]:
+        return tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
+
     @property
     def read_options(self) -> ReadOptions:
-        layouts = tuple(DeclaredLayout(**layout.model_dump()) for layout in self.layouts)
         return ReadOptions(
             self.keep.metric,
             self.scores,
             self.settle,
-            layouts,
+            self.declared_layouts,
             self.ignore,
             self.suspect_worse_by,
             self.stall_after,
@@ -205,6 +225,14 @@ class Watch(Policy):
     path: FilePath
     # Set where `path` was typed, and lies below the watched path whose mirror `mirror.to` is.
     path_in_mirror: SkipJsonSchema[str] = ""
+    # Set where `path` was typed, and lies below this watched path.
+    rules_from: SkipJsonSchema[str | None] = None
+    has_typed_metric: SkipJsonSchema[bool] = False
+
+    @property
+    def read_options(self) -> ReadOptions:
+        is_configured = bool(self.keep.metric) and not self.has_typed_metric
+        return replace(super().read_options, rules_from=self.rules_from, has_configured_metrics=is_configured)
 
     @property
     def mirror_place(self) -> MirrorPlace | None:

@@ -84,7 +84,12 @@ def read_yaml(file: Path) -> dict[Any, Any]:
         raise UsageError(f"cannot read the config file {file}: {error.strerror}") from None
     if len(content) > MAX_CONFIG_BYTES:
         raise UsageError(f"{file} is larger than {MAX_CONFIG_BYTES} bytes, so it is not a config file")
-    raw = parse_yaml(content, file)
+    return parse_settings(content, file)
+
+
+def parse_settings(content: bytes, source: object) -> dict[Any, Any]:
+    """Like `parse_yaml`, for a text that is to hold a mapping or nothing."""
+    raw = parse_yaml(content, source)
     if raw is not None and not isinstance(raw, dict):
-        raise UsageError(f"{file} must hold `key: value` lines; see config.example.yaml")
+        raise UsageError(f"{source} must hold `key: value` lines; see config.example.yaml")
     return raw or {}

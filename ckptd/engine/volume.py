@@ -1,6 +1,7 @@
 """The watched paths that one thread looks after: it scans and measures them, and changes nothing."""
 
 import errno
+import functools
 import math
 import time
 from collections import defaultdict
@@ -14,6 +15,7 @@ from ckptd.catalog.tree import Catalog
 from ckptd.config.settings import Settings, Watch
 from ckptd.errors import UsageError
 from ckptd.model.files import Listing, path_in
+from ckptd.model.folder_rules import FolderRules
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
@@ -28,6 +30,8 @@ from ckptd.store.volumes import Mount, disk_usage, mount_of
 _ALWAYS_LISTED = 1000
 _QUIET_RESCAN_S = 7200.0
 _LIVE_S = 86400.0
+
+_with_folder_rules = functools.lru_cache(maxsize=4096)(Watch.with_folder_rules)
 
 
 class Volume:
@@ -80,7 +84,8 @@ class Volume:
         return self._roots[run.path]
 
     def policy_of(self, run: Run) -> Watch:
-        return self.policies[self._roots[run.path]]
+        policy = self.policies[self._roots[run.path]]
+        return _with_folder_rules(policy, run.rules) if run.rules else policy
 
     def mirror_of(self, run: Run) -> MirrorPlace | None:
         place = self.policy_of(run).mirror_place
@@ -114,7 +119,8 @@ class Volume:
             path: self._roots.get(path) or self.catalog.root_of(path) or path for path in self.catalog.runs
         }
         self._used.clear()
-        self._problems = (*self._refused, *self._listing_problems(), *self._mount_problems())
+        faults = (fault.problem for fault in self.catalog.rule_faults)
+        self._problems = (*self._refused, *self._listing_problems(), *self._mount_problems(), *faults)
 
     def _quiet_folders(self) -> set[Path]:
         """Return the runs that this full scan may leave out, so that a large tree costs little while idle.
@@ -180,11 +186,14 @@ class Volume:
             if not (listing := self.catalog.listings[root]).error:
                 roots[DiskKey(listing.device, policy.disk)].append(root)
         members: dict[DiskKey, list[WatchedRun]] = {key: [] for key in roots}
-        by_root: dict[Path, list[tuple[RunSnapshot, Role]]] = defaultdict(list)
+        by_rules: dict[tuple[Path, FolderRules], list[tuple[RunSnapshot, Role]]] = defaultdict(list)
         for snapshot, role in runs:
-            by_root[self._roots[snapshot.path]].append((snapshot, role))
-        for root, found in by_root.items():
-            for run in watched_runs(root, self.policies[root], found, mirrors, self.watched_since):
+            by_rules[self._roots[snapshot.path], self.catalog.runs[snapshot.path].rules].append(
+                (snapshot, role)
+            )
+        for (root, rules), found in by_rules.items():
+            policy = _with_folder_rules(self.policies[root], rules)
+            for run in watched_runs(root, policy, found, mirrors, self.watched_since):
                 members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
         return [
             # A key without a root is that of a filesystem which is mounted below a watched path.
@@ -196,13 +205,15 @@ class Volume:
         if key.limits.budget is not None and key not in self._used:
             beside = [run.state.path for run in filter(None, map(self.catalog.runs.get, roots))]
             self._used[key] = self._counter.total([*roots, *beside])
+        paths = [run.snapshot.path for run in runs]
         return DiskSnapshot(
             key=key,
             path=roots[0],
             filesystem=self.mount_of(self.catalog.listings[roots[0]]).kind,
             usage=disk_usage(roots[0], self._used.get(key, 0)),
             runs=tuple(runs),
-            paused=pause_files([roots[0], *(run.snapshot.path for run in runs)]),
+            paused={path: fault.file for path in paths for fault in self.catalog.runs[path].rules.faults}
+            | pause_files([roots[0], *paths]),
         )
 
     def _listing_problems(self) -> Iterator[Problem]:

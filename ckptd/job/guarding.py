@@ -26,7 +26,7 @@ from ckptd.store.locks import Lock
 
 def guard_before_launch(target: Target, run: Run, policy: Watch, reader: Reader) -> None:
     """Make the copies that the run needs, since a trainer may overwrite a save as soon as it starts."""
-    if not (policy.guard and target.rescan(run)):
+    if not (policy.with_folder_rules(run.rules).guard and target.rescan(run)):
         return
     saves = (save for series in run.snapshot().series for save in series.at(Location.RUN))
     _verify(run, reader, (save for save in saves if save.has_fixed_name))
@@ -40,7 +40,7 @@ def guard_before_launch(target: Target, run: Run, policy: Watch, reader: Reader)
 
 def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may_read: bool) -> None:
     """Delete the copies that are no longer needed, unless a daemon owns the run and will see to that."""
-    if not (target.rescan(run) and run.cache.records.copies):
+    if not (target.rescan(run) and run.cache.records.copies) or run.rules.faults:
         return
     with suppress(CkptdError, OSError), Lock(run.state.path / OWNER_LOCK):
         for series in run.snapshot().series:
@@ -67,6 +67,7 @@ def _verify(run: Run, reader: Reader, saves: Iterable[Checkpoint]) -> None:
 
 
 def _plan(run: Run, policy: Watch) -> RunPlan:
+    policy = policy.with_folder_rules(run.rules)
     # The metric is the one by which a daemon last ranked the run, where the command was given none.
     keep = policy.keep.model_copy(update={"metric": run.options.metrics})
     policy = policy.model_copy(update={"keep": keep, "scores": run.options.scores})

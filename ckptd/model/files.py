@@ -110,6 +110,8 @@ class ReadOptions:
     ignore: tuple[str, ...] = ()
     suspect_worse_by: float | None = None
     stall_after: float | None = None
+    rules_from: str | None = None  # a watched path above, from which on `.ckptd.yaml` files count
+    has_configured_metrics: bool = False  # nobody typed them, so such a file overrides them in any command
 
 
 @dataclass(frozen=True, slots=True)

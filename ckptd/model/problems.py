@@ -36,6 +36,7 @@ class ProblemCode(StrEnum):
     ROLLBACK = "rollback"
     ROOT_MISSING = "root-missing"
     ROTATION_COMPETES = "rotation-competes"
+    RULES_FAULTY = "rules-faulty"
     RUN_LOCKED = "run-locked"
     SCORES_UNREADABLE = "scores-unreadable"
     SPACE_NOT_RETURNED = "space-not-returned"

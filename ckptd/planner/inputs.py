@@ -57,7 +57,7 @@ class DiskSnapshot:
     filesystem: str
     usage: DiskUsage | None  # None if it cannot be measured
     runs: tuple[WatchedRun, ...]
-    # By folder, the pause file that stops deletion in it.
+    # By folder, the pause file or faulty `.ckptd.yaml` that stops deletion in it.
     paused: Mapping[Path, Path] = field(default_factory=dict)
     stall: Stall | None = None
     unloaded: tuple[RunTotals, ...] = ()  # quiet runs, which are not among `runs`

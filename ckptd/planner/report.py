@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ckptd.model.files import DiskUsage
+from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report, VolumeStatus
 from ckptd.model.tasks import Guard
@@ -51,7 +52,8 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
     short, path = f"{lack} short of {goal}", str(disk.path)
     pause_files = (disk.paused.get(run.snapshot.path) for run in plan.runs if run.surplus or run.trash)
     if paused := next(filter(None, pause_files), None):
-        return Problem(ProblemCode.DISK_BLOCKED, path, f"{short} while paused", f"remove {paused}")
+        fix = f"{'remove' if paused.name == PAUSE_FILE else 'correct'} {paused}"
+        return Problem(ProblemCode.DISK_BLOCKED, path, f"{short} while paused", fix)
     if disk.stall and plan.is_stalled:
         message = f"{short}; deleting {format_size(disk.stall.promised)} gave no space back"
         fix = "empty the filesystem's bin or snapshots, or close programs that hold deleted files"

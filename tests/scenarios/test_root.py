@@ -1,6 +1,8 @@
 """Root looks after the runs of users who have no account on this machine."""
 
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -10,9 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.driving import cli, codes, index_of, resumed, spawn, states, tend
+from support.driving import Daemon, cli, codes, index_of, resumed, spawn, states, tend
 from support.events import write_saves
 from support.mirrors import mirrored_steps, send
+from support.processes import forked, until
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.trackers import TRACKERS
 
@@ -21,7 +24,7 @@ from ckptd.rights import own_rights, rights_of
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act for another user")
 
-ALICE, BOB = 61011, 61012
+ALICE, BOB, CAROL = 61011, 61012, 61013
 
 
 @pytest.fixture
@@ -343,3 +346,70 @@ def test_a_trackers_store_is_read_with_the_users_rights(machine, tracker, is_roo
     store.chmod(0o700)
     saves = spawn("ls", run, "--json").json["runs"][0]["checkpoints"]
     assert [save["metrics"].get("val_loss") for save in saves] == ([None, None] if is_roots else [0.25, 0.5])
+
+
+def rules(folder, text, user=ALICE):
+    (folder / ".ckptd.yaml").write_text(text)
+    return give(folder / ".ckptd.yaml", user)
+
+
+def as_user(user, function):
+    def child():
+        # Python itself may lie where the user cannot read.
+        for module in pkgutil.walk_packages(ckptd.__path__, "ckptd."):
+            if module.name != "ckptd.__main__":
+                importlib.import_module(module.name)
+        os.setgroups([]), os.setgid(user), os.setuid(user)
+        function()
+
+    forked(child)
+
+
+def test_one_daemon_serves_three_users_by_their_own_rules(machine, tmp_path):
+    history = "10:0.5 20:0.1 30:0.4 40:0.3"
+    runs = {user: users_run(machine, history, user) for user in (ALICE, BOB, CAROL)}
+    rules(runs[ALICE].parent, "keep: {latest: 2}")
+    rules(runs[BOB], "keep: {metric: 'loss:min'}", BOB)
+    left = {ALICE: [30, 40], BOB: [20, 40], CAROL: [40]}
+
+    def work_in(run):
+        assert cli("undelete", run, "--step", 10).code == cli("pin", run / "step_10.pt").code == 0
+        assert resumed(run) == "step_40.pt" and 10 in steps_in(run)
+        assert "pinned" in cli("why", run / "step_10.pt").out
+        for other in runs.values():
+            assert other == run or cli("pin", other / "step_40.pt").code != 0
+
+    with Daemon(tmp_path, machine, "--keep-latest=1", "--settle=0") as daemon:
+        until(lambda: {user: steps_in(run) for user, run in runs.items()} == left)
+        for user, run in runs.items():
+            as_user(user, lambda run=run: work_in(run))
+        assert daemon.problems == set() and daemon.stop() == 0
+    for user, run in runs.items():
+        as_user(user, lambda run=run: shutil.rmtree(run))
+        assert not run.exists()
+
+
+@pytest.mark.parametrize("author", [BOB, 0])
+def test_a_rule_file_that_is_not_its_folders_owners_only_stops_deletion(machine, author):
+    run = users_run(machine)
+    rules(run.parent, "keep: {latest: 2}", author)
+    (problem,) = tend(machine, latest=1).problems
+    assert problem.code == "rules-faulty" and steps_in(run) == [10, 20, 30]
+
+
+def test_a_users_rules_hold_for_roots_runs_below_them_and_not_for_another_users(machine):
+    own = users_run(machine)
+    roots, bobs, carols = (write_run(own.parent / name, "10 20 30") for name in ("root", "bob", "carol"))
+    rules(own.parent, "keep: {latest: 1}"), give(bobs, BOB), rules(give(carols, CAROL), "guard: false", CAROL)
+    rules(machine, "keep: {latest: 2}", 0)
+    assert codes(tend(machine)) == {"rules-faulty"}
+    assert list(map(steps_in, (own, roots, bobs, carols))) == [[30], [30], [10, 20, 30], [20, 30]]
+
+
+def test_a_users_rules_name_no_log_beside_a_run_that_is_read_as_root(machine):
+    run = write_run(machine / "alice/run", "10 20 30")
+    os.chown(run.parent, ALICE, ALICE)
+    (run.parent / "scores.csv").write_text("step,loss\n10,0.1\n")
+    rules(run.parent, "scores: ../scores.csv")
+    assert codes(tend(machine, latest=1)) == {"rules-faulty"}
+    assert [entry["metrics"] for entry in index_of(run)["checkpoints"]] == [{}] * 3
