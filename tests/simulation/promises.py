@@ -215,8 +215,9 @@ def check_start(world, run, before, code, path, uses_mirror):
     if code:
         is_full = uses_mirror and run.machine.is_short_of_room
         is_excused = run.may_be_retired or run.is_in_anothers_place or (code in (5, 75) and is_full)
-        # A pin keeps a bad save's name from the mirror's version, and ckptd then asks a person.
-        is_excused |= code == 4 and any(not s.is_good and s.name in world.marked_names for s in view.named)
+        # A pin keeps a save's name from the mirror's version, and ckptd then asks a person.
+        in_the_way = (s for s in view.named if not s.is_good or s.name in {m.name for m in mirrored - {s}})
+        is_excused |= code == 4 and any(s.name in world.marked_names for s in in_the_way)
         usable = on_disk | mirrored
         require(is_excused or not usable, 7, f"{run} cannot start, although it has {usable}")
         return None
