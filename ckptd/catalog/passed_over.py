@@ -56,30 +56,36 @@ def _without_a_model(snapshot: RunSnapshot) -> Iterator[PassedOver]:
 
 
 def unrecognised_problems(catalog: Catalog, found: Sequence[PassedOver]) -> Iterator[Problem]:
-    """Yield a problem for each folder in which saves seem to pile up that nothing verifies or prunes."""
+    """Yield a problem for each folder in which saves seem to pile up that nothing verifies or prunes.
+
+    The folders of a tree that holds no run at all, such as a sweep's, make one problem together.
+    """
     by_folder: dict[Path, list[PassedOver]] = defaultdict(list)
     for entry in found:
         if not entry.is_leftover:
             by_folder[entry.path.parent].append(entry)
-    looked_after = (
-        {
-            catalog.root_of(path)
-            for path, run in catalog.runs.items()
-            if run.is_unloaded or run.snapshot().series or run.snapshot().retirement
-        }
-        if found
-        else set()
-    )
+    if not by_folder:
+        return
+    runs = [
+        path
+        for path, run in catalog.runs.items()
+        if run.is_unloaded or run.snapshot().series or run.snapshot().retirement
+    ]
+    looked_after = set(map(catalog.root_of, runs))
+    with_runs = {folder for run in runs for folder in (run, *run.parents)}
+    by_tree: dict[Path, list[PassedOver]] = defaultdict(list)
     for folder, items in by_folder.items():
         links = [passed for passed in items if passed.is_link and kinds.is_folder_of_saves(passed.path.name)]
         stepped = [passed for passed in items if kinds.counts_steps(passed.path.name)]
-        is_all_there_is = catalog.root_of(folder) not in looked_after
-        if shown := links or (stepped if len(stepped) > 1 else items if is_all_there_is else []):
-            names = format_list([passed.path.name for passed in shown])
-            what = (
-                "saves, and nothing verifies or prunes them"
-                if shown[1:]
-                else "a save, and nothing verifies it"
-            )
-            message = f"{names} may be {what}: {shown[0].why}"
-            yield Problem(ProblemCode.UNRECOGNISED, str(folder), message, HOW_TO_DECLARE)
+        root = catalog.root_of(folder) or folder
+        if shown := links or (stepped if len(stepped) > 1 else [] if root in looked_after else items):
+            above = (path for path in folder.parents if path.is_relative_to(root) and path not in with_runs)
+            by_tree[min(above, default=folder)] += shown
+    yield from map(_unrecognised, by_tree.values())
+
+
+def _unrecognised(found: Sequence[PassedOver]) -> Problem:
+    folder = os.path.commonpath([passed.path.parent for passed in found])
+    names = format_list([os.path.relpath(passed.path, folder) for passed in found])
+    what = "saves, and nothing verifies or prunes them" if found[1:] else "a save, and nothing verifies it"
+    return Problem(ProblemCode.UNRECOGNISED, folder, f"{names} may be {what}: {found[0].why}", HOW_TO_DECLARE)

@@ -1,7 +1,12 @@
 """The problems that ckptd reports in its status, its log and `doctor`."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import PurePath
+
+from ckptd.model.findings import State
 
 
 class ProblemCode(StrEnum):
@@ -49,6 +54,32 @@ class ProblemCode(StrEnum):
     VOLUME_STUCK = "volume-stuck"
 
 
+# First what stops all work or will fail the next save, then what puts a run at risk. The rest can wait.
+_URGENCY: dict[str, int] = {
+    code: rank
+    for rank, code in enumerate(
+        (
+            ProblemCode.INTERNAL_ERROR,
+            ProblemCode.VOLUME_STUCK,
+            ProblemCode.MOUNT_CHANGED,
+            ProblemCode.ROOT_MISSING,
+            ProblemCode.DISK_BLOCKED,
+            ProblemCode.SPACE_NOT_RETURNED,
+            ProblemCode.BACKLOG,
+            ProblemCode.MIRROR_UNREACHABLE,
+            ProblemCode.NO_GOOD_SAVE,
+            State.NONFINITE,
+            ProblemCode.SUSPECT,
+            ProblemCode.STALLED,
+            State.CORRUPT,
+            ProblemCode.MIRROR_BEHIND,
+            ProblemCode.GUARD_FAILED,
+            ProblemCode.RULES_FAULTY,
+        )
+    )
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
     """Something that needs a person."""
@@ -57,3 +88,16 @@ class Problem:
     path: str
     message: str
     fix: str
+
+
+def by_run(problems: Iterable[Problem], runs: Iterable[str]) -> dict[str, list[Problem]]:
+    """Group problems by the run that they lie in. Any other goes by its own path."""
+    known, groups = set(runs), defaultdict(list)
+    for problem in problems:
+        above = (problem.path, *map(str, PurePath(problem.path).parents))
+        groups[next(filter(known.__contains__, above), problem.path)].append(problem)
+    return dict(groups)
+
+
+def most_urgent_first(problems: Iterable[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: _URGENCY.get(problem.code, len(_URGENCY)))

@@ -91,6 +91,19 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
             assert daemon.stop() == 0
 
 
+def test_status_leads_with_the_free_space_and_groups_its_problems(run, tmp_path):
+    for number in range(8):
+        write_run(run / f"torn_{number}", "1 2:torn 3:torn 4")
+    write_run(run / "zero", "1:torn")
+    spawn("run", run, "--once", "--settle", 0, "--status-file", tmp_path / "status.json")
+    lines = cli("status", "--status-file", tmp_path / "status.json").out.splitlines()
+    firsts = [line.split()[0] for line in lines if line]
+    assert firsts.index("VOLUME") < firsts.index("no-good-save") < firsts.index("incomplete")
+    torn = [line for line in lines if line.startswith("incomplete")]
+    assert len(torn) == 4 and f"(and 1 more like it in {run}/torn_0)" in torn[0]
+    assert torn[3].startswith("incomplete in 6 more folders: torn_3, ") and torn[3].endswith(f"below {run}")
+
+
 def test_status_tells_apart_runs_whose_folders_have_one_name(tmp_path):
     runs = [tmp_path / name / "checkpoints" for name in ("small", "large")]
     for run in runs:

@@ -134,6 +134,15 @@ def test_only_saves_that_pile_up_unrecognised_are_a_problem(run):
     assert codes(tend(touch(run, "epoch_1.h5", "epoch_2.h5"))) == {"unrecognised"}
 
 
+def test_a_tree_that_holds_no_run_is_one_problem(run):
+    write_run(run / "alice/known", "1")
+    for owner, count in (("alice", 19), ("bob", 2)):
+        for trial in range(count):
+            touch(run / owner / f"sweep/trial_{trial}", "epoch_1.h5", "epoch_2.h5")
+    paths = sorted(problem.path for problem in tend(run).problems)
+    assert paths == [f"{run}/alice/sweep", f"{run}/bob/sweep"]
+
+
 def test_a_mistyped_series_is_no_first_start(run):
     assert cli("resume", run, "--series", "chekpoint").code == 3
     refused = started(write_run(run, "1"), "--series", "chekpoint")

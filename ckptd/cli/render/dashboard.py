@@ -5,7 +5,9 @@ import re
 import time
 from typing import Any
 
-from ckptd.cli.render.tables import format_score, problem_lines, state_word, styled, table_lines, wrapped
+from ckptd.cli.render.problems import grouped_problem_lines
+from ckptd.cli.render.tables import format_score, state_word, styled, table_lines, wrapped
+from ckptd.model.problems import Problem
 from ckptd.store.status_file import StatusSnapshot
 from ckptd.units import format_duration, format_nodes, format_size
 
@@ -26,12 +28,10 @@ def dashboard(seen: StatusSnapshot) -> list[str]:
     title = styled(f"ckptd {daemon['version']}", bold=True)
     use = f"up {uptime}, using {format_size(daemon['memory'])}, reported {max(0, seen.age):.0f}s ago"
     lines = [f"{title} {state_word(state)}  {use}", *wrapped(f"{host['name']}: {', '.join(memory)}")]
-    # Problems first: a live view shows only what fits on the screen.
-    problems = [problem_lines(p["code"], p["path"], p["message"], p["fix"]) for p in status["problems"]]
-    if problems:
-        lines += ["", *(line for problem in problems for line in problem)]
     if volumes := status["volumes"]:
         lines += ["", *_volumes(volumes)]
+    if problems := [Problem(p["code"], p["path"], p["message"], p["fix"]) for p in status["problems"]]:
+        lines += ["", *grouped_problem_lines(problems, [run["path"] for run in status["runs"]])]
     if status["runs"]:
         lines += ["", *_runs(status["runs"])]
     return lines
