@@ -72,6 +72,10 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.0f}s" if seconds >= 2 else f"{seconds:.2g}s"
 
 
+def format_score(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4g}"
+
+
 def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

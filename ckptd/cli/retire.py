@@ -10,12 +10,12 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
 from ckptd.cli.output import complain, print_json, progress_bar, say
-from ckptd.cli.render.tables import format_score
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.model.files import ReadOptions
+from ckptd.resume.retired import DEFAULT_IDLE
 from ckptd.resume.target import locate, resolved
-from ckptd.units import format_count, format_size
+from ckptd.units import format_count, format_score, format_size
 
 if TYPE_CHECKING:
     from ckptd.commands.retire import Outcome
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 @click.command("retire", epilog=examples("retire sweep -o weights --metric val_loss:min --yes"))
 @click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=PATH)
 @value("-o --output", "DIR", "The folder for the weights.", type=PATH, required=True)
-@value("--idle", "DURATION", "Refuse a run that changed more recently.", default="1d", show_default=True)
+@value(
+    "--idle", "DURATION", "Refuse a run that changed more recently.", default=DEFAULT_IDLE, show_default=True
+)
 @flag("--no-best", "Do not look for the best save by its score.")
 @flag("--yes", "Export and delete. Without it, only the plan is shown.")
 @options.together(options.as_json, options.metric, options.config)

@@ -10,10 +10,10 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
-from ckptd.cli.render.tables import format_score, wrapped
+from ckptd.cli.render.tables import wrapped
 from ckptd.commands.why import explain
 from ckptd.history.ranking import likeliest_first
-from ckptd.units import format_list
+from ckptd.units import format_list, format_score
 
 _MOST_SCORES = 6
 

@@ -13,6 +13,7 @@ from ckptd.resume.query import Query
 from ckptd.resume.target import Target
 
 NEWEST, BEST = "newest", "best"
+DEFAULT_IDLE = "1d"  # how long a run must have been still
 
 
 def check_not_retired(target: Target, query: Query, chosen: Checkpoint | None) -> None:

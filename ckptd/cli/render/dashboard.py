@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 from ckptd.cli.render.problems import grouped_problem_lines
-from ckptd.cli.render.tables import format_score, state_word, styled, table_lines, wrapped
+from ckptd.cli.render.tables import state_word, styled, table_lines, wrapped
 from ckptd.model.problems import Problem
 from ckptd.store.status_file import StatusSnapshot
-from ckptd.units import format_duration, format_nodes, format_size
+from ckptd.units import format_duration, format_nodes, format_score, format_size
 
 # These folders say nothing of which run they belong to.
 _SAVES_FOLDER = re.compile(r"(?<=.)(/(lightning_logs|version_\d+|checkpoints?|ckpts?))+$")

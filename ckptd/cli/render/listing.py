@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ckptd.catalog.index import build_index
-from ckptd.cli.render.tables import format_score, problem_lines, styled, table_lines, terminal_width, wrapped
+from ckptd.cli.render.tables import problem_lines, styled, table_lines, terminal_width, wrapped
 from ckptd.commands.preview import Planned, Preview
 from ckptd.history.ranking import likeliest_first, ranking_metrics
 from ckptd.history.score_sources import IN_THE_SAVE, score_sources
@@ -23,7 +23,7 @@ from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot, Trashed
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
-from ckptd.units import format_count, format_duration, format_list, format_size
+from ckptd.units import format_count, format_duration, format_list, format_score, format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CHART_SAVES = 24

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptd.cli.output import say
-from ckptd.cli.render.tables import format_score, print_table, terminal_width
+from ckptd.cli.render.tables import print_table, terminal_width
 from ckptd.resume.results import RunSummary
-from ckptd.units import format_count, format_duration, format_size, printable
+from ckptd.units import format_count, format_duration, format_score, format_size, printable
 
 _SHORTEST_NAME = 16
 

@@ -19,10 +19,6 @@ _COLOURS = {
 _COLOURED = ("STATE", "PLAN", "HEALTH", "CHANGE")
 
 
-def format_score(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.4g}"
-
-
 def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 

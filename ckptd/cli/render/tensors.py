@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from ckptd.cli.output import say
-from ckptd.cli.render.tables import format_score, print_table
+from ckptd.cli.render.tables import print_table
 from ckptd.resume.results import Inspection, TensorChange, TensorInfo
-from ckptd.units import format_count, format_size
+from ckptd.units import format_count, format_score, format_size
 
 Row = TypeVar("Row", TensorInfo, TensorChange)
 
