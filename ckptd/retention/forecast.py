@@ -30,7 +30,8 @@ def once_settled(series: Series, and_verified: bool = False) -> Series:
 
 def lasting_growth(series: Series, pace: SaveRate, policy: Policy) -> float:
     """Bytes a second that no rule will give up again."""
-    if not pace.interval:
+    is_rotated = any(save.description.own_limit for save in series.checkpoints[:1])
+    if not pace.interval or is_rotated or all(save.has_fixed_name for save in series.checkpoints):
         return 0.0
     keep, share = policy.keep, 1.0
     if keep.prunes and policy.prune != "never":
