@@ -60,6 +60,7 @@ class CheckpointInfo:
     own_metric: Metric | None = None  # what the trainer itself ranks by
     own_best: tuple[str, ...] = ()  # entries that the trainer remembers as its best
     own_limit: int | None = None  # how many checkpoints the trainer's own rotation keeps
+    planned_steps: int | None = None  # the step at which its trainer means to end, with a save
     log_step: int | None = None  # its row in the trainer's log, where that is not `step`
     resumable: bool = False
     has_weights: bool = False

@@ -1,5 +1,6 @@
 """Hugging Face Trainer: `checkpoint-N/`, filled in place, with `trainer_state.json` written last."""
 
+import math
 import posixpath
 import re
 from contextlib import suppress
@@ -97,12 +98,23 @@ def _refine(parsed: ParsedCheckpoint, description: CheckpointInfo) -> Checkpoint
         own_metric=_own_metric(arguments, {*scores, *skipped}),
         own_best=tuple(dict.fromkeys(filter(None, best))),
         own_limit=count(dig(arguments, "save_total_limit")) or None,
+        planned_steps=_planned_steps(state),
         resumable=is_resumable,
         knows_its_files=True,
         marker=parsed.in_run(_STATE),
         looks_mixed=parsed.looks_mixed(_STATE, first),
         publishes_run=_pushes_to_the_hub(parsed),
     )
+
+
+def _planned_steps(state: dict[str, Any]) -> int | None:
+    step, last = count(state.get("global_step")), count(state.get("max_steps"))
+    control = dig(state, "stateful_callbacks", "TrainerControl", "args")
+    if dig(control, "should_training_stop") is True:  # as when it stops early
+        return step
+    # A Trainer too old to record its control does not save at the end, so its last save may come earlier.
+    is_next_due = (step or 0) + (count(state.get("save_steps")) or math.inf) <= (last or 0)
+    return last if control or is_next_due or step == last else None
 
 
 def _pushes_to_the_hub(parsed: ParsedCheckpoint) -> bool:
