@@ -36,4 +36,5 @@ disk:
 
 # status_file: /run/ckptd/status.json
 # metrics_file: /var/lib/node_exporter/ckptd.prom
+# report_file: /data/report.html
 # read_limit: 500MB/s

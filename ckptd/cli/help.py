@@ -3,7 +3,7 @@
 import click
 
 GROUPS = {
-    "Look at runs": ("ls", "why", "verify", "inspect", "diff"),
+    "Look at runs": ("ls", "report", "why", "verify", "inspect", "diff"),
     "Verify and prune while training": ("run", "status", "doctor", "undelete"),
     "Resume training": ("exec", "resume", "restore", "repair"),
     "Mark checkpoints": ("pin", "unpin", "reject", "accept", "score"),

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,19 @@ def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) ->
     if once and dry_run:
         sys.exit(_show_plan(settings))
     start_logging(settings.log_format)
-    service = Service(load, dry_run)
+    service = Service(load, dry_run, arguments=_for_the_report(paths, flags))
     service.handle_signals()
     sys.exit(service.run(once))
+
+
+def _for_the_report(paths: Sequence[Path], flags: Mapping[str, Any]) -> list[str]:
+    """Return the arguments with which `ckptd report` has this daemon's paths and rules."""
+    words = []
+    for name, given in flags.items():
+        option = "--set" if name == "assignments" else f"--{name.replace('_', '-')}"
+        if given is not None and name not in ("rescan", "drain", "ray"):
+            words += [f"{option}={value}" for value in (given if isinstance(given, tuple) else [given])]
+    return [*words, "--", *map(str, paths)]
 
 
 def _show_plan(settings: Settings) -> int:

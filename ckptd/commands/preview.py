@@ -1,12 +1,12 @@
 """The daemon's plan, made once, for `ls`, `why`, `doctor`, `retire` and `run --once --dry-run`."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ckptd.config.settings import Settings, Watch
+from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
 from ckptd.engine.volume import Volume
 from ckptd.history.wording import describe_findings, describe_suspicion
@@ -15,6 +15,7 @@ from ckptd.mirror.plan.keep_set import mirror_policy
 from ckptd.mirror.plan.mirror_plan import MirrorPlan
 from ckptd.mirror.restore.preview import list_mirrors
 from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.findings import State
 from ckptd.model.problems import ProblemCode
 from ckptd.model.status import Report
 from ckptd.planner.attempts import Attempts
@@ -52,6 +53,7 @@ class Preview:
     planned: dict[Path, dict[str, Planned]]
     runs: dict[Path, RunPlan]  # with those that are only in a mirror
     in_mirror: dict[Path, dict[str, Planned]]  # by run, and by the key of each commit's checkpoint
+    by_daemons_rules: frozenset[Path]  # the runs that were planned by the rules in their state folders
 
     @property
     def is_mirror_unreachable(self) -> bool:
@@ -59,11 +61,17 @@ class Preview:
 
 
 def preview(
-    settings: Settings, reader: Reader, quick: bool, inherit: Inherit = "options", only: Sequence[Path] = ()
+    settings: Settings,
+    reader: Reader,
+    quick: bool,
+    inherit: Inherit = "options",
+    only: Sequence[Path] = (),
+    assume_good: bool = False,
 ) -> Preview:
     """Plan as the runs' owner would once their checkpoints had settled. `quick` only probes them.
 
-    With `only`, the runs outside those folders are probed and planned, but not shown.
+    With `only`, the runs outside those folders are probed and planned, but not shown. With `assume_good`,
+    an unverified checkpoint counts as good, which is only for estimates.
     """
 
     def is_shown(path: Path) -> bool:
@@ -82,7 +90,13 @@ def preview(
         settled.append(replace(snapshot, series=guarded))
     mirrors = list_mirrors(volume)
     as_owner = volume.snapshot(((run, "owner") for run in settled), mirrors=mirrors.views)
-    plan = make_plan(_with_policies(as_owner, stored), Attempts(), (), time.time())
+    as_owner = _with_runs(
+        as_owner, lambda run: replace(run, policy=stored.get(run.snapshot.path, run.policy))
+    )
+    plan = make_plan(as_owner, Attempts(), (), time.time())
+    report = build_report(plan)  # of what is known, whatever is assumed below
+    if assume_good:
+        plan = make_plan(_with_runs(plan.snapshot, _as_if_verified), Attempts(), (), time.time(), plan)
     deleted = {deletion.checkpoint: deletion for deletion in plan.deletions}
     paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}
     planned = {
@@ -94,7 +108,6 @@ def preview(
         if run.snapshot.checkpoints and is_shown(path)
     }
     runs = {path: run for path, run in sorted((plan.runs | mirrors.only_mirrored).items()) if is_shown(path)}
-    report = build_report(plan)
     elsewhere = (problem for run in mirrors.only_mirrored.values() for problem in run.problems)
     # A path that is still to be restored is not missing.
     restorable = {str(run.run.root) for run in mirrors.only_mirrored.values()}
@@ -116,7 +129,7 @@ def preview(
         for path, run in runs.items()
         if run.mirror
     }
-    return Preview(volume, plan, report, planned, runs, in_mirror)
+    return Preview(volume, plan, report, planned, runs, in_mirror, frozenset(stored))
 
 
 def with_keep_rules(plan: RunPlan, **rules: object) -> RunPlan:
@@ -132,10 +145,14 @@ def what_to_inherit(settings: Settings, has_config: bool) -> Inherit:
     return "nothing" if has_rules or has_config else "rules"
 
 
-def _with_policies(snapshot: VolumeSnapshot, policies: Mapping[Path, Watch]) -> VolumeSnapshot:
-    def changed(run: WatchedRun) -> WatchedRun:
-        return replace(run, policy=policies.get(run.snapshot.path, run.policy))
+def _as_if_verified(run: WatchedRun) -> WatchedRun:
+    if not any(save.state is State.UNVERIFIED for save in run.snapshot.checkpoints.values()):
+        return run
+    every = tuple(once_settled(series, and_verified=True) for series in run.snapshot.series)
+    return replace(run, snapshot=replace(run.snapshot, series=every))
 
+
+def _with_runs(snapshot: VolumeSnapshot, changed: Callable[[WatchedRun], WatchedRun]) -> VolumeSnapshot:
     disks = (replace(disk, runs=tuple(map(changed, disk.runs))) for disk in snapshot.disks)
     return replace(snapshot, disks=tuple(disks))
 

@@ -12,7 +12,7 @@ from ckptd.catalog.index import correct_index
 from ckptd.commands.export import cannot_export
 from ckptd.commands.preview import Preview, preview
 from ckptd.commands.retire_export import FullExport
-from ckptd.commands.retire_plan import RetirePlan, check_idle, plan_retirement
+from ckptd.commands.retire_plan import RetirePlan, check_idle, links_around, plan_retirement
 from ckptd.config.settings import Settings
 from ckptd.discover.members import list_candidate
 from ckptd.engine.reader import Reader
@@ -94,10 +94,8 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
         return outcome
     try:
         check_idle(run, request.idle)
-        listings = list(catalog.listings.values())
-        plan = outcome.plan = plan_retirement(
-            run, found.plan.runs[path], folder, listings, request.wants_best
-        )
+        links = links_around([path], catalog.listings.values())
+        plan = outcome.plan = plan_retirement(run, found.plan.runs[path], folder, links, request.wants_best)
         exports = [FullExport(save) for save in plan.exports]
         outcome.export_bytes = sum(export.bytes for export in exports)
         outcome.freed_bytes = _bytes_of(plan.deletions, plan.caches)

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
@@ -60,6 +60,8 @@ _SPARED = (
     Why.NO_GOOD_CHECKPOINT,
 )
 
+Links = dict[Path, dict[str, str]]
+
 
 @dataclass
 class RetirePlan:
@@ -76,9 +78,12 @@ class RetirePlan:
 
 
 def plan_retirement(
-    run: Run, daemons: RunPlan, folder: Path, listings: Sequence[Listing], wants_best: bool
+    run: Run, daemons: RunPlan, folder: Path, links: Links, wants_best: bool, may_compare: bool = True
 ) -> RetirePlan:
-    """Plan from `daemons`, which is the plan that a daemon would make. Raises a CkptdError to refuse."""
+    """Plan from `daemons`, which is the plan that a daemon would make. Raises a CkptdError to refuse.
+
+    Without `may_compare` it reads no weights, and so may plan to export the same ones twice.
+    """
     if daemons.run.policy.keep.latest != 1:  # some of its safeguards apply only where a rule is set
         daemons = with_keep_rules(daemons, latest=1)
     snapshot, plan = daemons.snapshot, RetirePlan(run, folder)
@@ -88,15 +93,15 @@ def plan_retirement(
         raise TryAgain(f"deletion is paused by {paused}")
     for fault in run.rules.faults:
         raise UsageError(f"{fault.file} {fault.message}; {fault.fix}")
-    linked = _linked(run, listings)
+    linked = _linked(run, links)
     for series in (series for series in snapshot.series if not series.is_final):
-        metrics = _metrics(series, snapshot.options.metrics) if wants_best else ()
+        metrics = metrics_for_the_best(series, snapshot.options.metrics) if wants_best else ()
         for better in filter(None, (best_in_trash(snapshot, metric) for metric in metrics)):
             advice = "`ckptd undelete` it first, or pass --no-best"
             raise UsageError(f"its best save, {better.names[0]}, is in the trash; {advice}")
         unscored = _unscored(daemons.run, series, metrics) if wants_best else {}
         plan.metric = plan.metric or next(iter(metrics), None)
-        exports = _to_export(series, daemons, metrics)
+        exports = _to_export(series, daemons, metrics, may_compare)
         plan.exports |= exports
         valued = _not_succeeded(series, exports)
         valued |= _may_be_worth_more(series, daemons, metrics, exports, unscored)
@@ -142,13 +147,17 @@ def _modified(run: Path) -> Iterator[tuple[float, str]]:
                     yield os.stat(path).st_mtime, path
 
 
-def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
+def links_around(runs: Iterable[Path], listings: Iterable[Listing]) -> Links:
+    """Return where the links lead that lie in the listed folders, or beside the runs."""
+    return linked_entries([*listings, *map(list_links, {run.parent for run in runs})])
+
+
+def _linked(run: Run, links: Links) -> dict[str, str]:
     """Return, by key, what links to each checkpoint. A file that only says which is latest does not count."""
-    everywhere = linked_entries([*listings, list_links(run.path.parent)])
     texts = {
         name: text for name, text in run.listing.pointer_texts.items() if text is None or is_named_best(name)
     }
-    named = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, everywhere))
+    named = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, links))
     found = {key: reasons[0].text for key, reasons in named.items()}
     # The daemon has seen the links in all the folders that it watches.
     for key, entry in stored_entries(run.snapshot()).items():
@@ -157,7 +166,7 @@ def _linked(run: Run, listings: Sequence[Listing]) -> dict[str, str]:
     return found
 
 
-def _metrics(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:
+def metrics_for_the_best(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:
     """Return what the best is chosen by. Raises UsageError if there may be a best that cannot be told."""
     good = [save for save in series.checkpoints if save.usable]
     names = sorted({name for save in good for name in save.metrics})
@@ -190,7 +199,9 @@ def _unscored(run: WatchedRun, series: Series, metrics: Sequence[Metric]) -> dic
     return {save: why.text for save, why in waiting}
 
 
-def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> dict[Checkpoint, list[str]]:
+def _to_export(
+    series: Series, daemons: RunPlan, metrics: Sequence[Metric], may_compare: bool
+) -> dict[Checkpoint, list[str]]:
     good = [save for save in series.checkpoints if save.usable]
     reasons = {
         save: [_EXPORTED[r.code] for r in daemons.reasons[save.key] if r.code in _EXPORTED] for save in good
@@ -205,7 +216,7 @@ def _to_export(series: Series, daemons: RunPlan, metrics: Sequence[Metric]) -> d
     for save in (c for c in good if c.has_fixed_name and c.location is Location.RUN and not reasons[c]):
         # `last.ckpt` is mostly a copy of a numbered save, but `last_ema.pt` has weights of its own.
         alike = (other for other, found in reasons.items() if found and save.step in (None, other.step))
-        if not any(have_same_weights(save, other) for other in alike):
+        if not (may_compare and any(have_same_weights(save, other) for other in alike)):
             reasons[save].append("has a name of its own")
     # What an earlier `retire` has spared is not the run's newest or best, unless training has gone on.
     earlier = daemons.snapshot.retirement.exports if daemons.snapshot.retirement else ()

@@ -21,6 +21,7 @@ from ckptd.config.values import (
     MetricList,
     MirrorUrl,
     Names,
+    PagePath,
     Period,
     PeriodOrNever,
     Positive,
@@ -249,6 +250,7 @@ class Settings(Policy):
     scrub_limit: Rate = 50_000_000
     status_file: FilePath | None = None
     metrics_file: FilePath | None = None
+    report_file: PagePath | None = None
     listen: Address | None = None
     log_format: Annotated[Literal["text", "json"], Word] = "text"
     ray: str | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from ckptd.config.mirror_url import parse_mirror_url
 from ckptd.model.scores import Metric
@@ -51,6 +51,13 @@ def _share(value: Any) -> float:
     if not floor or not floor.percent:
         raise ValueError(f"{value!r} is not a percentage above 0%; write it like 20%")
     return floor.percent / 100
+
+
+def page_name(path: Path) -> Path:
+    """Refuse any name but a web page's, so that a slip cannot overwrite a save."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"the name of the page must end in .html, and {path.name!r} does not")
+    return path
 
 
 def _path(value: Any) -> Path:
@@ -146,6 +153,7 @@ SpaceFloor = Annotated[
 Share = Annotated[float, PlainValidator(_share), WithJsonSchema({"type": "string", "examples": ["20%"]})]
 InodeFloor = Annotated[Floor, PlainValidator(_inodes), _schema_with_examples("10000", "5%")]
 FilePath = Annotated[Path, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+PagePath = Annotated[FilePath, AfterValidator(page_name)]
 MirrorUrl = Annotated[str, PlainValidator(parse_mirror_url), WithJsonSchema({"type": "string"})]
 MetricList = Annotated[
     tuple[Metric, ...],

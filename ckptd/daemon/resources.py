@@ -1,4 +1,4 @@
-"""Measures the host's memory, its GPUs' memory, and the daemon's own use."""
+"""Measures the host's memory, its GPUs' memory, and the daemon's own use, which it keeps low."""
 
 import functools
 import os
@@ -34,6 +34,17 @@ def own_use(started: float, workers: list[int]) -> Process:
             memory += process.memory_info().rss
             cpu += sum(process.cpu_times()[:2])
     return Process(os.getpid(), __version__, started, memory, round(cpu, 2))
+
+
+def lower_priority(process: psutil.Process) -> None:
+    """Have a process give way to training, and be the first that is killed for memory."""
+    with suppress(OSError, psutil.Error):
+        process.nice(min(19, process.nice() + 10))
+    with suppress(AttributeError, OSError, psutil.Error):
+        # Not the idle class: beside a data loader that never pauses, it would never read at all.
+        process.ionice(psutil.IOPRIO_CLASS_BE, 7)
+    with suppress(OSError), open(f"/proc/{process.pid}/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 @functools.lru_cache(maxsize=1)

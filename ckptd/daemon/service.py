@@ -18,6 +18,7 @@ from ckptd.daemon import resources
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.loop import Loop
 from ckptd.daemon.problem_hooks import ProblemHooks
+from ckptd.daemon.report_keeper import ReportKeeper
 from ckptd.daemon.status_publisher import StatusPublisher, summary_of, what_the_trash_holds
 from ckptd.daemon.systemd import Notifier
 from ckptd.engine.dry_run import DryRun
@@ -49,9 +50,16 @@ class Service:
     """Runs a `Loop` for each volume, and publishes their combined status.
 
     `embedded` is for `exec --watch`, where signals, systemd and the default status file are left alone.
+    It keeps `report_file` only if it has `arguments`, which are the paths and flags that it was given.
     """
 
-    def __init__(self, load: Callable[[], Settings], dry_run: bool = False, embedded: bool = False) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Settings],
+        dry_run: bool = False,
+        embedded: bool = False,
+        arguments: Sequence[str] | None = None,
+    ) -> None:
         self._load, self._dry_run = load, dry_run
         self._unloads = not (dry_run or embedded)  # `exec` asks for the snapshots of all runs
         self.settings = load()
@@ -70,6 +78,7 @@ class Service:
         self._replaced_at, self._has_had_last_try = -math.inf, False
         self._rejected: Problem | None = None
         self._hooks = ProblemHooks(lambda: self.command("changed"))
+        self._reports = ReportKeeper(None if dry_run else arguments)
         self._passing: deque[Problem] = deque()
         self._awaits_root = embedded  # the trainer makes its folder when it first saves
 
@@ -141,6 +150,7 @@ class Service:
                 self._serve(once)
             finally:
                 self._hooks.close()
+                self._reports.close()
                 self._stop_loops()
                 self._publisher.publish(status := self._status(stopped=True))
                 self._publisher.close()
@@ -171,6 +181,16 @@ class Service:
             if self._has_lost_a_thread:
                 self._replace_loops()
             has_ended = bool(self._finish) and all(loop.has_ended for loop in self.loops)
+            if self._was_ready and not self._finish:
+                self._reports.tend(self.settings)
+            self._beat()
+        if once:
+            self._make_last_report()
+
+    def _make_last_report(self) -> None:
+        """Have the report show what `--once` has left. A signal ends the wait."""
+        while self._deadline == math.inf and self._reports.tend(self.settings):
+            self._handle_requests(_SHORTEST_BEAT_S)
             self._beat()
 
     def _note_bug(self, message: str) -> None:
@@ -202,9 +222,9 @@ class Service:
                 log_event("warning", "", f"the status cannot be made: {describe_bug(error)}", warning=True)
             self._note_bug(describe_bug(error))
 
-    def _handle_requests(self) -> None:
+    def _handle_requests(self, longest: float = HEARTBEAT_S) -> None:
         """Wait for requests until the next heartbeat is due, and carry out those that arrive."""
-        period = min(HEARTBEAT_S, self._notifier.ping_every or math.inf, self._hooks.next_retry - time.time())
+        period = min(longest, self._notifier.ping_every or math.inf, self._hooks.next_retry - time.time())
         commands = []
         with suppress(queue.Empty):
             commands.append(
@@ -238,6 +258,7 @@ class Service:
         else:
             self._rejected, self.settings = None, settings
             self._stop_loops()
+            self._reports.renew()
             start_logging(settings.log_format)
             self._start_loops()
             log_event("reloaded", "", f"watching {', '.join(str(entry.path) for entry in settings.watch)}")
@@ -317,7 +338,8 @@ class Service:
         if self._awaits_root:
             others = [problem for problem in found if problem.code != ProblemCode.ROOT_MISSING]
             self._awaits_root, found = others != found or not is_ready, others
-        problems = (*filter(None, [self._rejected, self._bug]), *stuck, *found, *self._hooks.problems)
+        own = filter(None, [self._rejected, self._bug, self._reports.problem])
+        problems = (*own, *stuck, *found, *self._hooks.problems)
         state: Health
         if stopped:
             state = "stopped"

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import resource
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from ckptd.daemon.resources import lower_priority
 from ckptd.engine.background import perform_in_background
 from ckptd.model.tasks import TaskResult
 
@@ -76,16 +76,6 @@ def serve(daemon: Connection) -> None:
         daemon.send((result, progress.take_unreported()))
 
 
-def _lower_priority() -> None:
-    with suppress(OSError):
-        os.nice(10)
-    with suppress(AttributeError, OSError, psutil.Error):
-        # Not the idle class: beside a data loader that never pauses, it would never read at all.
-        psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
-
-
 def _limit_memory() -> None:
     """Fail a task that is too large for the container, where running out of memory would kill all of it."""
     with suppress(OSError, ValueError):
@@ -97,7 +87,7 @@ def _limit_memory() -> None:
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # a pickle makes many objects and next to no cycles
-    _lower_priority()
+    lower_priority(psutil.Process())
     _limit_memory()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

@@ -38,6 +38,7 @@ class ProblemCode(StrEnum):
     ORDER_UNCLEAR = "order-unclear"
     POLICY_CLASH = "policy-clash"
     RELOAD_REJECTED = "reload-rejected"
+    REPORT_FAILED = "report-failed"
     ROLLBACK = "rollback"
     ROOT_MISSING = "root-missing"
     ROTATION_COMPETES = "rotation-competes"

@@ -215,6 +215,14 @@ def plan_run(run: WatchedRun, now: float) -> RunPlan:
     )
 
 
+def surplus_on_disk(run: WatchedRun, now: float) -> list[Checkpoint]:
+    """Return the saves that `plan_run` gives up once any mirror has them, and plan nothing else."""
+    whole = replace(run, snapshot=run.snapshot.as_whole)
+    reasons = _reasons(whole, whole.snapshot.series, now)
+    every = run.snapshot.series
+    return [spare.checkpoint for series in every for spare in _surplus(run, series, reasons, frozenset())]
+
+
 def _reasons(run: WatchedRun, every: Sequence[Series], now: float) -> dict[str, list[Reason]]:
     snapshot, reasons = run.snapshot, dict[str, list[Reason]]()
     every = list(map(with_uncommitted_unsettled, every))

@@ -16,6 +16,7 @@ from support.driving import Daemon, cli, codes, index_of, resumed, spawn, states
 from support.events import write_saves
 from support.mirrors import mirrored_steps, send
 from support.processes import forked, until
+from support.reports import report, saving
 from support.saves import save_file_at, save_folder_at, snapshot, steps_in, write_run
 from support.trackers import TRACKERS
 
@@ -387,6 +388,19 @@ def test_one_daemon_serves_three_users_by_their_own_rules(machine, tmp_path):
     for user, run in runs.items():
         as_user(user, lambda run=run: shutil.rmtree(run))
         assert not run.exists()
+
+
+def test_the_report_counts_each_users_files_and_offers_each_their_own_command(machine):
+    runs = {user: users_run(machine, "10 20 30 40 50", user) for user in (ALICE, BOB)}
+    write_run(runs[ALICE].parent / "in-a-container", "10 20 30 40")
+    (runs[BOB].parent / "data.tar").write_bytes(bytes(1 << 20))
+    link(runs[ALICE].parent / "bobs", runs[BOB].parent)
+    document = report(machine)
+    owners = {owner["name"]: owner for owner in document["owners"]}
+    offers = {offer["name"]: offer["command"] for offer in saving(document, "latest 3")["owners"]}
+    assert (owners[f"user {ALICE}"]["runs"], owners[f"user {BOB}"]["runs"]) == (2, 1)
+    assert owners[f"user {ALICE}"]["other_bytes"] < 1 << 20 < owners[f"user {BOB}"]["other_bytes"]
+    assert f" {runs[ALICE].parent} " in offers[f"user {ALICE}"] and str(BOB) not in offers[f"user {ALICE}"]
 
 
 @pytest.mark.parametrize("author", [BOB, 0])
