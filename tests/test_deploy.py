@@ -18,7 +18,7 @@ from support.saves import save_file_at, steps_in, write_run
 from support.servers import Minio
 
 POD = yaml.safe_load((ROOT / "deploy/job.yaml").read_text())["spec"]["template"]["spec"]
-UNITS = ["ckptd@.service", "ckptd-once@.service", "ckptd-once@.timer", "user/ckptd.service"]
+UNITS = ["ckptd.service", "ckptd@.service", "ckptd-once@.service", "ckptd-once@.timer", "user/ckptd.service"]
 
 
 def tool(name):
@@ -37,12 +37,11 @@ def passes(*command, **options):
 @pytest.mark.integration
 @pytest.mark.parametrize("unit", UNITS)
 def test_units_verify_and_are_hardened(tmp_path, unit):
+    (tmp_path / "user").mkdir()
     for name in UNITS:
         text = (ROOT / "systemd" / name).read_text()
-        (tmp_path / Path(name).name).write_text(
-            re.sub(r"=\S+/bin/ckptd ", f"={sys.executable} -m ckptd ", text)
-        )
-    path = tmp_path / Path(unit).name
+        (tmp_path / name).write_text(re.sub(r"=\S+/bin/ckptd ", f"={sys.executable} -m ckptd ", text))
+    path = tmp_path / unit
     passes(tool("systemd-analyze"), "verify", "--man=no", "--generators=no", "--recursive-errors=no", path)
     if unit.endswith("@.service"):
         passes("systemd-analyze", "security", "--offline=true", "--threshold=25", "--no-pager", path)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from guest import give, sh, soon, steps_in
+from guest import AS_ALICE, give, sh, soon, steps_in
 
 UNIT, STATUS = "ckptd@alice", Path("/run/ckptd/alice/status.json")
 RUN = Path("/home/alice/runs/a")
@@ -65,6 +65,22 @@ def test_the_timer():
     sh("systemctl start ckptd-once@alice.timer")
     leaves(6)
     sh("systemctl stop ckptd-once@alice.timer ckptd-once@alice.service")
+
+
+def test_roots_unit_serves_a_user_by_her_own_rules_and_keeps_a_report():
+    run, page = Path("/srv/lab/alice/run"), Path("/srv/lab/report.html")
+    sh(f"install -d /srv/lab /etc/ckptd; install -d -o alice -g alice -m 700 {run.parent}")
+    config = f"watch: /srv/lab\nsettle: 1s\nkeep: {{latest: 3}}\nreport_file: {page}\n"
+    Path("/etc/ckptd/ckptd.yaml").write_text(config)
+    give(run, 1, 2, 3, 4)
+    sh("systemctl start ckptd")
+    soon(lambda: steps_in(run) == [2, 3, 4], explain=lambda: sh("journalctl --no-pager -n 40 -u ckptd"))
+    sh(f"ckptd pin {run}/step_2.pt; echo 'keep: {{latest: 1}}' > {run.parent}/.ckptd.yaml", AS_ALICE)
+    soon(lambda: steps_in(run) == [2, 4] and page.exists())
+    sh("systemctl stop ckptd")
+    assert "<td>alice" in page.read_text() and page.stat().st_mode & 0o077 == 0
+    assert sh(f"find {run} ! -user alice") == ""
+    sh(f"ckptd undelete {run} && ls {run}/step_3.pt && rm -r {run}", AS_ALICE)
 
 
 def test_the_image():

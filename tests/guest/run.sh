@@ -59,7 +59,7 @@ once install_dependencies "$(sed -n '/^dependencies/,/^]/p' pyproject.toml)"
 rm -rf "$root"/wheels/ckptd-* "$root/srv/source" "$root/srv/saves"
 $python -m pip wheel -q --no-deps --wheel-dir "$root/wheels" .
 inside "/opt/ckptd/bin/pip install -q --force-reinstall --no-deps /wheels/ckptd-*.whl"
-install -m 644 systemd/ckptd*@.* "$root/etc/systemd/system/"
+install -m 644 systemd/ckptd* "$root/etc/systemd/system/"
 mkdir "$root/srv/source"
 git ls-files -co --exclude-standard pyproject.toml README.md LICENSE ckptd deploy tests/guest | tar -cT - | tar -xC "$root/srv/source"
 PYTHONPATH=tests $python tests/guest/write_saves.py "$root/srv/saves"
