@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import after_training, mirror, nodes, reading, scores, surroundings, watching
+from benchmarks import after_training, mirror, nodes, reading, report, scores, surroundings, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "logging": scores.logging,
     "mirror": mirror.mirror,
     "nodes": nodes.nodes,
+    "report": report.report,
     "latency": watching.latency,
     "scale": watching.scale,
     "many-runs": watching.many_runs,
