@@ -4,8 +4,10 @@ Names only suggest that saves form a series. Ranks, folds and experiments have s
 """
 
 from collections import deque
+from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ckptd.history.additions import added_files
 from ckptd.history.numbering import belies_its_name, has_credible_unit, has_unit
@@ -92,11 +94,21 @@ def succeeds(later: Checkpoint, earlier: Checkpoint) -> Succession | Refusal:
     return same_training(later, earlier, compares_tensors=not is_released)
 
 
-def successors_in(series: Series) -> dict[str, Succession | Refusal]:
+# A series never changes, and one plan or report asks several times.
+_SUCCESSORS = WeakKeyDictionary[Series, Mapping[str, Succession | Refusal]]()
+
+
+def successors_in(series: Series) -> Mapping[str, Succession | Refusal]:
     """Return, by key, what takes the place of each numbered save in the run, or why nothing does.
 
     Following the successors always leads to a save that has none. The last good one has no entry.
     """
+    if series not in _SUCCESSORS:
+        _SUCCESSORS[series] = _find_successors(series)
+    return _SUCCESSORS[series]
+
+
+def _find_successors(series: Series) -> dict[str, Succession | Refusal]:
     found: dict[str, Succession | Refusal] = {}
     saves = [save for save in series.at(Location.RUN) if not save.has_fixed_name]
     good = [save for save in saves if save.is_verified_and_settled]

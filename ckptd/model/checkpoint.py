@@ -237,7 +237,7 @@ class Checkpoint:
         return (is_unread or self.is_temporarily_unreadable) and self.location is not Location.QUARANTINE
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Series:
     """The checkpoints of a run that succeed one another, the last written first."""
 
