@@ -106,6 +106,11 @@ class Run:
         ):
             self._unloaded = None
 
+    def take_records_of(self, earlier: "Run") -> None:
+        """Go on from the same run under other options, so that no verdict is lost before it is written."""
+        if earlier.state.path == self.state.path:
+            self.state, self._cache = earlier.state, earlier._cache
+
     def load(self) -> StateCache:
         """Read the records, unless they are in memory."""
         if self._cache is None:

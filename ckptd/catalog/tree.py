@@ -227,6 +227,8 @@ class Catalog:
         if not (run := self.runs.get(folder)) or (run.options, run.rules) != (options, rules):
             settle = self._settle_by_device[listing.device]
             self.runs[folder] = Run(listing, options, settle, self._in_a_hurry, rules)
+            if run:
+                self.runs[folder].take_records_of(run)
         self._state_modified[folder] = _state_stamp(self.runs[folder].state)
         self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
         if not self._lazy:

@@ -8,6 +8,8 @@ from support.driving import cli, codes, index_of, reconciler_of, resumed, tend
 from support.saves import save_file_at, snapshot, steps_in, write_run
 from support.stepping import SteppedDaemon
 
+from ckptd.engine.reader import Reader
+
 
 def copy_of(run):
     return shutil.copytree(run, run.with_name("copy"), copy_function=shutil.copyfile)
@@ -24,6 +26,23 @@ def test_a_save_that_grew_since_it_was_listed_is_not_a_crash(run):
         daemon.close()
     ((_, result),) = daemon.runner.results
     assert [finding.code for finding in result.reading.findings] == ["changed"]
+
+
+@pytest.mark.parametrize("command", ["resume", "export"])
+def test_a_daemon_may_take_a_run_on_while_a_command_reads_it(run, out, monkeypatch, command):
+    daemon, read = SteppedDaemon(write_run(run, "1:0.5 2:0.1 3:0.4"), {"keep.latest": 1}), Reader.read
+
+    def read_while_it_stores_its_options(reader, found, task, *rest):
+        read(reader, found, task, *rest)
+        if task.kind == "verify":
+            daemon.make_pass()
+
+    monkeypatch.setattr(Reader, "read", read_while_it_stores_its_options)
+    try:
+        result = cli(command, run, "--best", "--metric", "loss:min", *["-o", out] * (command == "export"))
+    finally:
+        daemon.close()
+    assert result.code == 0 and "step_2.pt" in result.out + result.err, result.err
 
 
 def test_the_newest_bad_save_outlives_a_copy(run):
