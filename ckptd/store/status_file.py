@@ -80,7 +80,9 @@ class StatusWriter:
 
     def write(self, content: bytes) -> None:
         """Replace the file. Raises BlockingIOError if another live daemon reports to it."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # It names runs that may be private. Whoever chooses another place also chooses its readers.
+        mode = 0o700 if self.path == default_path() else 0o777
+        self.path.parent.mkdir(mode, parents=True, exist_ok=True)
         self._check_it_is_ours()
         temporary = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)

@@ -77,7 +77,8 @@ def test_roots_unit_serves_a_user_by_her_own_rules_and_keeps_a_report():
     soon(lambda: steps_in(run) == [2, 3, 4], explain=lambda: sh("journalctl --no-pager -n 40 -u ckptd"))
     sh(f"ckptd pin {run}/step_2.pt; echo 'keep: {{latest: 1}}' > {run.parent}/.ckptd.yaml", AS_ALICE)
     soon(lambda: steps_in(run) == [2, 4] and page.exists())
-    sh("systemctl stop ckptd")
+    sh("ckptd status --ready --status-file /run/ckptd/root/status.json; systemctl stop ckptd")
+    sh("test -x /run/ckptd && ! cat /run/ckptd/root/status.json", AS_ALICE)
     assert "<td>alice" in page.read_text() and page.stat().st_mode & 0o077 == 0
     assert sh(f"find {run} ! -user alice") == ""
     sh(f"ckptd undelete {run} && ls {run}/step_3.pt && rm -r {run}", AS_ALICE)

@@ -5,8 +5,8 @@ import stat
 
 import pytest
 import torch
-from support.driving import cli, reconciler_of, settle, tend
-from support.saves import save_file_at
+from support.driving import cli, reconciler_of, settle, spawn, tend
+from support.saves import save_file_at, write_run
 
 
 @pytest.fixture
@@ -54,3 +54,10 @@ def test_it_gets_the_group_that_may_read_the_run(run):
     os.chown(run, -1, 61013)
     tend(run)
     assert (mode_of_state(run), (run.parent / ".ckptd-checkpoints").stat().st_gid) == (0o750, 61013)
+
+
+def test_the_status_file_names_no_run_to_others_at_its_default_place(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    assert spawn("run", "--once", write_run(run, "1"), "--settle", 0).code == 0
+    (status,) = (tmp_path / "state").rglob("status-*.json")
+    assert status.parent.stat().st_mode & 0o077 == 0
