@@ -20,7 +20,7 @@ from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, RunTotals, Stall, VolumeSnapshot
-from ckptd.retention.watched_run import Role, WatchedRun, watched_runs
+from ckptd.retention.watched_run import Role, RunGroup, WatchedRun, watched_runs
 from ckptd.rights import real_path
 from ckptd.store.deletion import pause_files
 from ckptd.store.usage import UsageCounter
@@ -191,10 +191,12 @@ class Volume:
             by_rules[self._roots[snapshot.path], self.catalog.runs[snapshot.path].rules].append(
                 (snapshot, role)
             )
-        for (root, rules), found in by_rules.items():
-            policy = _with_folder_rules(self.policies[root], rules)
-            for run in watched_runs(root, policy, found, mirrors, self.watched_since):
-                members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
+        groups = (
+            RunGroup(root, _with_folder_rules(self.policies[root], rules), found)
+            for (root, rules), found in by_rules.items()
+        )
+        for run in watched_runs(groups, mirrors, self.watched_since):
+            members.setdefault(DiskKey(run.snapshot.listing.device, run.policy.disk), []).append(run)
         return [
             # A key without a root is that of a filesystem which is mounted below a watched path.
             self._measure(key, roots.get(key) or [run.snapshot.path for run in found], found)
