@@ -53,6 +53,9 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 config = value("-c --config", "FILE", "A YAML config file.", type=PATH)
 metric = value("--metric", "NAME:min|max", "The score to rank by.", multiple=True)
+assignments = value(
+    "--set assignments", "NAME=VALUE", "Any other setting, such as export=none.", multiple=True
+)
 settle = value("--settle", "DURATION", "How long a save must be unchanged to count as finished.")
 status_file = value("--status-file", "FILE", "The file to which the daemon writes its status.", type=PATH)
 ray = value("--ray", "ADDRESS", "Spread large reads over this Ray cluster.")
@@ -80,7 +83,7 @@ policy = together(
     value("--min-free", "SIZE|N%", "Delete only as much as it takes to keep this much free."),
     value("--budget", "SIZE", "Delete only as much as it takes to stay under this size."),
     settle,
-    value("--set assignments", "NAME=VALUE", "Any other setting, such as export=none.", multiple=True),
+    assignments,
 )
 daemon = together(
     policy,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 )
 @flag("--no-best", "Do not look for the best save by its score.")
 @flag("--yes", "Export and delete. Without it, only the plan is shown.")
-@options.together(options.as_json, options.metric, options.config)
+@options.together(options.as_json, options.metric, options.config, options.assignments)
 def command(
     paths: tuple[Path, ...], output: Path, idle: str, no_best: bool, yes: bool, as_json: bool, **flags: Any
 ) -> None:
