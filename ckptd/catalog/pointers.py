@@ -3,11 +3,14 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ckptd.discover.pointer_files import mentions
 from ckptd.errors import Damaged
 from ckptd.formats.small import read_small
+from ckptd.layouts.access import access_for_copy, access_of
 from ckptd.layouts.layout import layouts
 from ckptd.model.files import Candidate, Listing
 from ckptd.model.reasons import Reason, Why
@@ -16,20 +19,36 @@ from ckptd.names.parser import RANK_OR_SHARD, track_of
 from ckptd.names.reading import pointer_names
 
 _TRACKER_BYTES = 1 << 20
+# Stands for the private part of a link's path, which its target's index must not give away.
+UNNAMED = "..."
 
 
 def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
     """Return, by folder, the entries that some symlink leads into, each with that link's relative path."""
     linked: dict[Path, dict[str, str]] = defaultdict(dict)
+    closed_folder = cache(_closed_folder)
     for listing in listings:
         for link, target in listing.links:
-            inner = Path(target)
+            closed = closed_folder(os.path.dirname(link), os.path.dirname(target))
+            inner, shown = Path(target), f"{closed}/{UNNAMED}" if closed else link
             for folder in inner.parents:
                 if link.startswith(f"{inner}/"):
                     break
-                linked[folder].setdefault(inner.name, os.path.relpath(link, folder))
+                linked[folder].setdefault(inner.name, os.path.relpath(shown, folder))
                 inner = folder
     return linked
+
+
+def _closed_folder(links_folder: str, targets_folder: str) -> Path | None:
+    """Return the first folder on the way to a link that some reader of its target may not look into."""
+    home, target = Path(links_folder), Path(targets_folder)
+    with suppress(OSError):
+        for folder in reversed((home, *home.parents)):
+            if not target.is_relative_to(folder) and not (access := access_of(folder)).is_public:
+                readers = access_for_copy([target], folder)
+                if readers.owner != access.owner or readers.limited_to(access) != readers:
+                    return folder
+    return None
 
 
 def linked_in_run(listing: Listing, linked: dict[Path, dict[str, str]]) -> dict[str, str]:

@@ -29,7 +29,8 @@ class Catalog:
 
     `roots` are resolved paths. With `inherit`, a run's stored options fill in what its root's leave unset.
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
-    With `all_links`, hidden and temporary folders are searched for symlinks too, as deleting requires.
+    With `all_links`, symlinks are also looked for in hidden and temporary folders, and in the rest of a
+    watched path that a root lies in, as deleting requires.
     `in_a_hurry` leaves trackers and long event files unread. It is for callers that neither rank nor delete.
     With `lazy`, a run's records are not read along with its listing, but when they are first needed.
     """
@@ -56,6 +57,13 @@ class Catalog:
         self._modified: dict[Path, int | None] = {}
         self._state_modified: dict[Path, object] = {}
         self._rules: dict[Path, FolderRules] = {}  # of the folders that have any
+        above = {
+            Path(options.rules_from): replace(options, rules_from=None)
+            for options in self.roots.values()
+            if all_links and options.rules_from and not self.root_of(Path(options.rules_from))
+        }
+        self._around = Catalog(above, False, roots, True, progress, True, lazy=True) if above else None
+        self._links_around: list[tuple[tuple[str, str], ...]] = []
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
         """List another tree as well."""
@@ -71,9 +79,10 @@ class Catalog:
 
         Return the folders that were listed.
         """
-        waiting = list(self.roots if hints is None else self._folders_of(set(hints)))
+        hints = None if hints is None else set(hints)
+        waiting = list(self.roots if hints is None else self._folders_of(hints))
         listed: dict[Path, tuple[float, ReadOptions, FolderRules]] = {}
-        links_changed, files = False, RuleFiles()
+        links_changed, files = self._scan_around(hints), RuleFiles()
         while waiting:
             folder = waiting.pop()
             if folder in listed:
@@ -106,7 +115,7 @@ class Catalog:
             self._progress()
         before = self._linked
         if links_changed:
-            self._linked = linked_entries(self.listings.values())
+            self._linked = linked_entries(self.all_listings)
         shared = self._shared_score_settings()
         for folder in listed.keys() & self.listings.keys():
             listed_at, options, rules = listed[folder]
@@ -120,6 +129,11 @@ class Catalog:
             if path not in listed and linked != linked_in_run(run.listing, before):
                 run.refresh(run.listing, run.listed_at, linked)
         return listed
+
+    @property
+    def all_listings(self) -> list[Listing]:
+        """Its own listings, and those around its roots that count only for their links."""
+        return [*self.listings.values(), *(self._around.listings.values() if self._around else ())]
 
     @property
     def rule_faults(self) -> list[RuleFault]:
@@ -140,7 +154,16 @@ class Catalog:
             for folder, listing in self.listings.items()
             if _modified(folder) != self._modified.get(folder)
             or any(read_pointer(folder / name) != text for name, text in listing.pointer_texts.items())
-        }
+        } | (self._around.changed_folders() if self._around else set())
+
+    def _scan_around(self, hints: set[Path] | None) -> bool:
+        """List the rest of the watched paths above the roots. Return True if a link there has changed."""
+        if not (around := self._around) or (hints is not None and hints.isdisjoint(around.listings)):
+            return False
+        around.scan(None if hints is None else hints & around.listings.keys())
+        before = self._links_around
+        self._links_around = [listing.links for listing in around.listings.values() if listing.links]
+        return self._links_around != before
 
     def _shared_score_settings(self) -> set[str]:
         """Return the `scores` settings that each apply to several runs."""

@@ -94,7 +94,7 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
         return outcome
     try:
         check_idle(run, request.idle)
-        links = links_around([path], catalog.listings.values())
+        links = links_around([path], catalog.all_listings)
         plan = outcome.plan = plan_retirement(run, found.plan.runs[path], folder, links, request.wants_best)
         exports = [FullExport(save) for save in plan.exports]
         outcome.export_bytes = sum(export.bytes for export in exports)

@@ -10,7 +10,7 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from ckptd.catalog.index import stored_entries
-from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
+from ckptd.catalog.pointers import UNNAMED, linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
 from ckptd.commands.job_markers import is_any_job_at
@@ -161,8 +161,9 @@ def _linked(run: Run, links: Links) -> dict[str, str]:
     found = {key: reasons[0].text for key, reasons in named.items()}
     # The daemon has seen the links in all the folders that it watches.
     for key, entry in stored_entries(run.snapshot()).items():
-        for link in (link for link in entry.pointers or () if os.path.islink(run.path / link)):
-            found.setdefault(key, f"{link} links to it")
+        for link in entry.pointers or ():
+            if os.path.basename(link) == UNNAMED or os.path.islink(run.path / link):
+                found.setdefault(key, f"{link} links to it")
     return found
 
 
