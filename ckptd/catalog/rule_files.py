@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptd.errors import UsageError
 from ckptd.formats.small import read_small
 from ckptd.model.folder_rules import NO_RULES, FolderRules, RuleFault
-from ckptd.model.own_files import RULES_FILE
+from ckptd.model.own_files import MISNAMED_RULES_FILE, RULES_FILE
 from ckptd.rights import own_rights, rights_of, user_name
 from ckptd.scores.trackers.paths import named_tracker_path
 
@@ -60,6 +60,9 @@ def with_scores_confined(rules: FolderRules, run: Path) -> FolderRules:
 
 
 def _file_in(folder: Path) -> _Files:
+    if os.path.lexists(misnamed := f"{folder}/{MISNAMED_RULES_FILE}"):
+        fault = _fault(Path(misnamed), "is not read under this name", f"rename it to {RULES_FILE}")
+        return ((Path(misnamed), _owner_of(folder), fault),)
     try:
         info = os.lstat(f"{folder}/{RULES_FILE}")
     except OSError as error:

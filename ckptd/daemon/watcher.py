@@ -9,7 +9,13 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from ckptd.model.own_files import HUB_CACHE_STATE_FOLDER, RULES_FILE, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.model.own_files import (
+    HUB_CACHE_STATE_FOLDER,
+    MISNAMED_RULES_FILE,
+    RULES_FILE,
+    STATE_FOLDER,
+    UNPUBLISHED_STATE_FOLDER,
+)
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.scores.trackers.paths import is_written_at_each_row
 from ckptd.scores.unread_logs import is_event_file
@@ -86,7 +92,7 @@ class Watcher(events.FileSystemEventHandler):
                 or ANNOTATION in inside
                 or HOLDS in inside
                 or inside.endswith(("/index.json", "/job.json", "-pause"))
-                or os.path.basename(path) == RULES_FILE
+                or os.path.basename(path) in (RULES_FILE, MISNAMED_RULES_FILE)
             ):
                 beside = inside[1:].partition("/")[0] if inside.startswith("-") else ""
                 self._hint(Path(outside, beside))

@@ -8,7 +8,7 @@ UNPUBLISHED_STATE_FOLDER = "_ckptd"
 # For one that publishes all that the Hub's client lets through. That client never sends its cache.
 HUB_CACHE_STATE_FOLDER = ".cache/huggingface/.ckptd"
 PAUSE_FILE = ".ckptd-pause"
-RULES_FILE = ".ckptd.yaml"
+RULES_FILE, MISNAMED_RULES_FILE = ".ckptd.yaml", ".ckptd.yml"
 # Lists what an export has put in its folder, so that the next one removes those files and no others.
 EXPORT_RECORD = ".ckptd-exported.json"
 ARCHIVE_RECEIPT = "ckptd-archive.json"

@@ -134,6 +134,22 @@ def test_it_must_be_an_ordinary_file(lab, make):
     assert codes(tend(lab, latest=1)) == {"rules-faulty"} and left_in(lab) == [ALL, ALL, [40, 50]]
 
 
+def test_the_other_usual_ending_stops_deletion(lab):
+    (lab / "alice/.ckptd.yml").write_text("keep: {latest: 9}")
+    assert codes(tend(lab, latest=1)) == {"rules-faulty"} and left_in(lab) == [ALL, ALL, [50]]
+
+
+def test_a_new_link_beside_a_typed_folder_is_seen_before_anything_goes(lab):
+    daemon = reconciler_of(lab / "bob", latest=1, watch=[str(lab)])
+    try:
+        daemon.reconcile()
+        (lab / "alice/a/start").symlink_to(lab / "bob/a/step_20.pt")
+        settle(daemon, hints=())
+    finally:
+        daemon.close()
+    assert left_in(lab) == [ALL, ALL, [20, 50]] and not list((lab / "alice").rglob(".ckptd"))
+
+
 def test_a_faulty_file_keeps_the_trash_the_guard_copies_and_the_mirror_too(run, tmp_path):
     (mirror := tmp_path / "mirror").mkdir()
     rules(run, "keep: {latest: 1, best: 2, metric: 'loss:min'}\nguard: true")
