@@ -54,7 +54,7 @@ def rights_of(folder: Path | str) -> AbstractContextManager[None]:
 
 def rights_if_both_are_one_users(folder: Path, other: Path) -> AbstractContextManager[None]:
     """Work with their owner's rights if the two have the same, as when a copy stays in a user's home."""
-    return rights_of(folder) if _is_root() and _owner_of(folder) == _owner_of(other) else nullcontext()
+    return rights_of(folder) if _is_root() and owner_of(folder) == owner_of(other) else nullcontext()
 
 
 def own_rights() -> AbstractContextManager[None]:
@@ -80,6 +80,11 @@ def user_name(user: int) -> str:
         return f"user {user}"
 
 
+def owner_of(path: Path) -> int:
+    """Return the owner of the nearest folder at or above the path that no symlink leads to."""
+    return _nearest_real_folder(os.fspath(path))[1].st_uid
+
+
 def check_may_read(fd: int, path: Path | str) -> None:
     """Raise PermissionError if only ignoring modes has opened this file, as through a user's symlink."""
     if is_acting_for_a_user() and (rights := _current()).ignores_modes:
@@ -96,7 +101,7 @@ def real_path(path: Path | str) -> Path:
     for step in (whole, *whole.parents) if whole != real else ():
         with suppress(OSError):
             info = os.lstat(step)
-            if stat.S_ISLNK(info.st_mode) and info.st_uid and info.st_uid != _owner_of(real):
+            if stat.S_ISLNK(info.st_mode) and info.st_uid and info.st_uid != owner_of(real):
                 raise UsageError(
                     f"{step} is a symlink of user {info.st_uid}, and root does not follow it to what is "
                     f"not that user's; if you mean {real}, name that"
@@ -118,10 +123,6 @@ def _is_root() -> bool:
 
 def _has_roots_rights() -> bool:
     return _is_root() and _libc().setfsuid(-1) == 0
-
-
-def _owner_of(path: Path) -> int:
-    return _nearest_real_folder(os.fspath(path))[1].st_uid
 
 
 def _nearest_real_folder(path: str) -> tuple[str, os.stat_result]:

@@ -14,6 +14,7 @@ from ckptd.cli.output import print_json, progress_bar, say
 from ckptd.cli.render.report import report_lines
 from ckptd.config.values import page_name
 from ckptd.errors import UsageError
+from ckptd.events import log
 from ckptd.report.build import build
 from ckptd.report.savings import Typed
 from ckptd.rights import real_path
@@ -37,12 +38,14 @@ def command(paths: tuple[Path, ...], output: Path | None, as_json: bool, **flags
     )
     contents, sources = build(settings, typed, progress_bar)
     if page:
-        from ckptd.report.page import write_page
+        from ckptd.report.page import first_private, write_page
 
         try:
             write_page(contents, sources, page)
         except OSError as error:
             raise UsageError(f"cannot write {output}: {error.strerror}") from None
+        if private := first_private(sources, page):
+            log.info(f"not everyone can read the page, because not everyone can read {private}")
     if as_json:
         print_json({"schema": 1, **{field.name: getattr(contents, field.name) for field in fields(contents)}})
     elif page:

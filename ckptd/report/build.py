@@ -124,8 +124,8 @@ def _notes(found: Preview, walk: Walk, savings: Savings) -> Iterator[str]:
         save.state is State.UNVERIFIED for run in runs for save in run.snapshot().checkpoints.values()
     ):
         yield (
-            f"The figures take {format_count(count, 'unverified save')} for good. "
-            "ckptd verifies before it deletes, and keeps more if it finds damage."
+            f"The report takes {format_count(count, 'unverified save')} for good, so it may miss damage and "
+            "NaNs that `ckptd ls` finds. ckptd verifies before it deletes, and then keeps what it must."
         )
     if closed := sorted(walk.unreadable):
         folders = format_count(len(closed), "unreadable folder")
@@ -134,4 +134,9 @@ def _notes(found: Preview, walk: Walk, savings: Savings) -> Iterator[str]:
         yield (
             f"The rules' figures leave out {format_count(len(savings.left_out), 'run')}, whose daemon has an "
             "`ignore`, `layouts` or `scores` setting. To count them, give its config with -c."
+        )
+    if linked := sorted(map(str, savings.linked_from_afar)):
+        yield (
+            f"The commands leave out {format_list(linked, 3)}, since they would not see a link that keeps a "
+            "save there. It lies under another path, or in another user's private folder."
         )

@@ -35,6 +35,17 @@ def write_page(contents: Contents, sources: Sequence[Path], file: Path) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def first_private(sources: Sequence[Path], file: Path) -> Path | None:
+    """Return a source that keeps the page from being readable by everyone."""
+    for source in filter(_may_exist, sources):
+        try:
+            if not access_for_copy([source], file).is_public:
+                return source
+        except OSError:
+            return source
+    return None
+
+
 def _access(sources: Sequence[Path], file: Path) -> Access:
     try:
         access = access_for_copy([path for path in sources if _may_exist(path)] or [file.parent], file)

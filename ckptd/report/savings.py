@@ -1,6 +1,7 @@
 """What some usual rules, and `retire`, would free for each owner. The daemon's own planner decides."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.catalog.pointers import UNNAMED
 from ckptd.commands.preview import Preview
 from ckptd.commands.retire_plan import links_around, metrics_for_the_best, plan_retirement
 from ckptd.config.loading import load_settings, parse_assignments
@@ -20,6 +22,7 @@ from ckptd.report.contents import OwnerSaving, RunRow, Saving
 from ckptd.report.shell import command_line, covering
 from ckptd.resume.retired import DEFAULT_IDLE
 from ckptd.retention.space import Amount, Surplus, plan_space
+from ckptd.rights import owner_of
 from ckptd.units import parse_duration
 
 # Only these bear on what is deleted. Others, such as a hook, may hold a secret that a page must not show.
@@ -77,6 +80,7 @@ class Savings:
         plans = [preview.runs[row.path] for row in self._rows]
         # A daemon's `ignore` or layouts, say, which its runs remember and a new command would lack.
         self.left_out = {plan.snapshot.path for plan in plans if not self._is_read_alike(plan)}
+        self.linked_from_afar = {plan.snapshot.path for plan in plans if self._has_a_link_out_of_reach(plan)}
 
     def of_rules(self) -> Iterator[Saving]:
         groups = self._by_owner(lambda row: row.path not in self.left_out)
@@ -92,7 +96,7 @@ class Savings:
             for row in self._rows
             if row.state not in ("live", "retired") and modified.get(row.path, now) < still_since
         ]
-        links, freed = links_around(still, catalog.listings.values()), {}
+        links, freed = links_around(still, catalog.all_listings), {}
         for path in (path for path in still if self._preview.runs[path].snapshot.has_saves):
             try:
                 plan = plan_retirement(
@@ -114,7 +118,7 @@ class Savings:
                 owner,
                 len(plans),
                 sum(freed[plan.snapshot.path] for plan in plans),
-                command_line(["ckptd", "retire", *folders, *flags]),
+                command_line(["ckptd", "retire", *folders, *flags, *self._set_flags(folders, plans)]),
             )
             for owner, (folders, plans) in self._by_owner(lambda row: freed.get(row.path, 0) > 0).items()
         )
@@ -124,7 +128,8 @@ class Savings:
         """Return, by owner, the folders to name in a command and the runs that they hold."""
         chosen, groups = defaultdict(set), {}
         for row in filter(is_wanted, self._rows):
-            chosen[row.owner].add(row.path)
+            if row.path not in self.linked_from_afar:
+                chosen[row.owner].add(row.path)
         every = {row.path for row in self._rows}
         for owner, paths in chosen.items():
             if folders := covering(paths, every - paths, self._roots):
@@ -141,10 +146,10 @@ class Savings:
         for plan in (plan for plan in plans if plan.snapshot.path not in self._paused):
             policy = self._with_files(self._policy_at(plan.run.root, rule, metrics), plan)
             sizes.append(_bytes_freed_by(surplus_on_disk(replace(plan.run, policy=policy), plan.planned_at)))
-        assignments = [*self._typed.carried, *["prune=always"] * waits, *self._watch_above(folders, plans)]
         words = ["ckptd", "run", "--once", "--dry-run", *folders, *self._typed.config_flag]
         words += ["--keep-latest", rule.latest, "--keep-best", rule.best, *_metric_flags(metrics)]
-        words += (word for assignment in assignments for word in ("--set", assignment))
+        # New exports would take some of the room that it frees.
+        words += self._set_flags(folders, plans, "export=none", *["prune=always"] * waits)
         return OwnerSaving(owner, sum(map(bool, sizes)), sum(sizes), command_line(words))
 
     def _load_policy(self, root: Path, rule: _Rule | None = None, metrics: tuple[str, ...] = ()) -> Watch:
@@ -159,6 +164,15 @@ class Savings:
     def _is_read_alike(self, plan: RunPlan) -> bool:
         new, old = self._with_files(self._policy_at(plan.run.root), plan).read_options, plan.snapshot.options
         return (new.ignore, new.layouts, new.scores) == (old.ignore, old.layouts, old.scores)
+
+    def _has_a_link_out_of_reach(self, plan: RunPlan) -> bool:
+        """Whether a link lies under another watched path, or in a folder that another user has closed."""
+        top = self._policy_at(plan.run.root).rules_from or plan.run.root
+        return any(
+            not link.is_relative_to(top)
+            or (link.name == UNNAMED and owner_of(link.parent) != owner_of(plan.snapshot.path))
+            for link in _links_to(plan)
+        )
 
     def _metrics_to_name(self, plans: Sequence[RunPlan]) -> list[str]:
         """Return none if each run has a metric anyway, and else all, since a flag hides a trainer's own."""
@@ -177,16 +191,26 @@ class Savings:
                 wanted.update(metrics)
         return sorted(map(str, wanted)) if is_needed else []
 
+    def _set_flags(self, folders: Sequence[Path], plans: Sequence[RunPlan], *more: str) -> list[str]:
+        assignments = [*self._typed.carried, *more, *self._watch_above(folders, plans)]
+        return [word for assignment in assignments for word in ("--set", assignment)]
+
     def _watch_above(self, folders: Sequence[Path], plans: Sequence[RunPlan]) -> list[str]:
-        """Return a setting that makes the command read any `.ckptd.yaml` above its folders."""
+        """Return a setting that makes the command read the rule files and links outside its folders."""
         runs, named = self._preview.volume.catalog.runs, set(folders)
-        roots = {
-            plan.snapshot.options.rules_from or str(plan.run.root)
-            for plan in plans
-            for rule in runs[plan.snapshot.path].rules.rules
-            if named.isdisjoint(rule.file.parents) and not self._policy_at(plan.run.root).rules_from
-        }
+        roots = set()
+        for plan in (plan for plan in plans if not self._policy_at(plan.run.root).rules_from):
+            files = (*(rule.file for rule in runs[plan.snapshot.path].rules.rules), *_links_to(plan))
+            if any(named.isdisjoint(file.parents) for file in files):
+                roots.add(plan.snapshot.options.rules_from or str(plan.run.root))
         return [f"watch={json.dumps(sorted(roots), ensure_ascii=False)}"] if roots else []
+
+
+def _links_to(plan: RunPlan) -> Iterator[Path]:
+    """Yield the links and pointer files that name any of a run's saves."""
+    for save in plan.snapshot.checkpoints.values():
+        for pointer in filter(None, (reason.pointer for reason in save.protections)):
+            yield Path(os.path.normpath(plan.snapshot.path / pointer))
 
 
 def _metric_flags(metrics: Iterable[str]) -> list[str]:

@@ -40,7 +40,9 @@ def words_of(command):
 
 def carry_out(command):
     words = [word for word in words_of(command)[1:] if word != "--dry-run"]
-    result = spawn(*words, "--settle", 0, "--set", "trash=0s", "--set", "export=none")
+    result = (
+        cli(*words, "--yes") if words[0] == "retire" else spawn(*words, "--settle", 0, "--set", "trash=0s")
+    )
     assert result.code == 0, result.err
 
 
@@ -146,6 +148,7 @@ def test_a_retired_run_keeps_its_best_score(run, out):
     assert cli("retire", aged(run), "-o", out, "--yes").code == 0
     row = row_of(run)
     assert (row["state"], row["best_score"], row["saves"]) == ("retired", 0.2, [])
+    assert row_of(out)["state"] == "retired"
 
 
 def test_each_run_is_ranked_by_a_score_of_its_own(run):
@@ -227,16 +230,53 @@ def test_a_rules_command_frees_what_the_report_says(tmp_path, name, left):
 
     assert before - used(*root.glob("*/step_*"), tmp_path / "kept-elsewhere.pt") == offer["bytes"]
     assert (steps_in(plain), steps_in(own)) == (left, [20, 30, 40, 50, 60])
+    assert not list(root.rglob("*.safetensors")), "exports take some of the room again"
 
 
-def test_a_command_carries_the_settings_that_protect_saves_and_no_secret(run, tmp_path):
+@pytest.mark.parametrize("name", ["latest 3", "retire"])
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_command_sees_the_links_and_pointers_outside_its_folders(tmp_path, monkeypatch, name, has_config):
+    run = aged(tmp_path / "lab/exp/checkpoints")
+    (tmp_path / "lab/.models").mkdir()
+    (tmp_path / "lab/.models/paper.pt").symlink_to(run / "step_10.pt")
+    (run.parent / "best.txt").write_text("checkpoints/step_30.pt")
+    set_mtime(run.parent / "best.txt", time.time() - 5 * DAY)
+    (config := tmp_path / "ckptd.yaml").write_text(f"watch: [{tmp_path / 'lab'}]")
+    (offer,) = saving(report(*["-c", config] if has_config else [tmp_path / "lab"]), name)["owners"]
+    monkeypatch.chdir(tmp_path)
+    carry_out(offer["command"])
+    assert steps_in(run) == ([10, 30] if name == "retire" else [10, 30, 40, 50, 60])
+
+
+def test_no_command_is_offered_that_would_miss_a_link_under_another_path(run, out):
+    out.mkdir()
+    (out / "paper.pt").symlink_to(aged(run) / "step_10.pt")
+    document = report(run, out)
+    assert not any(found["owners"] for found in document["savings"]) and str(run) in document["notes"][-1]
+
+
+def test_each_of_a_commands_metrics_need_only_be_in_one_of_its_folders(run):
+    aged(run / "a")
+    (run / "b").mkdir()
+    for step, accuracy in ((1, 0.7), (2, 0.9), (3, 0.8)):
+        torch.save(state_at(step) | {"val_acc": accuracy}, run / f"b/step_{step}.pt")
+    tend(run / "a", run / "b", latest=1, metric=["loss:min", "val_acc:max"])
+    assert (steps_in(run / "a"), steps_in(run / "b")) == ([20, 60], [2, 3])
+
+
+@pytest.mark.parametrize("name, left", [("latest 3", 3), ("retire", 0)])
+def test_a_command_carries_the_settings_that_protect_saves_and_no_secret(
+    run, tmp_path, monkeypatch, name, left
+):
+    monkeypatch.chdir(tmp_path)
+    aged(run / "team/b")
     aged(run / "team/a"), aged(run / "team/spared"), aged(run / "team/unseen")
     (run / ".ckptd.yaml").write_text("ignore: [spared/]")
     flags = ["--set", "ignore=unseen/", "--set", 'hooks=[{"when": "good", "run": ["curl", "s3cret"]}]']
     document = report(run, *flags)
-    (offer,) = saving(document, "latest 3")["owners"]
+    (offer,) = saving(document, name)["owners"]
     carry_out(offer["command"])
-    assert [len(steps_in(run / "team" / name)) for name in ("a", "spared", "unseen")] == [3, 6, 6]
+    assert [len(steps_in(run / "team" / name)) for name in ("a", "spared", "unseen")] == [left, 6, 6]
     assert "s3cret" not in json.dumps(document)
 
 
@@ -303,7 +343,8 @@ def test_the_folders_of_a_command_hold_no_run_that_was_not_chosen():
 def test_the_page_is_no_more_readable_than_its_runs(run, tmp_path, closed, mode, expected):
     aged(run.parent / "open", "1"), (aged(run, "10 20") / closed).chmod(mode)
     (page := tmp_path / "report.html").write_text("old")
-    assert cli("report", run.parent, "-o", page).code == 0
+    result = cli("report", run.parent, "-o", page)
+    assert result.code == 0 and ("not everyone can read" in result.err) == (expected != 0o644)
     assert page.stat().st_mode & 0o777 == expected and sorted(os.listdir(tmp_path)) == ["report.html", "runs"]
 
 
@@ -313,6 +354,13 @@ def test_run_once_leaves_a_report_of_what_is_left(run, tmp_path):
     assert cli("run", "--once", "--dry-run", aged(run), *flags).code == 0 and not page.exists()
     assert spawn("run", "--once", run, *flags).code == 0
     assert page.read_text().count("In the trash.") == 5
+
+
+def test_a_command_for_other_paths_leaves_the_configs_page_alone(run, tmp_path):
+    (config := tmp_path / "ckptd.yaml").write_text(f"watch: [{run.parent}]\nreport_file: {tmp_path}/r.html")
+    assert load_settings(config, paths=[run]).report_file is None
+    assert load_settings(config, paths=[run.parent]).report_file == tmp_path / "r.html"
+    assert load_settings(config, {"report_file": "/own.html"}, [run]).report_file == Path("/own.html")
 
 
 def test_the_page_is_made_again_after_each_pause(run, tmp_path, monkeypatch):

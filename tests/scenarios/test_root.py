@@ -403,6 +403,19 @@ def test_the_report_counts_each_users_files_and_offers_each_their_own_command(ma
     assert f" {runs[ALICE].parent} " in offers[f"user {ALICE}"] and str(BOB) not in offers[f"user {ALICE}"]
 
 
+@pytest.mark.parametrize("linker", [ALICE, BOB])
+def test_a_link_in_a_private_folder_keeps_its_save_and_its_name_stays_private(machine, out, linker):
+    run = users_run(machine, "10 20 30 40 50")
+    (closed := machine / "closed").mkdir(0o700)
+    (closed / "merger.pt").symlink_to(run / "step_10.pt")
+    give(closed, linker)
+    document = report(machine)
+    assert bool(saving(document, "latest 3")["owners"]) == (linker == ALICE)
+    tend(machine, latest=1)
+    assert "merger" not in f"{document}{index_of(run)}" and steps_in(run) == [10, 50]
+    assert cli("retire", run, "-o", out, "--idle", 0, "--yes").code == 0 and steps_in(run) == [10]
+
+
 @pytest.mark.parametrize("author", [BOB, 0])
 def test_a_rule_file_that_is_not_its_folders_owners_only_stops_deletion(machine, author):
     run = users_run(machine)

@@ -16,11 +16,7 @@ _LONGEST_COMMAND = 400
 
 def report_lines(report: Contents) -> Iterator[str]:
     for volume in report.volumes:
-        yield from (
-            *wrapped(_volume(volume)),
-            *_owners([use for use in volume.owners if use.is_worth_a_row]),
-            "",
-        )
+        yield from (*wrapped(_volume(volume)), *_owners(volume.owners), "")
     if any(saving.bytes for saving in report.savings):
         yield from (*_savings(report.savings), "")
     elif report.runs:
@@ -63,10 +59,11 @@ def _owners(owners: Sequence[OwnerUse]) -> list[str]:
             *(_size(sum(column)) for column in zip(*sizes, strict=True)),
         ]
 
-    rows = [row(owner.name, [owner]) for owner in owners[:_MOST_OWNERS]]
-    if rest := owners[_MOST_OWNERS:]:
+    shown = [owner for owner in owners if owner.is_worth_a_row]
+    rows = [row(owner.name, [owner]) for owner in shown[:_MOST_OWNERS]]
+    if rest := shown[_MOST_OWNERS:]:
         rows.append(row(f"{len(rest)} more", rest))
-    if owners[1:]:
+    if shown[1:]:
         rows.append(row("all", owners))
     return table_lines(["OWNER", ">RUNS", ">TOTAL", ">KEPT", ">SURPLUS", ">CKPTD'S", ">OTHER DATA"], rows)
 
