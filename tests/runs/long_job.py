@@ -9,6 +9,7 @@ import argparse
 import math
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -107,6 +108,10 @@ if __name__ == "__main__":
     elif "TORCHELASTIC_RUN_ID" in os.environ:
         torch.distributed.init_process_group("gloo")
         dcp_rank(given)
-        torch.distributed.destroy_process_group()
     else:
         on_ranks(2, dcp_rank, given)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # On a busy machine, a thread of gloo's can abort the process while Python shuts down.
+        torch.distributed.barrier()
+        sys.stdout.flush()
+        os._exit(0)
