@@ -98,10 +98,10 @@ def preview(
     if assume_good:
         plan = make_plan(_with_runs(plan.snapshot, _as_if_verified), Attempts(), (), time.time(), plan)
     deleted = {deletion.checkpoint: deletion for deletion in plan.deletions}
-    paused = {folder for disk in plan.snapshot.disks for folder in disk.paused}
+    paused = {folder: file for disk in plan.snapshot.disks for folder, file in disk.paused.items()}
     planned = {
         path: {
-            key: _planned(run, save, deleted.get(save), path in paused, path in stored)
+            key: _planned(run, save, deleted.get(save), paused.get(path), path in stored)
             for key, save in run.snapshot.checkpoints.items()
         }
         for path, run in sorted(plan.runs.items())
@@ -173,7 +173,7 @@ def _planned(
     run: RunPlan,
     checkpoint: Checkpoint,
     deletion: Deletion | None,
-    is_paused: bool,
+    paused_by: Path | None,
     is_by_daemons_rules: bool,
 ) -> Planned:
     reasons = [reason.text for reason in run.reasons[checkpoint.key]]
@@ -189,7 +189,9 @@ def _planned(
     if deletion:
         why = "; ".join(filter(None, remarks))
         return Planned(checkpoint, "delete", (), why, deletion.surplus.to_trash)
-    if is_paused or (run.run.policy.prune == "never" and not is_by_daemons_rules):
+    if paused_by:
+        remarks.append(f"deletion is paused by {paused_by}")
+    elif run.run.policy.prune == "never" and not is_by_daemons_rules:
         remarks.append("pruning is off")
     elif run.mirror and checkpoint.key in run.mirror.awaited:
         remarks.append("stays until the mirror has it, unless room is needed")
