@@ -98,7 +98,7 @@ def encode_index(index: Index) -> bytes:
     return documents.encode(index, indent=1 if len(index.checkpoints) <= _MOST_INDENTED else None)
 
 
-def stored_entries(snapshot: RunSnapshot) -> dict[str, Entry]:
+def _stored_entries(snapshot: RunSnapshot) -> dict[str, Entry]:
     """Return, by key, what the index on disk has for the checkpoints that are still there."""
     try:
         entries = documents.read(StateFolder(snapshot.path, snapshot.state_folder).index, Index).checkpoints
@@ -119,7 +119,7 @@ def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
     snapshot = run.snapshot()
     if snapshot.state_error or not os.path.lexists(run.state.index):
         return
-    stored = stored_entries(snapshot)
+    stored = _stored_entries(snapshot)
     keep = {key: stored[key].keep if key in stored else ("not planned yet",) for key in snapshot.checkpoints}
     index = build_index(snapshot, keep, leaving)
     # Only the daemon sees the links in all the folders that it watches.

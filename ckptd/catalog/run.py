@@ -72,7 +72,7 @@ class Run:
         self._settle = usual_settle if options.settle is None else options.settle
         self._pointed_at: dict[str, list[Reason]] = {}  # by key
         self._pointed_at_until: dict[str, float] = {}  # by key: when those reasons end, unless seen again
-        self._linked: dict[str, str] = {}
+        self.linked: dict[str, str] = {}  # the entries that links lead to, each with one of its links
         self._recent_writes: dict[str, dict[str, float]] = defaultdict(dict)
         self._snapshot: RunSnapshot | None = None
 
@@ -91,7 +91,7 @@ class Run:
         if listing.state != self.state.path:
             self.state, self._cache, self._snapshot = StateFolder(self.path, listing.state), None, None
         before = self.listing, self._pointed_at
-        self.listing, self.listed_at, self._linked = listing, listed_at, linked
+        self.listing, self.listed_at, self.linked = listing, listed_at, linked
         seen = pointed_at(listing, linked)
         lingering = {key: until for key, until in self._pointed_at_until.items() if until > listed_at}
         self._pointed_at = {key: self._pointed_at[key] for key in lingering} | seen
@@ -124,7 +124,7 @@ class Run:
         # The fingerprint comes first, so that no change can fall between it and the last reading.
         fingerprint = self._fingerprint(is_lacking)
         self._read_records()
-        has_lingering_pointer = self._pointed_at.keys() != pointed_at(self.listing, self._linked).keys()
+        has_lingering_pointer = self._pointed_at.keys() != pointed_at(self.listing, self.linked).keys()
         if self._snapshot is snapshot and self.cache.is_saved and not has_lingering_pointer:
             self._cache = self._snapshot = None
             self._unloaded = _Unloaded(fingerprint, is_lacking, until)
@@ -202,7 +202,7 @@ class Run:
         self.refresh(
             replace(self.listing, state=self.state.path, has_state=True),
             self.listed_at,
-            self._linked,
+            self.linked,
         )
 
     def _unpublished_place(self) -> Path:

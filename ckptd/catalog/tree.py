@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
+from ckptd.catalog.remembered_links import RememberedLink, may_be_missed, read_remembered_links
 from ckptd.catalog.rule_files import RuleFiles, with_scores_confined
 from ckptd.catalog.run import Run
 from ckptd.discover.pointer_files import read_pointer
@@ -30,7 +31,7 @@ class Catalog:
     `roots` are resolved paths. With `inherit`, a run's stored options fill in what its root's leave unset.
     Folders in `elsewhere` are left to another catalog. Without `deep`, only the roots are listed.
     With `all_links`, symlinks are also looked for in hidden and temporary folders, and in the rest of a
-    watched path that a root lies in, as deleting requires.
+    watched path that a root lies in, as deleting requires. Those that a run's index remembers count too.
     `in_a_hurry` leaves trackers and long event files unread. It is for callers that neither rank nor delete.
     With `lazy`, a run's records are not read along with its listing, but when they are first needed.
     """
@@ -64,6 +65,7 @@ class Catalog:
         }
         self._around = Catalog(above, False, roots, True, progress, True, lazy=True) if above else None
         self._links_around: list[tuple[tuple[str, str], ...]] = []
+        self._remembered: dict[Path, list[RememberedLink]] = {}  # by run
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
         """List another tree as well."""
@@ -115,7 +117,8 @@ class Catalog:
             self._progress()
         before = self._linked
         if links_changed:
-            self._linked = linked_entries(self.all_listings)
+            around = self._around.listings.values() if self._around else ()
+            self._linked = linked_entries([*self.listings.values(), *around])
         shared = self._shared_score_settings()
         for folder in listed.keys() & self.listings.keys():
             listed_at, options, rules = listed[folder]
@@ -127,13 +130,20 @@ class Catalog:
         for path, run in self.runs.items():
             linked = linked_in_run(run.listing, self._linked)
             if path not in listed and linked != linked_in_run(run.listing, before):
-                run.refresh(run.listing, run.listed_at, linked)
+                run.refresh(run.listing, run.listed_at, self._links_into(run.listing))
         return listed
 
-    @property
-    def all_listings(self) -> list[Listing]:
-        """Its own listings, and those around its roots that count only for their links."""
-        return [*self.listings.values(), *(self._around.listings.values() if self._around else ())]
+    def _links_into(self, listing: Listing) -> dict[str, str]:
+        """Return the entries of a run that links lead to, each with one of its links."""
+        found = linked_in_run(listing, self._linked)
+        if not (remembered := self._remembered.get(listing.path)):
+            return found
+        missed = (link for link in remembered if may_be_missed(link, listing.path, self._is_searched))
+        links = tuple((str(link.path), str(link.save)) for link in missed)
+        return linked_in_run(listing, linked_entries([Listing(listing.path, links=links)])) | found
+
+    def _is_searched(self, path: Path) -> bool:
+        return bool(self.root_of(path) or (self._around and self._around.root_of(path)))
 
     @property
     def rule_faults(self) -> list[RuleFault]:
@@ -252,8 +262,11 @@ class Catalog:
             self.runs[folder] = Run(listing, options, settle, self._in_a_hurry, rules)
             if run:
                 self.runs[folder].take_records_of(run)
-        self._state_modified[folder] = _state_stamp(self.runs[folder].state)
-        self.runs[folder].refresh(listing, listed_at, linked_in_run(listing, self._linked))
+        stamp = _state_stamp(state := self.runs[folder].state)
+        if self._all_links and listing.has_state and stamp != self._state_modified.get(folder):
+            self._remembered[folder] = read_remembered_links(state)
+        self._state_modified[folder] = stamp
+        self.runs[folder].refresh(listing, listed_at, self._links_into(listing))
         if not self._lazy:
             self.runs[folder].load()
         self._progress()
@@ -265,6 +278,7 @@ class Catalog:
         self.runs.pop(folder, None)
         self._state_modified.pop(folder, None)
         self._rules.pop(folder, None)
+        self._remembered.pop(folder, None)
         del self._modified[folder], self._root_of_listed[folder]
         below = [self._drop(folder / name) for name in self._folders_in(listing)]
         return bool(listing.links) or any(below)

@@ -12,7 +12,7 @@ from ckptd.catalog.index import correct_index
 from ckptd.commands.export import cannot_export
 from ckptd.commands.preview import Preview, preview
 from ckptd.commands.retire_export import FullExport
-from ckptd.commands.retire_plan import RetirePlan, check_idle, links_around, plan_retirement
+from ckptd.commands.retire_plan import RetirePlan, check_idle, links_beside, plan_retirement
 from ckptd.config.settings import Settings
 from ckptd.discover.members import list_candidate
 from ckptd.engine.reader import Reader
@@ -94,7 +94,7 @@ def _retire_one(found: Preview, path: Path, folder: Path, request: Request, read
         return outcome
     try:
         check_idle(run, request.idle)
-        links = links_around([path], catalog.all_listings)
+        links = links_beside([path])
         plan = outcome.plan = plan_retirement(run, found.plan.runs[path], folder, links, request.wants_best)
         exports = [FullExport(save) for save in plan.exports]
         outcome.export_bytes = sum(export.bytes for export in exports)

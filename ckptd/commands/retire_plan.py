@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
-from ckptd.catalog.index import stored_entries
-from ckptd.catalog.pointers import UNNAMED, linked_entries, linked_in_run, pointed_at
+from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
 from ckptd.commands.diff import have_same_weights
 from ckptd.commands.job_markers import is_any_job_at
@@ -22,7 +21,6 @@ from ckptd.history.selection import resume_order
 from ckptd.history.succession import DECLARABLE, Refusal, successors_in
 from ckptd.history.wording import describe_refusal
 from ckptd.model.checkpoint import Checkpoint, Location, Series
-from ckptd.model.files import Listing
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
 from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_temporary
@@ -147,9 +145,9 @@ def _modified(run: Path) -> Iterator[tuple[float, str]]:
                     yield os.stat(path).st_mtime, path
 
 
-def links_around(runs: Iterable[Path], listings: Iterable[Listing]) -> Links:
-    """Return where the links lead that lie in the listed folders, or beside the runs."""
-    return linked_entries([*listings, *map(list_links, {run.parent for run in runs})])
+def links_beside(runs: Iterable[Path]) -> Links:
+    """Return where the links lead that lie beside the runs, and so perhaps outside the watched paths."""
+    return linked_entries(map(list_links, {run.parent for run in runs}))
 
 
 def _linked(run: Run, links: Links) -> dict[str, str]:
@@ -157,14 +155,10 @@ def _linked(run: Run, links: Links) -> dict[str, str]:
     texts = {
         name: text for name, text in run.listing.pointer_texts.items() if text is None or is_named_best(name)
     }
-    named = pointed_at(replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, links))
-    found = {key: reasons[0].text for key, reasons in named.items()}
-    # The daemon has seen the links in all the folders that it watches.
-    for key, entry in stored_entries(run.snapshot()).items():
-        for link in entry.pointers or ():
-            if os.path.basename(link) == UNNAMED or os.path.islink(run.path / link):
-                found.setdefault(key, f"{link} links to it")
-    return found
+    named = pointed_at(
+        replace(run.listing, pointer_texts=texts), linked_in_run(run.listing, links) | run.linked
+    )
+    return {key: reasons[0].text for key, reasons in named.items()}
 
 
 def metrics_for_the_best(series: Series, configured: Sequence[Metric]) -> Sequence[Metric]:

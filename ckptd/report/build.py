@@ -138,5 +138,5 @@ def _notes(found: Preview, walk: Walk, savings: Savings) -> Iterator[str]:
     if linked := sorted(map(str, savings.linked_from_afar)):
         yield (
             f"The commands leave out {format_list(linked, 3)}, since they would not see a link that keeps a "
-            "save there. It lies under another path, or in another user's private folder."
+            "save there. It lies under another path, or is another user's and private."
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from ckptd.catalog.pointers import UNNAMED
 from ckptd.commands.preview import Preview
-from ckptd.commands.retire_plan import links_around, metrics_for_the_best, plan_retirement
+from ckptd.commands.retire_plan import links_beside, metrics_for_the_best, plan_retirement
 from ckptd.config.loading import load_settings, parse_assignments
 from ckptd.config.settings import Watch
 from ckptd.errors import CkptdError, UsageError
@@ -96,7 +97,7 @@ class Savings:
             for row in self._rows
             if row.state not in ("live", "retired") and modified.get(row.path, now) < still_since
         ]
-        links, freed = links_around(still, catalog.all_listings), {}
+        links, freed = links_beside(still), {}
         for path in (path for path in still if self._preview.runs[path].snapshot.has_saves):
             try:
                 plan = plan_retirement(
@@ -166,13 +167,10 @@ class Savings:
         return (new.ignore, new.layouts, new.scores) == (old.ignore, old.layouts, old.scores)
 
     def _has_a_link_out_of_reach(self, plan: RunPlan) -> bool:
-        """Whether a link lies under another watched path, or in a folder that another user has closed."""
+        """Whether a link lies under another watched path, or is closed to the run's owner."""
         top = self._policy_at(plan.run.root).rules_from or plan.run.root
-        return any(
-            not link.is_relative_to(top)
-            or (link.name == UNNAMED and owner_of(link.parent) != owner_of(plan.snapshot.path))
-            for link in _links_to(plan)
-        )
+        owner = owner_of(plan.snapshot.path)
+        return any(not link.is_relative_to(top) or _is_closed(link, owner) for link in _links_to(plan))
 
     def _metrics_to_name(self, plans: Sequence[RunPlan]) -> list[str]:
         """Return none if each run has a metric anyway, and else all, since a flag hides a trainer's own."""
@@ -211,6 +209,15 @@ def _links_to(plan: RunPlan) -> Iterator[Path]:
     for save in plan.snapshot.checkpoints.values():
         for pointer in filter(None, (reason.pointer for reason in save.protections)):
             yield Path(os.path.normpath(plan.snapshot.path / pointer))
+
+
+def _is_closed(link: Path, user: int) -> bool:
+    """Whether a link or a pointer file is private, and another user's."""
+    try:
+        info = os.lstat(link.parent if link.name == UNNAMED else link)
+    except OSError:
+        return True
+    return info.st_uid != user and not info.st_mode & stat.S_IROTH
 
 
 def _metric_flags(metrics: Iterable[str]) -> list[str]:

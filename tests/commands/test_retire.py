@@ -125,6 +125,20 @@ def test_it_spares_what_the_daemon_has_seen_a_distant_link_to(run, out, tmp_path
     assert (retire(run, out).code, steps_in(run)) == (0, [3])
 
 
+@pytest.mark.parametrize("kind", ["symlink", "pointer"])
+def test_what_a_wider_pass_has_seen_counts_in_every_command_until_it_is_gone(run, out, kind):
+    link, save = run.parent / "evals/best.txt", write_run(run, "1 2 3") / "step_1.pt"
+    link.parent.mkdir()
+    link.symlink_to(save) if kind == "symlink" else link.write_text(str(save))
+    tend(run.parent)
+    tend(run, latest=1, trash="0s")
+    assert steps_in(run) == [1, 3] and "best.txt links to it" in cli("why", save).out
+    assert (retire(run, out).code, steps_in(run)) == (0, [1])
+    link.unlink()
+    tend(write_run(run, "4"), latest=1)
+    assert steps_in(run) == [4]
+
+
 @pytest.mark.parametrize("name", ["step_{}", "checkpoint_{}"], ids=["state inside", "state beside"])
 def test_a_guard_copy_that_was_never_made_is_not_among_the_deletions(run, out, monkeypatch, name):
     saves = write_run(run / "checkpoints", "1 2 3", save_folder_at, name=name)

@@ -416,6 +416,22 @@ def test_a_link_in_a_private_folder_keeps_its_save_and_its_name_stays_private(ma
     assert cli("retire", run, "-o", out, "--idle", 0, "--yes").code == 0 and steps_in(run) == [10]
 
 
+@pytest.mark.parametrize("private", ["evals", "evals/best.txt"])
+def test_a_users_own_pass_keeps_what_only_root_could_see_a_pointer_to(machine, private):
+    run = users_run(machine, "10 20 30 40 50")
+    (machine / "evals").mkdir()
+    (machine / "evals/best.txt").write_text(str(run / "step_10.pt"))
+    give(machine / private, BOB).chmod(0o700)
+    assert saving(report(machine), "latest 3")["owners"] == []
+    tend(machine)
+    for _ in range(2):
+        as_user(ALICE, lambda: tend(machine, latest=1))
+        assert steps_in(run) == [10, 50]
+    (machine / "evals/best.txt").unlink()
+    tend(machine, latest=1)
+    assert steps_in(run) == [50]
+
+
 @pytest.mark.parametrize("author", [BOB, 0])
 def test_a_rule_file_that_is_not_its_folders_owners_only_stops_deletion(machine, author):
     run = users_run(machine)
