@@ -75,14 +75,16 @@ class StatusWriter:
     """Writes the status file, and keeps it locked."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._is_at_default_path = path, path == default_path()
         self._fd: int | None = None
 
     def write(self, content: bytes) -> None:
         """Replace the file. Raises BlockingIOError if another live daemon reports to it."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         # It names runs that may be private. Whoever chooses another place also chooses its readers.
-        mode = 0o700 if self.path == default_path() else 0o777
-        self.path.parent.mkdir(mode, parents=True, exist_ok=True)
+        if self._is_at_default_path:
+            with suppress(OSError):  # some filesystems have one mode for all files
+                self.path.parent.chmod(0o700)
         self._check_it_is_ours()
         temporary = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)

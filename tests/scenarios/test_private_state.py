@@ -56,7 +56,11 @@ def test_it_gets_the_group_that_may_read_the_run(run):
     assert (mode_of_state(run), (run.parent / ".ckptd-checkpoints").stat().st_gid) == (0o750, 61013)
 
 
-def test_the_status_file_names_no_run_to_others_at_its_default_place(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("was_open", [False, True])
+def test_the_status_file_names_no_run_to_others_at_its_default_place(run, tmp_path, monkeypatch, was_open):
+    if was_open:  # as an earlier version has left it
+        (tmp_path / "state/ckptd").mkdir(parents=True)
+        (tmp_path / "state/ckptd").chmod(0o755)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     assert spawn("run", "--once", write_run(run, "1"), "--settle", 0).code == 0
     (status,) = (tmp_path / "state").rglob("status-*.json")
