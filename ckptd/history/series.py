@@ -19,7 +19,6 @@ from ckptd.history.verdicts import Verdict, verdicts
 from ckptd.layouts.counters import DATE_FROM
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import FindingCode, State
-from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
@@ -296,9 +295,9 @@ def _doubts(evidence: Evidence, verdict: Verdict) -> Iterator[Reason]:
         yield MAY_BE_A_SHARE
     if evidence.candidate.has_event_file:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("holds a TensorBoard log, which may be the only copy")
-    names = [member.name for member in evidence.candidate.members]
-    if f"{evidence.candidate.entries[0]}/{ARCHIVE_RECEIPT}" in names:
+    if evidence.candidate.is_archived:
         yield Why.MAY_BE_NO_CHECKPOINT.reason("is in an archive")
+    names = [member.name for member in evidence.candidate.members]
     has_model_files = any(is_tensor_file(name) or is_temporary(name) for name in names) or (
         evidence.candidate.name.is_inferred and not evidence.candidate.is_folder
     )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from ckptd.model.findings import Finding
+from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.scores import Metric, Metrics
 
 DEFAULT_SERIES = "checkpoint"
@@ -155,6 +156,12 @@ class Candidate:
     def has_event_file(self) -> bool:
         """Whether a TensorBoard log lies in it."""
         return self.is_folder and any("/events.out.tfevents" in member.name for member in self.members)
+
+    @property
+    def is_archived(self) -> bool:
+        """Whether it is a folder that the archive or `retire` has written."""
+        receipt = f"{self.entries[0]}/{ARCHIVE_RECEIPT}"
+        return any(member.name == receipt for member in self.members)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 from ckptd.history.selection import CLEAR_GAP_S, main_series, resume_order
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.planner.run_plan import RunPlan
 from ckptd.report.contents import RunState
@@ -20,7 +19,7 @@ def run_state(plan: RunPlan, has_a_job: bool, now: float) -> tuple[RunState, str
         return "live", "`ckptd exec` is running its trainer"
     if snapshot.retirement and active <= snapshot.retirement.time:
         return "retired", "`ckptd retire` has exported its weights"
-    if saves and all(map(_is_archived, saves)):
+    if saves and all(save.candidate.is_archived for save in saves):
         return "retired", "it holds only weights that ckptd has exported or archived"
     has_ended = bool(job and not started and last <= job.latest_file_time(snapshot.settle))
     if job and has_ended and job.finished:
@@ -42,10 +41,6 @@ def run_state(plan: RunPlan, has_a_job: bool, now: float) -> tuple[RunState, str
     if started:
         return "stopped", "`ckptd exec` has started its trainer, and has never seen it end"
     return "idle", "it no longer saves, and nothing shows whether it has finished"
-
-
-def _is_archived(save: Checkpoint) -> bool:
-    return any(member.name.endswith(f"/{ARCHIVE_RECEIPT}") for member in save.candidate.members)
 
 
 def _is_final(snapshot: RunSnapshot, name: str) -> bool:
