@@ -48,6 +48,10 @@ class Entry:
     suspect: str | None = None  # why training may have gone wrong at this checkpoint or before it
     pointers: tuple[str, ...] | None = None  # the links and files that name it
 
+    def known_pointers(self) -> tuple[str, ...]:
+        """Return `pointers`, which an index of an earlier version has only among its reasons."""
+        return links_in_reasons(self.keep) if self.pointers is None else self.pointers
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -104,12 +108,7 @@ def _stored_entries(snapshot: RunSnapshot) -> dict[str, Entry]:
         entries = documents.read(StateFolder(snapshot.path, snapshot.state_folder).index, Index).checkpoints
     except (OSError, ValueError, documents.NewerSchema):
         return {}
-    stored = {
-        (entry.path, entry.written): replace(entry, pointers=links_in_reasons(entry.keep))
-        if entry.pointers is None
-        else entry
-        for entry in entries
-    }
+    stored = {(entry.path, entry.written): entry for entry in entries}
     places = {key: (save.path, round(save.written, 3)) for key, save in snapshot.checkpoints.items()}
     return {key: stored[place] for key, place in places.items() if place in stored}
 
@@ -123,7 +122,7 @@ def correct_index(run: Run, leaving: Collection[str] = ()) -> None:
     keep = {key: stored[key].keep if key in stored else ("not planned yet",) for key in snapshot.checkpoints}
     index = build_index(snapshot, keep, leaving)
     # Only the daemon sees the links in all the folders that it watches.
-    pointers = {entry.path: entry.pointers for entry in stored.values()}
+    pointers = {entry.path: entry.known_pointers() for entry in stored.values()}
     entries = (
         replace(entry, pointers=pointers.get(entry.path, entry.pointers)) for entry in index.checkpoints
     )

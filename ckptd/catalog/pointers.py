@@ -20,7 +20,7 @@ from ckptd.names.reading import pointer_names
 
 _TRACKER_BYTES = 1 << 20
 # Stands for the private part of a link's path, which its target's index must not give away.
-UNNAMED = "..."
+_UNNAMED = "..."
 
 
 def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
@@ -30,13 +30,18 @@ def linked_entries(listings: Iterable[Listing]) -> dict[Path, dict[str, str]]:
     for listing in listings:
         for link, target in listing.links:
             closed = closed_folder(os.path.dirname(link), os.path.dirname(target))
-            inner, shown = Path(target), f"{closed}/{UNNAMED}" if closed else link
+            inner, shown = Path(target), f"{closed}/{_UNNAMED}" if closed else link
             for folder in inner.parents:
                 if link.startswith(f"{inner}/"):
                     break
                 linked[folder].setdefault(inner.name, os.path.relpath(shown, folder))
                 inner = folder
     return linked
+
+
+def named_part(link: Path) -> Path:
+    """Return the link or, if `linked_entries` has hidden its name, the private folder that holds it."""
+    return link.parent if link.name == _UNNAMED else link
 
 
 def _closed_folder(links_folder: str, targets_folder: str) -> Path | None:

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.index import Index
-from ckptd.catalog.pointers import UNNAMED
+from ckptd.catalog.pointers import named_part
 from ckptd.discover.references import link_targets
 from ckptd.formats.small import read_json_text
 from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
-from ckptd.store.upgrade import links_in_reasons
 
 
 class RememberedLink(NamedTuple):
@@ -37,14 +36,14 @@ def read_remembered_links(state: StateFolder) -> list[RememberedLink]:
     return [
         RememberedLink(*(Path(os.path.normpath(state.run / path)) for path in (link, entry.path)))
         for entry in entries
-        for link in (links_in_reasons(entry.keep) if entry.pointers is None else entry.pointers)
+        for link in entry.known_pointers()
         if link.startswith("../") and "\0" not in link + entry.path
     ]
 
 
 def may_be_missed(link: RememberedLink, run: Path, is_searched: Callable[[Path], bool]) -> bool:
     """Whether it may still name its save, although a search of the watched paths would not show that."""
-    place = link.path.parent if link.path.name == UNNAMED else link.path
+    place = named_part(link.path)
     if (searched := is_searched(place)) and os.geteuid() == 0:
         return False
     with rights_of(run):  # its owner can write anything into the index

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.catalog.pointers import UNNAMED
+from ckptd.catalog.pointers import named_part
 from ckptd.commands.preview import Preview
 from ckptd.commands.retire_plan import links_beside, metrics_for_the_best, plan_retirement
 from ckptd.config.loading import load_settings, parse_assignments
@@ -214,7 +214,7 @@ def _links_to(plan: RunPlan) -> Iterator[Path]:
 def _is_closed(link: Path, user: int) -> bool:
     """Whether a link or a pointer file is private, and another user's."""
     try:
-        info = os.lstat(link.parent if link.name == UNNAMED else link)
+        info = os.lstat(named_part(link))
     except OSError:
         return True
     return info.st_uid != user and not info.st_mode & stat.S_IROTH
