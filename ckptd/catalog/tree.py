@@ -63,8 +63,10 @@ class Catalog:
             for options in self.roots.values()
             if all_links and options.rules_from and not self.root_of(Path(options.rules_from))
         }
-        self._around = Catalog(above, False, roots, True, progress, True, lazy=True) if above else None
-        self._links_around: list[tuple[tuple[str, str], ...]] = []
+        # The rest of the watched paths that the roots lie in. Only its links are used.
+        self._around = (
+            Catalog(above, elsewhere=roots, progress=progress, all_links=True, lazy=True) if above else None
+        )
         self._remembered: dict[Path, list[RememberedLink]] = {}  # by run
 
     def add_root(self, root: Path, options: ReadOptions) -> None:
@@ -170,10 +172,12 @@ class Catalog:
         """List the rest of the watched paths above the roots. Return True if a link there has changed."""
         if not (around := self._around) or (hints is not None and hints.isdisjoint(around.listings)):
             return False
+        before = around._links()
         around.scan(None if hints is None else hints & around.listings.keys())
-        before = self._links_around
-        self._links_around = [listing.links for listing in around.listings.values() if listing.links]
-        return self._links_around != before
+        return around._links() != before
+
+    def _links(self) -> list[tuple[str, str]]:
+        return [link for listing in self.listings.values() for link in listing.links]
 
     def _shared_score_settings(self) -> set[str]:
         """Return the `scores` settings that each apply to several runs."""
