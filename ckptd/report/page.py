@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from ckptd import __version__
-from ckptd.layouts.access import access_for_copy, create_file
+from ckptd.layouts.access import access_for_copy, access_of, create_file
 from ckptd.model.access import PRIVATE, Access
 from ckptd.model.problems import by_run
 from ckptd.report.contents import Contents, RunRow
@@ -37,6 +37,8 @@ def write_page(contents: Contents, sources: Sequence[Path], file: Path) -> None:
 
 def first_private(sources: Sequence[Path], file: Path) -> Path | None:
     """Return a source that keeps the page from being readable by everyone."""
+    if access_of(file).is_public:
+        return None
     for source in filter(_may_exist, sources):
         try:
             if not access_for_copy([source], file).is_public:
