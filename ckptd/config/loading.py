@@ -70,8 +70,8 @@ def load_settings(
     if paths:
         flag = flags.get("mirror.to", flags.get("mirror"))
         mirror = _MirrorChoice(flag if isinstance(flag, str) else None, _mirror_in(raw), uses_mirror)
-        watched = {_place(entry.get("path")) for entry in entries}
-        if watched and watched != set(map(_place, paths)) and "report_file" not in flags:
+        watched = {_resolved(entry.get("path")) for entry in entries}
+        if watched and watched != set(map(_resolved, paths)) and "report_file" not in flags:
             raw.pop("report_file", None)  # that page is about other paths
         entries = [_entry_for(path, entries, mirror) for path in paths]
     inherited = {name: value for name, value in raw.items() if name in Policy.model_fields}
@@ -153,22 +153,21 @@ def _mirror_in(raw: Raw, inherited: object = None) -> object:
     return section.get("to", inherited) if isinstance(section, dict) else None
 
 
-def _place(path: object) -> Path:
+def _resolved(path: object) -> Path:
     return Path(os.path.realpath(os.path.expanduser(str(path))))
 
 
 def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
     """Return the entry above `path`, moved there. Its mirror moves down by the same folders."""
-    above = [entry for entry in entries if _place(path).is_relative_to(_place(entry.get("path")))]
-    entry = max(above, key=lambda entry: len(_place(entry.get("path")).parts), default={})
+    above = [entry for entry in entries if _resolved(path).is_relative_to(_resolved(entry.get("path")))]
+    entry = max(above, key=lambda entry: len(_resolved(entry.get("path")).parts), default={})
     url = _mirror_in(entry, mirror.configured)
-    moved = {"path": path, "rules_from": str(_place(entry.get("path"))) if entry else None}
+    moved = {"path": path, "rules_from": str(_resolved(entry.get("path"))) if entry else None}
     if mirror.flag or not mirror.is_used:
         url = mirror.flag
     elif entry:
-        entry = entry | {
-            "path_in_mirror": "/".join(_place(path).relative_to(_place(entry.get("path"))).parts)
-        }
+        below = _resolved(path).relative_to(_resolved(entry.get("path")))
+        entry = entry | {"path_in_mirror": "/".join(below.parts)}
     elif url and entries:
         raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
     is_section = isinstance(entry.get("mirror", {}), dict)
