@@ -124,8 +124,8 @@ def _notes(found: Preview, walk: Walk, savings: Savings) -> Iterator[str]:
         save.state is State.UNVERIFIED for run in runs for save in run.snapshot().checkpoints.values()
     ):
         yield (
-            f"The report takes {format_count(count, 'unverified save')} for good, so it may miss damage and "
-            "NaNs that `ckptd ls` finds. ckptd verifies before it deletes, and then keeps what it must."
+            f"The report counts {format_count(count, 'unverified save')} as good, so it may miss damage and "
+            "NaNs that `ckptd ls` finds. ckptd verifies before it deletes, and keeps more if it finds damage."
         )
     if closed := sorted(walk.unreadable):
         folders = format_count(len(closed), "unreadable folder")
@@ -138,5 +138,5 @@ def _notes(found: Preview, walk: Walk, savings: Savings) -> Iterator[str]:
     if linked := sorted(map(str, savings.linked_from_afar)):
         yield (
             f"The commands leave out {format_list(linked, 3)}, since they would not see a link that keeps a "
-            "save there. It lies under another path, or is another user's and private."
+            "save there. That link lies under another watched path, or only another user can read it."
         )
