@@ -3,7 +3,8 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from ckptd.catalog.run import Run
 from ckptd.history.selection import main_series, summarise
@@ -12,6 +13,7 @@ from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.findings import Finding, State
 from ckptd.model.scores import Metrics
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 from ckptd.store.upgrade import links_in_reasons
@@ -20,8 +22,7 @@ from ckptd.store.upgrade import links_in_reasons
 _MOST_INDENTED = 200
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """One checkpoint. Paths are relative to the run, and `written` is in Unix seconds."""
 
     path: str
@@ -53,8 +54,7 @@ class Entry:
         return links_in_reasons(self.keep) if self.pointers is None else self.pointers
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(Struct, frozen=True):
     """The paths that a trainer would ask for. `weights` are those of the newest good save."""
 
     resume: str | None = None
@@ -63,11 +63,10 @@ class Choices:
     metric: str | None = None
 
 
-@dataclass(frozen=True)
-class Index(Choices):
+class Index(Choices, frozen=True):
     """A run's checkpoints, newest first. Where several series could be meant, the choices are null."""
 
-    series: dict[str, Choices] = field(default_factory=dict)
+    series: dict[str, Choices] = {}
     checkpoints: tuple[Entry, ...] = ()
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.catalog.run import Run
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.errors import UsageError
 from ckptd.model.scores import merge_scores
+from ckptd.model.structs import replace
 from ckptd.scores.tables import read_score_log
 from ckptd.store import journal
 from ckptd.store.guard import is_guard_key

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +28,7 @@ from ckptd.model.records import (
     deleted_annotation_key,
 )
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.rights import rights_of
 from ckptd.scores.run_scores import LoggedScores
 from ckptd.store.guard import is_guard_key

@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
+
+from msgspec import Struct
 
 from ckptd.catalog.pointers import called_latest
 from ckptd.catalog.state_cache import StateCache
@@ -26,6 +27,7 @@ from ckptd.model.records import (
     series_annotation_key,
 )
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.scores.run_scores import LoggedScores
 from ckptd.store.guard import GuardCopy, is_guard_key, shared_digests
 from ckptd.store.quarantine import Quarantined
@@ -52,8 +54,7 @@ def _in_series(candidate: Candidate, series: str) -> Candidate:
     return replace(candidate, name=replace(candidate.name, series=series))
 
 
-@dataclass(frozen=True)
-class SnapshotBuilder:
+class SnapshotBuilder(Struct, frozen=True, dict=True):
     """Judges the checkpoints of one run.
 
     `build` also updates the manifests in `cache` and the recent writes in `writes_by_series`, which

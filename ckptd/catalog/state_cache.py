@@ -5,9 +5,10 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from ckptd.catalog.vanished import vanished_entry
 from ckptd.formats.small import TooLarge
@@ -16,6 +17,7 @@ from ckptd.model.launch import StoredLaunch
 from ckptd.model.reasons import Held
 from ckptd.model.records import Annotation, JobEnd, Manifest, Pruning, Retirement
 from ckptd.model.snapshot import CachedExport, Trashed
+from ckptd.model.structs import replace
 from ckptd.rights import own_rights, rights_of
 from ckptd.store import documents, journal
 from ckptd.store.exports import list_exports
@@ -32,20 +34,19 @@ _STALE_RETRIES = 3
 _MOST_TOMBSTONES = 20
 
 
-@dataclass(frozen=True)
-class RunRecords:
+class RunRecords(Struct, frozen=True):
     """All that the state folder holds besides manifests."""
 
-    annotations: dict[str, Annotation] = field(default_factory=dict)
-    damaged_annotations: set[str] = field(default_factory=set)  # by hashed key
-    damaged_manifests: set[str] = field(default_factory=set)  # by hashed key
+    annotations: dict[str, Annotation] = {}
+    damaged_annotations: set[str] = set()  # by hashed key
+    damaged_manifests: set[str] = set()  # by hashed key
     damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
-    holds: dict[str, tuple[Held, ...]] = field(default_factory=dict)  # by hashed key
-    quarantined: list[Quarantined] = field(default_factory=list)
-    copies: list[GuardCopy] = field(default_factory=list)
+    holds: dict[str, tuple[Held, ...]] = {}  # by hashed key
+    quarantined: list[Quarantined] = []
+    copies: list[GuardCopy] = []
     unfinished_copies: tuple[Path, ...] = ()
-    exports: dict[Path, CachedExport] = field(default_factory=dict)
-    trash: dict[Path, Trashed] = field(default_factory=dict)
+    exports: dict[Path, CachedExport] = {}
+    trash: dict[Path, Trashed] = {}
     pruning: Pruning = field(default_factory=Pruning)
     launch: StoredLaunch | None = None
     witnessed: tuple[str, ...] = ()

@@ -5,8 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import asdict
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run
 from ckptd.catalog.remembered_links import RememberedLink, may_be_missed, read_remembered_links
@@ -18,6 +19,7 @@ from ckptd.discover.side_folders import main_folder_of
 from ckptd.layouts.layout import launch_by_name
 from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.model.folder_rules import NO_RULES, FolderRules, RuleFault
+from ckptd.model.structs import replace
 from ckptd.rights import rights_of
 from ckptd.scores.trackers.paths import setting_among_others
 from ckptd.store import documents
@@ -291,7 +293,7 @@ class Catalog:
 def _with_stored(given: ReadOptions, state: StateFolder) -> ReadOptions:
     """Fill in what is not given from how the run's owner last read it."""
     with suppress(OSError, ValueError, documents.NewerSchema):
-        values = {name: getattr(given, name) for name in ReadOptions.__slots__}
+        values = asdict(given)
         stored = documents.read(state.options, ReadOptions)
         return replace(stored, **{name: value for name, value in values.items() if value not in (None, ())})
     return given

@@ -1,11 +1,11 @@
 """What stays on record of a checkpoint that has gone without ckptd having deleted it."""
 
 import math
-from dataclasses import replace
 
 from ckptd.discover.spelling import save_name
 from ckptd.model.records import Annotation, Manifest
 from ckptd.model.scores import Metrics, merge_scores
+from ckptd.model.structs import replace
 from ckptd.store.journal import JournalEntry
 
 

@@ -1,11 +1,11 @@
 """`ckptd report`."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import fields
 
 from ckptd.cli import options
 from ckptd.cli.help import examples

@@ -6,7 +6,6 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index
@@ -25,6 +24,7 @@ from ckptd.model.findings import ACCEPTABLE, FindingCode
 from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 from ckptd.planner.reads import verify_task
 from ckptd.resume.select_series import SeriesView, UnknownSeries, select_groups, views_of
 from ckptd.resume.target import Target

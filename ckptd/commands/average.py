@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.commands.diff import have_same_weights
@@ -12,6 +11,7 @@ from ckptd.events import log
 from ckptd.history.selection import has_trained_longer
 from ckptd.history.wording import describe_suspicion
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.structs import replace
 from ckptd.resume.hold_and_verify import Chooser
 from ckptd.resume.launches import SeriesRef
 from ckptd.resume.query import Query

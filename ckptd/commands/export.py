@@ -4,7 +4,6 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from ckptd.layouts.describe import Described, describe
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_tensor_file
 from ckptd.resume.parts import named_part
 from ckptd.resume.query import Query

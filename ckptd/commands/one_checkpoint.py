@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.discover.members import lone_candidate, relist
@@ -17,6 +16,7 @@ from ckptd.layouts.describe import Described, describe
 from ckptd.layouts.layout import is_part_of_a_model
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.records import Manifest, VerifyResult, WriteOrder
+from ckptd.model.structs import replace
 from ckptd.resume.query import Query, newest_first
 from ckptd.resume.retired import check_not_retired
 from ckptd.resume.select_series import select_groups, views_of

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from ckptd.config.settings import Settings
 from ckptd.engine.reader import Reader
@@ -18,6 +19,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
 from ckptd.model.problems import ProblemCode
 from ckptd.model.status import Report
+from ckptd.model.structs import replace
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.inputs import VolumeSnapshot
 from ckptd.planner.plan import Plan, make_plan
@@ -32,8 +34,7 @@ from ckptd.retention.watched_run import WatchedRun
 Inherit = Literal["nothing", "options", "rules"]
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(Struct, frozen=True):
     """What the plan does with one checkpoint, and why."""
 
     checkpoint: Checkpoint
@@ -43,8 +44,7 @@ class Planned:
     to_trash: bool = False
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(Struct, frozen=True):
     """A plan, with its report and, by run and key, a line for each checkpoint."""
 
     volume: Volume

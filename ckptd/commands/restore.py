@@ -1,7 +1,6 @@
 """`ckptd restore`: fetches one save from a mirror, or all of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.commands.resume import finish_restores
@@ -17,6 +16,7 @@ from ckptd.mirror.restore.restorer import NameTaken, Restorer
 from ckptd.mirror.restore.staging import NotRestored
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import State
+from ckptd.model.structs import replace
 from ckptd.planner.reads import verify_task
 from ckptd.resume.best_choice import explain_best
 from ckptd.resume.query import Query, best_first, newest_first

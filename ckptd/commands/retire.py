@@ -4,9 +4,10 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.catalog.index import correct_index
 from ckptd.commands.export import cannot_export
@@ -20,6 +21,7 @@ from ckptd.errors import CkptdError, NoCheckpoints, TryAgain, UsageError
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import ReadOptions
 from ckptd.model.records import RetiredSave, Retirement
+from ckptd.model.structs import replace
 from ckptd.resume.target import has_state, locate
 from ckptd.rights import rights_if_both_are_one_users
 from ckptd.store import journal
@@ -30,14 +32,13 @@ from ckptd.store.retirement import write_retirement
 from ckptd.store.usage import bytes_under
 
 
-@dataclass
-class Outcome:
+class Outcome(Struct):
     """One run's plan and, if it was carried out, what came of it."""
 
     plan: RetirePlan
     export_bytes: int = 0
     freed_bytes: int = 0
-    weights: dict[Checkpoint, Path] = field(default_factory=dict)
+    weights: dict[Checkpoint, Path] = {}
     is_recorded: bool = False  # from then on the run counts as retired, and saves may be gone
 
 

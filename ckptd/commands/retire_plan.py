@@ -5,9 +5,10 @@ import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.catalog.pointers import linked_entries, linked_in_run, pointed_at
 from ckptd.catalog.run import Run
@@ -23,6 +24,7 @@ from ckptd.history.wording import describe_refusal
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_folder_of_saves, is_named_best, is_temporary
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
@@ -61,16 +63,15 @@ _SPARED = (
 Links = dict[Path, dict[str, str]]
 
 
-@dataclass
-class RetirePlan:
+class RetirePlan(Struct):
     """What retiring one run does. With a `refusal`, it does nothing."""
 
     run: Run
     folder: Path  # for its exports
-    exports: dict[Checkpoint, list[str]] = field(default_factory=dict)  # with the reasons
-    spared: dict[Checkpoint, str] = field(default_factory=dict)
-    deletions: list[Checkpoint] = field(default_factory=list)  # in the order in which they go
-    caches: list[Path] = field(default_factory=list)  # converted weights, and the trash that is due
+    exports: dict[Checkpoint, list[str]] = {}  # with the reasons
+    spared: dict[Checkpoint, str] = {}
+    deletions: list[Checkpoint] = []  # in the order in which they go
+    caches: list[Path] = []  # converted weights, and the trash that is due
     metric: Metric | None = None
     refusal: CkptdError | None = None
 

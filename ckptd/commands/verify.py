@@ -4,7 +4,6 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import correct_index_if_bad
@@ -19,6 +18,7 @@ from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.files import DEFAULT_SERIES, CheckpointName, Naming, path_in
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import Manifest, VerifyRequest, WriteOrder
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Verify
 from ckptd.names.kinds import is_named_temporary, is_temporary, is_tensor_file
 from ckptd.names.parser import model_of

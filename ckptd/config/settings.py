@@ -1,11 +1,11 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
 import os
-from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path, PurePath
 from typing import Annotated, Literal, Self
 
+from msgspec.structs import asdict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
@@ -36,6 +36,7 @@ from ckptd.model.folder_rules import FolderRules
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.records import Rules
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 
 Event = Literal["good", "best", "damage", "blocked", "problem"]
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from msgspec import Struct
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from ckptd.config.mirror_url import parse_mirror_url
@@ -13,8 +13,7 @@ from ckptd.model.scores import Metric
 from ckptd.units import parse_duration, parse_size
 
 
-@dataclass(frozen=True)
-class Floor:
+class Floor(Struct, frozen=True):
     """An amount that must stay free, given either as a number or as a percentage of the total."""
 
     amount: int = 0

@@ -3,8 +3,9 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.config.settings import Hook
 from ckptd.daemon.hook_runner import HookRunner
@@ -14,8 +15,7 @@ from ckptd.model.tasks import TaskId
 from ckptd.store.holds import Hold
 
 
-@dataclass(eq=False)
-class Call:
+class Call(Struct, eq=False):
     """One run of one hook for one event, which `token` tells from the run's other events."""
 
     hook: Hook

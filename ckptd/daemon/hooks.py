@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.daemon.hook_queues import Call, HookQueues
 from ckptd.discover.members import relist
@@ -27,8 +28,7 @@ from ckptd.store.holds import RENEWED_LEASE_S, BeingMoved, Hold, holder
 from ckptd.store.state import StateFolder
 
 
-@dataclass(frozen=True)
-class Announced:
+class Announced(Struct, frozen=True):
     """The events of a run that hooks have handled, and those that still wait, as they are stored."""
 
     tokens: tuple[str, ...] = ()

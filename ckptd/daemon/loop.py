@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.config.settings import Settings, Watch
@@ -20,6 +19,7 @@ from ckptd.events import log_event
 from ckptd.mirror.drain.wait import MirrorWait
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import Report
+from ckptd.model.structs import replace
 from ckptd.units import format_duration
 
 # Free space is measured this often, since others write to the disk too.

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Literal
+
+from msgspec import Struct, field
 
 from ckptd.discover.members import list_candidate
 from ckptd.layouts.sidecars import is_sidecar
@@ -37,8 +38,7 @@ def entries_taken_by(saves: Iterable[Candidate]) -> set[str]:
     return {entry for save in saves for entry in save.entries}
 
 
-@dataclass(frozen=True)
-class Entries:
+class Entries(Struct, frozen=True):
     """A folder's entries, and what one scan learns of them.
 
     The linked ones are only those that lead to something which no scan of the folder finds.
@@ -46,20 +46,20 @@ class Entries:
 
     folder: Path
     ignore: Sequence[str]
-    files: set[str] = field(default_factory=set)
-    folders: set[str] = field(default_factory=set)
-    hidden_folders: set[str] = field(default_factory=set)
-    linked_files: set[str] = field(default_factory=set)
-    linked_folders: set[str] = field(default_factory=set)
-    ignored_files: set[str] = field(default_factory=set)
-    broken_links: set[str] = field(default_factory=set)
-    side_entries: dict[str, Kind] = field(default_factory=dict)  # by their paths from the folder
+    files: set[str] = set()
+    folders: set[str] = set()
+    hidden_folders: set[str] = set()
+    linked_files: set[str] = set()
+    linked_folders: set[str] = set()
+    ignored_files: set[str] = set()
+    broken_links: set[str] = set()
+    side_entries: dict[str, Kind] = {}  # by their paths from the folder
 
-    links: list[str] = field(default_factory=list)  # every symlink in the folder and in its saves
-    listed: list[Candidate] = field(default_factory=list)  # all that was looked at, whether a save or not
+    links: list[str] = []  # every symlink in the folder and in its saves
+    listed: list[Candidate] = []  # all that was looked at, whether a save or not
     facts: NameFacts = field(default_factory=NameFacts)
-    kept: dict[str, str] = field(default_factory=dict)  # by entry: why its save must stay
-    held_back: set[str] = field(default_factory=set)  # these hold weights, but are named as something else
+    kept: dict[str, str] = {}  # by entry: why its save must stay
+    held_back: set[str] = set()  # these hold weights, but are named as something else
 
     def is_folder(self, name: str) -> bool:
         return name in self.folders or name in self.linked_folders or self.side_entries.get(name) == "folder"

@@ -7,7 +7,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from ckptd.discover.probes import MOST_OPENED, specimen_of
 from ckptd.discover.spelling import save_name, usual_spelling
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.own_files import state_folders_of
+from ckptd.model.structs import replace
 from ckptd.names import kinds
 from ckptd.names.parser import SAVE_SUFFIX, Name, parse, ranks_in, words_in
 from ckptd.names.reading import counter_among, read_name

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptd.discover.probes import opened, specimen_of
 from ckptd.discover.spelling import save_name
@@ -11,6 +10,7 @@ from ckptd.layouts.counters import DATE_FROM, Numbered, holds_its_number
 from ckptd.layouts.layout import is_part_of_a_model, layouts
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.own_files import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
+from ckptd.model.structs import replace
 from ckptd.names import kinds
 from ckptd.names.parser import SHARD_NUMBER, Kind, Name, parse, split_suffix, words_in
 from ckptd.names.reading import counter_among, read_name

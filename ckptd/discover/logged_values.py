@@ -7,13 +7,13 @@ siblings can tell: in one run, a later step is written later.
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from ckptd.discover.entries import Entries
 from ckptd.discover.families import Piece
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import CheckpointName, Naming
+from ckptd.model.structs import replace
 from ckptd.names.parser import Number, parse, words_in
 from ckptd.names.reading import VALUES_TO_BE_SURE, loss_weights_in, may_be_logged, read_name
 from ckptd.names.words import FIXED_WORDS, LATEST_WORDS

@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.spelling import save_name
@@ -21,6 +20,7 @@ from ckptd.model.files import (
     SharedInode,
 )
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.structs import replace
 from ckptd.names.parser import model_of
 
 MAX_MEMBERS = 200_000

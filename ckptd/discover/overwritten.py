@@ -1,7 +1,6 @@
 """Finds the files without a number that every save overwrites, such as `optimizer.pt` and `model.pt`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from ckptd.discover.entries import Entries, entries_taken_by
 from ckptd.discover.members import joined
@@ -9,6 +8,7 @@ from ckptd.discover.probes import MOST_OPENED, opened, specimen_of
 from ckptd.layouts.dating import dating_members, is_long_after, written_ns
 from ckptd.model.files import Candidate, CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 from ckptd.names.kinds import could_be_a_save, is_named_best, is_shared_state, is_training_state
 from ckptd.names.parser import Kind, parse
 from ckptd.names.reading import read_name

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.discover.conversions import without_conversions
@@ -20,6 +19,7 @@ from ckptd.discover.tracks import Pauses, tracks_of
 from ckptd.layouts.dating import is_long_after, written_ns
 from ckptd.layouts.declared import parse_declared
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming
+from ckptd.model.structs import replace
 from ckptd.names.kinds import YAML_SUFFIXES, is_text_record
 from ckptd.names.parser import RANK_OR_SHARD, parse
 

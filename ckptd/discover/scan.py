@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.cached_items import cached_items
@@ -24,6 +23,7 @@ from ckptd.layouts.layout import layouts
 from ckptd.model.files import Candidate, Listing, NameFacts, ReadOptions, TrainerIndex, path_in
 from ckptd.model.mirror import MIRROR_FOLDER
 from ckptd.model.own_files import PAUSE_FILE, STATE_FOLDER, UNPUBLISHED_STATE_FOLDER, state_folders_of
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_folder_of_saves
 
 _NO_RUNS_BELOW = {"__pycache__", "node_modules", "site-packages", "lost+found"}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from ckptd.discover.doubtful_names import doubtful_word, has_own_words
@@ -15,6 +14,7 @@ from ckptd.discover.tracks import Slot, Track, slot_of
 from ckptd.layouts.counters import Numbered, holds_its_number, rising_numbers, shared_counters
 from ckptd.layouts.dating import written_ns
 from ckptd.model.files import DEFAULT_SERIES, Candidate, Naming
+from ckptd.model.structs import replace
 from ckptd.names.kinds import could_be_a_save, is_named_best, is_named_temporary
 from ckptd.names.parser import track_of, words_in
 from ckptd.names.words import CHECKPOINT_WORDS, FIXED_WORDS, INPUT_WORDS

@@ -4,14 +4,16 @@ import bisect
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+
+from msgspec import Struct
 
 from ckptd.discover.families import Piece
 from ckptd.discover.probes import Specimen, specimen_of
 from ckptd.layouts.dating import dating_members, is_long_after, written_ns
 from ckptd.model.files import Candidate, Naming
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_for_serving, is_named_side_file, role_words
 from ckptd.names.parser import Name, parse, words_in
 from ckptd.names.words import FIXED_WORDS
@@ -26,12 +28,11 @@ def slot_of(save: Candidate) -> Slot:
     return "_".join(sorted(FIXED_WORDS & words_in(save.key))), save.name.counter
 
 
-@dataclass(eq=False)
-class Track:
+class Track(Struct, eq=False, dict=True):
     """Its `name` has all that tells it from another: its folder, its series, its role and its suffix."""
 
     name: str
-    saves: list[Candidate] = field(default_factory=list)
+    saves: list[Candidate] = []
 
     @cached_property
     def by_slot(self) -> dict[Slot, Candidate]:

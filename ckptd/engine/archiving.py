@@ -5,7 +5,6 @@ The archive and `ckptd retire` both do it this way.
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.errors import Damaged
@@ -16,6 +15,7 @@ from ckptd.layouts.access import access_for_copy, create_file
 from ckptd.layouts.describe import Described
 from ckptd.layouts.inventory import inventory_of
 from ckptd.model.access import PRIVATE
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Receipt
 from ckptd.store import archive, documents
 from ckptd.store.copying import Duplicator, keep_as_private

@@ -2,12 +2,12 @@
 
 import time
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 from ckptd.errors import CkptdError, MirrorUnreachable
 from ckptd.mirror.remote.parallel import Progress
 from ckptd.mirror.remote.sync import sync
 from ckptd.mirror.remote.upload import SourceChanged, upload
+from ckptd.model.structs import replace
 from ckptd.model.tasks import (
     Archive,
     DiskTask,

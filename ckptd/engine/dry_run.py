@@ -1,11 +1,11 @@
 """`ckptd run --dry-run` without `--once`: the same passes, with the plan logged and not applied."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptd.engine.reconciler import Reconciler
 from ckptd.events import log_event
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Probe, Task, TaskId, Verify
 from ckptd.retention.forecast import once_guarded
 from ckptd.retention.keep_set import why_surplus

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.index import build_index, encode_index
@@ -17,6 +16,7 @@ from ckptd.model.mirror import MirrorPlace
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import Pruning
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import rules_of
 from ckptd.retention.watched_run import Role

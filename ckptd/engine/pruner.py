@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from ckptd.model.files import Member, path_in
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.records import FirstPruning
 from ckptd.model.snapshot import RunSnapshot, Trashed
+from ckptd.model.structs import replace
 from ckptd.planner.attempts import DELETE_BACKOFF, Attempts, lock_id
 from ckptd.planner.copies import Discard
 from ckptd.planner.disk_plan import DiskPlan

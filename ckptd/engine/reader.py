@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ckptd.catalog.run import Run
 from ckptd.history.latest_only import unprobed_for_latest
@@ -21,8 +22,7 @@ def no_progress_bar(label: str, size: int) -> AbstractContextManager[Callable[[i
     return nullcontext(lambda _: None)
 
 
-@dataclass(frozen=True)
-class Reader:
+class Reader(Struct, frozen=True):
     """The one-shot commands' counterpart of the daemon's workers."""
 
     ray: str | None = None

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorView
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import Report
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Guard, MirrorTask, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload, Verify
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.copies import Discard

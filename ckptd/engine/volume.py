@@ -6,7 +6,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.passed_over import passed_over, unrecognised_problems
@@ -19,6 +18,7 @@ from ckptd.model.folder_rules import FolderRules
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, RunTotals, Stall, VolumeSnapshot
 from ckptd.retention.watched_run import Role, RunGroup, WatchedRun, watched_runs
 from ckptd.rights import real_path

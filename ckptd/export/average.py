@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from ckptd.errors import UsageError
 from ckptd.export.floats import FLOATS, values_of
@@ -18,8 +18,7 @@ Stored = Tensor | ShardedTensor
 _QUANTIZED = re.compile(r"weight(_packed)?$|\.quant_state\.")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Mean:
+class Mean(Struct, frozen=True, eq=False):
     """A tensor whose values are the mean of those of `members`."""
 
     dtype: DType

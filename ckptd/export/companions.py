@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.export.configs import config_from_arguments, with_dtype, without_secrets
 from ckptd.formats import limits
@@ -31,14 +32,13 @@ _OF_ONE_FOLDER = (MODULE_LIST, PIPELINE_INDEX, "params.json")
 _ABOUT_THE_FILE = re.compile(r"format$|ckptd\.|DCP_|sshs_\w*hash$|modelspec\.hash_")
 
 
-@dataclass
-class Companions:
+class Companions(Struct):
     """An export's small files, by their paths in it."""
 
-    contents: dict[str, bytes] = field(default_factory=dict)
-    sources: dict[str, Path] = field(default_factory=dict)
-    changed: set[str] = field(default_factory=set)  # those that are no exact copy of their source
-    withheld: list[str] = field(default_factory=list)  # the settings and files that may be secret
+    contents: dict[str, bytes] = {}
+    sources: dict[str, Path] = {}
+    changed: set[str] = set()  # those that are no exact copy of their source
+    withheld: list[str] = []  # the settings and files that may be secret
     config_key: str | None = None  # of the arguments in a pickle that have become the config
 
 

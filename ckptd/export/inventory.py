@@ -1,8 +1,9 @@
 """Accounts for all that a checkpoint holds besides its optimizer, so that the checkpoint itself can go."""
 
 import re
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from ckptd.errors import UsageError
 from ckptd.export.configs import as_json
@@ -22,8 +23,7 @@ OTHER_TENSORS = "other-tensors"
 _SURELY_OPTIMIZER = re.compile(r"optim|exp_avg|moment|opt_state|adam|(^|\.)state\.\d", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Inventory:
+class Inventory(Struct, frozen=True):
     """What must outlast a checkpoint."""
 
     sets: list[WeightSet]  # the model first

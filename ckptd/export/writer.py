@@ -6,7 +6,6 @@ import math
 import queue
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from ckptd.formats.dtypes import DType
 from ckptd.formats.tensors import Tensor
 from ckptd.layouts.access import create_file
 from ckptd.model.access import Access
+from ckptd.model.structs import replace
 from ckptd.verify.executor import map_in_threads, thread_count
 from ckptd.verify.page_cache import WriteBehind
 from ckptd.verify.sweep import Progress

@@ -4,8 +4,9 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
+
+from msgspec import Struct
 
 
 class Numbering(IntEnum):
@@ -64,8 +65,7 @@ class Curve:
         return min(rows, key=lambda row: abs(self.time(row) - time), default=None)
 
 
-@dataclass(eq=False)
-class LoggedLaunch:
+class LoggedLaunch(Struct, eq=False):
     """What one start of a trainer has written to one log. Every kind of log is read into these."""
 
     began: float = math.inf
@@ -73,6 +73,6 @@ class LoggedLaunch:
     closed: float = math.inf  # when it is known to have stopped
     has_times: bool = True  # a table's rows have none, and it has `ended` when it was last changed
     purge_step: int | None = None
-    curves: dict[str, Curve] = field(default_factory=dict)
-    epoch_curves: dict[str, Curve] = field(default_factory=dict)  # rows that are known to count epochs
+    curves: dict[str, Curve] = {}
+    epoch_curves: dict[str, Curve] = {}  # rows that are known to count epochs
     damaged_at: int | None = None  # the first byte that could not be read

@@ -1,11 +1,11 @@
 """Lists every dtype that torch can save, with its safetensors name and its non-finite bit patterns."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class DType:
+class DType(Struct, frozen=True):
     """A torch dtype. `size` is in bytes, and `storage` is the prefix of its storage class in a pickle."""
 
     name: str

@@ -6,10 +6,11 @@ A name becomes a `Global` and a call becomes an `Instance`. The standard unpickl
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import islice
 from pickletools import opcodes
 from typing import IO, Any, NamedTuple
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.defects import Malformed, OverLimit, Truncated, Unsupported
@@ -22,23 +23,21 @@ class Global(NamedTuple):
     name: str
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Instance:
+class Instance(Struct, eq=False):
     """Records the call `maker(*args)`, and the state and items that the pickle put into its result."""
 
     maker: object
     args: tuple[Any, ...] = ()
     state: Any = None
-    items: list[Any] = field(default_factory=list)
-    pairs: dict[Any, Any] = field(default_factory=dict)
+    items: list[Any] = []
+    pairs: dict[Any, Any] = {}
 
     @property
     def class_name(self) -> str:
         return self.maker.name if isinstance(self.maker, Global) else ""
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     """Stands for a string that was too long to load."""
 
     size: int

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.defects import OverLimit
@@ -28,21 +29,20 @@ _PARAMETER = re.compile(r"(^|[._/])(weight|bias|kernel|embedding|running_mean)($
 _NAMED_PARAMETER = re.compile(r"(^|[./])(kernel|bias)$|[./](weight|w_\d)$")
 
 
-@dataclass(slots=True)
-class Roles:
+class Roles(Struct):
     """The tensors of one file, sorted by what they are for.
 
     Weight sets go by their dotted key in the file, which is "" for the file itself, and moments by name.
     `loose` holds the sets that nothing marks as a model's, such as samples or test data.
     """
 
-    weights: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
-    loose: dict[str, dict[str, AnyTensor]] = field(default_factory=dict)
-    moments: dict[str, AnyTensor] = field(default_factory=dict)
+    weights: dict[str, dict[str, AnyTensor]] = {}
+    loose: dict[str, dict[str, AnyTensor]] = {}
+    moments: dict[str, AnyTensor] = {}
     has_optimizer: bool = False
-    optimizers: list[object] = field(default_factory=list)  # as they were parsed
+    optimizers: list[object] = []  # as they were parsed
     # For each weight set, its entries that are named like weights and are not tensors.
-    not_tensors: dict[str, list[str]] = field(default_factory=dict)
+    not_tensors: dict[str, list[str]] = {}
 
 
 def join(prefix: str, name: object) -> str:

@@ -2,16 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.formats.dtypes import DType
 
 Shape = tuple[int, ...]
 
 
-@dataclass(slots=True, eq=False)
-class Record:
+class Record(Struct, eq=False):
     """A range of bytes in a file. It is mutable because a pickle names it before its offset is known."""
 
     name: str
@@ -23,8 +23,7 @@ class Record:
     big_endian: bool = False
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Tensor:
+class Tensor(Struct, frozen=True, eq=False):
     """A strided view of a record. `start` counts bytes and `stride` counts items."""
 
     dtype: DType
@@ -51,8 +50,7 @@ class Tensor:
         return False
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class ShardedTensor:
+class ShardedTensor(Struct, frozen=True, eq=False):
     """A tensor that ranks saved in pieces. They cover `grid`, which is `shape` or its flattened form."""
 
     dtype: DType
@@ -61,8 +59,7 @@ class ShardedTensor:
     pieces: tuple[tuple[Shape, Tensor], ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class OpaqueTensor:
+class OpaqueTensor(Struct, frozen=True, eq=False):
     """A tensor whose parts can be verified, but which cannot be exported. `what` describes it in errors."""
 
     what: str
@@ -73,18 +70,17 @@ class OpaqueTensor:
 AnyTensor = Tensor | ShardedTensor | OpaqueTensor
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
+class Contents(Struct, frozen=True):
     """A parsed file. `tree` is what loading it would give, with the types above in place of tensors."""
 
     format: str
     tree: object
-    records: list[Record] = field(default_factory=list)
-    metadata: dict[str, str] = field(default_factory=dict)
+    records: list[Record] = []
+    metadata: dict[str, str] = {}
     # What it holds, where that shows though the tensors themselves cannot be read.
     has_opaque_weights: bool = False
     has_opaque_optimizer: bool = False
-    exportable: dict[str, AnyTensor] = field(default_factory=dict)  # those weights, for an export alone
+    exportable: dict[str, AnyTensor] = {}  # those weights, for an export alone
 
 
 @functools.lru_cache(maxsize=4096)

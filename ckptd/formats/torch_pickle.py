@@ -4,7 +4,6 @@ import functools
 import io
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -14,6 +13,7 @@ from ckptd.formats.dtypes import DType
 from ckptd.formats.pickles import Global, Instance, read_pickle
 from ckptd.formats.tensors import OpaqueTensor, Record, Shape, Tensor
 from ckptd.formats.values import tensors_under
+from ckptd.model.structs import replace
 
 _META = "_rebuild_meta_tensor_no_storage"
 _STRIDED = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}

@@ -4,8 +4,9 @@ import math
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats import wandb_messages as messages
@@ -25,13 +26,12 @@ _EPOCH_KEY = re.compile(r"(.*[/.])?epoch", re.IGNORECASE)
 _MOST_KINDS_OF_ROW = 1000
 
 
-@dataclass
-class WandbHead:
+class WandbHead(Struct):
     """What a log says before its first row."""
 
     began: float | None = None
     name: str = ""
-    config: dict[str, object] = field(default_factory=dict)
+    config: dict[str, object] = {}
     is_whole: bool = False
 
 

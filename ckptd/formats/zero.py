@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ckptd.formats.dtypes import BY_NAME
 from ckptd.formats.tensors import AnyTensor, OpaqueTensor, Shape, ShardedTensor, Tensor
 from ckptd.formats.torch_pickle import checked_shape
 from ckptd.formats.values import count, dig, mapping, sequence
+from ckptd.model.structs import replace
 
 
 class _Flat:

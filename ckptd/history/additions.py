@@ -3,13 +3,13 @@
 import math
 import posixpath
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptd.history.changes import started_at
 from ckptd.history.tracks import inner_track, is_of_a_model, name_inside
 from ckptd.layouts.dating import after_a_pause
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
+from ckptd.model.structs import replace
 
 
 def added_files(save: Checkpoint) -> dict[Member, str]:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from ckptd.history.selection import CLEAR_GAP_S
 from ckptd.layouts.dating import dating_members, is_long_after
@@ -11,6 +10,7 @@ from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import State
 from ckptd.model.records import Manifest, WriteOrder
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_container, is_tensor_file
 
 # How many of the newest checkpoints show the rate at which a series grows.

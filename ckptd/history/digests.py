@@ -1,7 +1,6 @@
 """Compares a new reading with the checkpoint's own past: the same one, a new one, or half of each."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import xxhash
 
@@ -10,6 +9,7 @@ from ckptd.layouts.dating import dating_members, shared_state
 from ckptd.layouts.sidecars import is_named_as_a_sidecar
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.records import Baseline, Manifest, SeenBefore, VerifyResult, WriteOrder
+from ckptd.model.structs import replace
 
 
 def expected_digests(manifest: Manifest) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """All that is known about one checkpoint before it is judged."""
 
-from dataclasses import dataclass, field, replace
+from msgspec import Struct
 
 from ckptd.history.changes import tensor_times
 from ckptd.model.checkpoint import Location, Origin
@@ -9,10 +9,10 @@ from ckptd.model.findings import Finding
 from ckptd.model.reasons import Held, Reason
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     """A checkpoint's files and manifest, with what people and its trainer have said about it."""
 
     candidate: Candidate
@@ -25,7 +25,7 @@ class Evidence:
     is_called_latest: bool = False  # by a link or a pointer file
     # From outside its files, such as the trainer's own list of its checkpoints:
     findings: tuple[Finding, ...] = ()
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
 
     @property
     def key(self) -> str:

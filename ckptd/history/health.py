@@ -4,8 +4,9 @@ Each checkpoint's `Health` carries what its successor is compared with, so the e
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import takewhile
+
+from msgspec import Struct
 
 from ckptd.history import alarms
 from ckptd.history.alarms import HISTORY, Alarm
@@ -13,6 +14,7 @@ from ckptd.history.untrained import untrained_suspicions, with_unchanged
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.health import Health, Suspicion, WeightStatistics
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_named_best
 
 MOST_ANCHORS = 5
@@ -21,8 +23,7 @@ _WITH_SAMPLES = 4
 _NO_FIGURES = WeightStatistics()
 
 
-@dataclass(frozen=True)
-class HealthRules:
+class HealthRules(Struct, frozen=True):
     """What the user has said: the suspicions that were accepted, and the optional rule on a score."""
 
     accepted: Collection[str] = ()

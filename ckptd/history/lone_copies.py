@@ -1,9 +1,9 @@
 """Marks the guard copies whose originals have gone in a way that no rotation explains."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptd.model.checkpoint import Checkpoint, Location
+from ckptd.model.structs import replace
 
 
 def mark_lone_copies(newest_first: Sequence[Checkpoint]) -> tuple[Checkpoint, ...]:

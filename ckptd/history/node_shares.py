@@ -4,7 +4,6 @@ Whatever the verdict on that whole save, the share itself is never good: no trai
 """
 
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
 
 from ckptd.history.digests import apply_result
 from ckptd.history.evidence import Evidence
@@ -15,6 +14,7 @@ from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.nodes import Node, Share, WholeSave
 from ckptd.model.records import Manifest, VerifyResult
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.units import format_nodes
 
 

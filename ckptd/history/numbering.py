@@ -5,7 +5,6 @@ found goes into the manifests, since pruning removes the saves that showed it.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from ckptd.history.changes import written_at
@@ -13,6 +12,7 @@ from ckptd.history.evidence import Evidence
 from ckptd.layouts.counters import Numbered, have_trained_equally, is_about, rising_numbers
 from ckptd.model.files import CheckpointName, Naming
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_named_best
 from ckptd.names.parser import parse, words_in
 from ckptd.names.reading import VALUES_TO_BE_SURE

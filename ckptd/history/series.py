@@ -4,7 +4,6 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE, Reason, Why
 from ckptd.model.records import Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import LoggedSave, Metrics, merge_scores
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_temporary, is_tensor_file, is_text_record
 
 # Takes a checkpoint's description, step, epoch and time of writing. Gives the scores that logs hold for it.

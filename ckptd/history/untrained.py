@@ -1,11 +1,11 @@
 """Suspects a series whose weights have never changed, or do nothing. This ends once a save is trained."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.health import Health, Suspicion, Training, Unchanged
+from ckptd.model.structs import replace
 from ckptd.names.parser import words_in
 
 UNCHANGED_SAVES = 3

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from ckptd.history.changes import tensor_times
 from ckptd.history.contents import (
@@ -23,12 +24,12 @@ from ckptd.history.shares import as_a_share, shares_among
 from ckptd.model.files import Member
 from ckptd.model.findings import SMALLER, Finding, FindingCode, State
 from ckptd.model.records import Manifest, Nonfinite, TensorCounts
+from ckptd.model.structs import replace
 
 _WORST_FIRST = (State.CORRUPT, State.INCOMPLETE, State.UNREADABLE, State.NONFINITE)
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """A checkpoint's state. Its manifest records what must outlast the pruning of its neighbours."""
 
     state: State

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
 
 from ckptd.commands.annotate import reject
 from ckptd.errors import Damaged, TryAgain, UsageError
@@ -17,6 +18,7 @@ from ckptd.mirror.restore.records import note_resumed
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.findings import State
 from ckptd.model.nodes import Node, NodeMarker
+from ckptd.model.structs import replace
 from ckptd.nodes.meeting import START, Meeting, Message, StartOver
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.launches import SeriesRef
@@ -36,8 +38,7 @@ _IF_THEY_ARE_RANKS = (
 )
 
 
-@dataclass(frozen=True)
-class Agreed:
+class Agreed(Struct, frozen=True):
     """What the trainer of this node starts with."""
 
     target: Target

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.catalog.job_records import write_end
 from ckptd.catalog.run import Run
@@ -14,6 +13,7 @@ from ckptd.errors import CkptdError
 from ckptd.layouts.model_files import is_weights_name
 from ckptd.model.own_files import UNPUBLISHED_STATE_FOLDER
 from ckptd.model.records import JobEnd
+from ckptd.model.structs import replace
 from ckptd.resume.open_files import writer_of
 from ckptd.resume.select_series import select_groups
 from ckptd.resume.target import Target

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -33,6 +32,7 @@ from ckptd.job.start import (
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.planner.reads import verify_task
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.target import Target, locate, resolved

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.commands.resume import choose
 from ckptd.config.settings import Watch
@@ -21,8 +22,7 @@ from ckptd.resume.target import Target, locate
 from ckptd.store.node_marker import remove_marker
 
 
-@dataclass(frozen=True)
-class ExecRequest:
+class ExecRequest(Struct, frozen=True):
     """The arguments of `ckptd exec`."""
 
     path: Path
@@ -37,8 +37,7 @@ class ExecRequest:
     restarts_after_stall: float | None = None  # seconds
 
 
-@dataclass(frozen=True)
-class Team:
+class Team(Struct, frozen=True):
     """The flags that make `exec` one of several nodes."""
 
     nodes: int

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.layout import Layout
@@ -12,6 +11,7 @@ from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.files import CheckpointName, DeclaredLayout, Naming
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 
 _FIELDS = {"{step}": r"(?P<step>\d{1,18})", "{epoch}": r"(?P<epoch>\d{1,18})", "*": ".*?"}
 

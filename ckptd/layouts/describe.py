@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from ckptd.errors import UsageError
 from ckptd.formats.defects import Defect, io_finding
@@ -17,14 +18,14 @@ from ckptd.layouts.traits import stored_arguments, summarise_tensors
 from ckptd.layouts.weights import WeightSet, preferred_weights, weight_sets
 from ckptd.model.files import Candidate, Naming
 from ckptd.model.records import CheckpointInfo, TensorCounts
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_tensor_file
 from ckptd.names.parser import RANK_OR_SHARD
 
 _LAYER_WEIGHT = re.compile(r"(weight|kernel|embedding)s?$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Described:
+class Described(Struct, frozen=True):
     """A candidate's parsed files, its description, and the sets of weights in it."""
 
     parsed: ParsedCheckpoint

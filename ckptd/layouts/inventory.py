@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.access import access_of, access_through_folders, set_access
@@ -10,6 +9,7 @@ from ckptd.layouts.model_files import belonging_to_the_model, is_loader_config, 
 from ckptd.layouts.sidecars import names_in
 from ckptd.model.access import Attributes
 from ckptd.model.files import Candidate, Naming, path_in
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_temporary, is_training_state
 from ckptd.names.parser import words_in
 

@@ -4,9 +4,10 @@ import fnmatch
 import functools
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from ckptd.layouts.trainers import MODULES
 from ckptd.model.files import Candidate, TrainerIndex
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     from ckptd.layouts.parsed import ParsedCheckpoint
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """What ckptd knows of one trainer. Each module that `MODULES` lists defines one as `LAYOUT`.
 
     `refine` corrects the generic description of a save that the layout `claims`, and reports what is missing

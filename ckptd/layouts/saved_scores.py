@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from ckptd.formats.tensors import Tensor
@@ -14,6 +13,7 @@ from ckptd.layouts.progress import EPOCH_KEYS, STEP_KEYS, Record
 from ckptd.layouts.small_files import read_record
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import SPLITS, Metrics
+from ckptd.model.structs import replace
 from ckptd.names.kinds import SCORE_NAME, is_text_record
 from ckptd.names.parser import words_in
 from ckptd.names.words import HELPER_WORDS

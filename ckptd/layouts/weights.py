@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from ckptd.errors import UsageError
 from ckptd.formats.roles import join
@@ -11,6 +12,7 @@ from ckptd.formats.tensors import AnyTensor, OpaqueTensor, parts_of
 from ckptd.formats.values import mapping
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.findings import FindingCode, State
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_bookkeeping
 from ckptd.names.parser import stem_of, words_in, words_of
 from ckptd.names.words import HELPER_WORDS, LEAD_WORDS, MODEL_WORDS, PART_WORDS
@@ -23,8 +25,7 @@ _RANK = re.compile(r"(?<![a-z])(rank|shard|consolidated\.)[-_]?\d+", re.IGNORECA
 _PLAIN_WORDS = MODEL_WORDS | {"adapter", "diffusion", "module", "net", "network", "params", "app", "fsdp"}
 
 
-@dataclass(frozen=True)
-class WeightSet:
+class WeightSet(Struct, frozen=True):
     """The tensors of one model in a checkpoint, such as the model itself or its EMA copy."""
 
     key: str

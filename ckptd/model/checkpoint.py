@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.model.files import Candidate, Naming, path_in
 from ckptd.model.findings import SMALLER, TRANSIENT, Finding, FindingCode, State
@@ -15,6 +16,7 @@ from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Held, Reason
 from ckptd.model.records import READER_VERSION, Annotation, CheckpointInfo, Manifest
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 
 
 class Location(Enum):
@@ -27,8 +29,7 @@ class Location(Enum):
     MIRROR = "mirror"  # only in a snapshot that has been compared with the mirror
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """Where a checkpoint that lies in the state folder came from."""
 
     folder: Path  # the folder of ckptd's that holds it
@@ -47,8 +48,7 @@ class WholeVerdict(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True, eq=False):
     """A judged checkpoint: all that retention and resume decide on."""
 
     candidate: Candidate
@@ -59,8 +59,8 @@ class Checkpoint:
     origin: Origin | None = None
     step: int | None = None
     epoch: int | None = None
-    metrics: Metrics = field(default_factory=dict)
-    logged_in: Mapping[str, str] = field(default_factory=dict)  # by name, the log that has a score now
+    metrics: Metrics = {}
+    logged_in: Mapping[str, str] = {}  # by name, the log that has a score now
     scored_at: float = 0.0  # the last time at which an evaluator may have given it a score
     findings: tuple[Finding, ...] = ()
     written: float = 0.0
@@ -237,8 +237,7 @@ class Checkpoint:
         return (is_unread or self.is_temporarily_unreadable) and self.location is not Location.QUARANTINE
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
-class Series:
+class Series(Struct, frozen=True, eq=False, weakref=True):
     """The checkpoints of a run that succeed one another, the last written first."""
 
     name: str

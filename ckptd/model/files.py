@@ -2,16 +2,17 @@
 
 import math
 import os
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
+from msgspec import Struct, field
 
 from ckptd.model.findings import Finding
 from ckptd.model.own_files import ARCHIVE_RECEIPT
 from ckptd.model.scores import Metric, Metrics
+from ckptd.model.structs import PartlyCompared, replace
 
 DEFAULT_SERIES = "checkpoint"
 
@@ -43,8 +44,7 @@ class SharedInode(NamedTuple):
     bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Footprint:
+class Footprint(Struct, frozen=True):
     """What a checkpoint occupies on disk. `bytes` and `inodes` leave out the `shared` files."""
 
     bytes: int = 0
@@ -60,8 +60,7 @@ class Naming(StrEnum):
     FIXED = "fixed"  # last.ckpt, best_model.pt
 
 
-@dataclass(frozen=True, slots=True)
-class CheckpointName:
+class CheckpointName(Struct, frozen=True):
     """What a name alone says. `number` is one with no word to say what it counts."""
 
     series: str
@@ -88,8 +87,7 @@ class CheckpointName:
         return replace(self, metrics=tuple(metric for metric in self.metrics if math.isfinite(metric[1])))
 
 
-@dataclass(frozen=True, slots=True)
-class DeclaredLayout:
+class DeclaredLayout(Struct, frozen=True):
     """A layout that a user describes in the config."""
 
     name: str
@@ -100,8 +98,7 @@ class DeclaredLayout:
     scores: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ReadOptions:
+class ReadOptions(Struct, frozen=True):
     """The settings that decide how a run is read. Its owner stores them for the one-shot commands."""
 
     metrics: tuple[Metric, ...] = ()
@@ -115,8 +112,7 @@ class ReadOptions:
     has_configured_metrics: bool = False  # nobody typed them, so such a file overrides them in any command
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """Entries of a run that seem to be one checkpoint. `key` is the path of the main one."""
 
     run: Path
@@ -164,8 +160,7 @@ class Candidate:
         return any(member.name == receipt for member in self.members)
 
 
-@dataclass(frozen=True, slots=True)
-class PassedOver:
+class PassedOver(Struct, frozen=True):
     """Something that could be a checkpoint, but that ckptd neither resumes from nor deletes."""
 
     path: Path
@@ -175,8 +170,7 @@ class PassedOver:
     is_link: bool = False  # to a folder
 
 
-@dataclass(frozen=True)
-class TrainerIndex:
+class TrainerIndex(Struct, frozen=True):
     """A trainer's own list of its checkpoints."""
 
     # Set where the trainer breaks if a listed checkpoint is taken away.
@@ -187,20 +181,19 @@ class TrainerIndex:
     best: tuple[str, ...] | None = ()
 
 
-@dataclass(frozen=True, slots=True)
-class NameFacts:
+class NameFacts(Struct, frozen=True):
     """What a run's names have shown. It is stored, since pruning removes the siblings that showed it."""
 
     # By the name of a track: whether it is a series of checkpoints.
-    series: dict[str, bool] = field(default_factory=dict)
+    series: dict[str, bool] = {}
     # By the template of some names: whether their other numbers are logged values, or else tell runs apart.
-    logged: dict[str, bool] = field(default_factory=dict)
+    logged: dict[str, bool] = {}
     # By the names of two tracks: whether entries with the same step are one checkpoint.
-    together: dict[str, bool] = field(default_factory=dict)
+    together: dict[str, bool] = {}
     # By the names of two tracks too: those that several shared steps have not shown to be one.
-    partners: dict[str, bool] = field(default_factory=dict)
+    partners: dict[str, bool] = {}
     # By the name of an entry that someone has converted from a save: whether it has a name of its own.
-    conversions: dict[str, bool] = field(default_factory=dict)
+    conversions: dict[str, bool] = {}
 
     def __or__(self, earlier: "NameFacts") -> "NameFacts":
         """Return a new record with the facts of both. Where they differ, the earlier finding stands."""
@@ -213,8 +206,7 @@ class NameFacts:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Listing:
+class Listing(PartlyCompared, frozen=True):
     """One folder. It is a run if it has candidates or, from earlier ones, a state folder."""
 
     path: Path
@@ -230,7 +222,7 @@ class Listing:
     state: Path | None = None
     has_state: bool = False
     trainer_index: TrainerIndex | None = None
-    error: OSError | None = field(default=None, compare=False)
+    error: OSError | None = None
     # Hidden and temporary folders. They hold no runs, but a link in them protects its target.
     link_folders: tuple[str, ...] = ()
     ignored_entries: tuple[str, ...] = ()  # ignored files that belong to a checkpoint with other files
@@ -242,7 +234,9 @@ class Listing:
     side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
     is_one_rank: bool = False  # it is called `rank_1` or the like, and other ranks lie beside it
     other_part: str | None = None  # a folder beside it, if their names make them parts of one model
-    found: object = field(default=None, compare=False)  # for the next scan to start from
+    found: object = None  # for the next scan to start from
+
+    NOT_COMPARED = ("error", "found")
 
     @property
     def is_run(self) -> bool:

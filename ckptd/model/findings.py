@@ -1,7 +1,8 @@
 """The states of a checkpoint, and the findings that put it in one."""
 
-from dataclasses import dataclass
 from enum import StrEnum, auto
+
+from msgspec import Struct
 
 
 class State(StrEnum):
@@ -72,8 +73,7 @@ ACCEPTABLE = MAY_BE_INTENDED | {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """Something seen in one file of a checkpoint. Without a `state` it is a remark and no verdict."""
 
     code: str  # a FindingCode, or one that a later version has stored

@@ -1,11 +1,13 @@
 """The rules that users set for their own folders, in `.ckptd.yaml` files."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from msgspec import Struct
+
 from ckptd.model.files import ReadOptions
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.structs import replace
 
 # A file adds to these lists. It replaces every other setting that it names.
 _LISTS = ("layouts", "ignore")
@@ -32,8 +34,7 @@ class RuleFault(NamedTuple):
         return Problem(ProblemCode.RULES_FAULTY, str(self.file.parent), message, self.fix)
 
 
-@dataclass(frozen=True)
-class FolderRules:
+class FolderRules(Struct, frozen=True):
     """What the files in and above a folder say, the nearest last."""
 
     rules: tuple[Rule, ...] = ()

@@ -3,21 +3,19 @@
 These are stored as JSON, so no field may be renamed and a new one needs a default.
 """
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 SAMPLE_ITEMS = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Peak:
+class Peak(Struct, frozen=True):
     """The largest magnitude among the weights, or among one kind of optimizer moment."""
 
     value: float
     tensor: str
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """The same few items of some weight matrices in every checkpoint."""
 
     layout: str  # a hash of the tensors' names and shapes; only samples with the same one compare
@@ -25,16 +23,14 @@ class Sample:
     values: bytes  # SAMPLE_ITEMS little-endian float32 for each name
 
 
-@dataclass(frozen=True, slots=True)
-class WeightStatistics:
+class WeightStatistics(Struct, frozen=True):
     """What a reading has measured. A probe gives the sample, and a full reading gives the peaks too."""
 
     sample: Sample | None = None
-    peaks: dict[str, Peak] = field(default_factory=dict)
+    peaks: dict[str, Peak] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Training:
+class Training(Struct, frozen=True):
     """What one checkpoint shows of whether it has been trained. A hash is None if none could be taken."""
 
     weights: str | None  # a hash that changes if any weight does
@@ -42,8 +38,7 @@ class Training:
     does_nothing: str | None = None  # why the weights have no effect
 
 
-@dataclass(frozen=True, slots=True)
-class Unchanged:
+class Unchanged(Struct, frozen=True):
     """The weights of a series' first checkpoint, which all the later ones have had too."""
 
     weights: str
@@ -53,8 +48,7 @@ class Unchanged:
     is_optimizing: bool = False  # the moments have changed, and the learning rate is not zero
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(Struct, frozen=True):
     """How far each sampled tensor moved between two checkpoints, and over how many steps."""
 
     steps: int
@@ -62,8 +56,7 @@ class Update:
     moved: float  # the share of the sampled items that changed
 
 
-@dataclass(frozen=True, slots=True)
-class Suspicion:
+class Suspicion(Struct, frozen=True):
     """One episode of suspect checkpoints. It began after `healthy_step`."""
 
     identifier: str
@@ -74,8 +67,7 @@ class Suspicion:
     is_untrained: bool = False  # it is worked out anew each time, so it ends with the first trained save
 
 
-@dataclass(frozen=True, slots=True)
-class Health:
+class Health(Struct, frozen=True):
     """One checkpoint's figures, with all that the next one needs of earlier ones, which may be pruned."""
 
     signature: str
@@ -88,8 +80,8 @@ class Health:
     updates: tuple[Update, ...] = ()  # the largest so far, and then the last three
     peaks: tuple[dict[str, float], ...] = ()  # the highest so far, and then the last three
     has_own_peaks: bool = False
-    losses: dict[str, float] = field(default_factory=dict)
-    highest_losses: dict[str, float] = field(default_factory=dict)  # of all the earlier ones
+    losses: dict[str, float] = {}
+    highest_losses: dict[str, float] = {}  # of all the earlier ones
     score: float | None = None  # by the ranking metric, where a rule is set on that
     earlier_scores: tuple[float, ...] = ()
     has_alarm: bool = False

@@ -3,8 +3,9 @@
 All but `MirrorListing` and `MirrorView` are stored as JSON, so a new field needs a default.
 """
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from ckptd.model.access import PUBLIC, Access, Attributes
 from ckptd.model.files import CheckpointName, NameFacts, ReadOptions
@@ -13,6 +14,7 @@ from ckptd.model.launch import StoredLaunch
 from ckptd.model.nodes import NodeMarker
 from ckptd.model.records import CheckpointInfo, Cutoff, Manifest
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import PartlyCompared
 
 # In the mirror, all that belongs to a run lies in a folder of this name.
 MIRROR_FOLDER = "ckptd-mirror"
@@ -52,14 +54,13 @@ class StoredFile(NamedTuple):
     digest: str
 
 
-@dataclass(frozen=True, slots=True)
-class Marks:
+class Marks(Struct, frozen=True):
     """What people have said about a save or a series. Any machine may change each field."""
 
     rejected: str | None = None
     judged_at: float = 0.0
     accepted: tuple[str, ...] = ()
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
     excused: tuple[str, ...] = ()
     released: bool = False
     cutoffs: tuple[Cutoff, ...] = ()
@@ -67,8 +68,7 @@ class Marks:
     paused: bool = False  # of a series: its run has a pause file
 
 
-@dataclass(frozen=True, slots=True)
-class Pointer:
+class Pointer(Struct, frozen=True):
     """What a pointer file or symlink says when it names a save."""
 
     text: str
@@ -76,8 +76,7 @@ class Pointer:
     is_absolute: bool = False  # the run's path goes before the text
 
 
-@dataclass(frozen=True, slots=True)
-class Recognised:
+class Recognised(Struct, frozen=True):
     """What a save's name means. Its later siblings may show that to be other than it seemed at its commit."""
 
     name: CheckpointName
@@ -86,14 +85,13 @@ class Recognised:
     position: tuple[int, ...] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
+class Note(Struct, frozen=True):
     """What may change about a save after it was committed."""
 
     marks: Marks = Marks()
-    metrics: Metrics = field(default_factory=dict)
+    metrics: Metrics = {}
     suspicions: tuple[Suspicion, ...] = ()
-    pointers: dict[str, Pointer] = field(default_factory=dict)
+    pointers: dict[str, Pointer] = {}
     doubts: tuple[str, ...] = ()  # reasons never to delete it
     named_by: tuple[str, ...] = ()  # reasons that hold until a later save has them
     recognised: Recognised | None = None  # where that differs from the commit
@@ -101,8 +99,7 @@ class Note:
     was_unpinned: bool = False  # without this, a note that lacks a pin may only have lost it
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
+class Commit(Struct, frozen=True):
     """One save in the mirror. It is written after the save's files, and only its assets ever change."""
 
     identifier: str
@@ -129,7 +126,7 @@ class Commit:
     cutoffs_known: float = 0.0
     committed: float = 0.0
     # By path: its files, folders, links and assets, and the run's own folder.
-    attributes: dict[str, Attributes] = field(default_factory=dict)
+    attributes: dict[str, Attributes] = {}
     enclosure: Access = PUBLIC  # who could get through the folders above it
     launch: StoredLaunch | None = None
 
@@ -138,8 +135,7 @@ class Commit:
         return sum(file.size for file in self.files)
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """A writer's generation. Unless it `is_exclusive`, the store may have given it to another one too."""
 
     generation: int
@@ -147,8 +143,7 @@ class Claim:
     is_exclusive: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class MirrorLink:
+class MirrorLink(Struct, frozen=True):
     """What a run's state folder remembers of its mirror."""
 
     url: str
@@ -158,31 +153,31 @@ class MirrorLink:
     seen: Order | None = None
     seen_at_sequence: int = 0
     # By identifier, the marks as they last were in the mirror. They tell which side has changed one.
-    marks: dict[str, Marks] = field(default_factory=dict)
+    marks: dict[str, Marks] = {}
     run: str = ""  # its path when this was written
     former_writers: tuple[str, ...] = ()  # its names in the other mirrors that it has had at that path
 
 
-@dataclass(frozen=True)
-class MirrorListing:
+class MirrorListing(PartlyCompared, frozen=True):
     """The records of one run in the mirror. Commits and notes go by their identifiers."""
 
     commits: dict[str, Commit] = field(default_factory=dict)
     notes: dict[str, Note] = field(default_factory=dict)
     generation: int = 0  # the highest that has been claimed
-    claims: frozenset[int] = field(default=frozenset(), compare=False)  # the generations that have a record
+    claims: frozenset[int] = frozenset()  # the generations that have a record
     damaged: frozenset[str] = frozenset()  # those whose commit or note cannot be read
     held: frozenset[str] = frozenset()  # those that are being restored
     # By file name. A record whose version is the same need not be read again.
-    versions: dict[str, str] = field(default_factory=dict, compare=False)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    NOT_COMPARED = ("claims", "versions")
 
     def note_of(self, identifier: str) -> Note:
         commit = self.commits.get(identifier)
         return self.notes.get(identifier) or (commit.note if commit else Note())
 
 
-@dataclass(frozen=True)
-class MirrorView:
+class MirrorView(Struct, frozen=True):
     """All that one process knows of a run's mirror."""
 
     place: MirrorPlace

@@ -3,15 +3,15 @@
 All of it is stored as JSON, so a new field needs a default.
 """
 
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
 
 from ckptd.model.files import CheckpointName, Member
 from ckptd.model.scores import Metrics
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Struct, frozen=True):
     """One node's place in an attempt, which is one start of the whole job."""
 
     attempt: str
@@ -19,16 +19,14 @@ class Node:
     nodes: int
 
 
-@dataclass(frozen=True, slots=True)
-class NodeMarker:
+class NodeMarker(Struct, frozen=True):
     """The record that `exec --nodes` is at work in a folder. `room` is where its nodes meet in the mirror."""
 
     node: Node
     room: str
 
 
-@dataclass(frozen=True, slots=True)
-class WholeSave:
+class WholeSave(Struct, frozen=True):
     """The save that the shares of all nodes make together."""
 
     name: CheckpointName
@@ -44,8 +42,7 @@ class WholeSave:
         return [file.name for file, sender in zip(self.members, self.senders, strict=True) if sender == rank]
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(Struct, frozen=True):
     """Says that a node has written a save's files, so that other nodes may have more of them.
 
     Once there is a `whole`, the reading and the digests in the manifest are of that.
@@ -53,13 +50,13 @@ class Share:
 
     writer: Node
     stale: tuple[Member, ...] = ()  # the files that it had before this attempt
-    digests: dict[str, str] = field(default_factory=dict)  # of its own files, once they have been read
+    digests: dict[str, str] = {}  # of its own files, once they have been read
     whole: WholeSave | None = None
     is_alone: bool = False  # no other node has any of it, so it is an ordinary save
     is_main: bool = False  # of the nodes that have a share, this one commits the save
     waits_for: tuple[int, ...] = ()  # the ranks of the nodes that are still to check or send theirs
     commit: Literal["none", "present", "gone"] = "none"  # in the mirror
-    scores: Metrics = field(default_factory=dict)  # from logs that only another node has
+    scores: Metrics = {}  # from logs that only another node has
 
     def was_judged_in(self, room: str | None) -> bool:
         return self.whole is not None and self.whole.room == room

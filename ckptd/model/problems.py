@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import PurePath
+
+from msgspec import Struct
 
 from ckptd.model.findings import State
 
@@ -81,8 +82,7 @@ _URGENCY: dict[str, int] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(Struct, frozen=True):
     """Something that needs a person."""
 
     code: str  # a ProblemCode or a State. It is text in the schema, since later releases add codes.

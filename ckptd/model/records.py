@@ -4,8 +4,9 @@ These are stored as JSON, so no field may be renamed and a new one needs a defau
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.model.files import Candidate, DeclaredLayout, Member
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
@@ -20,8 +21,7 @@ READER_VERSION = 2
 MANIFEST_SCHEMA = 2
 
 
-@dataclass(frozen=True, slots=True)
-class TensorCounts:
+class TensorCounts(Struct, frozen=True):
     """How much a checkpoint holds. `weights` counts the tensors that have values, and `empty` the others."""
 
     weights: int
@@ -31,8 +31,7 @@ class TensorCounts:
     moment_items: int
 
 
-@dataclass(frozen=True, slots=True)
-class TensorSummary:
+class TensorSummary(Struct, frozen=True):
     """The names and shapes of a checkpoint's weights, as hashes that are equally small for any model."""
 
     count: int  # of the names
@@ -41,8 +40,7 @@ class TensorSummary:
     sample: str  # for a few tensors, the hash of the name and then that of the shape
 
 
-@dataclass(frozen=True, slots=True)
-class CheckpointInfo:
+class CheckpointInfo(Struct, frozen=True):
     """What a layout makes of a candidate's contents. Paths are relative to the run."""
 
     layout: str
@@ -51,11 +49,11 @@ class CheckpointInfo:
     epoch: int | None = None
     tokens: int | None = None
     phase: str | None = None
-    metrics: Metrics = field(default_factory=dict)
+    metrics: Metrics = {}
     # Where its files give one score different values, as those of two models or ranks do: the values.
-    rival_scores: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    rival_scores: dict[str, tuple[float, ...]] = {}
     # By name, why a score that it seems to hold cannot be read. The empty name stands for any.
-    unreadable_scores: dict[str, str] = field(default_factory=dict)
+    unreadable_scores: dict[str, str] = {}
     skipped_scores: tuple[str, ...] = ()  # its trainer's own record has these for earlier steps only
     own_metric: Metric | None = None  # what the trainer itself ranks by
     own_best: tuple[str, ...] = ()  # entries that the trainer remembers as its best
@@ -87,11 +85,10 @@ class CheckpointInfo:
     named_by_trainer: bool = False  # its trainer has several ways of naming the saves of one series
     is_declared: bool = False  # its layout is from the user's config
     tensors: TensorSummary | None = None
-    arguments: dict[str, str] = field(default_factory=dict)  # a hash of each one that the trainer stored
+    arguments: dict[str, str] = {}  # a hash of each one that the trainer stored
 
 
-@dataclass(frozen=True, slots=True)
-class Nonfinite:
+class Nonfinite(Struct, frozen=True):
     """A tensor with NaN or Inf. Unless `certain`, it counts only if it was finite in the last good one."""
 
     tensor: str
@@ -116,15 +113,14 @@ class VerifyRequest(NamedTuple):
     only_weights: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class VerifyResult:
+class VerifyResult(Struct, frozen=True):
     """The outcome of reading a candidate: its structure alone, or every byte if `verified_at` is set."""
 
     description: CheckpointInfo
     findings: tuple[Finding, ...] = ()
     checks: tuple[str, ...] = ()
     nonfinite: tuple[Nonfinite, ...] = ()
-    digests: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = {}
     verified_at: float | None = None
     # A hash of a few samples of its bytes, by which a copy is known before it has been verified.
     signature: str | None = None
@@ -144,16 +140,14 @@ def unreadable(description: CheckpointInfo, code: FindingCode, message: str) -> 
     return VerifyResult(description, (finding,), version=READER_VERSION)
 
 
-@dataclass(frozen=True, slots=True)
-class WriteOrder:
+class WriteOrder(Struct, frozen=True):
     """When a checkpoint was written, as ckptd saw it. Those that were found together share a sequence."""
 
     sequence: int
     restored_at: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
+class Baseline(Struct, frozen=True):
     """A checkpoint as it was when last found whole. Later changes are measured against it."""
 
     members: tuple[Member, ...]
@@ -162,8 +156,7 @@ class Baseline:
     place: WriteOrder
 
 
-@dataclass(frozen=True, slots=True)
-class SeenBefore:
+class SeenBefore(Struct, frozen=True):
     """Where in the order a checkpoint with this signature stood. A copy of it takes that place again."""
 
     signature: str
@@ -171,12 +164,11 @@ class SeenBefore:
     place: WriteOrder
     written: float
     # What logs have said of it, since a restart may empty them. By the `scores` setting that was in force.
-    logged_scores: dict[str, Metrics] = field(default_factory=dict)
+    logged_scores: dict[str, Metrics] = {}
     logged_at: float = 0.0  # the mtime of the log that `scores` names, when it last gave a new score
 
 
-@dataclass(frozen=True, slots=True)
-class Manifest:
+class Manifest(Struct, frozen=True):
     """What ckptd remembers of one checkpoint. `reading` holds for `members` and no other fingerprint."""
 
     key: str  # the path of one of its entries
@@ -235,8 +227,7 @@ class Manifest:
         return self.reading.verified_at if self.reading else None
 
 
-@dataclass(frozen=True, slots=True)
-class Verified:
+class Verified(Struct, frozen=True):
     """What verifying a save has shown beyond its structure. A guard copy takes that over."""
 
     time: float
@@ -245,8 +236,7 @@ class Verified:
     health: Health | None
 
 
-@dataclass(frozen=True, slots=True)
-class Cutoff:
+class Cutoff(Struct, frozen=True):
     """A `reject --after` or `accept --after`, for the saves that a mirror had at that `time`."""
 
     after: int
@@ -255,8 +245,7 @@ class Cutoff:
     fixed_after: float | None = None  # a fixed name without a step is beyond it if written after this
 
 
-@dataclass(frozen=True, slots=True)
-class Annotation:
+class Annotation(Struct, frozen=True):
     """What a person said about one checkpoint. It lapses when another takes that name."""
 
     key: str
@@ -264,7 +253,7 @@ class Annotation:
     written_ns: int = 0
     rejected: str | None = None  # the reason
     accepted: tuple[str, ...] = ()  # the findings overruled, so that a later one still counts
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
     excused: tuple[str, ...] = ()  # tensors, in the annotation of a whole series
     released: bool = False  # it need no longer stay as the last checkpoint with all files and tensors
     signature: str | None = None
@@ -282,8 +271,7 @@ def series_annotation_key(series: str) -> str:
     return f"series:{series}"
 
 
-@dataclass(frozen=True, slots=True)
-class Rules:
+class Rules(Struct, frozen=True):
     """The keep rules by which a run's owner last planned. The metrics are in its `ReadOptions`."""
 
     keep: dict[str, int | float | bool | None]
@@ -292,46 +280,40 @@ class Rules:
     archive_best: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class FirstPruning:
+class FirstPruning(Struct, frozen=True):
     """The first pruning of a series under some rules, which covers the saves up to the last that it took."""
 
     rules: str
     up_to: tuple[float, int]  # that save's `time_and_step`
 
 
-@dataclass(frozen=True, slots=True)
-class Pruning:
+class Pruning(Struct, frozen=True):
     """What the trash goes by."""
 
-    first: dict[str, FirstPruning] = field(default_factory=dict)  # by series
+    first: dict[str, FirstPruning] = {}  # by series
     pushed_up_to: int = 0  # the sequence of the last save that has pushed older trash out
     credit: int = 0  # the bytes by which that was more than it had to
 
 
-@dataclass(frozen=True, slots=True)
-class JobStart:
+class JobStart(Struct, frozen=True):
     """The record that a trainer has been given a run's resume point, and is not known to have ended."""
 
     time: float
 
 
-@dataclass(frozen=True, slots=True)
-class Lineage:
+class Lineage(Struct, frozen=True):
     """The record that `ckptd exec` has taken this folder for a launch of a run that began in another."""
 
     launch: StoredLaunch | None
 
 
-@dataclass(frozen=True, slots=True)
-class Witnessed:
+class Witnessed(Struct, frozen=True):
     """The W&B runs and MLflow stores that `ckptd exec` has seen a run's trainers use."""
 
     paths: tuple[str, ...] = ()  # relative to the run
 
 
-@dataclass(frozen=True, slots=True)
-class JobEnd:
+class JobEnd(Struct, frozen=True):
     """How the last trainer that `ckptd exec` started in a run has ended."""
 
     time: float
@@ -344,8 +326,7 @@ class JobEnd:
         return self.time if self.kernel else self.time + settle
 
 
-@dataclass(frozen=True, slots=True)
-class RetiredSave:
+class RetiredSave(Struct, frozen=True):
     """A checkpoint whose weights `ckptd retire` has exported. `why` says what made it worth that."""
 
     path: str  # in the run
@@ -356,8 +337,7 @@ class RetiredSave:
     metrics: Metrics
 
 
-@dataclass(frozen=True, slots=True)
-class Retirement:
+class Retirement(Struct, frozen=True):
     """The record that a run was retired. It is written before any of its saves is deleted."""
 
     time: float

@@ -3,8 +3,9 @@
 import functools
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 # None stands for a score that was recorded as NaN or infinite.
 Metrics = dict[str, float | None]
@@ -57,8 +58,7 @@ def merge_scores(*sources: Metrics) -> Metrics:
     return merged
 
 
-@dataclass(frozen=True, slots=True)
-class Metric:
+class Metric(Struct, frozen=True):
     """The name of a score, and whether lower or higher is better."""
 
     name: str
@@ -107,20 +107,19 @@ class Metric:
         return metrics.get(self.key_in(metrics) or self.name)
 
 
-@dataclass(frozen=True, slots=True)
-class LoggedSave:
+class LoggedSave(Struct, frozen=True):
     """What the logs say of one checkpoint."""
 
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
     # The scores whose rows have gone past its step without one for it, so that it was never measured.
     skipped: frozenset[str] = frozenset()
     # The scores whose rows cannot be matched to it. One that was taken before this showed may be wrong.
     unclear: frozenset[str] = frozenset()
     # By name, why a score that the log may hold for it cannot be taken.
-    doubts: Mapping[str, str] = field(default_factory=dict)
-    sources: Mapping[str, str] = field(default_factory=dict)  # by name, the log that gave the score
+    doubts: Mapping[str, str] = {}
+    sources: Mapping[str, str] = {}  # by name, the log that gave the score
     # By name, what else the score may be, where its step has several rows.
-    repeats: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    repeats: Mapping[str, tuple[float, ...]] = {}
 
 
 class LoggedSpan(NamedTuple):
@@ -131,8 +130,7 @@ class LoggedSpan(NamedTuple):
     last: int
 
 
-@dataclass(frozen=True, slots=True)
-class LogReport:
+class LogReport(Struct, frozen=True):
     """What a run's TensorBoard logs and trackers say, apart from the scores that they give."""
 
     first_log: str  # as in "the TensorBoard log PATH"
@@ -140,8 +138,8 @@ class LogReport:
     names: frozenset[str] = frozenset()  # the scores that they hold and no table does
     other_names: frozenset[str] = frozenset()  # the scores that a table gives
     # By a checkpoint's path and time of writing.
-    saves: Mapping[tuple[str, float], LoggedSave] = field(default_factory=dict)
-    spans: Mapping[str, LoggedSpan] = field(default_factory=dict)  # by name
+    saves: Mapping[tuple[str, float], LoggedSave] = {}
+    spans: Mapping[str, LoggedSpan] = {}  # by name
 
     def of(self, path: str, written: float) -> LoggedSave:
         return self.saves.get((path, written)) or LoggedSave()

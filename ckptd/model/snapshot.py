@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Listing, ReadOptions, hashed_id
 from ckptd.model.launch import Launch
 from ckptd.model.records import Annotation, JobEnd, Pruning, Retirement
 from ckptd.model.scores import LogReport, Metrics
+from ckptd.model.structs import replace
 
 
-@dataclass(frozen=True, slots=True)
-class CachedExport:
+class CachedExport(Struct, frozen=True):
     """A folder in the cache of converted weights."""
 
     folder: Path
@@ -22,8 +23,7 @@ class CachedExport:
     bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Trashed:
+class Trashed(Struct, frozen=True):
     """A deleted save that can still be brought back. It is no part of any series."""
 
     folder: Path
@@ -33,11 +33,10 @@ class Trashed:
     deleted_at: float
     sequence: int  # the highest in its run at that time
     series: str = ""
-    scores: Metrics = field(default_factory=dict)  # none unless it was good
+    scores: Metrics = {}  # none unless it was good
 
 
-@dataclass(frozen=True, eq=False)
-class RunSnapshot:
+class RunSnapshot(Struct, frozen=True, eq=False, dict=True):
     """A run's judged checkpoints, and what else its state folder holds. It never changes."""
 
     listing: Listing
@@ -48,7 +47,7 @@ class RunSnapshot:
     launch: Launch
     # Files that are named like checkpoints, but hold no model.
     other_series: tuple[Series, ...] = ()
-    exports: Mapping[Path, CachedExport] = field(default_factory=dict)
+    exports: Mapping[Path, CachedExport] = {}
     exports_in_use: frozenset[Path] = frozenset()  # those that are held, or that a symlink leads into
     trash: tuple[Trashed, ...] = ()  # the first deleted first
     pruning: Pruning = field(default_factory=Pruning)
@@ -58,7 +57,7 @@ class RunSnapshot:
     state_error: str | None = None
     damaged_annotations: tuple[Path, ...] = ()
     damaged_records: tuple[Path, ...] = ()  # of guard copies and of saves in quarantine
-    annotations: Mapping[str, Annotation] = field(default_factory=dict)  # those of vanished saves too
+    annotations: Mapping[str, Annotation] = {}  # those of vanished saves too
     score_error: str | None = None
     # A log in or beside the run that probably holds scores. Looked for only where some may be missing.
     unread_log: Path | None = None

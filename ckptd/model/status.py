@@ -1,15 +1,15 @@
 """What the status file holds. Times are Unix seconds, and sizes are bytes."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from ckptd.model.problems import Problem
 
 Health = Literal["starting", "ok", "degraded", "stopped"]
 
 
-@dataclass(frozen=True)
-class SeriesStatus:
+class SeriesStatus(Struct, frozen=True):
     """One series' resume point, best checkpoint and rate of saving."""
 
     name: str
@@ -24,8 +24,7 @@ class SeriesStatus:
     suspect_step: int | None = None  # the step of the earliest suspicion that has not been accepted
 
 
-@dataclass(frozen=True)
-class MirrorStatus:
+class MirrorStatus(Struct, frozen=True):
     """One run's mirror. The `behind` figures are the training that the loss of the disk would cost now."""
 
     url: str
@@ -41,8 +40,7 @@ class MirrorStatus:
     waits_for_nodes: tuple[int, ...] = ()  # the ranks that are still to check or send their shares
 
 
-@dataclass(frozen=True)
-class RunStatus:
+class RunStatus(Struct, frozen=True):
     """One run. `backlog` counts the saves that wait to be verified."""
 
     path: str
@@ -56,8 +54,7 @@ class RunStatus:
     mirror: MirrorStatus | None = None
 
 
-@dataclass(frozen=True)
-class VolumeStatus:
+class VolumeStatus(Struct, frozen=True):
     """One disk. `reserved` is the next save of each live series, and `missing` what pruning cannot free."""
 
     path: str
@@ -79,8 +76,7 @@ class VolumeStatus:
     trash_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(Struct, frozen=True):
     """One GPU of the host."""
 
     name: str
@@ -88,8 +84,7 @@ class Gpu:
     memory_used: int
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     """The machine on which the daemon runs."""
 
     name: str
@@ -98,8 +93,7 @@ class Host:
     gpus: tuple[Gpu, ...]
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(Struct, frozen=True):
     """The daemon and its workers together."""
 
     pid: int
@@ -109,8 +103,7 @@ class Process:
     cpu_s: float
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     """One volume thread's part of the status."""
 
     ready: bool = False
@@ -119,8 +112,7 @@ class Report:
     problems: tuple[Problem, ...] = ()
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(Struct, frozen=True):
     """The status file. `ready` says that the resume point of every run that it owns is indexed."""
 
     state: Health

@@ -1,10 +1,11 @@
 """The slow work that a plan asks for. The daemon's workers and the one-shot commands run the same tasks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
+
+from msgspec import Struct
 
 from ckptd.model.files import Candidate, Member
 from ckptd.model.mirror import Claim, Commit, MirrorListing, MirrorPlace, Note
@@ -26,8 +27,7 @@ class TaskId(NamedTuple):
         return TaskId(kind, candidate.run, candidate.key, hash(candidate.members))
 
 
-@dataclass(frozen=True, kw_only=True)
-class BaseTask:
+class BaseTask(Struct, frozen=True, kw_only=True):
     """What all tasks have. A lower `priority` starts sooner."""
 
     kind: ClassVar[str]
@@ -36,8 +36,7 @@ class BaseTask:
     bytes_needed: int = 0  # what it adds to the run's filesystem
 
 
-@dataclass(frozen=True, kw_only=True)
-class CheckpointTask(BaseTask):
+class CheckpointTask(BaseTask, frozen=True, kw_only=True, dict=True):
     """A task that works on one checkpoint."""
 
     candidate: Candidate
@@ -51,33 +50,31 @@ class CheckpointTask(BaseTask):
         return TaskId.of(self.kind, self.candidate)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Read(CheckpointTask):
+class Read(CheckpointTask, frozen=True, kw_only=True):
     """A task that reads a checkpoint and yields a verdict."""
 
     request: VerifyRequest
 
 
-class Probe(Read):
+class Probe(Read, frozen=True):
     """Read a checkpoint's structure."""
 
     kind = "probe"
 
 
-class Verify(Read):
+class Verify(Read, frozen=True):
     """Read every byte of a checkpoint."""
 
     kind = "verify"
 
 
-class Scrub(Read):
+class Scrub(Read, frozen=True):
     """Verify a checkpoint again, from the disk and not from the page cache."""
 
     kind = "scrub"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Export(CheckpointTask):
+class Export(CheckpointTask, frozen=True, kw_only=True):
     """Convert a checkpoint's weights into a folder of the export cache."""
 
     kind = "export"
@@ -86,8 +83,7 @@ class Export(CheckpointTask):
     metadata: dict[str, str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Guard(CheckpointTask):
+class Guard(CheckpointTask, frozen=True, kw_only=True):
     """Copy or link a checkpoint into the state folder."""
 
     kind = "guard"
@@ -99,20 +95,18 @@ class Guard(CheckpointTask):
     ranking: str
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(Struct, frozen=True):
     """What an archived checkpoint was. It is written last, so a folder without one holds no archive."""
 
     source: str
     identity: str
     step: int | None
     metrics: Metrics
-    sources: dict[str, str] = field(default_factory=dict)  # the digests of the save's files
-    files: dict[str, str] = field(default_factory=dict)  # and of the archive's, by their paths in it
+    sources: dict[str, str] = {}  # the digests of the save's files
+    files: dict[str, str] = {}  # and of the archive's, by their paths in it
 
 
-@dataclass(frozen=True, kw_only=True)
-class Archive(CheckpointTask):
+class Archive(CheckpointTask, frozen=True, kw_only=True):
     """Verify a checkpoint once more, and write all of it but its optimizer's state below `folder`."""
 
     kind = "archive"
@@ -133,8 +127,7 @@ class AssetSearch(NamedTuple):
     has_parent: bool  # the folder above the run is watched too
 
 
-@dataclass(frozen=True, kw_only=True)
-class Upload(CheckpointTask):
+class Upload(CheckpointTask, frozen=True, kw_only=True, dict=True):
     """Send a checkpoint to the mirror. Its `candidate` may be a guard copy."""
 
     kind = "upload"
@@ -162,8 +155,7 @@ class MirrorDeletion(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sync(BaseTask):
+class Sync(BaseTask, frozen=True, kw_only=True, dict=True):
     """List a run's mirror and, if that is still as `known`, change its records."""
 
     kind = "sync"
@@ -171,7 +163,7 @@ class Sync(BaseTask):
     state_folder: Path
     place: MirrorPlace
     known: MirrorListing | None
-    notes: Mapping[str, Note] = field(default_factory=dict)
+    notes: Mapping[str, Note] = {}
     wants_claim: bool = False
     claim: Claim | None = None
     deletions: tuple[MirrorDeletion, ...] = ()
@@ -217,8 +209,7 @@ MirrorTask = Upload | Sync
 Task = DiskTask | MirrorTask
 
 
-@dataclass(frozen=True)
-class TaskResult:
+class TaskResult(Struct, frozen=True):
     """How a task ended: with a reading, the path that it wrote, the mirror's answer or an error."""
 
     reading: VerifyResult | None = None

@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from ckptd.model.files import Naming, path_in
 from ckptd.model.findings import Finding, FindingCode, State
 from ckptd.model.nodes import WholeSave
 from ckptd.model.records import CheckpointInfo, VerifyResult
+from ckptd.model.structs import replace
 from ckptd.names.parser import RANK_OR_SHARD, SHARD_NUMBER
 from ckptd.nodes.messages import Judged, OfferedSave, Part, Verdict
 from ckptd.units import format_nodes

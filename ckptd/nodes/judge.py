@@ -3,12 +3,12 @@
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import combinations
 
 from ckptd.mirror.remote.node_records import RENEW_S, Presence, Roll, Room
 from ckptd.model.files import hashed_id
 from ckptd.model.nodes import Node
+from ckptd.model.structs import replace
 from ckptd.nodes.assembly import Absent, judge_parts
 from ckptd.nodes.messages import (
     LOST,

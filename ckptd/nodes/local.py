@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +12,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Naming, hashed_id
 from ckptd.model.nodes import NodeMarker, Share
 from ckptd.model.records import Manifest
+from ckptd.model.structs import replace
 from ckptd.names.parser import RANK_OR_SHARD
 from ckptd.planner.run_plan import RunPlan
 from ckptd.store.state import StateFolder

@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
+
+from msgspec import Struct
 
 from ckptd import errors
 from ckptd.errors import CkptdError, TryAgain, UsageError
@@ -15,6 +16,7 @@ from ckptd.events import log
 from ckptd.mirror.remote.node_records import RENEW_S, Attempt, Attempts, Roll, is_overtaken
 from ckptd.mirror.remote.pace import Pace
 from ckptd.model.mirror import MirrorPlace
+from ckptd.model.structs import replace
 from ckptd.units import format_duration, format_nodes
 
 JOIN, START = "join", "start"
@@ -32,8 +34,7 @@ class StartOver(Exception):
     """A node has been replaced before the job started, so all join another attempt."""
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Struct, frozen=True):
     """What one node says at one step."""
 
     token: str
@@ -51,8 +52,7 @@ class Message:
     damaged: tuple[str, ...] = ()  # the identities of the saves that it has found so
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """What all have said at one step, by rank. Node 0 writes it once."""
 
     messages: dict[int, Message]

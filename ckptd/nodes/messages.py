@@ -4,7 +4,7 @@ A node that has a new share offers it, under a *label* that is the same on every
 *round*, in which every node answers. With all answers in, it publishes a verdict.
 """
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from ckptd.model.files import CheckpointName, DeclaredLayout
 from ckptd.model.findings import Finding
@@ -20,8 +20,7 @@ UNRECOGNISED = "unrecognised"  # it has the save's folder, and does not take wha
 WITHOUT_A_PART = (WRITING, NOTHING, LOST, UNRECOGNISED)
 
 
-@dataclass(frozen=True)
-class OfferedSave:
+class OfferedSave(Struct, frozen=True):
     """The share of one checkpoint. `step` is only looked up where its name has none."""
 
     key: str
@@ -33,8 +32,7 @@ class OfferedSave:
     findings: tuple[Finding, ...]
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True):
     """All that one node has under a label."""
 
     writer: Node
@@ -42,8 +40,7 @@ class Part:
     saves: tuple[OfferedSave, ...]
 
 
-@dataclass(frozen=True)
-class Judged:
+class Judged(Struct, frozen=True):
     """One whole save. `keys` has, by rank, the checkpoints that are its shares."""
 
     whole: WholeSave
@@ -53,15 +50,13 @@ class Judged:
     is_alone: bool  # each share is an ordinary checkpoint after all
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """What node 0 has made of the parts under one label."""
 
     saves: tuple[Judged, ...]
 
 
-@dataclass(frozen=True)
-class Round:
+class Round(Struct, frozen=True):
     """A label that is open. Once no node is awaited, `answers` has those that its verdict rests on."""
 
     waits_for: tuple[int, ...]
@@ -70,14 +65,13 @@ class Round:
     verdict: str = ""  # the name of its record
 
 
-@dataclass(frozen=True)
-class Board:
+class Board(Struct, frozen=True):
     """What node 0 tells all nodes. `beat` rises while any of them is at work."""
 
-    rounds: dict[str, Round] = field(default_factory=dict)  # by label
+    rounds: dict[str, Round] = {}  # by label
     is_over: bool = False  # every trainer has ended, and every node has its verdicts
     beat: int = 0
-    apart: dict[int, str] = field(default_factory=dict)  # by rank, the runs of two nodes that save apart
+    apart: dict[int, str] = {}  # by rank, the runs of two nodes that save apart
 
 
 def part_name(label: str, rank: int, answer: str) -> str:

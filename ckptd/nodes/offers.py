@@ -6,8 +6,9 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct
 
 from ckptd.events import log_event
 from ckptd.history.node_shares import as_ordinary, with_whole, without_whole
@@ -37,14 +38,13 @@ _RANK = re.compile(r"(rank|shard|node|worker)[-_]?\d|(?<![\d.])0+(?![\d]|\.\d)",
 _RECENT = 3
 
 
-@dataclass
-class _Offer:
+class _Offer(Struct):
     """This node's answer for one label, and the files that it is about."""
 
     since: float
     answer: str = WRITING
-    files: dict[str, object] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
+    files: dict[str, object] = {}
+    digests: dict[str, str] = {}
     is_taken: bool = False  # a verdict that rests on it has been recorded
 
 

@@ -1,7 +1,6 @@
 """Reads this node's shares of a save, and makes its part of them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.members import relist
@@ -10,6 +9,7 @@ from ckptd.layouts.describe import describe
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, Member, Naming
 from ckptd.model.findings import Finding, FindingCode, State
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_temporary
 from ckptd.nodes.local import OwnSave
 from ckptd.nodes.messages import OfferedSave, Part

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from ckptd.discover.members import relist
@@ -15,6 +14,7 @@ from ckptd.mirror.remote.node_records import RENEW_S, Request
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.mirror.remote.requests_to_nodes import digest_of_list
 from ckptd.mirror.remote.upload import SourceChanged, send_files
+from ckptd.model.structs import replace
 from ckptd.nodes.local import LocalNode, OwnSave
 from ckptd.verify.page_cache import sparing_the_cache
 

@@ -1,9 +1,10 @@
 """The one record of what has been tried, and of when it may be tried again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.model.problems import Problem
 from ckptd.model.tasks import TaskId
@@ -33,8 +34,7 @@ def lock_id(run: Path) -> TaskId:
     return TaskId("lock", run, "", 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """The latest of `count` attempts at one piece of work."""
 
     count: int

@@ -1,9 +1,11 @@
 """The plan for one disk: which surplus goes now, and which copies there is room for."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from msgspec import Struct
+
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Archive, Export, Guard, MirrorTask, Sync, Task, TaskId
 from ckptd.planner.attempts import Attempts, lock_id, mirror_id
 from ckptd.planner.copies import Discard
@@ -18,8 +20,7 @@ _ARCHIVE_TRUSTED_S = 300.0
 _AMPLE_SAVES, _AMPLE_SHARE = 10, 0.02
 
 
-@dataclass(frozen=True)
-class DiskPlan:
+class DiskPlan(Struct, frozen=True):
     """The plan for one disk. A dry run shows `deletions`, of which some may wait, as for their archive."""
 
     disk: DiskSnapshot

@@ -1,9 +1,10 @@
 """What the planner is given: the snapshots of a volume's runs, with their policies and their disks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.config.settings import Disk
 from ckptd.model.files import DiskUsage, PassedOver
@@ -14,8 +15,7 @@ from ckptd.retention.space import SaveRate
 from ckptd.retention.watched_run import WatchedRun
 
 
-@dataclass(frozen=True)
-class Stall:
+class Stall(Struct, frozen=True):
     """Deletions gave no space back, so no more are made for room until `until` or until it shows up."""
 
     promised: int
@@ -34,8 +34,7 @@ class DiskKey(NamedTuple):
     limits: Disk
 
 
-@dataclass(frozen=True, slots=True)
-class RunTotals:
+class RunTotals(Struct, frozen=True):
     """What the report, and the plan for a disk that has room, take from one run's plan."""
 
     path: Path
@@ -48,8 +47,7 @@ class RunTotals:
     last_save: float
 
 
-@dataclass(frozen=True)
-class DiskSnapshot:
+class DiskSnapshot(Struct, frozen=True):
     """The runs under one `DiskKey`, and how full their filesystem is."""
 
     key: DiskKey
@@ -58,7 +56,7 @@ class DiskSnapshot:
     usage: DiskUsage | None  # None if it cannot be measured
     runs: tuple[WatchedRun, ...]
     # By folder, the pause file or faulty `.ckptd.yaml` that stops deletion in it.
-    paused: Mapping[Path, Path] = field(default_factory=dict)
+    paused: Mapping[Path, Path] = {}
     stall: Stall | None = None
     unloaded: tuple[RunTotals, ...] = ()  # quiet runs, which are not among `runs`
 
@@ -75,8 +73,7 @@ class DiskSnapshot:
         return (self.usage.free if self.usage else 0) + own
 
 
-@dataclass(frozen=True)
-class VolumeSnapshot:
+class VolumeSnapshot(Struct, frozen=True):
     """Everything under the watched paths that one thread looks after."""
 
     disks: tuple[DiskSnapshot, ...]

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.model.tasks import Task, TaskId
 from ckptd.planner.attempts import Attempts
@@ -14,8 +15,7 @@ from ckptd.retention.space import Amount, Deletion
 from ckptd.retention.watched_run import WatchedRun
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """What to read, copy and delete on one volume, and what is wrong there."""
 
     snapshot: VolumeSnapshot

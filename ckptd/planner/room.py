@@ -1,11 +1,11 @@
 """What goes when a disk is short of room: the trash, exports, surplus saves and last of all guard copies."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import DiskUsage
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Guard, Task
 from ckptd.planner.copies import Discard
 from ckptd.retention.space import Amount, Deletion, Surplus, plan_space

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
+
+from msgspec import Struct
 
 from ckptd.history.late_scores import passes_others_at
 from ckptd.history.selection import is_resume_point_known
@@ -16,6 +17,7 @@ from ckptd.model.problems import Problem
 from ckptd.model.reasons import Reason, Why
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.status import RunStatus
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Export, Task, TaskId
 from ckptd.planner.attempts import lock_id, mirror_id
 from ckptd.planner.copies import (
@@ -44,8 +46,7 @@ from ckptd.retention.unscored_saves import awaiting_scores
 from ckptd.retention.watched_run import WatchedRun
 
 
-@dataclass(frozen=True, eq=False)
-class RunPlan:
+class RunPlan(Struct, frozen=True, eq=False, dict=True):
     """The plan for one run. It holds until `run` changes, and at most until `valid_until`."""
 
     run: WatchedRun

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from ckptd.config.settings import Policy
 from ckptd.history.ranking import guessed_metric, ranking_metrics
@@ -13,6 +12,7 @@ from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
 from ckptd.model.scores import Metric
 from ckptd.model.snapshot import RunSnapshot, Trashed
+from ckptd.model.structs import replace
 from ckptd.planner.copies import Discard
 from ckptd.retention.keep_set import kept_successors
 from ckptd.retention.lone_copies import ranking_of

@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from ckptd.config.settings import Settings
 from ckptd.engine.reader import ProgressBar, Reader
 from ckptd.model.findings import State
 from ckptd.model.problems import Problem, by_run, most_urgent_first
+from ckptd.model.structs import replace
 from ckptd.report.contents import Contents, RunRow
 from ckptd.report.deletions import recent_deletions
 from ckptd.report.run_state import run_state

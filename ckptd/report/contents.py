@@ -1,8 +1,9 @@
 """What a report says. `--json` prints it as it is. Times are Unix seconds, and sizes are bytes."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from ckptd.model.problems import Problem
 
@@ -10,8 +11,7 @@ RunState = Literal["live", "finished", "stopped", "retired", "idle"]
 Mark = Literal["kept", "surplus", "best", "resume", "suspect", "damaged", "trash", "mirrored"]
 
 
-@dataclass(frozen=True)
-class OwnerUse:
+class OwnerUse(Struct, frozen=True):
     """The room that one account takes. The four parts add up to `bytes`."""
 
     name: str
@@ -28,8 +28,7 @@ class OwnerUse:
         return bool(self.runs) or self.bytes >= 1 << 20
 
 
-@dataclass(frozen=True)
-class VolumeUse:
+class VolumeUse(Struct, frozen=True):
     """One filesystem. `elsewhere_bytes` is what is in use outside the report's paths, or cannot be read."""
 
     path: Path
@@ -40,8 +39,7 @@ class VolumeUse:
     owners: tuple[OwnerUse, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SavePoint:
+class SavePoint(Struct, frozen=True):
     """One save in a run's plot."""
 
     name: str
@@ -53,8 +51,7 @@ class SavePoint:
     why: str
 
 
-@dataclass(frozen=True)
-class RunRow:
+class RunRow(Struct, frozen=True):
     """One run, with the evidence for its state and its saves from the first written to the last."""
 
     path: Path
@@ -71,8 +68,7 @@ class RunRow:
     saves: tuple[SavePoint, ...]
 
 
-@dataclass(frozen=True)
-class OwnerSaving:
+class OwnerSaving(Struct, frozen=True):
     """What one account would free, and the command that shows the plan for it."""
 
     name: str
@@ -81,8 +77,7 @@ class OwnerSaving:
     command: str
 
 
-@dataclass(frozen=True)
-class Saving:
+class Saving(Struct, frozen=True):
     """What one rule, or `retire`, would free."""
 
     name: str
@@ -91,8 +86,7 @@ class Saving:
     owners: tuple[OwnerSaving, ...]
 
 
-@dataclass(frozen=True)
-class Deleted:
+class Deleted(Struct, frozen=True):
     """A save that ckptd has deleted."""
 
     time: float
@@ -105,8 +99,7 @@ class Deleted:
     in_trash: bool
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(Struct, frozen=True):
     """The whole report. `notes` say what its figures leave out or assume."""
 
     made: float

@@ -1,7 +1,6 @@
 """A run's row in the report, with the saves for its plot."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.commands.preview import Planned, Preview
@@ -12,6 +11,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.scores import Metric, usual_mode
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.report.contents import Mark, RunRow, RunState, SavePoint
 
 

@@ -5,10 +5,11 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.catalog.pointers import named_part
 from ckptd.commands.preview import Preview
@@ -18,6 +19,7 @@ from ckptd.config.settings import Watch
 from ckptd.errors import CkptdError, UsageError
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.planner.run_plan import RunPlan, surplus_on_disk
 from ckptd.report.contents import OwnerSaving, RunRow, Saving
 from ckptd.report.shell import command_line, covering
@@ -47,8 +49,7 @@ _RETIRE = (
 )
 
 
-@dataclass(frozen=True)
-class Typed:
+class Typed(Struct, frozen=True):
     """What the report was given, and the commands that it offers need too."""
 
     config: Path | None = None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from ckptd.discover.final_models import FINAL_SERIES
 from ckptd.discover.members import relist
@@ -10,6 +9,7 @@ from ckptd.discover.spelling import save_name
 from ckptd.layouts.describe import describe
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate
+from ckptd.model.structs import replace
 
 
 def plain_name(name: str) -> str:

@@ -1,8 +1,9 @@
 """What a caller asks for, and the order in which checkpoints would serve it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import pairwise
+
+from msgspec import Struct, field
 
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
@@ -14,6 +15,7 @@ from ckptd.model.files import ReadOptions
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorPlace
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_named_best
 from ckptd.resume.doubts import check_annotations_readable
 from ckptd.resume.select_series import SeriesView
@@ -85,8 +87,7 @@ def order_for(best: bool, weights: bool) -> Order:
     return best_first if best else newest_first if weights else to_resume
 
 
-@dataclass(frozen=True, kw_only=True)
-class Query:
+class Query(Struct, frozen=True, kw_only=True):
     """A request for one checkpoint."""
 
     order: Order = to_resume

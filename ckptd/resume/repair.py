@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import takewhile
+
+from msgspec import Struct
 
 from ckptd.catalog.index import correct_index
 from ckptd.catalog.pointers import recopied, repointed
@@ -40,8 +41,7 @@ from ckptd.store.quarantine import quarantine, release
 from ckptd.store.volumes import revalidate
 
 
-@dataclass(frozen=True)
-class Repair:
+class Repair(Struct, frozen=True):
     """Repairs the runs of one target."""
 
     target: Target

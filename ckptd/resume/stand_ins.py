@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.catalog.run import Run
 from ckptd.discover.members import list_candidate
 from ckptd.errors import TryAgain
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_shared_state, is_tensor_file, role_words
 from ckptd.names.words import MODEL_WORDS
 from ckptd.resume.open_files import writer_of
@@ -23,8 +25,7 @@ class RepairFailed(TryAgain):
     """A save could not be moved or copied, as on a full disk."""
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     """One thing that a repair did, or would do."""
 
     action: str

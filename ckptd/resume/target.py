@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.catalog.passed_over import is_listed
 from ckptd.catalog.run import Run
@@ -25,8 +26,7 @@ StrPath = str | os.PathLike[str]
 _LEVELS_UP = 5
 
 
-@dataclass
-class Target:
+class Target(Struct):
     """A resolved path, with the catalog of what lies at or around it."""
 
     path: Path

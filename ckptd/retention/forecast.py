@@ -1,6 +1,5 @@
 """What will be so shortly: the plan once saves have settled, and the rate at which a series grows."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.config.settings import Policy
@@ -8,6 +7,7 @@ from ckptd.history.selection import is_on_current_branch
 from ckptd.model.checkpoint import Checkpoint, Location, Origin, Series
 from ckptd.model.files import Footprint
 from ckptd.model.findings import State
+from ckptd.model.structs import replace
 from ckptd.retention.guard_copies import guarded_until, resume_points
 from ckptd.retention.space import SaveRate
 

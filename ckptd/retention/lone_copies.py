@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from itertools import islice
 
 from ckptd.config.settings import Policy
@@ -15,6 +14,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.findings import DAMAGED
 from ckptd.model.reasons import Why
+from ckptd.model.structs import replace
 from ckptd.retention.guard_copies import (
     MOST_UNSCORED,
     deletes_nothing,

@@ -1,9 +1,8 @@
 """Lets no share of a save go, or justify a deletion, before a later save is committed."""
 
-from dataclasses import replace
-
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.reasons import Why
+from ckptd.model.structs import replace
 from ckptd.retention.rules import Reasons
 
 

@@ -4,10 +4,11 @@ import heapq
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.config.settings import Disk
 from ckptd.history.changes import RECENT_WRITES
@@ -29,8 +30,7 @@ class Amount(NamedTuple):
     inodes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class SaveRate:
+class SaveRate(Struct, frozen=True):
     """What a series' recent saves say about its next one."""
 
     next_save: Amount
@@ -39,8 +39,7 @@ class SaveRate:
     live_until: float
 
 
-@dataclass(frozen=True, slots=True)
-class Surplus:
+class Surplus(Struct, frozen=True):
     """A checkpoint that nothing keeps. With `waits_for_need`, it stays until its room is needed."""
 
     checkpoint: Checkpoint
@@ -55,8 +54,7 @@ class Surplus:
         return TaskId.of("delete", self.checkpoint.candidate)
 
 
-@dataclass(frozen=True, slots=True)
-class Deletion:
+class Deletion(Struct, frozen=True):
     """A surplus checkpoint that is to go, and the bytes that this frees."""
 
     surplus: Surplus
@@ -67,8 +65,7 @@ class Deletion:
         return self.surplus.checkpoint
 
 
-@dataclass(frozen=True, slots=True)
-class SpacePlan:
+class SpacePlan(Struct, frozen=True):
     """The deletions that make room."""
 
     deletions: tuple[Deletion, ...]

@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from ckptd.config.settings import Watch
 from ckptd.model.mirror import MirrorView
@@ -15,8 +16,7 @@ from ckptd.model.snapshot import RunSnapshot
 Role = Literal["owner", "follower", "observer"]
 
 
-@dataclass(frozen=True)
-class WatchedRun:
+class WatchedRun(Struct, frozen=True):
     """A run with its policy. An owner reads, writes and deletes; an observer only reads; a follower waits."""
 
     snapshot: RunSnapshot

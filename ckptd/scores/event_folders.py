@@ -6,13 +6,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.formats import limits
 from ckptd.model.own_files import STATE_FOLDER, UNPUBLISHED_STATE_FOLDER
 from ckptd.model.scores import SPLITS
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_tensor_file
 from ckptd.scores.logs import FoundLog, FoundLogs, LogPlace
 from ckptd.scores.names import is_score

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
+
+from ckptd.model.structs import PartlyCompared
 
 if TYPE_CHECKING:
     from ckptd.formats.scalar_log import ScalarLog
 
 
-@dataclass(frozen=True)
-class LogPlace:
+class LogPlace(Struct, frozen=True):
     """Where a log lies, and how sure it is that it is the run's."""
 
     path: str
@@ -24,15 +26,16 @@ class LogPlace:
         return f"{self.kind} {self.path}"
 
 
-@dataclass(frozen=True)
-class FoundLog:
+class FoundLog(PartlyCompared, frozen=True):
     """A log, and a way to make its reader."""
 
     place: LogPlace
-    open: Callable[[], "ScalarLog"] = field(compare=False)
+    open: Callable[[], "ScalarLog"]
     # When a tracker's run began and ended, which its rows need not show.
     began: float | None = None
     closed: float = math.inf
+
+    NOT_COMPARED = ("open",)
 
 
 class FoundLogs(NamedTuple):

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.formats.curves import Curve, LoggedLaunch, Numbering
 from ckptd.model.scores import LoggedSave, LoggedSpan, Metrics, score_words
+from ckptd.model.structs import replace
 from ckptd.scores.logs import LogPlace
 from ckptd.scores.names import score_name, writer_of
 from ckptd.scores.places import (

@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptd.formats import limits
 from ckptd.formats.curves import LoggedLaunch
 from ckptd.formats.defects import Defect
 from ckptd.model.scores import LoggedSave, LoggedSpan
+from ckptd.model.structs import replace
 from ckptd.scores.logs import FoundLog, FoundLogs, LogPlace
 from ckptd.scores.matching import NO_ROWS, Matcher
 from ckptd.scores.places import NO_SAVES, Save, Saves

@@ -6,8 +6,9 @@ import math
 import re
 import stat
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.errors import UsageError
 from ckptd.formats import limits
@@ -24,14 +25,13 @@ _WITH_A_COMMA = re.compile(r"[-+]?(?=.*,)(?=.*\d)[\d.,]+")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.'\u2019\s]\d{3})+")
 
 
-@dataclass
-class ScoreLog:
+class ScoreLog(Struct):
     """The rows of one log, by step or, if it has no step column, by epoch."""
 
-    by_step: dict[int, Metrics] = field(default_factory=dict)
-    by_epoch: dict[int, Metrics] = field(default_factory=dict)
+    by_step: dict[int, Metrics] = {}
+    by_epoch: dict[int, Metrics] = {}
     # By column, a cell that has digits and is no number. That is a fault only in a column of numbers.
-    garbled: dict[str, str] = field(default_factory=dict)
+    garbled: dict[str, str] = {}
 
     def as_launch(self, modified: float) -> LoggedLaunch:
         curves, epoch_curves = _curves(self.by_step), _curves(self.by_epoch)

@@ -5,8 +5,9 @@ import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.access import access_of, access_through_folders, create_file, set_access
@@ -18,8 +19,7 @@ from ckptd.verify.page_cache import WriteBehind
 _FICLONE = 0x40049409
 
 
-@dataclass(frozen=True)
-class Duplicator:
+class Duplicator(Struct, frozen=True):
     """Duplicates a file by a hard link if it may, or else by a reflink, or else byte by byte."""
 
     progress: Callable[[int], None]

@@ -12,7 +12,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.members import list_candidate, relist
@@ -20,6 +19,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate, hashed_id, path_in
 from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Manifest
+from ckptd.model.structs import replace
 from ckptd.rights import own_rights, rights_of
 from ckptd.store import documents, journal
 from ckptd.store.files import (

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from ckptd.formats import limits
 from ckptd.formats.small import read_json_text, read_small
@@ -33,7 +34,7 @@ def encode(record: object, indent: int | None = None) -> bytes:
 
 
 class QuickEncoder:
-    """Encodes a large dataclass that is written often. Unlike in `encode`, NaN becomes null.
+    """Encodes a large record that is written often. Unlike in `encode`, NaN becomes null.
 
     A field that is equal to the last record's is not encoded again, so none may be changed in place.
     """
@@ -41,9 +42,9 @@ class QuickEncoder:
     def __init__(self) -> None:
         self._last: dict[str, tuple[object, bytes]] = {}
 
-    def encode(self, record: object) -> bytes:
+    def encode(self, record: msgspec.Struct) -> bytes:
         try:
-            fields = [self._field(name, value) for name, value in vars(record).items()]
+            fields = [self._field(name, value) for name, value in asdict(record).items()]
         except UnicodeEncodeError:
             return encode(record)
         return b'{"schema": %d, %s}\n' % (SCHEMA, b", ".join(fields))

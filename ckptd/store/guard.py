@@ -3,8 +3,9 @@
 import os
 import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.discover.members import list_candidate
 from ckptd.formats.tf_bundle import DATA_SUFFIX
@@ -13,6 +14,7 @@ from ckptd.layouts.inventory import inventory_of, make_folders_and_links
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Candidate, CheckpointName, DeclaredLayout, Naming, hashed_id
 from ckptd.model.records import Baseline, Manifest, Verified, VerifyResult
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Guard
 from ckptd.names.kinds import is_shared_state
 from ckptd.names.parser import split_suffix
@@ -26,8 +28,7 @@ _RECORD = "record.json"
 _KEY_PREFIX = "guard/"
 
 
-@dataclass(frozen=True)
-class GuardRecord:
+class GuardRecord(Struct, frozen=True):
     """What a guard copy was made from. It is written last, and so commits the copy."""
 
     name: CheckpointName
@@ -39,8 +40,7 @@ class GuardRecord:
     verified: Verified | None = None
 
 
-@dataclass(frozen=True)
-class GuardCopy:
+class GuardCopy(Struct, frozen=True):
     """A guard copy, with its record and its files."""
 
     folder: Path

@@ -11,8 +11,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.layouts.sidecars import is_sidecar
 from ckptd.rights import rights_of
@@ -37,8 +38,7 @@ class Overtaken(Refused):
     """A save stays for a reason that arose after the plan was made."""
 
 
-@dataclass(frozen=True)
-class HoldRecord:
+class HoldRecord(Struct, frozen=True):
     """The contents of a hold's file."""
 
     reason: str

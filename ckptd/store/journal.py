@@ -2,12 +2,14 @@
 
 import os
 import time
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.small import read_small
 from ckptd.history.ranking import likeliest_first
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 from ckptd.rights import rights_of
 from ckptd.store import documents
 from ckptd.store.documents import unshare
@@ -18,8 +20,7 @@ _MOST_SCORES = 32
 _CURRENT, _PREVIOUS = "journal.jsonl", "journal.1.jsonl"
 
 
-@dataclass(frozen=True, slots=True)
-class JournalEntry:
+class JournalEntry(Struct, frozen=True):
     """One thing that happened to the checkpoint whose entries are `names`."""
 
     time: float
@@ -32,7 +33,7 @@ class JournalEntry:
     signature: str | None = None
     # Of a save that was good when it went, so that whoever asks for the best can be told of it:
     series: str | None = None
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
 
     def of_a_good_save(self, series: str, scores: Metrics) -> "JournalEntry":
         names = sorted(scores, key=likeliest_first)[:_MOST_SCORES]

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd.discover.members import list_candidate
@@ -12,6 +11,7 @@ from ckptd.model.files import CheckpointName, hashed_id
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import MAY_BE_A_SHARE
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import PartlyCompared, replace
 from ckptd.store import documents
 from ckptd.store.deletion import check_movable
 from ckptd.store.files import entry_from, flat_name, folder_fd, remove_tree
@@ -23,12 +23,13 @@ from ckptd.store.stored_save import StoredSave
 _RECORD, _ENTRY_PREFIX = "record.json", "_"
 
 
-@dataclass(frozen=True)
-class Quarantined:
+class Quarantined(PartlyCompared, frozen=True):
     """A checkpoint in quarantine, with its record."""
 
     record: StoredSave
-    checkpoint: Checkpoint = field(compare=False)
+    checkpoint: Checkpoint
+
+    NOT_COMPARED = ("checkpoint",)
 
     @property
     def folder(self) -> Path:

@@ -7,8 +7,9 @@ carries out what is left of it.
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.model.files import path_in
 from ckptd.store import documents
@@ -20,8 +21,7 @@ _MOVES = "moves.json"
 _LOCK = "restorer.lock"
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(Struct, frozen=True):
     """One staged file or folder, and its name in the run. Only a pointer `replaces` what is there."""
 
     staged: str
@@ -29,8 +29,7 @@ class Move:
     replaces: bool = False
 
 
-@dataclass(frozen=True)
-class Moves:
+class Moves(Struct, frozen=True):
     """The record that commits a restore."""
 
     time: float

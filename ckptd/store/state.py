@@ -8,9 +8,10 @@ import os
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.small import TooLarge
@@ -19,6 +20,7 @@ from ckptd.layouts.sidecars import names_in
 from ckptd.model.files import Candidate, Member, NameFacts, hashed_id
 from ckptd.model.launch import StoredLaunch
 from ckptd.model.records import Annotation, JobEnd, JobStart, Lineage, Manifest, Pruning, Rules, Witnessed
+from ckptd.model.structs import replace
 from ckptd.rights import is_acting_for_a_user, rights_of
 from ckptd.store import documents
 from ckptd.store.hand_over import hand_over, make_as_root
@@ -61,16 +63,15 @@ def _sharing(manifest: Manifest, listed: Mapping[str, tuple[Member, ...]]) -> Ma
     return replace(manifest, members=members, baseline=baseline)
 
 
-@dataclass
-class StoredRecords:
+class StoredRecords(Struct):
     """What the `saves` folder holds."""
 
-    manifests: dict[str, Manifest] = field(default_factory=dict)
-    annotations: dict[str, Annotation] = field(default_factory=dict)
+    manifests: dict[str, Manifest] = {}
+    annotations: dict[str, Annotation] = {}
     # By hashed key:
-    holds: dict[str, tuple[Path, ...]] = field(default_factory=dict)  # the folders that have them
-    damaged_annotations: set[str] = field(default_factory=set)
-    damaged_manifests: set[str] = field(default_factory=set)
+    holds: dict[str, tuple[Path, ...]] = {}  # the folders that have them
+    damaged_annotations: set[str] = set()
+    damaged_manifests: set[str] = set()
 
 
 class StateFolder:

@@ -1,7 +1,8 @@
 """The record of a save that has been moved out of its run, to quarantine or to the trash."""
 
 import time
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Naming
@@ -9,11 +10,11 @@ from ckptd.model.findings import Finding, State
 from ckptd.model.reasons import MAY_BE_A_SHARE
 from ckptd.model.records import Annotation, Manifest
 from ckptd.model.scores import Metrics
+from ckptd.model.structs import replace
 from ckptd.store.state import StateFolder
 
 
-@dataclass(frozen=True)
-class StoredSave:
+class StoredSave(Struct, frozen=True):
     """The verdict as it stood, and all that is needed to put the save back as it was."""
 
     manifest: Manifest
@@ -26,11 +27,11 @@ class StoredSave:
     position: tuple[int, ...] | None
     findings: tuple[Finding, ...]
     ever_whole: bool
-    pointers: dict[str, str] = field(default_factory=dict)  # what each held before it was turned away
+    pointers: dict[str, str] = {}  # what each held before it was turned away
     may_be_a_share: bool = False
     names: tuple[str, ...] = ()
     epoch: int | None = None
-    scores: Metrics = field(default_factory=dict)
+    scores: Metrics = {}
     last_sequence: int = 0  # the highest in its run at that time
 
     @staticmethod

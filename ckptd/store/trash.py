@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.history.changes import tensor_times
@@ -16,6 +15,7 @@ from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import hashed_id
 from ckptd.model.records import Annotation, Cutoff, Manifest, WriteOrder
 from ckptd.model.snapshot import Trashed
+from ckptd.model.structs import replace
 from ckptd.store import documents
 from ckptd.store.copying import keep_as_private
 from ckptd.store.files import entry_from, flat_name, move_back, remove_tree

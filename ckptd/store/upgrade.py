@@ -10,13 +10,15 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.discover.spelling import save_name
 from ckptd.model.files import DEFAULT_SERIES, hashed_id
 from ckptd.model.own_files import STATE_FOLDER
 from ckptd.model.records import MANIFEST_SCHEMA, Manifest
+from ckptd.model.structs import replace
 from ckptd.names.parser import words_in
 from ckptd.names.words import FIXED_WORDS
 from ckptd.store import documents
@@ -27,8 +29,7 @@ from ckptd.store.locks import move_lock
 from ckptd.store.state import ANNOTATION, HOLDS, StateFolder, StoredRecords, entries_of
 
 
-@dataclass(frozen=True)
-class PendingUpgrade:
+class PendingUpgrade(Struct, frozen=True):
     """What has to change in one state folder."""
 
     entries: dict[str, list[str]]  # by their former key

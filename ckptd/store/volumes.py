@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from ckptd.model.files import Candidate, DiskUsage
 from ckptd.store.quotas import quotas_of
@@ -23,8 +23,7 @@ _OBJECT_STORES = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "mountpoint
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(Struct, frozen=True):
     """A mounted filesystem."""
 
     point: Path

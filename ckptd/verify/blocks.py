@@ -5,11 +5,11 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 from isal import isal_zlib
+from msgspec import Struct
 
 from ckptd.formats import dtypes
 from ckptd.formats.window import opened, page_aligned, read_into
@@ -37,8 +37,7 @@ class Span(NamedTuple):
     big_endian: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class Block(Struct, frozen=True):
     """A part of a file that is read as one job, with the spans that overlap it."""
 
     path: str
@@ -51,8 +50,7 @@ class Block:
         return min(self.start + BLOCK_BYTES, self.file_size)
 
 
-@dataclass(frozen=True, slots=True)
-class BlockResult:
+class BlockResult(Struct, frozen=True):
     """The hash of one block, with the CRCs and the non-finite counts of its spans."""
 
     digest: bytes

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.members import relist
@@ -17,6 +16,7 @@ from ckptd.layouts.weights import ASSEMBLED
 from ckptd.model.findings import ABSENT, Finding, FindingCode, State
 from ckptd.model.health import WeightStatistics
 from ckptd.model.records import READER_VERSION, Nonfinite, VerifyRequest, VerifyResult, unreadable
+from ckptd.model.structs import replace
 from ckptd.verify.executor import Executor, in_threads
 from ckptd.verify.nonfinite import is_certain, packed_names
 from ckptd.verify.page_cache import drop_from_cache

@@ -10,9 +10,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.dcp import read_lone_shard
@@ -26,6 +27,7 @@ from ckptd.layouts.inventory import attributes_of_file
 from ckptd.model.files import Member, path_in
 from ckptd.model.findings import Finding
 from ckptd.model.records import READER_VERSION, VerifyResult
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_tensor_file, is_text_record
 from ckptd.verify.examine import crc_findings, digest_findings, list_nonfinite, tensors_to_scan
 from ckptd.verify.executor import in_threads
@@ -51,8 +53,7 @@ class NonfiniteRange(NamedTuple):
     inf: int
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(Struct, frozen=True):
     """One file as its node has found it."""
 
     member: Member

@@ -4,13 +4,13 @@ import heapq
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import xxhash
 from isal import isal_zlib
+from msgspec import Struct
 
 from ckptd.formats.arrays import TensorReader
 from ckptd.formats.defects import Defect
@@ -27,14 +27,13 @@ Progress = Callable[[int], None]
 _PARALLEL_ABOVE_BYTES = 1 << 20
 
 
-@dataclass
-class Sweep:
+class Sweep(Struct):
     """The result of a pass: each file's digest, the records with a bad CRC, and counts of NaN and Inf."""
 
-    digests: dict[Path, str] = field(default_factory=dict)
-    bad_records: list[Record] = field(default_factory=list)
-    nonfinite: dict[Tensor, tuple[int, int]] = field(default_factory=dict)
-    peaks: dict[Tensor, int] = field(default_factory=dict)  # the bits of each one's largest magnitude
+    digests: dict[Path, str] = {}
+    bad_records: list[Record] = []
+    nonfinite: dict[Tensor, tuple[int, int]] = {}
+    peaks: dict[Tensor, int] = {}  # the bits of each one's largest magnitude
 
 
 class SweepFailed(Exception):

@@ -5,7 +5,6 @@ import logging
 import random
 import shutil
 import time
-from dataclasses import replace
 
 import pytest
 from support.driving import InlineRunner, cli, codes, index_of, reconciler_of, settle, tend
@@ -18,6 +17,7 @@ from ckptd.engine import unloader, volume
 from ckptd.engine.reconciler import Reconciler
 from ckptd.model.files import hashed_id
 from ckptd.model.records import Manifest
+from ckptd.model.structs import replace
 from ckptd.store import deletion
 from ckptd.store.state import StateFolder
 

@@ -1,12 +1,11 @@
 """What becomes of a manifest when its files appear, change, go, or are read again."""
 
-from dataclasses import replace
-
 import pytest
 from support.building import NOW, START, evidence, full_reading, label, series, with_files
 
 from ckptd.history.changes import detect_changes, recent_writes, written_at
 from ckptd.history.digests import apply_result, expected_digests
+from ckptd.model.structs import replace
 
 
 def changes(before, after, used=0):

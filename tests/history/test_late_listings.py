@@ -2,7 +2,6 @@
 
 import random
 import time
-from dataclasses import replace
 from itertools import product
 
 from support.building import NOW, START, evidence
@@ -14,6 +13,7 @@ from ckptd.history.changes import detect_changes
 from ckptd.history.digests import apply_result
 from ckptd.history.series import judge_series
 from ckptd.model.files import Member, ReadOptions
+from ckptd.model.structs import replace
 from ckptd.resume.target import locate
 
 STEPS, FILES = (1, 2, 3), ("model.pt", "optimizer.pt")

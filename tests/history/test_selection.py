@@ -1,7 +1,5 @@
 """The order of a series, and the checkpoints that are chosen from it."""
 
-from dataclasses import replace
-
 import pytest
 from support.building import NOW, label, labels, series
 
@@ -15,6 +13,7 @@ from ckptd.history.selection import (
     resume_point,
 )
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 """The state of each checkpoint, from its own reading and from those before it."""
 
-from dataclasses import replace
-
 import pytest
 from support.building import annotation, evidence, judged, label, series, with_files
 
 from ckptd.history.wording import describe_findings, next_step
+from ckptd.model.structs import replace
 
 
 def states(found):

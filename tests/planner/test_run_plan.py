@@ -1,12 +1,12 @@
 """The plan for one run: its surplus, its tasks and its problems."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support.building import NOW, SIZE, START, label, labels, watched
 
+from ckptd.model.structs import replace
 from ckptd.planner.reads import SMALL_BYTES
 from ckptd.planner.run_plan import plan_run
 

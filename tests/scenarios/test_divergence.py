@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from support.saves import steps_in
 
 from ckptd.engine.reconciler import Finish
 from ckptd.model.health import Suspicion
+from ckptd.model.structs import replace
 from ckptd.retention.keep_set import reasons_to_keep
 
 

@@ -18,7 +18,6 @@ after a colon. A number is the loss. Without other marks, a checkpoint is verifi
     acc=X                a second score
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.config.loading import load_settings
@@ -43,6 +42,7 @@ from ckptd.model.records import (
     WriteOrder,
 )
 from ckptd.model.snapshot import CachedExport, RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.planner.inputs import DiskKey, DiskSnapshot, VolumeSnapshot
 from ckptd.retention.watched_run import WatchedRun
 

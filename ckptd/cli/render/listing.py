@@ -4,7 +4,6 @@ import shlex
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from ckptd.mirror.plan.mirror_plan import MirrorPlan
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot, Trashed
+from ckptd.model.structs import replace
 from ckptd.planner.run_plan import RunPlan
 from ckptd.planner.trash import best_in_trash
 from ckptd.units import format_count, format_duration, format_list, format_score, format_size

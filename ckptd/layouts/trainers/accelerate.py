@@ -1,12 +1,12 @@
 """Recognises Accelerate's `save_state`. It has no end marker, and its automatic names count saves."""
 
 import re
-from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_temporary
 
 _MODEL_FILE = re.compile(r"model(_\d+)?\.safetensors|pytorch_model(_\w+)?(\.bin|/.*)")

@@ -1,13 +1,13 @@
 """Recognises what `ckptd.torch.save` writes: a folder whose `ckptd.json` lists each file's digest."""
 
 import re
-from dataclasses import replace
 
 from ckptd.formats.values import count, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.findings import FindingCode, State
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 RECORD, CONFIG, WEIGHTS, EMA = "ckptd.json", "config.json", "model.safetensors", "ema.safetensors"
 OPTIMIZER, SHARDED, STATE = "optimizer.pt", "optimizer", "shared_state.pt"

@@ -1,11 +1,11 @@
 """Recognises torch.distributed.checkpoint, in its own format and in that of its Hugging Face writer."""
 
 import re
-from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _HF_SHARD = re.compile(r"(.*)shard-(\d{1,6})-model-(\d+-of-\d+)\.safetensors")
 

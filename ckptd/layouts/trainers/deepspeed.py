@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections import defaultdict
-from dataclasses import replace
 
 from ckptd.formats.tensors import Tensor
 from ckptd.formats.values import count, dig, mapping, sequence
@@ -13,6 +12,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.deepspeed_universal import universal_folders
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _FILE = re.compile(
     r"(?P<folder>.*/)?(?P<precision>bf16_)?(?:zero_pp_rank_(?P<rank>\d{1,6})_)?"

@@ -1,7 +1,6 @@
 """Recognises what DeepSpeed's `ds_to_universal` writes: `zero/` with a folder for each parameter."""
 
 import re
-from dataclasses import replace
 
 from ckptd.formats.roles import Roles
 from ckptd.formats.tensors import Tensor
@@ -10,6 +9,7 @@ from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _PARAMETER_FILE = re.compile(r"(?P<folder>.*/)?zero/(?P<name>[^/]+)/(?P<kind>fp32|exp_avg|exp_avg_sq)\.pt")
 _MOST_RANKS = 100_000

@@ -1,11 +1,10 @@
 """Recognises the diffusers training examples: a folder for each model, then Accelerate's state files."""
 
-from dataclasses import replace
-
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.accelerate import LAST_FILE, has_its_files
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_tensor_file
 
 

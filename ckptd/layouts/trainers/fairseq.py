@@ -1,13 +1,13 @@
 """Recognises fairseq: `checkpoint<epoch>.pt`, `checkpoint_<epoch>_<updates>.pt`, and fixed names."""
 
 import re
-from dataclasses import replace
 
 from ckptd.formats.values import count, dig, mapping, sequence, text
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 from ckptd.names.parser import RANK_OR_SHARD
 
 # What it adds to each name where several ranks each write a part of the model.

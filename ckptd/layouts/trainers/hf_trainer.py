@@ -4,7 +4,6 @@ import math
 import posixpath
 import re
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ckptd.formats.defects import Defect
@@ -16,6 +15,7 @@ from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
+from ckptd.model.structs import replace
 
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _SENTINEL = "checkpoint-is-incomplete.txt"

@@ -1,7 +1,6 @@
 """A home-made layout: an EMA export, `training_state.pt`, and `metadata.json` to mark the end."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.small import read_json_text
@@ -10,6 +9,7 @@ from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import TrainerIndex
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _INDEX = "checkpoint_index.json"
 

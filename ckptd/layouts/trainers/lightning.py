@@ -3,7 +3,6 @@
 import math
 import posixpath
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.values import count, dig, mapping, number, sequence, text
@@ -13,6 +12,7 @@ from ckptd.model.files import Candidate
 from ckptd.model.launch import Launch
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric, Metrics
+from ckptd.model.structs import replace
 
 _SHARDED_STATE, _DEEPSPEED_TAG = "meta.pt", "latest"
 

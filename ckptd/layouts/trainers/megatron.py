@@ -3,7 +3,6 @@
 import itertools
 import posixpath
 import re
-from dataclasses import replace
 
 from ckptd.formats.tensors import ShardedTensor
 from ckptd.formats.values import count, dig, mapping
@@ -12,6 +11,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.files import Candidate
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _BINARY_TRACKER = "latest_train_state.pt"

@@ -1,13 +1,12 @@
 """Recognises nanoGPT: one `ckpt.pt`, which is overwritten in place."""
 
-from dataclasses import replace
-
 from ckptd.formats.values import dig, mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.files import Naming
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

@@ -1,7 +1,6 @@
 """Recognises NeMo: Lightning checkpoints with the score in the name, and an `-unfinished` marker file."""
 
 import re
-from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
@@ -10,6 +9,7 @@ from ckptd.layouts.trainers.megatron import check_distributed
 from ckptd.model.files import Candidate
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _NAME = re.compile(r"(.+--\w+=[^=]+-(?:epoch|step)=\d+.*?)(-EMA)?(\.ckpt|-unfinished)?")
 _RANK_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+|fsdp_shard_\d+")

@@ -1,7 +1,5 @@
 """Recognises Orbax: a folder for each item, with TensorStore data that ckptd digests but does not parse."""
 
-from dataclasses import replace
-
 from ckptd.formats.values import mapping
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.layout import Layout
@@ -9,6 +7,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.findings import FindingCode
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _METADATA = "_CHECKPOINT_METADATA"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.small import read_json_text
@@ -12,6 +11,7 @@ from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.saved_scores import scores_in
 from ckptd.model.files import TrainerIndex
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _SNAPSHOT = "checkpoint_manager_snapshot.json"
 _DATED = re.compile(r"checkpoint_(\d{4})-(\d\d)-(\d\d)_(\d\d)-(\d\d)-(\d\d)\.(\d{4})\d\d")

@@ -1,10 +1,9 @@
 """Recognises folders of `model_state_dict.pt`, `optim_state_dict.pt` and, written last, `state.pt`."""
 
-from dataclasses import replace
-
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _FILES = ("model_state_dict.pt", "optim_state_dict.pt", "state.pt")
 

@@ -1,13 +1,13 @@
 """Recognises timm: `last.pth.tar`, hard-linked as `checkpoint-<epoch>.pth.tar` and `model_best.pth.tar`."""
 
 import re
-from dataclasses import replace
 
 from ckptd.formats.values import dig, mapping, text
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 
 
 def _usual_spelling(entry: str, is_folder: bool) -> str | None:

@@ -1,11 +1,10 @@
 """Recognises torchtitan: DCP folders called `step-N`, with the model's tensors at the top level."""
 
-from dataclasses import replace
-
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

@@ -1,12 +1,11 @@
 """Recognises ultralytics: `last.pt`, `best.pt` and `epochN.pt`, each with a whole pickled module."""
 
-from dataclasses import replace
-
 from ckptd.formats.values import mapping
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.model.records import CheckpointInfo
 from ckptd.model.scores import Metric
+from ckptd.model.structs import replace
 
 
 def _claims(parsed: ParsedCheckpoint) -> bool:

@@ -4,13 +4,13 @@ PPO has a folder for each role, and `data.pt`. SFT has no such folder, and a `da
 """
 
 import re
-from dataclasses import replace
 
 from ckptd.layouts.layout import Layout
 from ckptd.layouts.parsed import ParsedCheckpoint
 from ckptd.layouts.trainers.megatron import TRACKER, check_distributed
 from ckptd.model.files import Candidate
 from ckptd.model.records import CheckpointInfo
+from ckptd.model.structs import replace
 
 _RANK_FILE = re.compile(r"(|.+/)(model|optim|extra_state)_world_size_(\d{1,5})_rank_\d+\.pt")
 _MEGATRON_FILE = re.compile(r"(|.+?/)((?:model|optimizer|extra)/)?dist_ckpt/[^/]+")

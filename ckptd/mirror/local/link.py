@@ -3,9 +3,9 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.model.mirror import MirrorLink, MirrorPlace
+from ckptd.model.structs import replace
 from ckptd.store import documents
 from ckptd.store.state import StateFolder
 

@@ -1,7 +1,6 @@
 """Brings into a run's state folder what people have said about its saves on other machines."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.catalog.run import Run
 from ckptd.catalog.snapshot_builder import pin_keys
@@ -14,6 +13,7 @@ from ckptd.model.mirror import SERIES_PREFIX, Marks, MirrorLink, MirrorListing, 
 from ckptd.model.own_files import PAUSE_FILE
 from ckptd.model.records import Annotation, Manifest, series_annotation_key
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.store import holds
 from ckptd.store.state import StateFolder
 

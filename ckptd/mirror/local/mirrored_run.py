@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.catalog.run import Run
 from ckptd.events import log_event
@@ -16,6 +15,7 @@ from ckptd.mirror.plan.other_run import describe_other_run, is_of_another_run
 from ckptd.model.mirror import Commit, Marks, MirrorLink, MirrorListing, MirrorPlace, MirrorView
 from ckptd.model.nodes import NodeMarker
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.structs import replace
 from ckptd.model.tasks import MirrorFailure, MirrorTask, Sync, Synced, TaskId, TaskResult, Upload, Uploaded
 from ckptd.planner.attempts import COPY_BACKOFF, MIRROR_BACKOFF, Attempts, Backoff, mirror_id
 from ckptd.planner.run_plan import RunPlan

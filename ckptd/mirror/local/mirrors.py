@@ -4,13 +4,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog.run import Run
 from ckptd.mirror.local.mirrored_run import MirroredRun
 from ckptd.model.mirror import MirrorPlace, MirrorView
 from ckptd.model.nodes import NodeMarker
+from ckptd.model.structs import replace
 from ckptd.model.tasks import MirrorTask, Task, TaskId, TaskResult, Upload
 from ckptd.planner.attempts import Attempts, mirror_id
 from ckptd.planner.plan import Plan

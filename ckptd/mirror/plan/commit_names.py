@@ -3,12 +3,11 @@
 `ep0-ba1000.pt` alone is a series called `ba1000`. Only the next save shows that the number is its step.
 """
 
-from dataclasses import replace
-
 from ckptd.mirror.plan.commits import recognition_of
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.mirror import Commit, MirrorListing, Note, Recognised
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 
 
 def commits_as_understood(

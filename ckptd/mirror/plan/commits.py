@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.layouts.dating import dating_members
@@ -27,6 +26,7 @@ from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Held, Why
 from ckptd.model.records import READER_VERSION, Annotation, Baseline, Cutoff, VerifyResult
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_temporary
 
 _KEY_PREFIX = "mirror/"

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from ckptd.history.series import mark_superseded
 from ckptd.mirror.plan.commit_names import commits_as_understood
@@ -29,6 +28,7 @@ from ckptd.model.findings import State
 from ckptd.model.mirror import Commit, Marks, MirrorListing, MirrorView, Note
 from ckptd.model.records import Annotation, Cutoff, deleted_annotation_key
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 
 
 def compare(

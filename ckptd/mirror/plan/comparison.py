@@ -1,25 +1,24 @@
 """The result of comparing a run with its mirror."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.mirror import Commit, Marks, Note, Order
 
 
-@dataclass
-class Comparison:
+class Comparison(Struct):
     """A run and its mirror. Commits go by their identifiers, and the disk's checkpoints by their keys."""
 
-    together: list[Series] = field(default_factory=list)  # a save that is in both appears as the disk's
-    stored: list[Series] = field(default_factory=list)  # only the commits
-    commits: dict[str, Commit] = field(default_factory=dict)  # as their names are understood now
-    on_disk: dict[str, Checkpoint] = field(default_factory=dict)  # by commit
-    mirrored: dict[str, str] = field(default_factory=dict)  # by key, the commit that has all its files
-    orders: dict[str, Order] = field(default_factory=dict)  # by key
-    ahead: set[str] = field(default_factory=set)  # the keys of those that are later than all commits
-    notes: dict[str, Note] = field(default_factory=dict)  # as they should be, those of series too
+    together: list[Series] = []  # a save that is in both appears as the disk's
+    stored: list[Series] = []  # only the commits
+    commits: dict[str, Commit] = {}  # as their names are understood now
+    on_disk: dict[str, Checkpoint] = {}  # by commit
+    mirrored: dict[str, str] = {}  # by key, the commit that has all its files
+    orders: dict[str, Order] = {}  # by key
+    ahead: set[str] = set()  # the keys of those that are later than all commits
+    notes: dict[str, Note] = {}  # as they should be, those of series too
     # By key, the marks that another machine's `reject --after` gives to saves that were never sent.
-    unsent_marks: dict[str, Marks] = field(default_factory=dict)
+    unsent_marks: dict[str, Marks] = {}
     # The disk has saves of its own, but another machine has written later ones.
     is_overtaken: bool = False
     # The disk has gone back to an earlier state, and has written saves without knowing of its own later ones.

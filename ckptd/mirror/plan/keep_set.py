@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.config.settings import Archive, Watch
@@ -12,6 +11,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.files import Naming
 from ckptd.model.position import UNKNOWN, Position
 from ckptd.model.reasons import Reason, Why
+from ckptd.model.structs import replace
 from ckptd.retention.keep_set import kept_successors, reasons_to_keep
 from ckptd.retention.partners import needed_by_partners
 from ckptd.retention.rules import Reasons, add_reasons

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from ckptd.history.selection import anchors_of
 from ckptd.mirror.plan.commits import identifier_of, key_of
@@ -14,6 +15,7 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import State
 from ckptd.model.mirror import MirrorListing, MirrorView, Note
 from ckptd.model.reasons import Held, Reason
+from ckptd.model.structs import replace
 from ckptd.model.tasks import MirrorDeletion, MirrorTask, Sync
 from ckptd.retention.keep_set import why_surplus
 from ckptd.retention.missing_scores import why_best_is_unknown
@@ -24,8 +26,7 @@ from ckptd.retention.watched_run import WatchedRun
 RELIST_S = 600.0
 
 
-@dataclass(frozen=True, eq=False)
-class MirrorPlan:
+class MirrorPlan(Struct, frozen=True, eq=False):
     """The plan for one run's mirror."""
 
     view: MirrorView

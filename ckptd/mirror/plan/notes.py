@@ -2,7 +2,8 @@
 
 import posixpath
 from collections.abc import Iterator
-from dataclasses import fields, replace
+
+from msgspec.structs import fields
 
 from ckptd.history.selection import last_full_checkpoints, resume_point
 from ckptd.model.checkpoint import Checkpoint, Location
@@ -11,6 +12,7 @@ from ckptd.model.mirror import SERIES_PREFIX, Marks, Note, Pointer
 from ckptd.model.reasons import Why
 from ckptd.model.records import Annotation
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_named_best, is_named_latest
 from ckptd.names.reading import pointer_names
 

@@ -5,7 +5,6 @@ gone on from there in the meantime.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import has_trained_longer, is_on_current_branch
@@ -14,6 +13,7 @@ from ckptd.mirror.plan.comparison import Comparison
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.mirror import Commit, MirrorListing, MirrorView, Order
 from ckptd.model.position import UNKNOWN, Position
+from ckptd.model.structs import replace
 
 _LEFT_BEHIND = "another machine started afresh without it, and it does not say its step"
 

@@ -1,7 +1,6 @@
 """A mirror's line in the status file, and the problems that its plan shows."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptd.history.selection import main_series, newest_good, resume_point
 from ckptd.mirror.plan.keep_set import mirror_policy
@@ -10,6 +9,7 @@ from ckptd.mirror.plan.uploads import why_not_mirrored
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.problems import Problem, ProblemCode
 from ckptd.model.status import MirrorStatus
+from ckptd.model.structs import replace
 from ckptd.retention.missing_scores import why_best_is_unknown
 from ckptd.retention.watched_run import WatchedRun
 from ckptd.units import format_count, format_duration

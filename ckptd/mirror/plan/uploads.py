@@ -1,7 +1,6 @@
 """Which of the saves that a mirror lacks can be uploaded now, and in which order."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptd.history.selection import resume_order
 from ckptd.mirror.plan.commits import commit_for
@@ -9,6 +8,7 @@ from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import NoteTaker
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.mirror import MirrorView
+from ckptd.model.structs import replace
 from ckptd.model.tasks import AssetSearch, Upload
 from ckptd.retention.safeguards import recorded_best
 from ckptd.retention.watched_run import WatchedRun

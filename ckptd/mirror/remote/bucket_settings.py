@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import UTC
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from ckptd.mirror.remote import aws
 
@@ -41,12 +42,11 @@ _ENDPOINT = re.compile(r"https?://(\w[\w.-]*|\[[\da-f:.]+\])(:\d{1,5})?(/[\w.~%/
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
-@dataclass
-class BucketSettings:
+class BucketSettings(Struct):
     """What obstore's clients are made from."""
 
-    config: dict[str, str] = field(default_factory=dict)
-    client_options: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, str] = {}
+    client_options: dict[str, Any] = {}
     credential_provider: Callable[[], Any] | None = None
 
 

@@ -9,8 +9,9 @@ import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from ckptd.config.mirror_url import is_folder
 from ckptd.errors import MirrorUnreachable, TryAgain, UsageError
@@ -35,8 +36,7 @@ _THREADS = 16
 _PATIENCE_S = 60.0
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """One start of the whole job, which node 0 has claimed."""
 
     number: int
@@ -48,12 +48,11 @@ class Attempt:
         return f"{self.number}-{self.token}"
 
 
-@dataclass(frozen=True)
-class Presence:
+class Presence(Struct, frozen=True):
     """What a node says of itself while the saves are checked and sent."""
 
-    offers: dict[str, str] = field(default_factory=dict)  # by label, its answer for each open save
-    folders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by label, from the job's folder
+    offers: dict[str, str] = {}  # by label, its answer for each open save
+    folders: dict[str, tuple[str, ...]] = {}  # by label, from the job's folder
     awaiting_all: tuple[str, ...] = ()  # the labels whose verdict must wait for every node that still trains
     runs: tuple[str, ...] = ()  # from the job's folder, those in which it has saved a model by itself
     is_finished: bool | None = None  # once its trainer has ended, whether that exited with 0
@@ -61,8 +60,7 @@ class Presence:
     bytes_done: int = 0  # only shows that it is at work
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """The save that all nodes are to send now. Without a `label`, its writer is only showing progress."""
 
     token: str

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.errors import MirrorUnreachable, TryAgain
 from ckptd.mirror.remote.node_records import RENEW_S, SILENT_S, Presence, Request, Roll, Room, is_overtaken
@@ -13,6 +12,7 @@ from ckptd.mirror.remote.parallel import Progress
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.model.files import hashed_id
 from ckptd.model.mirror import StoredFile
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Upload
 from ckptd.units import format_duration, format_nodes
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.formats.window import open_to_read
 from ckptd.layouts.inventory import attributes_of_file
@@ -14,6 +13,7 @@ from ckptd.mirror.remote.send_file import access_in, send_file
 from ckptd.model.access import Attributes
 from ckptd.model.files import path_in
 from ckptd.model.mirror import Commit, MirrorListing, StoredFile
+from ckptd.model.structs import replace
 from ckptd.model.tasks import AssetSearch, Sync
 from ckptd.verify.digest import digest_of_bytes
 

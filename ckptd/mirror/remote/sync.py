@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptd.mirror.remote.parallel import Progress
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.mirror.remote.send_assets import catch_up
 from ckptd.mirror.remote.stores import AccessRefused, MirrorFull
 from ckptd.model.mirror import Claim, MirrorListing
+from ckptd.model.structs import replace
 from ckptd.model.tasks import MirrorDeletion, Sync, Synced
 from ckptd.store import journal
 from ckptd.store.deletion import pause_files

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -26,6 +25,7 @@ from ckptd.model.access import Attributes
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import RUN_FOLDER, Commit, StoredFile
 from ckptd.model.nodes import WholeSave
+from ckptd.model.structs import replace
 from ckptd.model.tasks import Upload, Uploaded
 from ckptd.store import documents
 from ckptd.verify.digest import BLOCK_BYTES, digest_of

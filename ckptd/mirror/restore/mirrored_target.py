@@ -1,7 +1,8 @@
 """A target together with its mirror, so that a question is answered from the saves of both."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.catalog.run import Run
 from ckptd.engine.reader import Reader
@@ -21,14 +22,14 @@ from ckptd.model.mirror import SERIES_PREFIX, Commit, MirrorListing, MirrorPlace
 from ckptd.model.own_files import STATE_FOLDER, state_folders_of
 from ckptd.model.records import Cutoff
 from ckptd.model.snapshot import RunSnapshot
+from ckptd.model.structs import replace
 from ckptd.resume.select_series import Snapshots, snapshots_of
 from ckptd.resume.target import Target
 from ckptd.rights import rights_of
 from ckptd.store.state import StateFolder
 
 
-@dataclass(frozen=True)
-class ComparedRun:
+class ComparedRun(Struct, frozen=True):
     """A run that the mirror has. Its `snapshot` is the disk's, and is empty if the run is not there."""
 
     snapshot: RunSnapshot

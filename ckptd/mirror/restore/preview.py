@@ -1,8 +1,9 @@
 """The mirrors' part of a preview: what they hold, and what their plans do with it."""
 
 import time
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from ckptd.engine.volume import Volume
 from ckptd.errors import TryAgain
@@ -11,19 +12,19 @@ from ckptd.mirror.remote.discovery import list_mirror
 from ckptd.mirror.restore.mirrored_target import snapshot_for
 from ckptd.model.mirror import MirrorListing, MirrorPlace, MirrorView
 from ckptd.model.problems import Problem, ProblemCode
+from ckptd.model.structs import replace
 from ckptd.planner.run_plan import RunPlan, plan_run
 from ckptd.retention.watched_run import WatchedRun
 from ckptd.store.deletion import pause_files
 from ckptd.store.state import StateFolder
 
 
-@dataclass
-class ListedMirrors:
+class ListedMirrors(Struct):
     """The views of the runs on the disk, and the plans of those that are only in a mirror."""
 
-    views: dict[Path, MirrorView] = field(default_factory=dict)
-    only_mirrored: dict[Path, RunPlan] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
+    views: dict[Path, MirrorView] = {}
+    only_mirrored: dict[Path, RunPlan] = {}
+    problems: list[Problem] = []
 
 
 def list_mirrors(volume: Volume) -> ListedMirrors:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ckptd.layouts.dating import dating_members
 from ckptd.mirror.local.link import read_link, write_link
@@ -13,6 +12,7 @@ from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member
 from ckptd.model.mirror import Commit, Marks, Order
 from ckptd.model.records import Baseline, Manifest, SeenBefore, WriteOrder
+from ckptd.model.structs import replace
 from ckptd.rights import rights_of
 from ckptd.store import documents
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +17,7 @@ from ckptd.mirror.restore.staging import NotRestored, Staging
 from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit
+from ckptd.model.structs import replace
 from ckptd.resume.repair import wait_until_abandoned
 from ckptd.rights import rights_of
 from ckptd.store import journal

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ckptd.discover.pointer_files import pointer_file_names
@@ -22,6 +21,7 @@ from ckptd.model.access import PRIVATE, Attributes
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.files import Member, path_in
 from ckptd.model.mirror import Commit, Pointer, StoredFile
+from ckptd.model.structs import replace
 from ckptd.names.kinds import is_folder_of_saves
 from ckptd.store import documents
 from ckptd.store.restoring import Move

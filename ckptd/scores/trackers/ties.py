@@ -6,10 +6,11 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
+
+from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.scores.event_folders import SAVES_FOLDER
@@ -33,12 +34,11 @@ _open_stores: WeakValueDictionary[tuple[str, int | None], Store] = WeakValueDict
 _opening = threading.Lock()
 
 
-@dataclass
-class Ties:
+class Ties(Struct):
     """The stores that may have a folder's scores, and its runs in each."""
 
-    runs: dict[Store, dict[TrackerRun, LogPlace]] = field(default_factory=dict)
-    refusals: dict[str, str] = field(default_factory=dict)  # by tracker
+    runs: dict[Store, dict[TrackerRun, LogPlace]] = {}
+    refusals: dict[str, str] = {}  # by tracker
 
     def logs_of(self, tracker: str) -> FoundLogs:
         stores = [store for store in self.runs if store.tracker == tracker]
