@@ -37,11 +37,13 @@ class SeriesPlacer:
         if latest and rival and self._has_forgotten(since, latest, rival):
             result.has_gone_back, self._writer = True, None  # so its own commits count as another machine's
         is_own = rival is None or rival.writer == self._writer or rival.identifier in result.on_disk
+        first_ahead = None
         for save in reversed(since):
             if is_ahead or not (latest and rival) or self._is_ahead(save, latest, rival):
                 is_ahead |= save.may_be_usable  # an earlier save may have been put in a bad one's place
                 result.ahead.add(save.key)
-                result.orders[save.key] = self._order_ahead(save, rival)
+                first_ahead = first_ahead or save
+                result.orders[save.key] = self._order_ahead(save, first_ahead, rival)
             elif rival:
                 start = Order(self._overtaken_in(save, rival, stored), 0)
                 result.orders[save.key] = self._order_before(save, rival.order, stored) if is_own else start
@@ -122,12 +124,14 @@ class SeriesPlacer:
     def _has_seen(self, commit: Commit) -> bool:
         return self._view.link.seen is not None and commit.order <= self._view.link.seen
 
-    def _order_ahead(self, checkpoint: Checkpoint, rival: Commit | None) -> Order:
+    def _order_ahead(self, checkpoint: Checkpoint, first: Checkpoint, rival: Commit | None) -> Order:
+        """Return the order of a save that comes after `rival`. `first` is the earliest of all that do."""
         claim = self._view.claim
-        order = Order(claim.generation if claim else self._listing.generation + 1, checkpoint.sequence)
-        if rival and rival.order.generation == order.generation and order < rival.order:
-            return Order(order.generation, rival.order.sequence + order.sequence)  # the disk counts afresh
-        return order
+        generation = claim.generation if claim else self._listing.generation + 1
+        # If the disk counts afresh, all its saves move up alike, or an earlier one could pass a later one.
+        if rival and rival.order.generation == generation and first.sequence < rival.order.sequence:
+            return Order(generation, rival.order.sequence + checkpoint.sequence)
+        return Order(generation, checkpoint.sequence)
 
     def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
         """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
