@@ -1,12 +1,11 @@
 """Versioned JSON files that are replaced whole or not at all."""
 
 import errno
-import functools
 import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import asdict
@@ -18,13 +17,16 @@ from ckptd.rights import rights_of
 
 SCHEMA = 1
 TEMPORARY_PREFIX = ".writing-"
-_LONGEST_SHARED = 1000
 
 Document = TypeVar("Document")
 
 
 class NewerSchema(Exception):
     """A later ckptd wrote the document, so this one must neither trust it nor replace it."""
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
 
 
 def encode(record: object, indent: int | None = None) -> bytes:
@@ -59,27 +61,19 @@ class QuickEncoder:
 def decode(content: bytes, kind: type[Document]) -> Document:
     """Parse a document. Raises ValueError for anything that is not a whole `kind`."""
     try:
-        document = json.loads(content)
-        if document["schema"] > (MANIFEST_SCHEMA if kind is Manifest else SCHEMA):
+        if _parse(content, _Versioned).schema > (MANIFEST_SCHEMA if kind is Manifest else SCHEMA):
             raise NewerSchema
-        return msgspec.convert(_with_shared_text(document), kind, str_keys=True)
-    except (KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        return _parse(content, kind)
+    except (RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from None
 
 
-def _with_shared_text(value: Any) -> Any:
-    """Make equal strings one object. A manifest names each file four times, and there may be thousands."""
-    if type(value) is dict:
-        return {_shared(key): _with_shared_text(item) for key, item in value.items()}
-    if type(value) is list:
-        return list(map(_with_shared_text, value))
-    return _shared(value) if type(value) is str and len(value) < _LONGEST_SHARED else value
-
-
-@functools.lru_cache(maxsize=4096)
-def _shared(text: str) -> str:
-    """Return an equal string that was seen before. Python 3.12 would never free those of sys.intern."""
-    return text
+def _parse(content: bytes, kind: type[Document]) -> Document:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # msgspec refuses the escapes of a file name that is not UTF-8.
+        return msgspec.convert(json.loads(content), kind, str_keys=True)
 
 
 def read(path: Path, kind: type[Document]) -> Document:
@@ -88,21 +82,25 @@ def read(path: Path, kind: type[Document]) -> Document:
 
 def replace_file(
     path: Path, content: bytes, sync: bool = True, staging: Path | None = None, mode: int | None = None
-) -> None:
+) -> os.stat_result:
+    """Write a file under a temporary name and rename it. Return what `stat` said of the new file."""
     with rights_of(path.parent):
-        _replace_file(path, content, sync, staging, mode)
+        return _replace_file(path, content, sync, staging, mode)
 
 
-def _replace_file(path: Path, content: bytes, sync: bool, staging: Path | None, mode: int | None) -> None:
+def _replace_file(
+    path: Path, content: bytes, sync: bool, staging: Path | None, mode: int | None
+) -> os.stat_result:
     temporary = (staging or path.parent) / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     try:
         with temporary.open("xb") as file:
             file.write(content)
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
+            file.flush()
             if sync:
-                file.flush()
                 os.fsync(file.fileno())
+            info = os.fstat(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
@@ -110,6 +108,7 @@ def _replace_file(path: Path, content: bytes, sync: bool, staging: Path | None, 
         raise
     if sync:
         sync_path(path.parent)
+    return info
 
 
 def replace_if_different(path: Path, content: bytes) -> None:

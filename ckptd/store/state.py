@@ -53,6 +53,10 @@ def _have_one_acl(one: Path, other: Path) -> bool:
         return False
 
 
+def _stamp(info: os.stat_result) -> tuple[int, int, int]:
+    return info.st_ino, info.st_mtime_ns, info.st_size
+
+
 def _sharing(manifest: Manifest, listed: Mapping[str, tuple[Member, ...]]) -> Manifest:
     """Return an equal manifest that has no copies of the listed members."""
     members, baseline = listed.get(manifest.key), manifest.baseline
@@ -221,7 +225,8 @@ class StateFolder:
         # A lost manifest costs a re-read. A lost note would undo someone's decision.
         is_note = isinstance(record, Annotation)
         path = self.file_of(record.key, ANNOTATION if is_note else MANIFEST)
-        documents.replace_file(path, documents.encode(record), sync=is_note)
+        info = documents.replace_file(path, documents.encode(record), sync=is_note)
+        self._parsed[path.name] = _stamp(info), record
 
     def name_facts(self) -> NameFacts:
         """Return what the run's names have shown. Without the record, a scan goes by what is there now."""
@@ -286,8 +291,7 @@ class StateFolder:
     ) -> documents.Document | None:
         path = self._saves_prefix + name
         try:
-            info = os.stat(path)
-            stamp = info.st_ino, info.st_mtime_ns, info.st_size
+            stamp = _stamp(os.stat(path))
             if name not in self._parsed or self._parsed[name][0] != stamp:
                 found = documents.read(Path(path), kind)
                 self._parsed[name] = stamp, _sharing(found, members) if isinstance(found, Manifest) else found
