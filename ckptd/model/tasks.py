@@ -141,6 +141,7 @@ class Upload(CheckpointTask, frozen=True, kw_only=True, dict=True):
     is_ahead: bool  # of all that the mirror has of its series
     marker: NodeMarker | None = None  # under `exec --nodes`
     whole: WholeSave | None = None  # if the `candidate` is only this node's share
+    twins: tuple[Commit, ...] = ()  # of the same save under other names, whose files the mirror may have
 
     @cached_property
     def id(self) -> TaskId:

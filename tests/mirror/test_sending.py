@@ -55,6 +55,43 @@ def test_the_resume_point_goes_first_and_a_slow_link_skips_to_the_newest(run, mi
     assert not report.problems and report.runs[0].mirror.current and report.runs[0].mirror.behind_steps == 0
 
 
+def with_a_twin(run):
+    shutil.copy(write_run(run, "10") / "step_10.pt", run / "last.pt")
+    return run
+
+
+def inodes_in(mirror):
+    return [file.stat().st_ino for file in mirror.glob("ckptd-mirror/saves/*/*.pt")]
+
+
+@pytest.mark.parametrize("comes_later", [False, True])
+def test_a_save_with_two_names_is_stored_once_and_restored_under_both(run, mirror, comes_later):
+    if comes_later:
+        send(write_run(run, "10"), mirror)
+        shutil.copy(run / "step_10.pt", run / "last.pt")
+    send(run if comes_later else with_a_twin(run), mirror)
+    one, other = inodes_in(mirror)
+    content = (run / "last.pt").read_bytes()
+    lose(run)
+    assert one == other and cli("restore", mirror, run, "--all").code == 0
+    assert (run / "last.pt").read_bytes() == (run / "step_10.pt").read_bytes() == content
+
+
+def test_a_private_twin_shares_no_file_with_a_public_one(run, mirror):
+    (with_a_twin(run) / "last.pt").chmod(0o600)
+    send(run, mirror)
+    modes = {file.name: file.stat().st_mode & 0o044 for file in mirror.glob("ckptd-mirror/saves/*/*.pt")}
+    assert modes == {"last.pt": 0, "step_10.pt": 0o044}
+
+
+def test_damage_in_the_mirror_is_not_copied_from_a_twin(run, mirror, tmp_path):
+    send(with_a_twin(run), mirror)
+    flip_bit(next(mirror.glob("ckptd-mirror/saves/*/last.pt")), keep_mtime=True)
+    assert resume(tmp_path / "first", mirror).code != 0
+    send(run, mirror)
+    assert resume(tmp_path / "second", mirror).path.read_bytes() == (run / "last.pt").read_bytes()
+
+
 def test_the_mirror_has_its_own_rules(run, mirror):
     for history in ("10:0.5", "20:0.1", "30:0.4", "40:0.3", "50:0.2", "60:0.6"):
         send(write_run(run, history), mirror, latest=1, m_latest=2, m_metric="loss:min", m_every_steps=30)

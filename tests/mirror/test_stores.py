@@ -17,6 +17,7 @@ from support.saves import save_file_at, save_folder_at, snapshot, steps_in, writ
 from support.servers import BUCKET, KEY, SECRET, Azurite, Garage, Minio, s3_variables
 
 from ckptd.mirror.remote.bucket_settings import bucket_settings
+from ckptd.mirror.remote.bucket_store import BucketStore
 
 pytestmark = pytest.mark.integration
 
@@ -43,6 +44,17 @@ def url(server):
 def steps_at(url, run):
     (only,) = spawn("ls", run, "--mirror", url, "--json").json["runs"]
     return sorted(save["step"] for save in only["mirror"]["checkpoints"])
+
+
+def test_s3_copies_a_save_that_has_two_names(run, server, url, monkeypatch):
+    real, sent = BucketStore.write_stream, []
+    monkeypatch.setattr(BucketStore, "write_stream", lambda *given: sent.append(given[1]) or real(*given))
+    shutil.copy(write_run(run, "10", name="step #{}.pt") / "step #10.pt", run / "last.pt")
+    send(run, url)
+    before = snapshot(run)
+    lose(run)
+    assert spawn("restore", url, run, "--all").code == 0 and snapshot(run) == before
+    assert len(sent) == (2 if isinstance(server, Azurite) else 1)
 
 
 def test_saves_with_any_names_go_there_and_back(run, url):

@@ -1,23 +1,52 @@
 """Which of the saves that a mirror lacks can be uploaded now, and in which order."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from ckptd.history.selection import resume_order
 from ckptd.mirror.plan.commits import commit_for
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import NoteTaker
 from ckptd.model.checkpoint import Checkpoint
-from ckptd.model.mirror import MirrorView
+from ckptd.model.mirror import Commit, MirrorListing, MirrorView
 from ckptd.model.structs import replace
 from ckptd.model.tasks import AssetSearch, Upload
 from ckptd.retention.safeguards import recorded_best
 from ckptd.retention.watched_run import WatchedRun
+
+_FRESH_S = 3600.0
+_MOST_TWINS = 3
 
 
 def upload_tasks(
     run: WatchedRun, view: MirrorView, comparison: Comparison, unsent: list[Checkpoint]
 ) -> Iterator[Upload]:
     """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
+    tasks = list(_uploads(run, view, comparison, unsent))
+    by_identity = _fresh_commits(view, comparison, (task.commit for task in tasks)) if tasks else {}
+    for task in tasks:
+        twins = tuple(c for c in by_identity.get(task.commit.identity, ()) if c is not task.commit)
+        yield replace(task, twins=twins[:_MOST_TWINS]) if twins and not task.whole else task
+
+
+def _fresh_commits(
+    view: MirrorView, comparison: Comparison, planned: Iterable[Commit]
+) -> dict[str, list[Commit]]:
+    """Return, by identity, what this disk has just sent or is about to. No copy may spread any damage."""
+    listing, found = view.listing or MirrorListing(), defaultdict(list)
+    stored = listing.commits.values()
+    own = (c for c in stored if c.writer == view.link.writer and c.committed > view.listed_at - _FRESH_S)
+    for commit in (*own, *planned):
+        found[commit.identity].append(commit)
+    for commit in stored:
+        if (comparison.notes.get(commit.identifier) or listing.note_of(commit.identifier)).damage:
+            found.pop(commit.identity, None)
+    return found
+
+
+def _uploads(
+    run: WatchedRun, view: MirrorView, comparison: Comparison, unsent: list[Checkpoint]
+) -> Iterator[Upload]:
     snapshot = run.snapshot
     ready = {save for save in unsent if _can_be_sent(run, save, view) and is_ready(save, comparison, view)}
     if not ready:

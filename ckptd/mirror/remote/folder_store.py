@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.errors import MirrorUnreachable
-from ckptd.layouts.access import create_file
+from ckptd.layouts.access import access_of, create_file
 from ckptd.mirror.remote.stores import AccessRefused, MirrorFull, StoredObject
 from ckptd.model.access import PUBLIC, Access
 from ckptd.store import documents
@@ -93,6 +93,14 @@ class FolderStore:
             finally:
                 temporary.unlink(missing_ok=True)
             documents.sync_path(path.parent)
+
+    def copy(self, source: str, key: str, access: Access) -> None:
+        with self._reaching():
+            had = access_of(self._root / source)
+            # A hard link has the same readers as its source.
+            if had.mode == access.mode and (access.is_public or had.group == access.group):
+                os.link(self._root / source, path := self._with_parents(key))
+                documents.sync_path(path.parent)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._reaching(may_be_absent=True):

@@ -69,6 +69,9 @@ class Store(Protocol):
         Raises SendAgain at most once for each object.
         """
 
+    def copy(self, source: str, key: str, access: Access) -> None:
+        """Make a second object of the same bytes, if that needs no transfer. Otherwise do nothing."""
+
     def delete(self, key: str) -> None:
         """Remove an object, if it is there."""
 

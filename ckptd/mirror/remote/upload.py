@@ -33,6 +33,7 @@ from ckptd.verify.digest import BLOCK_BYTES, digest_of
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 8
 _MOST_KEPT_OPEN = 500
+_COPYING_S = 120.0
 _LEADS_OUT = "these links lead out of the run, and are not mirrored"
 _STRAY = "these are no known part of the final model, and are not mirrored"
 
@@ -51,6 +52,7 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
     _remove_strays(mirror, commit)
     request = RequestToNodes(task, progress) if task.marker else None
     progress = request.progress if request else progress
+    _copy_from_twins(mirror, task, progress)
     send_files(mirror, commit.identifier, task.run, _own_files(task), progress)
     if request:
         request.wait()
@@ -118,6 +120,22 @@ def _remove_strays(mirror: RunMirror, commit: Commit) -> None:
     for key in mirror.sizes_in(commit.identifier).keys() - keys:
         with suppress(MirrorUnreachable):  # a writer need not be allowed to delete
             mirror.store.delete(key)
+
+
+def _copy_from_twins(mirror: RunMirror, task: Upload, progress: Progress) -> None:
+    """Have the store copy the files that it has already. Whatever it does not copy is sent as usual."""
+    sources: dict[str, str] = {}
+    for twin in task.twins:
+        wrong = mirror.wrong_sizes(twin.identifier, twin.files)
+        sources |= {f.digest: mirror.key_of(twin.identifier, f.name) for f in twin.files if f not in wrong}
+
+    def copy(file: StoredFile, _: Progress) -> None:
+        access = access_in(mirror.place, task.run / task.sources[file.name].name)
+        mirror.store.copy(sources[file.digest], mirror.key_of(task.commit.identifier, file.name), access)
+
+    if files := [file for file in task.commit.files if file.digest in sources]:
+        with suppress(MirrorUnreachable):
+            in_parallel(copy, files, _FILES_AT_ONCE, progress, patience=_COPYING_S)
 
 
 def _check_it_can_be_read_back(commit: Commit) -> None:
