@@ -30,6 +30,18 @@ FAULTS = {
     "a full mirror is never pruned": [
         ("mirror/remote/sync.py", "except MirrorFull:", "except ():"),
     ],
+    "a disk that went back to a snapshot takes the mirror back with it": [
+        (
+            "mirror/plan/order.py",
+            "if latest and rival and self._has_forgotten(since, latest, rival):",
+            "if False:",
+        ),
+        (
+            "mirror/plan/gaps.py",
+            "for save in () if plan.is_led_elsewhere else _left_out(snapshot, plan):",
+            "for save in ():",
+        ),
+    ],
     "the best save is deleted before its score comes": [
         ("retention/unscored_saves.py", "if not depends_on_the_logs(run, series, metric):", "if False:"),
     ],
@@ -44,7 +56,7 @@ FAULTS = {
     ],
     "a pinned save is lost when its name is overwritten": [
         ("commands/pins.py", "_pin_this_version(target, run, checkpoint, reader)", "pass"),
-        ("engine/perform.py", "move_pin(state, task.candidate.key, copy.candidate.key)", "pass"),
+        ("engine/copy_tasks.py", "move_pin(state, task.candidate.key, copy.candidate.key)", "pass"),
     ],
     "the final model is not mirrored, and the exit code is 0": [
         (
