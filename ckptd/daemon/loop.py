@@ -134,10 +134,11 @@ class Loop:
 
     def _rest(self, took: float, cpu: float) -> None:
         """Pause after a pass that took this many seconds, and this many of CPU time."""
-        until = time.monotonic() + cpu
-        if took > _GATHER_S and (self.workers.running() or not self._is_finishing):
-            self._stopping.wait(min(_REST * took, _LONGEST_REST_S))
-        # A long pass keeps the workers waiting, so they get as long again while they have tasks.
+        rest = min(_REST * took, _LONGEST_REST_S) if took > _GATHER_S else 0.0
+        # A long pass keeps the workers waiting, so they get at least as long again while they have tasks.
+        until = time.monotonic() + max(rest, cpu)
+        if not self._is_finishing:
+            self._stopping.wait(rest)
         while time.monotonic() < until and self.workers.has_waiting_tasks() and not self.workers.is_ending:
             self._stopping.wait(_GATHER_S)
 

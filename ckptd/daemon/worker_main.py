@@ -13,7 +13,7 @@ import psutil
 
 from ckptd.daemon.resources import lower_priority
 from ckptd.engine.background import perform_in_background
-from ckptd.model.tasks import TaskResult
+from ckptd.model.tasks import Task, TaskResult
 
 _REPORT_BYTES = 4 << 20
 _REPORT_S = 0.5
@@ -57,23 +57,27 @@ class _ForwardingHandler(logging.Handler):
 
 
 def serve(daemon: Connection) -> None:
-    """Perform tasks one at a time until the connection closes.
+    """Perform batches of tasks until the connection closes.
 
-    Each is answered with its result, or None if it was cancelled, and the bytes not yet reported.
+    Each is answered with the results up to any cancellation, and the bytes not yet reported.
     """
     logging.getLogger("ckptd").addHandler(_ForwardingHandler(daemon))
     while True:
-        task, ray = daemon.recv()
-        progress = _Progress(daemon)
-        try:
-            result = perform_in_background(task, progress, ray)
-        except _Cancelled:
-            result = None
-        except MemoryError:
-            result = TaskResult(error="it needs more memory than ckptd may use")
-        except Exception as error:
-            result = TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug")
-        daemon.send((result, progress.take_unreported()))
+        batch, ray = daemon.recv()
+        progress, results = _Progress(daemon), []
+        with suppress(_Cancelled):
+            for task in batch:
+                results.append(_perform(task, progress, ray))
+        daemon.send((results, progress.take_unreported()))
+
+
+def _perform(task: Task, progress: _Progress, ray: str | None) -> TaskResult:
+    try:
+        return perform_in_background(task, progress, ray)
+    except MemoryError:
+        return TaskResult(error="it needs more memory than ckptd may use")
+    except Exception as error:
+        return TaskResult(error=f"{type(error).__name__}: {error}; please report this as a bug")
 
 
 def _limit_memory() -> None:

@@ -10,17 +10,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice, takewhile
 from multiprocessing.connection import Connection
 
 from ckptd.engine.throttle import Throttle
 from ckptd.events import log_event
-from ckptd.model.tasks import Archive, Guard, Probe, Scrub, Sync, Task, TaskId, TaskResult, Upload
+from ckptd.model.tasks import Archive, Guard, Probe, Read, Scrub, Sync, Task, TaskId, TaskResult, Upload
 from ckptd.planner import reads
 
 # With no byte read for this long, a worker is taken to hang.
 HUNG_S = 300.0
 _IDLE_S = 30.0
 _LOOK_S = 0.1
+_TINY_IN_A_BATCH = 50
 
 
 @functools.cache
@@ -53,12 +55,12 @@ class _Worker:
 
 
 class _Queue:
-    """Runs its tasks one at a time, on a worker that it starts when there is work and stops when idle."""
+    """Runs its tasks in order, on a worker that it starts when there is work and stops when idle."""
 
     def __init__(self, pool: "WorkerPool", throttles: list[Throttle]) -> None:
         self._pool, self._throttles = pool, throttles
         self.waiting: deque[Task] = deque()
-        self.running: Task | None = None
+        self.running: list[Task] = []
         self.cancel = threading.Event()
         self.worker: _Worker | None = None
         threading.Thread(target=self._serve, daemon=True).start()
@@ -74,22 +76,27 @@ class _Queue:
                     self._stop_worker()
                 if not self.waiting:
                     continue
-                self.running = task = self.waiting.popleft()
+                self.running = batch = self._take_batch()
                 self.cancel.clear()
-            result = self._run(task)
+            results = self._run(batch)
             with pool.changed:
-                if result:
-                    pool.results.append((task, result))
-                self.running = None
+                pool.results += zip(batch, results, strict=False)
+                self.running = []
             pool.wake()
         self._stop_worker()
 
-    def _run(self, task: Task) -> TaskResult | None:
-        """Return None if the task was cancelled."""
+    def _take_batch(self) -> list[Task]:
+        """Take the next task, or several tiny reads, since a trip to the worker takes longer than one."""
+        tiny = takewhile(_is_tiny, islice(self.waiting, _TINY_IN_A_BATCH))
+        return [self.waiting.popleft() for _ in range(len(list(tiny)) or 1)]
+
+    def _run(self, batch: list[Task]) -> list[TaskResult]:
+        """Return the results of the tasks that have ended before any cancellation."""
+        task = batch[0]
         try:
             self.worker = self.worker or _Worker()
             channel = self.worker.channel
-            channel.send((task, self._pool.ray))
+            channel.send((batch, self._pool.ray))
             while channel.poll(HUNG_S):
                 match channel.recv():
                     case int(size):  # progress; the answer says whether to go on
@@ -97,14 +104,18 @@ class _Queue:
                         channel.send(not self.cancel.is_set())
                     case str(warning):
                         log_event("warning", task.run, warning, warning=True)
-                    case (TaskResult() | None as result, int(size)):
+                    case (list(results), int(size)):
                         self._wait_for_throttles(task, size)  # or many small tasks would pass in one burst
-                        return result
+                        return results
             reason = f"no byte came for {HUNG_S:g} s"
         except (EOFError, OSError) as error:
             reason = f"its worker process died ({str(error) or 'killed, perhaps for lack of memory'})"
         self._stop_worker()
-        return TaskResult(error=reason)
+        if len(batch) == 1:
+            return [TaskResult(error=reason)]
+        # Any of them may be the cause, so each gets a try of its own.
+        tries = (self._run([task]) for task in batch if not self.cancel.is_set())
+        return [results[0] for results in takewhile(bool, tries)]
 
     def _wait_for_throttles(self, task: Task, size: int) -> None:
         throttles = [*self._throttles, *([_upload_throttle(task.limit)] if isinstance(task, Upload) else [])]
@@ -141,7 +152,7 @@ class WorkerPool:
             started = self.running()
             for queue in self._queues.values():
                 queue.waiting.clear()
-                if queue.running and not is_wanted(queue.running.id):
+                if queue.running and not any(is_wanted(task.id) for task in queue.running):
                     queue.cancel.set()
             for task in sorted(tasks, key=lambda task: task.priority):
                 if task.id not in started:
@@ -165,7 +176,7 @@ class WorkerPool:
     def running(self) -> set[TaskId]:
         with self.changed:
             return {
-                *(queue.running.id for queue in self._queues.values() if queue.running),
+                *(task.id for queue in self._queues.values() for task in queue.running),
                 *(task.id for task, _ in self.results),
             }
 
@@ -186,6 +197,10 @@ class WorkerPool:
                 if worker := queue.worker:
                     worker.process.kill()
             self.changed.notify_all()
+
+
+def _is_tiny(task: Task) -> bool:
+    return isinstance(task, Read) and task.candidate.size <= reads.TINY_BYTES
 
 
 def _queue_for(task: Task) -> str:

@@ -12,6 +12,9 @@ from ckptd.model.tasks import Export, Probe, Scrub, Task, Verify
 
 # Up to this size, reading every byte costs little more than reading the structure.
 SMALL_BYTES = 64 << 20
+# Up to this size, planning and recording a reading cost more than the reading does.
+TINY_BYTES = 1 << 20
+_TINY_AT_ONCE = 100
 _LIKELY_KEPT = 3
 # The newest checkpoint may have been torn by the very signal that stops the daemon.
 _URGENT = 2
@@ -52,9 +55,12 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
         # Older ones go series by series, since a run is judged again whenever it has new results.
         # The oldest goes first, since pruning starts there.
         place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, -rank)
-        is_large = checkpoint.size > SMALL_BYTES
+        is_large, is_tiny = checkpoint.size > SMALL_BYTES, checkpoint.size <= TINY_BYTES
+        if is_tiny and rank < _TINY_AT_ONCE:  # with the newest, so that their run is judged only once
+            yield verify_task(checkpoint, (2 if has_good else 0, 0, place[1], rank), is_urgent)
+            continue
         # If its room is needed, an old checkpoint can go as soon as it is probed.
-        if not checkpoint.probed and (is_large or (is_old and prunes)):
+        if not checkpoint.probed and (is_large or (is_old and prunes and not is_tiny)):
             yield probe_task(checkpoint, (1, *place), is_urgent)
         if checkpoint.probed or not is_large:
             yield verify_task(checkpoint, (3 if is_old else 2 if has_good else 0, *place), is_urgent)

@@ -174,15 +174,16 @@ def test_a_dead_worker_is_no_verdict(run, daemon):
 @pytest.mark.integration
 def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(run, monkeypatch):
     monkeypatch.setattr(reads, "SMALL_BYTES", 100_000)
+    monkeypatch.setattr(reads, "TINY_BYTES", 100_000)
     monkeypatch.setattr(workers, "HUNG_S", 6)
     real_run, stopped = workers._Queue._run, []
 
-    def hang_once(lane, job):
-        if job.kind == "verify" and job.candidate.size > 100_000 and not stopped:
+    def hang_once(lane, batch):
+        if batch[0].kind == "verify" and batch[0].candidate.size > 100_000 and not stopped:
             lane.worker = workers._Worker()
             lane.worker.process.send_signal(signal.SIGSTOP)
             stopped.append(lane.worker.process)
-        return real_run(lane, job)
+        return real_run(lane, batch)
 
     monkeypatch.setattr(workers._Queue, "_run", hang_once)
     large = write_run(run.parent / "large", "1", size=100_000)
@@ -194,6 +195,24 @@ def test_a_hung_read_holds_up_neither_small_saves_nor_pruning_and_is_no_verdict(
         assert "no byte came" in index_of(large)["checkpoints"][0]["findings"][0]["message"]
         until(lambda: index_of(large)["resume"] == "step_1.pt")
     assert stopped[0].wait(10) == -signal.SIGKILL
+
+
+@pytest.mark.integration
+def test_a_save_that_kills_its_worker_costs_the_others_in_its_batch_no_verdict(run, monkeypatch):
+    real_run, sizes = workers._Queue._run, []
+
+    def die_on_the_second(lane, batch):
+        sizes.append(len(batch))
+        if any(task.candidate.key == "step_2.pt" for task in batch):
+            lane.worker = lane.worker or workers._Worker()
+            lane.worker.process.kill()
+        return real_run(lane, batch)
+
+    monkeypatch.setattr(workers._Queue, "_run", die_on_the_second)
+    with InThreads(write_run(run, "1 2 3").parent, export="none") as running:
+        until(lambda: "unreadable" in running.problems)
+    states = {save["step"]: save["state"] for save in index_of(run)["checkpoints"]}
+    assert (sizes[0], states) == (3, {1: "good", 2: "unreadable", 3: "good"})
 
 
 def test_a_hung_mount_stalls_only_itself_and_the_watchdog_stops_when_all_hang(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from ckptd.model.structs import replace
 from ckptd.planner.reads import SMALL_BYTES
 from ckptd.planner.run_plan import plan_run
 
-LARGE = f"bytes={SMALL_BYTES + 1}"
+SMALL, LARGE = f"bytes={SMALL_BYTES}", f"bytes={SMALL_BYTES + 1}"
 ARCHIVE = {"latest": 1, "archive__to": "/archive"}
 
 
@@ -59,9 +59,15 @@ def test_saves_that_arrive_faster_than_they_are_read_do_not_pile_up():
         (f"100 200:unread:{LARGE} 300:probed:{LARGE}", {}, "probe 200, verify 300"),
         (f"200:unread:{LARGE} 300:probed:{LARGE}", {}, "verify 300, probe 200"),
         # An old one is probed too, since it may then make room unread.
-        ("1:unread 2 3 4 5", {"latest": 1}, "probe 1, verify 1"),
+        (f"1:unread:{SMALL} 2 3 4 5", {"latest": 1}, "probe 1, verify 1"),
         # Of the old ones the oldest goes first, since pruning starts there.
-        ("1:unread 2:unread 3 4 5:unread 6:unread", {}, "verify 6, verify 5, verify 1, verify 2"),
+        (
+            f"1:unread:{SMALL} 2:unread:{SMALL} 3 4 5:unread 6:unread",
+            {},
+            "verify 6, verify 5, verify 1, verify 2",
+        ),
+        # Tiny ones are read at once, since a probe would save nothing.
+        ("1:unread 2:unread 3 4 5:unread 6:unread", {"latest": 1}, "verify 6, verify 5, verify 2, verify 1"),
         ("100 200 300:nan", {"guard": True}, "guard 200"),
         ("100 200:guarded", {"guard": True}, ""),
         ("100 200:probed", {"guard": True, "export": "all"}, "guard 100, verify 200, export 100"),

@@ -415,6 +415,7 @@ def test_an_old_run_is_guarded_only_once_someone_resumes_from_it(run):
 
 def test_a_copy_is_not_read_again_when_its_original_goes(run, monkeypatch):
     monkeypatch.setattr(reads, "SMALL_BYTES", 0)
+    monkeypatch.setattr(reads, "TINY_BYTES", 0)
     train(run, "1:0.1", **BEST)
     write_run(run, "2:0.5")
     (run / "step_1.pt").unlink()
@@ -429,6 +430,7 @@ def test_a_copy_is_not_read_again_when_its_original_goes(run, monkeypatch):
 
 def test_a_link_to_a_save_that_has_rotted_is_not_called_good(run, monkeypatch):
     monkeypatch.setattr(reads, "SMALL_BYTES", 0)
+    monkeypatch.setattr(reads, "TINY_BYTES", 0)
     tend(write_run(run, "1 2"))
     flip_bit(run / "step_2.pt", keep_mtime=True)
     days_later(monkeypatch, 8)

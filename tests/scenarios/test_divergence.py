@@ -303,6 +303,7 @@ def test_an_explosion_is_dated_rightly_though_the_newest_saves_are_verified_firs
     run, monkeypatch, seen_before
 ):
     monkeypatch.setattr("ckptd.planner.reads.SMALL_BYTES", 0)
+    monkeypatch.setattr("ckptd.planner.reads.TINY_BYTES", 0)
     walk = Walk(run)
     for _ in range(seen_before):
         walk.watched(1)

@@ -190,7 +190,7 @@ class Cluster:
         ckptd.daemon.resources._gpus = lambda _: ()
         ckptd.daemon.log.start_logging = lambda _: None
         ckptd.daemon.workers._Worker = lambda: None
-        ckptd.daemon.workers._Queue._run = _run_task
+        ckptd.daemon.workers._Queue._run = _run_batch
         ckptd.daemon.loop.Watcher = partial(_Watcher, scheduler)
         ckptd.job.exec.ChildProcess = partial(_Trainer, self)
         signal.signal = lambda _, handler: setattr(scheduler.process, "on_signal", handler)
@@ -207,15 +207,15 @@ class _Cancelled(BaseException):
     pass
 
 
-def _run_task(queue, task):
+def _run_batch(queue, batch):
     def progress(size):
-        queue._wait_for_throttles(task, size)
+        queue._wait_for_throttles(batch[0], size)
         if queue.cancel.is_set():
             raise _Cancelled
 
     with suppress(_Cancelled):
-        return perform_in_background(task, progress)
-    return None
+        return [perform_in_background(task, progress) for task in batch]
+    return []
 
 
 class _Watcher:

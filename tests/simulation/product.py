@@ -154,6 +154,7 @@ def install(is_refused, say):
             module.threading = one_thread
     ckptd.daemon.service.queue = SimpleNamespace(SimpleQueue=_Requests, Empty=queue.Empty)
     ckptd.daemon.loop.WorkerPool = _Workers
+    ckptd.planner.reads.TINY_BYTES = 0  # the saves stand for ones of a real size
     ckptd.daemon.resources._gpus = lambda _: ()
     ckptd.verify.executor.ThreadPoolExecutor = Pool
     ckptd.job.exec.ChildProcess = _Trainer
