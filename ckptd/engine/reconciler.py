@@ -106,6 +106,7 @@ class Reconciler:
     def finish(self, finish: Finish, deadline: float = math.inf) -> None:
         """Do only what is left to do. After SIGTERM, it all ends at `deadline` on the monotonic clock."""
         self._finish, self._mirrors.ends_at = finish, deadline
+        self._unloader.scrubs_in_turns = False
         self.hint(None)
 
     def try_mirrors_again(self) -> None:
@@ -159,14 +160,14 @@ class Reconciler:
 
     def reconcile(self) -> None:
         """Make one pass."""
-        began, is_finishing = time.monotonic(), self._finish is not None
+        began, began_at, is_finishing = time.monotonic(), time.time(), self._finish is not None
         with self._hints_lock:
             hints, self._hints = self._hints, set()
         results = self._runner.collect()
         due = {path for path, run in self.plan.runs.items() if run.snapshot.changes_at <= time.time()}
         with_results = {task.run for task, _ in results}
         changed = {*filter(None, hints), *due, *with_results}
-        if unloads := None in hints and not is_finishing:
+        if None in hints and not is_finishing:
             self._unloader.expire_for_scrubbing(self.plan)
         self.volume.scan(None if None in hints else changed)
         for task, result in results:
@@ -179,8 +180,11 @@ class Reconciler:
         if self._has_mirror_hint:
             self._has_mirror_hint = False
             self._mirrors.mark_stale()
-        if unloads:
-            self._unloader.unload_quiet_runs(self.plan, partial(self._claim, is_full_scan=True), with_results)
+        if self._takes_turns:
+            claim = partial(self._claim, is_full_scan=True)
+            if None in hints:
+                self._unloader.after_full_scan(self.plan, claim, with_results)
+            self._unloader.take_turns(self.plan, claim, with_results | self._runs_with_work(), began_at)
         self._replan(is_full_scan=None in hints)
         self._rescan(self._mirrors.adopt(self.plan))
         log_verified(self.plan, (task for task, _ in results))
@@ -194,7 +198,21 @@ class Reconciler:
         self._mirrors.note_assigned(self._tasks, self._runner.running())
         self._attempts.forget_unless(self.plan.wants)
         self._publish()
+        waiting = next(iter(self._unloader.waiting), None)
+        if waiting and self._takes_turns and self._unloader.room_beside(self._runs_with_work()) > 0:
+            self.hint(waiting)
         self._note_progress()
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self._finish in (None, Finish.EVERYTHING)
+
+    def _runs_with_work(self) -> set[Path]:
+        deletions = (deletion for disk in self.plan.disks for deletion in disk.due_deletions)
+        return {
+            *(task.run for task in (*self._tasks, *self._runner.running())),
+            *(deletion.checkpoint.candidate.run for deletion in deletions),
+        }
 
     def _replan(self, is_full_scan: bool = False) -> None:
         running = self._runner.running()
@@ -225,7 +243,7 @@ class Reconciler:
         for run in runs.values():
             if is_full_scan:
                 run.state.limit_access()
-            if not run.is_unloaded:
+            if not (run.is_unloaded or run.path in self._unloader.waiting):
                 role = self._claim(run, is_full_scan).role
                 yield run.snapshot(), role  # claiming may have moved the state folder
 
@@ -333,7 +351,7 @@ class Reconciler:
         own = (problem for managed in self._managed.values() for problem in managed.problems)
         self.report = replace(
             report,
-            ready=report.ready or self.report.ready,
+            ready=(report.ready and not self._unloader.waiting) or self.report.ready,
             volumes=tuple(
                 replace(v, deleted=pruner.deleted[v.path], deleted_bytes=pruner.freed[v.path])
                 for v in report.volumes

@@ -6,13 +6,14 @@ A plan has only the totals of an unloaded run, so nothing in that run is read, c
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.catalog.run import Run
 from ckptd.engine.managed_run import ManagedRun
 from ckptd.engine.volume import Volume
+from ckptd.model.files import Listing
 from ckptd.model.tasks import Scrub
 from ckptd.planner.attempts import Attempts
 from ckptd.planner.inputs import DiskKey, RunTotals, VolumeSnapshot
@@ -22,10 +23,15 @@ from ckptd.retention.watched_run import WatchedRun
 
 # Up to this many checkpoints, all stay in memory.
 _ALWAYS_LOADED = 10_000
+# Beyond that, runs that were there before the daemon have their first turn this many checkpoints at a time.
+_IN_A_TURN = 2000
 # Runs are loaded for scrubbing until at least this many checkpoints are waiting for that.
 _WAITING_SCRUBS = 1000
 # A disk at its threshold is short after each save, and loading all its runs each time would be slow.
 _LOADED_FOR_ROOM_S = 86400.0
+
+
+Claim = Callable[[Run], ManagedRun]
 
 
 class _Entry(NamedTuple):
@@ -41,7 +47,10 @@ class Unloader:
     def __init__(self, volume: Volume, may_unload: Callable[[RunPlan], bool] | None) -> None:
         self._volume, self._may_unload = volume, may_unload
         self._entries: dict[Path, _Entry] = {}
+        self._waiting: dict[Path, Listing] = {}
+        self._in_turn: set[Path] = set()
         self._scrubbing: set[Path] = set()
+        self.scrubs_in_turns = True  # or else a run stays loaded until its due scrubs are done
         self._short_at: dict[DiskKey, float] = {}
 
     def totals(self) -> dict[DiskKey, list[RunTotals]]:
@@ -56,13 +65,13 @@ class Unloader:
             by_disk[entry.disk].append(entry.totals)
         return by_disk
 
-    def unload_quiet_runs(
-        self, previous: Plan, claim: Callable[[Run], ManagedRun], busy: Collection[Path]
-    ) -> None:
-        """Unload what it can of the runs that a full scan has just listed, apart from those in `busy`.
+    @property
+    def waiting(self) -> Collection[Path]:
+        """The runs that have not had their first turn yet, the latest first. No plan knows of them."""
+        return self._waiting.keys()
 
-        They are read, planned and dropped one by one, so that a start never has all in memory.
-        """
+    def after_full_scan(self, previous: Plan, claim: Claim, busy: Collection[Path]) -> None:
+        """Unload what it can of the runs that were listed, apart from `busy`. New ones are to wait."""
         volume = self._volume
         if not self._may_unload or volume.checkpoint_count <= _ALWAYS_LOADED:
             return
@@ -70,21 +79,76 @@ class Unloader:
         for run in volume.catalog.runs.values():
             if run.is_unloaded or run.listed_at < volume.scanned_at or run.path in busy:
                 continue
-            root, policy = volume.root_of(run), volume.policy_of(run)
-            disk = DiskKey(run.listing.device, policy.disk)
-            # A mirror changes though the run does not, and with several metrics a plan depends on other runs.
-            if disk not in roomy or policy.mirror.to or len(policy.keep.metric) > 1:
-                continue
-            managed = claim(run)
-            snapshot = run.snapshot()
-            if managed.role != "owner" or not run.is_quiet_since(since):
-                continue
-            watched = WatchedRun(snapshot, policy, root, managed.role, watched_since=volume.watched_since)
-            plan = current_plan(watched, volume.scanned_at, previous)
-            if self._is_idle(plan) and self._may_unload(plan):
-                managed.unload(plan)
-            if run.is_unloaded:
-                self._entries[run.path] = _Entry(run, disk, plan.totals, plan.scrub_at)
+            is_new = not (run.path in previous.runs or run.path in self._entries)
+            if self._could_unload(run, roomy) and is_new and _last_change(run.listing) < since:
+                self._waiting.setdefault(run.path, run.listing)
+            elif self._could_unload(run, roomy):
+                self._try_to_unload(run, previous, claim)
+        self._waiting = dict(sorted(self._waiting.items(), key=lambda item: -_last_change(item[1])))
+
+    def take_turns(self, previous: Plan, claim: Claim, busy: Collection[Path], now: float) -> None:
+        """Unload the runs that have finished their first turn, and give it to as many of those that wait.
+
+        Those with nothing to do are read, planned and dropped one by one, so they take up no turn.
+        """
+        if not (self._waiting or self._in_turn):
+            return
+        volume, roomy = self._volume, self._disks_with_room(previous)
+        runs = volume.catalog.runs
+        # A run that has changed is a trainer's at work, and does not wait.
+        self._waiting = {
+            p: listed for p, listed in self._waiting.items() if p in runs and runs[p].listing is listed
+        }
+        for run in filter(None, map(runs.get, self._in_turn.difference(busy))):
+            if (
+                (plan := previous.runs.get(run.path))
+                and self._is_idle(plan)
+                and self._could_unload(run, roomy)
+            ):
+                self._try_to_unload(run, previous, claim)
+        self._in_turn = {path for path in self._in_turn if path in runs and not runs[path].is_unloaded}
+        room = self.room_beside(busy)
+        while self._waiting and room > 0:
+            batch = list(self._take_waiting(room))
+            volume.scan([path for path in batch if runs[path].listed_at < now])
+            for run in filter(None, map(runs.get, batch)):
+                if self._could_unload(run, roomy):
+                    self._try_to_unload(run, previous, claim)
+                if not run.is_unloaded:
+                    self._in_turn.add(run.path)
+                    room -= len(run.listing.candidates)
+
+    def room_beside(self, busy: Collection[Path]) -> int:
+        """Return how many more checkpoints may have their first turn while these runs have work."""
+        runs = filter(None, map(self._volume.catalog.runs.get, self._in_turn.intersection(busy)))
+        return _IN_A_TURN - sum(len(run.listing.candidates) for run in runs)
+
+    def _take_waiting(self, count: int) -> Iterator[Path]:
+        """Yield the next runs, until they have this many checkpoints."""
+        while self._waiting and count > 0:
+            yield (path := next(iter(self._waiting)))
+            count -= len(self._waiting.pop(path).candidates)
+
+    def _disk_of(self, run: Run) -> DiskKey:
+        return DiskKey(run.listing.device, self._volume.policy_of(run).disk)
+
+    def _could_unload(self, run: Run, roomy: Collection[DiskKey]) -> bool:
+        policy = self._volume.policy_of(run)
+        # A mirror changes though the run does not, and with several metrics a plan depends on other runs.
+        return self._disk_of(run) in roomy and not policy.mirror.to and len(policy.keep.metric) <= 1
+
+    def _try_to_unload(self, run: Run, previous: Plan, claim: Claim) -> None:
+        volume, managed = self._volume, claim(run)
+        snapshot = run.snapshot()
+        if managed.role != "owner" or not run.is_quiet_since(volume.quiet_since):
+            return
+        policy, root = volume.policy_of(run), volume.root_of(run)
+        watched = WatchedRun(snapshot, policy, root, managed.role, watched_since=volume.watched_since)
+        plan = current_plan(watched, volume.scanned_at, previous)
+        if self._is_idle(plan) and self._may_unload and self._may_unload(plan):
+            managed.unload(plan)
+        if run.is_unloaded:
+            self._entries[run.path] = _Entry(run, self._disk_of(run), plan.totals, plan.scrub_at)
 
     def expire_for_scrubbing(self, plan: Plan) -> None:
         """Have the next full scan load the runs whose scrubs are longest overdue."""
@@ -101,13 +165,19 @@ class Unloader:
                 unloaded.run.expire()
 
     def expire_for_room(self, plan: Plan) -> list[Path]:
-        """Return the unloaded runs of each disk that nears a threshold. Their surplus may have to go."""
+        """Return the runs left out of each disk that nears a threshold. Their surplus may have to go."""
         short = [disk.disk for disk in plan.disks if not disk.has_ample_room]
         self._short_at |= {disk.key: time.time() for disk in short}
         paths = [totals.path for disk in short for totals in disk.unloaded]
         for path in paths:
             self._entries[path].run.expire()
-        return paths
+        runs, keys = self._volume.catalog.runs, {disk.key for disk in short}
+        waiting = [
+            path for path in self._waiting if keys and path in runs and self._disk_of(runs[path]) in keys
+        ]
+        for path in waiting:
+            del self._waiting[path]
+        return paths + waiting
 
     def _disks_with_room(self, previous: Plan) -> set[DiskKey]:
         """Return the disks that had ample room in the last plan, and have not lacked it lately."""
@@ -125,7 +195,7 @@ class Unloader:
     def _is_idle(self, plan: RunPlan) -> bool:
         """Whether its totals say all that there is to say while its disk has room."""
         snapshot = plan.snapshot
-        may_scrub_later = snapshot.path not in self._scrubbing
+        may_scrub_later = self.scrubs_in_turns and snapshot.path not in self._scrubbing
         has_work = (
             any(not (isinstance(task, Scrub) and may_scrub_later) for task in plan.tasks)
             or any(not surplus.waits_for_need for surplus in plan.surplus)
@@ -133,3 +203,7 @@ class Unloader:
         )
         is_reported = plan.problems or snapshot.other_series or plan.stalls_at < math.inf or not plan.is_ready
         return bool(snapshot.series) and not (has_work or is_reported)
+
+
+def _last_change(listing: Listing) -> float:
+    return max((candidate.changed for candidate in listing.candidates), default=0.0)

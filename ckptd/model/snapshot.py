@@ -131,7 +131,8 @@ class RunSnapshot(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def last_change(self) -> float:
-        return max((candidate.changed for candidate in self.listing.candidates), default=0.0)
+        """When a checkpoint last changed. A guard link gives it a new ctime, and that does not count."""
+        return max((save.manifest.quiet_since for save in self.candidates.values()), default=0.0)
 
     @cached_property
     def last_sequence(self) -> int:

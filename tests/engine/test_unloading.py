@@ -9,12 +9,12 @@ import time
 import pytest
 from support.driving import InlineRunner, cli, codes, index_of, reconciler_of, settle, tend
 from support.processes import until
-from support.saves import flip_bit, set_mtime, steps_in, write_run
+from support.saves import flip_bit, save_file_at, set_mtime, steps_in, write_run
 
 from ckptd.config.loading import load_settings
 from ckptd.daemon.hooks import Hooks
 from ckptd.engine import unloader, volume
-from ckptd.engine.reconciler import Reconciler
+from ckptd.engine.reconciler import Finish, Reconciler
 from ckptd.model.files import hashed_id
 from ckptd.model.records import Manifest
 from ckptd.model.structs import replace
@@ -134,6 +134,67 @@ def test_a_start_holds_the_records_of_one_run_at_a_time_and_then_of_none(tmp_pat
     daemon = reconciler_of(tmp_path, may_unload=lambda _: not counts.append(manifests()))
     assert len(settle(daemon).runs) == 3
     assert (counts, manifests()) == ([1, 1, 1], 0)
+
+
+def in_turns(root, monkeypatch, **settings):
+    """A daemon over six new runs, of which two have their turn together. The last was written last."""
+    monkeypatch.setattr(unloader, "_IN_A_TURN", 6)
+    for name in "abcdef":
+        write_run(root / name, "1:3 2:1 3:2", size=8)
+    daemon = reconciler_of(root, may_unload=lambda _: True, **settings)
+    daemon.volume.watched_since = time.time() + 0.01
+    time.sleep(0.02)
+    return daemon
+
+
+def planned(daemon):
+    return "".join(sorted(path.name for path in daemon.plan.runs))
+
+
+@pytest.mark.parametrize("finish", [None, Finish.EVERYTHING])
+def test_a_first_pass_finishes_and_drops_a_few_runs_at_a_time(tmp_path, monkeypatch, finish):
+    daemon, turns = in_turns(tmp_path, monkeypatch, latest=1, trash="0s"), []
+    if finish:
+        daemon.finish(finish)
+    while daemon.has_work:
+        daemon.reconcile()
+        turns.append((planned(daemon), daemon.report.ready))
+        while daemon.runner.waiting:
+            daemon.runner.finish()
+    assert "".join(dict.fromkeys("".join(runs for runs, _ in turns))) == "efcdab"
+    assert max(len(runs) for runs, _ in turns) <= 4 and unloaded(daemon).endswith("cdef")
+    assert not any(is_ready for runs, is_ready in turns if "e" in runs) and daemon.report.ready
+    assert [steps_in(run) for run in tmp_path.iterdir()] == [[3]] * 6 and len(daemon.report.runs) == 6
+
+
+def test_a_run_that_saves_does_not_wait_for_its_turn(tmp_path, monkeypatch):
+    daemon = in_turns(tmp_path, monkeypatch)
+    daemon.reconcile()
+    daemon.hint(save_file_at(tmp_path / "a", 4, size=8))
+    daemon.reconcile()
+    assert planned(daemon) == "aef"
+
+
+def test_no_run_waits_once_its_disk_is_short_of_room(tmp_path, monkeypatch):
+    daemon = in_turns(tmp_path, monkeypatch, latest=1, disk__budget="10MB")
+    daemon.reconcile()
+    assert planned(daemon) == "ef"
+    (tmp_path / "filler").write_bytes(bytes(10_000_000))
+    daemon.hint(tmp_path)
+    daemon.reconcile()
+    assert planned(daemon) == "abcdef"
+
+
+def test_once_scrubs_every_run_that_is_due(tmp_path, monkeypatch):
+    monkeypatch.setattr(unloader, "_IN_A_TURN", 1)
+    runs, now = write_runs(tmp_path), time.time
+    tend(tmp_path, export="none", guard=False)
+    for run in runs:
+        flip_bit(run / "step_1.pt", keep_mtime=True)
+    monkeypatch.setattr(time, "time", lambda: now() + 8 * 86400)
+    daemon = reconciler_of(tmp_path, may_unload=lambda _: True, scrub="7d", export="none", guard=False)
+    daemon.finish(Finish.EVERYTHING)
+    assert len(settle(daemon).problems) == 3
 
 
 def test_a_disk_that_fills_takes_from_the_run_with_most_to_spare_though_it_is_unloaded(tmp_path):
