@@ -13,7 +13,7 @@ import click
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
-from ckptd.cli.output import progress_bar
+from ckptd.cli.progress import progress_bar
 from ckptd.config.settings import Watch
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError

@@ -11,7 +11,8 @@ import click
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag
-from ckptd.cli.output import complain, print_json, progress_bar
+from ckptd.cli.output import complain, print_json
+from ckptd.cli.progress import progress_bar, showing_progress
 from ckptd.cli.render.listing import listing_document, print_listing
 from ckptd.cli.render.summary import print_summary
 from ckptd.commands.preview import preview, what_to_inherit
@@ -39,10 +40,11 @@ from ckptd.resume.target import locate, resolved
 @options.together(options.policy, options.mirror)
 def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, **flags: Any) -> None:
     """List checkpoints with their states, scores and plan. Writes nothing."""
-    settings, only = _settings_for(paths, flags)
+    with showing_progress():
+        settings, only = _settings_for(paths, flags)
+        inherit = what_to_inherit(settings, has_config=bool(flags["config"]))
+        result = preview(settings, Reader(settings.ray, progress_bar), quick, inherit, only)
     folders = only or [entry.path for entry in settings.watch]
-    inherit = what_to_inherit(settings, has_config=bool(flags["config"]))
-    result = preview(settings, Reader(settings.ray, progress_bar), quick, inherit, only)
     if summary and as_json:
         print_json({"schema": 1, "runs": summarise_runs(result), "problems": result.report.problems})
     elif summary:

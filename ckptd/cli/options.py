@@ -139,7 +139,7 @@ def read_options(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader]":
 
 def read_options_and_mirror(path: Path, **flags: Any) -> "tuple[ReadOptions, Reader, MirrorPlace | None]":
     """Return how to read `path`. Loading settings takes a tenth of a second, so only if one is set."""
-    from ckptd.cli.output import progress_bar
+    from ckptd.cli.progress import progress_bar
     from ckptd.engine.reader import Reader
     from ckptd.model.files import ReadOptions
 

@@ -10,7 +10,8 @@ from msgspec.structs import fields
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, value
-from ckptd.cli.output import print_json, progress_bar, say
+from ckptd.cli.output import print_json, say
+from ckptd.cli.progress import progress_bar
 from ckptd.cli.render.report import report_lines
 from ckptd.config.values import page_name
 from ckptd.errors import UsageError

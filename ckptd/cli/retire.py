@@ -9,7 +9,8 @@ import click
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag, value
-from ckptd.cli.output import complain, print_json, progress_bar, say
+from ckptd.cli.output import complain, print_json, say
+from ckptd.cli.progress import progress_bar
 from ckptd.engine.reader import Reader
 from ckptd.errors import UsageError
 from ckptd.model.files import ReadOptions

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import click
 from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH, flag
-from ckptd.cli.output import progress_bar
+from ckptd.cli.progress import progress_bar, showing_progress, without_progress
 from ckptd.config.settings import Settings
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.service import Service
 from ckptd.errors import NoRoom, TryAgain, UsageError
+from ckptd.model.findings import State
+from ckptd.units import format_count
 
 
 @click.command(
@@ -38,10 +41,22 @@ def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) ->
         raise UsageError(f"{absent[0]} does not exist, or is not a folder")
     if once and dry_run:
         sys.exit(_show_plan(settings))
-    start_logging(settings.log_format)
+    start_logging(settings.log_format, without_progress)
     service = Service(load, dry_run, arguments=_for_the_report(paths, flags))
     service.handle_signals()
-    sys.exit(service.run(once))
+    with showing_progress(partial(_how_far, service)) if once else nullcontext():
+        sys.exit(service.run(once))
+
+
+def _how_far(service: Service) -> str:
+    reports = [loop.report for loop in service.loops]
+    states = [run.states for report in reports for run in report.runs]
+    unread = sum(counts.get(State.UNVERIFIED, 0) for counts in states)
+    read = sum(sum(counts.values()) for counts in states) - unread
+    deleted = sum(volume.deleted for report in reports for volume in report.volumes)
+    if not states:
+        return "looking at the saves"
+    return f"{format_count(read, 'save')} checked, {unread} waiting, {deleted} deleted"
 
 
 def _for_the_report(paths: Sequence[Path], flags: Mapping[str, Any]) -> list[str]:
@@ -60,7 +75,8 @@ def _show_plan(settings: Settings) -> int:
     from ckptd.engine.reader import Reader
     from ckptd.planner.report import is_blocked
 
-    result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit="nothing")
+    with showing_progress():
+        result = preview(settings, Reader(settings.ray, progress_bar), quick=False, inherit="nothing")
     print_listing(result)
     if is_blocked(result.plan):
         return NoRoom.exit_code

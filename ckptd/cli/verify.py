@@ -11,6 +11,7 @@ from ckptd.cli import options
 from ckptd.cli.help import examples
 from ckptd.cli.options import PATH
 from ckptd.cli.output import print_json, say
+from ckptd.cli.progress import showing_progress
 from ckptd.commands.verify import verify as verify_target
 from ckptd.errors import NoCheckpoints, UsageError
 from ckptd.history.wording import describe_findings
@@ -28,14 +29,15 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
         raise UsageError(f"{absent[0]} does not exist")
     entries, codes = [], set()
-    for path in paths:
-        read_options, reader = options.read_options(path, **flags)
-        for checkpoint in verify_target(locate(path, read_options), reader):
-            may_change = checkpoint.state is State.WRITING or checkpoint.is_transient
-            codes.add(0 if checkpoint.state is State.GOOD else 75 if may_change else 4)
-            entries.append(_entry(checkpoint))
-            if not as_json:
-                say(_line(checkpoint))
+    with showing_progress():
+        for path in paths:
+            read_options, reader = options.read_options(path, **flags)
+            for checkpoint in verify_target(locate(path, read_options), reader):
+                may_change = checkpoint.state is State.WRITING or checkpoint.is_transient
+                codes.add(0 if checkpoint.state is State.GOOD else 75 if may_change else 4)
+                entries.append(_entry(checkpoint))
+                if not as_json:
+                    say(_line(checkpoint))
     if as_json:
         print_json({"schema": 1, "checkpoints": entries})
     if not entries:

@@ -6,6 +6,9 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TextIO
 
 from ckptd.events import log
 from ckptd.units import printable
@@ -32,9 +35,15 @@ class _LineFormatter(logging.Formatter):
         return printable(f"{start}{fields['event']} {fields['path']}{separator}{message}")
 
 
-def start_logging(log_format: str) -> None:
-    """Send ckptd's log, watchdog's log and Python's warnings to stderr, in one format."""
-    handler = logging.StreamHandler()
+def start_logging(log_format: str, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+    """Send ckptd's log, watchdog's log and Python's warnings to stderr, each line inside `around`."""
+
+    class Handler(logging.StreamHandler[TextIO]):
+        def emit(self, record: logging.LogRecord) -> None:
+            with around():
+                super().emit(record)
+
+    handler = Handler()
     handler.setFormatter(_LineFormatter(log_format == "json"))
     logging.captureWarnings(True)
     # A folder that moves into a new one is reported twice. That is harmless: it is watched once.

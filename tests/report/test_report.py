@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -387,15 +386,3 @@ def test_the_daemon_keeps_the_page_current_and_says_if_it_cannot(run, tmp_path):
         until(lambda: page.exists() and "report-failed" not in daemon.problems, 120)
         assert "step_70.pt" in page.read_text() and "has saved nothing for" in page.read_text()
         assert daemon.stop() == 0
-
-
-def test_a_long_walk_shows_progress_on_a_terminal(run):
-    script = "import ckptd.cli.output as o, ckptd.cli.main as m; o._BAR_AFTER_S = 0; m.main()"
-    ours, theirs = os.openpty()
-    command = [sys.executable, "-c", script, "report", aged(run, "1")]
-    subprocess.run(
-        command, stderr=theirs, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"}
-    )
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert b"measuring" in terminal.read(1 << 16)

@@ -45,7 +45,8 @@ def _output_in_a_terminal(script, folder):
             while piece := os.read(screen, 65536):
                 output += piece
     os.close(screen)
-    text = re.sub(r"\x1b\[[\d;]*m|\r", "", output.decode())
+    text = re.sub(r"(\r\x1b\[K[^\r\n]*)+\r\x1b\[K", "", output.decode())  # the line of progress
+    text = re.sub(r"\x1b\[[\d;]*m|\r", "", text)
     return re.sub(r" +$", "", text, flags=re.MULTILINE)
 
 
