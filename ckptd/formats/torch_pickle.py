@@ -93,7 +93,7 @@ class TorchPickle:
             )
             if type(storage := self._persistent(identifier)) is not Storage:
                 return False
-            tensor = _strided(_REBUILD.name, (storage, _value(offset), _value(shape), _value(stride)))
+            tensor = _view_of(storage, storage.dtype, _value(offset), _shape(shape), _shape(stride))
             stack[-1] = memo[number(tensor_at[1:], "little")] = tensor
             stream.read(found.end())
             return True
@@ -167,6 +167,11 @@ def _value(opcodes: bytes) -> Any:
     return read_pickle(io.BytesIO(opcodes + b"."), len(opcodes) + 1)
 
 
+@functools.lru_cache(maxsize=4096)
+def _shape(opcodes: bytes) -> Shape:
+    return checked_shape(_value(opcodes))
+
+
 def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
@@ -187,13 +192,18 @@ def _strided(maker: str, args: tuple[Any, ...]) -> Tensor:
         dtype, flags = dtypes.BY_NAME.get(args[6].name), args[7:]
         if dtype is None:
             raise Unsupported(f"has a tensor of the unknown dtype {args[6].name}")
+    tensor = _view_of(storage, dtype, offset, checked_shape(shape), checked_shape(stride))
+    if flags and flags[0]:
+        return replace(tensor, negated=bool(flags[0].get("neg")), conjugated=bool(flags[0].get("conj")))
+    return tensor
+
+
+def _view_of(storage: Storage, dtype: DType, offset: int, shape: Shape, stride: Shape) -> Tensor:
     if not _is_count(offset):
         raise Malformed("has a tensor whose offset is not a count")
     start = storage.start + offset * dtype.size
-    tensor = Tensor(dtype, checked_shape(shape), checked_shape(stride), storage.record, start)
+    tensor = Tensor(dtype, shape, stride, storage.record, start)
     span = tensor.span
     if span and start + span > storage.record.size:
         raise Malformed(f"has a tensor that reaches past the end of storage {storage.record.name}")
-    if flags and flags[0]:
-        return replace(tensor, negated=bool(flags[0].get("neg")), conjugated=bool(flags[0].get("conj")))
     return tensor

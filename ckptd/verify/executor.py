@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 from typing import TypeVar
 
 from ckptd.verify.blocks import Block, BlockResult, Sink, read_block
@@ -37,10 +37,14 @@ def map_in_threads(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
     """Yield the results in order. Unlike the standard `map` of a pool, this stays only a few items ahead."""
+    first = list(islice(items := iter(items), 2))
+    if len(first) < 2:  # a thread would only add to the time
+        yield from map(work, first)
+        return
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[Result]] = deque()
     try:
-        for item in items:
+        for item in chain(first, items):
             running.append(pool.submit(work, item))
             if len(running) > 2 * threads:
                 yield running.popleft().result()

@@ -12,23 +12,29 @@ from ckptd.formats.tensors import AnyTensor, OpaqueTensor
 _MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|(min|max)_val(ue)?s?)$", re.IGNORECASE)
 _PARAMETER = re.compile(r"weight|bias|kernel", re.IGNORECASE)
 _PLACEHOLDER_ITEMS = 16
+_INTEGERS = {
+    (size, order == ">"): (np.dtype(f"{order}u{size}"), np.dtype(f"{order}i{size}"))
+    for size in (1, 2, 4, 8)
+    for order in "<>"
+}
 
 
 def scan_floats(data: memoryview, dtype: DType, big_endian: bool = False) -> tuple[int, int, int]:
     """Return the counts of NaN and of Inf, and the bits of the largest magnitude if all is finite.
 
-    Finite data costs two integer maximums and no allocation.
+    Finite data costs two integer maximums.
     """
-    order = ">" if big_endian else "<"
-    bits = np.frombuffer(data, f"{order}u{dtype.word}")
+    unsigned, signed = _INTEGERS[dtype.word, big_endian]
+    bits = np.frombuffer(data, unsigned)
     if dtype.nan_from is None:
         return int(np.count_nonzero(bits == dtype.nan_byte)), 0, 0
     lowest, sign = dtype.inf or dtype.nan_from, 1 << (8 * dtype.word - 1)
     if not len(bits):
         return 0, 0, 0
     # As unsigned integers the largest is the most negative float, and as signed ones the most positive.
-    signed = bits.view(f"{order}i{dtype.word}")
-    peak = max(int(np.maximum.reduce(bits)) & (sign - 1), int(np.maximum.reduce(signed)))
+    # A call of `argmax` costs a sixth of what one of `max` does, which counts for small tensors.
+    as_signed = bits.view(signed)
+    peak = max(bits.item(bits.argmax()) & (sign - 1), as_signed.item(as_signed.argmax()))
     if peak < lowest:
         return 0, 0, peak
     magnitude = bits & bits.dtype.type(sign - 1)
