@@ -20,7 +20,7 @@ from ckptd.history.health import healthy_before
 from ckptd.history.selection import beyond_step, fixed_names_end
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.findings import ACCEPTABLE, FindingCode
+from ckptd.model.findings import ACCEPTABLE, DAMAGED, FindingCode
 from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
@@ -223,13 +223,20 @@ def _current(target: Target, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
-    """Return the named checkpoint and any of its step under a fixed name, which would bring it back."""
+    """Return the named checkpoint and any of its step under a fixed name, which would bring it back.
+
+    A damaged one goes alone. It is rejected for its bytes, and the other may be the only sound copy.
+    """
     run, named = the_checkpoint(target, reader)
     series = run.snapshot().series_named(named.candidate.name.series)
     if series is None or named.step is None:
         return [named]
     fixed = (save for save in series.available if save.has_fixed_name and save is not named)
-    return [named, *(save for save in fixed if save.step == named.step)]
+    copies = [save for save in fixed if save.step == named.step]
+    if copies and named.needs_verifying:
+        reader.read(run, verify_task(named))
+        named = _current(target, named)
+    return [named] if named.state in DAMAGED else [named, *copies]
 
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:

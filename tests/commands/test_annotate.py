@@ -1,12 +1,13 @@
 """pin, reject, accept and score."""
 
 import os
+import shutil
 import time
 
 import pytest
 from support.driving import cli, codes, index_of, listed, reconciler_of, resumed, settle, states, tend
 from support.processes import Forked, until
-from support.saves import save_file_at, save_folder_at, steps_in, write_run
+from support.saves import flip_bit, save_file_at, save_folder_at, steps_in, write_run
 
 import ckptd
 
@@ -29,6 +30,16 @@ def test_rejecting_all_after_a_step_rolls_back_and_spares_the_new_saves_of_those
     assert resumed(run) == "step_2.pt"
     save_file_at(run, 3, seed=99)
     assert resumed(run) == "step_3.pt"
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_rejecting_a_corrupt_save_spares_its_sound_copy_under_a_fixed_name(run, is_known):
+    shutil.copy(write_run(run, "1 2") / "step_2.pt", run / "last.pt")
+    flip_bit(run / "step_2.pt", keep_mtime=True)
+    if is_known:
+        tend(run)
+    assert cli("reject", run / "step_2.pt").out.split() == ["rejected", str(run / "step_2.pt")]
+    assert resumed(run) == "last.pt"
 
 
 def test_rejecting_a_save_covers_its_copy_under_a_fixed_name_and_accept_takes_it_back(run):
