@@ -60,7 +60,8 @@ def snapshot(world, run):
     shutil.rmtree(copy)
     machine.runs, machine.snapshot = machine.snapshot, None
     for run in machine.runs:
-        run.is_in_anothers_place |= world.has_renamed_runs and world.mirror.is_used
+        # Nothing on the disk may say any more that the mirror under its new name is its own.
+        run.is_in_anothers_place |= (world.has_renamed_runs or run.is_a_copy) and world.mirror.is_used
     world.look()
 
 

@@ -161,6 +161,7 @@ class Run:
     own_saves: set = field(default_factory=set)  # all that it has written or resumed from
     pruned_under: set = field(default_factory=set)  # the rules by which it has lost a save
     may_be_retired: bool = False
+    is_a_copy: bool = False  # of a run that goes on under its own name
     is_in_anothers_place: bool = False  # the mirror for its name may be another run's
 
     def __repr__(self):

@@ -258,6 +258,7 @@ def copy_run(world, run, how, then):
     if then == "use both":
         world.say(f"the copy is {new}")
         new.known.is_mirrored = new.is_in_anothers_place = False
+        new.is_a_copy = True
         run.machine.runs.append(new)
         world.has_copies_of_state = True
     else:
