@@ -1,5 +1,6 @@
 """The files beside a model's weights that loaders and trainers read. No other file leaves its folder."""
 
+import functools
 import json
 import os
 import re
@@ -77,6 +78,7 @@ def is_settings_file(name: str) -> bool:
     return is_loader_config(name) or _TRAINER_SETTINGS.fullmatch(name) is not None
 
 
+@functools.lru_cache(maxsize=1 << 14)  # each upload asks about every name in its run
 def is_named_as_a_model_file(name: str) -> bool:
     kinds = (_LOADER_CONFIG, _VOCABULARY, _MODEL_CODE, _TRAINER_SETTINGS, _TRAINER_TABLES)
     return any(kind.fullmatch(name) for kind in kinds)
@@ -85,10 +87,10 @@ def is_named_as_a_model_file(name: str) -> bool:
 def loader_files(folder: Path) -> list[str]:
     """Return the configs, tokenizer files and model code that a loader reads in a folder, by their paths."""
     names = _names_in(folder)
-    found = [name for name in names if _is_loader_file(folder / name)]
+    found = [name for name in names if _is_loader_file(folder, name)]
     for below in {*filter(_LOADER_FOLDER.fullmatch, names), *component_folders(folder)}:
         found += [
-            f"{below}/{name}" for name in _names_in(folder / below) if _is_loader_file(folder / below / name)
+            f"{below}/{name}" for name in _names_in(folder / below) if _is_loader_file(folder / below, name)
         ]
     templates = (name for name in _names_in(folder / _TEMPLATE_FOLDER) if name.endswith(".jinja"))
     found += [f"{_TEMPLATE_FOLDER}/{name}" for name in templates]
@@ -102,7 +104,7 @@ def trainer_files(folder: Path) -> list[str]:
         name for name in names if _TRAINER_FOLDER.fullmatch(name) or _LOADER_FOLDER.fullmatch(name)
     ]:
         names += [f"{below}/{name}" for name in _names_in(folder / below)]
-    return sorted({*loader_files(folder), *(name for name in names if _is_trainer_file(folder / name))})
+    return sorted({*loader_files(folder), *(name for name in names if _is_trainer_file(folder, name))})
 
 
 def component_folders(folder: Path) -> list[str]:
@@ -114,18 +116,19 @@ def component_folders(folder: Path) -> list[str]:
     )
 
 
-def _is_loader_file(path: Path) -> bool:
-    is_named_so = any(kind.fullmatch(path.name) for kind in (_LOADER_CONFIG, _VOCABULARY, _MODEL_CODE))
-    return (is_named_so or _is_sentencepiece(path)) and path.is_file()
+def _is_loader_file(folder: Path, name: str) -> bool:
+    is_named_so = _LOADER_CONFIG.fullmatch(name) or _VOCABULARY.fullmatch(name) or _MODEL_CODE.fullmatch(name)
+    return bool(is_named_so or _is_sentencepiece(folder, name)) and (folder / name).is_file()
 
 
-def _is_trainer_file(path: Path) -> bool:
-    return (is_named_as_a_model_file(path.name) or _is_sentencepiece(path)) and path.is_file()
+def _is_trainer_file(folder: Path, name: str) -> bool:
+    is_named_so = is_named_as_a_model_file(name.rpartition("/")[2])
+    return (is_named_so or _is_sentencepiece(folder, name)) and (folder / name).is_file()
 
 
-def _is_sentencepiece(path: Path) -> bool:
+def _is_sentencepiece(folder: Path, name: str) -> bool:
     """Whether it starts as such a tokenizer does. People give those any name."""
-    start = _start_of(path, 256) if path.suffix == ".model" else b""
+    start = _start_of(folder / name, 256) if name.endswith(".model") else b""
     return start.startswith(b"\n") and b"<unk>" in start
 
 

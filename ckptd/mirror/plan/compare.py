@@ -95,7 +95,7 @@ class _SeriesComparer:
         self._pair(commits, (*self._said.cutoffs, *other_cutoffs), counts_guard_copies)
         self._mark_unsent()
         stored = in_order(map(self._checkpoint, commits))
-        SeriesPlacer(self._own, self._view, self._result).place(stored)
+        SeriesPlacer(self._own, stored, self._view, self._result).place()
         only_stored = [save for save in stored if identifier_of(save) not in self._represented]
         together = in_order([*map(self._in_its_place, self._own), *self._links, *only_stored])
         self._result.together.append(Series(self._name, together))

@@ -4,7 +4,11 @@ Those that the disk has written since its last commit come after all of them, un
 gone on from there in the meantime.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import has_trained_longer, is_on_current_branch
@@ -21,14 +25,16 @@ _LEFT_BEHIND = "another machine started afresh without it, and it does not say i
 class SeriesPlacer:
     """Adds to a comparison the orders of `own`, which are the disk's checkpoints of one series."""
 
-    def __init__(self, own: list[Checkpoint], view: MirrorView, result: Comparison) -> None:
-        self._own, self._view, self._result = own, view, result
+    def __init__(
+        self, own: list[Checkpoint], stored: Sequence[Checkpoint], view: MirrorView, result: Comparison
+    ) -> None:
+        self._own, self._stored, self._view, self._result = own, stored, view, result
         self._listing = view.listing or MirrorListing()
         self._writer: str | None = view.link.writer
 
-    def place(self, stored: Sequence[Checkpoint]) -> None:
+    def place(self) -> None:
         """Give an order to each checkpoint on the disk that has no commit."""
-        result, commits = self._result, self._result.commits
+        result, commits, stored = self._result, self._result.commits, self._stored
         latest = next((save for save in stored if save.usable), None)
         rival = commits[identifier_of(latest)] if latest else None
         paired = (index for index, save in enumerate(self._own) if save.key in result.orders)
@@ -45,8 +51,8 @@ class SeriesPlacer:
                 first_ahead = first_ahead or save
                 result.orders[save.key] = self._order_ahead(save, first_ahead, rival)
             elif rival:
-                start = Order(self._overtaken_in(save, rival, stored), 0)
-                result.orders[save.key] = self._order_before(save, rival.order, stored) if is_own else start
+                start = Order(self._overtaken_in(save, rival), 0)
+                result.orders[save.key] = self._order_before(save, rival.order) if is_own else start
         if (
             is_ahead
             and rival
@@ -70,11 +76,11 @@ class SeriesPlacer:
             if save.key in result.orders:
                 limit = result.orders[save.key]
             else:
-                result.orders[save.key] = self._order_before(save, limit, stored)
+                result.orders[save.key] = self._order_before(save, limit)
 
-    def _overtaken_in(self, save: Checkpoint, rival: Commit, stored: Sequence[Checkpoint]) -> int:
+    def _overtaken_in(self, save: Checkpoint, rival: Commit) -> int:
         """Return the generation of the mirror's resume point if the save is behind it, else `rival`'s."""
-        if point := next((other for other in stored if other.usable and other.resumable), None):
+        if point := next((other for other in self._stored if other.usable and other.resumable), None):
             commit = self._result.commits[identifier_of(point)]
             if not self._is_ahead(save, point, commit):
                 return commit.order.generation
@@ -133,29 +139,53 @@ class SeriesPlacer:
             return Order(generation, rival.order.sequence + checkpoint.sequence)
         return Order(generation, checkpoint.sequence)
 
-    def _order_before(self, checkpoint: Checkpoint, limit: Order, stored: Sequence[Checkpoint]) -> Order:
+    def _order_before(self, checkpoint: Checkpoint, limit: Order) -> Order:
         """Return the order of a save that is mirrored after later ones, and is no later than `limit`."""
         # As on the disk, a save without a step comes last among those that were found together.
-        own = checkpoint.sequence, checkpoint.position.unknown_last
-        commits = (self._result.commits[identifier_of(save)] for save in stored)
-        later = (
-            commit.order
-            for commit in commits
-            if commit.writer == self._writer
-            and (commit.manifest.place.sequence, Position(commit.position or UNKNOWN).unknown_last) >= own
-        )
-        if (following := min(later, default=None)) and following <= limit:
+        following = self._own_commits.at_or_after((checkpoint.sequence, checkpoint.position.unknown_last))
+        if following and following <= limit:
             return Order(following.generation, min(following.sequence, checkpoint.sequence))
         # Other writers count differently, so among their saves it goes just before the next higher step.
         if checkpoint.has_fixed_name:
             return limit
-        orders = (
-            self._listing.commits[identifier_of(other)].order
-            for other in stored
-            if is_on_current_branch(other) and other.position > checkpoint.position
+        higher = None if checkpoint.superseded_by else self._on_current_branch.after(checkpoint.position)
+        return higher if higher and higher <= limit else Order(limit.generation, 0)
+
+    @cached_property
+    def _own_commits(self) -> "_LowestOrders":
+        """By their places on this disk."""
+        commits = (self._result.commits[identifier_of(save)] for save in self._stored)
+        return _LowestOrders(
+            (
+                (commit.manifest.place.sequence, Position(commit.position or UNKNOWN).unknown_last),
+                commit.order,
+            )
+            for commit in commits
+            if commit.writer == self._writer
         )
-        higher = [] if checkpoint.superseded_by else [order for order in orders if order <= limit]
-        return min(higher, default=Order(limit.generation, 0))
+
+    @cached_property
+    def _on_current_branch(self) -> "_LowestOrders":
+        """By their positions."""
+        saves = filter(is_on_current_branch, self._stored)
+        return _LowestOrders(
+            (save.position, self._listing.commits[identifier_of(save)].order) for save in saves
+        )
+
+
+class _LowestOrders:
+    """Finds the lowest order among the commits from some key on, without going through them each time."""
+
+    def __init__(self, orders: Iterable[tuple[tuple[Any, ...], Order]]) -> None:
+        by_key = sorted(orders)
+        self._keys = [key for key, _ in by_key]
+        self._lowest = [*reversed(list(accumulate((order for _, order in reversed(by_key)), min))), None]
+
+    def at_or_after(self, key: tuple[Any, ...]) -> Order | None:
+        return self._lowest[bisect_left(self._keys, key)]
+
+    def after(self, key: tuple[Any, ...]) -> Order | None:
+        return self._lowest[bisect_right(self._keys, key)]
 
 
 def _has_come_as_far(one: Checkpoint, other: Checkpoint) -> bool:

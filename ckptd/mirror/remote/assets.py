@@ -99,14 +99,10 @@ def _holds_a_credential(path: Path) -> bool:
 def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[str]) -> Iterator[str]:
     """Yield what is neither sent nor ignored. A folder of which nothing is sent has one name."""
     for name, kind in _kinds_in(path_in(run, folder)).items():
-        entry, path = folder + name, path_in(run, folder + name)
-        is_folder = path.is_dir()
-        if (
-            entry in taken
-            or not is_plain_path(name)
-            or is_temporary(name)
-            or is_ignored(path, is_folder, ignore)
-        ):
+        if (entry := folder + name) in taken:
+            continue
+        is_folder = (path := path_in(run, entry)).is_dir()
+        if not is_plain_path(name) or is_temporary(name) or is_ignored(path, is_folder, ignore):
             continue
         is_a_pointer = kind == "link" and Path(os.path.realpath(path)).is_relative_to(run)
         is_a_run = is_folder and (
