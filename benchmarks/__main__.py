@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import after_training, mirror, nodes, reading, report, scores, surroundings, watching
+from benchmarks import after_training, growth, mirror, nodes, reading, report, scores, surroundings, watching
 from benchmarks.measure import machine
 
 BENCHMARKS = {
@@ -17,8 +17,12 @@ BENCHMARKS = {
     "scores": scores.scores,
     "logging": scores.logging,
     "mirror": mirror.mirror,
+    "twins": mirror.twins,
     "nodes": nodes.nodes,
     "report": report.report,
+    "growth": growth.growth,
+    "start-up": watching.start_up,
+    "first-pass": watching.first_pass,
     "latency": watching.latency,
     "scale": watching.scale,
     "many-runs": watching.many_runs,

@@ -36,7 +36,7 @@ def with_torch(function, *arguments):
 
 def cost_of(command):
     began = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -44,10 +44,10 @@ def cost_of(command):
     return Cost(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6)
 
 
-def side_by_side(commands, before_each):
+def side_by_side(commands, before_each, repeats=REPEATS):
     """Medians. The commands take turns, so that a slow minute of the machine's falls on all alike."""
     costs = {name: [] for name in commands}
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name, command in commands.items():
             before_each()
             costs[name].append(cost_of(command))

@@ -8,21 +8,50 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measure import CKPTD, REPEATS, family_cost_of, warm, with_torch
+import psutil
+
+from benchmarks.measure import CKPTD, REPEATS, cost_of, family_cost_of, warm, with_torch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 
-def mirror(scratch):
-    from support.servers import BUCKET, Minio
+def _start_server(scratch):
+    from support.servers import Minio
 
-    yield "Work", "ckptd", "Its memory", "`rclone copy`", "`s5cmd cp`", "Times rclone's speed"
     server = Minio(scratch / "server")
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
+    os.environ |= server.variables
+    return server
+
+
+def twins(scratch):
+    yield "On the disk", "Bytes over the network", "Time"
+    server, run = _start_server(scratch), scratch / "run"
+    try:
+        run.mkdir()
+        cost_of(with_torch("write_file", run / "epoch=1-step=10.ckpt", 1e9, 300, "float32"))
+        for label, folder in (("One save of 1 GB", "one"), ("The same, and a copy as `last.ckpt`", "two")):
+            once = [*CKPTD, "run", run, "--once", "--settle", "0", "--set", "export=none"]
+            cost_of(once)
+            before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+            seconds = cost_of([*once, "--mirror", f"{server.url}/{folder}"]).seconds
+            sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
+            yield label, f"{sent / 1e9:.2f} GB", f"{seconds:.1f} s"
+            shutil.rmtree(run / ".ckptd")
+            shutil.copy(run / "epoch=1-step=10.ckpt", run / "last.ckpt")
+    finally:
+        server.kill()
+
+
+def mirror(scratch):
+    from support.servers import BUCKET
+
+    yield "Work", "ckptd", "Its memory", "`rclone copy`", "`s5cmd cp`", "Times rclone's speed"
+    server = _start_server(scratch)
     endpoint = server.variables["AWS_ENDPOINT_URL"]
     remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENV_AUTH": "true", "ENDPOINT": endpoint}
-    os.environ |= server.variables | {f"RCLONE_CONFIG_M_{name}": value for name, value in remote.items()}
+    os.environ |= {f"RCLONE_CONFIG_M_{name}": value for name, value in remote.items()}
     rclone, s5cmd = (
         ["rclone", "--config", os.devnull, "copy"],
         ["s5cmd", "--log", "error", "--endpoint-url", endpoint],

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import signal
 import statistics
@@ -9,12 +10,26 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 
-from benchmarks.measure import CKPTD, cost_of, family, family_cost_of, family_memory, with_torch
+from benchmarks.measure import (
+    CKPTD,
+    cost_of,
+    family,
+    family_cost_of,
+    family_memory,
+    side_by_side,
+    warm,
+    with_torch,
+)
 
 _TRAINING_ROUNDS = 10
+_ZIP_TEST = """
+import glob, sys, zipfile
+assert not any(zipfile.ZipFile(path).testzip() for path in glob.glob(f"{sys.argv[1]}/*/*/*.pt"))
+"""
 _ONE_PASS = """
 import sys, time
 from pathlib import Path
@@ -41,13 +56,13 @@ def read_json(path):
 
 
 @contextmanager
-def daemon(scratch, *arguments):
+def daemon(scratch, *arguments, waits=True):
     status = scratch / "status.json"
     status.unlink(missing_ok=True)
     command = [*CKPTD, "run", "--status-file", status, *arguments]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            while not read_json(status).get("ready"):
+            while waits and not read_json(status).get("ready"):
                 time.sleep(0.1)
             yield process
         finally:
@@ -82,6 +97,39 @@ def latency(scratch):
             yield label, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"
 
 
+def start_up(scratch):
+    yield "Work", "Time", '`python -c "import numpy"`', "Ratio"
+    cost_of(with_torch("write_small_saves", scratch, 1, 1))
+    commands = {
+        "ckptd": [*CKPTD, "resume", scratch / "run0"],
+        "numpy": [sys.executable, "-c", "import numpy"],
+    }
+    ours, peer = side_by_side(commands, lambda: None, repeats=21).values()
+    yield "`resume` of one tiny save", *_beside(ours, peer)
+
+
+def first_pass(scratch):
+    yield "First `run --once`", "Time", "`testzip` of each file, in one process", "Ratio"
+    for runs, saves in ((250, 20), (1, 5000)):
+        cost_of(with_torch("write_small_saves", root := scratch / f"{runs}x{saves}", runs, saves))
+        once = [*CKPTD, "run", root, "--once", "--status-file", scratch / "status.json", "--settle", "0"]
+        commands = {"ckptd": once, "zipfile": [sys.executable, "-c", _ZIP_TEST, root]}
+        ours, peer = side_by_side(commands, partial(_as_never_seen, root)).values()
+        yield f"{runs * saves:,} small saves in {runs} run{'s' * (runs > 1)}", *_beside(ours, peer)
+
+
+def _as_never_seen(root):
+    for state in root.glob("*/.ckptd"):
+        shutil.rmtree(state)
+    os.sync()
+    for run in root.iterdir():
+        warm(run)
+
+
+def _beside(ours, peer):
+    return f"{ours.seconds:.2f} s", f"{peer.seconds:.2f} s", f"{ours.seconds / peer.seconds:.1f}"
+
+
 def _changed_since(root, when):
     return sum(path.lstat().st_ctime > when for path in root.rglob("*"))
 
@@ -89,18 +137,29 @@ def _changed_since(root, when):
 def idle_cost(scratch, root):
     with daemon(scratch, root, "--settle", "0", "--keep-latest", "100000") as process:
         time.sleep(10)
-        before = family_cpu(process.pid)
-        time.sleep(120)
-        share = (family_cpu(process.pid) - before) / 120
-        return [f"{share:.1%}", f"{family_memory(process.pid):.0f} MB"]
+        return _while_idle(process)
+
+
+def _while_idle(process):
+    before = family_cpu(process.pid)
+    time.sleep(120)
+    share = (family_cpu(process.pid) - before) / 120
+    return [f"{share:.2%}", f"{family_memory(process.pid):.0f} MB"]
 
 
 def many_runs(scratch):
-    yield "Checkpoints", "First pass", "Idle CPU", "Idle memory"
+    """One daemon makes the first pass and then idles, with no restart."""
+    yield "Checkpoints", "First pass", "Idle CPU afterwards", "Idle memory"
     cost_of(with_torch("write_small_saves", root := scratch / "runs", 5000, 20))
-    flags = ["--once", "--status-file", scratch / "status.json", "--settle", "0", "--keep-latest", 100_000]
-    first = family_cost_of([*CKPTD, "run", root, *flags])
-    yield "100,000 in 5,000 runs", f"{first.seconds:.0f} s, {first.memory:.0f} MB", *idle_cost(scratch, root)
+    began, peak = time.perf_counter(), 0.0
+    with daemon(scratch, root, "--settle", "0", "--keep-latest", "100000", waits=False) as process:
+        while len(list(root.glob("*/.ckptd/exports"))) < 5000:
+            for _ in range(20):
+                peak = max(peak, family_memory(process.pid))
+                time.sleep(0.25)
+        first = f"{time.perf_counter() - began:.0f} s, {peak:.0f} MB"
+        time.sleep(60)
+        yield "100,000 in 5,000 runs", first, *_while_idle(process)
 
 
 def scale(scratch):

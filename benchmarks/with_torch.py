@@ -71,6 +71,22 @@ def write_small_saves(root, runs, saves):
             (folder / "metadata.json").write_text(f'{{"step": {step}, "loss": {1 / step}}}')
 
 
+def write_wide_saves(run, files, tensors):
+    """Three saves, each with this many shards of this many small tensors."""
+    from safetensors.torch import save_file
+
+    for step in (1, 2, 3):
+        (folder := Path(run, f"step_{step}")).mkdir(parents=True)
+        index = {}
+        for shard in range(int(files)):
+            names = [f"layers.{shard}.{n}.weight" for n in range(int(tensors))]
+            file = f"model-{shard + 1:05}-of-{int(files):05}.safetensors"
+            save_file({name: torch.rand(10, 10) for name in names}, folder / file)
+            index |= dict.fromkeys(names, file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+        torch.save(_state(1200, 3)["optimizer"], folder / "optimizer.pt")
+
+
 def _write_dcp_rank(rank, folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.device_mesh import init_device_mesh
