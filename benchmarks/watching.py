@@ -104,7 +104,8 @@ def start_up(scratch):
         "ckptd": [*CKPTD, "resume", scratch / "run0"],
         "numpy": [sys.executable, "-c", "import numpy"],
     }
-    ours, peer = side_by_side(commands, lambda: None, repeats=21).values()
+    afresh = partial(shutil.rmtree, scratch / "run0/.ckptd", ignore_errors=True)
+    ours, peer = side_by_side(commands, afresh, repeats=21).values()
     yield "`resume` of one tiny save", *_beside(ours, peer)
 
 
