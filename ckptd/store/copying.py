@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from msgspec import Struct
 
@@ -34,7 +33,9 @@ class Duplicator(Struct, frozen=True):
                 return
         with open(source, "rb", opener=open_to_read) as old, create_file(target, access) as new:
             info = os.fstat(old.fileno())
-            if not reflink(old, new):
+            try:
+                fcntl.ioctl(new.fileno(), _FICLONE, old.fileno())
+            except OSError:  # this filesystem has no reflinks
                 self._check_room(target, info.st_size)
                 behind = WriteBehind(new)
                 while chunk := old.read(1 << 20):
@@ -45,15 +46,6 @@ class Duplicator(Struct, frozen=True):
     def _check_room(self, target: Path, size: int) -> None:
         if self.leaves_free and (usage := disk_usage(target.parent)) and usage.free < size + self.leaves_free:
             raise OSError(errno.ENOSPC, "it would leave no room for the next save", str(target))
-
-
-def reflink(old: BinaryIO, new: BinaryIO) -> bool:
-    """Have a new file share the blocks of another. Return False if the filesystem cannot do that."""
-    try:
-        fcntl.ioctl(new.fileno(), _FICLONE, old.fileno())
-    except OSError:
-        return False
-    return True
 
 
 def keep_as_private(folder: Path, save: Candidate) -> None:

@@ -46,18 +46,6 @@ def test_a_guard_copy_on_xfs_is_a_reflink_and_outlasts_an_overwrite_in_place():
     assert point != run / "last.pt" and point.read_bytes() == (SAVES / "large/step_1.pt").read_bytes()
 
 
-def test_a_mirror_on_xfs_stores_a_save_with_two_names_once():
-    run, mirror = Path("/xfs/twins"), Path("/xfs/mirror")
-    give(run, 1, kind="large")
-    sh(f"cp {run}/step_1.pt {run}/last.pt; mkdir {mirror}; sync", AS_ALICE)
-    free, size = shutil.disk_usage(run).free, (run / "last.pt").stat().st_size
-    sh(f"ckptd run {run} --once --settle 0 --set export=none --mirror {mirror}; sync", AS_ALICE)
-    assert size < free - shutil.disk_usage(run).free < 1.5 * size
-    files = list(mirror.glob("ckptd-mirror/saves/*/*.pt"))
-    assert [file.read_bytes() for file in files] == [(run / "last.pt").read_bytes()] * 2
-    sh(f"rm -r {run} {mirror}")
-
-
 def test_pruning_stops_where_reflinks_keep_the_space():
     run = Path("/xfs/shared")
     give(run, 1, 2, 3, kind="large")

@@ -18,7 +18,6 @@ from ckptd.config.loading import load_settings
 from ckptd.engine.reconciler import Finish
 from ckptd.errors import UsageError
 from ckptd.mirror.drain.check import MirrorCheck
-from ckptd.mirror.remote import folder_store
 from ckptd.mirror.remote.bucket_errors import describe_error
 from ckptd.mirror.remote.folder_store import FolderStore
 from ckptd.mirror.remote.records import RunMirror
@@ -54,53 +53,6 @@ def test_the_resume_point_goes_first_and_a_slow_link_skips_to_the_newest(run, mi
     assert codes(daemon.report) == {"mirror-behind"}
     report = settle(daemon)
     assert not report.problems and report.runs[0].mirror.current and report.runs[0].mirror.behind_steps == 0
-
-
-def with_a_twin(run):
-    shutil.copy(write_run(run, "10") / "step_10.pt", run / "last.pt")
-    return run
-
-
-@pytest.fixture
-def reflinks(monkeypatch):
-    """Stands in for a filesystem that has them, and lists the sources. The guest tests have a real one."""
-    sources = []
-
-    def reflink(old, new):
-        sources.append(os.path.basename(old.name))
-        return new.write(old.read()) > 0
-
-    monkeypatch.setattr(folder_store, "reflink", reflink)
-    return sources
-
-
-@pytest.mark.parametrize("comes_later", [False, True])
-def test_a_save_with_two_names_is_sent_once_and_restored_under_both(run, mirror, reflinks, comes_later):
-    if comes_later:
-        send(write_run(run, "10"), mirror)
-        shutil.copy(run / "step_10.pt", run / "last.pt")
-    send(run if comes_later else with_a_twin(run), mirror)
-    content = (run / "last.pt").read_bytes()
-    lose(run)
-    assert len(reflinks) == 1 and cli("restore", mirror, run, "--all").code == 0
-    assert (run / "last.pt").read_bytes() == (run / "step_10.pt").read_bytes() == content
-
-
-def test_a_private_twin_stays_private(run, mirror, reflinks):
-    (with_a_twin(run) / "last.pt").chmod(0o600)
-    send(run, mirror)
-    modes = {file.name: file.stat().st_mode & 0o044 for file in mirror.glob("ckptd-mirror/saves/*/*.pt")}
-    assert (len(reflinks), modes) == (1, {"last.pt": 0, "step_10.pt": 0o044})
-
-
-def test_damage_in_the_mirror_is_not_copied_from_a_twin(run, mirror, reflinks, tmp_path):
-    send(with_a_twin(run), mirror)
-    for file in mirror.glob("ckptd-mirror/saves/*/*.pt"):
-        flip_bit(file, keep_mtime=True)
-    assert resume(tmp_path / "first", mirror).code != 0
-    send(run, mirror)
-    assert len(reflinks) == 1
-    assert resume(tmp_path / "second", mirror).path.read_bytes() == (run / "last.pt").read_bytes()
 
 
 def test_the_mirror_has_its_own_rules(run, mirror):

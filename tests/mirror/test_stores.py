@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import threading
+import time
 from contextlib import closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +19,7 @@ from support.servers import BUCKET, KEY, SECRET, Azurite, Garage, Minio, s3_vari
 
 from ckptd.mirror.remote.bucket_settings import bucket_settings
 from ckptd.mirror.remote.bucket_store import BucketStore
+from ckptd.mirror.remote.connect import open_store
 
 pytestmark = pytest.mark.integration
 
@@ -55,6 +57,21 @@ def test_s3_copies_a_save_that_has_two_names(run, server, url, monkeypatch):
     lose(run)
     assert spawn("restore", url, run, "--all").code == 0 and snapshot(run) == before
     assert len(sent) == (2 if isinstance(server, Azurite) else 1)
+
+
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_damage_is_not_copied_to_the_second_name(run, url, tmp_path, is_noticed):
+    content = (write_run(run, "10") / "step_10.pt").read_bytes()
+    send(run, url)
+    store = open_store(url)
+    (key,) = store.walk("ckptd-mirror/saves")
+    time.sleep(1.1)  # some stores keep whole seconds
+    store.write(f"ckptd-mirror/saves/{key}", content[:-1] + b"x")
+    if is_noticed:
+        assert resume(tmp_path / "first", url).code == 4
+    shutil.copy(run / "step_10.pt", run / "last.pt")
+    send(run, url)
+    assert resume(tmp_path / "second", url).path.read_bytes() == content
 
 
 def test_saves_with_any_names_go_there_and_back(run, url):

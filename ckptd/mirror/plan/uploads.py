@@ -23,7 +23,8 @@ def upload_tasks(
 ) -> Iterator[Upload]:
     """Yield them with the resume points first, then what a trainer needs beside those, then the newest."""
     tasks = list(_uploads(run, view, comparison, unsent))
-    by_identity = _fresh_commits(view, comparison, (task.commit for task in tasks)) if tasks else {}
+    can_copy = tasks and view.place.root.startswith("s3://")
+    by_identity = _fresh_commits(view, comparison, (task.commit for task in tasks)) if can_copy else {}
     for task in tasks:
         twins = tuple(c for c in by_identity.get(task.commit.identity, ()) if c is not task.commit)
         yield replace(task, twins=twins[:_MOST_TWINS]) if twins and not task.whole else task

@@ -165,7 +165,7 @@ class BucketStore:
                 self._writing = self._plain
                 raise SendAgain(f"{self._url} does not take a CRC") from None
 
-    def copy(self, source: str, key: str, access: Access) -> None:
+    def copy(self, source: str, key: str) -> None:
         # Azure may answer while its copy is still under way, and GCS has no server to test this on.
         if self._scheme == "s3":
             with self._reaching():

@@ -5,23 +5,17 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from ckptd.errors import MirrorUnreachable
 from ckptd.layouts.access import create_file
 from ckptd.mirror.remote.stores import AccessRefused, MirrorFull, StoredObject
 from ckptd.model.access import PUBLIC, Access
 from ckptd.store import documents
-from ckptd.store.copying import reflink
 from ckptd.store.files import remove_tree
 from ckptd.store.locks import OUT_OF_SPACE
 from ckptd.verify.page_cache import WriteBehind
 
 _PIECE_BYTES = 1 << 20
-
-
-class _NoReflinks(Exception):
-    """The filesystem cannot share blocks between files."""
 
 
 class FolderStore:
@@ -86,36 +80,22 @@ class FolderStore:
     def write_stream(
         self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
     ) -> None:
-        with self._new_file(key, access) as file:
-            behind = WriteBehind(file)
-            for piece in pieces:
-                behind.write(piece)
-            behind.sync()
-
-    def copy(self, source: str, key: str, access: Access) -> None:
-        # No hard link, since a write to either name would damage both saves.
-        with (
-            suppress(_NoReflinks),
-            self._new_file(key, access) as new,
-            (self._root / source).open("rb") as old,
-        ):
-            if not reflink(old, new):
-                raise _NoReflinks
-            os.fsync(new.fileno())
-
-    @contextmanager
-    def _new_file(self, key: str, access: Access) -> Iterator[BinaryIO]:
-        """Yield a file to write and sync, which gets its name only if that succeeds."""
         with self._reaching():
             path = self._with_parents(key)
             temporary = path.with_name(f"{documents.TEMPORARY_PREFIX}{os.urandom(8).hex()}")
             try:
                 with create_file(temporary, access) as file:
-                    yield file
+                    behind = WriteBehind(file)
+                    for piece in pieces:
+                        behind.write(piece)
+                    behind.sync()
                 os.replace(temporary, path)
             finally:
                 temporary.unlink(missing_ok=True)
             documents.sync_path(path.parent)
+
+    def copy(self, source: str, key: str) -> None:
+        """Do nothing. A link would share the damage of either file, and a filesystem checks no bytes."""
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._reaching(may_be_absent=True):

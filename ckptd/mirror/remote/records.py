@@ -58,6 +58,21 @@ class RunMirror:
         found = with_timeout(lambda: self.store.walk(folder), _PATIENCE_S)
         return {f"{folder}/{name}": stored.size for name, stored in found.items()}
 
+    def untouched_files(self, commit: Commit) -> dict[StoredFile, str]:
+        """Return the keys of a committed save's files that nobody has written since its commit."""
+        folder = f"{self.saves}/{commit.identifier}"
+        records, _ = with_timeout(lambda: self.store.children(self._records), _PATIENCE_S)
+        if not (record := records.get(self._key("commit", commit.identifier).rpartition("/")[2])):
+            return {}
+        found = with_timeout(lambda: self.store.walk(folder), _PATIENCE_S)
+        return {
+            file: self.key_of(commit.identifier, file.name)
+            for file in commit.files
+            if (stored := found.get(_stored_name(file.name)))
+            and stored.size == file.size
+            and stored.modified <= record.modified
+        }
+
     def unrecorded_saves(self, listing: MirrorListing) -> list[str]:
         """Return the folders that hold files though no commit is left, and may be all there is of a run."""
         if listing.commits or listing.damaged or _FIRST_UPLOAD in listing.versions:

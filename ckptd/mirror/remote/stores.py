@@ -69,8 +69,8 @@ class Store(Protocol):
         Raises SendAgain at most once for each object.
         """
 
-    def copy(self, source: str, key: str, access: Access) -> None:
-        """Make a second object of the same bytes, if that needs no transfer. Otherwise do nothing."""
+    def copy(self, source: str, key: str) -> None:
+        """Make a second object of the same bytes, if the store can do so by itself. Otherwise do nothing."""
 
     def delete(self, key: str) -> None:
         """Remove an object, if it is there."""

@@ -124,14 +124,10 @@ def _remove_strays(mirror: RunMirror, commit: Commit) -> None:
 
 def _copy_from_twins(mirror: RunMirror, task: Upload, progress: Progress) -> None:
     """Have the store copy the files that it has already. Whatever it does not copy is sent as usual."""
-    sources: dict[str, str] = {}
-    for twin in task.twins:
-        wrong = mirror.wrong_sizes(twin.identifier, twin.files)
-        sources |= {f.digest: mirror.key_of(twin.identifier, f.name) for f in twin.files if f not in wrong}
+    sources = {file.digest: key for twin in task.twins for file, key in mirror.untouched_files(twin).items()}
 
     def copy(file: StoredFile, _: Progress) -> None:
-        access = access_in(mirror.place, task.run / task.sources[file.name].name)
-        mirror.store.copy(sources[file.digest], mirror.key_of(task.commit.identifier, file.name), access)
+        mirror.store.copy(sources[file.digest], mirror.key_of(task.commit.identifier, file.name))
 
     if files := [file for file in task.commit.files if file.digest in sources]:
         with suppress(MirrorUnreachable):
