@@ -20,7 +20,7 @@ from ckptd.history.health import healthy_before
 from ckptd.history.selection import beyond_step, fixed_names_end
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.model.checkpoint import Checkpoint, Location
-from ckptd.model.findings import ACCEPTABLE, DAMAGED, FindingCode
+from ckptd.model.findings import ACCEPTABLE, FindingCode, State
 from ckptd.model.health import Suspicion
 from ckptd.model.records import Annotation, Cutoff, JobEnd, series_annotation_key
 from ckptd.model.scores import Metrics
@@ -236,7 +236,7 @@ def _with_its_copies(target: Target, reader: Reader) -> list[Checkpoint]:
     if copies and named.needs_verifying:
         reader.read(run, verify_task(named))
         named = _current(target, named)
-    return [named] if named.state in DAMAGED else [named, *copies]
+    return [named, *copies] if named.state in (State.GOOD, State.UNVERIFIED) else [named]
 
 
 def _after(target: Target, reader: Reader, step: int, series: Sequence[str]) -> list[Checkpoint]:

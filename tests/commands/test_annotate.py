@@ -42,6 +42,12 @@ def test_rejecting_a_corrupt_save_spares_its_sound_copy_under_a_fixed_name(run, 
     assert resumed(run) == "last.pt"
 
 
+def test_rejecting_a_save_that_was_just_torn_spares_its_sound_copy(run):
+    shutil.copy(write_run(run, "1 2") / "step_2.pt", run / "last.pt")
+    os.truncate(run / "step_2.pt", 999)
+    assert cli("reject", run / "step_2.pt").out.split() == ["rejected", str(run / "step_2.pt")]
+
+
 def test_rejecting_a_save_covers_its_copy_under_a_fixed_name_and_accept_takes_it_back(run):
     write_run(run, "1 2")
     save_file_at(run, 2, name="last.ckpt")
