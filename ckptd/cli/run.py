@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,6 @@ from ckptd.config.settings import Settings
 from ckptd.daemon.log import start_logging
 from ckptd.daemon.service import Service
 from ckptd.errors import NoRoom, TryAgain, UsageError
-from ckptd.model.findings import State
 from ckptd.units import format_count
 
 
@@ -49,14 +49,11 @@ def command(paths: tuple[Path, ...], once: bool, dry_run: bool, **flags: Any) ->
 
 
 def _how_far(service: Service) -> str:
-    reports = [loop.report for loop in service.loops]
-    states = [run.states for report in reports for run in report.runs]
-    unread = sum(counts.get(State.UNVERIFIED, 0) for counts in states)
-    read = sum(sum(counts.values()) for counts in states) - unread
-    deleted = sum(volume.deleted for report in reports for volume in report.volumes)
-    if not states:
+    counts = sum((loop.reconciler.how_far() for loop in service.loops), Counter[str]())
+    if not counts:
         return "looking at the saves"
-    return f"{format_count(read, 'save')} checked, {unread} waiting, {deleted} deleted"
+    checked = format_count(counts["checked"], "save")
+    return f"{checked} checked, {counts['waiting']} waiting, {counts['deleted']} deleted"
 
 
 def _for_the_report(paths: Sequence[Path], flags: Mapping[str, Any]) -> list[str]:

@@ -158,10 +158,14 @@ class Service:
             log_event("not-mirrored", gap.path, gap.message, warning=True)
         if trash := what_the_trash_holds(status):
             log_event("trash", "", trash)
+        is_stopped = self._deadline < math.inf
         if once:
-            log_event("finished", "", summary_of(status))
-        if self._deadline < math.inf and not once:
-            return 0
+            log_event("stopped" if is_stopped else "finished", "", summary_of(status))
+        if waiting := sum(loop.reconciler.waiting_runs for loop in self.loops):
+            message = f"{format_count(waiting, 'run')} had no turn yet, and count in none of these figures"
+            log_event("warning", "", message, warning=True)
+        if is_stopped:
+            return TryAgain.exit_code if once else 0
         if self.has_crashed:
             return CkptdError.exit_code
         if any(is_blocked(loop.reconciler.plan) for loop in self.loops):

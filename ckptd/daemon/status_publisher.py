@@ -114,7 +114,7 @@ class StatusPublisher:
 
 
 def summary_of(status: Status) -> str:
-    """Return the rest of a line that starts with "finished"."""
+    """Return the rest of a line that starts with "finished" or "stopped"."""
     states = sum((Counter(run.states) for run in status.runs), Counter[str]())
     deleted = sum(volume.deleted for volume in status.volumes)
     freed = sum(volume.deleted_bytes for volume in status.volumes)

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -157,6 +157,21 @@ class Reconciler:
             for run in self.plan.runs.values()
             if run.run.role == "owner" or not run.snapshot.listing.has_state
         )
+
+    def how_far(self) -> Counter[str]:
+        """Count the saves that are `checked`, `waiting` and `deleted`. Any thread may call this."""
+        states = [totals.status.states for disk in self.plan.disks for totals in disk.totals]
+        unread = sum(counts.get(State.UNVERIFIED, 0) for counts in states)
+        return Counter(
+            checked=sum(sum(counts.values()) for counts in states) - unread,
+            waiting=unread + self._unloader.waiting_checkpoints,
+            deleted=sum(list(self._pruner.deleted.values())),
+        )
+
+    @property
+    def waiting_runs(self) -> int:
+        """The number of runs that the first pass has not come to, and that no report includes."""
+        return len(self._unloader.waiting)
 
     def reconcile(self) -> None:
         """Make one pass."""

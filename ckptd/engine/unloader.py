@@ -70,6 +70,11 @@ class Unloader:
         """The runs that have not had their first turn yet, the latest first. No plan knows of them."""
         return self._waiting.keys()
 
+    @property
+    def waiting_checkpoints(self) -> int:
+        """Their number. Any thread may ask."""
+        return sum(len(listing.candidates) for listing in list(self._waiting.values()))
+
     def after_full_scan(self, previous: Plan, claim: Claim, busy: Collection[Path]) -> None:
         """Unload what it can of the runs that were listed, apart from `busy`. New ones are to wait."""
         volume = self._volume
@@ -96,15 +101,11 @@ class Unloader:
         volume, roomy = self._volume, self._disks_with_room(previous)
         runs = volume.catalog.runs
         # A run that has changed is a trainer's at work, and does not wait.
-        self._waiting = {
-            p: listed for p, listed in self._waiting.items() if p in runs and runs[p].listing is listed
-        }
+        listed = ((path, listing) for path, listing in self._waiting.items() if path in runs)
+        self._waiting = {path: listing for path, listing in listed if runs[path].listing is listing}
         for run in filter(None, map(runs.get, self._in_turn.difference(busy))):
-            if (
-                (plan := previous.runs.get(run.path))
-                and self._is_idle(plan)
-                and self._could_unload(run, roomy)
-            ):
+            plan = previous.runs.get(run.path)
+            if plan and self._is_idle(plan) and self._could_unload(run, roomy):
                 self._try_to_unload(run, previous, claim)
         self._in_turn = {path for path in self._in_turn if path in runs and not runs[path].is_unloaded}
         room = self.room_beside(busy)

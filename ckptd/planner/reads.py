@@ -56,8 +56,9 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
         # The oldest goes first, since pruning starts there.
         place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, -rank)
         is_large, is_tiny = checkpoint.size > SMALL_BYTES, checkpoint.size <= TINY_BYTES
-        if is_tiny and rank < _TINY_AT_ONCE:  # with the newest, so that their run is judged only once
-            yield verify_task(checkpoint, (2 if has_good else 0, 0, place[1], rank), is_urgent)
+        # These go first and together, from the series that saved last, so that their run is judged only once.
+        if is_tiny and rank < _TINY_AT_ONCE:
+            yield verify_task(checkpoint, (0, 0, place[1], rank), is_urgent)
             continue
         # If its room is needed, an old checkpoint can go as soon as it is probed.
         if not checkpoint.probed and (is_large or (is_old and prunes and not is_tiny)):

@@ -215,6 +215,15 @@ def test_a_save_that_kills_its_worker_costs_the_others_in_its_batch_no_verdict(r
     assert (sizes[0], states) == (3, {1: "good", 2: "unreadable", 3: "good"})
 
 
+@pytest.mark.integration
+def test_once_does_not_claim_to_have_finished_after_a_signal(run, tmp_path):
+    (write_run(run, "1") / "step_2.pt").write_bytes(b"PK")  # which it waits to see settle
+    with Daemon(tmp_path / "daemon", run, "--once", "--settle", "1h") as daemon:
+        until(lambda: "waiting" in daemon.log)
+        assert daemon.stop() == 75
+    assert " stopped with " in daemon.log and " finished " not in daemon.log
+
+
 def test_a_hung_mount_stalls_only_itself_and_the_watchdog_stops_when_all_hang(tmp_path, monkeypatch):
     from ckptd.catalog import tree
 

@@ -172,7 +172,8 @@ def test_a_run_that_saves_does_not_wait_for_its_turn(tmp_path, monkeypatch):
     daemon.reconcile()
     daemon.hint(save_file_at(tmp_path / "a", 4, size=8))
     daemon.reconcile()
-    assert planned(daemon) == "aef"
+    assert planned(daemon) == "aef" and daemon.runner.waiting[0].candidate.key == "step_4.pt"
+    assert (daemon.waiting_runs, daemon.how_far()["waiting"]) == (3, 19)
 
 
 def test_no_run_waits_once_its_disk_is_short_of_room(tmp_path, monkeypatch):
