@@ -252,11 +252,12 @@ class Run:
         candidates = {candidate.key: candidate for candidate in self.listing.candidates}
         self.cache.follow_entries(self.listing.candidates)
         manifests = {key: manifest for key, manifest in self.cache.manifests.items() if not is_guard_key(key)}
+        guarded = [(c.candidate.name.series, c.record.baseline.place.sequence) for c in records.copies]
         elsewhere = [
             *(item.record.manifest.place.sequence for item in records.quarantined),
-            *(copy.record.baseline.place.sequence for copy in records.copies),
+            *(sequence for _, sequence in guarded),
         ]
-        changes = detect_changes(candidates, manifests, time.time(), max(elsewhere, default=0))
+        changes = detect_changes(candidates, manifests, time.time(), max(elsewhere, default=0), guarded)
         for manifest in self._with_shares(changes, candidates):
             is_lost = records.damaged_manifests and hashed_id(manifest.key) in records.damaged_manifests
             self.cache.put(replace(manifest, order_lost=True) if is_lost else manifest)

@@ -47,9 +47,16 @@ def sequence_of(manifest: Manifest) -> int:
 
 
 def detect_changes(
-    candidates: Mapping[str, Candidate], manifests: Mapping[str, Manifest], now: float, used: int = 0
+    candidates: Mapping[str, Candidate],
+    manifests: Mapping[str, Manifest],
+    now: float,
+    used: int = 0,
+    guarded: Sequence[tuple[str, int]] = (),
 ) -> list[Manifest]:
-    """Return the manifests that must change. All that is new in one call gets one sequence, above `used`."""
+    """Return the manifests that must change. All that is new in one call gets one sequence, above `used`.
+
+    `guarded` has the series and the sequence of each guard copy.
+    """
     updated = ((old, _as_listed(old, candidates.get(key), now)) for key, old in manifests.items())
     changes = [new for old, new in updated if new is not old]
     unchanged: list[Candidate] = []
@@ -94,10 +101,11 @@ def detect_changes(
         changes.append(new)
     # One that has been removed or overwritten since may live on as a guard copy.
     gone = [manifests[key] for key in manifests.keys() - {save.key for save in unchanged}]
+    others = [*((manifest.series, manifest.place.sequence) for manifest in gone), *guarded]
     for key, saves in further.items():
         # If the latest has changed too, it may have been saved again, and they must not go before it.
         has_changed = manifests[key].members != candidates[key].members
-        changes += saves if has_changed else _placed_after(manifests[key], saves, gone)
+        changes += saves if has_changed else _placed_after(manifests[key], saves, others)
     return changes
 
 
@@ -197,12 +205,12 @@ def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
 
 
-def _placed_after(head: Manifest, further: list[Manifest], gone: list[Manifest]) -> list[Manifest]:
+def _placed_after(head: Manifest, further: list[Manifest], others: list[tuple[str, int]]) -> list[Manifest]:
     """Return the checkpoints with higher steps that have appeared after `head`, each in its place."""
     if all(written_at(head) - written_at(new) <= CLEAR_GAP_S for new in further):
         return further
     # A writer's clock is behind. So they all count as found together with the latest, and their steps decide.
-    latest = max(known.place.sequence for known in (head, *gone) if known.series == head.series)
+    latest = max([head.place.sequence, *(sequence for series, sequence in others if series == head.series)])
     return [replace(new, place=WriteOrder(latest)) for new in further]
 
 
