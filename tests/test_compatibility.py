@@ -256,7 +256,7 @@ def test_an_upgrade_that_is_cut_short_loses_no_mark(stored_0_2, monkeypatch):
         def dying(*arguments, left=left, replace_file=replace_file, **options):
             if next(left, None) is None:
                 raise Killed
-            replace_file(*arguments, **options)
+            return replace_file(*arguments, **options)
 
         (found,) = locate(run, ReadOptions()).runs
         with monkeypatch.context() as patch, contextlib.suppress(Killed):

@@ -157,7 +157,8 @@ def test_a_restore_into_a_watched_folder_may_bring_the_state_first(run, tmp_path
     assert codes(tend(copy)) == {"rollback"} and resumed(copy) == "step_200"
 
 
-def test_a_save_that_was_pruned_unread_is_known_when_it_is_restored(run, tmp_path):
+def test_a_save_that_was_pruned_unread_is_known_when_it_is_restored(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptd.planner.reads.TINY_BYTES", 0)
     backup = shutil.copy(write_run(run, "1 2 3 4 5 6 7") / "step_1.pt", tmp_path)
     reconciler = reconciler_of(run, latest=1, disk__budget="1B")
     while reconciler.reconcile() or 1 in steps_in(run):

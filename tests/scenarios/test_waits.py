@@ -94,8 +94,9 @@ def test_a_pipe_in_the_run_is_never_opened(run, name):
     assert index_of(run)["resume"] == "step_1.pt"
 
 
-def test_saves_that_come_faster_than_they_are_read_are_pruned_all_the_same(run):
+def test_saves_that_come_faster_than_they_are_read_are_pruned_all_the_same(run, monkeypatch):
     """One task ends for every three saves."""
+    monkeypatch.setattr("ckptd.planner.reads.TINY_BYTES", 0)
     run.mkdir(parents=True)
     reconciler, seen = reconciler_of(run, latest=1, disk__budget="100kB", export="none"), set()
     for step in range(1, 61):
