@@ -84,6 +84,7 @@ def test_a_cast_that_overflows_is_refused_and_leaves_nothing(tmp_path, out):
 
 
 @pytest.mark.parametrize("variant", ["plain", "sharded"])
+@pytest.mark.integration
 def test_from_pretrained_loads_the_best(real_run, out, variant):
     from transformers import AutoModelForCausalLM
 

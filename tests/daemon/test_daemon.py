@@ -224,6 +224,7 @@ def test_once_does_not_claim_to_have_finished_after_a_signal(run, tmp_path):
     assert " stopped with " in daemon.log and " finished " not in daemon.log
 
 
+@pytest.mark.integration
 def test_a_hung_mount_stalls_only_itself_and_the_watchdog_stops_when_all_hang(tmp_path, monkeypatch):
     from ckptd.catalog import tree
 

@@ -70,11 +70,13 @@ def check(tmp_path, shape, name):
 
 @pytest.mark.parametrize("name", OTHERS[:8])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.integration
 def test_a_word_that_was_once_misread(tmp_path, shape, name):
     check(tmp_path, shape, name)
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.integration
 def test_any_words(tmp_path, seed):
     rng = random.Random(seed)
     name = rng.choice("_-").join(rng.choice(rng.choice([KNOWN, OTHERS])) for _ in range(rng.randint(1, 3)))

@@ -258,6 +258,7 @@ def test_an_error_on_one_node_ends_all_with_its_code(on_nodes):
         ([(0, 0, 2), (1, 0, 2)], [2, 2], "save into the same folder", 3),
     ],
 )
+@pytest.mark.integration
 def test_a_mistake_ends_every_node_in_time_with_nothing_lost(on_nodes, started, codes, message, seconds):
     def scenario(cluster):
         kill(nodes := trained(cluster, 10))

@@ -132,6 +132,7 @@ def test_experiments_side_by_side_stay_two_runs(run, steps, rates):
 
 
 @pytest.mark.parametrize("is_seen", [True, False], ids=["under exec", "unseen"])
+@pytest.mark.integration
 def test_a_launch_whose_only_save_is_torn_does_not_stop_the_next(run, launch, tmp_path, is_seen):
     launch("a"), launch("b")
     whole = (tmp_path / "source/step_9.pt").read_bytes()

@@ -38,6 +38,7 @@ def test_the_faults_that_it_has_found_stay_fixed():
     assert_all_pass(simulate(*stories, "--jobs=2", "--no-shrink", "--keep-going"), len(stories))
 
 
+@pytest.mark.integration
 def test_a_seed_replays_to_the_last_byte():
     arguments = "0-2", "--show", "--jobs=1", "--no-shrink"
     first, second = (simulate(*arguments).stdout.splitlines()[:-1] for _ in range(2))
@@ -45,6 +46,7 @@ def test_a_seed_replays_to_the_last_byte():
     assert len({line for line in first if "ends with the files" in line}) == 3
 
 
+@pytest.mark.integration
 def test_a_failure_is_shown_as_a_few_steps_that_can_be_played_again(tmp_path):
     copy_with_fault("a restart begins from scratch while the run is away", tmp_path)
     story = tmp_path / "story.txt"
