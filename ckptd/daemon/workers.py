@@ -200,7 +200,7 @@ class WorkerPool:
 
 
 def _is_tiny(task: Task) -> bool:
-    return isinstance(task, Read) and task.candidate.size <= reads.TINY_BYTES
+    return isinstance(task, Read) and reads.is_tiny(task.candidate)
 
 
 def _queue_for(task: Task) -> str:

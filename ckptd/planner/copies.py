@@ -12,7 +12,7 @@ from ckptd.model.findings import State
 from ckptd.model.reasons import Reason
 from ckptd.model.snapshot import Trashed
 from ckptd.model.tasks import Archive, Export, Receipt
-from ckptd.planner.reads import export_task, request_for
+from ckptd.planner.reads import export_task, is_tiny, request_for
 from ckptd.retention.watched_run import WatchedRun
 
 
@@ -93,7 +93,10 @@ def _wanted_exports(
         wanted |= {save for save in series.checkpoints if save.usable and reasons[save.key]}
     elif any(save.state is State.UNVERIFIED for save in series.checkpoints):
         # While others wait to be verified, the best so far is seldom the best.
-        premature = {save for save in wanted if save is not newest}
+        # Nor is the newest worth it if a tiny later one is about to take its place.
+        latest = series.checkpoints[0]
+        is_passing = latest.state is State.UNVERIFIED and latest.needs_verifying and is_tiny(latest.candidate)
+        premature = {save for save in wanted if is_passing or save is not newest}
     return {
         c for c in wanted if not c.description.safetensors and c.description.export_bytes is not None
     }, premature

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptd.history.digests import expected_digests
 from ckptd.history.provenance import export_metadata
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Candidate
 from ckptd.model.findings import State
 from ckptd.model.records import VerifyRequest
 from ckptd.model.snapshot import RunSnapshot
@@ -20,6 +21,10 @@ _LIKELY_KEPT = 3
 _URGENT = 2
 # Of the saves that arrive faster than they can be read, only this many wait to be.
 _MOST_WAITING = 10
+
+
+def is_tiny(candidate: Candidate) -> bool:
+    return candidate.size <= TINY_BYTES
 
 
 def request_for(checkpoint: Checkpoint, every_byte: bool = True) -> VerifyRequest:
@@ -55,13 +60,13 @@ def read_tasks(series: Series, prunes: bool) -> Iterator[Task]:
         # Older ones go series by series, since a run is judged again whenever it has new results.
         # The oldest goes first, since pruning starts there.
         place = (min(rank, _LIKELY_KEPT + 1), -series.checkpoints[0].written, -rank)
-        is_large, is_tiny = checkpoint.size > SMALL_BYTES, checkpoint.size <= TINY_BYTES
+        is_large = checkpoint.size > SMALL_BYTES
         # These go first and together, from the series that saved last, so that their run is judged only once.
-        if is_tiny and rank < _TINY_AT_ONCE:
+        if is_tiny(checkpoint.candidate) and rank < _TINY_AT_ONCE:
             yield verify_task(checkpoint, (0, 0, place[1], rank), is_urgent)
             continue
         # If its room is needed, an old checkpoint can go as soon as it is probed.
-        if not checkpoint.probed and (is_large or (is_old and prunes and not is_tiny)):
+        if not checkpoint.probed and (is_large or (is_old and prunes and not is_tiny(checkpoint.candidate))):
             yield probe_task(checkpoint, (1, *place), is_urgent)
         if checkpoint.probed or not is_large:
             yield verify_task(checkpoint, (3 if is_old else 2 if has_good else 0, *place), is_urgent)
