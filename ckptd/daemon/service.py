@@ -164,14 +164,15 @@ class Service:
         if waiting := sum(loop.reconciler.waiting_runs for loop in self.loops):
             message = f"{format_count(waiting, 'run')} had no turn yet, and count in none of these figures"
             log_event("warning", "", message, warning=True)
-        if is_stopped:
-            return TryAgain.exit_code if once else 0
+        if is_stopped and not once:
+            return 0
         if self.has_crashed:
             return CkptdError.exit_code
         if any(is_blocked(loop.reconciler.plan) for loop in self.loops):
             return NoRoom.exit_code
         codes = {problem.code for loop in self.loops for problem in loop.report.problems}
-        return TryAgain.exit_code if ProblemCode.ARCHIVE_FAILED in codes or self.is_mirror_behind else 0
+        is_unfinished = is_stopped or ProblemCode.ARCHIVE_FAILED in codes or self.is_mirror_behind
+        return TryAgain.exit_code if is_unfinished else 0
 
     def _serve(self, once: bool) -> None:
         self._start_loops()
