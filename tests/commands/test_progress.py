@@ -9,15 +9,16 @@ import sys
 import pytest
 from support.saves import write_run
 
-# Each read and each pass is slow, so that the line is drawn while it lasts.
+# Each read, pass and walk is slow, so that the line is drawn while it lasts.
 SLOWED = """
 import time, ckptd.cli.main, ckptd.cli.progress as progress, ckptd.engine.perform as perform
-import ckptd.engine.reconciler as reconciler
+import ckptd.engine.reconciler as reconciler, ckptd.report.walk as walk
 progress._SHOWN_AFTER_S, progress._REDRAW_S = 0, 0.01
 def slowed(real):
     return lambda *given: (real(*given), time.sleep(0.1))[0]
 perform.perform = slowed(perform.perform)
 reconciler.Reconciler.reconcile = slowed(reconciler.Reconciler.reconcile)
+walk.Walk.count = slowed(walk.Walk.count)
 ckptd.cli.main.main()
 """
 CLEAR = "\r\x1b[K"
@@ -44,6 +45,7 @@ def on_a_terminal(*arguments):
         ("ls", r"1 save read; \d+% of .*: step_\d.pt"),
         ("verify", r"1 save read; \d+% of .*: step_\d.pt"),
         ("report", r"step_\d.pt"),
+        ("report", r".*measuring"),
         ("run --once --settle=0", "2 saves checked, 0 waiting, 0 deleted"),
     ],
 )
