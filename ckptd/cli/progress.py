@@ -20,7 +20,7 @@ class _Line:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.is_in_use = self.is_shown = False
-        self.opened = self.read = 0  # saves of which the structure was read, and of which all was
+        self.opened = self.read = 0  # the saves that were only probed, and those that were read whole
         self.reading: Callable[[], str] | None = None
 
     def describe(self) -> str:
@@ -36,6 +36,11 @@ class _Line:
             sys.stderr.write(_CLEAR + text[: (width - 1) // (1 if text.isascii() else 2)])
             sys.stderr.flush()
             self.is_shown = bool(text)
+
+    def clear(self) -> None:
+        with self.lock:
+            if self.is_shown:
+                self.draw("")
 
 
 _LINE = _Line()
@@ -63,16 +68,15 @@ def showing_progress(describe: Callable[[], str] = _LINE.describe) -> Iterator[N
     finally:
         ended.set()
         thread.join()
-        with without_progress():
-            _LINE.is_in_use = False
+        _LINE.clear()
+        _LINE.is_in_use = False
 
 
 @contextmanager
 def without_progress() -> Iterator[None]:
     """Take the line away while something else is printed."""
     with _LINE.lock:
-        if _LINE.is_shown:
-            _LINE.draw("")
+        _LINE.clear()
         yield
 
 
@@ -94,5 +98,7 @@ def progress_bar(label: str, size: int) -> Iterator[Callable[[int], None]]:
             yield advance
         finally:
             _LINE.reading = None
-            _LINE.opened += not size
-            _LINE.read += bool(size)
+            if size:
+                _LINE.read += 1
+            else:
+                _LINE.opened += 1

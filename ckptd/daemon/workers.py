@@ -87,8 +87,8 @@ class _Queue:
 
     def _take_batch(self) -> list[Task]:
         """Take the next task, or several tiny reads, since a trip to the worker takes longer than one."""
-        tiny = takewhile(_is_tiny, islice(self.waiting, _TINY_IN_A_BATCH))
-        return [self.waiting.popleft() for _ in range(len(list(tiny)) or 1)]
+        tiny_reads = list(takewhile(_is_tiny_read, islice(self.waiting, _TINY_IN_A_BATCH)))
+        return [self.waiting.popleft() for _ in range(max(1, len(tiny_reads)))]
 
     def _run(self, batch: list[Task]) -> list[TaskResult]:
         """Return the results of the tasks that have ended before any cancellation."""
@@ -111,11 +111,16 @@ class _Queue:
         except (EOFError, OSError) as error:
             reason = f"its worker process died ({str(error) or 'killed, perhaps for lack of memory'})"
         self._stop_worker()
-        if len(batch) == 1:
-            return [TaskResult(error=reason)]
-        # Any of them may be the cause, so each gets a try of its own.
-        tries = (self._run([task]) for task in batch if not self.cancel.is_set())
-        return [results[0] for results in takewhile(bool, tries)]
+        return [TaskResult(error=reason)] if len(batch) == 1 else self._run_singly(batch)
+
+    def _run_singly(self, batch: list[Task]) -> list[TaskResult]:
+        """Run each task by itself, since any one of them may have ended the worker."""
+        results: list[TaskResult] = []
+        for task in batch:
+            if self.cancel.is_set():
+                break
+            results += self._run([task])
+        return results
 
     def _wait_for_throttles(self, task: Task, size: int) -> None:
         throttles = [*self._throttles, *([_upload_throttle(task.limit)] if isinstance(task, Upload) else [])]
@@ -199,7 +204,7 @@ class WorkerPool:
             self.changed.notify_all()
 
 
-def _is_tiny(task: Task) -> bool:
+def _is_tiny_read(task: Task) -> bool:
     return isinstance(task, Read) and reads.is_tiny(task.candidate)
 
 

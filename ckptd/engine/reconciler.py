@@ -165,7 +165,7 @@ class Reconciler:
         return Counter(
             checked=sum(sum(counts.values()) for counts in states) - unread,
             waiting=unread + self._unloader.waiting_checkpoints,
-            deleted=sum(list(self._pruner.deleted.values())),
+            deleted=sum(self._pruner.deleted.copy().values()),  # its thread may add a disk meanwhile
         )
 
     @property
@@ -220,6 +220,7 @@ class Reconciler:
 
     @property
     def _takes_turns(self) -> bool:
+        """Whether runs are still unloaded and waiting ones taken on. A daemon that is ending does neither."""
         return self._finish in (None, Finish.EVERYTHING)
 
     def _runs_with_work(self) -> set[Path]:

@@ -6,7 +6,7 @@ A plan has only the totals of an unloaded run, so nothing in that run is read, c
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from ckptd.retention.watched_run import WatchedRun
 
 # Up to this many checkpoints, all stay in memory.
 _ALWAYS_LOADED = 10_000
-# Beyond that, runs that were there before the daemon have their first turn this many checkpoints at a time.
+# Beyond that, the first pass works on about this many checkpoints at a time, and the other runs wait.
 _IN_A_TURN = 2000
 # Runs are loaded for scrubbing until at least this many checkpoints are waiting for that.
 _WAITING_SCRUBS = 1000
@@ -31,7 +31,7 @@ _WAITING_SCRUBS = 1000
 _LOADED_FOR_ROOM_S = 86400.0
 
 
-Claim = Callable[[Run], ManagedRun]
+ClaimRun = Callable[[Run], ManagedRun]
 
 
 class _Entry(NamedTuple):
@@ -67,16 +67,16 @@ class Unloader:
 
     @property
     def waiting(self) -> Collection[Path]:
-        """The runs that have not had their first turn yet, the latest first. No plan knows of them."""
+        """The runs that the first pass has not come to, the latest first. No plan knows of them."""
         return self._waiting.keys()
 
     @property
     def waiting_checkpoints(self) -> int:
-        """Their number. Any thread may ask."""
+        """The number of checkpoints in the waiting runs. Any thread may ask."""
         return sum(len(listing.candidates) for listing in list(self._waiting.values()))
 
-    def after_full_scan(self, previous: Plan, claim: Claim, busy: Collection[Path]) -> None:
-        """Unload what it can of the runs that were listed, apart from `busy`. New ones are to wait."""
+    def after_full_scan(self, previous: Plan, claim: ClaimRun, busy: Collection[Path]) -> None:
+        """Have the quiet runs that are new to it wait, and unload what it can of the rest but `busy`."""
         volume = self._volume
         if not self._may_unload or volume.checkpoint_count <= _ALWAYS_LOADED:
             return
@@ -84,35 +84,32 @@ class Unloader:
         for run in volume.catalog.runs.values():
             if run.is_unloaded or run.listed_at < volume.scanned_at or run.path in busy:
                 continue
+            if not self._could_unload(run, roomy):
+                continue
             is_new = not (run.path in previous.runs or run.path in self._entries)
-            if self._could_unload(run, roomy) and is_new and _last_change(run.listing) < since:
+            if is_new and _newest_ctime(run.listing) < since:
                 self._waiting.setdefault(run.path, run.listing)
-            elif self._could_unload(run, roomy):
+            else:
                 self._try_to_unload(run, previous, claim)
-        self._waiting = dict(sorted(self._waiting.items(), key=lambda item: -_last_change(item[1])))
+        self._waiting = dict(sorted(self._waiting.items(), key=lambda item: -_newest_ctime(item[1])))
 
-    def take_turns(self, previous: Plan, claim: Claim, busy: Collection[Path], now: float) -> None:
-        """Unload the runs that have finished their first turn, and give it to as many of those that wait.
+    def take_turns(self, previous: Plan, claim: ClaimRun, busy: Collection[Path], pass_began: float) -> None:
+        """Unload the runs that have finished their turn, and let waiting runs take their place.
 
-        Those with nothing to do are read, planned and dropped one by one, so they take up no turn.
+        Those with nothing to do are read, planned and dropped one by one, so they take up no room.
         """
         if not (self._waiting or self._in_turn):
             return
-        volume, roomy = self._volume, self._disks_with_room(previous)
-        runs = volume.catalog.runs
-        # A run that has changed is a trainer's at work, and does not wait.
+        runs, roomy = self._volume.catalog.runs, self._disks_with_room(previous)
+        self._end_turns(previous, claim, busy, roomy)
+        # A run that has changed has a trainer at work, and waits no longer.
         listed = ((path, listing) for path, listing in self._waiting.items() if path in runs)
         self._waiting = {path: listing for path, listing in listed if runs[path].listing is listing}
-        for run in filter(None, map(runs.get, self._in_turn.difference(busy))):
-            plan = previous.runs.get(run.path)
-            if plan and self._is_idle(plan) and self._could_unload(run, roomy):
-                self._try_to_unload(run, previous, claim)
-        self._in_turn = {path for path in self._in_turn if path in runs and not runs[path].is_unloaded}
         room = self.room_beside(busy)
         while self._waiting and room > 0:
-            batch = list(self._take_waiting(room))
-            volume.scan([path for path in batch if runs[path].listed_at < now])
-            for run in filter(None, map(runs.get, batch)):
+            batch = self._take_waiting(room)
+            self._volume.scan([path for path in batch if runs[path].listed_at < pass_began])
+            for run in self._runs_at(batch):
                 if self._could_unload(run, roomy):
                     self._try_to_unload(run, previous, claim)
                 if not run.is_unloaded:
@@ -120,15 +117,32 @@ class Unloader:
                     room -= len(run.listing.candidates)
 
     def room_beside(self, busy: Collection[Path]) -> int:
-        """Return how many more checkpoints may have their first turn while these runs have work."""
-        runs = filter(None, map(self._volume.catalog.runs.get, self._in_turn.intersection(busy)))
+        """Return how many more checkpoints may have their turn while these runs have work."""
+        runs = self._runs_at(self._in_turn.intersection(busy))
         return _IN_A_TURN - sum(len(run.listing.candidates) for run in runs)
 
-    def _take_waiting(self, count: int) -> Iterator[Path]:
-        """Yield the next runs, until they have this many checkpoints."""
+    def _end_turns(
+        self, previous: Plan, claim: ClaimRun, busy: Collection[Path], roomy: set[DiskKey]
+    ) -> None:
+        for run in self._runs_at(self._in_turn.difference(busy)):
+            plan = previous.runs.get(run.path)
+            if plan and self._is_idle(plan) and self._could_unload(run, roomy):
+                self._try_to_unload(run, previous, claim)
+        self._in_turn = {run.path for run in self._runs_at(self._in_turn) if not run.is_unloaded}
+
+    def _take_waiting(self, count: int) -> list[Path]:
+        """Take the next runs off the waiting list, until they have this many checkpoints."""
+        taken = []
         while self._waiting and count > 0:
-            yield (path := next(iter(self._waiting)))
+            path = next(iter(self._waiting))
             count -= len(self._waiting.pop(path).candidates)
+            taken.append(path)
+        return taken
+
+    def _runs_at(self, paths: Iterable[Path]) -> list[Run]:
+        """Return the runs at these paths, without any that has gone."""
+        runs = self._volume.catalog.runs
+        return [runs[path] for path in paths if path in runs]
 
     def _disk_of(self, run: Run) -> DiskKey:
         return DiskKey(run.listing.device, self._volume.policy_of(run).disk)
@@ -138,7 +152,7 @@ class Unloader:
         # A mirror changes though the run does not, and with several metrics a plan depends on other runs.
         return self._disk_of(run) in roomy and not policy.mirror.to and len(policy.keep.metric) <= 1
 
-    def _try_to_unload(self, run: Run, previous: Plan, claim: Claim) -> None:
+    def _try_to_unload(self, run: Run, previous: Plan, claim: ClaimRun) -> None:
         volume, managed = self._volume, claim(run)
         snapshot = run.snapshot()
         if managed.role != "owner" or not run.is_quiet_since(volume.quiet_since):
@@ -166,19 +180,18 @@ class Unloader:
                 unloaded.run.expire()
 
     def expire_for_room(self, plan: Plan) -> list[Path]:
-        """Return the runs left out of each disk that nears a threshold. Their surplus may have to go."""
+        """Return the unloaded and waiting runs of each disk that is short of room, since it needs them."""
         short = [disk.disk for disk in plan.disks if not disk.has_ample_room]
         self._short_at |= {disk.key: time.time() for disk in short}
         paths = [totals.path for disk in short for totals in disk.unloaded]
         for path in paths:
             self._entries[path].run.expire()
-        runs, keys = self._volume.catalog.runs, {disk.key for disk in short}
-        waiting = [
-            path for path in self._waiting if keys and path in runs and self._disk_of(runs[path]) in keys
-        ]
-        for path in waiting:
-            del self._waiting[path]
-        return paths + waiting
+        keys = {disk.key for disk in short}
+        for run in self._runs_at(self._waiting) if short else ():
+            if self._disk_of(run) in keys:
+                del self._waiting[run.path]
+                paths.append(run.path)
+        return paths
 
     def _disks_with_room(self, previous: Plan) -> set[DiskKey]:
         """Return the disks that had ample room in the last plan, and have not lacked it lately."""
@@ -206,5 +219,5 @@ class Unloader:
         return bool(snapshot.series) and not (has_work or is_reported)
 
 
-def _last_change(listing: Listing) -> float:
+def _newest_ctime(listing: Listing) -> float:
     return max((candidate.changed for candidate in listing.candidates), default=0.0)

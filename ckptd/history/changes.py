@@ -101,11 +101,11 @@ def detect_changes(
         changes.append(new)
     # One that has been removed or overwritten since may live on as a guard copy.
     gone = [manifests[key] for key in manifests.keys() - {save.key for save in unchanged}]
-    others = [*((manifest.series, manifest.place.sequence) for manifest in gone), *guarded]
+    places = [*((manifest.series, manifest.place.sequence) for manifest in gone), *guarded]
     for key, saves in further.items():
         # If the latest has changed too, it may have been saved again, and they must not go before it.
         has_changed = manifests[key].members != candidates[key].members
-        changes += saves if has_changed else _placed_after(manifests[key], saves, others)
+        changes += saves if has_changed else _placed_after(manifests[key], saves, places)
     return changes
 
 
@@ -205,12 +205,15 @@ def _was_saved_again(old: Manifest, candidate: Candidate) -> bool:
     return min(tensor_times(old.members), default=0) != min(tensor_times(candidate.members), default=0)
 
 
-def _placed_after(head: Manifest, further: list[Manifest], others: list[tuple[str, int]]) -> list[Manifest]:
-    """Return the checkpoints with higher steps that have appeared after `head`, each in its place."""
+def _placed_after(head: Manifest, further: list[Manifest], places: list[tuple[str, int]]) -> list[Manifest]:
+    """Return the checkpoints with higher steps that have appeared after `head`, each in its place.
+
+    `places` has the series and the sequence of each checkpoint that is gone or guarded.
+    """
     if all(written_at(head) - written_at(new) <= CLEAR_GAP_S for new in further):
         return further
     # A writer's clock is behind. So they all count as found together with the latest, and their steps decide.
-    latest = max([head.place.sequence, *(sequence for series, sequence in others if series == head.series)])
+    latest = max([head.place.sequence, *(sequence for series, sequence in places if series == head.series)])
     return [replace(new, place=WriteOrder(latest)) for new in further]
 
 

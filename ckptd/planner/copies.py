@@ -95,8 +95,9 @@ def _wanted_exports(
         # While others wait to be verified, the best so far is seldom the best.
         # Nor is the newest worth it if a tiny later one is about to take its place.
         latest = series.checkpoints[0]
-        is_passing = latest.state is State.UNVERIFIED and latest.needs_verifying and is_tiny(latest.candidate)
-        premature = {save for save in wanted if is_passing or save is not newest}
+        is_unread = latest.state is State.UNVERIFIED and latest.needs_verifying
+        is_soon_replaced = is_unread and is_tiny(latest.candidate)
+        premature = {save for save in wanted if is_soon_replaced or save is not newest}
     return {
         c for c in wanted if not c.description.safetensors and c.description.export_bytes is not None
     }, premature

@@ -153,7 +153,7 @@ class SeriesPlacer:
 
     @cached_property
     def _own_commits(self) -> "_LowestOrders":
-        """By their places on this disk."""
+        """The orders of this disk's own commits, by the sequence and position that each had here."""
         commits = (self._result.commits[identifier_of(save)] for save in self._stored)
         return _LowestOrders(
             (
@@ -166,7 +166,7 @@ class SeriesPlacer:
 
     @cached_property
     def _on_current_branch(self) -> "_LowestOrders":
-        """By their positions."""
+        """The orders of the commits that no rollback has left behind, by position."""
         saves = filter(is_on_current_branch, self._stored)
         return _LowestOrders(
             (save.position, self._listing.commits[identifier_of(save)].order) for save in saves
@@ -179,7 +179,8 @@ class _LowestOrders:
     def __init__(self, orders: Iterable[tuple[tuple[Any, ...], Order]]) -> None:
         by_key = sorted(orders)
         self._keys = [key for key, _ in by_key]
-        self._lowest = [*reversed(list(accumulate((order for _, order in reversed(by_key)), min))), None]
+        lowest_so_far = list(accumulate((order for _, order in reversed(by_key)), min))
+        self._lowest = [*reversed(lowest_so_far), None]  # from each key on, and past the last
 
     def at_or_after(self, key: tuple[Any, ...]) -> Order | None:
         return self._lowest[bisect_left(self._keys, key)]

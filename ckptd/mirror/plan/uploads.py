@@ -14,6 +14,7 @@ from ckptd.model.tasks import AssetSearch, Upload
 from ckptd.retention.safeguards import recorded_best
 from ckptd.retention.watched_run import WatchedRun
 
+# An older file has had longer to be damaged unnoticed, so nothing is copied from it.
 _FRESH_S = 3600.0
 _MOST_TWINS = 3
 
@@ -33,7 +34,7 @@ def upload_tasks(
 def _fresh_commits(
     view: MirrorView, comparison: Comparison, planned: Iterable[Commit]
 ) -> dict[str, list[Commit]]:
-    """Return, by identity, what this disk has just sent or is about to. No copy may spread any damage."""
+    """Return, by identity, what this disk has just sent or is about to, unless a copy of it is damaged."""
     listing, found = view.listing or MirrorListing(), defaultdict(list)
     stored = listing.commits.values()
     own = (c for c in stored if c.writer == view.link.writer and c.committed > view.listed_at - _FRESH_S)
