@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ckptd.history.selection import resume_point
 from ckptd.model.checkpoint import Checkpoint, Series
 from ckptd.model.mirror import Commit, Marks, Note, Order
 
@@ -25,3 +26,7 @@ class Comparison(Struct):
     has_gone_back: bool = False
     # The latest commit of each series is from this disk or on it, or the disk has gone beyond it.
     is_up_to_date: bool = True
+
+    def resume_points(self) -> set[str]:
+        """Return the keys from which training would go on. Behind a rejected commit, none is `ahead`."""
+        return {point.key for series in self.together if (point := resume_point(series))}

@@ -42,7 +42,8 @@ def gaps_in(run: WatchedRun, plan: MirrorPlan, cutoff: float) -> Iterator[Gap]:
         others = f", and {format_count(len(waiting) - 1, 'earlier save')}" if len(waiting) > 1 else ""
         if newest.share and newest.share.waits_for:
             others += f"; it waits for {format_nodes(newest.share.waits_for)}"
-        is_urgent = any(save.key in plan.comparison.ahead for save in waiting)
+        urgent = plan.comparison.ahead | plan.comparison.resume_points()
+        is_urgent = any(save.key in urgent for save in waiting)
         size = sum(save.size for save in waiting)
         yield Gap(path, f"{place} lacks {newest.path}{others}", True, is_urgent, size)
     for save in _not_sendable(snapshot, plan.view.marker):

@@ -54,7 +54,7 @@ def _uploads(
     if not ready:
         return
     taker, assets = NoteTaker(snapshot), asset_search(run)
-    best = recorded_best(snapshot.series)
+    best, points = recorded_best(snapshot.series), comparison.resume_points()
     on_disk = {candidate.key: candidate for candidate in snapshot.listing.candidates}
     for series in snapshot.series:
         copies = series.current_copies
@@ -72,6 +72,7 @@ def _uploads(
             if save.share:
                 source = replace(source, candidate=on_disk[save.key])
             is_needed = save.has_fixed_name or save.names[0] in best
+            comes_first = (is_ahead and save is first) or save.key in points
             yield Upload(
                 candidate=source.candidate,
                 place=view.place,
@@ -86,8 +87,8 @@ def _uploads(
                 is_ahead=is_ahead,
                 marker=view.marker,
                 whole=save.share.whole if save.share else None,
-                is_urgent=is_ahead and (save is first or (save.has_fixed_name and save.resumable)),
-                priority=(0 if is_ahead and save is first else 1 if is_needed else 2, rank, -save.written),
+                is_urgent=comes_first or (is_ahead and save.has_fixed_name and save.resumable),
+                priority=(0 if comes_first else 1 if is_needed else 2, rank, -save.written),
             )
 
 
