@@ -69,6 +69,7 @@ def serve(daemon: Connection) -> None:
             for task in batch:
                 results.append(_perform(task, progress, ray))
         daemon.send((results, progress.take_unreported()))
+        gc.collect(0)  # a few objects in a cycle can hold on to a large task
 
 
 def _perform(task: Task, progress: _Progress, ray: str | None) -> TaskResult:

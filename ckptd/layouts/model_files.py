@@ -1,10 +1,9 @@
 """The files beside a model's weights that loaders and trainers read. No other file leaves its folder."""
 
-import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -78,7 +77,6 @@ def is_settings_file(name: str) -> bool:
     return is_loader_config(name) or _TRAINER_SETTINGS.fullmatch(name) is not None
 
 
-@functools.lru_cache(maxsize=1 << 14)  # each upload asks about every name in its run
 def is_named_as_a_model_file(name: str) -> bool:
     kinds = (_LOADER_CONFIG, _VOCABULARY, _MODEL_CODE, _TRAINER_SETTINGS, _TRAINER_TABLES)
     return any(kind.fullmatch(name) for kind in kinds)
@@ -86,7 +84,10 @@ def is_named_as_a_model_file(name: str) -> bool:
 
 def loader_files(folder: Path) -> list[str]:
     """Return the configs, tokenizer files and model code that a loader reads in a folder, by their paths."""
-    names = _names_in(folder)
+    return _loader_files_among(_names_in(folder), folder)
+
+
+def _loader_files_among(names: list[str], folder: Path) -> list[str]:
     found = [name for name in names if _is_loader_file(folder, name)]
     for below in {*filter(_LOADER_FOLDER.fullmatch, names), *component_folders(folder)}:
         found += [
@@ -97,14 +98,15 @@ def loader_files(folder: Path) -> list[str]:
     return sorted({*found, *_model_code(folder, found)})
 
 
-def trainer_files(folder: Path) -> list[str]:
-    """Return those, and the settings and tables that a trainer reads when it resumes."""
-    names = _names_in(folder)
+def trainer_files(folder: Path, saves: Container[str]) -> list[str]:
+    """Return a loader's files, and the settings and tables that a trainer reads, outside the `saves`."""
+    names = _names_in(folder, saves)
+    for_a_loader = _loader_files_among(names, folder)
     for below in [
         name for name in names if _TRAINER_FOLDER.fullmatch(name) or _LOADER_FOLDER.fullmatch(name)
     ]:
         names += [f"{below}/{name}" for name in _names_in(folder / below)]
-    return sorted({*loader_files(folder), *(name for name in names if _is_trainer_file(folder, name))})
+    return sorted({*for_a_loader, *(name for name in names if _is_trainer_file(folder, name))})
 
 
 def component_folders(folder: Path) -> list[str]:
@@ -166,9 +168,9 @@ def _class_names(config: object) -> Iterator[str]:
         yield from filter(None, map(text, sequence(value) or [value]))
 
 
-def _names_in(folder: Path) -> list[str]:
+def _names_in(folder: Path, without: Container[str] = ()) -> list[str]:
     try:
-        return sorted(names_in(folder))
+        return sorted(names_in(folder, without))
     except OSError:
         return []
 

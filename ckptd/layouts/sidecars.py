@@ -5,6 +5,7 @@ They come and go at any time, so they are no part of a save and no scan sees the
 
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 
 _NOTES = (
@@ -32,6 +33,6 @@ def is_sidecar(folder: Path | str, name: str) -> bool:
         return True
 
 
-def names_in(folder: Path | str) -> list[str]:
+def names_in(folder: Path | str, without: Container[str] = ()) -> list[str]:
     """Like `os.listdir`, but without sidecars."""
-    return [name for name in os.listdir(folder) if not is_sidecar(folder, name)]
+    return [name for name in os.listdir(folder) if name not in without and not is_sidecar(folder, name)]

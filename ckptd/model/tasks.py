@@ -122,7 +122,8 @@ class AssetSearch(NamedTuple):
     """Where to look for the files beside a run's saves that go to the mirror with them."""
 
     run: Path
-    taken: frozenset[str]  # the entries of saves, and their pointers
+    saves: frozenset[str]  # their entries, which may be thousands
+    taken: frozenset[str]  # the entries of final models, and the pointers
     include: tuple[str, ...]
     has_parent: bool  # the folder above the run is watched too
 

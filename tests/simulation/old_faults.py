@@ -48,9 +48,9 @@ FAULTS = {
     "private files beside a run are sent to the mirror": [
         (
             "mirror/remote/assets.py",
-            "in trainer_files(path_in(run, home))]",
-            "in [name for name, kind in _kinds_in(path_in(run, home)).items() if kind == 'file'"
-            " and not name.endswith(('.env', '.pt', '.safetensors'))]]",
+            "known = trainer_files(run, search.saves)",
+            "known = [name for name in _names_in(run) if (run / name).is_file()"
+            " and not name.endswith(('.env', '.pt', '.safetensors'))]",
         ),
         ("mirror/remote/assets.py", "name not in included and _holds_a_credential(path)", "False"),
     ],

@@ -94,11 +94,15 @@ def _uploads(
 
 def asset_search(run: WatchedRun) -> AssetSearch:
     path, listing = run.snapshot.path, run.snapshot.listing
+    saves = (c for c in listing.candidates if not c.name.is_final)
     # What was taken for a final model and holds none is just another file.
-    saves = (c for c in listing.candidates if not c.name.is_final or c.key in run.snapshot.checkpoints)
-    entries = (entry for candidate in saves for entry in candidate.entries)
+    models = (c for c in listing.candidates if c.name.is_final and c.key in run.snapshot.checkpoints)
     return AssetSearch(
-        path, frozenset([*entries, *listing.pointers]), run.policy.mirror.include, path != run.root
+        run=path,
+        saves=frozenset(entry for save in saves for entry in save.entries),
+        taken=frozenset(entry for model in models for entry in model.entries).union(listing.pointers),
+        include=run.policy.mirror.include,
+        has_parent=path != run.root,
     )
 
 

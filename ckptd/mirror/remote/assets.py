@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.discover.entries import Kind, is_ignored, kinds_in
+from ckptd.discover.entries import is_ignored
 from ckptd.discover.scan import list_folder
 from ckptd.discover.spelling import save_name
 from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
 from ckptd.layouts.credentials import holds_a_credential
 from ckptd.layouts.model_files import is_settings_file, trainer_files
+from ckptd.layouts.sidecars import is_sidecar
 from ckptd.mirror.remote.records import is_plain_path
 from ckptd.model.files import NameFacts, path_in
 from ckptd.model.mirror import Commit, Pointer
@@ -45,12 +46,13 @@ class Assets(NamedTuple):
 
 
 def list_assets(search: AssetSearch, commit: Commit) -> Assets:
-    run, ignore, taken = search.run, commit.options.ignore, {*search.taken, *commit.entries}
+    run, ignore, taken = search.run, commit.options.ignore, {*search.saves, *search.taken, *commit.entries}
     homes = ["", "../"] if search.has_parent and is_folder_of_saves(run.name) else [""]
     if "../" in homes:  # such as the final model, which is sent as a run of its own
         above = list_folder(run.parent, commit.options, lambda *_: NameFacts(), is_root=True).candidates
         taken |= {f"../{entry}" for candidate in above for entry in candidate.entries}
-    known = [home + name for home in homes for name in trainer_files(path_in(run, home))]
+    known = trainer_files(run, search.saves)
+    known += [f"../{name}" for name in trainer_files(run.parent, ())] if "../" in homes else []
     included = [home + name for home in homes for name in _matches(path_in(run, home), search.include)]
     # What the user has named comes first, should there be too much.
     names = [name for name in dict.fromkeys([*included, *known]) if _is_free(run, name, taken, ignore)]
@@ -98,13 +100,13 @@ def _holds_a_credential(path: Path) -> bool:
 
 def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[str]) -> Iterator[str]:
     """Yield what is neither sent nor ignored. A folder of which nothing is sent has one name."""
-    for name, kind in _kinds_in(path_in(run, folder)).items():
-        if (entry := folder + name) in taken:
+    for name in _names_in(path_in(run, folder)):
+        if (entry := folder + name) in taken or is_sidecar(path_in(run, folder), name):
             continue
         is_folder = (path := path_in(run, entry)).is_dir()
         if not is_plain_path(name) or is_temporary(name) or is_ignored(path, is_folder, ignore):
             continue
-        is_a_pointer = kind == "link" and Path(os.path.realpath(path)).is_relative_to(run)
+        is_a_pointer = path.is_symlink() and Path(os.path.realpath(path)).is_relative_to(run)
         is_a_run = is_folder and (
             is_folder_of_saves(name) or any(map(os.path.isdir, state_folders_of(path).values()))
         )
@@ -119,9 +121,7 @@ def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[
 def links_from_above(run: Path, commit: Commit) -> dict[str, Pointer]:
     """Return the symlinks like `../latest.pt` as they would be if this were the latest save."""
     found = {}
-    for name in (
-        name for name, kind in _kinds_in(run.parent).items() if kind == "link" and is_plain_path(name)
-    ):
+    for name in filter(is_plain_path, _links_in(run.parent)):
         target = Path(os.path.realpath(run.parent / name))
         for entry in commit.entries if target.parent == run else ():
             is_its_like = _NUMBERS.sub("", entry) == _NUMBERS.sub("", target.name)
@@ -136,8 +136,18 @@ def leads_into_the_run(name: str, link: str) -> bool:
     return is_plain_path(os.path.normpath(os.path.join(os.path.dirname(name), link)))
 
 
-def _kinds_in(folder: Path) -> dict[str, Kind]:
+def _names_in(folder: Path) -> list[str]:
     try:
-        return kinds_in(folder)
+        return os.listdir(folder)
     except OSError:
-        return {}
+        return []
+
+
+def _links_in(folder: Path) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return [
+                entry.name for entry in entries if entry.is_symlink() and not is_sidecar(folder, entry.name)
+            ]
+    except OSError:
+        return []
