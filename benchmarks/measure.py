@@ -6,6 +6,7 @@ import select
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -36,11 +37,13 @@ def with_torch(function, *arguments):
 
 def cost_of(command):
     began = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise RuntimeError(f"{command} exited with {process.returncode}")
+    with tempfile.TemporaryFile("w+") as messages:
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=messages)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            messages.seek(0)
+            raise RuntimeError(f"{command} exited with {process.returncode}:\n{messages.read()}")
     return Cost(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6)
 
 

@@ -149,18 +149,23 @@ def _while_idle(process):
 
 
 def many_runs(scratch):
-    """One daemon makes the first pass and then idles, with no restart."""
-    yield "Checkpoints", "First pass", "Idle CPU afterwards", "Idle memory"
+    """The first pass of `run --once`, and of a daemon that then idles with no restart."""
+    yield "100,000 checkpoints in 5,000 runs", "First pass", "Idle CPU afterwards", "Idle memory"
     cost_of(with_torch("write_small_saves", root := scratch / "runs", 5000, 20))
+    flags = ["--settle", "0", "--keep-latest", "100000"]
+    once = family_cost_of([*CKPTD, "run", root, "--once", "--status-file", scratch / "status.json", *flags])
+    yield "`run --once`", f"{once.seconds:.0f} s, {once.memory:.0f} MB", "-", "-"
+    for state in list(root.glob("*/.ckptd")):
+        shutil.rmtree(state)
     began, peak = time.perf_counter(), 0.0
-    with daemon(scratch, root, "--settle", "0", "--keep-latest", "100000", waits=False) as process:
+    with daemon(scratch, root, *flags, waits=False) as process:
         while len(list(root.glob("*/.ckptd/exports"))) < 5000:
             for _ in range(20):
                 peak = max(peak, family_memory(process.pid))
                 time.sleep(0.25)
         first = f"{time.perf_counter() - began:.0f} s, {peak:.0f} MB"
         time.sleep(60)
-        yield "100,000 in 5,000 runs", first, *_while_idle(process)
+        yield "A daemon", first, *_while_idle(process)
 
 
 def scale(scratch):
