@@ -57,7 +57,7 @@ class _Exec(click.Command):
 @value(
     "--resume-flag", "FLAG", "The trainer's flag for the save to resume from. End it in = to pass FLAG=PATH."
 )
-@flag("--watch", "Also verify and prune while the trainer runs. A mirror implies this.")
+@flag("--watch", "Also run the daemon, which prunes, beside the trainer. A mirror implies this.")
 @flag("--weights", "Resume also from a save that holds weights only.")
 @flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
 @value(

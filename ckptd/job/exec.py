@@ -19,6 +19,7 @@ from ckptd.events import log
 from ckptd.history.selection import has_trained_longer, newest_unread
 from ckptd.job.child_process import ChildProcess
 from ckptd.job.end import adopt_lone_model, confirm_ends, record_end
+from ckptd.job.guardian import Guardian
 from ckptd.job.guarding import drop_old_copies, guard_before_launch
 from ckptd.job.monitor import RESTART_GRACE_S, Fault, Monitor
 from ckptd.job.old_trainers import wait_for_old_trainers
@@ -87,7 +88,7 @@ class Job:
         self._furthest: Checkpoint | None = None  # of the resume points so far
         self._known_save: Path | None = None  # one that the last launch resumed from, or was seen to write
         self._fault: Fault | None = None  # of the last launch
-        self._launched: dict[Path, tuple[Target, Run]] = {}  # the runs from which a trainer has resumed
+        self._launched: dict[Path, tuple[Target, Run]] = {}  # the runs that are guarded for a trainer
         self._restarts = 0  # in a row, without a new good save
 
     def run(self) -> int:
@@ -242,6 +243,7 @@ class Job:
         else:
             log.info(f"resuming from {point}" if point else f"starting from scratch in {target.path}")
         monitor = Monitor(target, request, point, companion.snapshots if companion else tuple)
+        guardian = None if companion or target.key else Guardian(request, target)
         trainer = ChildProcess(target.path, request.query.series, self._on_signal)
         self._is_preparing = False
         try:
@@ -254,7 +256,11 @@ class Job:
             self._beside = threading.Thread(target=companion.run, daemon=True)
             self._beside.start()
         monitor.start(trainer.processes)
+        if guardian:
+            guardian.start()
         code = trainer.wait()
+        for guarded in guardian.stop() if guardian else ():
+            self._launched[guarded[1].path] = guarded
         fault = monitor.stop()
         self._known_save = monitor.known_save
         if point:

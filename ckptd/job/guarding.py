@@ -30,7 +30,7 @@ def guard_before_launch(target: Target, run: Run, policy: Watch, reader: Reader)
         return
     saves = (save for series in run.snapshot().series for save in series.at(Location.RUN))
     _verify(run, reader, (save for save in saves if save.has_fixed_name))
-    for task in (task for task in _plan(run, policy).tasks if isinstance(task, Guard)):
+    for task in (task for task in plan_for(run, policy).tasks if isinstance(task, Guard)):
         try:
             reader.perform(task)
         except (CkptdError, OSError) as error:
@@ -49,7 +49,7 @@ def drop_old_copies(target: Target, run: Run, policy: Watch, reader: Reader, may
             if may_read and series.at(Location.GUARD):
                 own = [save for save in resume_order(series) if save.location is Location.RUN]
                 _verify(run, reader, (save for save in own if save is own[0] or save.has_fixed_name))
-        plan = _plan(run, policy)
+        plan = plan_for(run, policy)
         for copy in (
             surplus.checkpoint for surplus in plan.surplus if surplus.checkpoint.location is Location.GUARD
         ):
@@ -66,7 +66,8 @@ def _verify(run: Run, reader: Reader, saves: Iterable[Checkpoint]) -> None:
     run.try_flush()
 
 
-def _plan(run: Run, policy: Watch) -> RunPlan:
+def plan_for(run: Run, policy: Watch) -> RunPlan:
+    """Return what a daemon with this policy would plan for the run."""
     policy = policy.with_folder_rules(run.rules)
     # The metric is the one by which a daemon last ranked the run, where the command was given none.
     keep = policy.keep.model_copy(update={"metric": run.options.metrics})
