@@ -175,7 +175,7 @@ def test_a_mirror_with_no_byte_free_is_pruned(run, tmp_path):
 def test_a_save_that_the_mirror_keeps_losing_is_not_sent_without_end(run, mirror, monkeypatch, fault):
     sent, is_due = [], Attempts.is_due
 
-    def write_commit(self, commit):
+    def write_commit(self, commit, run):
         sent.append(commit.step)
         if fault == "garbled":
             (mirror / f"ckptd-mirror/records/commit-{commit.identifier}.json").write_text("{")

@@ -167,6 +167,17 @@ def test_no_copy_of_a_private_save_is_open_to_others(run, mirror, tmp_path, clos
     ] == []
 
 
+@pytest.mark.parametrize("mode, group, is_open", [(0o700, TEAM, False), (0o755, OTHERS, True)])
+def test_a_mirrors_records_have_the_readers_of_their_run(run, mirror, tmp_path, mode, group, is_open):
+    save = save_file_at(run, 1, loss=0.25)
+    run.chmod(mode)
+    send(run, mirror)
+    cli("pin", save, "--reason", SECRET)
+    send(run, mirror)
+    records = [*mirror.glob("*/records/commit-*"), *files_with(mirror, SECRET.encode())]
+    assert [can_read(record, tmp_path, group) for record in records] == [is_open, is_open]
+
+
 def test_the_copies_of_a_public_save_are_public(run, mirror, tmp_path):
     save_folder_at(run, 1)
     assert [copy for copy, is_open in open_copies(run, mirror, tmp_path, OTHERS).items() if not is_open] == []

@@ -119,7 +119,7 @@ class BucketStore:
             answer = self._asking.get(self._path(key), options={"range": (start, end)})
             yield from (memoryview(piece) for piece in answer.stream(_PIECE_BYTES))
 
-    def write(self, key: str, content: bytes) -> None:
+    def write(self, key: str, content: bytes, access: Access = PUBLIC) -> None:
         with self._reaching():
             self._put(key, content, "overwrite")
 

@@ -58,7 +58,10 @@ class FolderStore:
                 start += len(piece)
                 yield memoryview(piece)
 
-    def write(self, key: str, content: bytes) -> None:
+    def write(self, key: str, content: bytes, access: Access = PUBLIC) -> None:
+        if not access.is_public:
+            self._write_pieces(key, iter([content]), access)
+            return
         with self._reaching():
             documents.replace_file(self._with_parents(key), content)
 
@@ -80,6 +83,9 @@ class FolderStore:
     def write_stream(
         self, key: str, pieces: Iterator[bytes], size: int, memory: int, access: Access = PUBLIC
     ) -> None:
+        self._write_pieces(key, pieces, access)
+
+    def _write_pieces(self, key: str, pieces: Iterator[bytes], access: Access) -> None:
         with self._reaching():
             path = self._with_parents(key)
             temporary = path.with_name(f"{documents.TEMPORARY_PREFIX}{os.urandom(8).hex()}")

@@ -8,13 +8,17 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import cast
 
+from ckptd.config.mirror_url import is_folder
 from ckptd.errors import Damaged, MirrorUnreachable, TryAgain
+from ckptd.layouts.access import access_for_copy
 from ckptd.mirror.remote.connect import open_store
 from ckptd.mirror.remote.own_rights import WithOwnRights
 from ckptd.mirror.remote.parallel import Progress, in_parallel, with_timeout
 from ckptd.mirror.remote.stores import AccessRefused, Store, StoredObject
+from ckptd.model.access import PRIVATE, Access
 from ckptd.model.mirror import (
     MIRROR_FOLDER,
     SERIES_PREFIX,
@@ -154,7 +158,7 @@ class RunMirror:
     def held(self) -> frozenset[str]:
         return _held(self._objects())
 
-    def write_commit(self, commit: Commit) -> None:
+    def write_commit(self, commit: Commit, run: Path) -> None:
         """Raises Damaged for a commit that could not be read back."""
         content = documents.encode(commit)
         try:
@@ -163,7 +167,8 @@ class RunMirror:
             parse_commit(content, commit.identifier)
         except ValueError as error:
             raise Damaged(f"the record of {commit.description.path} would be of no use: {error}") from None
-        with_timeout(lambda: self.store.write(self._key("commit", commit.identifier), content), _PATIENCE_S)
+        key, access = self._key("commit", commit.identifier), access_in(self.place, run)
+        with_timeout(lambda: self.store.write(key, content, access), _PATIENCE_S)
 
     def begin_first_upload(self, listing: MirrorListing) -> None:
         """Record that nothing has been committed here yet, if that is so."""
@@ -176,8 +181,8 @@ class RunMirror:
             with suppress(AccessRefused):
                 self.store.delete(f"{self._records}/{_FIRST_UPLOAD}")
 
-    def write_note(self, identifier: str, note: Note) -> None:
-        self.store.write(self._key("note", identifier), documents.encode(note))
+    def write_note(self, identifier: str, note: Note, run: Path) -> None:
+        self.store.write(self._key("note", identifier), documents.encode(note), access_in(self.place, run))
 
     def delete_records(self, identifier: str) -> None:
         """Remove the commit, which ends the save, and only then the note, which may reject it."""
@@ -252,6 +257,14 @@ class RunMirror:
             return parse_commit(content, identifier) if is_commit else documents.decode(content, Note)
         except documents.NewerSchema:
             raise TryAgain(f"a later version of ckptd has written {self.place}; upgrade this one") from None
+
+
+def access_in(place: MirrorPlace, source: Path) -> Access:
+    """Return who may read, in a mirror that is a folder, a file's copy or the records of a run."""
+    try:
+        return access_for_copy([source], Path(place.root, MIRROR_FOLDER) if is_folder(place.root) else None)
+    except FileNotFoundError:  # a file is open by now, so its upload can go on
+        return PRIVATE
 
 
 def parse_commit(content: bytes, identifier: str) -> Commit:

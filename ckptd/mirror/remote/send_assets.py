@@ -8,8 +8,8 @@ from ckptd.formats.window import open_to_read
 from ckptd.layouts.inventory import attributes_of_file
 from ckptd.mirror.remote.assets import LARGEST_BYTES, list_assets
 from ckptd.mirror.remote.parallel import Progress, in_parallel
-from ckptd.mirror.remote.records import RunMirror
-from ckptd.mirror.remote.send_file import access_in, send_file
+from ckptd.mirror.remote.records import RunMirror, access_in
+from ckptd.mirror.remote.send_file import send_file
 from ckptd.model.access import Attributes
 from ckptd.model.files import path_in
 from ckptd.model.mirror import Commit, MirrorListing, StoredFile
@@ -51,7 +51,7 @@ def catch_up(
         }
         newer = _send(mirror, commit, task.assets, [n for n in assets.wanted if n not in kept], progress)
         if newer != commit and mirror.has_commit(commit.identifier):
-            mirror.write_commit(newer)
+            mirror.write_commit(newer, task.run)
             has_changed = True
     return has_changed, left_out
 

@@ -54,8 +54,8 @@ class Store(Protocol):
     def read_range(self, key: str, start: int, end: int) -> Iterator[memoryview]:
         """Yield a part of an object, in pieces."""
 
-    def write(self, key: str, content: bytes) -> None:
-        """Write a small object."""
+    def write(self, key: str, content: bytes, access: Access = PUBLIC) -> None:
+        """Write a small object. Only a folder heeds `access`."""
 
     def create(self, key: str, content: bytes) -> bool:
         """Write a small object unless it exists, and return whether it was written. Some stores always do."""

@@ -33,7 +33,7 @@ def sync(task: Sync, progress: Progress) -> Synced:
 
 
 def _change(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Progress) -> Synced:
-    if not _are_whole(mirror, listing, task.checks):
+    if not _are_whole(mirror, task, listing, task.checks):
         return Synced(mirror.listing(listing))
     if task.tidies:
         _delete_leftovers(mirror, task, listing)
@@ -56,7 +56,7 @@ def _change(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Pro
 
 def _write_records(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: Progress) -> Claim | None:
     for identifier, note in task.notes.items():
-        mirror.write_note(identifier, note)
+        mirror.write_note(identifier, note, task.run)
         progress(0)
     if not task.wants_claim:
         return None
@@ -78,11 +78,12 @@ def _make_room(mirror: RunMirror, task: Sync, listing: MirrorListing, progress: 
     return _delete(mirror, task, safe[:1], listing, progress)
 
 
-def _are_whole(mirror: RunMirror, listing: MirrorListing, identifiers: Iterable[str]) -> bool:
+def _are_whole(mirror: RunMirror, task: Sync, listing: MirrorListing, identifiers: Iterable[str]) -> bool:
     """Whether these saves have all their files. Each that has not gets a note that says so."""
     incomplete = mirror.incomplete_among(listing, identifiers)
     for commit, missing in incomplete:
-        mirror.write_note(commit.identifier, replace(listing.note_of(commit.identifier), damage=missing))
+        note = replace(listing.note_of(commit.identifier), damage=missing)
+        mirror.write_note(commit.identifier, note, task.run)
     return not incomplete
 
 
@@ -94,7 +95,8 @@ def _delete(
     progress: Progress,
 ) -> tuple[str, ...]:
     """Delete saves, each after the same last check as on a disk. Return their identifiers."""
-    if not _are_whole(mirror, listing, {anchor for deletion in deletions for anchor in deletion.anchors}):
+    anchors = {anchor for deletion in deletions for anchor in deletion.anchors}
+    if not _are_whole(mirror, task, listing, anchors):
         return ()
     deleted: list[str] = []
     for deletion in deletions:

@@ -16,10 +16,10 @@ from ckptd.layouts.access import access_of, access_through_folders
 from ckptd.layouts.inventory import as_mirrored, inventory_of, strays_in
 from ckptd.mirror.remote.assets import leads_into_the_run, links_from_above
 from ckptd.mirror.remote.parallel import Progress, in_parallel
-from ckptd.mirror.remote.records import MOST_RECORD_BYTES, RunMirror, is_plain_path, parse_commit
+from ckptd.mirror.remote.records import MOST_RECORD_BYTES, RunMirror, access_in, is_plain_path, parse_commit
 from ckptd.mirror.remote.requests_to_nodes import RequestToNodes
 from ckptd.mirror.remote.send_assets import with_assets
-from ckptd.mirror.remote.send_file import MEMORY_BYTES, access_in, send_file
+from ckptd.mirror.remote.send_file import MEMORY_BYTES, send_file
 from ckptd.mirror.remote.stores import part_size
 from ckptd.model.access import Attributes
 from ckptd.model.files import Member, path_in
@@ -60,7 +60,7 @@ def upload(task: Upload, progress: Progress) -> Uploaded:
     commit = replace(commit, committed=time.time())
     if mirror.what_is_missing(commit):  # the store has dropped a file, and the daemon counts such uploads
         return Uploaded(None, time.monotonic() - began)
-    mirror.write_commit(commit)
+    mirror.write_commit(commit, task.run)
     if request:
         request.close()
     return Uploaded(commit, time.monotonic() - began, left_out | beside)

@@ -221,7 +221,7 @@ class Staging:
         with suppress(CkptdError, ValueError):
             note = self._mirror.read_note(commit.identifier) or commit.note
             if note.damage != fault:
-                self._mirror.write_note(commit.identifier, replace(note, damage=fault))
+                self._mirror.write_note(commit.identifier, replace(note, damage=fault), self._path)
 
 
 def _place_in_time(commit: Commit) -> tuple[float, bool, int]:
