@@ -308,6 +308,12 @@ class SnapshotBuilder(Struct, frozen=True, dict=True):
             yield Why.MAY_BE_NO_CHECKPOINT.reason(
                 "the other ranks of its save lie in other folders; to prune each alone, declare its layout"
             )
+        reading = self.cache.manifests[candidate.key].reading
+        is_only_weights = reading and reading.description.has_weights and not reading.description.resumable
+        if self.listing.lies_in_a_run and is_only_weights and candidate.name.naming is not Naming.FIXED:
+            yield Why.MAY_BE_NO_CHECKPOINT.reason(
+                "may have been converted from a save of the run above; to prune it, declare its layout"
+            )
 
     def _protections(self, key: str) -> tuple[Reason, ...]:
         records, reasons = self.cache.records, list(self.pointed_at.get(key, ()))

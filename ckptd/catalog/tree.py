@@ -20,6 +20,7 @@ from ckptd.layouts.layout import launch_by_name
 from ckptd.model.files import Listing, NameFacts, ReadOptions
 from ckptd.model.folder_rules import NO_RULES, FolderRules, RuleFault
 from ckptd.model.structs import replace
+from ckptd.names.kinds import is_folder_of_saves
 from ckptd.rights import rights_of
 from ckptd.scores.trackers.paths import setting_among_others
 from ckptd.store import documents
@@ -254,7 +255,16 @@ class Catalog:
             listing = replace(
                 listing, kept=(*listing.kept, *((candidate.key, reason) for candidate in outside))
             )
+        if listing.candidates and not is_root and self._lies_in_a_run(folder):
+            listing = replace(listing, lies_in_a_run=True)
         return listing, options, rules
+
+    def _lies_in_a_run(self, folder: Path) -> bool:
+        above = self.listings.get(folder.parent)
+        if not (above and above.is_run and above.state) or is_folder_of_saves(folder.name):
+            return False
+        has_saves = any(not candidate.name.is_final for candidate in above.candidates)
+        return has_saves or os.path.exists(StateFolder(above.path, above.state).retirement)
 
     def _refresh(self, listing: Listing, listed_at: float, options: ReadOptions, rules: FolderRules) -> None:
         folder = listing.path

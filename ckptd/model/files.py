@@ -233,6 +233,7 @@ class Listing(PartlyCompared, frozen=True):
     partners: tuple[tuple[str, str], ...] = ()
     side_folders: tuple[Path, ...] = ()  # other folders that may hold parts of its checkpoints
     is_one_rank: bool = False  # it is called `rank_1` or the like, and other ranks lie beside it
+    lies_in_a_run: bool = False  # the folder above it has saves of its own, or had until it was retired
     other_part: str | None = None  # a folder beside it, if their names make them parts of one model
     found: object = None  # for the next scan to start from
 

@@ -470,3 +470,24 @@ def test_independent_runs_in_one_folder_each_keep_their_last_save(run, seed):
     # While they arrive one by one, each pushes the one before last out of the trash.
     if wanted := lost & set([*files][-2:] if is_live else files):
         assert cli("undelete", run).code == 0 and all((run / name).exists() for name in wanted)
+
+
+def converted(folder):
+    for step in (1, 2, 3):
+        write(folder / f"step_{step}.pt", net(step))
+    return folder
+
+
+@pytest.mark.parametrize("is_retired", [False, True])
+def test_weights_that_were_converted_into_a_folder_of_their_run_stay(run, tmp_path, is_retired):
+    write_run(run, "1 2 3")
+    if is_retired:
+        assert cli("retire", run, "-o", tmp_path / "weights", "--idle", "0s", "--no-best", "--yes").code == 0
+    tend(converted(run / "for_serving").parent, latest=1)
+    assert (steps_in(run), steps_in(run / "for_serving")) == ([] if is_retired else [3], [1, 2, 3])
+
+
+def test_a_run_inside_another_and_weights_beside_no_run_are_pruned(run, tmp_path):
+    write_run(run, "1 2 3"), write_run(run / "tuned", "4 5"), converted(run.parent / "other")
+    tend(run.parent, latest=1)
+    assert (steps_in(run / "tuned"), steps_in(run.parent / "other")) == ([5], [3])
