@@ -10,13 +10,14 @@ parser.add_argument("run", type=Path, help="the folder to save in")
 parser.add_argument("--steps", type=int, default=500, help="the step to stop at")
 parser.add_argument("--lr", type=float, default=0.0001, help="the learning rate")
 parser.add_argument("--resume", type=Path, help="a checkpoint to go on from")
+parser.add_argument("--overwrite", action="store_true", help="save only last.pt and best.pt")
 options = parser.parse_args()
 
 torch.manual_seed(0)
 torch.set_num_threads(1)
 model = torch.nn.Sequential(torch.nn.Linear(32, 256), torch.nn.Tanh(), torch.nn.Linear(256, 32))
 optimizer = torch.optim.Adam(model.parameters())
-validation, start = torch.randn(256, 32), 0
+validation, start, best = torch.randn(256, 32), 0, float("inf")
 if options.resume:
     state = torch.load(options.resume)
     model.load_state_dict(state["model"])
@@ -38,5 +39,9 @@ for step in range(start + 1, options.steps + 1):
     if step % 100 == 0:
         score = loss_on(validation).item()
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        torch.save(state | {"step": step, "val_loss": score}, options.run / f"step_{step}.pt")
+        state |= {"step": step, "val_loss": score}
+        torch.save(state, options.run / ("last.pt" if options.overwrite else f"step_{step}.pt"))
+        if options.overwrite and score < best:
+            best = score
+            torch.save(state, options.run / "best.pt")
 print(f"trained from step {start} to {options.steps}")
