@@ -32,7 +32,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: ckptd
-          image: ckptd:0.2.0
+          image: ckptd:0.3.0
           restartPolicy: Always
           command: [ckptd, run, /checkpoints]
           env:

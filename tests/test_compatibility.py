@@ -13,7 +13,7 @@ from unittest.mock import ANY
 import pytest
 import torch
 from support.driving import cli, codes, index_of, listed, resumed, spawn, tend
-from support.mirrors import mirrored_steps, resume, send
+from support.mirrors import commits_in, mirrored_steps, resume, send
 from support.parts import Trainer, adam, full, net
 from support.processes import ROOT
 from support.saves import flip_bit, save_file_at, save_folder_at, snapshot, steps_in, write_run
@@ -157,6 +157,41 @@ def test_the_mirror_of_version_0_2_0_opens_whole(stored_0_2):
     assert (run / "config.json").read_text() == "{}"
     send(write_run(run, "70:0.9", size=64), mirror, metric="loss:min", m_latest=1, m_best=1)
     assert mirrored_steps(mirror) == [10, 20, 70], "pinned, best and latest"
+
+
+@pytest.fixture
+def stored_0_3(tmp_path):
+    """Runs with their state and trash, and the mirror of `files`, as version 0.3.0 left them."""
+    return unpacked("0.3.0", tmp_path)
+
+
+def test_the_state_of_version_0_3_0_opens_whole(stored_0_3):
+    run = stored_0_3 / "files"
+    assert (resumed(run), resumed(run, "--best")) == ("step_40.pt", "step_20.pt"), "a rollback and a score"
+    assert "pinned: paper" in cli("why", run / "step_10.pt").out
+    assert "rejected" in cli("why", run / "step_50.pt").out
+    assert 5 not in steps_in(run) and cli("undelete", run, "--step", 5).code == 0 and 5 in steps_in(run)
+    retired = cli("resume", stored_0_3 / "retired")
+    assert retired.code == 4 and "step_2/model.safetensors" in retired.err
+
+
+def test_the_guard_copies_of_version_0_3_0_open_whole(stored_0_3):
+    run = stored_0_3 / "overwritten"
+    tend(run, latest=1, metric="loss:min")
+    assert [cli("resume", run, "--json", *flags).json["step"] for flags in ([], ["--best"])] == [4, 2]
+    assert [row["step"] for row in listed(run)["checkpoints"] if "pinned" in row["keep"]] == [1]
+
+
+def test_the_mirror_of_version_0_3_0_opens_whole(stored_0_3):
+    run, mirror = stored_0_3 / "new", stored_0_3 / "mirror"
+    assert resume(run, mirror).path.name == "step_40.pt", "step 50 was rejected"
+    assert resume(run, mirror, "--best").path.name == "step_20.pt", "by a score from outside"
+    assert (run / "step_40.pt").stat().st_mode & 0o777 == 0o600
+    for name in ("config.json", "model.safetensors"):
+        assert (run / name).read_bytes() == (stored_0_3 / "files" / name).read_bytes()
+    send(write_run(run, "100:0.9", size=64), mirror, metric="loss:min", m_latest=1, m_best=1)
+    steps = {commit["step"] for commit in commits_in(mirror).values()}
+    assert steps == {10, 20, 100, None}, "pinned, best, latest and the final model"
 
 
 def released(version, tree, folder):
