@@ -112,7 +112,7 @@ def test_the_state_of_version_0_1_0_opens_whole(stored):
     assert codes(tend(run, latest=1, metric="loss:min", guard=True)) == {"rollback"}
     assert steps_in(run) == [10, 20, 40, 50, 90], "pinned, best, latest, rejected and superseded"
     (run / "step_40.pt").unlink()
-    assert cli("resume", run, "--json").json["step"] == 40, "from its guarded copy"
+    assert cli("resume", run, "--json").json["step"] == 40, "from its guard copy"
 
 
 def test_the_quarantine_of_version_0_1_0_can_be_undone(stored):
@@ -147,7 +147,7 @@ def test_the_state_of_version_0_2_0_opens_whole(stored_0_2):
     retired = cli("resume", stored_0_2 / "retired")
     assert retired.code == 4 and "step_2/model.safetensors" in retired.err
     (run / "step_40.pt").unlink()
-    assert cli("resume", run, "--json").json["step"] == 40, "from its guarded copy"
+    assert cli("resume", run, "--json").json["step"] == 40, "from its guard copy"
 
 
 def test_the_mirror_of_version_0_2_0_opens_whole(stored_0_2):

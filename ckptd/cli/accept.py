@@ -17,7 +17,7 @@ from ckptd.errors import UsageError
 @value("--after", "STEP", "Take back the rejections of the run PATH beyond this step.", type=int)
 @options.series
 def command(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...]) -> None:
-    """Use a checkpoint that was found bad, rejected or suspect.
+    """Use a save that was found bad, rejected or suspect.
 
     Given a run, it accepts that run's suspect saves or, if it has none and is stalled, that it has finished.
     """
@@ -31,8 +31,6 @@ def command(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...])
         if not accepted and after is None and annotate.accept_silence(target, reader, series):
             accepted = [f"accepted that {path} has finished; it is not stalled unless it saves again"]
         if not accepted and after is None:
-            raise UsageError(
-                f"{path} is not a checkpoint, and has no suspect save; `ckptd ls` lists its saves"
-            )
+            raise UsageError(f"{path} is not a save, and has no suspect save; `ckptd ls` lists its saves")
         for line in accepted or [f"{path} has no rejected save after step {after}"]:
             say(line)

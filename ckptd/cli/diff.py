@@ -17,7 +17,7 @@ from ckptd.cli.render.tensors import print_changes
 @click.argument("b", type=PATH)
 @options.together(options.key, options.every_layer, options.as_json, options.config)
 def command(a: Path, b: Path, key: str | None, every_layer: bool, as_json: bool, **flags: Any) -> None:
-    """Compare the weights of two checkpoints, in any formats."""
+    """Compare the weights of two saves, in any formats."""
     from ckptd.commands.diff import diff
 
     (first, reader), (second, _) = options.open_target(a, **flags), options.open_target(b, **flags)

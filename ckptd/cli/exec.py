@@ -59,7 +59,7 @@ class _Exec(click.Command):
 )
 @flag("--watch", "Also run the daemon, which prunes, beside the trainer. A mirror implies this.")
 @flag("--weights", "Resume also from a save that holds weights only.")
-@flag("--require-resume", "Exit 3 and start nothing if there is no checkpoint.")
+@flag("--require-resume", "Exit 3 and start nothing if there is no save.")
 @value(
     "--restart", "N", "Restart a failed trainer, N times in a row at most.", type=click.IntRange(0), default=0
 )

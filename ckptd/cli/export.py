@@ -40,7 +40,7 @@ def command(
     series: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Write a checkpoint's weights as safetensors.
+    """Write a save's weights as safetensors.
 
     Its configs, tokenizer and model code come along. An earlier export in the same folder is replaced.
     """

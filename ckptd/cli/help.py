@@ -6,11 +6,11 @@ GROUPS = {
     "Look at runs": ("ls", "report", "why", "verify", "inspect", "diff"),
     "Verify and prune while training": ("run", "status", "doctor", "undelete"),
     "Resume training": ("exec", "resume", "restore", "repair"),
-    "Mark checkpoints": ("pin", "unpin", "reject", "accept", "score"),
+    "Mark saves": ("pin", "unpin", "reject", "accept", "score"),
     "After training": ("export", "retire"),
 }
 EXIT_CODES = (
-    "Exit codes: 0 done, 1 unexpected error, 2 wrong usage or config, 3 no checkpoints yet, 4 damage, "
+    "Exit codes: 0 done, 1 unexpected error, 2 wrong usage or config, 3 no saves yet, 4 damage, "
     "5 not enough room, 75 try again later."
 )
 

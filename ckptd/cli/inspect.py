@@ -22,7 +22,7 @@ from ckptd.model.findings import State
 @flag("--stats", "Read the values, and show their range, mean and spread.")
 @options.together(options.every_layer, options.as_json, options.config)
 def command(path: Path, stats: bool, every_layer: bool, as_json: bool, **flags: Any) -> None:
-    """Show what a checkpoint holds, tensor by tensor."""
+    """Show what a save holds, tensor by tensor."""
     found = inspect_checkpoint(*options.open_target(path, **flags), stats)
     if as_json:
         print_json({"schema": 1} | {field.name: getattr(found, field.name) for field in fields(found)})

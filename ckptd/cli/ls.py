@@ -39,7 +39,7 @@ from ckptd.resume.target import locate, resolved
 @flag("--quick", "Check only the structure of saves that are not verified yet.")
 @options.together(options.policy, options.mirror)
 def command(paths: tuple[Path, ...], summary: bool, as_json: bool, quick: bool, **flags: Any) -> None:
-    """List checkpoints with their states, scores and plan. Writes nothing."""
+    """List saves with their states, scores and plan. Writes nothing."""
     with showing_progress():
         settings, only = _settings_for(paths, flags)
         inherit = what_to_inherit(settings, has_config=bool(flags["config"]))

@@ -70,7 +70,7 @@ mirror = value(
 )
 reason = value("--reason", "TEXT", "Your reason, which `ls` and `why` will show.")
 as_json = flag("--json as_json", "Print JSON.")
-best = flag("--best", "Choose the best checkpoint, not the latest.")
+best = flag("--best", "Choose the best save, not the latest.")
 key = value("--key", "KEY", "Which weights to use, if a save holds several sets.")
 every_layer = flag("--every-layer", "Give each tensor a row of its own.")
 across_runs = flag("--across-runs", "With --best, choose among all the runs under the path.")

@@ -15,6 +15,6 @@ from ckptd.commands import pins
 @click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
 @options.reason
 def command(paths: tuple[Path, ...], reason: str | None) -> None:
-    """Keep a checkpoint until it is unpinned."""
+    """Keep a save until it is unpinned."""
     for path in paths:
         say(f"pinned {pins.pin(*options.open_target(path), reason)}")

@@ -17,7 +17,7 @@ from ckptd.commands import annotate
 @options.series
 @options.reason
 def command(paths: tuple[Path, ...], after: int | None, series: tuple[str, ...], reason: str | None) -> None:
-    """Never resume from a checkpoint. Pruning may then delete it; `accept` takes this back."""
+    """Never resume from a save. Pruning may then delete it; `accept` takes this back."""
     for path in paths:
         rejected = annotate.reject(*options.open_target(path), after, series, reason)
         for line in [f"rejected {path}" for path in rejected] or [f"{path} has no save after step {after}"]:

@@ -25,7 +25,7 @@ from ckptd.resume.results import Checkpoint
 @flag("--weights", "Print safetensors weights, converting if need be.")
 @flag("--no-convert", "With --weights, print the trainer's own file.")
 @flag("--quick", "Do not read a save again that is verified and unchanged.")
-@value("--wait", "DURATION", "Wait this long for a usable checkpoint.", default="0s")
+@value("--wait", "DURATION", "Wait this long for a usable save.", default="0s")
 @value("--hold", "DURATION", "Protect the save from pruning for this long.", default="10m", show_default=True)
 @options.together(options.as_json, options.metric, options.ray, options.mirror, options.config)
 def command(
@@ -41,7 +41,7 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Print the checkpoint to resume from, verified in full."""
+    """Print the save to resume from, verified in full."""
     read_options, reader, mirror = options.read_options_and_mirror(path, **flags)
     query = Query(
         order=order_for(best, weights),

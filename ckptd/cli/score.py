@@ -18,7 +18,7 @@ from ckptd.formats.values import number
 @click.argument("path", metavar="CHECKPOINT", type=PATH)
 @click.argument("scores", metavar="NAME=VALUE...", nargs=-1, required=True)
 def command(path: Path, scores: tuple[str, ...]) -> None:
-    """Record scores that were measured outside the checkpoint."""
+    """Record scores that were measured outside the save."""
     parsed: dict[str, float | None] = {}
     for assignment in scores:
         name, _, typed = assignment.rpartition("=")

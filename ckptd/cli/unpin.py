@@ -14,6 +14,6 @@ from ckptd.commands import pins
 @click.command("unpin", epilog=examples("unpin runs/gpt/checkpoint-500"))
 @click.argument("paths", metavar="CHECKPOINT...", nargs=-1, required=True, type=PATH)
 def command(paths: tuple[Path, ...]) -> None:
-    """Leave a pinned checkpoint to the keep rules again."""
+    """Leave a pinned save to the keep rules again."""
     for path in paths:
         say(f"unpinned {path}" if pins.unpin(*options.open_target(path)) else f"{path} was not pinned")

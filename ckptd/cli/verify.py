@@ -25,7 +25,7 @@ from ckptd.units import format_size
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @options.together(options.as_json, options.ray, options.config)
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
-    """Check every byte of checkpoints for damage. Exits 4 if anything is damaged."""
+    """Check every byte of saves for damage. Exits 4 if anything is damaged."""
     if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
         raise UsageError(f"{absent[0]} does not exist")
     entries, codes = [], set()
@@ -41,7 +41,7 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     if as_json:
         print_json({"schema": 1, "checkpoints": entries})
     if not entries:
-        raise NoCheckpoints(f"no checkpoints in {', '.join(map(str, paths))}")
+        raise NoCheckpoints(f"no saves in {', '.join(map(str, paths))}")
     sys.exit(4 if 4 in codes else max(codes))
 
 

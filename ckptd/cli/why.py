@@ -22,7 +22,7 @@ _MOST_SCORES = 6
 @click.argument("path", type=PATH)
 @options.together(options.as_json, options.config)
 def command(path: Path, as_json: bool, config: Path | None) -> None:
-    """Say why a checkpoint is kept or was deleted. Given a run, it explains all of it."""
+    """Say why a save is kept or was deleted. Given a run, it explains all of it."""
     explanation = explain(path, config)
     if as_json:
         print_json({"schema": 1, **explanation._asdict()})

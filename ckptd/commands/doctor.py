@@ -55,7 +55,7 @@ def diagnose(settings: Settings) -> Iterator[str | Problem]:
 def _of_root(root: Path, entry: Watch, runs: list[RunSnapshot]) -> Iterator[str | Problem]:
     mount = mount_of(root)
     saves = sum(len(run.checkpoints) for run in runs)
-    counts = f"{format_count(len(runs), 'run')}, {format_count(saves, 'checkpoint')}"
+    counts = f"{format_count(len(runs), 'run')}, {format_count(saves, 'save')}"
     yield f"{root}: {counts}, on {mount.kind or 'unknown'}"
     if mount.is_network:
         yield f"{root}: other hosts' saves are noticed only at each rescan, and quotas need disk.budget"

@@ -188,7 +188,7 @@ def _report(saves: list[Checkpoint], exported: Exported) -> None:
         (exported.replaced, f"replaced these files in {folder}, and kept any that differed as NAME.replaced"),
         (
             exported.foreign,
-            f"these files in {folder} are not from this checkpoint, and a loader will use them",
+            f"these files in {folder} are not from this save, and a loader will use them",
         ),
     ):
         if names:
@@ -243,9 +243,7 @@ def _check_folder(folder: Path, source: Candidate, query: Query) -> None:
         name.endswith((".safetensors", ".json")) for name in source.entries
     )
     if is_in_another or is_in_the_source or is_beside_the_source:
-        raise UsageError(
-            f"{folder} is, or lies in, a checkpoint, which ckptd never writes into; choose another -o"
-        )
+        raise UsageError(f"{folder} is, or lies in, a save, which ckptd never writes into; choose another -o")
 
 
 def _may_be_an_export(checkpoint: Checkpoint) -> bool:

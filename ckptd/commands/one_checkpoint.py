@@ -69,9 +69,7 @@ def open_checkpoint(target: Target, reader: Reader) -> Opened:
         order = [save for group in groups for save in newest_first(views_of(target, group))]
         if not (latest := next((save for save in order if save.may_be_usable), None)):
             check_not_retired(target, Query(), None)
-            raise UsageError(
-                f"{target.path} is not a checkpoint, and holds no good one; name a save or a file"
-            )
+            raise UsageError(f"{target.path} is not a save, and holds no good one; name a save or a file")
         target = Target(latest.full_path, target.catalog, latest.key)
         run = target.catalog.runs[latest.candidate.run]
     elif target.key and (target.path.is_dir() or target.path.parent == target.runs[0].path):

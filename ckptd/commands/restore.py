@@ -120,7 +120,7 @@ def _open(folder: StrPath, query: Query) -> MirroredTarget:
     assert query.mirror
     target = locate(folder, query.options)
     if target.key or target.path.is_file():
-        raise UsageError(f"{target.path} is a file or a checkpoint; give the folder of the run")
+        raise UsageError(f"{target.path} is a file or a save; give the folder of the run")
     finish_restores(target)
     return MirroredTarget(target, query.mirror, query.options, query.reader, counts_guard_copies=False)
 
@@ -186,7 +186,7 @@ def _no_such_step(
 ) -> UsageError | NoCheckpoints:
     has_records = any(listing.commits or listing.damaged for listing in mirrored.contents.runs.values())
     if not (stored or has_records or mirrored.contents.unrecorded):
-        return NoCheckpoints(f"{mirrored.place} has no checkpoints yet")
+        return NoCheckpoints(f"{mirrored.place} has no saves yet")
     steps = sorted({save.step_or_epoch for save in stored if save.step_or_epoch is not None}, reverse=True)
     return UsageError(
         f"{mirrored.place} has no save of step {step}; found: {format_list(list(map(str, steps)))}"

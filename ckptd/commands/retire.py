@@ -70,7 +70,7 @@ def retire(settings: Settings, request: Request, reader: Reader) -> Iterator[Out
         if (run.snapshot.has_own_checkpoints and run.snapshot.has_saves) or run.snapshot.retirement
     )
     if not runs:
-        raise NoCheckpoints(f"{', '.join(map(str, typed))}: there are no checkpoints to retire")
+        raise NoCheckpoints(f"{', '.join(map(str, typed))}: there are no saves to retire")
     for path in runs:
         yield _retire_one(found, path, request.output / path.relative_to(above), request, reader)
 
@@ -82,9 +82,7 @@ def _check_output(folder: Path, typed: Sequence[Path]) -> None:
         next(path for path in (folder, *folder.parents) if path.exists()), ReadOptions(), deep=False
     )
     if inside or around.key or has_state(folder):
-        raise UsageError(
-            f"the weights would go to {folder}, which is in a run or a checkpoint; choose another -o"
-        )
+        raise UsageError(f"the weights would go to {folder}, which is in a run or a save; choose another -o")
 
 
 def _retire_one(found: Preview, path: Path, folder: Path, request: Request, reader: Reader) -> Outcome:

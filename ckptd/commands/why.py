@@ -69,9 +69,7 @@ def explain(typed: Path, config: Path | None) -> Explanation:
     if not target.key and path.is_dir() and (runs := locate(path, ReadOptions()).runs):
         return _explain_run(path, runs, config)
     if path.exists():
-        return Explanation(
-            path, "not a checkpoint", "keep", "ckptd deletes only what it recognises as a save"
-        )
+        return Explanation(path, "not a save", "keep", "ckptd deletes only what it recognises as a save")
     return _explain_absent(path)
 
 
@@ -104,7 +102,7 @@ def _explain_run(path: Path, runs: Sequence[Run], config: Path | None) -> Explan
     rules = found.volume.catalog.runs[run.path].rules
     advice = list(map(_text_of, dict.fromkeys([*(fault.problem for fault in rules.faults), *problems])))
     advice += filter(None, [_advice_if_unverified(every)])
-    state = "retired run" if retirement else f"a run with {format_count(len(every), 'checkpoint')}"
+    state = "retired run" if retirement else f"a run with {format_count(len(every), 'save')}"
     texts = "\n".join(lines) or None, "\n".join(advice) or None
     return Explanation(run.path, state, None, *texts, past, rule_files=_files_of(rules))
 

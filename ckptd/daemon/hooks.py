@@ -176,9 +176,9 @@ def _events(plan: RunPlan, started: float, pending: set[str]) -> Iterator[tuple[
         for save in own:
             is_due = plan.reasons[save.key] or save.written >= started or hashed_id(save.key) in pending
             if save.usable and save in whole and is_due:
-                yield "good", save, "a new good checkpoint"
+                yield "good", save, "a new good save"
             elif save.state in DAMAGED and not save.rejected:
                 yield "damage", save, f"{save.state}: {describe_findings(save)}"
         top = best(series, plan.snapshot.options.metrics)
         if top and top in whole and all(save.state is not State.UNVERIFIED for save in own):
-            yield "best", top, "a new best checkpoint"
+            yield "best", top, "a new best save"

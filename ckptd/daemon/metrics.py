@@ -58,12 +58,12 @@ def families(status: Status, file: Path | None = None) -> Iterator[Metric]:
     states = [([run.path, state], count) for run in status.runs for state, count in run.states.items()]
     yield _family("run_checkpoints", "Checkpoints by state.", ["run", "state"], states)
     yield _family(
-        "run_bytes", "Size of the run's checkpoints.", ["run"], [([r.path], r.bytes) for r in status.runs]
+        "run_bytes", "Size of the run's saves.", ["run"], [([r.path], r.bytes) for r in status.runs]
     )
     for name, field, meaning in (
         ("resume_step", "resume_step", "Step of the resume point."),
-        ("best_score", "best_score", "Score of the best checkpoint."),
-        ("last_good_timestamp_seconds", "last_good", "When the newest good checkpoint was written."),
+        ("best_score", "best_score", "Score of the best save."),
+        ("last_good_timestamp_seconds", "last_good", "When the newest good save was written."),
         ("interval_seconds", "interval_s", "Usual time between saves."),
         ("live", "live", "1 while the series is expected to save again."),
         ("suspect_step", "suspect_step", "First suspect step, while a suspicion is open."),

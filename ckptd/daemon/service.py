@@ -317,7 +317,7 @@ class Service:
         if not self._dry_run:
             self._run_hooks(status)
         saves = sum(sum(run.states.values()) for run in status.runs)
-        counts = {"run": len(status.runs), "checkpoint": saves, "problem": len(status.problems)}
+        counts = {"run": len(status.runs), "save": saves, "problem": len(status.problems)}
         line = f"STATUS={status.state}: {', '.join(format_count(n, noun) for noun, n in counts.items())}"
         # A restart cannot cure one hung mount, and would interrupt the work on the others.
         is_any_progressing = len(self._stuck_problems()) < max(1, len(self.loops))

@@ -90,6 +90,6 @@ def log_vanished(before: Plan, after: Plan) -> None:
     left |= {path for path, run in after.runs.items() if run.snapshot.retirement}
     for old in (totals for disk in before.disks for totals in disk.totals):
         if old.status.states and old.path not in left:
-            count = format_count(sum(old.status.states.values()), "checkpoint")
+            count = format_count(sum(old.status.states.values()), "save")
             message = f"the run is gone, and ckptd did not remove its {count}"
             log_event("vanished", old.path, message, warning=True)

@@ -297,9 +297,7 @@ class Job:
         with suppress(CkptdError):
             target = self._locate()
             if code == 0 and not (target.runs or has_marker(target.path)):  # another node may have saved
-                log.warning(
-                    f"{target.path} has no checkpoint that ckptd recognises; does the trainer save there?"
-                )
+                log.warning(f"{target.path} has no save that ckptd recognises; does the trainer save there?")
             is_alone = not is_any_job_at(target.path, other_than=trainer.marker)
             record_end(target, request.query.series, is_alone and not (code or fault or trainer.stop_signals))
         if not are_gone:

@@ -58,7 +58,7 @@ def disk_problem(plan: DiskPlan) -> Problem | None:
         message = f"{short}; deleting {format_size(disk.stall.promised)} gave no space back"
         fix = "empty the filesystem's bin or snapshots, or close programs that hold deleted files"
         return Problem(ProblemCode.SPACE_NOT_RETURNED, path, message, fix)
-    message = f"{short} ({format_size(plan.reserve.bytes)}); checkpoints hold {_what_holds_the_bytes(plan)}"
+    message = f"{short} ({format_size(plan.reserve.bytes)}); saves hold {_what_holds_the_bytes(plan)}"
     return Problem(
         ProblemCode.DISK_BLOCKED,
         path,

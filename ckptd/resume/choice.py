@@ -99,13 +99,13 @@ def _why_none(target: Target, tried: list[Series], query: Query) -> CkptdError:
         listed = "".join(f"\n  {line}" for line in describe_passed_over(unknown))
         example = shlex.quote(glob.escape(unknown[0].path.name))
         return Damaged(
-            f"{target.path} has no checkpoint that ckptd recognises, but it has what could be some:{listed}\n"
+            f"{target.path} has no save that ckptd recognises, but it has what could be some:{listed}\n"
             f"To go on, {HOW_TO_DECLARE}, as in CKPTD_IGNORE={example}"
         )
     unfinished = "; its first save never finished" if tried else ""
     if any(run.snapshot().trash for run in target.runs):
         log.warning(f"{target.path} has deleted saves in its trash, which `ckptd undelete` brings back")
-    return NoCheckpoints(f"{target.path} has no checkpoints yet{unfinished}")
+    return NoCheckpoints(f"{target.path} has no saves yet{unfinished}")
 
 
 def _none_is_usable(target: Target, tried: list[Series]) -> Damaged:
@@ -116,4 +116,4 @@ def _none_is_usable(target: Target, tried: list[Series]) -> Damaged:
     elif any(save.share and save.share.commit == "present" for save in found):
         advice = "the mirror has the whole saves, so pass --mirror or use `ckptd restore`"
     listed = "".join(f"\n  {describe_unusable(save)}" for save in found[:_MOST_LISTED])
-    return Damaged(f"no checkpoint in {target.path} is usable; {advice}{listed}")
+    return Damaged(f"no save in {target.path} is usable; {advice}{listed}")

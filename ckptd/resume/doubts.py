@@ -29,7 +29,7 @@ def check_state_readable(views: Sequence[SeriesView]) -> None:
             raise TryAgain(
                 f"the rejections and the order of the saves in {snapshot.path} are unknown, because "
                 f"{snapshot.state_error}; upgrade this ckptd, run it as the user who trains, "
-                "or name the checkpoint itself"
+                "or name the save itself"
             )
 
 

@@ -22,7 +22,7 @@ from ckptd.rights import real_path
 
 StrPath = str | os.PathLike[str]
 
-# From a file inside a guarded copy up to its run.
+# From a file inside a guard copy up to its run.
 _LEVELS_UP = 5
 
 
@@ -62,7 +62,7 @@ class Target(Struct):
         if not os.path.lexists(self.path):
             raise UsageError(f"{self.path} does not exist")
         if self.key is None:
-            raise UsageError(f"{self.path} is not a checkpoint; `ckptd ls` lists those of a run")
+            raise UsageError(f"{self.path} is not a save; `ckptd ls` lists those of a run")
         return self.runs[0], self.key
 
 

@@ -277,7 +277,7 @@ def test_a_second_export_leaves_nothing_of_the_first_and_all_of_the_users(real_r
     (out / "generation_config.json").write_text('{"edited": true}')
     result = cli("export", write_run(run, "1"), "-o", out)
     assert visible(out) == ["NOTES.md", "generation_config.json", "model.safetensors"]
-    assert "are not from this checkpoint, and a loader will use them: generation_config.json" in result.err
+    assert "are not from this save, and a loader will use them: generation_config.json" in result.err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def test_why_answers_after_the_deletion_and_knows_what_was_not_its_doing(run):
     (run / "notes.txt").touch()
     assert "deleted step_1.pt: no rule keeps it" in cli("why", run / "step_1.pt").out
     assert "ckptd did not delete it" in cli("why", run / "step_2.pt").out
-    assert "not a checkpoint" in cli("why", run / "notes.txt").out
+    assert "not a save" in cli("why", run / "notes.txt").out
     assert cli("why", run / "step_9.pt").code == 2
 
 
@@ -50,7 +50,7 @@ def test_why_says_that_its_answer_may_change_while_saves_are_unverified(run):
 def test_why_explains_a_whole_run(run):
     tend(write_run(run, "1 2 3 4:nan"), latest=2)
     said = cli("why", run).out
-    assert "a run with 3 checkpoints" in said and "keep step_3.pt: resume point" in said
+    assert "a run with 3 saves" in said and "keep step_3.pt: resume point" in said
     assert "nonfinite: " in said and "deleted step_1.pt" in said
     assert cli("why", write_run(run.with_name("other"), "1").parent).code == 2
 

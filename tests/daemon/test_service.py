@@ -69,7 +69,7 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
                     return message.decode()
 
         try:
-            for line in ("READY=1", "WATCHDOG=1", "STATUS=ok: 1 run, 3 checkpoints", "WATCHDOG=1"):
+            for line in ("READY=1", "WATCHDOG=1", "STATUS=ok: 1 run, 3 saves", "WATCHDOG=1"):
                 expect(line)
             configured(tmp_path, watch=[{"path": str(run)}], keep={"latets": 1})
             daemon.process.send_signal(signal.SIGHUP)

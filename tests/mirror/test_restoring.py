@@ -560,7 +560,7 @@ def test_a_rejection_does_not_spread_to_saves_that_only_share_its_signature(run,
 def test_a_summary_does_not_deny_the_saves_in_the_mirror(run, mirror):
     send(write_run(run, "10"), mirror)
     result = cli("ls", lose(run), "--mirror", mirror, "--summary")
-    assert "no checkpoints" not in result.out and "only in the mirror" in result.err
+    assert "no saves" not in result.out and "only in the mirror" in result.err
 
 
 def test_a_lost_record_is_named_even_while_the_mirror_is_away(run, mirror, tmp_path):

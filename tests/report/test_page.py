@@ -142,4 +142,4 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(opened, lab):
 
 def test_a_page_without_runs_says_so(opened, tmp_path):
     (tmp_path / "empty").mkdir()
-    assert "no checkpoints" in opened(tmp_path / "empty").inner_text("#runs")
+    assert "no saves" in opened(tmp_path / "empty").inner_text("#runs")

@@ -96,7 +96,7 @@ def test_wrong_paths_are_refused_and_an_empty_one_is_not(run, tmp_path):
     ):
         assert cli("report", *arguments).code == 2, arguments
     (tmp_path / "empty").mkdir()
-    assert snapshot(run) == before and "no checkpoints" in cli("report", tmp_path / "empty").out
+    assert snapshot(run) == before and "no saves" in cli("report", tmp_path / "empty").out
 
 
 # States

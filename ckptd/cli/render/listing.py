@@ -129,7 +129,7 @@ def print_listing(preview: Preview) -> None:
         for by_run in (preview.planned, preview.in_mirror)
     )
     has_mirror = any(policy.mirror.to for policy in preview.volume.policies.values())
-    lines += wrapped(_totals(on_disk) if on_disk else "no checkpoints" + " on the disk" * has_mirror)
+    lines += wrapped(_totals(on_disk) if on_disk else "no saves" + " on the disk" * has_mirror)
     if count := sum(item.to_trash for item in on_disk):
         lines += wrapped(
             f"the trash would take {count} of those, so that `ckptd undelete` can bring them back"

@@ -87,7 +87,7 @@ def _size(size: int) -> str | None:
 
 def _runs(runs: Sequence[RunRow]) -> str:
     if not runs:
-        return "no checkpoints"
+        return "no saves"
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(run.state for run in runs).most_common()
     )

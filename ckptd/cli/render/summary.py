@@ -16,7 +16,7 @@ _SHORTEST_NAME = 16
 
 def print_summary(runs: Sequence[RunSummary]) -> None:
     if not runs:
-        say("no checkpoints")
+        say("no saves")
         return
     metric, now = runs[0].metric, time.time()
     rows = [
