@@ -41,7 +41,9 @@ def rows(name, before="\0"):
 
 
 def test_every_setting_is_in_the_reference():
-    assert {name.strip("`") for name in rows("configuration.md")} == set(setting_names())
+    listed = {name.strip("`") for name in rows("configuration.md")}
+    listed |= {f"mirror.{name}" for name in listed if name.startswith("keep.")}
+    assert listed - {"mirror.keep.*"} == set(setting_names())
 
 
 def test_every_command_is_listed_with_exactly_its_flags():
@@ -137,3 +139,23 @@ def test_the_shell_completes_commands_and_paths(typed, answer):
 def test_the_shown_output_is_what_the_commands_print(page):
     real = with_real_output(page)
     assert words_of(page.read_text()) == words_of(real), f"run `make transcripts`, and read this:\n{real}"
+
+
+@pytest.mark.integration
+def test_an_exported_adapter_merges_as_the_guide_shows(tmp_path, monkeypatch):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+    monkeypatch.chdir(tmp_path)
+    GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)).save_pretrained("base")
+    lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=True)
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained("base"), lora).eval()
+    tuned.save_pretrained("run/checkpoint-10")
+    assert cli("export", "run", "-o", "release").code == 0
+    (code,) = blocks(ROOT / "docs/guides/shipping-a-model.md", "python")
+    exec(code, {})
+    tokens = torch.arange(8)[None]
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained("merged")(tokens).logits, tuned(tokens).logits
+    )

@@ -1,4 +1,24 @@
-"""The state folder of one run. docs/state.md describes its files.
+"""The state folder of one run.
+
+    File             What it holds, and what follows if it is lost
+    index.json       A summary of the other files.
+    view.json        The options last used to read the run. Commands then need them as flags.
+    rules.json       The keep rules last used. `ls` and `why` then need them as flags.
+    names.json       Which names are one save, one series or a conversion. It is worked out again.
+    saves/ID.json    A save's fingerprint, digests, verdict, order and suspicions. Order then goes by step.
+    saves/ID.note    Rejections, acceptances and scores. A damaged one keeps its save.
+    saves/ID.holds/  Pins and holds.
+    journal.jsonl    What was deleted, moved or marked. `why` and `--best` then know less.
+    mirror.json      This disk's name in its mirror, and what it last saw. The disk then counts as a new one.
+    lineage.json     That the folder is a later launch. The launches may then count as separate runs.
+    trackers.json    The trackers that `exec` saw in use. Saves whose score was not read yet then stay.
+    launch.json      That a trainer was given the resume point. The run is then guarded only once it saves.
+    job.json         How the last trainer ended. A torn save is then waited for.
+    retired.json     Where the run's weights went. The run then passes for a new one.
+    announced.json   The events that hooks have handled. They then run again.
+    pruning.json     The rules of each series' first pruning. The next pruning then goes to the trash too.
+
+A save has the records of all its entries, so that a pin holds however its files are grouped later.
 
 Some trainers search a run recursively for names like `*_step_*`, so saves go by a hash in here.
 """
