@@ -151,7 +151,7 @@ def test_an_exported_adapter_merges_as_the_guide_shows(tmp_path, monkeypatch):
     GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)).save_pretrained("base")
     lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=True)
     tuned = get_peft_model(AutoModelForCausalLM.from_pretrained("base"), lora).eval()
-    tuned.save_pretrained("run/checkpoint-10")
+    tuned.save_pretrained("run/step_10")
     assert cli("export", "run", "-o", "release").code == 0
     (code,) = blocks(ROOT / "docs/guides/shipping-a-model.md", "python")
     exec(code, {})
