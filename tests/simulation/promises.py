@@ -200,6 +200,15 @@ def _usable_in_mirror(world, run, mirror):
     return set() if is_out_of_use else {save for save in mirror.committed if save.is_good}
 
 
+def would_be_set_back(run, look):
+    """Whether it was never mirrored, and another training has since put an earlier step into its mirror."""
+    own, committed = look.runs[run].available, look.mirrors[run.name].committed
+    if run.known.is_mirrored or own & committed or not committed:
+        return False
+    latest = max(committed, key=lambda save: save.serial)
+    return any(save.is_good and save.serial < latest.serial and save.step > latest.step for save in own)
+
+
 def check_start(world, run, before, code, path, uses_mirror):
     """Check what `resume` or `exec` has answered, and return the save. `before` is the look before it ran."""
     view, mirror, known = before.runs[run], before.mirrors[run.name], run.known
@@ -218,6 +227,7 @@ def check_start(world, run, before, code, path, uses_mirror):
         # A pin keeps a save's name from the mirror's version, and ckptd then asks a person.
         in_the_way = (s for s in view.named if not s.is_good or s.name in {m.name for m in mirrored - {s}})
         is_excused |= code == 4 and any(s.name in world.marked_names for s in in_the_way)
+        is_excused |= code == 2 and uses_mirror and would_be_set_back(run, before)
         usable = on_disk | mirrored
         require(is_excused or not usable, 7, f"{run} cannot start, although it has {usable}")
         return None

@@ -63,7 +63,7 @@ def _end_the_faults(world):
     (world.archive.path / "README").touch()  # says that it was emptied on purpose, if it was
     for run in machine.runs:
         (run.path / PAUSE).unlink(missing_ok=True)
-        if run.is_in_anothers_place:  # as the manual advises
+        if run.is_in_anothers_place or promises.would_be_set_back(run, world.now):  # as the manual advises
             shutil.rmtree(world.mirror.path / run.name, ignore_errors=True)
             world.known_to_mirror.pop(run.name, None)
             run.is_in_anothers_place = False
