@@ -39,7 +39,7 @@ class Why(Enum):
     LAST_FULL = "the last save with all files and tensors; stays until `ckptd accept`"
     SUPERSEDED = "superseded by a restart from an earlier step; stays until training passes it"
     CANNOT_ARCHIVE = "accepted with damaged bytes, so it cannot be archived"
-    NO_GOOD_CHECKPOINT = "the run has no good save of this series"
+    NO_GOOD_CHECKPOINT = "no good save of this series lies in the run"
     UNCOMMITTED = "stays until a later save of all nodes is committed"
     SCORES_UNKNOWN = "the best is unknown, since scores are missing"
 
