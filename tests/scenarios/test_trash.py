@@ -201,11 +201,11 @@ def test_the_command_says_how_to_free_the_room_now(run):
 
 def test_the_best_copy_by_an_earlier_rule_comes_back(run):
     for word in ("1:0.1", "2:0.5", "3:0.6"):
-        tend(write_run(run, word, name="last.pt"), metric="loss:min", best=1)
-    tend(run, latest=1)
+        tend(write_run(run, word, name="last.pt"), metric="loss:min", best=2)
+    tend(run, metric="loss:min", best=1)
     assert cli("undelete", run).code == 0
-    tend(run, latest=1)
-    assert cli("resume", run, "--best", "--metric", "loss:min", "--json").json["step"] == 1
+    tend(run, metric="loss:min", best=1)
+    assert 2 in [row["step"] for row in listed(run)["checkpoints"]]
 
 
 def test_for_room_the_trash_goes_first_then_exports_and_only_then_saves(run):
