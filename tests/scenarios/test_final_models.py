@@ -216,3 +216,11 @@ def test_a_real_trainers_final_model_loads_after_its_disk_is_lost(real_run, mirr
     assert cli("restore", mirror, tmp_path / "back").code == 0
     after, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "back").eval(), torch.tensor([[1, 2, 3]])
     assert torch.equal(after(tokens).logits, before(tokens).logits)
+
+
+def test_two_of_them_in_a_mirror_need_no_scores(run, mirror):
+    for step in (1, 2):
+        write_run(run, f"{step}:0.5")
+        save_file(state_at(90 + step)["model"], run / "model.safetensors")
+        report = send(run, mirror, metric="loss:min", m_latest=1)
+    assert len(list(mirror.rglob("model.safetensors"))) == 2 and not report.problems

@@ -99,7 +99,11 @@ def mirror_problems(run: WatchedRun, plan: MirrorPlan, now: float) -> Iterator[P
         yield behind(f"the trainer overwrites its saves before they have reached {view.place}", fix)
     in_mirror = replace(run, policy=mirror_policy(run.policy))
     for series in plan.comparison.stored if in_mirror.policy.keep.prunes else ():
-        if len(series.checkpoints) > 1 and (missing := why_best_is_unknown(in_mirror, series)):
+        if (
+            len(series.checkpoints) > 1
+            and not series.is_final
+            and (missing := why_best_is_unknown(in_mirror, series))
+        ):
             fix = missing.fix.replace("keep.best", "mirror.keep.best")
             fix += "; nothing of this series is deleted there until then"
             yield Problem(ProblemCode.METRIC_MISSING, path, f"in {view.place}, {missing.message}", fix)
