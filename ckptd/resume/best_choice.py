@@ -1,12 +1,15 @@
 """Says on stderr how the best checkpoint was chosen, and what may have been better."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 
 from ckptd.catalog.lost_saves import lost_saves
+from ckptd.catalog.run import Run
 from ckptd.events import log
 from ckptd.history.ranking import doubtful_directions, ranking_metrics, rival_scores
 from ckptd.history.wording import describe_direction
+from ckptd.mirror.local.link import stored_link
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.model.scores import Metric
 from ckptd.resume.query import metric_of
@@ -39,6 +42,13 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
             fate += "; `ckptd undelete` brings it back"
         step = "" if entry.step is None else f" (step {entry.step})"
         log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")
+
+
+def warn_of_unranked_mirror(run: Run) -> None:
+    """Say that the run's mirror was not looked into. After a restore, it has most of the saves."""
+    if link := stored_link(run.state):
+        command = shlex.join(["ckptd", "restore", link.url, str(run.path), "--best"])
+        log.warning(f"only the saves on this disk were ranked; `{command}` fetches the mirror's best")
 
 
 def _lost_scores(
