@@ -43,7 +43,10 @@ def score_problems(
     if len(series.checkpoints) == 1 and (advice or (logs and not logs.refusal)):
         return
     if missing := why_best_is_unknown(run, series):
-        fix = f"{advice}{missing.fix}; nothing in this series is deleted until then"
+        fix = advice + missing.fix
+        if advice and any(save.description.metrics for save in series.checkpoints):
+            fix = f"{missing.fix}; or, {run.snapshot.scores_advice}"  # the name is more likely to be wrong
+        fix += "; nothing in this series is deleted until then"
         yield ProblemCode.METRIC_MISSING, missing.message, fix
         return
     waiting = [
