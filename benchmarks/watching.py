@@ -150,7 +150,7 @@ def _while_idle(process):
 
 def many_runs(scratch):
     """The first pass of `run --once`, and of a daemon that then idles with no restart."""
-    yield "100,000 checkpoints in 5,000 runs", "First pass", "Idle CPU afterwards", "Idle memory"
+    yield "100,000 saves in 5,000 runs", "First pass", "Idle CPU afterwards", "Idle memory"
     cost_of(with_torch("write_small_saves", root := scratch / "runs", 5000, 20))
     flags = ["--settle", "0", "--keep-latest", "100000"]
     once = family_cost_of([*CKPTD, "run", root, "--once", "--status-file", scratch / "status.json", *flags])

@@ -77,7 +77,7 @@ def test_a_run_that_vanishes_is_logged(run, caplog, monkeypatch):
     shutil.rmtree(run)
     settle(daemon), settle(daemon)
     assert [record.message for record in set(caplog.records) if record.fields["event"] == "vanished"] == [
-        "the run is gone, and ckptd did not remove its 2 checkpoints"
+        "the run is gone, and ckptd did not remove its 2 saves"
     ]
 
 

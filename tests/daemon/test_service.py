@@ -80,7 +80,7 @@ def test_the_notify_protocol_and_reloading(run, tmp_path, is_abstract):
 
             configured(tmp_path, watch=[{"path": str(run)}], keep={"latest": 1})
             daemon.process.send_signal(signal.SIGHUP)
-            expect("RELOADING=1"), expect("READY=1"), expect("STATUS=ok: 1 run, 1 checkpoint,")
+            expect("RELOADING=1"), expect("READY=1"), expect("STATUS=ok: 1 run, 1 save,")
             assert steps_in(run) == [3]
             daemon.process.terminate()
             assert "EXTEND_TIMEOUT_USEC=15000000" in expect("STOPPING=1")

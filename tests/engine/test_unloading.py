@@ -250,7 +250,7 @@ def test_only_a_run_that_is_really_gone_is_logged_as_vanished(tmp_path, caplog, 
     shutil.rmtree(runs[0])
     assert len(settle(daemon).runs) == 2
     assert [record.message for record in set(caplog.records) if record.fields["event"] == "vanished"] == [
-        "the run is gone, and ckptd did not remove its 3 checkpoints"
+        "the run is gone, and ckptd did not remove its 3 saves"
     ]
 
 

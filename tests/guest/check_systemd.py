@@ -31,7 +31,7 @@ def test_the_service_starts_prunes_and_exports():
     give(RUN, 5)
     leaves(3, 4, 5)
     soon(lambda: '"weights": ".ckptd/exports' in (RUN / ".ckptd/index.json").read_text())
-    soon(lambda: shown("StatusText").startswith("ok: 1 run, 3 checkpoints"))
+    soon(lambda: shown("StatusText").startswith("ok: 1 run, 3 saves"))
     sh(f"ckptd status --status-file {STATUS} --ready")
 
 
