@@ -96,7 +96,7 @@ def detect_changes(
                 further[head.key].append(new)
                 continue
             # No trainer restarts within one tick of the clock, so an equal time shows no rollback either.
-            if written_at(new) <= written_at(manifests[head.key]):
+            if written_at(new) <= written_at(manifests[head.key]) or _has_future_times(candidate, now):
                 new = replace(new, place=replace(new.place, restored_at=now))
         changes.append(new)
     # One that has been removed or overwritten since may live on as a guard copy.
@@ -107,6 +107,11 @@ def detect_changes(
         has_changed = manifests[key].members != candidates[key].members
         changes += saves if has_changed else _placed_after(manifests[key], saves, places)
     return changes
+
+
+def _has_future_times(candidate: Candidate, now: float) -> bool:
+    """Whether a tool must have set its mtimes, since they are ahead of both its ctime and this clock."""
+    return min(tensor_times(candidate.members), default=0) / 1e9 > max(candidate.changed, now) + CLEAR_GAP_S
 
 
 def _as_listed(manifest: Manifest, candidate: Candidate | None, now: float) -> Manifest:
