@@ -16,7 +16,8 @@ from support.trainers import report_restored
 # fairseq is older than Python 3.11, which refuses a default that cannot be hashed, and than torch's
 # default of loading only weights.
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
-sys.modules["deepspeed"] = None  # fairseq can do without it, and its classes cannot take that change
+# fairseq can do without these, and their classes cannot take that change.
+sys.modules["deepspeed"] = sys.modules["wandb"] = None
 with mock.patch("dataclasses.dataclass", functools.partial(dataclasses.dataclass, unsafe_hash=True)):
     from fairseq import checkpoint_utils, options
     from fairseq.data import Dictionary, LanguagePairDataset
