@@ -97,8 +97,8 @@ def family_cost_of(command):
         ended = os.pidfd_open(process.pid)
         while process.poll() is None:
             peak = max(peak, family_memory(process.pid))
-            # Seldom, since each look lists all processes and takes its time from the same cores.
-            select.select([ended], [], [], 0.25)
+            # Seldom but for a short command, since each look takes its time from the same cores.
+            select.select([ended], [], [], 0.25 if time.perf_counter() - began > 1 else 0.03)
         os.close(ended)
     if process.returncode:
         raise RuntimeError(f"{command} exited with {process.returncode}")
