@@ -97,7 +97,7 @@ def test_the_best_copy_outlasts_rules_that_cannot_rank_it(run, later):
     tend(run, latest=1)
     assert 1 in copied_steps(run), "a rule on the latest saves is not about a fixed name"
     tend(run, latest=1, metric="loss:max")
-    assert 1 in copied_steps(run) and 3 not in copied_steps(run), "a rule that ranks them lets the others go"
+    assert copied_steps(run) == [1, 4], "a rule that ranks them lets the others go"
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -205,7 +205,10 @@ def test_the_best_copy_by_an_earlier_rule_comes_back(run):
     tend(run, metric="loss:min", best=1)
     assert cli("undelete", run).code == 0
     tend(run, metric="loss:min", best=1)
-    assert 2 in [row["step"] for row in listed(run)["checkpoints"]]
+    assert {row["step"]: row["state"] for row in listed(run)["checkpoints"]} == dict.fromkeys(
+        (1, 2, 3), "good"
+    )
+    assert cli("resume", run, "--best", "--metric", "loss:min", "--json").json["step"] == 1
 
 
 def test_for_room_the_trash_goes_first_then_exports_and_only_then_saves(run):
