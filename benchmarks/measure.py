@@ -97,7 +97,7 @@ def family_cost_of(command):
         ended = os.pidfd_open(process.pid)
         while process.poll() is None:
             peak = max(peak, family_memory(process.pid))
-            # Seldom but for a short command, since each look takes its time from the same cores.
+            # Often at first, to catch a short command. Then seldom, since each look takes CPU time.
             select.select([ended], [], [], 0.25 if time.perf_counter() - began > 1 else 0.03)
         os.close(ended)
     if process.returncode:

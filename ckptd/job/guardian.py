@@ -73,6 +73,7 @@ class Guardian:
                         self._guard(target, run)
 
     def _scanned(self) -> Target:
+        """List the runs again. The first call also lowers this thread's priority."""
         if self._target:
             self._target.catalog.scan()
         else:
@@ -82,6 +83,7 @@ class Guardian:
         return self._target
 
     def _needs_a_look(self, run: Run) -> bool:
+        """Note the run's snapshot as seen. Return True if that is new, and has new saves to guard."""
         has_saved = any((run.path, save.members) not in self._old for save in run.listing.candidates)
         if not has_saved or run.snapshot() is self._seen.get(run.path):
             return False
@@ -97,7 +99,7 @@ class Guardian:
                 return
             run.try_flush(create=True)
         with suppress(LockBusy):  # a daemon, or the `exec` of another task, is at work
-            Lock(run.state.path / OWNER_LOCK).release()
+            Lock(run.state.path / OWNER_LOCK).release()  # only to see that no daemon owns the run
             with Lock(run.state.path / "guardian.lock"):
                 if run.path not in self._guarded:
                     self._guarded.add(run.path)

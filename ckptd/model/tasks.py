@@ -122,7 +122,7 @@ class AssetSearch(NamedTuple):
     """Where to look for the files beside a run's saves that go to the mirror with them."""
 
     run: Path
-    saves: frozenset[str]  # their entries, which may be thousands
+    saves: frozenset[str]  # the entries of the saves, which may be thousands
     taken: frozenset[str]  # the entries of final models, and the pointers
     include: tuple[str, ...]
     has_parent: bool  # the folder above the run is watched too

@@ -85,7 +85,8 @@ def _was_ranked_otherwise(series: Series, copy: Checkpoint, policy: Policy) -> b
     if copy.origin.ranking in ("", ranking_of(policy)) or not copy.may_be_usable:
         return False
     if not policy.wants_best:
-        return copy.has_fixed_name or not policy.keep.prunes  # no keep rule is about a fixed name
+        # A rule such as keep-latest never deletes `best.pt`, so it must not delete its best version either.
+        return copy.has_fixed_name or not policy.keep.prunes
     return not any(metric.key_in(copy.metrics) for metric in ranking_metrics(series, policy.keep.metric))
 
 

@@ -28,5 +28,8 @@ class Comparison(Struct):
     is_up_to_date: bool = True
 
     def resume_points(self) -> set[str]:
-        """Return the keys from which training would go on. Behind a rejected commit, none is `ahead`."""
+        """Return the key of each series' resume point, of the disk and the mirror together.
+
+        One that comes before a rejected commit is not `ahead`, and yet the next start needs it.
+        """
         return {point.key for series in self.together if (point := resume_point(series))}

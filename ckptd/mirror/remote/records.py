@@ -260,10 +260,10 @@ class RunMirror:
 
 
 def access_in(place: MirrorPlace, source: Path) -> Access:
-    """Return who may read, in a mirror that is a folder, a file's copy or the records of a run."""
+    """Return who may read what a folder mirror holds of `source`: a file's copy, or a run's records."""
     try:
         return access_for_copy([source], Path(place.root, MIRROR_FOLDER) if is_folder(place.root) else None)
-    except FileNotFoundError:  # a file is open by now, so its upload can go on
+    except FileNotFoundError:  # it was removed meanwhile, and an upload that has it open can go on
         return PRIVATE
 
 
