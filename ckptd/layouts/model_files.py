@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from ckptd.formats.values import mapping, sequence, text
 from ckptd.formats.window import open_to_read
-from ckptd.layouts.sidecars import names_in
+from ckptd.layouts.sidecars import readable_names_in
 
 _LARGEST_CONFIG = 16 << 20
 PIPELINE_INDEX, MODULE_LIST = "model_index.json", "modules.json"
@@ -84,28 +84,30 @@ def is_named_as_a_model_file(name: str) -> bool:
 
 def loader_files(folder: Path) -> list[str]:
     """Return the configs, tokenizer files and model code that a loader reads in a folder, by their paths."""
-    return _loader_files_among(_names_in(folder), folder)
+    return _loader_files_among(readable_names_in(folder), folder)
 
 
 def _loader_files_among(names: list[str], folder: Path) -> list[str]:
     found = [name for name in names if _is_loader_file(folder, name)]
     for below in {*filter(_LOADER_FOLDER.fullmatch, names), *component_folders(folder)}:
         found += [
-            f"{below}/{name}" for name in _names_in(folder / below) if _is_loader_file(folder / below, name)
+            f"{below}/{name}"
+            for name in readable_names_in(folder / below)
+            if _is_loader_file(folder / below, name)
         ]
-    templates = (name for name in _names_in(folder / _TEMPLATE_FOLDER) if name.endswith(".jinja"))
+    templates = (name for name in readable_names_in(folder / _TEMPLATE_FOLDER) if name.endswith(".jinja"))
     found += [f"{_TEMPLATE_FOLDER}/{name}" for name in templates]
     return sorted({*found, *_model_code(folder, found)})
 
 
 def trainer_files(folder: Path, saves: Container[str]) -> list[str]:
     """Return a loader's files, and the settings and tables that a trainer reads, outside the `saves`."""
-    names = _names_in(folder, saves)
+    names = readable_names_in(folder, saves)
     for_a_loader = _loader_files_among(names, folder)
     for below in [
         name for name in names if _TRAINER_FOLDER.fullmatch(name) or _LOADER_FOLDER.fullmatch(name)
     ]:
-        names += [f"{below}/{name}" for name in _names_in(folder / below)]
+        names += [f"{below}/{name}" for name in readable_names_in(folder / below)]
     return sorted({*for_a_loader, *(name for name in names if _is_trainer_file(folder, name))})
 
 
@@ -114,7 +116,9 @@ def component_folders(folder: Path) -> list[str]:
     modules = (text(mapping(module).get("path")) for module in sequence(_json_in(folder / MODULE_LIST)))
     listed = {*map(str, mapping(_json_in(folder / PIPELINE_INDEX))), *modules}
     return (
-        [name for name in _names_in(folder) if name in listed and (folder / name).is_dir()] if listed else []
+        [name for name in readable_names_in(folder) if name in listed and (folder / name).is_dir()]
+        if listed
+        else []
     )
 
 
@@ -166,13 +170,6 @@ def _class_names(config: object) -> Iterator[str]:
     named += [mapping(module).get("type") for module in sequence(config)]
     for value in named:
         yield from filter(None, map(text, sequence(value) or [value]))
-
-
-def _names_in(folder: Path, without: Container[str] = ()) -> list[str]:
-    try:
-        return sorted(names_in(folder, without))
-    except OSError:
-        return []
 
 
 def _start_of(path: Path, size: int) -> bytes:

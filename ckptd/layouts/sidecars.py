@@ -36,3 +36,11 @@ def is_sidecar(folder: Path | str, name: str) -> bool:
 def names_in(folder: Path | str, without: Container[str] = ()) -> list[str]:
     """Like `os.listdir`, but without sidecars."""
     return [name for name in os.listdir(folder) if name not in without and not is_sidecar(folder, name)]
+
+
+def readable_names_in(folder: Path, without: Container[str] = ()) -> list[str]:
+    """Return the names in order, or none if the folder cannot be listed."""
+    try:
+        return sorted(names_in(folder, without))
+    except OSError:
+        return []

@@ -49,7 +49,7 @@ FAULTS = {
         (
             "mirror/remote/assets.py",
             "known = trainer_files(run, search.saves)",
-            "known = [name for name in _names_in(run) if (run / name).is_file()"
+            "known = [name for name in os.listdir(run) if (run / name).is_file()"
             " and not name.endswith(('.env', '.pt', '.safetensors'))]",
         ),
         ("mirror/remote/assets.py", "name not in included and _holds_a_credential(path)", "False"),

@@ -14,7 +14,7 @@ from ckptd.formats.small import read_small
 from ckptd.formats.text import decode
 from ckptd.layouts.credentials import holds_a_credential
 from ckptd.layouts.model_files import is_settings_file, trainer_files
-from ckptd.layouts.sidecars import is_sidecar
+from ckptd.layouts.sidecars import is_sidecar, readable_names_in
 from ckptd.mirror.remote.records import is_plain_path
 from ckptd.model.files import NameFacts, path_in
 from ckptd.model.mirror import Commit, Pointer
@@ -100,8 +100,8 @@ def _holds_a_credential(path: Path) -> bool:
 
 def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[str]) -> Iterator[str]:
     """Yield what is neither sent nor ignored. A folder of which nothing is sent has one name."""
-    for name in _names_in(path_in(run, folder)):
-        if (entry := folder + name) in taken or is_sidecar(path_in(run, folder), name):
+    for name in readable_names_in(path_in(run, folder), without=() if folder else taken):
+        if (entry := folder + name) in taken:
             continue
         is_folder = (path := path_in(run, entry)).is_dir()
         if not is_plain_path(name) or is_temporary(name) or is_ignored(path, is_folder, ignore):
@@ -134,13 +134,6 @@ def links_from_above(run: Path, commit: Commit) -> dict[str, Pointer]:
 def leads_into_the_run(name: str, link: str) -> bool:
     """Whether a symlink with this path from the run would mean the same on another machine."""
     return is_plain_path(os.path.normpath(os.path.join(os.path.dirname(name), link)))
-
-
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _links_in(folder: Path) -> list[str]:
