@@ -259,8 +259,8 @@ class Job:
         if guardian:
             guardian.start()
         code = trainer.wait()
-        for guarded in guardian.stop() if guardian else ():
-            self._launched[guarded[1].path] = guarded
+        if guardian:
+            self._launched |= guardian.stop()
         fault = monitor.stop()
         self._known_save = monitor.known_save
         if point:

@@ -39,7 +39,7 @@ class Guardian:
 
     def __init__(self, request: ExecRequest, before: Target) -> None:
         self._request = request
-        self._old = {(run.path, save.members) for run in before.runs for save in run.listing.candidates}
+        self._old = {save.version for run in before.runs for save in run.listing.candidates}
         self._reader = Reader(progress_bar=self._unless_stopped)
         self._target: Target | None = None
         self._seen: dict[Path, RunSnapshot] = {}
@@ -52,13 +52,13 @@ class Guardian:
     def start(self) -> None:
         self._thread.start()
 
-    def stop(self) -> list[tuple[Target, Run]]:
-        """Return the runs that it has worked on."""
+    def stop(self) -> dict[Path, tuple[Target, Run]]:
+        """Return the runs that it has worked on, by their paths."""
         self._ended.set()
         self._thread.join(_PATIENCE_S)
         if self._thread.is_alive() or not (target := self._target):
-            return []
-        return [(target, run) for run in target.runs if run.path in self._guarded]
+            return {}
+        return {run.path: (target, run) for run in target.runs if run.path in self._guarded}
 
     def _watch(self) -> None:
         pause = _SHORTEST_PAUSE_S
@@ -69,8 +69,10 @@ class Guardian:
                     target = self._scanned()
                     pause = (time.monotonic() - began) * _PAUSE_IN_SCANS
                     pause = min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
-                    for run in filter(self._needs_a_look, target.runs):
-                        self._guard(target, run)
+                    for run in filter(self._has_news, target.runs):
+                        self._seen[run.path] = run.snapshot()
+                        if self._is_to_be_guarded(run):
+                            self._guard(target, run)
 
     def _scanned(self) -> Target:
         """List the runs again. The first call also lowers this thread's priority."""
@@ -82,12 +84,13 @@ class Guardian:
             self._target = locate(self._request.path, self._request.query.options)
         return self._target
 
-    def _needs_a_look(self, run: Run) -> bool:
-        """Note the run's snapshot as seen. Return True if that is new, and has new saves to guard."""
-        has_saved = any((run.path, save.members) not in self._old for save in run.listing.candidates)
-        if not has_saved or run.snapshot() is self._seen.get(run.path):
-            return False
-        self._seen[run.path], policy = run.snapshot(), self._request.policy.with_folder_rules(run.rules)
+    def _has_news(self, run: Run) -> bool:
+        """Whether it has a save of this launch, and has changed since the last look."""
+        has_saved = any(save.version not in self._old for save in run.listing.candidates)
+        return has_saved and run.snapshot() is not self._seen.get(run.path)
+
+    def _is_to_be_guarded(self, run: Run) -> bool:
+        policy = self._request.policy.with_folder_rules(run.rules)
         # Where locks fail, a daemon would only read the run too.
         return bool(policy.guard) and (policy.owner or not mount_of(run.path).why_locks_fail)
 
@@ -115,7 +118,7 @@ class Guardian:
             for task in plan_for(run, self._request.policy).tasks
             if isinstance(task, Probe | Verify | Guard)
             and task.id not in self._tried
-            and (isinstance(task, Guard) or (run.path, task.candidate.members) not in self._old)
+            and (isinstance(task, Guard) or task.candidate.version not in self._old)
         ]
         return min(tasks, key=lambda task: task.priority, default=None)
 

@@ -86,7 +86,7 @@ class Monitor:
         for series in self._own_series(snapshots):
             newest_first = sorted(resume_order(series), key=lambda save: -save.sequence)
             last = next((c for c in newest_first if c.state in (State.GOOD, State.NONFINITE)), None)
-            if last and last.state is State.NONFINITE and _identity(last.candidate) not in self._before:
+            if last and last.state is State.NONFINITE and last.candidate.version not in self._before:
                 return Fault(f"saved {last.path}, in which {describe_findings(last)}", Damaged.exit_code)
         return None
 
@@ -162,7 +162,7 @@ class Monitor:
             if self._request.query.series
             else None
         )
-        signs = set(saves) if own is None else {_identity(c.candidate) for s in own for c in s.available}
+        signs = set(saves) if own is None else {c.candidate.version for s in own for c in s.available}
         signs.update(_unfinished_in(run.path) for run in self._target.runs)
         has_saved, self._latest = bool(signs - self._latest - {None}), signs
         return has_saved
@@ -176,15 +176,7 @@ class Monitor:
         return [view.series for group in select_among(found, names) for view in found.views_of(group)]
 
     def _saves(self) -> dict[object, Candidate]:
-        return {
-            _identity(candidate): candidate
-            for run in self._target.runs
-            for candidate in run.listing.candidates
-        }
-
-
-def _identity(candidate: Candidate) -> object:
-    return candidate.run, candidate.members
+        return {save.version: save for run in self._target.runs for save in run.listing.candidates}
 
 
 def _unfinished_in(run: Path) -> object:

@@ -134,6 +134,11 @@ class Candidate(Struct, frozen=True):
         return sum(member.size for member in self.members)
 
     @property
+    def version(self) -> tuple[Path, tuple[Member, ...]]:
+        """A value that changes whenever the save is written again."""
+        return self.run, self.members
+
+    @property
     def names(self) -> tuple[str, ...]:
         return self.original_names or self.entries
 
