@@ -13,8 +13,10 @@ from ckptd.engine.policy_clash import OWNER_LOCK
 from ckptd.engine.reader import Reader
 from ckptd.errors import CkptdError
 from ckptd.events import log
+from ckptd.history.wording import describe_findings
 from ckptd.job.guarding import drop_old_copies, plan_for
 from ckptd.job.start import ExecRequest
+from ckptd.model.findings import State
 from ckptd.model.snapshot import RunSnapshot
 from ckptd.model.tasks import Guard, Probe, TaskId, Verify
 from ckptd.resume.target import Target, locate
@@ -45,7 +47,7 @@ class Guardian:
         self._seen: dict[Path, RunSnapshot] = {}
         self._guarded: set[Path] = set()
         self._tried: set[TaskId] = set()
-        self._warnings: set[str] = set()
+        self._warned_of: set[object] = set()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -127,16 +129,24 @@ class Guardian:
         if not isinstance(task, Guard):
             self._reader.read(run, task)
             run.try_flush()
+            save = run.snapshot().checkpoints.get(task.candidate.key)
+            if save and save.state is State.NONFINITE:
+                warning = f"the trainer saved {save.full_path}, in which {describe_findings(save)}"
+                self._warn_once((run.path, save.state), warning)
             return
         try:
             self._reader.perform(task)
         except CkptdError:
             pass  # the trainer has overwritten it meanwhile, and that version is next
         except OSError as error:
-            warning = f"the saves in {run.path} get no guard copy: {error.strerror}"
-            if warning not in self._warnings and not isinstance(error, FileNotFoundError):
-                self._warnings.add(warning)
-                log.warning(warning)
+            if not isinstance(error, FileNotFoundError):
+                warning = f"the saves in {run.path} get no guard copy: {error.strerror}"
+                self._warn_once((run.path, error.errno), warning)
+
+    def _warn_once(self, subject: object, warning: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            log.warning(warning)
 
     @contextmanager
     def _unless_stopped(self, label: str, size: int) -> Iterator[Callable[[int], None]]:

@@ -39,6 +39,18 @@ def test_a_first_job_that_overwrites_its_only_save_with_nan_loses_one_save(run):
     assert_same_bits(torch.load(cli("resume", run).path)["model"], state_at(2)["model"])
 
 
+def test_the_first_save_with_nan_gets_a_warning(run, capfd):
+    write_run(run, "1")
+    with training(run):
+        before = copies(run)
+        save_file_at(run, 2, nan=True)
+        save_file_at(run, 3, nan=True)
+        until(lambda: cli("ls", run, "--quick").out.count("nonfinite") == 2)
+        save_file_at(run, 4)
+        until(lambda: set(copies(run)) - set(before))
+    assert capfd.readouterr().err.count(f"the trainer saved {run}/step_") == 1
+
+
 def test_a_trainer_that_rotates_its_last_good_save_away_resumes_from_it(run):
     with training(run):
         save_folder_at(run, 1)
