@@ -4,7 +4,7 @@ from ckptd.errors import UsageError
 from ckptd.events import log
 from ckptd.history.selection import main_series
 from ckptd.model.scores import Metric
-from ckptd.resume.best_choice import explain_best
+from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirrors
 from ckptd.resume.doubts import check_state_readable
 from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.launches import SeriesRef
@@ -55,6 +55,7 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     if unscored := sorted({str(ref.run.relative_to(target.path)) for ref in refs if ref.run not in scored}):
         log.warning(f"these runs have no {metric.name}, and were not compared: {format_list(unscored)}")
     explain_best(target, views, choice.checkpoint)
+    warn_of_unranked_mirrors(target.runs)
     return choice
 
 

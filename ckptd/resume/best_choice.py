@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckptd.catalog.lost_saves import lost_saves
 from ckptd.catalog.run import Run
@@ -44,11 +44,14 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
         log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")
 
 
-def warn_of_unranked_mirror(run: Run) -> None:
-    """Say that the run's mirror was not looked into. After a restore, it has most of the saves."""
-    if link := stored_link(run.state):
-        command = shlex.join(["ckptd", "restore", link.url, str(run.path), "--best"])
-        log.warning(f"only the saves on this disk were ranked; `{command}` fetches the mirror's best")
+def warn_of_unranked_mirrors(runs: Iterable[Run]) -> None:
+    """Say that the runs' mirrors were not looked into. After a restore, they have most of the saves."""
+    if mirrored := [(link.url, str(run.path)) for run in runs if (link := stored_link(run.state))]:
+        command = shlex.join(["ckptd", "restore", *mirrored[0], "--best"])
+        advice = f"`{command}` fetches the mirror's best"
+        if len(mirrored) > 1:
+            advice += f" for one of the {len(mirrored)} mirrored runs"
+        log.warning(f"only the saves on this disk were ranked; {advice}")
 
 
 def _lost_scores(

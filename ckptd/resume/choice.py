@@ -10,7 +10,7 @@ from ckptd.events import log
 from ckptd.history.selection import never_finished
 from ckptd.history.wording import describe_passed_over, describe_suspicion, way_back
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirror
+from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirrors
 from ckptd.resume.doubts import (
     Cleared,
     RecordsLost,
@@ -56,7 +56,7 @@ def choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
             if query.order is best_first and not target.key:
                 explain_best(target, tried[-1], choice.checkpoint)
                 if not query.mirror:
-                    warn_of_unranked_mirror(choice.run)
+                    warn_of_unranked_mirrors([choice.run])
             warn_if_suspect(choice, has_mirror=bool(query.mirror))
             return choice
     target.check_listable()

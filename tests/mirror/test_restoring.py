@@ -608,5 +608,6 @@ def test_the_best_on_a_new_disk_says_how_to_get_the_mirrors(run, mirror, tmp_pat
     resume(lose(run), mirror)
     best = ["--best", "--metric", "loss:min"]
     assert f"`ckptd restore {mirror} {run} --best`" in cli("export", run, *best, "-o", tmp_path / "out").err
+    assert f"`ckptd restore {mirror} {run} --best`" in cli("resume", run, *best, "--across-runs").err
     chosen = resume(run, mirror, *best)
     assert chosen.path.name == "step_1.pt" and "only the saves on this disk" not in chosen.err
