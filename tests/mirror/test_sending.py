@@ -352,6 +352,23 @@ def test_settings_of_the_mirror(tmp_path):
         loaded({"watch": "/a", "mirror": "/a/copies"})
 
 
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ({"keep__best": 1}, [1, 2, 3, 4]),  # nothing says which is the best
+        ({"keep__best": 2, "keep__metric": "val_loss:min"}, [1, 2, 4]),
+        ({"keep__best": 2, "keep__metric": "val_loss:min", "m_best": 0}, [4]),
+        ({"keep__latest": 2}, [4]),
+    ],
+)
+def test_a_pruned_mirror_keeps_the_best_that_the_disk_is_to_keep(run, mirror, rules, kept):
+    for step in (1, 2, 3, 4):
+        save_file_at(run, step, name=f"step={step}-val_loss=0.4{step}.pt")
+    send(run, mirror)
+    send(run, mirror, m_latest=1, **rules)
+    assert mirrored_steps(mirror) == kept
+
+
 def test_where_a_best_is_wanted_saves_without_scores_stay(run, mirror):
     send(write_run(run, "10 20"), mirror)
     resume(lose(run), mirror)

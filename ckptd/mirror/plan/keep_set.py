@@ -26,8 +26,10 @@ class MirrorKeepSet(NamedTuple):
 
 
 def mirror_policy(policy: Watch, has_shares: bool = False) -> Watch:
-    """Return the policy as it holds in the mirror. Without its own metric, it ranks as the disk does."""
+    """Return the policy as it holds in the mirror. `metric` and `best` default to the disk's."""
     keep = policy.mirror.keep
+    if keep.prunes and keep.best is None and policy.keep.best_count:
+        keep = keep.model_copy(update={"best": policy.keep.best_count})
     # The disks hold the best save only as shares, so one lost node would lose it.
     if has_shares and keep.prunes and policy.keep.best_count:
         metrics = tuple(dict.fromkeys((*keep.metric, *policy.keep.metric)))
