@@ -97,7 +97,8 @@ if __name__ == "__main__":
     if os.environ.get("PYTHONHASHSEED") != "0":
         fixed = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         os.execve(sys.executable, sys.orig_argv, os.environ | fixed)
-    from simulation.history import history_of, play, shrink
+    from simulation.drawing import history_of
+    from simulation.history import play, shrink
     from simulation.steps import STEPS, describe, read_story
 
     sys.exit(main())

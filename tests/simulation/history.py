@@ -1,9 +1,8 @@
-"""Draws a history from a seed, plays it in a process of its own, and shrinks one that fails."""
+"""Plays a history in a process of its own, and shrinks one that fails."""
 
 import fcntl
 import os
 import pickle
-import random
 import re
 import shutil
 import signal
@@ -16,49 +15,11 @@ from simulation import accidents, daemons, nodes, people, recovery, trainers  # 
 from simulation.disks import may_mount, mount, use_own_mounts
 from simulation.errors import Broken, Skipped, pick
 from simulation.node_world import NodeWorld
-from simulation.steps import STEPS, Step, step_with
+from simulation.steps import STEPS, Step
 from simulation.world import World
 
 _LONGEST_S = 120
-_EVERY_NTH_HAS_NODES = 10
 _SCRATCH = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
-
-
-# What ckptd is asked to do between two other steps.
-_TURNS = {"work": 10, "work_a_little": 3, "kill_daemon": 2, "run_once": 3, "restart": 2, "job": 1}
-
-
-def history_of(seed):
-    """Each history has only a few kinds of step, and favours some arguments, so that those meet often."""
-    chance, favourites = random.Random(seed), {}
-
-    def draw(name):
-        arguments = {}
-        for key, values in STEPS[name].choices.items():
-            favourite = favourites.setdefault((key, *values), chance.choice(values))
-            arguments[key] = favourite if chance.random() < 0.4 else chance.choice(values)
-        return step_with(name, arguments)
-
-    if seed % _EVERY_NTH_HAS_NODES == _EVERY_NTH_HAS_NODES - 1:
-        return list(map(draw, nodes.names_of_steps(chance)))
-
-    def a_turn():
-        return draw(*chance.choices(list(_TURNS), _TURNS.values()))
-
-    weights = [kind.weight for kind in STEPS.values()]
-    names = chance.choices(list(STEPS), weights, k=chance.choice([2, 3, 3, 4, 6, 10]))
-    steps = []
-    for run in range(2 if "rename_run" in names else chance.choice([1, 1, 2])):
-        steps += [draw("new_run"), step_with("save", draw("save").arguments | {"run": run})]
-    diligence = chance.choice([0.4, 0.7, 0.9])
-    for _ in range(chance.randint(5, 18)):
-        if chance.random() < diligence:
-            steps.append(a_turn())
-        steps.append(draw("save" if chance.random() < 0.35 else chance.choice(names)))
-    needed = {step.arguments.get("store", STEPS[step.name].needs) for step in steps} - {None}
-    first = step_with("set_up", draw("set_up").arguments | dict.fromkeys(sorted(needed), True))
-    last = [draw(name) for name in chance.sample(["work", "run_once", "restart", "job"], 2)]
-    return [first, *steps, *last, Step("recover", {})]
 
 
 class Outcome(NamedTuple):
