@@ -1,5 +1,6 @@
 """What happens to a job on several nodes with no shared disk."""
 
+import re
 import shutil
 
 from simulation.errors import Skipped, pick, require
@@ -265,6 +266,10 @@ def recover_nodes(world):
     """Without further faults, the job must start, commit, prune and end, and its save restore anywhere."""
     cluster = world.cluster
     start_nodes(world, False, None, None, 0, ["--allow-fresh-start"])
+    if stray := re.search(r"The save of node (\d+) is not in the mirror", world.nodes[0].lines[-1]):
+        sent = cluster.command("run", "--once", world.nodes[int(stray[1])].run, "--mirror", cluster.mirror)
+        require(not sent.code, "recovery", f"the advice for a stray save fails: {sent.err}")
+        start_nodes(world, False, None, None, 0)
     require(world.is_training, "recovery", "the job does not start")
     world.step = max(save.step for save in world.saves) if world.saves else 0
     for loss in (0.2, 0.6, 0.6):
