@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from support.saves import save_file_at, set_mtime, snapshot, state_at, steps_in,
 from ckptd.mirror.remote.folder_store import FolderStore
 from ckptd.mirror.remote.records import RunMirror
 from ckptd.planner.attempts import Attempts
+from ckptd.store import journal
 from ckptd.store.state import StateFolder
 
 HOUR = 3600
@@ -225,3 +226,29 @@ def test_an_old_save_that_is_put_back_into_a_copy_of_the_run_is_not_the_latest(r
     copy = shutil.copytree(run, tmp_path / "copy")
     shutil.copy2(backup, copy / "step_100.pt")
     assert resumed(copy) == "step_300.pt"
+
+
+def sent_steps(run):
+    entries = journal.read(StateFolder(run, run / ".ckptd"))
+    return [entry.step for entry in entries if entry.event == "mirrored"]
+
+
+def test_a_pruned_save_is_not_sent_again_when_a_later_name_is_overwritten(run, mirror):
+    rules = {"mirror__to": str(mirror), "mirror__keep__latest": 1, "export": "none", "guard": True}
+    with closing(reconciler_of(run, **rules)) as daemon:
+        for epoch, step in [(1, 10), (2, 20), (2, 30)]:
+            save_file_at(run, step, name=f"epoch_{epoch}.pt")
+            settle(daemon)
+    assert sent_steps(run) == [10, 20, 30]
+
+
+def test_a_save_that_the_rules_have_pruned_three_times_is_sent_when_they_want_it_again(run, mirror):
+    rules = {"mirror__to": str(mirror), "mirror__keep__latest": 1, "export": "none"}
+    with closing(reconciler_of(write_run(run, "1"), **rules)) as daemon:
+        for step in range(2, 7):
+            cli("pin", run / "step_1.pt")
+            assert not codes(settle(daemon)) and 1 in mirrored_steps(mirror)
+            cli("unpin", run / "step_1.pt")
+            write_run(run, str(step))
+            settle(daemon)
+            assert mirrored_steps(mirror) == [step]

@@ -7,7 +7,8 @@ from ckptd.history.selection import resume_order
 from ckptd.mirror.plan.commits import commit_for
 from ckptd.mirror.plan.comparison import Comparison
 from ckptd.mirror.plan.notes import NoteTaker
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Series
+from ckptd.model.findings import State
 from ckptd.model.mirror import Commit, MirrorListing, MirrorView
 from ckptd.model.structs import replace
 from ckptd.model.tasks import AssetSearch, Upload
@@ -58,7 +59,7 @@ def _uploads(
     on_disk = {candidate.key: candidate for candidate in snapshot.listing.candidates}
     for series in snapshot.series:
         copies = series.current_copies
-        order = [save for save in resume_order(series) if save in ready]
+        order = [save for save in _worth_sending_now(series, comparison) if save in ready]
         first = next((save for save in order if save.resumable), order[0] if order else None)
         for rank, save in enumerate(order):
             source, is_ahead = copies.get(save.key, save), save.key in comparison.ahead
@@ -90,6 +91,16 @@ def _uploads(
                 is_urgent=comes_first or (is_ahead and save.has_fixed_name and save.resumable),
                 priority=(0 if comes_first else 1 if is_needed else 2, rank, -save.written),
             )
+
+
+def _worth_sending_now(series: Series, comparison: Comparison) -> Iterator[Checkpoint]:
+    """Yield its saves in resume order. Those behind an unread mirrored one may only seem to be needed."""
+    may_be_needless = False
+    for save in resume_order(series):
+        if save.key in comparison.ahead or not may_be_needless:
+            yield save
+        is_unread = save.state is State.UNVERIFIED and not save.probed
+        may_be_needless |= is_unread and save.key in comparison.mirrored
 
 
 def asset_search(run: WatchedRun) -> AssetSearch:
