@@ -162,7 +162,7 @@ class Monitor:
             if self._request.query.series
             else None
         )
-        signs = set(saves) if own is None else {c.candidate.version for s in own for c in s.available}
+        signs = set[object](saves if own is None else (c.candidate.version for s in own for c in s.available))
         signs.update(_unfinished_in(run.path) for run in self._target.runs)
         has_saved, self._latest = bool(signs - self._latest - {None}), signs
         return has_saved
