@@ -70,6 +70,27 @@ FAULTS = {
             "if is_own and not save.is_final and not is_covered",
         ),
     ],
+    "the guard copy of an epoch that is saved twice is torn with it": [
+        (
+            "model/checkpoint.py",
+            "if name.step is not None or name.metrics or info.name_counts_saves:",
+            "if True:",
+        ),
+    ],
+    "a retired run comes back from its mirror": [
+        ("mirror/restore/choice.py", "and save.written <= retirement.time", "and False"),
+        (
+            "resume/retired.py",
+            "if chosen.written > newest or",
+            "if query.mirror or chosen.written > newest or",
+        ),
+    ],
+    "a job starts from scratch beside a mirror that has lost its records": [
+        ("mirror/remote/discovery.py", "in mirrors[name].unrecorded_saves(listing)", "in ()"),
+    ],
+    "a save goes although its archived weights were cut short": [
+        ("store/archive.py", "for name, digest in stored.files.items())", "for name, digest in ())"),
+    ],
 }
 
 
