@@ -47,7 +47,7 @@ def set_up_nodes(world, nodes, shape, best, prunes_mirror):
     doomed=[None, None, None, 0, 1],
     at=range(30),
 )
-def start_nodes(world, swapped, one_lives_on, doomed, at, flags=()):
+def start_nodes(world, swapped, one_lives_on, doomed, at, flags=(), may_retry=True):
     """Start the job again. A node that lives on is replaced, and a doomed one dies at some request."""
     cluster = world.cluster
     stale = next((n for n in world.nodes if n.rank == one_lives_on and n.is_training), None)
@@ -73,6 +73,10 @@ def start_nodes(world, swapped, one_lives_on, doomed, at, flags=()):
             world.say(f"  {node.lines[-1]}")
     require(len({node.save for node in started}) < 2, 5, "the nodes start from different saves")
     is_disturbed = doomed is not None
+    # The nodes may need one start to learn that one of them holds the only sound copy of a damaged commit.
+    if world.is_damaged and may_retry and not is_disturbed and {node.code for node in world.nodes} == {75}:
+        start_nodes(world, False, None, None, 0, flags, may_retry=False)
+        return
     if not (started or is_disturbed):
         has_nothing = world.is_damaged or not expected
         require({node.code for node in world.nodes} == {4} and has_nothing, 7, "the job does not start")

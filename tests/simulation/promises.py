@@ -206,7 +206,8 @@ def would_be_set_back(run, look):
     if run.known.is_mirrored or own & committed or not committed:
         return False
     latest = max(committed, key=lambda save: save.serial)
-    return any(save.is_good and save.serial < latest.serial and save.step > latest.step for save in own)
+    # A bad save counts too, since ckptd refuses before it has read every byte.
+    return any(save.serial < latest.serial and save.step > latest.step for save in own)
 
 
 def check_start(world, run, before, code, path, uses_mirror):
