@@ -98,6 +98,7 @@ class RunView:
         self.in_run = _whole_in(saves, set(self.files.values()))
         self.named = {save for save in self.in_run if save.files.items() <= self.files.items()}
         self.guarded, self.in_trash = _whole_in(saves, own["guard"]), _whole_in(saves, own["trash"])
+        self.in_quarantine = _whole_in(saves, own["quarantine"])
         self.anywhere = _whole_in(saves, {file.content for file in self.all_files.values()})
         self.available = self.in_run | self.guarded
         self.is_paused = PAUSE in self.files

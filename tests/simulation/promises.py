@@ -44,9 +44,14 @@ def _check_bystanders(world, run, old, retiring):
             require(name != "last.pt" or retiring or content in kept, 1, f"{run}/{name} is gone")
 
 
+def _trashed(old, new):
+    """A save that has gone into quarantine may have had a copy in the trash already."""
+    return (old.named - new.named) & (new.in_trash - (old.in_trash & new.in_quarantine))
+
+
 def _check_marked_saves(run, old):
     destroyed = old.available - run.view.anywhere
-    trashed = (old.named - run.view.named) & run.view.in_trash
+    trashed = _trashed(old, run.view)
     for save in destroyed | trashed:
         require(save not in run.known.pinned, 1, f"{save} was pinned in {run}, and is gone")
         require(save not in old.linked or not save.is_good, 1, f"a link led to {save}, which is gone")
@@ -55,7 +60,7 @@ def _check_marked_saves(run, old):
 
 def _check_deletions(world, run, old, rules):
     new, known = run.view, run.known
-    deleted = {save for save in old.named - new.named if save in new.in_trash or save not in new.anywhere}
+    deleted = _trashed(old, new) | (old.named - new.anywhere)
     deleted = {save for save in deleted if save.size}  # empty files cannot be told apart
     require(rules.keeps_latest or not deleted, 1, f"{run} has no keep rule, and has lost {deleted}")
     others, has_room = old.available | new.available, not rules.threshold and run.machine.has_plenty_of_room
