@@ -71,8 +71,10 @@ def plan_exports(run: WatchedRun, reasons: Mapping[str, list[Reason]]) -> Export
             cached = unclaimed.pop(folder, None)
             if checkpoint in wanted and checkpoint not in premature and not (cached and cached.weights):
                 plan.tasks.append(export_task(snapshot, checkpoint))
-            elif cached and not checkpoint.holds and folder not in snapshot.exports_in_use:
-                is_wanted = checkpoint in wanted or (exports_all and checkpoint.usable)
+            elif cached and folder not in snapshot.exports_in_use and all(h.is_pin for h in checkpoint.holds):
+                is_wanted = (
+                    checkpoint in wanted or checkpoint.is_pinned or (exports_all and checkpoint.usable)
+                )
                 discard = Discard(snapshot.path, folder, cached.bytes, checkpoint.key)
                 (plan.expendable if is_wanted else plan.unwanted).append(discard)
     for folder in sorted(unclaimed.keys() - snapshot.exports_in_use):

@@ -127,8 +127,8 @@ def _has_changed(anchor: Candidate) -> bool:
 
 
 def discard_unless_held(state: StateFolder, folder: Path, key: str | None) -> None:
-    """Remove a cached export or other folder that holds no checkpoint. The holds on `key` cover it."""
-    with move_lock(state, is_daemon=True), deletion_marker(state, key or folder.name):
+    """Remove a cached export or other folder that holds no checkpoint. The leases on `key` cover it."""
+    with move_lock(state, is_daemon=True), deletion_marker(state, key or folder.name, despite_pin=True):
         _check_not_paused(state)
         trash = _give_up_own_folder(state, folder)
     with rights_of(state.run):

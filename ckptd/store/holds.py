@@ -175,6 +175,12 @@ def check_not_held(state: StateFolder, key: str) -> None:
         raise
 
 
+def _check_has_no_lease(state: StateFolder, key: str) -> None:
+    drop_expired(state, folder := state.file_of(key, HOLDS))
+    if read_holds(state, folder).keys() - {folder / PIN}:
+        raise Overtaken("it is held")
+
+
 @contextmanager
 def deletion_marker(
     state: StateFolder, key: str, despite_leases: bool = False, despite_pin: bool = False
@@ -193,10 +199,13 @@ def deletion_marker(
         with suppress(FileNotFoundError):
             os.rename(state.file_of(key, MANIFEST), mark)
     try:
-        if not despite_leases:
+        if despite_leases:
+            if is_pinned(state, key) and not despite_pin:
+                raise Refused("it is pinned")
+        elif despite_pin and is_pinned(state, key):
+            _check_has_no_lease(state, key)
+        else:
             check_not_held(state, key)
-        elif is_pinned(state, key) and not despite_pin:
-            raise Refused("it is pinned")
         yield
     finally:
         with suppress(OSError):

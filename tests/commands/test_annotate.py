@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from contextlib import nullcontext
 
 import pytest
 from support.driving import cli, codes, index_of, listed, reconciler_of, resumed, settle, states, tend
@@ -10,6 +11,9 @@ from support.processes import Forked, until
 from support.saves import flip_bit, save_file_at, save_folder_at, steps_in, write_run
 
 import ckptd
+from ckptd.store.deletion import discard_unless_held
+from ckptd.store.holds import Overtaken
+from ckptd.store.state import StateFolder
 
 
 def test_a_pin_lasts_until_it_is_taken_off(run):
@@ -179,3 +183,14 @@ def test_after_takes_one_series_and_refuses_a_name_that_fits_several_or_none(run
     mistyped = cli(command, run / "a", "--after", "1", "--series", "gtp")
     assert mistyped.code == 2 and "no series called gtp" in mistyped.err
     assert {resumed(run / seed) for seed in "ab"} == {"gpt_step_3.pt"}
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_the_export_of_a_pinned_save_makes_room_unless_the_save_is_held(run, is_held):
+    tend(write_run(run, "1"))
+    (export,) = (run / ".ckptd/exports").iterdir()
+    cli("pin", run / "step_1.pt")
+    cli("resume", run, "--hold", "1h" if is_held else "0")
+    with pytest.raises(Overtaken) if is_held else nullcontext():
+        discard_unless_held(StateFolder(run, run / ".ckptd"), export, "step_1.pt")
+    assert export.exists() == is_held and "pinned" in cli("why", run / "step_1.pt").out

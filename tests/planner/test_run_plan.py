@@ -109,7 +109,7 @@ def test_kept_good_checkpoints_are_scrubbed_when_due(scrub, later, tasks):
     [
         ("100:0.1 200:0.5 300:0.3", "newest-and-best", "", "export 300, export 100", "", ""),
         ("100:0.1 200:0.5 300:0.3", "newest-and-best", "100 200", "export 300", "200", "100"),
-        ("100:0.1 200:0.5:pinned 300:0.3", "newest-and-best", "100 200", "export 300", "", "100"),
+        ("100:0.1 200:0.5:pinned 300:0.3", "newest-and-best", "100 200", "export 300", "", "200 100"),
         (f"100:0.1 200:0.5 300:probed:{SMALL}", "newest-and-best", "", "verify 300, export 200", "", ""),
         ("100:0.1 200:0.5 300:probed", "newest-and-best", "", "verify 300", "", ""),
         ("100:0.9 200:0.5 300:0.3", "all", "", "export 300, export 200", "", ""),
