@@ -244,11 +244,10 @@ def test_a_pruned_save_is_not_sent_again_when_a_later_name_is_overwritten(run, m
 
 def test_a_save_that_the_rules_have_pruned_three_times_is_sent_when_they_want_it_again(run, mirror):
     rules = {"mirror__to": str(mirror), "mirror__keep__latest": 1, "export": "none"}
-    with closing(reconciler_of(write_run(run, "1"), **rules)) as daemon:
-        for step in range(2, 7):
+    with closing(reconciler_of(write_run(run, "1 2"), **rules)) as daemon:
+        for _ in range(5):
             cli("pin", run / "step_1.pt")
             assert not codes(settle(daemon)) and 1 in mirrored_steps(mirror)
             cli("unpin", run / "step_1.pt")
-            write_run(run, str(step))
             settle(daemon)
-            assert mirrored_steps(mirror) == [step]
+            assert mirrored_steps(mirror) == [2]

@@ -42,7 +42,6 @@ class MirroredRun:
         self._run, self._attempts = run, attempts
         self.bytes_per_s: float | None = None
         self._uploads: Counter[int] = Counter()  # by the hash of a save's files
-        self._sent_lately: set[int] = set()  # the last new save, and what was sent after it
         self._begin(place)
         self._assigned: dict[TaskId, Upload] = {}
         self._adopted_for: RunPlan | None = None
@@ -189,8 +188,7 @@ class MirroredRun:
         for deletion in (done for done in task.deletions if done.identifier in synced.deleted):
             assert task.known
             commit = task.known.commits[deletion.identifier]
-            # A pruned save was not lost. It only goes on counting if it may be caught in a loop.
-            if hash(commit.files) not in self._sent_lately:
+            if not task.known.note_of(deletion.identifier).damage:  # so the mirror has not lost it
                 del self._uploads[hash(commit.files)]
             path, message = (
                 f"{task.place}/{commit.description.path}",
@@ -220,7 +218,7 @@ class MirroredRun:
 
     def _take_uploaded(self, task: Upload, commit: Commit | None, seconds: float) -> None:
         self._attempts.forget(mirror_id(task.run))
-        self._count_upload(task)
+        self._uploads[hash(task.commit.files)] += 1
         self._attempts.record(task.id, time.time(), MIRROR_BACKOFF, succeeded=True)
         if not (commit and (listing := self.view.listing)):
             self.view = replace(self.view, listing=None)
@@ -236,13 +234,6 @@ class MirroredRun:
             "mirrored", task.run / commit.description.path, message, step=commit.step, bytes=commit.size
         )
         journal.record(self._run.state, "mirrored", commit.entries, f"to {task.place}", commit.step)
-
-    def _count_upload(self, task: Upload) -> None:
-        files = hash(task.commit.files)
-        if task.is_ahead and files not in self._uploads:
-            self._sent_lately.clear()
-        self._sent_lately.add(files)
-        self._uploads[files] += 1
 
     def _take_failure(self, task: MirrorTask, failure: MirrorFailure) -> None:
         path, now = str(task.run), time.time()
