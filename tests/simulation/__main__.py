@@ -69,12 +69,17 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     options, began = parse_arguments(), time.monotonic()
     if options.steps:
-        print(*map(describe, STEPS), sep="\n")
+        for heading, has_nodes in (("# On one node", False), ("\n# On several nodes", True)):
+            names = [name for name in STEPS if is_for_nodes(name) == has_nodes]
+            names.sort(key=lambda name: not name.startswith(("set_up", "new_run")))
+            print(heading, *map(describe, names), sep="\n")
         return 0
     count = steps = failures = 0
     places = set()
     for history, outcome in outcomes(options):
         count, steps = count + 1, steps + len(outcome.played)
+        if count % 100 == 0:
+            print(f"# {count} so far, after {time.monotonic() - began:.0f} s")
         if outcome.failure:
             failures += 1
             print(f"\n# {history} fails after {time.monotonic() - began:.0f} s, at {outcome.place}")
@@ -99,6 +104,6 @@ if __name__ == "__main__":
         os.execve(sys.executable, sys.orig_argv, os.environ | fixed)
     from simulation.drawing import history_of
     from simulation.history import play, shrink
-    from simulation.steps import STEPS, describe, read_story
+    from simulation.steps import STEPS, describe, is_for_nodes, read_story
 
     sys.exit(main())

@@ -63,7 +63,7 @@ def read_story(path):
     try:
         statements = ast.parse(path.read_bytes()).body
     except SyntaxError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from None
+        raise ValueError(f"{path}, line {error.lineno or 1}: {error.msg}") from None
     steps = []
     for statement in statements:
         try:
@@ -74,15 +74,31 @@ def read_story(path):
         raise ValueError(
             f"{path} must begin with set_up() and new_run(), or set_up_nodes() and start_nodes()"
         )
+    for statement, found in zip(statements, steps, strict=True):
+        if is_for_nodes(found.name) != is_for_nodes(steps[0].name):
+            raise ValueError(f"{path}, line {statement.lineno}: {found.name} cannot follow {steps[0].name}")
     return steps
+
+
+def is_for_nodes(name):
+    return STEPS[name].function.__module__ == "simulation.nodes"
+
+
+def _value_of(keyword):
+    try:
+        return ast.literal_eval(keyword.value)
+    except ValueError:
+        raise ValueError(f"{ast.unparse(keyword)} is no plain value; put text in quotes") from None
 
 
 def _step_in(statement):
     match statement:
         case ast.Expr(ast.Call(ast.Name(name), [], keywords)) if name in STEPS:
-            given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+            given = {keyword.arg: _value_of(keyword) for keyword in keywords}
         case _:
-            raise ValueError("expected a step with named arguments; --steps lists them")
+            raise ValueError(
+                f"expected a step with named arguments, and not {ast.unparse(statement)}; --steps lists them"
+            )
     for key, value in given.items():
         values = STEPS[name].choices.get(key, ())
         is_another_number = type(value) in (int, float) and type(value) in map(type, values)

@@ -67,6 +67,8 @@ def test_a_failure_is_shown_as_a_few_steps_that_can_be_played_again(tmp_path):
         ("save(kind='tron')", "line 3: kind='tron' does not fit save("),
         ("save(cuont=2)", "line 3: cuont=2 does not fit"),
         ("work(slowly='no')", "line 3: slowly='no' does not fit"),
+        ("save(kind=nan)", "line 3: kind=nan is no plain value"),
+        ("save_shares()", "line 3: save_shares cannot follow set_up"),
         ("save(", "line 3: '(' was never closed"),
     ],
 )
