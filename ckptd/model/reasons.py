@@ -37,7 +37,7 @@ class Why(Enum):
     DAMAGE_EVIDENCE = "recent, so kept as evidence"
     LAST_HEALTHY = "the last save before a suspect one; stays until `ckptd accept`"
     LAST_FULL = "the last save with all files and tensors; stays until `ckptd accept`"
-    SUPERSEDED = "superseded by a restart from an earlier step; stays until training passes it"
+    SUPERSEDED = "superseded by a later save with the same or a lower number; stays until training passes it"
     CANNOT_ARCHIVE = "accepted with damaged bytes, so it cannot be archived"
     NO_GOOD_CHECKPOINT = "no good save of this series lies in the run"
     UNCOMMITTED = "stays until a later save of all nodes is committed"
