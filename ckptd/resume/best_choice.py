@@ -50,7 +50,7 @@ def warn_of_unranked_mirrors(runs: Iterable[Run]) -> None:
         command = shlex.join(["ckptd", "restore", *mirrored[0], "--best"])
         advice = f"`{command}` fetches the mirror's best"
         if len(mirrored) > 1:
-            advice += f" for one of the {len(mirrored)} mirrored runs"
+            advice += f"; do the same for each of the {len(mirrored)} mirrored runs"
         log.warning(f"only the saves on this disk were ranked; {advice}")
 
 

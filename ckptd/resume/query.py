@@ -104,8 +104,13 @@ class Query(Struct, frozen=True, kw_only=True):
     reader: Reader = field(default_factory=Reader)
 
     def __post_init__(self) -> None:
-        if self.across_runs and (self.order is not best_first or self.mirror):
-            raise UsageError("--across-runs needs --best, and cannot be used with a mirror")
+        if self.across_runs and self.order is not best_first:
+            raise UsageError("--across-runs needs --best")
+        if self.across_runs and self.mirror:
+            raise UsageError(
+                "--across-runs ranks only the saves on the disk; fetch each run's best with "
+                "`ckptd restore URL DIR --best`, and then leave the mirror out of the flags and the config"
+            )
 
     @property
     def prober(self) -> Reader:
