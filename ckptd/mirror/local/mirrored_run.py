@@ -30,6 +30,8 @@ _MEASURABLE_BYTES = 8 << 20
 _MOST_IDLE_SYNCS = 5
 # A save that is still not in the mirror after this many whole uploads would not be after any number.
 _MOST_UPLOADS = 3
+# More than a person causes by pins, so that only a fault that sends and prunes in turn is stopped.
+_MOST_PRUNINGS = 20
 # The files of all saves that the disk could send again are checked this often.
 _CHECK_ALL_S = 86400.0
 _GIVEN_UP = Backoff(86400.0, 86400.0)
@@ -42,6 +44,7 @@ class MirroredRun:
         self._run, self._attempts = run, attempts
         self.bytes_per_s: float | None = None
         self._uploads: Counter[int] = Counter()  # by the hash of a save's files
+        self._prunings: Counter[int] = Counter()  # likewise
         self._begin(place)
         self._assigned: dict[TaskId, Upload] = {}
         self._adopted_for: RunPlan | None = None
@@ -188,8 +191,8 @@ class MirroredRun:
         for deletion in (done for done in task.deletions if done.identifier in synced.deleted):
             assert task.known
             commit = task.known.commits[deletion.identifier]
-            if not task.known.note_of(deletion.identifier).damage:  # so the mirror has not lost it
-                del self._uploads[hash(commit.files)]
+            if not task.known.note_of(deletion.identifier).damage:
+                self._count_pruning(hash(commit.files))
             path, message = (
                 f"{task.place}/{commit.description.path}",
                 f"{deletion.reason} ({format_size(commit.size)})",
@@ -203,6 +206,12 @@ class MirroredRun:
             self._take_failure(
                 task, MirrorFailure("other", f"{task.place} does not take changes to its records")
             )
+
+    def _count_pruning(self, files: int) -> None:
+        """Forget the uploads of a pruned save, since the mirror has not lost it."""
+        self._prunings[files] += 1
+        if self._prunings[files] <= _MOST_PRUNINGS:
+            del self._uploads[files]
 
     def _take_check(self, task: Sync, listing: MirrorListing) -> None:
         """Note which saves still have their files. The view stays stale until a check finds nothing new."""
