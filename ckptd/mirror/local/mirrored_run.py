@@ -100,14 +100,7 @@ class MirroredRun:
             self._set_link(replace(self._link(), writer=new_writer()))
             return True
         # `resume` may have restored a save since, and then the plan rests on an old link.
-        if (link := self._link()) != plan.mirror.view.link:
-            if link.writer != self.view.link.writer:  # another process has made the state folder anew
-                self.view = replace(self.view, listing=None, claim=None)
-            elif link.seen and link.seen != self.view.link.seen:
-                # The disk has caught up with another writer, so it may take the run over again.
-                claim = self.view.claim
-                is_overtaken = claim is not None and claim.generation < link.seen.generation
-                self.view = replace(self.view, listing=None, claim=None if is_overtaken else claim)
+        if (link := self._read_link_anew()) != plan.mirror.view.link:
             self._set_link(link)
             return True
         with suppress(OSError), rights_of(self._run.path):
@@ -180,13 +173,10 @@ class MirroredRun:
         is_lost = claim and before and claim.generation in before.claims - listing.claims
         if claim and (is_lost or synced.has_lost_claim) and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
+        if synced.claim and before:  # with no listing left, the view that asked for it is outdated
+            claim = synced.claim
         self._take_check(task, synced.listing)
-        self.view = replace(
-            self.view,
-            listing=listing,
-            listed_at=time.time(),
-            claim=synced.claim or claim,
-        )
+        self.view = replace(self.view, listing=listing, listed_at=time.time(), claim=claim)
         self._remember({identifier: note.marks for identifier, note in synced.notes.items()})
         for deletion in (done for done in task.deletions if done.identifier in synced.deleted):
             assert task.known
@@ -263,11 +253,22 @@ class MirroredRun:
 
     def _remember(self, marks: dict[str, Marks], latest: Commit | None = None) -> None:
         """Record the marks that the mirror has taken, and the latest save if that came from here."""
-        link = self._link()
+        link = self._read_link_anew()
         link = replace(link, marks={k: v for k, v in (link.marks | marks).items() if v != Marks()})
         if latest and latest.order > (link.seen or (0, 0)):
             link = replace(link, seen=latest.order, seen_at_sequence=latest.manifest.place.sequence)
         self._set_link(link)
+
+    def _read_link_anew(self) -> MirrorLink:
+        """Return the stored link, and drop from the view what another process has outdated by it."""
+        link, view = self._link(), self.view
+        if link.writer != view.link.writer:  # the state folder was made anew
+            self.view = replace(view, listing=None, claim=None)
+        elif link.seen and link.seen != view.link.seen:
+            # The disk has caught up with another writer, so it may take the run over again.
+            is_overtaken = view.claim is not None and view.claim.generation < link.seen.generation
+            self.view = replace(view, listing=None, claim=None if is_overtaken else view.claim)
+        return link
 
     def _link(self) -> MirrorLink:
         known = self.view.link
