@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from ckptd.layouts.dating import dating_members
-from ckptd.mirror.local.link import read_link, write_link
+from ckptd.mirror.local.link import read_link, stored_link, write_link
 from ckptd.mirror.local.marks import write_marks
 from ckptd.mirror.plan.notes import checkpoint_marks
 from ckptd.mirror.restore.mirrored_target import ComparedRun
@@ -103,7 +103,9 @@ class RestoredRecords:
 def note_resumed(run: ComparedRun) -> None:
     """Record that a disk which needed nothing from its mirror goes on from all that is there."""
     seen = run.view.link.seen
-    if run.comparison.commits and seen and seen < (end := _end_of(run)):
+    if not (seen or run.comparison.commits) and stored_link(run.state) == run.view.link:
+        seen = Order(0, 0)  # so far, writers have only claimed it
+    if seen and seen < (end := _end_of(run)):
         saves = run.snapshot.checkpoints.values()
         # The saves that are ahead of the mirror stay so.
         last = min(
@@ -117,7 +119,7 @@ def note_resumed(run: ComparedRun) -> None:
 def _end_of(run: ComparedRun) -> Order:
     """Return the last place in the mirror's order. A writer may have claimed and sent nothing."""
     claimed = Order(run.view.listing.generation if run.view.listing else 0, 0)
-    return max(claimed, *(commit.order for commit in run.comparison.commits.values()))
+    return max([claimed, *(commit.order for commit in run.comparison.commits.values())])
 
 
 def _manifest(commit: Commit, save: Checkpoint, members: tuple[Member, ...], place: WriteOrder) -> Manifest:
