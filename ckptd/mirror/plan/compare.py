@@ -24,6 +24,7 @@ from ckptd.mirror.plan.notes import (
 )
 from ckptd.mirror.plan.order import SeriesPlacer
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.files import Naming
 from ckptd.model.findings import State
 from ckptd.model.mirror import Commit, Marks, MirrorListing, MirrorView, Note
 from ckptd.model.records import Annotation, Cutoff, deleted_annotation_key
@@ -117,10 +118,15 @@ class _SeriesComparer:
         for checkpoint in sorted(self._own, key=lambda save: save.location is not Location.RUN):
             for name in checkpoint.as_whole.names:
                 by_entry[name].append(checkpoint)
+        judged = self._judgements()
         for commit in sorted(commits, key=lambda commit: (commit.order, commit.committed)):
             identifier, stored = commit.identifier, self._note_of(commit.identifier)
             if not (same := [save for save in by_entry[commit.entries[0]] if is_same_save(save, commit)]):
-                marks = after_cutoffs(self._with_late_rejection(stored.marks, commit), cutoffs, commit)
+                marks = self._with_late_rejection(stored.marks, commit)
+                twin = judged.get((commit.identity, commit.step))
+                if twin and commit.name.naming is Naming.FIXED and twin.judged_at > marks.judged_at:
+                    marks = replace(marks, rejected=twin.rejected, judged_at=twin.judged_at)
+                marks = after_cutoffs(marks, cutoffs, commit)
                 if marks != stored.marks:
                     result.notes[identifier] = replace(stored, marks=marks)
                 continue
@@ -148,6 +154,12 @@ class _SeriesComparer:
                 counts = not other.origin or (counts_guard_copies and not other.is_withdrawn)
                 if is_sound and has_as_much and counts:
                     self._represented.add(identifier)
+
+    def _judgements(self) -> dict[tuple[str | None, int | None], Marks]:
+        """Return, by identity and step, the marks of sound saves. A verdict holds under a fixed name too."""
+        judged = [save for save in self._own if save.annotation and save.state is State.GOOD]
+        marks = (((save.manifest.identity, save.step), checkpoint_marks(save)) for save in judged)
+        return dict(sorted(marks, key=lambda pair: pair[1].judged_at))
 
     def _mark_unsent(self) -> None:
         """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
