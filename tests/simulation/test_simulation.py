@@ -94,4 +94,4 @@ def is_found(fault, folder):
 
 @pytest.mark.campaign
 def test_it_finds_most_old_faults_by_itself(tmp_path):
-    assert sum(is_found(fault, tmp_path / str(n)) for n, fault in enumerate(FAULTS)) >= 8
+    assert sum(is_found(fault, tmp_path / str(n)) for n, fault in enumerate(FAULTS)) >= 10
