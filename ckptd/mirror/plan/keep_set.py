@@ -27,16 +27,15 @@ class MirrorKeepSet(NamedTuple):
 
 def mirror_policy(policy: Watch, has_shares: bool = False) -> Watch:
     """Return the policy as it holds in the mirror. `metric` and `best` default to the disk's."""
-    keep = policy.mirror.keep
-    if keep.prunes and keep.best is None and policy.keep.best_count:
-        keep = keep.model_copy(update={"best": policy.keep.best_count})
-    # The disks hold the best save only as shares, so one lost node would lose it.
-    if has_shares and keep.prunes and policy.keep.best_count:
-        metrics = tuple(dict.fromkeys((*keep.metric, *policy.keep.metric)))
-        keep = keep.model_copy(
-            update={"best": max(keep.best_count, policy.keep.best_count), "metric": metrics}
-        )
-    keep = keep.model_copy(update={"metric": keep.metric or policy.keep.metric})
+    keep, on_disk = policy.mirror.keep, policy.keep
+    best, metrics = keep.best, keep.metric or on_disk.metric
+    if keep.prunes and on_disk.best_count:
+        if has_shares:  # the disks hold the best save only as shares, so one lost node would lose it
+            best = max(best or 0, on_disk.best_count)
+            metrics = tuple(dict.fromkeys((*keep.metric, *on_disk.metric)))
+        elif best is None:
+            best = on_disk.best_count
+    keep = keep.model_copy(update={"best": best, "metric": metrics})
     return policy.model_copy(update={"keep": keep, "guard": False, "archive": Archive()})
 
 
