@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from ckptd.history.series import mark_superseded
 from ckptd.mirror.plan.commit_names import commits_as_understood
@@ -118,14 +119,10 @@ class _SeriesComparer:
         for checkpoint in sorted(self._own, key=lambda save: save.location is not Location.RUN):
             for name in checkpoint.as_whole.names:
                 by_entry[name].append(checkpoint)
-        judged = self._judgements()
         for commit in sorted(commits, key=lambda commit: (commit.order, commit.committed)):
             identifier, stored = commit.identifier, self._note_of(commit.identifier)
             if not (same := [save for save in by_entry[commit.entries[0]] if is_same_save(save, commit)]):
-                marks = self._with_late_rejection(stored.marks, commit)
-                twin = judged.get((commit.identity, commit.step))
-                if twin and commit.name.naming is Naming.FIXED and twin.judged_at > marks.judged_at:
-                    marks = replace(marks, rejected=twin.rejected, judged_at=twin.judged_at)
+                marks = self._with_twins_verdict(self._with_late_rejection(stored.marks, commit), commit)
                 marks = after_cutoffs(marks, cutoffs, commit)
                 if marks != stored.marks:
                     result.notes[identifier] = replace(stored, marks=marks)
@@ -155,12 +152,6 @@ class _SeriesComparer:
                 if is_sound and has_as_much and counts:
                     self._represented.add(identifier)
 
-    def _judgements(self) -> dict[tuple[str | None, int | None], Marks]:
-        """Return, by identity and step, the marks of sound saves. A verdict holds under a fixed name too."""
-        judged = [save for save in self._own if save.annotation and save.state is State.GOOD]
-        marks = (((save.manifest.identity, save.step), checkpoint_marks(save)) for save in judged)
-        return dict(sorted(marks, key=lambda pair: pair[1].judged_at))
-
     def _mark_unsent(self) -> None:
         """Apply the cutoffs that this disk has just learnt of to its saves that have no commit."""
         for save in self._own if self._new_cutoffs else ():
@@ -182,6 +173,21 @@ class _SeriesComparer:
             if is_about_it and said.rejected and said.judged_at >= marks.judged_at:
                 return replace(marks, rejected=said.rejected, judged_at=said.judged_at)
         return marks
+
+    def _with_twins_verdict(self, marks: Marks, commit: Commit) -> Marks:
+        """Give a fixed name the later rejection or acceptance that the disk has for the same save."""
+        if commit.name.naming is Naming.FIXED:
+            twin = self._marks_of_sound_saves.get((commit.identity, commit.step))
+            if twin and twin.judged_at > marks.judged_at:
+                return replace(marks, rejected=twin.rejected, judged_at=twin.judged_at)
+        return marks
+
+    @cached_property
+    def _marks_of_sound_saves(self) -> dict[tuple[str | None, int | None], Marks]:
+        """By identity and step. Of a save with several names, the one that was judged last counts."""
+        sound = [save for save in self._own if save.annotation and save.state is State.GOOD]
+        sound.sort(key=lambda save: checkpoint_marks(save).judged_at)
+        return {(save.manifest.identity, save.step): checkpoint_marks(save) for save in sound}
 
     def _checkpoint(self, commit: Commit) -> Checkpoint:
         is_note_damaged = commit.identifier in self._listing.damaged
