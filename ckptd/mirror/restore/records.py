@@ -102,10 +102,12 @@ class RestoredRecords:
 
 def note_resumed(run: ComparedRun) -> None:
     """Record that a disk which needed nothing from its mirror goes on from all that is there."""
-    seen = run.view.link.seen
-    if not (seen or run.comparison.commits) and stored_link(run.state) == run.view.link:
-        seen = Order(0, 0)  # so far, writers have only claimed it
-    if seen and seen < (end := _end_of(run)):
+    link, end = run.view.link, _end_of(run)
+    if link.seen:
+        is_behind = link.seen < end
+    else:  # this disk's daemon may have been overtaken before anyone had sent a save
+        is_behind = not run.comparison.commits and end.generation > 0 and stored_link(run.state) == link
+    if is_behind:
         saves = run.snapshot.checkpoints.values()
         # The saves that are ahead of the mirror stay so.
         last = min(
@@ -113,7 +115,7 @@ def note_resumed(run: ComparedRun) -> None:
             default=max((save.sequence for save in saves), default=0),
         )
         with rights_of(run.snapshot.path):
-            write_link(run.state, replace(run.view.link, seen=end, seen_at_sequence=last))
+            write_link(run.state, replace(link, seen=end, seen_at_sequence=last))
 
 
 def _end_of(run: ComparedRun) -> Order:
