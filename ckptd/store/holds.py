@@ -187,7 +187,8 @@ def deletion_marker(
 ) -> Iterator[None]:
     """Mark a checkpoint, so that no reader can take a hold on it. Raises Refused if one has.
 
-    The caller must have `move_lock`. This needs no free space.
+    `despite_leases` and `despite_pin` each overlook that kind of hold. The caller must have `move_lock`.
+    This needs no free space.
     """
     mark = state.file_of(key, DELETION_MARKER)
     try:

@@ -45,7 +45,7 @@ def _check_bystanders(world, run, old, retiring):
 
 
 def _trashed(old, new):
-    """A save that has gone into quarantine may have had a copy in the trash already."""
+    """Return the saves that went to the trash, but no quarantined one that had a copy there already."""
     return (old.named - new.named) & (new.in_trash - (old.in_trash & new.in_quarantine))
 
 

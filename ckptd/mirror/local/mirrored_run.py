@@ -30,7 +30,7 @@ _MEASURABLE_BYTES = 8 << 20
 _MOST_IDLE_SYNCS = 5
 # A save that is still not in the mirror after this many whole uploads would not be after any number.
 _MOST_UPLOADS = 3
-# More than a person causes by pins, so that only a fault that sends and prunes in turn is stopped.
+# Pinning and unpinning prunes one save a few times. This many mean that it is sent and pruned in a loop.
 _MOST_PRUNINGS = 20
 # The files of all saves that the disk could send again are checked this often.
 _CHECK_ALL_S = 86400.0
@@ -173,7 +173,7 @@ class MirroredRun:
         is_lost = claim and before and claim.generation in before.claims - listing.claims
         if claim and (is_lost or synced.has_lost_claim) and listing.generation <= claim.generation:
             claim = None  # the mirror was emptied or put back, and nothing is deleted there without a claim
-        if synced.claim and before:  # with no listing left, the view that asked for it is outdated
+        if synced.claim and before:  # no listing means that the view was reset while this task ran
             claim = synced.claim
         self._take_check(task, synced.listing)
         self.view = replace(self.view, listing=listing, listed_at=time.time(), claim=claim)
@@ -260,7 +260,7 @@ class MirroredRun:
         self._set_link(link)
 
     def _read_link_anew(self) -> MirrorLink:
-        """Return the stored link, and drop from the view what another process has outdated by it."""
+        """Return the stored link. If another process has changed it, drop the outdated listing or claim."""
         link, view = self._link(), self.view
         if link.writer != view.link.writer:  # the state folder was made anew
             self.view = replace(view, listing=None, claim=None)

@@ -94,7 +94,10 @@ def _uploads(
 
 
 def _worth_sending_now(series: Series, comparison: Comparison) -> Iterator[Checkpoint]:
-    """Yield its saves in resume order. Those behind an unread mirrored one may only seem to be needed."""
+    """Yield its saves in resume order, but not the old ones that come after an unread, mirrored save.
+
+    An unread save cannot be the resume point, so an older one that the mirror has pruned seems to be.
+    """
     may_be_needless = False
     for save in resume_order(series):
         if save.key in comparison.ahead or not may_be_needless:

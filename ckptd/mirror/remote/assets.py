@@ -100,6 +100,7 @@ def _holds_a_credential(path: Path) -> bool:
 
 def _others_in(run: Path, folder: str, taken: Collection[str], ignore: Sequence[str]) -> Iterator[str]:
     """Yield what is neither sent nor ignored. A folder of which nothing is sent has one name."""
+    # `without` spares the run's own saves, which may be thousands, the test for a sidecar.
     for name in readable_names_in(path_in(run, folder), without=() if folder else taken):
         if (entry := folder + name) in taken:
             continue
