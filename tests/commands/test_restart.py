@@ -122,7 +122,7 @@ def test_no_process_of_the_failed_trainer_is_left_beside_the_next(run, line):
 )
 def test_a_signal_to_stop_is_no_failure(run, line, number, code):
     with started(line("--restart", "5", faults="hang@2")) as job:
-        until(lambda: (run / "step_1.pt").exists())
+        until(lambda: noted(run, "hanging"))
         job.send_signal(number)
         assert (job.wait(60), noted(run, "start")) == (code, [0])
 

@@ -63,6 +63,7 @@ def train(options):
             time.sleep(3)
         while happens(options, "hang", step):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            note(options.run, hanging=step)
             time.sleep(600)
         if happens(options, "wait", step):
             while not stopping:
