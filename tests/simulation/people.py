@@ -199,10 +199,14 @@ def restore(world, run, which, what, killed_at):
         require(what == "all" or step in steps, 5, f"`restore` exits 0, and {run} lacks step {step}")
 
 
+def _backup_of(run):
+    return run.machine.disk.path / f"backup-{run.name}"
+
+
 @step(run=RUN, which=WHICH)
 def take_a_save_out(world, run, which):
     """They move a save to a backup or, if one is there, put that back with its times."""
-    backup = run.machine.disk.path / f"backup-{run.name}"
+    backup = _backup_of(run)
     if backup.exists() and run.path.exists():
         if set(os.listdir(backup)).isdisjoint(os.listdir(run.path)) and not run.machine.is_short_of_room:
             world.say("it is back")
@@ -280,6 +284,8 @@ def rename_run(world, run, to):
     for moved, name in moves:
         world.say(f"{moved} becomes {name}")
         moved.path.rename(moved.machine.root / name)
+        if (backup := _backup_of(moved)).exists():
+            backup.rename(backup.with_name(f"backup-{name}"))
         moved.name, moved.is_training = name, False
         moved.is_in_anothers_place = to != "a new name" and moved is run and world.mirror.is_used
     world.look()
