@@ -182,6 +182,7 @@ def export_weights(
     key: str | None = None,
     dtype: str | None = None,
     strip_prefix: str | None = None,
+    mirror: StrPath | None = None,
 ) -> Path:
     """Write safetensors into the folder `output`, as `ckptd export` does, and return the file to load."""
     from ckptd.commands.export import ExportOptions, export_to
@@ -191,6 +192,7 @@ def export_weights(
         series=_names(series),
         across_runs=across_runs,
         purpose="a Python caller",
+        mirror=mirror_place(mirror),
         options=options_for(metric),
         reader=reader_from_environment(),
     )

@@ -27,7 +27,7 @@ from ckptd.resume.target import locate, resolved
 @value("--dtype", "DTYPE", "Cast to float32, float16 or bfloat16.")
 @value("--average", "N", "Write the mean of the last N good saves or, with --best, of the best N.", type=int)
 @value("--strip-prefix", "TEXT", "Remove this from the start of tensors' names.")
-@options.together(options.across_runs, options.series, options.metric, options.config)
+@options.together(options.across_runs, options.series, options.metric, options.mirror, options.config)
 def command(
     path: Path,
     output: Path,
@@ -46,12 +46,13 @@ def command(
     """
     from ckptd.commands.export import ExportOptions, export_to
 
-    read_options, reader = options.read_options(path, **flags)
+    read_options, reader, mirror = options.read_options_and_mirror(path, needs_mirror=False, **flags)
     query = Query(
         order=order_for(best, weights=True),
         series=series,
         across_runs=across_runs,
         purpose="export",
+        mirror=mirror,
         options=read_options,
         reader=reader,
     )

@@ -109,6 +109,7 @@ def settings_from(
     assignments: Sequence[str] = (),
     fixed: Mapping[str, object] = {},
     must_watch: bool = True,
+    needs_mirror: bool = True,
     **flags: Any,
 ) -> "Settings":
     """Load the settings for a command. `fixed` has those that the command sets itself."""
@@ -116,7 +117,9 @@ def settings_from(
 
     named = {_SETTING_OF.get(name, name): given for name, given in flags.items() if given not in (None, ())}
     typed = parse_assignments(assignments) | named
-    settings = load_settings(config, {**typed, **fixed}, paths, uses_mirror="mirror" in flags)
+    settings = load_settings(
+        config, {**typed, **fixed}, paths, uses_mirror="mirror" in flags, needs_mirror=needs_mirror
+    )
     for name in sorted(typed.keys() - {"mirror", "mirror.to"}):
         for entry in settings.watch:
             if hasattr(entry, name.partition(".")[0]) and _value_of(entry, name) != _value_of(settings, name):

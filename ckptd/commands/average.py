@@ -27,10 +27,6 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
         raise UsageError("--average takes a count of 1 or more")
     chosen = [choose(target, query).held_until(holds)]
     first = SeriesRef(chosen[0].candidate.run, chosen[0].candidate.name.series)
-    group = next(
-        launches for launches in select_groups(target, query.series, query.reader) if first in launches
-    )
-
     copies: set[Path] = set()
 
     def is_another(other: Checkpoint) -> bool:
@@ -41,7 +37,8 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
         return all(has_trained_longer(one, other) or has_trained_longer(other, one) for one in chosen)
 
     def the_rest(views: Sequence[SeriesView]) -> list[Checkpoint]:
-        return list(filter(is_another, query.order(views)))
+        is_its_group = any(SeriesRef(view.snapshot.path, view.series.name) == first for view in views)
+        return list(filter(is_another, query.order(views))) if is_its_group else []
 
     chooser = Chooser(target, replace(query, order=the_rest))
     while True:
@@ -52,6 +49,12 @@ def choose_for_average(target: Target, query: Query, count: int, holds: ExitStac
             )
         if len(chosen) == count:
             return sorted(chosen, key=lambda save: (save.step_or_epoch or 0, save.written), reverse=True)
+        if query.mirror:
+            # Imported here, so that a run without a mirror does not pay for it.
+            from ckptd.mirror.restore.choice import fetch_first
+
+            fetch_first(target, replace(query, order=the_rest))
+        group = next(group for group in select_groups(target, query.series, query.reader) if first in group)
         if not (choice := chooser.hold_and_verify(group)):
             kind = "good save" if query.wants_latest else "scored good save"
             raise UsageError(

@@ -51,9 +51,10 @@ class _OtherChosen(Exception):
 
 def export_to(target: Target, folder: Path, query: Query, options: ExportOptions) -> Path:
     """Export the checkpoint that answers the query. Return the weights file, or the index of its shards."""
-    if not os.path.exists(target.path):
+    if not (os.path.exists(target.path) or query.mirror):
         raise UsageError(f"{target.path} does not exist")
-    if options.average is not None and (stands_alone(target) or query.across_runs):
+    query = replace(query, weights=True)  # so that the mirror does not take this for a trainer's start
+    if options.average is not None and (_is_one_save(target) or query.across_runs):
         raise UsageError("--average takes the folder of one run")
     with ExitStack() as holds:
         exporter = _Exporter(target, folder, query, options, holds)
@@ -75,7 +76,7 @@ class _Exporter:
             options,
             holds,
         )
-        self._lone = lone_request(target, only_weights=True) if stands_alone(target) else None
+        self._lone = lone_request(target, only_weights=True) if _is_one_save(target) else None
         self._described: Described | None = None
         self._chosen: Checkpoint | None = None
         self._has_begun_verifying = False
@@ -134,7 +135,9 @@ class _Exporter:
         if self._lone:
             self._described = describe(self._lone.candidate, loose=True)
             return with_what_its_run_knows(target, judged_alone(self._described))
-        for group in () if query.across_runs else select_groups(target, query.series, query.prober)[:1]:
+        if query.across_runs or query.mirror:
+            return None
+        for group in select_groups(target, query.series, query.prober)[:1]:
             # Only the earlier saves can show that the latest is suspect.
             query.reader.probe(target.catalog.runs[group[0].run])
             return next((save for save in query.order(views_of(target, group)) if save.may_be_usable), None)
@@ -157,6 +160,11 @@ class _Exporter:
                 raise Damaged(f"in {self._target.path}, {why}. To export it all the same, name its file")
             log.warning(f"in {self._target.path}, {why}")
         return with_what_its_run_knows(self._target, checkpoint)
+
+
+def _is_one_save(target: Target) -> bool:
+    """Whether it stands alone. A path that does not exist may be a run that only the mirror has."""
+    return os.path.exists(target.path) and stands_alone(target)
 
 
 def cannot_export(folder: Path, error: OSError) -> CkptdError:

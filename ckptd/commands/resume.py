@@ -14,11 +14,7 @@ from ckptd.events import log
 from ckptd.model.checkpoint import Checkpoint
 from ckptd.names.parser import stem_of
 from ckptd.planner.reads import export_task
-from ckptd.resume.across_runs import best_across_runs
-from ckptd.resume.choice import (
-    choose_on_disk,
-    warn_if_suspect,
-)
+from ckptd.resume.choice import choose_on_disk
 from ckptd.resume.hold_and_verify import Choice
 from ckptd.resume.parts import named_part
 from ckptd.resume.query import Query, best_first, to_resume
@@ -61,7 +57,7 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
     try:
         return _choose(target, query, is_quiet)
     except SeveralRuns as error:
-        if query.order is not best_first or query.mirror or query.across_runs:
+        if query.order is not best_first or query.across_runs:
             raise
         raise UsageError(f"{error}\nTo choose the best of them all, add --across-runs.") from None
     except OSError as error:
@@ -74,9 +70,6 @@ def _choose(target: Target, query: Query, is_quiet: bool) -> Choice:
     if os.path.isfile(target.path) and not target.key:
         raise UsageError(f"{target.path} is a file that belongs to no run; give the run's folder")
     finish_restores(target)
-    if query.across_runs and not target.key and (choice := best_across_runs(target, query)):
-        warn_if_suspect(choice, has_mirror=False)
-        return choice
     if not query.mirror or target.key:
         return choose_on_disk(target, query, is_quiet)
     # Imported here, so that a run without a mirror does not pay for it.

@@ -38,6 +38,7 @@ class _MirrorChoice(NamedTuple):
     flag: str | None  # it is the mirror of the very path that was typed
     configured: object
     is_used: bool  # by the command
+    is_needed: bool  # the command must not go on without it
 
 
 def setting_names(section: type[Section] = Settings, prefix: str = "") -> Iterator[str]:
@@ -54,10 +55,12 @@ def load_settings(
     paths: Sequence[Path] = (),
     environment: Mapping[str, str] = os.environ,
     uses_mirror: bool = True,
+    needs_mirror: bool = True,
 ) -> Settings:
     """Load and check the settings. Raises UsageError.
 
     `flags` is keyed by dotted name. `paths` replace `watch`, but inherit from an entry above them.
+    With `needs_mirror`, a path that lies outside the entries of a configured mirror is refused.
     """
     file = file or (Path(environment["CKPTD_CONFIG"]) if environment.get("CKPTD_CONFIG") else None)
     raw = _normalised(read_yaml(Path(os.path.expanduser(file)))) if file else {}
@@ -69,7 +72,9 @@ def load_settings(
     entries = _entries(raw.get("watch"))
     if paths:
         flag = flags.get("mirror.to", flags.get("mirror"))
-        mirror = _MirrorChoice(flag if isinstance(flag, str) else None, _mirror_in(raw), uses_mirror)
+        mirror = _MirrorChoice(
+            flag if isinstance(flag, str) else None, _mirror_in(raw), uses_mirror, needs_mirror
+        )
         watched = {_resolved(entry.get("path")) for entry in entries}
         if watched and watched != set(map(_resolved, paths)) and "report_file" not in flags:
             raw.pop("report_file", None)  # that page is about other paths
@@ -169,7 +174,9 @@ def _entry_for(path: Path, entries: list[Raw], mirror: _MirrorChoice) -> Raw:
         below = _resolved(path).relative_to(_resolved(entry.get("path")))
         entry = entry | {"path_in_mirror": "/".join(below.parts)}
     elif url and entries:
-        raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
+        if mirror.is_needed:
+            raise UsageError(f"mirror.to is for the watched paths, and {path} is in none; give --mirror")
+        url = None
     is_section = isinstance(entry.get("mirror", {}), dict)
     return _merged(entry, moved | ({"mirror": {"to": url}} if is_section else {}))
 

@@ -2,15 +2,13 @@
 
 from ckptd.errors import UsageError
 from ckptd.events import log
-from ckptd.history.selection import main_series
 from ckptd.model.scores import Metric
-from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirrors
+from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirror
 from ckptd.resume.doubts import check_state_readable
 from ckptd.resume.hold_and_verify import Choice, Chooser
-from ckptd.resume.launches import SeriesRef
 from ckptd.resume.query import Query, best_first, metric_of
 from ckptd.resume.retired import retired_error
-from ckptd.resume.select_series import select_groups, views_of
+from ckptd.resume.select_series import select_across_runs, snapshots_of, views_of
 from ckptd.resume.skipped import describe_unusable
 from ckptd.resume.target import Target
 from ckptd.units import format_list
@@ -19,15 +17,9 @@ from ckptd.units import format_list
 def best_across_runs(target: Target, query: Query) -> Choice | None:
     """Return the best good checkpoint of all runs, verified and held, or None if none has one."""
     target.check_listable()
-    snapshots = [query.reader.probe(run) for run in target.runs]
-    if query.series:
-        refs = [ref for group in select_groups(target, query.series, query.reader) for ref in group]
-    else:
-        refs = [
-            SeriesRef(snapshot.path, series.name)
-            for snapshot in snapshots
-            for series in main_series(snapshot.series)
-        ]
+    for run in target.runs:
+        query.reader.probe(run)
+    refs = select_across_runs(snapshots_of(target, query.reader), query.series)
     views = views_of(target, refs)
     check_state_readable(views)
     metrics = {metric for view in views if (metric := metric_of([view]))}
@@ -55,7 +47,8 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     if unscored := sorted({str(ref.run.relative_to(target.path)) for ref in refs if ref.run not in scored}):
         log.warning(f"these runs have no {metric.name}, and were not compared: {format_list(unscored)}")
     explain_best(target, views, choice.checkpoint)
-    warn_of_unranked_mirrors(target.runs)
+    if not query.mirror:
+        warn_of_unranked_mirror(target)
     return choice
 
 

@@ -2,10 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptd.catalog.lost_saves import lost_saves
-from ckptd.catalog.run import Run
 from ckptd.events import log
 from ckptd.history.ranking import doubtful_directions, ranking_metrics, rival_scores
 from ckptd.history.wording import describe_direction
@@ -44,14 +43,17 @@ def explain_best(target: Target, views: Sequence[SeriesView], chosen: Checkpoint
         log.warning(f"{path}{step} was better, with {metric.name} {value:.6g}, but {fate}")
 
 
-def warn_of_unranked_mirrors(runs: Iterable[Run]) -> None:
-    """Say that the runs' mirrors were not looked into. After a restore, they have most of the saves."""
-    if mirrored := [(link.url, str(run.path)) for run in runs if (link := stored_link(run.state))]:
-        command = shlex.join(["ckptd", "restore", *mirrored[0], "--best"])
-        advice = f"`{command}` fetches the mirror's best"
-        if len(mirrored) > 1:
-            advice += f"; do the same for each of the {len(mirrored)} mirrored runs"
-        log.warning(f"only the saves on this disk were ranked; {advice}")
+def warn_of_unranked_mirror(target: Target) -> None:
+    """Say that the target has a mirror which was not given. After a restore, that has most of the saves.
+
+    The recorded URL is not followed, since with this user's endpoint it may name somebody else's bucket.
+    """
+    for run in target.runs:
+        if link := stored_link(run.state):
+            url = link.url.removesuffix(f"/{os.path.relpath(run.path, target.path)}")
+            advice = f"`--mirror {shlex.quote(url)}` ranks those in the mirror too"
+            log.warning(f"only the saves on this disk were ranked; {advice}")
+            return
 
 
 def _lost_scores(

@@ -10,7 +10,8 @@ from ckptd.events import log
 from ckptd.history.selection import never_finished
 from ckptd.history.wording import describe_passed_over, describe_suspicion, way_back
 from ckptd.model.checkpoint import Checkpoint, Series
-from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirrors
+from ckptd.resume.across_runs import best_across_runs
+from ckptd.resume.best_choice import explain_best, warn_of_unranked_mirror
 from ckptd.resume.doubts import (
     Cleared,
     RecordsLost,
@@ -32,6 +33,9 @@ _MOST_LISTED = 10
 
 
 def choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
+    if query.across_runs and not target.key and (choice := best_across_runs(target, query)):
+        _warn_if_suspect(choice, has_mirror=bool(query.mirror))
+        return choice
     chooser, tried = Chooser(target, query), []
     for group in select_groups(target, query.series, query.prober):
         if not target.key:
@@ -56,8 +60,8 @@ def choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
             if query.order is best_first and not target.key:
                 explain_best(target, tried[-1], choice.checkpoint)
                 if not query.mirror:
-                    warn_of_unranked_mirrors([choice.run])
-            warn_if_suspect(choice, has_mirror=bool(query.mirror))
+                    warn_of_unranked_mirror(target)
+            _warn_if_suspect(choice, has_mirror=bool(query.mirror))
             return choice
     target.check_listable()
     if not target.key:
@@ -68,7 +72,7 @@ def choose_on_disk(target: Target, query: Query, is_quiet: bool) -> Choice:
     raise _why_none(target, [view.series for views in tried for view in views], query)
 
 
-def warn_if_suspect(choice: Choice, has_mirror: bool) -> None:
+def _warn_if_suspect(choice: Choice, has_mirror: bool) -> None:
     snapshot, checkpoint = choice.run.snapshot(), choice.checkpoint
     if checkpoint.suspicions and (series := snapshot.series_named(checkpoint.candidate.name.series)):
         fix = way_back(

@@ -106,11 +106,6 @@ class Query(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.across_runs and self.order is not best_first:
             raise UsageError("--across-runs needs --best")
-        if self.across_runs and self.mirror:
-            raise UsageError(
-                "--across-runs ranks only the saves on the disk; fetch each run's best with "
-                "`ckptd restore URL DIR --best`, and then leave the mirror out of the flags and the config"
-            )
 
     @property
     def prober(self) -> Reader:
@@ -120,3 +115,8 @@ class Query(Struct, frozen=True, kw_only=True):
     @property
     def wants_latest(self) -> bool:
         return self.order in (to_resume, newest_first)
+
+    @property
+    def is_for_a_trainer(self) -> bool:
+        """Whether training is to go on from the answer."""
+        return self.wants_latest and not self.weights

@@ -82,6 +82,15 @@ def select_among(found: Snapshots, names: Sequence[str]) -> list[Group]:
     return [group] if group else []
 
 
+def select_across_runs(found: Snapshots, names: Sequence[str]) -> Group:
+    """Return the main or the named series of all runs, as one group."""
+    if names:
+        return [ref for group in select_among(found, names) for ref in group]
+    return [
+        SeriesRef(run, series.name) for run in found.runs for series in main_series(found.probed(run).series)
+    ]
+
+
 def _only_group(found: Snapshots, runs: Sequence[Path]) -> Group:
     launches = launches_together([SeriesRef(run, "") for run in runs], found.listed, found.probed)
     if len(launches) > 1:  # of which the others may be mere conversions or copies

@@ -601,13 +601,3 @@ def test_what_is_left_beside_a_save_is_named_once(run, mirror):
         entry.names for entry in journal.read(StateFolder(run, run / ".ckptd")) if entry.event == "left-out"
     ]
     assert named == [("kaggle.json",)]
-
-
-def test_the_best_on_a_new_disk_says_how_to_get_the_mirrors(run, mirror, tmp_path):
-    send(write_run(run, "1:0.1 2:0.5"), mirror)
-    resume(lose(run), mirror)
-    best = ["--best", "--metric", "loss:min"]
-    assert f"`ckptd restore {mirror} {run} --best`" in cli("export", run, *best, "-o", tmp_path / "out").err
-    assert f"`ckptd restore {mirror} {run} --best`" in cli("resume", run, *best, "--across-runs").err
-    chosen = resume(run, mirror, *best)
-    assert chosen.path.name == "step_1.pt" and "only the saves on this disk" not in chosen.err

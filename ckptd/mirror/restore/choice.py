@@ -28,19 +28,37 @@ def choose_with_mirror(target: Target, query: Query, is_quiet: bool) -> Choice:
         return _without_the_mirror(error, target, query, is_quiet)
 
 
-def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
+def fetch_first(target: Target, query: Query) -> None:
+    """Restore the first save in the query's order, if only the mirror has it and the mirror answers."""
+    try:
+        _fetcher(_open(target, query), query).fetch()
+    except MirrorUnreachable as error:
+        _warn_of_unreachable(error, query)
+
+
+def _open(target: Target, query: Query) -> MirroredTarget:
     assert query.mirror
     mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
     mirrored.check_is_of_this_path()
-    is_for_a_trainer = query.wants_latest and not query.weights
-    fetcher = Fetcher(
-        mirrored, query, is_for_a_trainer, partial(_check_may_come_back, target, query.wants_latest)
+    return mirrored
+
+
+def _fetcher(mirrored: MirroredTarget, query: Query) -> Fetcher:
+    return Fetcher(
+        mirrored, query, query.is_for_a_trainer, partial(_check_may_come_back, mirrored.target, query)
     )
+
+
+def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
+    mirrored = _open(target, query)
+    fetcher = _fetcher(mirrored, query)
     fetcher.fetch()
     # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
     while True:
         try:
-            choice = choose_on_disk(_narrowed(target, fetcher.first), query, is_quiet)
+            choice = choose_on_disk(
+                target if query.across_runs else _narrowed(target, fetcher.first), query, is_quiet
+            )
         except RecordsLost:
             raise
         except (NoCheckpoints, UnknownSeries, Damaged) as error:
@@ -54,13 +72,17 @@ def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
             raise
         if not has_fetched:
             fetcher.warn_of_skipped(choice.checkpoint)
-            if is_for_a_trainer and not query.is_tentative and (run := mirrored.runs.get(choice.run.path)):
+            if (
+                query.is_for_a_trainer
+                and not query.is_tentative
+                and (run := mirrored.runs.get(choice.run.path))
+            ):
                 note_resumed(run)
             return choice
         choice.release()
 
 
-def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save: Checkpoint) -> None:
+def _check_may_come_back(target: Target, query: Query, run: ComparedRun, save: Checkpoint) -> None:
     """Raise if the save is of a run that was retired, or would set back a run that it is no part of."""
     for own in target.runs:
         retirement = own.cache.records.retirement
@@ -73,13 +95,11 @@ def _check_may_come_back(target: Target, is_latest: bool, run: ComparedRun, save
     if run.comparison.on_disk or os.path.lexists(run.state.mirror_link):
         return
     series = run.snapshot.series_named(save.candidate.name.series)
-    for local in series.available if series and is_latest else ():
-        if (
-            local.may_be_usable
-            and local.probed
-            and local.written < save.written
-            and has_trained_longer(local, save)
-        ):
+    is_from_another_folder = run.commit_of(save).run != str(run.snapshot.path)
+    for local in series.available if series else ():
+        sets_back = query.wants_latest and local.written < save.written and has_trained_longer(local, save)
+        is_a_stranger = is_from_another_folder and not query.is_for_a_trainer
+        if local.may_be_usable and local.probed and (sets_back or is_a_stranger):
             evidence = f"was never mirrored, and has {local.path} where the mirror has only {save.path}"
             raise UsageError("; ".join(describe_other_run(run.view.place, run.snapshot, evidence)))
 
@@ -102,5 +122,10 @@ def _without_the_mirror(failure: MirrorUnreachable, target: Target, query: Query
         raise MirrorUnreachable(
             f"the disk has no usable save, and the mirror may have one: {failure}"
         ) from None
-    log.warning(f"using the disk's save, though the mirror may have a later one: {failure}")
+    _warn_of_unreachable(failure, query)
     return choice
+
+
+def _warn_of_unreachable(failure: MirrorUnreachable, query: Query) -> None:
+    other = "later" if query.wants_latest else "better"
+    log.warning(f"using the disk's save, though the mirror may have a {other} one: {failure}")

@@ -18,7 +18,14 @@ from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.names.kinds import is_named_best
 from ckptd.resume.doubts import check_annotations_readable
 from ckptd.resume.query import Query
-from ckptd.resume.select_series import SeriesView, Snapshots, UnknownSeries, first_to_try, select_among
+from ckptd.resume.select_series import (
+    SeriesView,
+    Snapshots,
+    UnknownSeries,
+    first_to_try,
+    select_across_runs,
+    select_among,
+)
 from ckptd.units import format_list
 
 _MOST_LISTED = 10
@@ -84,7 +91,8 @@ class Fetcher:
         return [save for save in absent if save.candidate.run == absent[0].candidate.run]
 
     def _find_first(self, found: Snapshots) -> Checkpoint | None:
-        groups = select_among(found, self._query.series)
+        names = self._query.series
+        groups = [select_across_runs(found, names)] if self._query.across_runs else select_among(found, names)
         self.order = [
             save
             for group in groups

@@ -1,0 +1,89 @@
+"""`--best` and `export` choose among the saves on the disk and those in the mirror."""
+
+import shlex
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.driving import cli
+from support.mirrors import lose, resume, send
+from support.saves import snapshot, state_at, steps_in, write_run
+
+import ckptd
+
+BEST = ("--best", "--metric", "loss:min")
+
+
+def assert_is_mean_of(path, *steps):
+    exported, models = load_file(path), [state_at(step)["model"] for step in steps]
+    floats = [name for name, tensor in models[0].items() if tensor.is_floating_point()]
+    assert floats
+    for name in floats:
+        torch.testing.assert_close(exported[name], sum(model[name] for model in models) / len(models))
+
+
+@pytest.fixture
+def restored(run, mirror):
+    """A new disk, which has only the last save and the worst."""
+    send(write_run(run, "1:0.2 2:0.1 3:0.4 4:0.5"), mirror)
+    resume(lose(run), mirror)
+    assert steps_in(run) == [4]
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [(BEST, [2]), ((*BEST, "--average", 2), [1, 2]), (("--average", 3), [2, 3, 4])]
+)
+def test_an_export_takes_what_only_the_mirror_has(restored, mirror, tmp_path, flags, steps):
+    assert_is_mean_of(
+        cli("export", restored, *flags, "--mirror", mirror, "-o", tmp_path / "out").path, *steps
+    )
+
+
+def test_a_run_that_is_gone_is_exported_from_its_mirror(restored, mirror, tmp_path):
+    assert_is_mean_of(ckptd.export_weights(lose(restored), tmp_path / "out", mirror=mirror), 4)
+
+
+def test_an_export_uses_a_config_files_mirror_for_the_watched_paths_alone(restored, mirror, tmp_path):
+    (config := tmp_path / "ckptd.yaml").write_text(f"watch: [{restored}]\nmirror: {mirror}\n")
+    for path, step in ((restored, 2), (write_run(tmp_path / "other", "7:0.9"), 7)):
+        assert_is_mean_of(cli("export", path, *BEST, "-c", config, "-o", tmp_path / "out").path, step)
+
+
+def test_another_runs_mirror_lends_no_save_to_an_export(restored, mirror, tmp_path):
+    before = snapshot(other := write_run(tmp_path / "other", "0:0.9"))
+    result = cli("export", other, *BEST, "--mirror", mirror, "-o", tmp_path / "out")
+    assert (result.code, snapshot(other)) == (2, before) and "another run" in result.err
+
+
+def test_an_export_goes_on_with_the_disks_best_while_the_mirror_is_away(restored, mirror, tmp_path):
+    result = cli("export", restored, *BEST, "--mirror", lose(mirror), "-o", tmp_path / "out")
+    assert_is_mean_of(result.path, 4)
+    assert "may have a better one" in result.err
+
+
+@pytest.mark.parametrize("lost", ["b/step_1.pt", "b", "."])
+def test_the_best_of_a_sweep_may_be_in_the_mirror(run, mirror, lost):
+    write_run(run / "a", "1:0.3 2:0.2")
+    send(write_run(run / "b", "1:0.1 2:0.5").parent, mirror)
+    (run / lost).unlink() if lost.endswith(".pt") else lose(run / lost)
+    assert resume(run, mirror, *BEST, "--across-runs").path == run / "b/step_1.pt"
+
+
+@pytest.mark.parametrize("flags", [(), ("--across-runs",)])
+def test_without_the_mirror_the_best_names_the_flag_that_ranks_it(run, mirror, flags):
+    send(write_run(run / "a", "1:0.1 2:0.5").parent, mirror)
+    resume(lose(run), mirror)
+    (advice,) = (part for part in cli("resume", run, *BEST, *flags).err.split("`") if "--mirror" in part)
+    chosen = cli("resume", run, *BEST, *flags, *shlex.split(advice))
+    assert chosen.path == run / "a/step_1.pt" and "only the saves on this disk" not in chosen.err
+
+
+def test_a_best_whose_name_is_taken_says_how_to_get_it(run, mirror, tmp_path):
+    for step, loss in ((1, 0.1), (2, 0.5)):
+        (write_run(run, f"{step}:{loss}") / f"step_{step}.pt").rename(run / "last.pt")
+        send(run, mirror)
+    resume(lose(run), mirror)
+    result = cli("export", run, *BEST, "--mirror", mirror, "-o", tmp_path / "out")
+    command = shlex.split(result.err.split("`")[-2].replace("FOLDER", str(tmp_path / "best")))
+    assert result.code == 4 and torch.load(cli(*command[1:]).path, weights_only=True)["step"] == 1
