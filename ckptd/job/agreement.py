@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -29,7 +30,7 @@ from ckptd.store.node_marker import remove_marker, write_marker
 from ckptd.store.status_file import kernel_id
 from ckptd.units import format_count, format_nodes
 
-_MOST_ATTEMPTS, _MOST_CHOICES = 10, 5
+_MOST_ATTEMPTS, _MOST_CATCH_UPS, _MOST_CHOICES = 10, 3, 5
 # With more saves than this and no commit, a start from scratch would give up real work.
 _MOST_GIVEN_UP = 3
 _IF_THEY_ARE_RANKS = (
@@ -83,10 +84,7 @@ class Agreement:
         _check_disks_differ(joined)
         node = Node(meeting.attempt.name, self._team.rank, self._team.nodes)
         if any(message.has_saves for message in joined):
-            self._daemons.catch_up(self._marked(NodeMarker(node, meeting.room.below("catching-up").key)))
-            remove_marker(self._path)
-            self._check_nothing_is_given_up(self._compared())
-            meeting.gather("caught-up")
+            self._catch_up(meeting, node)
         target, choice = self._choose_together(meeting, holds)
         repair_for_start(target, self._request, choice, moves_shares=True)
         if choice and choice.checkpoint.origin:  # a guard copy is back in the run by now
@@ -99,6 +97,17 @@ class Agreement:
         if not node.rank:
             meeting.discard_earlier_attempts()
         return Agreed(target, choice, marker)
+
+    def _catch_up(self, meeting: Meeting, node: Node) -> None:
+        """Commit the save that the job needs. A rejection that one node brings may make that another."""
+        for count in range(_MOST_CATCH_UPS):
+            room = meeting.room.below(f"catching-up-{count}")
+            self._daemons.catch_up(self._marked(NodeMarker(node, room.key)))
+            remove_marker(self._path)
+            self._check_nothing_is_given_up(mirrored := self._compared())
+            said = meeting.gather(f"caught-up-{count}", has_more_to_send=_has_more_to_send(mirrored))
+            if not any(message.has_more_to_send for message in said):
+                return
 
     def _marked(self, marker: NodeMarker) -> NodeMarker:
         try:
@@ -214,6 +223,16 @@ class Agreement:
 
 def _shares_in(target: Target) -> list[Checkpoint]:
     return [save for run in target.runs for save in run.snapshot().candidates.values() if save.share]
+
+
+def _has_more_to_send(mirrored: MirroredTarget) -> bool:
+    """Whether the disk has a share of an uncommitted save that is later than every usable one."""
+    return any(
+        save.share and save.as_whole.may_be_usable and save.key not in run.comparison.mirrored
+        for run in mirrored.runs.values()
+        for series in run.comparison.together
+        for save in takewhile(lambda other: not other.usable, series.available)
+    )
 
 
 def _has_commits(mirrored: MirroredTarget) -> bool:

@@ -45,6 +45,7 @@ class Message(Struct, frozen=True):
     error: tuple[int, str] | None = None  # with its exit code
     disk: str = ""
     has_saves: bool = False
+    has_more_to_send: bool = False
     # The save that it would resume from:
     identity: str = ""
     path: str = ""
