@@ -56,7 +56,7 @@ def quarantine(
     with move_lock(state):
         check_movable(candidate)
         if not keeps_its_name and any(is_pinned(state, entry) for entry in candidate.entries):
-            raise Refused("it is pinned")
+            raise Refused("it is pinned; copy it elsewhere and `ckptd unpin` it")
         # Loading a bad save goes wrong anyway, and a dead trainer's lease must not block its restart.
         with deletion_marker(state, candidate.key, despite_leases=True, despite_pin=keeps_its_name):
             state.make_folder(state.quarantine)

@@ -77,6 +77,9 @@ def start_nodes(world, swapped, one_lives_on, doomed, at, flags=(), may_retry=Tr
     if world.is_damaged and may_retry and not is_disturbed and {node.code for node in world.nodes} == {75}:
         start_nodes(world, False, None, None, 0, flags, may_retry=False)
         return
+    if {node.code for node in world.nodes} == {4} and _unpin_a_lost_save(world, committed):
+        start_nodes(world, False, None, None, 0, flags)
+        return
     if not (started or is_disturbed):
         has_nothing = world.is_damaged or not expected
         require({node.code for node in world.nodes} == {4} and has_nothing, 7, "the job does not start")
@@ -102,11 +105,29 @@ def _lies_on_a_disk(world, save, rank):
     return all(path.exists() and path.read_bytes() == content for path, content in paths.items())
 
 
+def _is_whole_on_the_disks(world, save):
+    return all(_lies_on_a_disk(world, save, rank) for rank in range(len(save.shares)))
+
+
+def _unpin_a_lost_save(world, committed):
+    """Follow the advice about a pinned share whose other shares are gone. Return whether there was any."""
+    advice = re.search(r"(\S+) cannot be moved, because it is pinned", world.nodes[0].lines[-1])
+    lost = (s for s in world.saves if s not in committed and not _is_whole_on_the_disks(world, s))
+    for save in (save for save in lost if advice and save.pinned_on is not None):
+        paths = (world.cluster.run_on(save.pinned_on) / save.entry(rank) for rank in save.disks)
+        if advice[1] in map(str, paths):
+            require(not world.cluster.command("unpin", advice[1]).code, 7, f"{save} cannot be unpinned")
+            world.say(f"{save} is unpinned")
+            save.pinned_on = None
+            return True
+    return False
+
+
 def _latest_that_must_survive(world):
     """Return the last good save that is committed, or of which every share lies on one of the job's disks."""
     committed = world.committed()
     for save in (s for s in reversed(world.saves) if s.kind == "good" and not s.may_be_rejected):
-        if save in committed or all(_lies_on_a_disk(world, save, rank) for rank in range(len(save.shares))):
+        if save in committed or _is_whole_on_the_disks(world, save):
             return save
     return None
 

@@ -169,9 +169,8 @@ class Restorer:
             try:
                 quarantine(own.state, save, {}, keeps_its_name=is_its_share)
             except Refused as refusal:
-                why = f"{refusal}; copy it elsewhere and `ckptd unpin` it" if save.is_pinned else refusal
                 raise NameTaken(
-                    f"{save.full_path} cannot make way for the mirror's save, because {why}"
+                    f"{save.full_path} cannot make way for the mirror's save, because {refusal}"
                 ) from None
             own.cache.forget(save.key)
             journal.record(own.state, "quarantined", save.names, "the mirror's save took its name", save.step)
