@@ -69,6 +69,11 @@ def _check_deletions(world, run, old, rules):
         # After a rollback, the abandoned saves take up slots in a way that depends on what ckptd has seen.
         has_gone_back = any(save not in other.ancestors for other in later)
         is_replaced = any(save in other.ancestors for other in later) and has_gone_back
+        # What a rollback has abandoned stays only until training passes it.
+        is_replaced |= any(
+            other.serial > save.serial and other.step > save.step and save not in other.ancestors
+            for other in later
+        )
         require(
             len(later) >= rules.keeps_latest or is_replaced,
             1,
