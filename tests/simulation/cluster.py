@@ -88,6 +88,10 @@ class Cluster:
         self.on_start = lambda node: None
         self._install()
 
+    def name_disks_by_path(self):
+        """Keep out of the nodes' messages the device number, which differs with each mount."""
+        ckptd.job.agreement._disk_of = str
+
     def run_on(self, disk):
         return self.root / f"disk{disk}/gpt"
 

@@ -41,6 +41,7 @@ class NodeWorld:
         self.root, self.log = root, []
         self.cluster = Cluster(root)
         self.cluster.on_start = self._note_start
+        self.cluster.name_disks_by_path()
         self.saves, self.nodes, self.disks = [], [], []
         self.shape, self.flags, self.keeps_best, self.prunes_mirror = SHAPES[0], [], False, False
         self.step, self.is_damaged = 0, False
