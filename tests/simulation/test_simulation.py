@@ -40,7 +40,7 @@ def test_the_faults_that_it_has_found_stay_fixed():
 
 @pytest.mark.integration
 def test_a_seed_replays_to_the_last_byte():
-    arguments = "0-2", "--show", "--jobs=1", "--no-shrink"
+    arguments = "7-9", "--show", "--jobs=1", "--no-shrink"
     first, second = (simulate(*arguments).stdout.splitlines()[:-1] for _ in range(2))
     assert first == second
     assert len({line for line in first if "ends with the files" in line}) == 3
