@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.commands.average import choose_for_average
+from ckptd.commands.export_sources import ExportSources
 from ckptd.commands.one_checkpoint import judged_alone, stands_alone, with_what_its_run_knows
-from ckptd.commands.resume import choose
 from ckptd.commands.verify import lone_request, verify_alone
+from ckptd.discover.spelling import save_name
 from ckptd.errors import CkptdError, Damaged, NoRoom, TryAgain, UsageError
 from ckptd.events import log
 from ckptd.export.convert import Exported, ExportRequest, export
@@ -18,7 +19,7 @@ from ckptd.history.provenance import export_metadata
 from ckptd.history.untrained import DOES_NOTHING, does_nothing
 from ckptd.history.wording import describe_findings, describe_suspicion
 from ckptd.layouts.describe import Described, describe
-from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.checkpoint import Checkpoint, Location
 from ckptd.model.files import Candidate
 from ckptd.model.findings import State
 from ckptd.model.structs import replace
@@ -51,31 +52,29 @@ class _OtherChosen(Exception):
 
 def export_to(target: Target, folder: Path, query: Query, options: ExportOptions) -> Path:
     """Export the checkpoint that answers the query. Return the weights file, or the index of its shards."""
-    if not (os.path.exists(target.path) or query.mirror):
-        raise UsageError(f"{target.path} does not exist")
-    query = replace(query, weights=True)  # so that the mirror does not take this for a trainer's start
+    if not os.path.exists(target.path):
+        if not query.mirror:
+            raise UsageError(f"{target.path} does not exist")
+        if save_name(target.path.name, not target.path.suffix):
+            raise UsageError(f"{target.path} does not exist; `ckptd restore --step` fetches a mirror's save")
+    query = replace(query, weights=True)  # no trainer goes on from it
     if options.average is not None and (_is_one_save(target) or query.across_runs):
         raise UsageError("--average takes the folder of one run")
-    with ExitStack() as holds:
-        exporter = _Exporter(target, folder, query, options, holds)
+    with ExitStack() as end:
+        sources = ExportSources(target, query, folder, end)
+        exporter = _Exporter(sources, folder, options)
         if options.average is not None:
-            return exporter.write(choose_for_average(target, query, options.average, holds))
+            return exporter.write(choose_for_average(sources, options.average))
         return exporter.write_while_verifying()
 
 
 class _Exporter:
-    """One `ckptd export`. The checkpoints that it chooses are held until `holds` closes."""
+    """One `ckptd export`."""
 
-    def __init__(
-        self, target: Target, folder: Path, query: Query, options: ExportOptions, holds: ExitStack
-    ) -> None:
-        self._target, self._folder, self._query, self._options, self._holds = (
-            target,
-            folder,
-            query,
-            options,
-            holds,
-        )
+    def __init__(self, sources: ExportSources, folder: Path, options: ExportOptions) -> None:
+        self._sources, self._folder, self._options = sources, folder, options
+        target = self._target = sources.target
+        self._query = sources.query
         self._lone = lone_request(target, only_weights=True) if _is_one_save(target) else None
         self._described: Described | None = None
         self._chosen: Checkpoint | None = None
@@ -105,8 +104,8 @@ class _Exporter:
         return self.write([self._chosen or self._choose(in_threads)])
 
     def write(self, chosen: list[Checkpoint], verify: Callable[[Executor], None] | None = None) -> Path:
-        saves, options = [named_part(save, self._query.series) for save in chosen], self._options
-        newest = saves[0]
+        saves = [named_part(self._sources.readable(save), self._query.series) for save in chosen]
+        newest, options = saves[0], self._options
         request = ExportRequest(
             newest.candidate,
             self._folder,
@@ -126,7 +125,12 @@ class _Exporter:
                 exported = export(request, progress, verify, described)
         except OSError as error:
             raise cannot_export(self._folder, error) from None
-        _report(saves, exported)
+        # A download is named by its place in the run.
+        named = [
+            save if save.location is Location.MIRROR else part
+            for save, part in zip(chosen, saves, strict=True)
+        ]
+        _report(named, exported)
         return exported.path
 
     def _likely(self) -> Checkpoint | None:
@@ -150,7 +154,7 @@ class _Exporter:
             examine=lambda request, progress: examine(request, executor, progress, self._described),
         )
         if not self._lone:
-            chosen = choose(self._target, replace(self._query, reader=reader)).held_until(self._holds)
+            chosen = self._sources.first(reader)
             _check_not_suspect(self._target, chosen)
             return chosen
         checkpoint = verify_alone(self._lone, reader)
@@ -212,7 +216,8 @@ def _check_not_suspect(target: Target, chosen: Checkpoint) -> None:
             "save; `ckptd reject` or `ckptd accept` settles the matter"
         )
     # A save from before training is not suspect, but it is no model to publish either.
-    series = target.catalog.runs[chosen.candidate.run].snapshot().series_named(chosen.candidate.name.series)
+    run = target.catalog.runs.get(chosen.candidate.run)
+    series = run.snapshot().series_named(chosen.candidate.name.series) if run else None
     is_accepted = series and series.annotation and DOES_NOTHING in series.annotation.accepted
     if (why := does_nothing(chosen)) and not is_accepted:
         raise Damaged(f"in {chosen.full_path}, {why}. To export it all the same, name that save")

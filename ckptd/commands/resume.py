@@ -52,10 +52,13 @@ def resume(path: StrPath, query: Query, wait: float = 0.0) -> HeldCheckpoint:
         attempt += 1
 
 
-def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
-    """Return the checkpoint that answers the query, verified and held. Raises a CkptdError if none does."""
+def choose(target: Target, query: Query, is_quiet: bool = False, restores: bool = True) -> Choice:
+    """Return the checkpoint that answers the query, verified and held. Raises a CkptdError if none does.
+
+    Without `restores`, the query's mirror is left to the caller.
+    """
     try:
-        return _choose(target, query, is_quiet)
+        return _choose(target, query, is_quiet, restores)
     except SeveralRuns as error:
         if query.order is not best_first or query.across_runs:
             raise
@@ -66,11 +69,11 @@ def choose(target: Target, query: Query, is_quiet: bool = False) -> Choice:
         raise TryAgain(f"{target.path} cannot be read just now: {error.strerror}") from None
 
 
-def _choose(target: Target, query: Query, is_quiet: bool) -> Choice:
+def _choose(target: Target, query: Query, is_quiet: bool, restores: bool) -> Choice:
     if os.path.isfile(target.path) and not target.key:
         raise UsageError(f"{target.path} is a file that belongs to no run; give the run's folder")
     finish_restores(target)
-    if not query.mirror or target.key:
+    if not (query.mirror and restores) or target.key:
         return choose_on_disk(target, query, is_quiet)
     # Imported here, so that a run without a mirror does not pay for it.
     from ckptd.mirror.restore.choice import choose_with_mirror

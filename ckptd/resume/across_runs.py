@@ -1,5 +1,7 @@
 """Chooses the best checkpoint of a sweep."""
 
+from collections.abc import Sequence
+
 from ckptd.errors import UsageError
 from ckptd.events import log
 from ckptd.model.scores import Metric
@@ -8,7 +10,7 @@ from ckptd.resume.doubts import check_state_readable
 from ckptd.resume.hold_and_verify import Choice, Chooser
 from ckptd.resume.query import Query, best_first, metric_of
 from ckptd.resume.retired import retired_error
-from ckptd.resume.select_series import select_across_runs, snapshots_of, views_of
+from ckptd.resume.select_series import SeriesView, select_across_runs, snapshots_of, views_of
 from ckptd.resume.skipped import describe_unusable
 from ckptd.resume.target import Target
 from ckptd.units import format_list
@@ -22,18 +24,15 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     refs = select_across_runs(snapshots_of(target, query.reader), query.series)
     views = views_of(target, refs)
     check_state_readable(views)
-    metrics = {metric for view in views if (metric := metric_of([view]))}
-    if len(metrics) > 1:
-        found = format_list(sorted(map(str, metrics)))
-        raise UsageError(f"the runs in {target.path} rank by different scores ({found}); give one --metric")
+    metrics = metrics_in_common(target, views)
     if not (choice := Chooser(target, query).hold_and_verify(refs)):
         recorded = (record.metric for run in target.runs if (record := run.cache.records.retirement))
         for metric in filter(None, [*query.options.metrics, *recorded][:1]):
-            _check_no_retired_run_is_better(target, metric, None)
+            check_no_retired_run_is_better(target, metric, None)
         return None
     (metric,), views = metrics, views_of(target, refs)
     try:
-        _check_no_retired_run_is_better(target, metric, metric.score(choice.checkpoint.metrics))
+        check_no_retired_run_is_better(target, metric, metric.score(choice.checkpoint.metrics))
     except BaseException:
         choice.release()
         raise
@@ -52,7 +51,16 @@ def best_across_runs(target: Target, query: Query) -> Choice | None:
     return choice
 
 
-def _check_no_retired_run_is_better(target: Target, metric: Metric, best: float | None) -> None:
+def metrics_in_common(target: Target, views: Sequence[SeriesView]) -> set[Metric]:
+    """Return the metric by which the runs rank, if there is one. Raises UsageError for several."""
+    metrics = {metric for view in views if (metric := metric_of([view]))}
+    if len(metrics) > 1:
+        found = format_list(sorted(map(str, metrics)))
+        raise UsageError(f"the runs in {target.path} rank by different scores ({found}); give one --metric")
+    return metrics
+
+
+def check_no_retired_run_is_better(target: Target, metric: Metric, best: float | None) -> None:
     scored = [
         (metric.sign * score, run, retirement)
         for run in target.runs

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.driving import cli
-from support.mirrors import lose, resume, send
-from support.saves import snapshot, state_at, steps_in, write_run
+from support.mirrors import folder_of, lose, resume, send
+from support.saves import flip_bit, snapshot, state_at, steps_in, write_run
 
 import ckptd
 
@@ -79,11 +79,67 @@ def test_without_the_mirror_the_best_names_the_flag_that_ranks_it(run, mirror, f
     assert chosen.path == run / "a/step_1.pt" and "only the saves on this disk" not in chosen.err
 
 
-def test_a_best_whose_name_is_taken_says_how_to_get_it(run, mirror, tmp_path):
-    for step, loss in ((1, 0.1), (2, 0.5)):
-        (write_run(run, f"{step}:{loss}") / f"step_{step}.pt").rename(run / "last.pt")
-        send(run, mirror)
-    resume(lose(run), mirror)
-    result = cli("export", run, *BEST, "--mirror", mirror, "-o", tmp_path / "out")
-    command = shlex.split(result.err.split("`")[-2].replace("FOLDER", str(tmp_path / "best")))
-    assert result.code == 4 and torch.load(cli(*command[1:]).path, weights_only=True)["step"] == 1
+@pytest.mark.parametrize("is_lost", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "steps"), [(BEST, [1]), ((*BEST, "--average", 2), [1, 2]), (("--average", 2), [2, 3])]
+)
+def test_an_export_takes_earlier_versions_of_a_name_and_leaves_the_run_as_it_is(
+    run, mirror, tmp_path, flags, steps, is_lost
+):
+    for step in (1, 2, 3):
+        (write_run(run, f"{step}:0.{step}") / f"step_{step}.pt").rename(run / "last.pt")
+        send(run, mirror, guard=False)
+    before = {} if is_lost and lose(run) else snapshot(run)
+    output = tmp_path / "exports/out"
+    assert_is_mean_of(cli("export", run, *flags, "--mirror", mirror, "-o", output).path, *steps)
+    assert run.exists() != is_lost and snapshot(run) == before
+    assert not list(tmp_path.rglob(".ckptd-download-*"))
+
+
+@pytest.mark.parametrize(("flags", "steps"), [(BEST, [2]), (("--average", 2), [2, 3])])
+def test_the_mirrors_copy_stands_in_for_a_save_that_has_rotted(run, mirror, tmp_path, flags, steps):
+    send(write_run(run, "1:0.2 2:0.1 3:0.4"), mirror)
+    flip_bit(run / "step_2.pt")
+    assert_is_mean_of(cli("export", run, *flags, "--mirror", mirror, "-o", tmp_path / "out").path, *steps)
+
+
+def test_an_export_passes_over_a_damaged_copy(restored, mirror, tmp_path):
+    flip_bit(folder_of(mirror, 2) / "step_2.pt")
+    result = cli("export", restored, *BEST, "--mirror", mirror, "-o", tmp_path / "out")
+    assert_is_mean_of(result.path, 1)
+    assert "skipped step_2.pt" in result.err
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_an_export_from_the_mirror_is_as_private_as_one_from_the_disk(run, mirror, tmp_path, mode):
+    (write_run(run, "1") / "step_1.pt").chmod(mode)
+    (run / "config.json").write_text('{"model_type": "gpt2"}')
+    send(run, mirror)
+    cli("export", run, "-o", tmp_path / "disk")
+    cli("export", lose(run), "--mirror", mirror, "-o", tmp_path / "fetched")
+    on_disk, fetched = (
+        {p.name: p.stat().st_mode for p in (tmp_path / n).iterdir()} for n in ("disk", "fetched")
+    )
+    assert on_disk == fetched and "config.json" in fetched
+
+
+def test_a_save_that_is_named_must_be_on_the_disk(restored, mirror, tmp_path):
+    result = cli("export", restored / "step_2.pt", "--mirror", mirror, "-o", tmp_path / "out")
+    assert result.code == 2 and "ckptd restore" in result.err
+
+
+@pytest.mark.parametrize("verdict", [("reject",), ("score", "loss=0.9")])
+def test_what_is_said_after_a_rename_holds_for_the_save_under_the_old_name(run, mirror, tmp_path, verdict):
+    send(write_run(run / "old", "1:0.1 2:0.2").parent, mirror)
+    new = (run / "old").rename(run / "new")
+    assert not cli(verdict[0], new / "step_1.pt", *verdict[1:]).code
+    assert resume(run, mirror, *BEST, "--across-runs").path == new / "step_2.pt"
+    assert not (run / "old").exists()
+
+
+def test_an_ignored_run_is_not_ranked_in_the_mirror_either(run, mirror, monkeypatch):
+    write_run(run / "a", "1:0.3")
+    send(write_run(run / "trial/b", "1:0.1").parents[1], mirror)
+    monkeypatch.setenv("CKPTD_IGNORE", "trial")
+    assert resume(lose(run), mirror, *BEST, "--across-runs").path == run / "a/step_1.pt"
+    assert not (run / "trial").exists()

@@ -1,7 +1,9 @@
 """Answers a query from the disk and the mirror together, and restores the answer if the disk lacks it."""
 
 import os
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from ckptd.errors import Damaged, MirrorUnreachable, NoCheckpoints, UsageError
 from ckptd.events import log
@@ -19,46 +21,28 @@ from ckptd.resume.retired import retired_error
 from ckptd.resume.select_series import UnknownSeries
 from ckptd.resume.target import Target, locate
 
+_Answer = TypeVar("_Answer")
+
 
 def choose_with_mirror(target: Target, query: Query, is_quiet: bool) -> Choice:
     """Return what `choose_on_disk` does once the disk has the answer. Raises a CkptdError."""
     try:
         return _choose_among_both(target, query, is_quiet)
     except MirrorUnreachable as error:
-        return _without_the_mirror(error, target, query, is_quiet)
-
-
-def fetch_first(target: Target, query: Query) -> None:
-    """Restore the first save in the query's order, if only the mirror has it and the mirror answers."""
-    try:
-        _fetcher(_open(target, query), query).fetch()
-    except MirrorUnreachable as error:
-        _warn_of_unreachable(error, query)
-
-
-def _open(target: Target, query: Query) -> MirroredTarget:
-    assert query.mirror
-    mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
-    mirrored.check_is_of_this_path()
-    return mirrored
-
-
-def _fetcher(mirrored: MirroredTarget, query: Query) -> Fetcher:
-    return Fetcher(
-        mirrored, query, query.is_for_a_trainer, partial(_check_may_come_back, mirrored.target, query)
-    )
+        return without_the_mirror(error, query, lambda: choose_on_disk(target, query, is_quiet))
 
 
 def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
-    mirrored = _open(target, query)
-    fetcher = _fetcher(mirrored, query)
+    assert query.mirror
+    mirrored = MirroredTarget(target, query.mirror, query.options, query.reader)
+    mirrored.check_is_of_this_path()
+    fetcher = Fetcher(mirrored, query, query.is_for_a_trainer, partial(check_may_come_back, target, query))
     fetcher.fetch()
     # Verifying may show that the disk's save is bad, and the mirror's is then the next in line.
     while True:
         try:
-            choice = choose_on_disk(
-                target if query.across_runs else _narrowed(target, fetcher.first), query, is_quiet
-            )
+            narrowed = target if query.across_runs else _narrowed(target, fetcher.first)
+            choice = choose_on_disk(narrowed, query, is_quiet)
         except RecordsLost:
             raise
         except (NoCheckpoints, UnknownSeries, Damaged) as error:
@@ -82,8 +66,8 @@ def _choose_among_both(target: Target, query: Query, is_quiet: bool) -> Choice:
         choice.release()
 
 
-def _check_may_come_back(target: Target, query: Query, run: ComparedRun, save: Checkpoint) -> None:
-    """Raise if the save is of a run that was retired, or would set back a run that it is no part of."""
+def check_may_come_back(target: Target, query: Query, run: ComparedRun, save: Checkpoint) -> None:
+    """Raise if the save is of a run that was retired, or seems to be no part of the disk's run."""
     for own in target.runs:
         retirement = own.cache.records.retirement
         if (
@@ -95,10 +79,9 @@ def _check_may_come_back(target: Target, query: Query, run: ComparedRun, save: C
     if run.comparison.on_disk or os.path.lexists(run.state.mirror_link):
         return
     series = run.snapshot.series_named(save.candidate.name.series)
-    is_from_another_folder = run.commit_of(save).run != str(run.snapshot.path)
+    is_a_stranger = not query.is_for_a_trainer and run.commit_of(save).run != str(run.snapshot.path)
     for local in series.available if series else ():
         sets_back = query.wants_latest and local.written < save.written and has_trained_longer(local, save)
-        is_a_stranger = is_from_another_folder and not query.is_for_a_trainer
         if local.may_be_usable and local.probed and (sets_back or is_a_stranger):
             evidence = f"was never mirrored, and has {local.path} where the mirror has only {save.path}"
             raise UsageError("; ".join(describe_other_run(run.view.place, run.snapshot, evidence)))
@@ -113,19 +96,16 @@ def _narrowed(target: Target, first: Checkpoint | None) -> Target:
     return locate(run.path, run.options) if has_later else target
 
 
-def _without_the_mirror(failure: MirrorUnreachable, target: Target, query: Query, is_quiet: bool) -> Choice:
+def without_the_mirror(failure: MirrorUnreachable, query: Query, on_disk: Callable[[], _Answer]) -> _Answer:
+    """Return the disk's answer with a warning. If it has none, raise MirrorUnreachable."""
     try:
-        choice = choose_on_disk(target, query, is_quiet)
+        choice = on_disk()
     except RecordsLost:
         raise
     except (NoCheckpoints, UnknownSeries, Damaged):
         raise MirrorUnreachable(
             f"the disk has no usable save, and the mirror may have one: {failure}"
         ) from None
-    _warn_of_unreachable(failure, query)
-    return choice
-
-
-def _warn_of_unreachable(failure: MirrorUnreachable, query: Query) -> None:
     other = "later" if query.wants_latest else "better"
     log.warning(f"using the disk's save, though the mirror may have a {other} one: {failure}")
+    return choice

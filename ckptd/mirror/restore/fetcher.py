@@ -1,5 +1,7 @@
 """Restores the first checkpoint in a query's order, and what a trainer needs with it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
@@ -9,18 +11,19 @@ from ckptd.history.lone_copies import is_further
 from ckptd.history.selection import has_trained_longer, resume_order, without_earlier_models
 from ckptd.history.wording import describe_findings
 from ckptd.layouts.dating import dating_members, is_long_after, written_ns
-from ckptd.mirror.plan.commits import identifier_of
+from ckptd.mirror.plan.commits import identifier_of, is_same_save
 from ckptd.mirror.remote.stores import AccessRefused
 from ckptd.mirror.restore.mirrored_target import ComparedRun, MirroredTarget
 from ckptd.mirror.restore.restorer import NameTaken, Restorer
 from ckptd.mirror.restore.staging import NotRestored
 from ckptd.model.checkpoint import Checkpoint, Location, Series
+from ckptd.model.findings import State
 from ckptd.names.kinds import is_named_best
+from ckptd.resume.across_runs import metrics_in_common
 from ckptd.resume.doubts import check_annotations_readable
 from ckptd.resume.query import Query
 from ckptd.resume.select_series import (
     SeriesView,
-    Snapshots,
     UnknownSeries,
     first_to_try,
     select_across_runs,
@@ -48,6 +51,7 @@ class Fetcher:
         self._check = check
         self._tried: set[str] = set()
         self._failures: dict[str, str] = {}  # by key
+        self.views: list[SeriesView] = []
         self.order: list[Checkpoint] = []
         self.first: Checkpoint | None = None
 
@@ -55,7 +59,7 @@ class Fetcher:
         """Restore what is needed, and return whether anything was. Damaged saves are passed over."""
         has_fetched = False
         with Restorer(self._mirrored) as restorer:
-            while first := self._find_first(self._mirrored.compare()):
+            while first := self.find_first():
                 if not (wanted := self._next_to_restore(first)):
                     break
                 run = self._mirrored.runs[wanted[0].candidate.run]
@@ -69,16 +73,20 @@ class Fetcher:
                 except (NotRestored, NameTaken, NoRoom, AccessRefused) as error:
                     if wanted[0] is first and not isinstance(error, NotRestored):
                         raise
-                    log.warning(f"skipped {run.describe(wanted[0])}: {error}")
-                    self._failures[wanted[0].key] = str(error)
-                    self._tried.add(wanted[0].key)
-                    if isinstance(error, NotRestored):  # or it would still supersede earlier saves
-                        self._mirrored.damage[identifier_of(wanted[0])] = str(error)
-                    self._mirrored.relist()  # if it was deleted, a later one has come
+                    self.pass_over(wanted[0], error)
                 else:
                     self._tried |= {save.key for save in wanted}
                     has_fetched = True
         return has_fetched
+
+    def pass_over(self, save: Checkpoint, error: Exception) -> None:
+        """Leave out from now on a save that could not be restored."""
+        log.warning(f"skipped {self._mirrored.runs[save.candidate.run].describe(save)}: {error}")
+        self._failures[save.key] = str(error)
+        self._tried.add(save.key)
+        if isinstance(error, NotRestored):  # or it would still supersede earlier saves
+            self._mirrored.damage[identifier_of(save)] = str(error)
+        self._mirrored.relist()  # if it was deleted, a later one has come
 
     def _next_to_restore(self, first: Checkpoint) -> list[Checkpoint]:
         """Return what the disk lacks of the answer and of what goes with it, for one run at a time."""
@@ -90,14 +98,21 @@ class Fetcher:
         absent = [save for save in needed if save.location is Location.MIRROR and save.key not in self._tried]
         return [save for save in absent if save.candidate.run == absent[0].candidate.run]
 
-    def _find_first(self, found: Snapshots) -> Checkpoint | None:
-        names = self._query.series
-        groups = [select_across_runs(found, names)] if self._query.across_runs else select_among(found, names)
-        self.order = [
-            save
-            for group in groups
-            for save in self._query.order(_in_order_of_writing(found.views_of(group)))
-        ]
+    def find_first(self) -> Checkpoint | None:
+        """Compare the disk with the mirror again, and return the first save in the order that may serve."""
+        found, query = self._mirrored.compare(), self._query
+        if query.across_runs:
+            groups = [found.views_of(select_across_runs(found, query.series))]
+            metrics_in_common(self._mirrored.target, groups[0])
+        else:
+            groups = [
+                _in_order_of_writing(found.views_of(group)) for group in select_among(found, query.series)
+            ]
+        self.views = [view for views in groups for view in views]
+        self.order = [save for views in groups for save in query.order(views)]
+        if query.across_runs:
+            moved = set(_moved_to_another_run(self._mirrored, self.views))
+            self.order = [save for save in self.order if save not in moved]
         if not self._is_for_a_trainer:  # the disk's copy serves, though it has lost the shared optimizer
             self.order = [save for save in self.order if not self._has_a_usable_twin(save)]
         hopeful = (c for c in self.order if c.may_be_usable or c.is_temporarily_unreadable)
@@ -196,6 +211,28 @@ class Fetcher:
             if (listing := run.view.listing)
             for identifier in sorted(listing.damaged - listing.commits.keys())
         ]
+
+
+def _moved_to_another_run(mirrored: MirroredTarget, views: list[SeriesView]) -> Iterator[Checkpoint]:
+    """Yield the mirror's saves that another run has on the disk, or has sent later.
+
+    A run that was renamed leaves them under its old name, where no later rejection or score reaches them.
+    """
+    by_name = defaultdict(list)
+    for save in (save for view in views for save in view.series.checkpoints):
+        if save.state in (State.GOOD, State.UNVERIFIED) or save.rejected:
+            by_name[save.names[0]].append(save)
+
+    def sent_at(save: Checkpoint) -> float:
+        is_stored = save.location is Location.MIRROR
+        return mirrored.runs[save.candidate.run].commit_of(save).committed if is_stored else math.inf
+
+    for namesakes in by_name.values():
+        for save in (save for save in namesakes if save.location is Location.MIRROR):
+            commit = mirrored.runs[save.candidate.run].commit_of(save)
+            others = (other for other in namesakes if other.candidate.run != save.candidate.run)
+            if any(sent_at(other) > commit.committed and is_same_save(other, commit) for other in others):
+                yield save
 
 
 def _needed_with(run: ComparedRun, point: Checkpoint) -> Iterator[Checkpoint]:

@@ -1,10 +1,12 @@
 """A target together with its mirror, so that a question is answered from the saves of both."""
 
+from itertools import filterfalse
 from pathlib import Path
 
 from msgspec import Struct
 
 from ckptd.catalog.run import Run
+from ckptd.discover.entries import is_ignored
 from ckptd.engine.reader import Reader
 from ckptd.errors import TryAgain, UsageError
 from ckptd.layouts.layout import launch_by_name
@@ -129,10 +131,14 @@ class MirroredTarget:
         )
         return Snapshots(
             self.target.path,
-            sorted({*on_disk.runs, *together}),
+            sorted({*on_disk.runs, *filterfalse(self._is_ignored, together)}),
             lambda path: together.get(path) or on_disk.listed(path),
             lambda path: together.get(path) or on_disk.probed(path),
         )
+
+    def _is_ignored(self, run: Path) -> bool:
+        below = (folder for folder in (run, *run.parents) if self.target.path in folder.parents)
+        return any(is_ignored(folder, True, self._options.ignore) for folder in below)
 
     def _compare(self) -> None:
         found = {}

@@ -1,7 +1,6 @@
 """Puts saves from the mirror into a run, under the trainer's own names and in their place in the order."""
 
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -223,10 +222,8 @@ def _in_the_way(
         path = path_in(run.snapshot.path, entry)
         if owner := next((checkpoint for checkpoint in own if entry in checkpoint.candidate.entries), None):
             if owner.may_be_usable and not is_resume_point and owner in records.later_on_disk(save):
-                step = "--best" if save.step_or_epoch is None else f"--step {save.step_or_epoch}"
-                command = f"ckptd restore {shlex.quote(str(run.view.place))} FOLDER {step}"
                 raise NameTaken(
-                    f"{path} belongs to a later save; put this one into another folder with `{command}`"
+                    f"{path} belongs to a later save; `ckptd restore` this one into another folder"
                 )
             found.append(owner)
         elif os.path.lexists(path):
