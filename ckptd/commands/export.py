@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +60,8 @@ def export_to(target: Target, folder: Path, query: Query, options: ExportOptions
     query = replace(query, weights=True)  # no trainer goes on from it
     if options.average is not None and (_is_one_save(target) or query.across_runs):
         raise UsageError("--average takes the folder of one run")
+    if query.mirror:  # before a download lands beside it
+        _check_folder(folder, (), query)
     with ExitStack() as end:
         sources = ExportSources(target, query, folder, end)
         exporter = _Exporter(sources, folder, options)
@@ -119,7 +121,7 @@ class _Exporter:
         )
         described = self._described if newest is chosen[0] else None
         try:
-            _check_folder(self._folder, newest.candidate, self._query)
+            _check_folder(self._folder, [newest.candidate], self._query)
             bar = self._query.reader.progress_bar(newest.path, newest.description.export_bytes or 0)
             with bar as progress, rights_if_both_are_one_users(newest.candidate.run, self._folder):
                 exported = export(request, progress, verify, described)
@@ -243,7 +245,7 @@ def _check_it_can_serve(path: Path, checkpoint: Checkpoint) -> None:
         )
 
 
-def _check_folder(folder: Path, source: Candidate, query: Query) -> None:
+def _check_folder(folder: Path, sources: Sequence[Candidate], query: Query) -> None:
     """Refuse a folder in a checkpoint, where a new file changes what its trainer loads and rotates away."""
     if folder.is_file():
         raise UsageError(f"{folder} is a file; -o takes the folder to write to")
@@ -251,9 +253,10 @@ def _check_folder(folder: Path, source: Candidate, query: Query) -> None:
         next(path for path in (folder, *folder.parents) if path.exists()), query.options, deep=False
     )
     is_in_another = around.key and not _may_be_an_export(around.runs[0].snapshot().candidates[around.key])
-    is_in_the_source = any(folder.is_relative_to(source.run / entry) for entry in source.entries)
-    is_beside_the_source = folder == source.run and any(
-        name.endswith((".safetensors", ".json")) for name in source.entries
+    entries = [(source.run, entry) for source in sources for entry in source.entries]
+    is_in_the_source = any(folder.is_relative_to(run / entry) for run, entry in entries)
+    is_beside_the_source = any(
+        folder == run and entry.endswith((".safetensors", ".json")) for run, entry in entries
     )
     if is_in_another or is_in_the_source or is_beside_the_source:
         raise UsageError(f"{folder} is, or lies in, a save, which ckptd never writes into; choose another -o")

@@ -58,7 +58,7 @@ class ExportSources:
 
     def _new_scratch(self) -> Path:
         """Name a folder on the output's disk, which has more room than /tmp. The first download makes it."""
-        parent = next(folder for folder in self._output.parents if folder.exists())
+        parent = next((folder for folder in self._output.parents if folder.exists()), self._output)
         if self._output.is_dir() and (os.path.ismount(self._output) or not os.access(parent, os.W_OK)):
             parent = self._output
         scratch = parent / f".ckptd-download-{os.urandom(4).hex()}"
