@@ -24,13 +24,20 @@ from ckptd.store.locks import Lock, LockBusy
 from ckptd.store.volumes import mount_of
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
-_PAUSE_IN_SCANS = 100  # so that looking takes a hundredth of a core
+# Looking takes a hundredth of a core, and keeps a slow filesystem busy for a fifth of the time.
+_PAUSE_IN_CPU_TIMES, _PAUSE_IN_DURATIONS = 100, 4
 _NICENESS = 10
 _PATIENCE_S = 10.0
 
 
 class _Stopped(BaseException):
     """The trainer has ended."""
+
+
+def pause_after(duration: float, cpu_time: float) -> float:
+    """Return how long to rest after a scan. Beside a busy trainer, most of its duration is waiting."""
+    pause = max(cpu_time * _PAUSE_IN_CPU_TIMES, duration * _PAUSE_IN_DURATIONS, _SHORTEST_PAUSE_S)
+    return min(pause, _LONGEST_PAUSE_S)
 
 
 class Guardian:
@@ -67,10 +74,9 @@ class Guardian:
         with suppress(_Stopped):
             while not self._ended.wait(pause):
                 with suppress(CkptdError, OSError):  # as when a mount is away; the next look tries again
-                    began = time.monotonic()
+                    began, cpu_before = time.monotonic(), time.thread_time()
                     target = self._scanned()
-                    pause = (time.monotonic() - began) * _PAUSE_IN_SCANS
-                    pause = min(max(pause, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+                    pause = pause_after(time.monotonic() - began, time.thread_time() - cpu_before)
                     for run in filter(self._has_news, target.runs):
                         self._seen[run.path] = run.snapshot()
                         if self._is_to_be_guarded(run):

@@ -12,6 +12,8 @@ from support.driving import Daemon, cli, resumed
 from support.processes import until
 from support.saves import assert_same_bits, save_file_at, save_folder_at, state_at, steps_in, write_run
 
+from ckptd.job.guardian import pause_after
+
 
 @contextmanager
 def training(run, *flags):
@@ -37,6 +39,10 @@ def test_a_first_job_that_overwrites_its_only_save_with_nan_loses_one_save(run):
             until(lambda: len(now := copies(run)) == 1 and now != before)  # noqa: B023
         save_file_at(run, 3, name="last.pt", nan=True)
     assert_same_bits(torch.load(cli("resume", run).path)["model"], state_at(2)["model"])
+
+
+def test_a_look_that_had_to_wait_for_a_core_does_not_put_off_the_next_for_long():
+    assert pause_after(duration=0.75, cpu_time=0.01) < 5 < pause_after(duration=0.75, cpu_time=0.75)
 
 
 def test_the_first_save_with_nan_gets_a_warning(run, capfd):
