@@ -26,6 +26,7 @@ from ckptd.resume.launches import SeriesRef
 from ckptd.resume.repair import Repair
 from ckptd.resume.select_series import SeveralRuns
 from ckptd.resume.target import Target, locate, resolved
+from ckptd.store import journal
 from ckptd.store.node_marker import remove_marker, write_marker
 from ckptd.store.status_file import kernel_id
 from ckptd.units import format_count, format_nodes
@@ -153,6 +154,7 @@ class Agreement:
 
     def _choose_together(self, meeting: Meeting, holds: ExitStack) -> tuple[Target, Choice | None]:
         sent_again: set[str] = set()
+        sent_back: set[str] = set()
         for count in range(_MOST_CHOICES):
             mirrored, choice, failure = self._compared(), None, None
             if not _has_commits(mirrored):
@@ -167,21 +169,28 @@ class Agreement:
             said = meeting.gather(f"choice-{count}", **_what_to_say(mirrored, choice))
             chosen = [message.identity for message in said]
             damaged = {identity for message in said for identity in message.damaged} & set(chosen)
-            if failure and not damaged:
+            # A rejection may have made a save wanted again that the mirror has pruned.
+            pruned = {m.identity for m in said if m.is_known_whole and not m.is_committed} - sent_back
+            if failure and not (damaged or pruned):
                 raise failure
             if len(set(chosen)) == 1:
                 if choice and (run := self._compared().runs.get(choice.run.path)):
                     note_resumed(run)
                 return mirrored.target, choice
-            if not damaged:
+            if not (damaged or pruned):
                 raise self._disagreement(said)
             own = chosen[self._team.rank]
             if choice and own in damaged & sent_again:
                 self._pass_over(mirrored.target, choice)
-            elif choice and own in damaged and chosen.index(own) == self._team.rank:
-                log.warning(f"another node has found {choice.checkpoint.path} damaged, so it is sent again")
+            elif choice and own in damaged | pruned and chosen.index(own) == self._team.rank:
+                path = choice.checkpoint.path
+                why = (
+                    f"another node has found {path} damaged" if own in damaged else f"the mirror lacks {path}"
+                )
+                log.warning(f"{why}, so it is sent again")
                 self._daemons.send_whole_saves()
             sent_again |= damaged
+            sent_back |= pruned
             meeting.gather(f"mended-{count}")
         raise TryAgain(
             "a node keeps finding a save damaged; check its network, and the mirror with `ckptd doctor`"
@@ -255,8 +264,18 @@ def _what_to_say(mirrored: MirroredTarget, choice: Choice | None) -> dict[str, o
         "identity": identity,
         "path": save.path if save else "",
         "is_committed": any(commit.identity == identity for commit, _ in commits),
+        "is_known_whole": bool(choice and _is_known_whole(choice)),
         "damaged": tuple(sorted(damaged)),
     }
+
+
+def _is_known_whole(choice: Choice) -> bool:
+    """Whether it cannot be a mere share: the nodes have judged it together, or it came from a mirror."""
+    save = choice.checkpoint
+    return bool(save.manifest.share and save.manifest.share.is_alone) or any(
+        entry.event == "restored" and entry.names == save.names and entry.time >= save.written
+        for entry in journal.read(choice.run.state)
+    )
 
 
 def _disk_of(path: Path) -> str:

@@ -50,6 +50,7 @@ class Message(Struct, frozen=True):
     identity: str = ""
     path: str = ""
     is_committed: bool = False
+    is_known_whole: bool = False
     damaged: tuple[str, ...] = ()  # the identities of the saves that it has found so
 
 

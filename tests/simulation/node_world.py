@@ -98,9 +98,9 @@ class NodeWorld:
             )
             require(disk != save.pinned_on, 1, f"the pinned {save} has left disk{disk}")
         for save in (save for save in self.saves if save.was_committed and save not in committed):
-            require(
-                self.prunes_mirror and committed[0].serial > save.serial, 1, f"the mirror has lost {save}"
-            )
+            # An earlier save that is sent again comes after a rejected one.
+            is_followed = committed and (committed[0].serial > save.serial or save.may_be_rejected)
+            require(self.prunes_mirror and is_followed, 1, f"the mirror has lost {save}")
             better = [other for other in self.saves if other.was_committed and other.loss < save.loss]
             is_spare = not self.keeps_best or better or save.may_be_rejected or self.is_damaged
             require(is_spare, 1, f"the mirror has lost its best, {save}")

@@ -291,11 +291,6 @@ def recover_nodes(world):
     """Without further faults, the job must start, commit, prune and end, and its save restore anywhere."""
     cluster = world.cluster
     start_nodes(world, False, None, None, 0, ["--allow-fresh-start"])
-    if stray := re.search(r"The save of node (\d+) is not in the mirror", world.nodes[0].lines[-1]):
-        sent = cluster.command("run", "--once", world.nodes[int(stray[1])].run, "--mirror", cluster.mirror)
-        # It exits 75 if the disk also has later shares, which cannot be sent.
-        require(sent.code in (0, 75), "recovery", f"the advice for a stray save fails: {sent.err}")
-        start_nodes(world, False, None, None, 0)
     require(world.is_training, "recovery", "the job does not start")
     world.step = max(save.step for save in world.saves) if world.saves else 0
     for loss in (0.2, 0.6, 0.6):
