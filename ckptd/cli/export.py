@@ -1,5 +1,9 @@
 """`ckptd export`."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +60,16 @@ def command(
         options=read_options,
         reader=reader,
     )
-    print_path(
-        export_to(
-            locate(path, read_options),
-            resolved(output),
-            query,
-            ExportOptions(key, dtype, strip_prefix, average),
-        )
-    )
+    export_options = ExportOptions(key, dtype, strip_prefix, average)
+    with _cleaning_up_on_sigterm():
+        print_path(export_to(locate(path, read_options), resolved(output), query, export_options))
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """End as Ctrl-C does, which removes the downloads and releases the holds."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

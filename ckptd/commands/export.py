@@ -183,15 +183,19 @@ def _identity(checkpoint: Checkpoint) -> object:
     return checkpoint.candidate.run, checkpoint.candidate.members, export_metadata([checkpoint])
 
 
+def _name(save: Checkpoint, path: Path | str) -> str:
+    return f"the mirror's {save.path}" if save.location is Location.MIRROR else str(path)
+
+
 def _report(saves: list[Checkpoint], exported: Exported) -> None:
     """Say which checkpoint and which weights were chosen, and what the export does not hold."""
     weights, folder, newest = exported.weights, exported.path.parent, saves[0]
     what = f"the weights `{weights.key}` ({format_count(len(weights.tensors), 'tensor')})"
     step = "" if newest.step is None else f" (step {newest.step})"
     if saves[1:]:
-        log.info(f"exported the mean of {what} of {format_list([save.path for save in saves])}")
+        log.info(f"exported the mean of {what} of {format_list([_name(save, save.path) for save in saves])}")
     else:
-        log.info(f"exported {what} of {newest.full_path}{step}")
+        log.info(f"exported {what} of {_name(newest, newest.full_path)}{step}")
     if exported.replaced_an_export:
         log.info(f"this has replaced the earlier export in {folder}")
     for names, text in (

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from ckptd.commands.resume import choose
 from ckptd.engine.reader import Reader
 from ckptd.errors import MirrorUnreachable
 from ckptd.model.checkpoint import Checkpoint
+from ckptd.model.files import hashed_id
 from ckptd.model.structs import replace
 from ckptd.resume.query import Order, Query
 from ckptd.resume.target import Target
@@ -61,12 +62,14 @@ class ExportSources:
         parent = next((folder for folder in self._output.parents if folder.exists()), self._output)
         if self._output.is_dir() and (os.path.ismount(self._output) or not os.access(parent, os.W_OK)):
             parent = self._output
-        scratch = parent / f".ckptd-download-{os.urandom(4).hex()}"
+        prefix = f".ckptd-download-{hashed_id(self._output.name)}-"
 
         def remove() -> None:
-            if scratch.exists():
-                with rights_of(parent):
-                    remove_tree(scratch)
+            """Also remove what a killed export to the same folder has left."""
+            for folder in parent.glob(f"{prefix}*"):
+                with suppress(OSError), rights_of(parent):
+                    remove_tree(folder)
 
+        remove()
         self.end.callback(remove)
-        return scratch
+        return parent / f"{prefix}{os.urandom(4).hex()}"

@@ -1,6 +1,9 @@
 """`--best` and `export` choose among the saves on the disk and those in the mirror."""
 
 import shlex
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -143,3 +146,17 @@ def test_an_ignored_run_is_not_ranked_in_the_mirror_either(run, mirror, monkeypa
     monkeypatch.setenv("CKPTD_IGNORE", "trial")
     assert resume(lose(run), mirror, *BEST, "--across-runs").path == run / "a/step_1.pt"
     assert not (run / "trial").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_download_outlasts_a_stopped_export_and_the_next(restored, mirror, tmp_path, number):
+    arguments = ["export", restored, *BEST, "--mirror", mirror, "-o", tmp_path / "out"]
+    script = (
+        "import os, ckptd.cli.main, ckptd.commands.export as command;"
+        f"command.export = lambda *_: os.kill(os.getpid(), {int(number)}); ckptd.cli.main.main()"
+    )
+    stopped = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True)
+    left = list(tmp_path.glob(".ckptd-download-*"))
+    assert (stopped.returncode, len(left)) == ((143, 0) if number == signal.SIGTERM else (-9, 1))
+    assert_is_mean_of(cli(*arguments).path, 2)
+    assert not list(tmp_path.glob(".ckptd-download-*"))
