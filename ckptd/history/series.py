@@ -142,6 +142,7 @@ def _positions(found: Sequence[Evidence]) -> dict[str, Position]:
 def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> dict[str, int]:
     """Return each one's sequence. A restored one goes back in just before the next higher step."""
     sequences = {evidence.key: sequence_of(evidence.manifest) for evidence in found}
+    sequences |= {item.key: item.manifest.found_in for item in _wrongly_taken_for_copies(found)}
     placed = {key: position for key, position in positions.items() if position}
     ranked = (e for e in found if e.key in placed and sequences[e.key] and not _is_an_overwritten_link(e))
     by_position = sorted(ranked, key=lambda save: (placed[save.key], sequences[save.key]))
@@ -171,6 +172,18 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
         elif index == len(branch) > 0 and (written[key] > last_written or key in by_a_slow_clock):
             sequences[key] = branch[-1][1]  # it was only found after a later one, which is bad or gone
     return sequences
+
+
+def _wrongly_taken_for_copies(found: Sequence[Evidence]) -> list[Evidence]:
+    """Return the supposed copies that were written after a save which came with them and has proved new."""
+    first_new: dict[int, float] = {}  # by the sequence in which they were found
+    for new in (item.manifest for item in found if not item.origin):
+        if new.reading and new.reading.signature and sequence_of(new) == new.found_in:
+            first_new[new.found_in] = min(written_at(new), first_new.get(new.found_in, math.inf))
+    copies = (item for item in found if item.manifest.has_copied_times and not item.origin)
+    return [
+        item for item in copies if written_at(item.manifest) > first_new.get(item.manifest.found_in, math.inf)
+    ]
 
 
 def _is_an_overwritten_link(evidence: Evidence) -> bool:
