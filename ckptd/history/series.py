@@ -165,6 +165,10 @@ def _sequences(found: Sequence[Evidence], positions: Mapping[str, Position]) -> 
             branch.append((position, sequence))
     branch.reverse()
     by_a_slow_clock = _saved_by_a_slow_clock(found, placed)
+    # After a clock has gone back, earlier saves have later times than the end of the branch.
+    ends = (written[key] for key in sound if branch and (placed[key], sequences[key]) == branch[-1])
+    ended = max(ends, default=math.inf)
+    by_a_slow_clock |= {e.key for e in found if written[e.key] > ended and not _is_dated_ahead(e.manifest)}
     for key in restored:
         index = bisect.bisect_left(branch, (placed[key], 0))
         if index < len(branch) and branch[index][0] > placed[key]:
