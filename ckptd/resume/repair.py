@@ -69,7 +69,7 @@ class Repair(Struct, frozen=True):
         if not (views := views_of(self.target, [ref])):
             return []
         snapshot, series = views[0]
-        copies = copies_of_damaged_names(series) if point else {}
+        copies = copies_of_damaged_names(series, point) if point else {}
         bad = list(dict.fromkeys([*_in_the_way(series, point, self.moves_shares), *copies]))
         if not bad and not (point and point.origin):
             return []

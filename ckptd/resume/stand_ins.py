@@ -9,6 +9,7 @@ from msgspec import Struct
 from ckptd.catalog.run import Run
 from ckptd.discover.members import list_candidate
 from ckptd.errors import TryAgain
+from ckptd.history.selection import has_trained_longer
 from ckptd.model.checkpoint import Checkpoint, Location, Series
 from ckptd.model.findings import DAMAGED, State
 from ckptd.model.structs import replace
@@ -36,9 +37,13 @@ class Change(Struct, frozen=True):
         return f"{self.action} {self.path}: {self.detail}"
 
 
-def copies_of_damaged_names(series: Series) -> dict[Checkpoint, Checkpoint]:
-    """Return each damaged fixed name that has a guard copy of an earlier version, with that copy."""
-    copies = [save for save in series.at(Location.GUARD) if save.may_be_usable and save.probed]
+def copies_of_damaged_names(series: Series, point: Checkpoint) -> dict[Checkpoint, Checkpoint]:
+    """Return each damaged fixed name that has a guard copy of an earlier version, with that copy.
+
+    A copy from before a rollback is left out, since it would come back as a later save than `point`.
+    """
+    sound = (save for save in series.at(Location.GUARD) if save.may_be_usable and save.probed)
+    copies = [save for save in sound if not (save.resumable and has_trained_longer(save, point))]
     found = {}
     for bad in series.at(Location.RUN):
         is_damaged = (bad.state in DAMAGED or bad.state is State.WRITING) and not bad.only_holds_less
