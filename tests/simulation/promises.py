@@ -197,9 +197,15 @@ def save_at(world, path):
     return next((save for save in found if beside.issuperset(save.files.values())), None)
 
 
+def _copies_from_before(later_saves, view):
+    return {save for save in view.guarded if any(save in later.ancestors for later in later_saves)}
+
+
 def _usable_on_disk(run, view):
     """A copy stands in for a save that was overwritten or rotated away, and not for the newest if removed."""
-    was_replaced = {save for save in view.guarded if any(save in later.ancestors for later in view.named)}
+    was_replaced = _copies_from_before(view.named, view)
+    if view.guarded - view.named - was_replaced:  # then weights alone make an earlier copy no better a guess
+        was_replaced = _copies_from_before({save for save in view.named if save.kind != "weights"}, view)
     return {save for save in view.in_run | was_replaced if save.is_good}
 
 
