@@ -197,15 +197,18 @@ def save_at(world, path):
     return next((save for save in found if beside.issuperset(save.files.values())), None)
 
 
-def _copies_from_before(later_saves, view):
-    return {save for save in view.guarded if any(save in later.ancestors for later in later_saves)}
+def _replaced_by(saves, copies):
+    """Return the copies from which training went on to one of these saves."""
+    return {copy for copy in copies if any(copy in save.ancestors for save in saves)}
 
 
 def _usable_on_disk(run, view):
     """A copy stands in for a save that was overwritten or rotated away, and not for the newest if removed."""
-    was_replaced = _copies_from_before(view.named, view)
-    if view.guarded - view.named - was_replaced:  # then weights alone make an earlier copy no better a guess
-        was_replaced = _copies_from_before({save for save in view.named if save.kind != "weights"}, view)
+    was_replaced = _replaced_by(view.named, view.guarded)
+    was_removed = view.guarded - view.named - was_replaced
+    if was_removed:
+        # ckptd then asks a person before it uses an older copy that only weights-only saves have followed.
+        was_replaced = _replaced_by({save for save in view.named if save.kind != "weights"}, view.guarded)
     return {save for save in view.in_run | was_replaced if save.is_good}
 
 
